@@ -1,0 +1,1 @@
+"""Train BatchNorm networks across hospitals whose data differ."""

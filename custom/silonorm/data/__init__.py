@@ -1,0 +1,1 @@
+"""Readers, partitions, the image cache and the checks on a site's data."""

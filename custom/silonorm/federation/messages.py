@@ -1,0 +1,137 @@
+"""Everything that crosses the wire: a typed JSON header and named tensors.
+
+The server asks and a site replies:
+
+    Prepare  → Ready               once, at the start or on resuming
+    Train    → Trained | Question  each round; the tensors are a `Broadcast`, then an `Update`
+    Answer   → Trained | Question  only for methods that exchange values in mid-round
+    Evaluate → Scored              validation rounds, and the final test
+
+A site may reply `Failed` to anything.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from torch import Tensor
+
+from silonorm.errors import RunError
+
+StateId = Annotated[str, Field(pattern=r"^\d{6}-[0-9a-f]{16}$")]
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    # A reply repeats its request's id and round, which is how a late or repeated one is recognised.
+    request_id: str
+    round: int
+
+
+class _Request(_Header):
+    run_id: str
+    # The site's state that goes with the last update that the server accepted; None before the first.
+    state_id: StateId | None
+    # The round after which the control variates last restarted from zero.
+    variates_since: int = 0
+
+
+class Prepare(_Request):
+    kind: Literal["prepare"] = "prepare"
+    version: str
+    fingerprint: str
+    # True when this site is taken back without its earlier state.
+    readmitted: bool = False
+
+
+class Train(_Request):
+    kind: Literal["train"] = "train"
+    # The state of the best round so far, which the site must keep.
+    best_state_id: StateId | None = None
+    scalars: dict[str, float] = {}
+
+
+class Answer(_Request):
+    kind: Literal["answer"] = "answer"
+    exchange: int
+
+
+class Evaluate(_Request):
+    """The test split is asked for once, at the end; the site then stores its own model."""
+
+    kind: Literal["evaluate"] = "evaluate"
+    split: Literal["validation", "test"]
+    scalars: dict[str, float] = {}
+
+
+class Ready(_Header):
+    kind: Literal["ready"] = "ready"
+    version: str
+    classes: list[str]
+    image_shape: list[int]
+    # Digests, for comparison between sites.
+    preprocessing: str
+    model_layout: str
+    # Samples of each class, by split.
+    class_counts: dict[Literal["train", "validation", "test"], list[int]]
+
+
+class Trained(_Header):
+    kind: Literal["trained"] = "trained"
+    state_id: StateId
+    steps: int
+    # None where the site's protections do not let it out.
+    loss: float | None
+    scalars: dict[str, float] = {}
+
+
+class Question(_Header):
+    kind: Literal["question"] = "question"
+    exchange: int
+
+
+class Scored(_Header):
+    """The tensors are counts that add up across sites; see `silonorm.evaluation`."""
+
+    kind: Literal["scored"] = "scored"
+    # For each BN layer, the distance from the model's statistics (before, after) correction.
+    drift: dict[str, tuple[float, float]] = {}
+
+
+class Failed(_Header):
+    kind: Literal["failed"] = "failed"
+    cause: str
+    diverged: bool = False
+
+
+Request = Prepare | Train | Answer | Evaluate
+Reply = Ready | Trained | Question | Scored | Failed
+
+_HEADERS: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, Field(discriminator="kind")])
+
+
+@dataclass(frozen=True)
+class Message:
+    header: Request | Reply
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def from_wire(cls, header_json: str, tensors: dict[str, Tensor]) -> "Message":
+        try:
+            return cls(_HEADERS.validate_json(header_json), tensors)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise RunError(f"A message's header is not valid ({where}: {first['msg']}).") from error
+
+    @property
+    def header_json(self) -> str:
+        return self.header.model_dump_json()
+
+    @property
+    def size(self) -> int:
+        """Bytes of the header, the tensors' names and their values, without the engine's own framing."""
+        values = sum(tensor.nbytes for tensor in self.tensors.values())
+        return len(self.header_json) + len(json.dumps(list(self.tensors))) + values

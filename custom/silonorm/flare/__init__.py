@@ -1,0 +1,1 @@
+"""The adapter to NVIDIA FLARE: the only code that imports nvflare."""

@@ -1,0 +1,1 @@
+"""Models, normalisation layers and tensor roles."""

@@ -1,0 +1,1 @@
+"""Clipping, noise and accounting for what a site sends, and the gradient-inversion audit."""

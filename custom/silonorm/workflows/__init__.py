@@ -1,0 +1,1 @@
+"""Whole tasks, as the commands and the Python API offer them."""

@@ -1,0 +1,18 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, need
+
+# Engines agree exactly only at equal thread counts, and tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    need(folder.is_dir(), "needs the real data sets in ../shared/data")
+    return folder
