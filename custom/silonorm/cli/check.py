@@ -1,0 +1,100 @@
+"""Check a hospital's images and label sheet before any training."""
+
+import json
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from silonorm.data.image_settings import ImageSettings
+    from silonorm.data.inspection import Inspection
+
+_QUIET_SECONDS = 5
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("site_file", type=Path, metavar="SITE_CONFIG", help="the hospital's site file")
+    add_study_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--all", action="store_true", help="list every case of a problem, not the first five")
+
+
+def add_study_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--study", type=Path, help="use this study's image settings and classes")
+
+
+def run(arguments: Namespace) -> int:
+    from silonorm.data.problems import EXAMPLES
+
+    inspection = inspect(arguments.site_file, arguments.study)
+    messages = [
+        (found.severity, found.message(None if arguments.all else EXAMPLES)) for found in inspection.problems
+    ]
+    if arguments.json:
+        result = {
+            "ok": not inspection.errors,
+            "images": len(inspection.samples),
+            "patients": inspection.patients(),
+            "classes": inspection.counts(),
+            "problems": [{"severity": severity, "message": message} for severity, message in messages],
+        }
+        print(json.dumps(result))
+    else:
+        print(*_summary(inspection), *(f"{severity}: {message}" for severity, message in messages), sep="\n")
+        print("Not ready: correct the errors." if inspection.errors else "Ready to train.")
+    return 1 if inspection.errors else 0
+
+
+def study_settings(path: Path | None) -> tuple["ImageSettings", tuple[str, ...] | None]:
+    from silonorm.data.image_settings import ImageSettings
+
+    if path is None:
+        return ImageSettings(), None
+    from silonorm.study import load_study
+
+    study = load_study(path)
+    return study.images, study.classes
+
+
+def inspect(site_file: Path, study: Path | None) -> "Inspection":
+    from silonorm.data.inspection import inspect_site
+    from silonorm.data.site_file import read_site_file
+
+    return inspect_site(read_site_file(site_file), *study_settings(study), image_progress())
+
+
+def image_progress() -> Callable[[int, int], None]:
+    last = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > _QUIET_SECONDS:
+            last = time.monotonic()
+            print(f"Read {done:,} of {total:,} images.", file=sys.stderr)
+
+    return report
+
+
+def describe(settled: "ImageSettings") -> str:
+    height, width = settled.shape or ("?", "?")
+    return f"{settled.kind}, {height} × {width}, {'colour' if settled.channels == 3 else 'grey'}"
+
+
+def _summary(inspection: "Inspection") -> list[str]:
+    from silonorm.data.splits import SPLITS
+
+    if not inspection.samples or inspection.images is None:
+        return []
+    table = [["", "patients", *(name if name.isprintable() else ascii(name) for name in inspection.classes)]]
+    for split in (*SPLITS, None):
+        counts = [inspection.patients(split), *inspection.counts(split).values()]
+        table.append([split or "all", *(f"{count:,}" for count in counts)])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        f"{len(inspection.samples):,} usable images ({describe(inspection.images.settled)}), "
+        f"cached in {inspection.images.cache.folder}",
+        *("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table),
+    ]

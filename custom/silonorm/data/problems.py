@@ -1,0 +1,119 @@
+"""What a check can find. Each finding has words for the site, with names, and for the server, with a count."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Severity = Literal["error", "warning"]
+EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Kind:
+    severity: Severity
+    # Follows the count. `{s}` marks the plural ending.
+    what: str
+    remedy: str
+    # Whether `skip_unusable` may leave the images out and go on.
+    skippable: bool = False
+
+
+NO_FILE = Kind("error", "row{s} without a file", "Add the files or correct `columns.image`", True)
+AMBIGUOUS_FILE = Kind("error", "row{s} matching several files", "Give the folder or extension too", True)
+NO_PATIENT = Kind("error", "row{s} without a patient", "Fill in the ids", True)
+CONFLICTING_ROWS = Kind("error", "image{s} with duplicate rows that disagree", "Keep one row for each", True)
+UNREADABLE = Kind("error", "unreadable image{s}", "Export them again", True)
+CONSTANT = Kind("error", "constant image{s}", "Export them again", True)
+CONFLICTING_PIXELS = Kind(
+    "error",
+    "set{s} of duplicate images (identical pixels) across splits or classes",
+    "Keep one of each",
+    True,
+)
+UNMAPPED_LABEL = Kind("error", "label{s} without a class", "List each under `classes` or `ignore`")
+UNMAPPED_GRADES = Kind(
+    "error",
+    "label{s} in the form of BI-RADS grades, with no mapping",
+    "Say under `classes` which grades make each class, and list the others under `ignore`",
+)
+FOREIGN_CLASS = Kind(
+    "error", "class name{s} that the study does not have", "Use the study's names under `classes`"
+)
+UNKNOWN_SPLIT = Kind("error", "row{s} with an unknown split", "Write train, validation or test")
+LEAKED_PATIENT = Kind(
+    "error", "patient{s} in more than one split", "Move each to one split, or drop `columns.split`"
+)
+ONE_PATIENT = Kind(
+    "error",
+    "image{s} under one patient id, so the patient column groups everybody",
+    "Name a column that tells patients apart, or set `columns.patient: null`",
+)
+UNGROUPED = Kind(
+    "warning",
+    "image{s} with a patient each, so the patient column groups nobody",
+    "If patients have several images, name the column that they share, or they will cross the splits",
+)
+SIMILAR_PATIENTS = Kind(
+    "warning", "set{s} of patient ids that differ only in leading zeros", "Spell each patient's id in one way"
+)
+DUPLICATE_ROW = Kind("warning", "duplicate row{s}, counted once", "Remove the repeats")
+DUPLICATE_PIXELS = Kind("warning", "set{s} of duplicate images (identical pixels)", "Keep one of each")
+NO_ROW = Kind("warning", "file{s} without a row, left out", "Add rows to use them")
+NO_LABEL = Kind("warning", "row{s} with a blank label, left out", "Fill in the labels to use them")
+SIMILAR_CLASSES = Kind("warning", "pair{s} of classes with nearly one name", "Correct any typing mistake")
+MISSING_CLASS = Kind(
+    "warning", "missing class name{s}", "This site can take part, but its own AUC may be undefined"
+)
+ONE_CLASS = Kind(
+    "warning", "class only, so another is missing", "List all of the study's classes under `classes`"
+)
+EMPTY_SPLIT = Kind("warning", "empty split{s}", "Raise `shares`, or add patients")
+UNUSED_SPLIT = Kind(
+    "warning", "column{s} that may give the split, unused", "Name it as `columns.split` to follow it"
+)
+OTHER_MODALITY = Kind(
+    "warning",
+    "mammogram{s} treated as plain, with no crop",
+    "Unless they are patches, set `images.kind: mammogram`",
+)
+NO_BREAST = Kind(
+    "warning", "image{s} with no clear breast, used whole", "Look at them with `silonorm preview`"
+)
+FOR_PROCESSING = Kind("warning", "raw image{s} (FOR PROCESSING)", "Export the FOR PRESENTATION images")
+
+
+@dataclass(frozen=True)
+class Problem:
+    severity: Severity
+    # Holds a count and fixed words only, so it may leave the site.
+    summary: str
+    cases: list[str]
+    remedy: str
+
+    def message(self, most: int | None = EXAMPLES) -> str:
+        listed = self.cases[:most]
+        more = f"; and {len(self.cases) - len(listed):,} more" if len(listed) < len(self.cases) else ""
+        text = f"{self.summary}{': ' if listed else ''}{'; '.join(listed)}{more}. {self.remedy}".strip()
+        # Names come from users' files, and must not steer a terminal.
+        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@dataclass
+class Findings:
+    skip_unusable: bool
+    _cases: dict[Kind, list[str]] = field(default_factory=dict)
+    _counts: dict[Kind, int] = field(default_factory=dict)
+
+    def add(self, kind: Kind, case: str | None, count: int = 1) -> None:
+        self._cases.setdefault(kind, []).extend([] if case is None else [case])
+        self._counts[kind] = self._counts.get(kind, 0) + count
+
+    def problems(self) -> list[Problem]:
+        return sorted(map(self._problem, self._cases), key=lambda problem: problem.severity)
+
+    def _problem(self, kind: Kind) -> Problem:
+        count = self._counts[kind]
+        summary = f"{count:,} {kind.what.format(s='' if count == 1 else 's')}"
+        if kind.skippable and self.skip_unusable:
+            return Problem("warning", f"{summary}, left out", self._cases[kind], f"{kind.remedy}.")
+        skip = ", or leave them out with `skip_unusable: true`" if kind.skippable else ""
+        return Problem(kind.severity, summary, self._cases[kind], f"{kind.remedy}{skip}.")

@@ -1,0 +1,48 @@
+"""A hospital's own data, checked and cached, in the form that training takes."""
+
+import numpy as np
+
+from silonorm.data.dataset import SiteData, Split
+from silonorm.data.image_settings import ImageSettings
+from silonorm.data.inspection import Inspection, Progress, inspect_site, passed
+from silonorm.data.site_file import SiteFile
+from silonorm.data.spelling import fold
+from silonorm.data.splits import SPLITS
+from silonorm.errors import DataError
+
+
+def load_site_data(
+    site_file: SiteFile,
+    images: ImageSettings,
+    classes: tuple[str, ...] | None,
+    progress: Progress | None = None,
+) -> SiteData:
+    """Raises `DataError` if the check finds an error. `classes` are the study's, and fix the labels' order."""
+    inspection = passed(inspect_site(site_file, images, classes, progress))
+    cached = inspection.images
+    assert cached is not None
+    if len(inspection.classes) < 2:
+        raise DataError(
+            f"The label sheet has one class only, {inspection.classes[0]!r}. List all classes under `classes`.",
+            "its label sheet has one class only, and the study lists no classes",
+        )
+    labels = np.array([sample.label for sample in inspection.samples], np.int64)
+    _, patients = np.unique([sample.patient for sample in inspection.samples], return_inverse=True)
+    train, validation, test = (
+        Split(cached, rows, labels[rows], patients[rows]) for rows in _rows(inspection).values()
+    )
+    return SiteData(train, validation, test, inspection.classes, cached.shape, cached.settled)
+
+
+def sheet_column(
+    site_file: SiteFile, images: ImageSettings, classes: tuple[str, ...] | None, column: str
+) -> dict[str, np.ndarray]:
+    """Another column's text, without its case, for the samples of `train`, `validation` and `test`."""
+    inspection = passed(inspect_site(site_file, images, classes, extra_column=column))
+    values = np.array([fold(sample.row.cells[column]) for sample in inspection.samples])
+    return {split: values[rows] for split, rows in _rows(inspection).items()}
+
+
+def _rows(inspection: Inspection) -> dict[str, np.ndarray]:
+    splits = np.array([sample.split for sample in inspection.samples])
+    return {split: np.flatnonzero(splits == split) for split in SPLITS}

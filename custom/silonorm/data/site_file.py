@@ -1,0 +1,98 @@
+"""The file that one hospital fills in. It never leaves the site."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from silonorm.data.spelling import label_key
+from silonorm.errors import ConfigError, SiteFileError
+from silonorm.policy import SitePolicy
+from silonorm.settings import FilePath, Settings, read_yaml, validate
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+def _one_or_many(value: object) -> object:
+    if value is None:
+        return ()
+    return value if isinstance(value, list | tuple | dict) else (value,)
+
+
+def _labels_as_text(value: object) -> object:
+    labels = _one_or_many(value)
+    if isinstance(labels, list | tuple):
+        return [str(label) if isinstance(label, int | float) else label or "" for label in labels]
+    return labels
+
+
+Labels = Annotated[tuple[str, ...], BeforeValidator(_labels_as_text)]
+
+
+class Columns(Settings):
+    # A column, or a pattern over columns such as `<patient_id>/<image_id>.dcm`.
+    image: Name = "image"
+    # None: every image is taken to come from another patient.
+    patient: Name | None = "patient_id"
+    label: Name = "label"
+    # None: each patient's split follows from the id.
+    split: Name | None = None
+
+
+class Shares(Settings):
+    """The shares of patients held out, where the sheet does not say who."""
+
+    validation: float = Field(0.1, ge=0, lt=1)
+    test: float = Field(0.2, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _leave_some_to_train_on(self) -> Self:
+        if self.validation + self.test >= 1:
+            raise ValueError(f"{self.validation} and {self.test} leave nobody to train on. Lower them.")
+        return self
+
+
+class SiteFile(Settings):
+    images: FilePath
+    labels: Annotated[tuple[FilePath, ...], BeforeValidator(_one_or_many)]
+    worksheet: Name | None = None
+    columns: Columns = Columns()
+    classes: dict[Name, Labels] | None = None
+    ignore: Labels = ()
+    shares: Shares = Shares()
+    skip_unusable: bool = False
+    cache: FilePath | None = None
+    output: FilePath | None = None
+    device: str | None = None
+    policy: SitePolicy = SitePolicy()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _class_names_alone(cls, content: object) -> object:
+        """`classes: [benign, malignant]` is short for mapping each name to itself."""
+        if isinstance(content, dict) and isinstance(content.get("classes"), list):
+            return content | {"classes": {str(name): [name] for name in content["classes"]}}
+        return content
+
+    @model_validator(mode="after")
+    def _one_meaning_for_each_label(self) -> Self:
+        if not self.labels:
+            raise ValueError("labels is empty. Name the label sheet.")
+        names = [label_key(name) for name in self.classes or {}]
+        if len(set(names)) < len(names):
+            raise ValueError("classes names one class twice, in different spellings. Keep one.")
+        places: dict[str, str] = {}
+        groups = {f"classes.{name}": labels for name, labels in (self.classes or {}).items()}
+        for place, labels in (groups | {"ignore": self.ignore}).items():
+            for label in labels:
+                first = places.setdefault(label_key(label), place)
+                if first != place:
+                    raise ValueError(f"the label {label!r} is in both {first} and {place}. Keep one.")
+        return self
+
+
+def read_site_file(path: Path) -> SiteFile:
+    try:
+        return validate(SiteFile, read_yaml(path), path.absolute().parent, str(path))
+    except ConfigError as error:
+        raise SiteFileError(str(error)) from error

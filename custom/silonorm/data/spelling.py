@@ -1,0 +1,45 @@
+"""When two things that people typed are the same thing."""
+
+import re
+import unicodedata
+
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u2060\ufeff"))
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
+_GRADE = re.compile(r"(bi[- _]?rads[- _:]*)?0*([0-6]) ?([abc]?)")
+
+
+def tidy(text: str) -> str:
+    """Without outer spaces and the characters that copying leaves behind unseen."""
+    return (text if text.isascii() else unicodedata.normalize("NFC", text.translate(_INVISIBLE))).strip()
+
+
+def without_decimals(text: str) -> str:
+    """`1.0` as `1`, which undoes what pandas and spreadsheets do to a column of whole numbers."""
+    match = _WHOLE_NUMBER.fullmatch(text)
+    return match[1] if match else text
+
+
+def without_leading_zeros(text: str) -> str:
+    return (text.lstrip("0") or "0") if text.isdecimal() else text
+
+
+def fold(text: str) -> str:
+    """A value without its case, spacing and `.0`."""
+    return without_decimals(" ".join(tidy(text).casefold().split()))
+
+
+def heading_key(text: str) -> str:
+    """`Patient ID`, `patient_id` and `PatientID` name one column."""
+    return "".join(filter(str.isalnum, tidy(text).casefold())) or tidy(text)
+
+
+def label_key(text: str) -> str:
+    """`BI-RADS 4A`, `4 a` and `4a` are one label, as are `Not benign` and `not_benign`."""
+    text = fold(text)
+    grade = _GRADE.fullmatch(text)
+    return grade[2] + grade[3] if grade else without_leading_zeros(text.replace(" ", "_"))
+
+
+def is_blank(text: str) -> bool:
+    """Empty, or what spreadsheets, pandas and databases write for empty."""
+    return text.casefold() in ("", "-", "–", "—", "?", "n/a", "#n/a", "na", "<na>", "nan", "null", "\\n")
