@@ -15,3 +15,27 @@ def need(present, reason):
     if os.environ.get("SILONORM_NO_SKIPS"):
         pytest.fail(f"This test may not be skipped in CI: {reason}")
     pytest.skip(reason)
+
+
+def make_study(**keys):
+    """A quick study on the built-in digits. A key given here replaces the whole of that section."""
+    from silonorm.study import Study
+
+    quick = {
+        "rounds": 3,
+        "local": {"steps": 3, "batch_size": 8, "warmup_rounds": 0, "schedule": "constant"},
+        "simulate": {"sites": 3, "data": {"limit": 200}},
+        "evaluation": {"every": 0, "replicates": 0},
+    }
+    return Study.model_validate(quick | keys)
+
+
+def final_model(folder):
+    from safetensors.torch import load_file
+
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def largest_gap(first, second):
+    assert first.keys() == second.keys()
+    return max(float((first[name].double() - second[name].double()).abs().max()) for name in first)

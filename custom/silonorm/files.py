@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -94,9 +95,14 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[s
         try:
             save_file(stored, scratch, {"silonorm": text, "sha256": _checksum(stored, text)})
         except SafetensorError as error:
-            # safetensors reports the operating system's error only as text.
-            code = next((code for code in _DISK_FULL if f"os error {code}" in str(error)), errno.EIO)
-            raise OSError(code, os.strerror(code)) from error
+            raise tensor_write_error(error) from error
+
+
+def tensor_write_error(error: Exception) -> OSError:
+    """safetensors reports the operating system's error only as text."""
+    found = re.search(r"os error (\d+)", str(error))
+    code = int(found[1]) if found else errno.EIO
+    return OSError(code, os.strerror(code))
 
 
 def read_tensors(path: Path, newest_format: int) -> tuple[dict[str, "Tensor"], dict[str, Any]]:

@@ -2,8 +2,9 @@
 
 import codecs
 import difflib
+import os
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
@@ -29,8 +30,12 @@ def _forward_slashes(value: object) -> object:
 
 
 def _from_the_file(path: Path, info: ValidationInfo) -> Path:
-    base = (info.context or {}).get("base")
-    return path if base is None else (Path(base) / path.expanduser()).resolve()
+    context = info.context or {}
+    if context.get("base") is not None:
+        path = Path(os.path.normpath(Path(context["base"]).resolve() / path.expanduser()))
+    if context.get("must_exist") and not path.exists():
+        raise ValueError(f"{path} does not exist. Paths are relative to the file that holds them.")
+    return path
 
 
 # A path as typed in a file: relative to that file.
@@ -116,13 +121,28 @@ def _decode(raw: bytes) -> str:
         return raw.decode("cp1252", errors="replace")
 
 
-def validate(kind: type[SettingsT], content: Mapping[str, Any], base: Path | None, source: str) -> SettingsT:
+class InvalidSettings(ConfigError):
+    """`keys` holds, for each problem, the keys that lead to it and whether the last one is unknown."""
+
+    def __init__(self, problems: Iterable[str], keys: list[tuple[list[str], bool]]) -> None:
+        super().__init__(problems)
+        self.keys = keys
+
+
+def validate(
+    kind: type[SettingsT],
+    content: Mapping[str, Any],
+    base: Path | None,
+    source: str,
+    must_exist: bool = False,
+) -> SettingsT:
     """Build settings, or raise a `ConfigError` with every problem. Relative paths start from `base`."""
     try:
-        return kind.model_validate(content, context={"base": base})
+        return kind.model_validate(content, context={"base": base, "must_exist": must_exist})
     except ValidationError as error:
         problems = dict.fromkeys(f"{source}: {_explain(kind, problem)}" for problem in error.errors())
-        raise ConfigError(problems) from error
+        keys = [(_locate(kind, e["loc"])[0], e["type"] == "extra_forbidden") for e in error.errors()]
+        raise InvalidSettings(problems, keys) from error
 
 
 def nearest_name(name: str, valid: list[str]) -> str:

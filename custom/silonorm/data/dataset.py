@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from silonorm.data.image_settings import ImageSettings
+
 
 class Images(Protocol):
     """Preprocessed images of one shape, in memory or on disk."""
@@ -59,3 +61,5 @@ class SiteData:
     test: Split
     classes: tuple[str, ...]
     image_shape: tuple[int, ...]
+    # How the images were made from files, with nothing left to choose; None for arrays.
+    preprocessing: ImageSettings | None = None

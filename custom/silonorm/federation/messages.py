@@ -11,12 +11,14 @@ A site may reply `Failed` to anything.
 """
 
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
+from silonorm.data.image_settings import ImageSettings
 from silonorm.errors import RunError
 
 StateId = Annotated[str, Field(pattern=r"^\d{6}-[0-9a-f]{16}$")]
@@ -32,6 +34,9 @@ class _Header(BaseModel):
 
 class _Request(_Header):
     run_id: str
+    # The server's package version and a digest of its study; a site refuses any other.
+    version: str
+    fingerprint: str
     # The site's state that goes with the last update that the server accepted; None before the first.
     state_id: StateId | None
     # The round after which the control variates last restarted from zero.
@@ -40,10 +45,6 @@ class _Request(_Header):
 
 class Prepare(_Request):
     kind: Literal["prepare"] = "prepare"
-    version: str
-    fingerprint: str
-    # True when this site is taken back without its earlier state.
-    readmitted: bool = False
 
 
 class Train(_Request):
@@ -68,11 +69,10 @@ class Evaluate(_Request):
 
 class Ready(_Header):
     kind: Literal["ready"] = "ready"
-    version: str
     classes: list[str]
     image_shape: list[int]
-    # Digests, for comparison between sites.
-    preprocessing: str
+    images: ImageSettings
+    # A digest of the tensors' names, shapes and types.
     model_layout: str
     # Samples of each class, by split.
     class_counts: dict[Literal["train", "validation", "test"], list[int]]
@@ -135,3 +135,12 @@ class Message:
         """Bytes of the header, the tensors' names and their values, without the engine's own framing."""
         values = sum(tensor.nbytes for tensor in self.tensors.values())
         return len(self.header_json) + len(json.dumps(list(self.tensors))) + values
+
+
+def first_non_finite(tensors: dict[str, Tensor]) -> str | None:
+    """The name of a tensor that holds NaN or infinity, if any does."""
+    for name, tensor in tensors.items():
+        # A finite sum settles it in one cheap pass; only overflow needs the second.
+        if tensor.is_floating_point() and not math.isfinite(tensor.sum()) and not tensor.isfinite().all():
+            return name
+    return None

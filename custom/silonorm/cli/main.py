@@ -1,0 +1,72 @@
+"""The `silonorm` command."""
+
+import argparse
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from silonorm.errors import SilonormError
+from silonorm.version import VERSION
+
+# Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
+COMMANDS = {
+    "run": "train a study",
+    "compare": "run several methods and seeds, and compare them",
+    "job": "write a study as a FLARE job folder",
+    "methods": "list the methods",
+    "check": "check a hospital's images and label sheet",
+    "preview": "show images as the model will see them",
+    "predict": "score new images with a trained model",
+    "report": "write report.html for a run or a comparison",
+    "audit": "try to rebuild a site's images from what it would send",
+    "poc": "try a study on FLARE's POC mode, with real processes on this machine",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = _parser(words).parse_args(words)
+    try:
+        return arguments.run_command(arguments)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader, `head` say, has had enough; keep Python from complaining again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if getattr(arguments, "verbose", False):
+            traceback.print_exc()
+        if isinstance(error, SilonormError):
+            print(f"silonorm: {error}", file=sys.stderr)
+            return error.exit_status
+        print(
+            f"silonorm: unexpected {type(error).__name__}: {error} (--verbose shows where)", file=sys.stderr
+        )
+        return 1
+
+
+def _parser(words: list[str]) -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--verbose", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
+    parser = argparse.ArgumentParser(
+        prog="silonorm",
+        description="Train BatchNorm networks across hospitals whose data differ.",
+        parents=[common],
+    )
+    parser.add_argument("--version", action="version", version=f"silonorm {VERSION}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    chosen = next((word for word in words if not word.startswith("-")), None)
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", parents=[common]
+        )
+        if name == chosen:
+            module = importlib.import_module(f"silonorm.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run_command=module.run)
+    return parser

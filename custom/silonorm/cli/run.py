@@ -1,0 +1,45 @@
+"""silonorm run"""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("study", type=Path, nargs="?", help="a study file (default: the built-in digits)")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="such as local.lr=0.1"
+    )
+    parser.add_argument("--engine", choices=("flare", "local"), default="flare", help="default: flare")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: results/<the study's name>")
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in DIR")
+    parser.add_argument(
+        "--readmit",
+        action="append",
+        default=[],
+        metavar="SITE",
+        help="with --resume: take back a site that lost its state",
+    )
+    parser.add_argument(
+        "--site-configs",
+        type=Path,
+        metavar="DIR",
+        help="for a study with `sites:`, the folder of <site>.yaml files",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from silonorm.federation.console import closing_table, print_progress
+    from silonorm.workflows.run import run as run_study
+
+    summary = run_study(
+        arguments.study,
+        overrides=arguments.set,
+        engine=arguments.engine,
+        out=arguments.out,
+        resume=arguments.resume,
+        readmit=arguments.readmit,
+        site_configs=arguments.site_configs,
+        progress=print_progress,
+    )
+    print(closing_table(summary, Path(summary["folder"])))
+    return 0

@@ -1,0 +1,1 @@
+"""Research only: read one data set and cut it into sites."""

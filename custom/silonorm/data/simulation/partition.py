@@ -1,0 +1,107 @@
+"""Decide which site holds each sample. A patient's samples stay together.
+
+Every kind but `column` is a table of shares, class by site, that applies to all three splits alike.
+"""
+
+import numpy as np
+
+from silonorm.data.dataset import Split
+from silonorm.data.simulation.settings import SimulateSettings
+from silonorm.errors import ConfigError
+from silonorm.seeds import random_stream
+
+NOBODY = -1
+
+
+def class_shares(settings: SimulateSettings, class_counts: np.ndarray, seed: int) -> np.ndarray:
+    """shares[c, s] of class c goes to site s. Each row adds up to 1."""
+    partition, classes = settings.partition, len(class_counts)
+    if partition.kind == "labels":
+        affinity = _held_classes(settings, classes, seed)
+    elif partition.kind == "dirichlet":
+        mixes = random_stream(seed, "dirichlet").dirichlet([partition.alpha] * classes, settings.sites)
+        affinity = mixes.T + 1e-9
+    else:
+        affinity = np.ones((classes, settings.sites))
+    # Sinkhorn scaling: use every sample, and come as near to the sites' sizes as their classes allow.
+    counts, sizes = np.maximum(class_counts, 1), np.array(settings.relative_sizes)
+    for _ in range(200):
+        affinity = affinity * (sizes / (counts @ affinity))
+        affinity /= affinity.sum(axis=1, keepdims=True)
+    return affinity
+
+
+def _held_classes(settings: SimulateSettings, classes: int, seed: int) -> np.ndarray:
+    sites, each = settings.sites, settings.partition.classes_per_site
+    held = np.zeros((classes, sites))
+    if each is None:
+        if sites > classes:
+            raise ConfigError(
+                f"simulate.partition: {sites} sites cannot hold disjoint classes when there are only {classes}. "
+                "Use fewer sites, or set classes_per_site."
+            )
+        held[np.arange(classes), np.arange(classes) * sites // classes] = 1
+        return held
+    if each > classes or each * sites < classes:
+        raise ConfigError(
+            f"simulate.partition.classes_per_site is {each}, but {sites} sites and {classes} classes need "
+            f"{-(-classes // sites)} to {classes}."
+        )
+    random = random_stream(seed, "classes")
+    for site in range(sites):
+        # The classes held least so far, ties broken at random, so that all are held about equally often.
+        held[np.argsort(held.sum(axis=1) + random.random(classes))[:each], site] = 1
+    return held
+
+
+def sites_by_shares(split: Split, shares: np.ndarray, seed: int) -> np.ndarray:
+    patient_of, patient_class = _commonest(split.patients, split.labels)
+    patient_site = np.empty(len(patient_class), np.int64)
+    for label, row in enumerate(shares):
+        random = random_stream(seed, "partition", label)
+        members = random.permutation(np.flatnonzero(patient_class == label))
+        # Evenly spaced points from a random start: rounding then favours no site.
+        points = (np.arange(len(members)) + random.random()) / max(len(members), 1)
+        patient_site[members] = np.searchsorted(np.cumsum(row) / row.sum(), points, side="right")
+    return patient_site[patient_of].clip(max=shares.shape[1] - 1)
+
+
+def thin_to_sizes(site_of: np.ndarray, sizes: list[float], seed: int) -> np.ndarray:
+    """Sites with disjoint classes can differ in size only by leaving samples out."""
+    held = np.bincount(site_of, minlength=len(sizes))
+    wanted = np.array(sizes) * (held / np.array(sizes)).min()
+    site_of = site_of.copy()
+    for site, count in enumerate(wanted):
+        members = random_stream(seed, "thin", site).permutation(np.flatnonzero(site_of == site))
+        site_of[members[round(count) :]] = NOBODY
+    return site_of
+
+
+def column_groups(settings: SimulateSettings, values: np.ndarray) -> dict[str, int]:
+    """The site of each value of the column."""
+    found = sorted(set(values.tolist()))
+    groups = settings.partition.groups or tuple((value,) for value in found)
+    site_of = {value: site for site, group in enumerate(groups) for value in group}
+    where = f"simulate.partition: column {settings.partition.column!r}"
+    if len(groups) != settings.sites:
+        raise ConfigError(f"{where} makes {len(groups)} sites, but simulate.sites is {settings.sites}.")
+    if len(site_of) != sum(map(len, groups)):
+        raise ConfigError(f"{where} has a value in two groups.")
+    if unplaced := [value for value in found if value not in site_of]:
+        raise ConfigError(f"{where} has values that are in no group: {', '.join(map(repr, unplaced[:10]))}.")
+    return site_of
+
+
+def sites_by_column(split: Split, values: np.ndarray, groups: dict[str, int]) -> np.ndarray:
+    patient_of, patient_site = _commonest(split.patients, np.array([groups[v] for v in values], np.int64))
+    return patient_site[patient_of]
+
+
+def _commonest(patients: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's patient, numbered from 0, and each patient's commonest value."""
+    distinct, patient_of = np.unique(patients, return_inverse=True)
+    if len(distinct) == len(patients):
+        return np.arange(len(patients)), values
+    votes = np.zeros((len(distinct), values.max() + 1), np.int32)
+    np.add.at(votes, (patient_of, values), 1)
+    return patient_of, votes.argmax(axis=1)

@@ -1,0 +1,291 @@
+"""The server's side of a study, from the first request to the results.
+
+A round counts once its checkpoint is on disk. The sites hear which of their states go with it only in the next
+round's requests, so a crash at any moment leaves server and sites able to agree on the last checkpoint.
+"""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from silonorm.errors import ConfigError, RunError, SilonormError
+from silonorm.evaluation.report import write_report
+from silonorm.federation import results
+from silonorm.federation.checkpoint import (
+    Checkpoint,
+    Ledger,
+    Tallies,
+    load_checkpoint,
+    resumable_checkpoint,
+    save_checkpoint,
+)
+from silonorm.federation.console import round_line
+from silonorm.federation.export import export_model
+from silonorm.federation.messages import Trained, first_non_finite
+from silonorm.federation.networks import initial_network, new_network
+from silonorm.federation.preflight import settings_problems
+from silonorm.federation.requests import Requester, TooFewSites
+from silonorm.federation.roster import require_agreement, site_weights
+from silonorm.federation.round_log import RoundLog
+from silonorm.federation.run_folder import claim, keep_finished_results
+from silonorm.federation.schedule import learning_rate
+from silonorm.federation.transport import Transport
+from silonorm.methods.interface import ServerRound, Setup
+from silonorm.methods.state import in_group
+from silonorm.nn.roles import copy_tensors, layout_digest
+from silonorm.seeds import random_stream
+from silonorm.study import Study, write_study
+
+PROGRESS_SECONDS = 3
+
+
+class Coordinator:
+    def __init__(
+        self,
+        study: Study,
+        folder: Path,
+        transport: Transport,
+        *,
+        resume: bool = False,
+        readmit: Iterable[str] = (),
+        progress: Callable[[str], None] | None = None,
+    ) -> None:
+        """`readmit` names sites to take back without their state; all control variates then restart."""
+        self._study = study
+        self._folder = folder.absolute()
+        self._transport = transport
+        self._resume = resume
+        self._readmit = tuple(readmit)
+        self._say = progress or (lambda line: None)
+        self._last_shown = self._clock = time.monotonic()
+
+    def run(self) -> dict[str, Any]:
+        """Returns the summary. A failure leaves `status: failed` and the last checkpoint, and is raised."""
+        if self._readmit and not self._resume:
+            raise ConfigError("A site can be readmitted only when a study is resumed.")
+        with claim(self._folder, self._resume, self._say):
+            checkpoint = (
+                resumable_checkpoint(self._folder, self._study, self._readmit) if self._resume else None
+            )
+            stored = self._study.model_dump(mode="json")
+            self._ledger = (
+                checkpoint.ledger if checkpoint else Ledger(run_id=secrets.token_hex(8), study=stored)
+            )
+            self._rounds_saved = self._ledger.round
+            self._sites = Requester(self._study, self._ledger, self._transport, self._folder, self._say)
+            if checkpoint:
+                keep_finished_results(self._folder, self._ledger.round)
+            try:
+                summary = self._run(checkpoint)
+            except BaseException as error:
+                with suppress(SilonormError):
+                    self._publish(self._failure(error))
+                raise
+            finally:
+                self._sites.release_replies()
+            return self._publish(summary)
+
+    def _run(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        write_study(self._study, self._folder / "study.yaml")
+        if problems := settings_problems(self._study):
+            raise ConfigError(problems)
+        checkpoint, setup = self._rejoin(checkpoint) if checkpoint else self._start()
+        with closing(RoundLog(self._folder, self._ledger.round)) as log:
+            while self._ledger.round < self._study.rounds:
+                self._play_round(checkpoint, setup, log)
+        return self._finish(checkpoint, setup)
+
+    def _start(self) -> tuple[Checkpoint, Setup]:
+        study, ledger = self._study, self._ledger
+        self._say(f"Preparing {len(study.site_names)} sites for {study.rounds} rounds of {study.method.name}")
+        ledger.roster = self._sites.prepare(everyone=True)
+        require_agreement(ledger.roster)
+        ledger.weights = site_weights(study, ledger.roster)
+        name, first = next(iter(ledger.roster.items()))
+        study.evaluation.positive_index(first.classes)
+        network, setup = initial_network(study, len(first.classes), tuple(first.image_shape))
+        if layout_digest(network) != first.model_layout:
+            raise ConfigError(
+                f"{name} and the server differ in their model's tensor shapes. Install the same code."
+            )
+        checkpoint = Checkpoint(ledger, study.method.initial_state(setup, copy_tensors(network)))
+        save_checkpoint(self._folder, checkpoint)
+        return checkpoint, setup
+
+    def _rejoin(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Setup]:
+        study, ledger = self._study, self._ledger
+        self._say(f"Resuming after round {ledger.round} of {study.rounds}")
+        for site in self._readmit:
+            ledger.state_ids.pop(site, None)
+            ledger.best_state_ids.pop(site, None)
+        present = self._sites.prepare(everyone=False)
+        before = next(iter(ledger.roster.values()))
+        require_agreement({"the checkpoint": before} | present)
+        for site, ready in present.items():
+            if ready.class_counts != ledger.roster[site].class_counts:
+                if study.simulate:
+                    raise ConfigError(
+                        f"Cannot resume: the data of {site} have changed. Restore them, or start anew."
+                    )
+                self._say(f"The data of {site} have changed; its weight stays as it was in round 1")
+        ledger.roster |= present
+        setup = new_network(study, len(before.classes), tuple(before.image_shape))[1]
+        if self._readmit:
+            self._restart_variates(checkpoint, setup)
+        return checkpoint, setup
+
+    def _restart_variates(self, checkpoint: Checkpoint, setup: Setup) -> None:
+        """The server does not know a lost c_i, so c = Σ p_i·c_i is restored by zeroing every term."""
+        ledger = self._ledger
+        checkpoint.state = self._study.method.without_variates(checkpoint.state)
+        ledger.variates_since = ledger.round
+        ledger.readmissions += [(ledger.round, site) for site in self._readmit]
+        if self._study.method.is_personal(setup):
+            # The readmitted site's model of the best round is gone.
+            ledger.best_round, ledger.best_state_ids, checkpoint.best_validation = None, {}, {}
+        save_checkpoint(self._folder, checkpoint)
+        self._say(f"Readmitted {', '.join(self._readmit)}; any control variates restart from zero")
+
+    def _play_round(self, checkpoint: Checkpoint, setup: Setup, log: RoundLog) -> None:
+        study, ledger = self._study, self._ledger
+        number = ledger.round + 1
+        before = ledger.model_copy(update={"training_bytes": ledger.training_bytes.model_copy()})
+        asked = self._draw_sites(number)
+        trained = self._sites.train(ServerRound(setup, number, ledger.weights), checkpoint.state, asked)
+        self._sites.release_replies()
+        if name := first_non_finite(trained.state.flat()):
+            raise TooFewSites(f"Round {number}", {"server": f"training diverged ({name} overflowed)."}, True)
+        checkpoint.state, checkpoint.validation = trained.state, {}
+        ledger.round = number
+        ledger.state_ids |= {site: reply.state_id for site, reply in trained.replies.items()}
+        every = study.evaluation.every
+        if every and (number % every == 0 or number == study.rounds):
+            checkpoint.validation = self._validate(checkpoint, setup)
+            # An off-schedule last round competes only at the end, so extending a study changes no choice.
+            if number % every == 0 and study.evaluation.keep == "best" and self._improves(checkpoint):
+                ledger.best_round, ledger.best_state_ids = number, dict(ledger.state_ids)
+                checkpoint.best_validation = checkpoint.validation
+        self._count_time()
+        record = self._round_record(before, asked, trained.replies, checkpoint.validation)
+        log.add(record)
+        save_checkpoint(self._folder, checkpoint)
+        self._rounds_saved = number
+        if checkpoint.validation or number == 1 or time.monotonic() - self._last_shown > PROGRESS_SECONDS:
+            self._last_shown = time.monotonic()
+            self._say(round_line(record, study))
+
+    def _draw_sites(self, number: int) -> list[str]:
+        sites = self._study.training_sites
+        order = random_stream(self._study.seed, "participation", number).permutation(len(sites))
+        return [sites[position] for position in sorted(order[: self._study.sites_per_round])]
+
+    def _validate(self, checkpoint: Checkpoint, setup: Setup) -> Tallies:
+        scored = self._sites.evaluate(
+            setup, checkpoint.state, self._ledger.state_ids, self._ledger.round, "validation"
+        )
+        return {site: in_group(tensors, "own") for site, (_, tensors) in scored.items()}
+
+    def _improves(self, checkpoint: Checkpoint) -> bool:
+        return bool(checkpoint.validation) and results.at_least_as_good(
+            self._study, self._ledger, checkpoint.validation, checkpoint.best_validation
+        )
+
+    def _round_record(
+        self, before: Ledger, asked: list[str], replies: dict[str, Trained], validation: Tallies
+    ) -> dict[str, Any]:
+        study, ledger = self._study, self._ledger
+        losses = {site: reply.loss for site, reply in replies.items() if reply.loss is not None}
+        weight = sum(ledger.weights[site] for site in losses)
+        by_site: dict[str, Any] = {
+            site: {"steps": reply.steps, "loss": reply.loss} for site, reply in replies.items()
+        }
+        for site, counts in validation.items():
+            values = results.metric_values(study, ledger, [counts])
+            by_site.setdefault(site, {}).update(
+                {f"validation_{name}": value for name, value in values.items()}
+            )
+        record = {
+            "round": ledger.round,
+            "lr": learning_rate(study.local, study.rounds, ledger.round),
+            "loss": sum(ledger.weights[site] * loss for site, loss in losses.items()) / weight
+            if losses
+            else None,
+            "sites": list(replies),
+            "absent": [site for site in asked if site not in replies],
+            "bytes": {
+                "up": ledger.training_bytes.up - before.training_bytes.up,
+                "down": ledger.training_bytes.down - before.training_bytes.down,
+            },
+            "exchanges": ledger.exchanges - before.exchanges,
+            "seconds": round(ledger.seconds - before.seconds, 3),
+            "by_site": by_site,
+        }
+        if validation:
+            record["validation"] = results.metric_values(study, ledger, validation.values())
+        return record
+
+    def _finish(self, checkpoint: Checkpoint, setup: Setup) -> dict[str, Any]:
+        study, ledger = self._study, self._ledger
+        state, state_ids, number, validation = (
+            checkpoint.state,
+            ledger.state_ids,
+            ledger.round,
+            checkpoint.validation,
+        )
+        if ledger.best_round not in (None, number) and validation and not self._improves(checkpoint):
+            best = load_checkpoint(self._folder, ledger.best_round)
+            state, state_ids, number = best.state, ledger.best_state_ids, best.ledger.round
+            validation = checkpoint.best_validation
+        self._say(f"Testing the model of round {number}")
+        scored = self._sites.evaluate(setup, state, state_ids, number, "test")
+        first = next(iter(ledger.roster.values()))
+        export_model(
+            self._folder,
+            state.model,
+            study,
+            setup,
+            classes=tuple(first.classes),
+            images=first.images,
+            round_number=number,
+        )
+        self._count_time()
+        summary = results.base_summary(study, ledger, "finished")
+        summary["selected_round"] = number
+        summary["validation"] = results.pooled_metrics(study, ledger, validation.values())
+        summary["details"] = study.method.details(setup, state)
+        own, cross_site = (
+            {site: counts for site, (_, tensors) in scored.items() if (counts := in_group(tensors, group))}
+            for group in ("own", "cross_site")
+        )
+        results.add_test_results(summary, study, ledger, self._folder, own, cross_site)
+        for site, (header, _) in scored.items():
+            summary["sites"][site]["bn_drift"] = header.drift
+        return summary
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        self._count_time()
+        if isinstance(error, SilonormError):
+            cause = str(error)
+        else:
+            cause = (
+                "Interrupted." if isinstance(error, KeyboardInterrupt) else f"{type(error).__name__}: {error}"
+            )
+        return results.base_summary(self._study, self._ledger, "failed") | {
+            "rounds_completed": self._rounds_saved,
+            "error": cause,
+            "exit_status": getattr(error, "exit_status", RunError.exit_status),
+            "diverged": isinstance(error, TooFewSites) and error.diverged,
+        }
+
+    def _publish(self, summary: dict[str, Any]) -> dict[str, Any]:
+        stored = results.write_summary(self._folder, summary)
+        write_report(self._folder)
+        return stored
+
+    def _count_time(self) -> None:
+        now = time.monotonic()
+        self._ledger.seconds += now - self._clock
+        self._clock = now

@@ -1,0 +1,63 @@
+"""The local engine: every site in this process, one after another."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from silonorm.federation.coordinator import Coordinator
+from silonorm.federation.messages import Message
+from silonorm.federation.resources import SharedResources
+from silonorm.federation.site import Site
+from silonorm.federation.site_files import find_site_file
+from silonorm.federation.transport import Inbox
+from silonorm.study import Study
+
+
+class LocalTransport:
+    def __init__(self, study: Study, folder: Path, site_configs: Path | None = None) -> None:
+        shared = SharedResources(study)
+        self.sites = {
+            name: Site(
+                study,
+                name,
+                folder.absolute() / "sites" / name,
+                site_file=None if study.simulate else find_site_file(name, site_configs),
+                simulated=True,
+                shared=shared,
+            )
+            for name in study.site_names
+        }
+
+    def ask(self, requests: Mapping[str, Message], inbox: Inbox, timeout: float) -> None:
+        """No site here can go offline, so there is nothing to time out."""
+        for name, request in requests.items():
+            if not inbox.waiting_for:
+                return
+            inbox.accept(name, self.sites[name].handle(request))
+
+    def close(self) -> None:
+        for site in self.sites.values():
+            site.abandon_round()
+
+
+def run_locally(
+    study: Study,
+    folder: Path,
+    *,
+    resume: bool = False,
+    readmit: Iterable[str] = (),
+    site_configs: Path | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    transport = LocalTransport(study, folder, site_configs)
+    threads = torch.get_num_threads()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return Coordinator(
+                study, folder, transport, resume=resume, readmit=readmit, progress=progress
+            ).run()
+    finally:
+        transport.close()
+        torch.set_num_threads(threads)

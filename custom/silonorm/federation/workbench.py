@@ -1,0 +1,162 @@
+"""A site's network, data and training loop for one round, as `silonorm.methods.interface.Workbench` offers them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from silonorm.data.augmentation import augment
+from silonorm.data.dataset import Split
+from silonorm.federation.devices import mixed_precision, uses_channels_last
+from silonorm.federation.schedule import cut_into_batches, learning_rate, round_batches
+from silonorm.federation.training import train_locally
+from silonorm.methods.interface import Batch, LossFunction, Setup, Training
+from silonorm.methods.state import Update
+from silonorm.nn.roles import Tensors, copy_tensors
+from silonorm.nn.zoo import network_input
+from silonorm.seeds import derive_seed, random_stream
+from silonorm.study import Study
+
+# Scoring keeps no activations, so it can take larger batches than training.
+SCORING_BATCH_FACTOR = 4
+
+
+def _no_exchange(tensors: Tensors) -> Tensors:
+    raise TypeError("A method that calls exchange() must set `exchanges = True`.")
+
+
+@dataclass
+class SiteWorkbench:
+    study: Study
+    setup: Setup
+    name: str
+    round: int
+    device: torch.device
+    network: nn.Module
+    training_split: Split
+    validation_split: Split
+    ask_server: Callable[[Tensors], Tensors] = _no_exchange
+    # What `train` last did.
+    training: Training | None = None
+
+    @property
+    def training_samples(self) -> int:
+        return len(self.training_split)
+
+    @property
+    def batch_size(self) -> int:
+        """The centralised yardstick's step sees as many samples as one step of all sites together."""
+        return self.study.local.batch_size * (
+            self.study.sites_per_round if self.study.method.pools_data else 1
+        )
+
+    def load(self, tensors: Tensors) -> None:
+        self.network.load_state_dict(tensors)
+
+    def tensors(self) -> Tensors:
+        return copy_tensors(self.network)
+
+    def train(
+        self,
+        *,
+        loss: LossFunction | None = None,
+        gradient_offset: Tensors | None = None,
+        batch_size: int | None = None,
+    ) -> Training:
+        local, split, seed = self.study.local, self.training_split, self.study.seed
+        steps = round_batches(
+            local, split.labels, batch_size or self.batch_size, self.round, seed, "epoch", self.name
+        )
+        rates = [
+            learning_rate(local, self.study.rounds, self.round - 1 + (step + 1) / len(steps))
+            for step in range(len(steps))
+        ]
+        generator = torch.Generator().manual_seed(derive_seed(seed, "augment", self.name, self.round))
+        batches = (self.batch(split, positions, generator) for positions in steps)
+
+        def loss_of(batch: Batch, step: int) -> Tensor:
+            with mixed_precision(self.study, self.device):
+                return loss(batch, step) if loss else self.loss(self.network(batch.inputs), batch.labels)
+
+        self.training = train_locally(self.network, local, batches, rates, loss_of, gradient_offset or {})
+        return self.training
+
+    def full_gradient(self) -> Tensors:
+        split, local = self.training_split, self.study.local
+        order = random_stream(self.study.seed, "full pass", self.name, self.round).permutation(len(split))
+        # Balanced sampling has the same expected gradient as class weights.
+        weights = None if local.balance == "none" else self._class_weights
+        self.network.train().zero_grad()
+        for positions in cut_into_batches(order, self.batch_size):
+            batch = self.batch(split, positions)
+            with mixed_precision(self.study, self.device):
+                total = functional.cross_entropy(
+                    self.network(batch.inputs), batch.labels, weights, reduction="sum"
+                )
+            (total / len(split)).backward()
+        gradient = {}
+        for name, parameter in self.network.named_parameters():
+            if parameter.requires_grad:
+                decay = local.weight_decay * parameter.detach()
+                gradient[name] = (
+                    (decay if parameter.grad is None else decay + parameter.grad).cpu().contiguous()
+                )
+        self.network.zero_grad()
+        return gradient
+
+    def batches(
+        self, split: Literal["train", "validation"], batch_size: int | None = None
+    ) -> Iterator[Batch]:
+        chosen = self.training_split if split == "train" else self.validation_split
+        for positions in cut_into_batches(np.arange(len(chosen)), batch_size or self.batch_size):
+            yield self.batch(chosen, positions)
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.study.local.balance != "weights":
+            return functional.cross_entropy(logits, labels)
+        # PyTorch's own mean divides by the batch's weights, which undoes them in a batch without positives.
+        return functional.cross_entropy(logits, labels, self._class_weights, reduction="sum") / len(labels)
+
+    def exchange(self, tensors: Tensors) -> Tensors:
+        return self.ask_server({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
+
+    def release(self, update: Update) -> Update:
+        return update
+
+    def batch(self, split: Split, positions: np.ndarray, generator: torch.Generator | None = None) -> Batch:
+        """With a generator, the batch is augmented."""
+        images, labels = split.batch(positions)
+        if self.device.type == "cuda":
+            images, labels = images.pin_memory(), labels.pin_memory()
+        images, labels = (tensor.to(self.device, non_blocking=True) for tensor in (images, labels))
+        if generator is not None:
+            images = augment(images, self.study.local.augment, generator)
+        inputs = network_input(images, self.setup.model).to(self._dtype)
+        if uses_channels_last(self.study) and inputs.dim() == 4:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        return Batch(inputs, labels, torch.from_numpy(positions))
+
+    @torch.no_grad()
+    def probabilities(self, split: Split) -> np.ndarray:
+        self.network.eval()
+        scores = [torch.empty(0, self.setup.classes, dtype=torch.float64)]
+        for positions in cut_into_batches(
+            np.arange(len(split)), SCORING_BATCH_FACTOR * self.study.local.batch_size
+        ):
+            scores.append(self.network(self.batch(split, positions).inputs).cpu().double().softmax(dim=1))
+        return torch.cat(scores).numpy()
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        return next(self.network.parameters()).dtype
+
+    @cached_property
+    def _class_weights(self) -> Tensor:
+        """n / (classes held · n_c), so that each class that the site holds counts equally."""
+        counts = torch.tensor(self.training_split.class_counts(self.setup.classes))
+        return (counts.sum() / (counts.count_nonzero() * counts.clamp_min(1))).to(self.device, self._dtype)

@@ -1,0 +1,97 @@
+"""What the federation lends a method: facts about the study, and a site's network, data and training loop."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from silonorm.methods.state import Update
+from silonorm.nn.roles import Roles, Tensors
+from silonorm.nn.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the server and every site know before round 1."""
+
+    model: ModelSettings
+    roles: Roles
+    classes: int
+    image_shape: tuple[int, ...]
+    rounds: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class ServerRound:
+    setup: Setup
+    # Counted from 1.
+    number: int
+    # p_i of all sites, present or not. They add up to 1.
+    weights: dict[str, float]
+
+
+class Batch(NamedTuple):
+    """Ready for the network, on its device. `positions` index the split."""
+
+    inputs: Tensor
+    labels: Tensor
+    positions: Tensor
+
+
+class Training(NamedTuple):
+    steps: int
+    mean_loss: float
+    # A = Σ a_t in w₀ − w_E = Σ a_t·g_t, which holds for SGD with any rates and momentum.
+    rate_sum: float
+
+
+# From the batch and the step's number within the round, counted from 0.
+LossFunction = Callable[[Batch, int], Tensor]
+
+
+class Workbench(Protocol):
+    """One site for one round."""
+
+    setup: Setup
+    name: str
+    round: int
+    device: torch.device
+    network: nn.Module
+
+    @property
+    def training_samples(self) -> int: ...
+
+    def load(self, tensors: Tensors) -> None:
+        """Set the whole state of the network."""
+
+    def tensors(self) -> Tensors:
+        """A copy of the network's state, on the CPU."""
+
+    def train(
+        self,
+        *,
+        loss: LossFunction | None = None,
+        gradient_offset: Tensors | None = None,
+        batch_size: int | None = None,
+    ) -> Training:
+        """The round's local steps. `gradient_offset` is added to every step's gradient."""
+
+    def full_gradient(self) -> Tensors:
+        """The gradient of the training objective, weight decay included, over all training samples."""
+
+    def batches(
+        self, split: Literal["train", "validation"], batch_size: int | None = None
+    ) -> Iterator[Batch]:
+        """Each sample of the split once, in its stored order, not augmented."""
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Mean cross-entropy, with the site's class weights if the study asks for them."""
+
+    def exchange(self, tensors: Tensors) -> Tensors:
+        """Send tensors in mid-round and wait for the method's `answer`. Needs `Method.exchanges`."""
+
+    def release(self, update: Update) -> Update:
+        """The update as it may leave the site, after any clipping and noise."""

@@ -1,0 +1,78 @@
+"""What each tensor of a network is, found once, by module type and never by name."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from enum import Enum
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+
+Tensors = dict[str, Tensor]
+
+
+class Role(Enum):
+    WEIGHT = "weight"
+    BN_AFFINE = "BN affine"
+    BN_MEAN = "BN running mean"
+    BN_VARIANCE = "BN running variance"
+    COUNTER = "BN batch counter"
+    BUFFER = "other floating-point buffer"
+    CONSTANT = "other buffer"
+
+
+BN_STATISTICS = (Role.BN_MEAN, Role.BN_VARIANCE, Role.COUNTER)
+
+_BN_ROLES = {
+    "weight": Role.BN_AFFINE,
+    "bias": Role.BN_AFFINE,
+    "running_mean": Role.BN_MEAN,
+    "running_var": Role.BN_VARIANCE,
+    "num_batches_tracked": Role.COUNTER,
+}
+
+
+@dataclass(frozen=True)
+class Roles:
+    by_name: dict[str, Role]
+    trainable: tuple[str, ...]
+    # The channels of each BN layer.
+    batch_norms: dict[str, int]
+
+    def names(self, *roles: Role) -> frozenset[str]:
+        return frozenset(name for name, role in self.by_name.items() if role in roles)
+
+
+def batch_norm_layers(network: nn.Module) -> dict[str, BatchNorm]:
+    return {name: layer for name, layer in network.named_modules() if isinstance(layer, BatchNorm)}
+
+
+def find_roles(network: nn.Module) -> Roles:
+    modules = dict(network.named_modules(remove_duplicate=False))
+    by_name = {}
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        owner, _, attribute = name.rpartition(".")
+        if isinstance(modules.get(owner), BatchNorm) and attribute in _BN_ROLES:
+            by_name[name] = _BN_ROLES[attribute]
+        elif isinstance(tensor, nn.Parameter):
+            by_name[name] = Role.WEIGHT
+        else:
+            by_name[name] = Role.BUFFER if tensor.is_floating_point() else Role.CONSTANT
+    return Roles(
+        by_name=by_name,
+        trainable=tuple(name for name, tensor in network.named_parameters() if tensor.requires_grad),
+        batch_norms={name: layer.num_features for name, layer in batch_norm_layers(network).items()},
+    )
+
+
+def copy_tensors(network: nn.Module) -> Tensors:
+    """The network's state, on the CPU, in the standard memory layout, sharing nothing with it."""
+    return {
+        name: tensor.new_empty(tensor.shape, device="cpu").copy_(tensor)
+        for name, tensor in network.state_dict().items()
+    }
+
+
+def layout_digest(network: nn.Module) -> str:
+    layout = [(name, list(tensor.shape), str(tensor.dtype)) for name, tensor in network.state_dict().items()]
+    return hashlib.sha256(json.dumps(layout).encode()).hexdigest()[:16]

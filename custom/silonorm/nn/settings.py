@@ -1,0 +1,72 @@
+"""The study's `model:` key."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import yaml
+from pydantic import Field, PlainSerializer, ValidatorFunctionWrapHandler, WrapValidator, field_validator
+
+from silonorm.settings import FilePath, Settings, nearest_name
+
+BUILT_IN_MODELS = ("small_cnn", "resnet18", "resnet50", "densenet121")
+_CLASS_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
+
+
+def _imagenet_or_file(value: Any, as_file: ValidatorFunctionWrapHandler) -> Any:
+    word = str(value).lower()
+    if word in ("imagenet", "true", "yes"):
+        return "imagenet"
+    return None if word in ("false", "no") else as_file(value)
+
+
+if TYPE_CHECKING:
+    Pretrained = Path | Literal["imagenet"]
+else:
+    Pretrained = Annotated[FilePath, WrapValidator(_imagenet_or_file), PlainSerializer(lambda value: value)]
+
+
+class ModelSettings(Settings):
+    name: str = "small_cnn"
+    norm: Literal["batch", "group"] = "batch"
+    groups: int = Field(2, ge=1)
+    stem: Literal["standard", "small"] = "standard"
+    # A weights file, which only the server reads, or `imagenet` for torchvision's download.
+    pretrained: Pretrained | None = None
+    # Keyword arguments for the class.
+    arguments: dict[str, Any] = {}
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in BUILT_IN_MODELS
+
+    @field_validator("name")
+    @classmethod
+    def _known_or_importable(cls, name: str) -> str:
+        if name not in BUILT_IN_MODELS and not _CLASS_PATH.fullmatch(name):
+            raise ValueError(
+                f"unknown model {name!r}. {nearest_name(name, list(BUILT_IN_MODELS))} "
+                "Name your own as package.module:Class."
+            )
+        return name
+
+    @field_validator("arguments")
+    @classmethod
+    def _typed_arguments(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        return _typed(arguments)
+
+
+def _typed(value: Any) -> Any:
+    """Study files are read as text, and a user's class declares no types to convert it by."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if isinstance(value, str):
+        if re.fullmatch(r"[-+]?[\d.]+e[-+]?\d+", value):
+            return float(value)
+        with suppress(yaml.YAMLError):
+            if isinstance(parsed := yaml.safe_load(value), bool | int | float):
+                return parsed
+    return value

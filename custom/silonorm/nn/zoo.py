@@ -1,0 +1,84 @@
+"""Build the network that a study names."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from silonorm.errors import ConfigError
+from silonorm.nn.normalisation import convert_normalisation
+from silonorm.nn.settings import ModelSettings
+from silonorm.nn.small_cnn import SmallCNN
+
+TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+def build_network(
+    settings: ModelSettings, classes: int, image_shape: tuple[int, ...], seed: int
+) -> nn.Module:
+    """A plain module with random weights that depend on `seed` alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        if settings.name in TORCHVISION_MODELS:
+            network = _torchvision_network(settings, classes)
+        else:
+            build = SmallCNN if settings.name == "small_cnn" else _import_class(settings.name)
+            offered = {"num_classes": classes, "in_channels": image_shape[0]}
+            if settings.is_built_in:
+                offered["side"] = min(image_shape[1:])
+            accepted = inspect.signature(build).parameters
+            network = _construct(build, settings, {key: offered[key] for key in offered if key in accepted})
+        convert_normalisation(network, settings)
+    return network
+
+
+def network_input(images: Tensor, settings: ModelSettings) -> Tensor:
+    """Turn a batch in [0, 1] into what the network takes.
+
+    torchvision's networks keep their three input channels, so that their weights load into the plain class.
+    """
+    if settings.name not in TORCHVISION_MODELS:
+        return images
+    mean, std = (images.new_tensor(values).view(3, 1, 1) for values in (_IMAGENET_MEAN, _IMAGENET_STD))
+    return (images - mean) / std
+
+
+def _torchvision_network(settings: ModelSettings, classes: int) -> nn.Module:
+    # Importing torchvision takes seconds, which runs of the other models need not pay.
+    from torchvision import models
+
+    network: Any = _construct(getattr(models, settings.name), settings, {"num_classes": classes})
+    if settings.stem == "small":
+        convolution = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+        if isinstance(network, models.DenseNet):
+            network.features.conv0, network.features.pool0 = convolution, nn.Identity()
+        else:
+            network.conv1, network.maxpool = convolution, nn.Identity()
+    return network
+
+
+def _construct(build: Callable[..., Any], settings: ModelSettings, defaults: dict[str, Any]) -> nn.Module:
+    try:
+        return build(**(defaults | settings.arguments))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"model: cannot build {settings.name}: {error}. Check model.arguments.") from error
+
+
+def _import_class(path: str) -> type[nn.Module]:
+    module, _, name = path.partition(":")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        reason = f"no module named {error.name!r}" if isinstance(error, ImportError) else f"no {name!r} in it"
+        raise ConfigError(
+            f"model.name: cannot import {path}: {reason}. Install its package or add it to PYTHONPATH."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise ConfigError(f"model.name: {path} is not a subclass of torch.nn.Module.")
+    return found

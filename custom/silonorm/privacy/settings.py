@@ -1,0 +1,7 @@
+"""The study's `privacy:` key."""
+
+from silonorm.settings import Settings
+
+
+class PrivacySettings(Settings):
+    pass
