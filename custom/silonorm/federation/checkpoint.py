@@ -108,7 +108,8 @@ def resumable_checkpoint(run_folder: Path, study: Study, readmit: tuple[str, ...
     before = validate(Study, checkpoint.ledger.study, None, "the checkpoint's study").identity()
     now = study.identity()
     problems = [
-        f"Cannot resume: {key} was {before.get(key)!r} and is now {now.get(key)!r}. Restore it, or start a new run."
+        f"Cannot resume: {key} was {before.get(key)!r} and is now {now.get(key)!r}. "
+        "Restore it, or start a new run."
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key)
     ]

@@ -1,7 +1,7 @@
 """The server's side of a study, from the first request to the results.
 
-A round counts once its checkpoint is on disk. The sites hear which of their states go with it only in the next
-round's requests, so a crash at any moment leaves server and sites able to agree on the last checkpoint.
+A round counts once its checkpoint is on disk. The sites hear which of their states go with it only in the
+next round's requests, so after a crash at any moment server and sites can agree on the last checkpoint.
 """
 
 import secrets

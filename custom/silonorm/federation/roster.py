@@ -27,7 +27,8 @@ def require_agreement(roster: Mapping[str, Ready]) -> None:
     problems = []
     for subject, (value_of, remedy) in _MUST_AGREE.items():
         problems += [
-            f"{name} and {first_name} differ in their {subject}: {value_of(site)} against {value_of(first)}. {remedy}"
+            f"{name} and {first_name} differ in their {subject}: "
+            f"{value_of(site)} against {value_of(first)}. {remedy}"
             for name, site in others
             if value_of(site) != value_of(first)
         ]
@@ -47,7 +48,8 @@ def size_problems(training_samples: Mapping[str, int]) -> list[str]:
         return []
     listed = ", ".join(small[:10]) + (f", and {len(small) - 10} more sites" if len(small) > 10 else "")
     return [
-        f"A site needs at least {MIN_TRAINING_SAMPLES} training images: {listed}. Use fewer sites or more data."
+        f"A site needs at least {MIN_TRAINING_SAMPLES} training images: {listed}. "
+        "Use fewer sites or more data."
     ]
 
 

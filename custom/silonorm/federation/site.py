@@ -263,7 +263,10 @@ class Site:
         private = not (self._simulated and self._study.simulate)
         where = "The details are in errors.log in the site's folder."
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            return "it ran out of memory. Lower local.batch_size or images.size, or use compute.precision: bfloat16."
+            return (
+                "it ran out of memory. Lower local.batch_size or images.size, or set "
+                "compute.precision to bfloat16."
+            )
         if isinstance(error, DataError) and private:
             return f"{error.shareable.rstrip('.')}. {where}"
         if isinstance(error, SilonormError):

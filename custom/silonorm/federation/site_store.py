@@ -129,8 +129,8 @@ class SiteStore:
     def _refusal(self, request: Request, problem: str) -> RunError:
         assert request.state_id
         return RunError(
-            f"its state of round {round_of(request.state_id)} {problem}. Restore the site's folder, or resume "
-            f"with --readmit {self._site}."
+            f"its state of round {round_of(request.state_id)} {problem}. Restore the site's folder, "
+            f"or resume with --readmit {self._site}."
         )
 
 

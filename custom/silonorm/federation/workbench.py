@@ -1,4 +1,4 @@
-"""A site's network, data and training loop for one round, as `silonorm.methods.interface.Workbench` offers them."""
+"""A site's network, data and training loop for one round, as a method's `Workbench`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

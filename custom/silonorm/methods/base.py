@@ -44,8 +44,8 @@ class Method(Settings):
         """Why this method cannot train this network; checked before round 1."""
         if self.needs_batch_norm and not setup.roles.batch_norms:
             return [
-                f"method {self.name} works on BN layers, and {setup.model.name} with norm: {setup.model.norm} "
-                "has none. Choose a BN model, or another method."
+                f"method {self.name} works on BN layers, and {setup.model.name} with norm: "
+                f"{setup.model.norm} has none. Choose a BN model, or another method."
             ]
         return []
 

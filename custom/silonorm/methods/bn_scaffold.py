@@ -1,4 +1,4 @@
-"""BN-SCAFFOLD (Quintana et al. 2024, arXiv 2410.03281): SCAFFOLD, and a variate for each BN layer's statistics.
+"""BN-SCAFFOLD (Quintana et al. 2024, arXiv 2410.03281): SCAFFOLD, with variates for BN statistics too.
 
     option I    k_i⁺ = the mean of the uncorrected batch statistics in a pass at the received model
     option II   k_i⁺ = their exponentially weighted mean over the round's steps

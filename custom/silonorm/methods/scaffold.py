@@ -1,6 +1,6 @@
 """SCAFFOLD (Karimireddy et al. 2020).
 
-Each local step uses g − c_i + c in place of the gradient g, and the server keeps c = Σ p_i·c_i over all sites:
+Each local step uses g − c_i + c in place of the gradient g. The server keeps c = Σ p_i·c_i over all sites:
 
     c ← c + Σ p_i·(c_i⁺ − c_i)           over the sites that replied
 

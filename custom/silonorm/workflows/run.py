@@ -59,7 +59,8 @@ def _check(study: Study, site_configs: Path | None) -> None:
         path = find_site_file(name, site_configs)
         if not path.exists():
             problems.append(
-                f"{name} has no site file at {path}. Name their folder by --site-configs or {FOLDER_VARIABLE}."
+                f"{name} has no site file at {path}. "
+                f"Name their folder by --site-configs or {FOLDER_VARIABLE}."
             )
             continue
         try:

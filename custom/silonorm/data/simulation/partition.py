@@ -37,7 +37,7 @@ def _held_classes(settings: SimulateSettings, classes: int, seed: int) -> np.nda
     if each is None:
         if sites > classes:
             raise ConfigError(
-                f"simulate.partition: {sites} sites cannot hold disjoint classes when there are only {classes}. "
+                f"simulate.partition: {sites} sites cannot hold disjoint classes out of only {classes}. "
                 "Use fewer sites, or set classes_per_site."
             )
         held[np.arange(classes), np.arange(classes) * sites // classes] = 1
