@@ -1,0 +1,108 @@
+"""Compare methods over seeds and settings, with intervals and a report."""
+
+import shutil
+import sys
+import textwrap
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
+
+    from silonorm.evaluation.comparison_tables import Table
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("study", type=Path, metavar="STUDY", help="a study file with `simulate:`")
+    parser.add_argument(
+        "--methods",
+        metavar="A,B,...",
+        help="the methods; NAME=METHOD names a variant, as in gn=fedavg (default: the study's own)",
+    )
+    parser.add_argument(
+        "--seeds", type=int, default=3, metavar="N", help="seeds, from the study's (default: 3)"
+    )
+    for flag, value, text in (
+        ("--set", "VALUE", "change a key of the study, for all methods or for NAME alone"),
+        ("--sweep", "A,B,...", "give a row to each value"),
+        ("--tune", "A,B,...", "try each value, and keep each method's best on validation data"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=f"[NAME:]KEY={value}", help=text)
+    parser.add_argument(
+        "--baseline",
+        metavar="NAME",
+        help="what differences are taken from (default: centralized, or the first)",
+    )
+    parser.add_argument("--workers", type=int, metavar="N", help="runs at a time (default: one a core)")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="default: results/compare-<study file's name>"
+    )
+    parser.add_argument("--resume", action="store_true", help="keep the runs that DIR holds, and do the rest")
+
+
+def run(arguments: Namespace) -> int:
+    from rich.console import Console
+    from rich.progress import Progress as Bar
+
+    from silonorm.evaluation.comparison_tables import answer, tables
+    from silonorm.workflows.compare import run_comparison
+    from silonorm.workflows.compare_plan import plan_comparison
+
+    plan = plan_comparison(
+        arguments.study,
+        [] if arguments.methods is None else arguments.methods.split(","),
+        seeds=arguments.seeds,
+        overrides=arguments.set,
+        sweeps=arguments.sweep,
+        tunes=arguments.tune,
+        baseline=arguments.baseline,
+    )
+    folder = arguments.out or Path("results") / f"compare-{plan.name}"
+    with Bar(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        comparison = run_comparison(
+            plan,
+            folder,
+            resume=arguments.resume,
+            workers=arguments.workers,
+            progress=_Printer(bar, plan.metric),
+        )
+    print(textwrap.fill(" ".join(answer(comparison)), shutil.get_terminal_size((110, 0)).columns))
+    for table in tables(comparison):
+        _print_table(table)
+    print(f"\nReport: {folder / 'report.html'}")
+    return 0 if comparison["status"] == "finished" else 1
+
+
+class _Printer:
+    """A line for each run that ends, and in a terminal a bar beneath."""
+
+    def __init__(self, bar: "Bar", metric: str) -> None:
+        self._bar, self._metric = bar, metric
+        self._task = bar.add_task("Training", total=1)
+
+    def note(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+
+    def advanced(self, share: float) -> None:
+        self._bar.update(self._task, completed=share)
+
+    def ended(self, label: str, run: dict[str, Any], done: int, total: int) -> None:
+        from silonorm.evaluation import figures
+
+        outcome = f"{run['status']}: {run['error']}"
+        if run["status"] == "finished":
+            outcome = f"finished in {figures.duration(run['seconds'])}"
+            if validation := (run["validation"] or {}).get(self._metric):
+                name = figures.METRIC_NAMES[self._metric]
+                outcome += f", validation {name} {figures.with_unit(self._metric, validation['value'])}"
+        self.note(f"[{done}/{total}] {label}, seed {run['seed']}: {outcome}")
+
+
+def _print_table(table: "Table") -> None:
+    """Never wrapped or cut to the terminal's width, which would hide figures."""
+    rows = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(f"\n{table.title}")
+    for label, *cells in rows:
+        print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")

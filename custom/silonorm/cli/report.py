@@ -1,0 +1,15 @@
+"""Write report.html again, for a run or a comparison."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder of a run or of a comparison")
+
+
+def run(arguments: Namespace) -> int:
+    from silonorm.evaluation.report import write_report
+
+    print(write_report(arguments.folder))
+    return 0
