@@ -1,0 +1,33 @@
+"""silonorm job"""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("study", type=Path, help="a study file")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the job folder to write")
+    add_job_options(parser)
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as rounds=100")
+    parser.add_argument("--resume", action="store_true", help="the job goes on from the study's checkpoint")
+    parser.add_argument(
+        "--readmit",
+        action="append",
+        default=[],
+        metavar="SITE",
+        help="with --resume: take back a site that lost its state",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from silonorm.federation.preflight import check_study
+    from silonorm.flare.job import write_job
+    from silonorm.study import load_study
+
+    study = load_study(arguments.study, arguments.set, check=check_study)
+    write_job(study, arguments.out, resume=arguments.resume, readmit=arguments.readmit)
+    print(arguments.out)
+    return 0

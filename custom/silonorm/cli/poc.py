@@ -1,0 +1,46 @@
+"""silonorm poc"""
+
+import argparse
+from pathlib import Path
+
+from silonorm.cli.job import add_job_options
+
+_STEPS = ("prepare", "start", "submit", "follow", "fetch", "stop")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "step", nargs="?", choices=_STEPS, help="one step alone (default: all, in this order)"
+    )
+    parser.add_argument("--study", type=Path, help="a study file (default: three sites of digits)")
+    parser.add_argument(
+        "--site-configs", type=Path, metavar="DIR", help="the folder of <site>.yaml files (default: digits)"
+    )
+    parser.add_argument(
+        "--workspace", type=Path, default=Path("poc/workspace"), metavar="DIR", help="default: poc/workspace"
+    )
+    parser.add_argument(
+        "--port", type=int, default=8002, help="the server's port on loopback (default: 8002)"
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: results/<the study's name>")
+    add_job_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from silonorm.federation.console import closing_table, print_progress
+    from silonorm.workflows.poc import PocRun
+
+    poc = PocRun(
+        workspace=arguments.workspace,
+        port=arguments.port,
+        study_file=arguments.study,
+        overrides=arguments.set,
+        site_configs=arguments.site_configs,
+        out=arguments.out,
+        resume=arguments.resume,
+        readmit=arguments.readmit,
+        say=print_progress,
+    )
+    if summary := getattr(poc, arguments.step or "all_steps")():
+        print(closing_table(summary, Path(summary["folder"])))
+    return 0

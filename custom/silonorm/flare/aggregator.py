@@ -1,0 +1,50 @@
+"""FLARE's Aggregator: it hands each result to the coordinator's inbox, which checks and keeps it."""
+
+from nvflare.apis.fl_constant import ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.app_common.abstract.aggregator import Aggregator
+
+from silonorm.errors import RunError
+from silonorm.federation.transport import Inbox
+from silonorm.flare.wire import from_shareable
+
+# Private properties of the context that `accept` is called with.
+INBOX = "silonorm.inbox"
+SITE = "silonorm.site"
+
+_CAUSES = {
+    ReturnCode.TASK_DATA_FILTER_ERROR: "one of its FLARE filters failed on the request",
+    ReturnCode.TASK_RESULT_FILTER_ERROR: "a FLARE filter failed on its reply",
+    ReturnCode.TASK_ABORTED: "its FLARE job was stopped",
+}
+
+
+class ReplyAggregator(Aggregator):
+    def __init__(self) -> None:
+        super().__init__()
+        self._accepted: set[str] = set()
+
+    def reset(self, fl_ctx: FLContext) -> None:
+        self._accepted = set()
+
+    def accept(self, shareable: Shareable, fl_ctx: FLContext) -> bool:
+        inbox: Inbox = fl_ctx.get_prop(INBOX)
+        site: str = fl_ctx.get_prop(SITE)
+        code = shareable.get_return_code()
+        if code != ReturnCode.OK:
+            inbox.fail(site, _CAUSES.get(code, f"FLARE reported {code!r:.60}; the site's log has the cause"))
+            return False
+        try:
+            reply = from_shareable(shareable)
+        except RunError as error:
+            inbox.fail(site, f"its reply could not be read: {error}")
+            return False
+        if not inbox.accept(site, reply):
+            return False
+        self._accepted.add(site)
+        return True
+
+    def aggregate(self, fl_ctx: FLContext) -> Shareable:
+        """The sites whose replies count so far. The sum itself is the method's server step."""
+        return Shareable({"sites": sorted(self._accepted)})

@@ -1,0 +1,110 @@
+"""FLARE's Controller: it runs the coordinator, and fails the job unless the study finishes."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from nvflare.apis.client import Client
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.impl.controller import Controller
+from nvflare.apis.shareable import Shareable
+from nvflare.apis.signal import Signal
+
+from silonorm.errors import RunError, SilonormError
+from silonorm.federation.console import closing_table, print_progress
+from silonorm.federation.coordinator import Coordinator
+from silonorm.flare import layout
+from silonorm.flare.outcome import record_failure, record_success
+from silonorm.flare.simulation import join_simulator
+from silonorm.flare.transport import FlareTransport, wake
+from silonorm.study import Study, load_study
+
+
+class StudyController(Controller):
+    def __init__(self, aggregator_id: str, resume: bool = False, readmit: Sequence[str] = ()) -> None:
+        super().__init__()
+        self._aggregator_id = aggregator_id
+        self._resume = resume
+        self._readmit = readmit
+        self._simulation = join_simulator()
+        self._workspace = Path()
+
+    def start_controller(self, fl_ctx: FLContext) -> None:
+        self._workspace = Path(fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id()))
+
+    def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
+        launch = self._simulation.launch if self._simulation else None
+        outcome = launch.outcome if launch else self._workspace / layout.OUTCOME
+        try:
+            study, folder = self._study_and_folder(fl_ctx)
+            summary = self._run(study, folder, abort_signal, fl_ctx)
+            record_success(outcome, summary)
+        except Exception as error:
+            known = isinstance(error, SilonormError)
+            cause = str(error) if known else f"{type(error).__name__}: {error}"
+            with suppress(SilonormError):
+                record_failure(outcome, cause, getattr(error, "exit_status", RunError.exit_status))
+            if not known:
+                raise
+            # Only the controller's panic makes FLARE report a failure.
+            self.system_panic(cause, fl_ctx)
+        else:
+            if self._simulation and not launch:
+                print(closing_table(summary, folder), flush=True)
+
+    def process_result_of_unknown_task(
+        self, client: Client, task_name: str, client_task_id: str, result: Shareable, fl_ctx: FLContext
+    ) -> None:
+        """It answers a request that is closed, in which the site is already marked absent."""
+
+    def stop_controller(self, fl_ctx: FLContext) -> None:
+        pass
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type == EventType.ABOUT_TO_END_RUN:
+            wake([client.name for client in fl_ctx.get_engine().get_clients()], fl_ctx)
+
+    def _study_and_folder(self, fl_ctx: FLContext) -> tuple[Study, Path]:
+        if self._simulation:
+            study = load_study(self._simulation.study_file)
+            return study, self._simulation.results(study.name)
+        study = load_study(layout.deployed_study(fl_ctx.get_prop(FLContextKey.APP_ROOT)))
+        return study, layout.kept_folder(Path(fl_ctx.get_workspace().get_root_dir()).resolve(), study.name)
+
+    def _run(self, study: Study, folder: Path, abort_signal: Signal, fl_ctx: FLContext) -> dict:
+        transport = FlareTransport(
+            self,
+            fl_ctx.get_engine().get_component(self._aggregator_id),
+            abort_signal,
+            fl_ctx,
+            min_sites=study.federation.min_sites or len(study.site_names),
+            simulation=self._simulation,
+        )
+        coordinator = Coordinator(
+            study, folder, transport, resume=self._resume, readmit=self._readmit, progress=self._say
+        )
+        earlier_summary = _version(folder / "summary.json")
+        try:
+            return coordinator.run()
+        finally:
+            # A job that was refused at once must not hand back an earlier job's results.
+            if not self._simulation and _version(folder / "summary.json") != earlier_summary:
+                with suppress(OSError):
+                    left_out = shutil.ignore_patterns("checkpoint", "earlier", ".*")
+                    shutil.copytree(folder, self._workspace / layout.RESULTS, ignore=left_out)
+
+    def _say(self, line: str) -> None:
+        # Nobody may be listening any more, which is no reason to stop.
+        with suppress(OSError):
+            if self._simulation:
+                print_progress(line)
+            else:
+                with (self._workspace / layout.PROGRESS).open("a", encoding="utf-8") as file:
+                    print(line, file=file)
+
+
+def _version(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None

@@ -1,0 +1,111 @@
+"""FLARE's Executor: it passes each task to the site, and the site's reply back."""
+
+import threading
+import time
+from pathlib import Path
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.executor import Executor
+from nvflare.apis.fl_constant import FLContextKey, ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable, make_reply
+from nvflare.apis.signal import Signal
+
+from silonorm.errors import ConfigError, SilonormError
+from silonorm.federation.messages import Failed, Message, Prepare
+from silonorm.federation.site import Site
+from silonorm.federation.site_files import find_site_file
+from silonorm.flare import layout
+from silonorm.flare.filters import refuse_filters_that_break_variates
+from silonorm.flare.simulation import Simulation
+from silonorm.flare.wire import ARE_YOU_THERE, TASK_IS_READY, from_shareable, to_shareable
+from silonorm.study import Study, load_study
+from silonorm.version import VERSION
+
+# How long a site waits for the server's word before it looks for a task anyway.
+POLL_SECONDS = 5.0
+# Before a process's first task, that word may have come too early to be heard.
+FIRST_POLL_SECONDS = 0.1
+
+
+class SiteExecutor(Executor):
+    """It takes no arguments, so a job cannot point a site at any path."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._site: Site | None = None
+        self._task_is_ready = threading.Event()
+        self._poll_seconds = FIRST_POLL_SECONDS
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type == EventType.START_RUN:
+            for topic in (TASK_IS_READY, ARE_YOU_THERE):
+                fl_ctx.get_engine().register_aux_message_handler(topic, self._hear)
+        elif event_type == EventType.BEFORE_PULL_TASK:
+            self._await_task(fl_ctx.get_run_abort_signal())
+        elif event_type == EventType.END_RUN and self._site:
+            self._site.abandon_round()
+
+    def execute(
+        self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
+    ) -> Shareable:
+        self._poll_seconds = POLL_SECONDS
+        request = from_shareable(shareable)
+        try:
+            if self._site is None or isinstance(request.header, Prepare):
+                self._site = _open_site(fl_ctx, check_filters=isinstance(request.header, Prepare))
+            reply = self._site.handle(request)
+        except SilonormError as error:
+            header = request.header
+            reply = Message(Failed(request_id=header.request_id, round=header.round, cause=error.shareable))
+        if isinstance(reply.header, Failed) and not _is_simulated(fl_ctx):
+            # FLARE can forward this log to the server, so it gets only what the server is told anyway.
+            self.log_error(fl_ctx, f"The task {task_name} failed: {reply.header.cause}")
+        return to_shareable(reply)
+
+    def _hear(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
+        if topic == TASK_IS_READY:
+            self._task_is_ready.set()
+        return make_reply(ReturnCode.OK)
+
+    def _await_task(self, abort_signal: Signal) -> None:
+        """A fetch that finds no task costs half a second in the simulator, and traffic everywhere."""
+        deadline = time.monotonic() + self._poll_seconds
+        while time.monotonic() < deadline and not abort_signal.triggered:
+            if self._task_is_ready.wait(FIRST_POLL_SECONDS):
+                self._task_is_ready.clear()
+                return
+
+
+def _is_simulated(fl_ctx: FLContext) -> bool:
+    return bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
+
+
+def _open_site(fl_ctx: FLContext, check_filters: bool) -> Site:
+    name, simulated = fl_ctx.get_identity_name(), _is_simulated(fl_ctx)
+    if simulated:
+        simulation = Simulation.inherited()
+        study = load_study(simulation.study_file)
+        folder = simulation.results(study.name) / "sites" / name
+        site_file = None if study.simulate else find_site_file(name, simulation.site_configs)
+    else:
+        kit = Path(fl_ctx.get_workspace().get_root_dir()).absolute()
+        study = _deployed_study(fl_ctx)
+        folder = layout.kept_folder(kit, study.name)
+        site_file = layout.site_file(kit, study.dataset)
+        if study.simulate and not site_file.exists():
+            site_file = None
+    if check_filters:
+        refuse_filters_that_break_variates(study, fl_ctx)
+    return Site(study, name, folder, site_file=site_file, simulated=simulated)
+
+
+def _deployed_study(fl_ctx: FLContext) -> Study:
+    path = layout.deployed_study(fl_ctx.get_prop(FLContextKey.APP_ROOT))
+    try:
+        return load_study(path)
+    except ConfigError as error:
+        problem = error.problems[0].replace(str(path), path.name)
+        raise ConfigError(
+            f"its silonorm {VERSION} cannot read the study. Install the server's. {problem}"
+        ) from error

@@ -1,0 +1,60 @@
+"""A builder for `nvflare provision` and `nvflare poc prepare` that fits the kits for silonorm."""
+
+import ipaddress
+import json
+import shutil
+from pathlib import Path
+
+from nvflare.lighter.constants import ProvisionMode
+from nvflare.lighter.ctx import ProvisionContext
+from nvflare.lighter.entity import Project
+from nvflare.lighter.spec import Builder
+
+from silonorm.files import write_json
+from silonorm.flare.layout import AGGREGATOR, CONTROLLER, TEMPLATES
+
+_STORAGE = "silonorm.flare.resources.KitStorage"
+# FLARE keeps a finished job RUNNING until every site has reported, by default for 15 minutes.
+_SECONDS_FOR_LAST_REPORTS = 20
+
+
+class KitBuilder(Builder):
+    """List it after `StaticFileBuilder`. Every kit then runs only silonorm's installed classes."""
+
+    def build(self, project: Project, ctx: ProvisionContext) -> None:
+        server = project.get_server()
+        _fit_server(Path(ctx.get_local_dir(server)), Path(ctx.get_kit_dir(server)))
+        for hospital in project.get_clients():
+            shutil.copytree(TEMPLATES / "hospital", ctx.get_local_dir(hospital), dirs_exist_ok=True)
+        local_names = [name for name in (server.name, server.get_default_host()) if _is_loopback(name)]
+        if local_names and ctx.get_provision_mode() != ProvisionMode.POC:
+            ctx.warning(
+                f"The server is named {local_names[0]!r}, so sites on other machines will not reach it. "
+                "Name it by the full host name that the hospitals resolve, such as fl.example.org."
+            )
+
+
+def _fit_server(local: Path, startup: Path) -> None:
+    resources = json.loads((local / "resources.json.default").read_text())
+    resources["class_allow_list"] = [CONTROLLER, AGGREGATOR]
+    resources["snapshot_persistor"]["args"]["storage"] = {"path": _STORAGE, "args": {"root_dir": "snapshots"}}
+    components = {component["id"]: component for component in resources["components"]}
+    components["job_store"].update(path=_STORAGE, args={"root_dir": "."})
+    components["job_manager"]["args"]["uri_root"] = "jobs"
+    write_json(local / "resources.json.default", resources)
+
+    policy = json.loads((TEMPLATES / "hospital" / "authorization.json").read_text())
+    policy["permissions"]["project_admin"].update(clone_job="any", download_job="any", shell_commands="any")
+    policy["permissions"]["org_admin"].update(manage_job="none", operate="none")
+    write_json(local / "authorization.json", policy)
+
+    script = startup / "sub_start.sh"
+    setting = f"client_outcome_wait_timeout={_SECONDS_FOR_LAST_REPORTS}"
+    script.write_text(script.read_text().replace("--set ", f"--set {setting} "))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".") == "localhost"

@@ -1,0 +1,26 @@
+"""How a job ended. FLARE passes on only a status, so the server leaves this for whoever started the job."""
+
+from pathlib import Path
+from typing import Any
+
+from silonorm.errors import ConfigError, RunError
+from silonorm.files import read_json, write_json
+
+OUTCOME_FORMAT = 1
+
+
+def record_success(path: Path, summary: dict[str, Any]) -> None:
+    write_json(path, {"format": OUTCOME_FORMAT, "summary": summary})
+
+
+def record_failure(path: Path, cause: str, exit_status: int) -> None:
+    write_json(path, {"format": OUTCOME_FORMAT, "error": cause, "exit_status": exit_status})
+
+
+def summary_or_raise(path: Path) -> dict[str, Any]:
+    outcome = read_json(path, OUTCOME_FORMAT)
+    if "error" in outcome:
+        raise (ConfigError if outcome["exit_status"] == ConfigError.exit_status else RunError)(
+            outcome["error"]
+        )
+    return dict(outcome["summary"])

@@ -1,0 +1,100 @@
+"""Run a study in FLARE's simulator, through `SimEnv`."""
+
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from nvflare.job_config.api import FedJob
+from nvflare.job_config.fed_job_config import FedJobConfig
+from nvflare.recipe import SimEnv
+
+from silonorm.errors import ConfigError, RunError
+from silonorm.files import write_json, write_text
+from silonorm.flare.job import write_job
+from silonorm.flare.layout import CONFIG, LAUNCH_FILE
+from silonorm.flare.outcome import summary_or_raise
+from silonorm.flare.simulation import Launch
+from silonorm.study import Study
+
+# FLARE's simulator admits no more, and `SimEnv` has no setting for it.
+MAX_SITES = 100
+_JOB = "job"
+_LOG = "log.txt"
+_LOG_CONFIG = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"file": {"class": "logging.FileHandler", "filename": _LOG, "formatter": "plain"}},
+    "root": {"level": "WARNING", "handlers": ["file"]},
+}
+
+
+class _StudyJobConfig(FedJobConfig):
+    """Has `SimEnv` run the very folder that `silonorm job` writes."""
+
+    def __init__(self, study: Study, launch: Launch, resume: bool, readmit: Sequence[str]) -> None:
+        super().__init__(job_name=_JOB, min_clients=1)
+        self._study, self._launch, self._resume, self._readmit = study, launch, resume, readmit
+
+    def generate_job_config(self, job_root: str) -> None:
+        folder = Path(job_root) / _JOB
+        write_job(self._study, folder, resume=self._resume, readmit=self._readmit)
+        write_text(folder / CONFIG / LAUNCH_FILE, self._launch.model_dump_json())
+
+
+def run_in_simulator(
+    study: Study,
+    folder: Path,
+    *,
+    resume: bool = False,
+    readmit: Sequence[str] = (),
+    site_configs: Path | None = None,
+) -> dict[str, Any]:
+    """Train with a process for each site, and return the run's summary. Progress goes to standard error."""
+    sites = list(study.site_names)
+    if len(sites) > MAX_SITES:
+        raise ConfigError(
+            f"The study has {len(sites)} sites, and FLARE's simulator takes {MAX_SITES}. Use --engine local."
+        )
+    with tempfile.TemporaryDirectory(prefix="silonorm-") as name:
+        scratch = Path(name)
+        launch = Launch(
+            results=folder.absolute(),
+            site_configs=site_configs,
+            outcome=scratch / "outcome.json",
+            owner_pid=os.getpid(),
+        )
+        job = FedJob(_JOB)
+        job.job = _StudyJobConfig(study, launch, resume, readmit)
+        write_json(scratch / "log_config.json", _LOG_CONFIG)
+        simulator = SimEnv(clients=sites, workspace_root=name, log_config=str(scratch / "log_config.json"))
+        # `SimEnv` reports a failure only as an exit status. The outcome has the cause.
+        with suppress(RuntimeError), _quoted_executable():
+            simulator.deploy(job)
+        if not launch.outcome.exists():
+            said = _first_error(Path(simulator.workspace_root) / _JOB)
+            raise RunError(f"FLARE's simulator ended before the study did.{said}")
+        return summary_or_raise(launch.outcome)
+
+
+@contextmanager
+def _quoted_executable() -> Iterator[None]:
+    """FLARE splits its command line at spaces, those in Python's own path included."""
+    executable = sys.executable
+    sys.executable = shlex.quote(executable)
+    try:
+        yield
+    finally:
+        sys.executable = executable
+
+
+def _first_error(workspace: Path) -> str:
+    """What FLARE logged first, the server's log before the sites'."""
+    logs = [workspace / "server" / _LOG, *sorted(workspace.glob(f"*/{_LOG}"))]
+    lines = (line for log in logs if log.exists() for line in log.read_text(errors="replace").splitlines())
+    return next((f" It said: {line.partition(': ')[2]}" for line in lines if line.startswith("ERROR")), "")
