@@ -12,7 +12,7 @@ from silonorm.federation.devices import place
 from silonorm.methods.interface import Setup
 from silonorm.nn.pretrained import load_pretrained
 from silonorm.nn.roles import find_roles
-from silonorm.nn.zoo import build_network, network_input
+from silonorm.nn.zoo import build_network, example_inputs
 from silonorm.seeds import derive_seed
 from silonorm.study import Study
 
@@ -25,7 +25,8 @@ def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tup
 def initial_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tuple[nn.Module, Setup]:
     """The network of round 0, checked against the images and the method."""
     network, setup = new_network(study, classes, image_shape)
-    problems = study.method.problems(network, setup) + _shape_problems(network, setup)
+    # A method may run the network to look at it, so that must work first.
+    problems = _shape_problems(network, setup) or study.method.problems(network, setup)
     if not setup.roles.trainable:
         problems.append(f"model {study.model.name} has no trainable parameter.")
     try:
@@ -41,8 +42,7 @@ def initial_network(study: Study, classes: int, image_shape: tuple[int, ...]) ->
 def _shape_problems(network: nn.Module, setup: Setup) -> list[str]:
     described = f"model {setup.model.name} on images of {' × '.join(map(str, setup.image_shape))}"
     try:
-        inputs = network_input(torch.zeros(2, *setup.image_shape), setup.model)
-        logits = network.eval()(inputs.to(next(network.parameters(), inputs).dtype))
+        logits = network.eval()(example_inputs(network, setup.model, setup.image_shape))
     except (RuntimeError, ValueError) as error:
         reason = str(error).splitlines()[0].rstrip(".")
         return [

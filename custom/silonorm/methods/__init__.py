@@ -2,10 +2,24 @@
 
 from silonorm.methods.base import Method
 from silonorm.methods.bn_scaffold import BNScaffold
+from silonorm.methods.fedtan import FedTAN
+from silonorm.methods.fixbn import FixBN
 from silonorm.methods.scaffold import Scaffold
-from silonorm.methods.sharing import Centralized, FedAvg, LocalOnly, SiloBN
+from silonorm.methods.sharing import Centralized, FedAvg, FedBN, FedPer, LGFedAvg, LocalOnly, SiloBN
 
 METHODS: dict[str, type[Method]] = {
     method.model_fields["name"].default: method
-    for method in (BNScaffold, Scaffold, FedAvg, SiloBN, Centralized, LocalOnly)
+    for method in (
+        BNScaffold,
+        Scaffold,
+        FedAvg,
+        SiloBN,
+        FedBN,
+        FedTAN,
+        FixBN,
+        FedPer,
+        LGFedAvg,
+        Centralized,
+        LocalOnly,
+    )
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from silonorm.methods.state import Update
 from silonorm.nn.roles import Roles, Tensors
 from silonorm.nn.settings import ModelSettings
+from silonorm.nn.tracing import find_head
+from silonorm.nn.zoo import build_network, example_inputs
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,12 @@ class Setup:
     image_shape: tuple[int, ...]
     rounds: int
     seed: int
+
+    @cached_property
+    def head(self) -> frozenset[str]:
+        """The tensors of the classifier."""
+        network = build_network(self.model, self.classes, self.image_shape, self.seed)
+        return find_head(network, example_inputs(network, self.model, self.image_shape))
 
 
 @dataclass(frozen=True)

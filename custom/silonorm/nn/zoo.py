@@ -48,6 +48,12 @@ def network_input(images: Tensor, settings: ModelSettings) -> Tensor:
     return (images - mean) / std
 
 
+def example_inputs(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> Tensor:
+    """Two images of noise, always the same, as `network` takes them."""
+    images = torch.rand(2, *image_shape, generator=torch.Generator().manual_seed(0))
+    return network_input(images, settings).to(next(network.parameters(), images))
+
+
 def _torchvision_network(settings: ModelSettings, classes: int) -> nn.Module:
     # Importing torchvision takes seconds, which runs of the other models need not pay.
     from torchvision import models
