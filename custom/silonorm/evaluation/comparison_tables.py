@@ -52,7 +52,8 @@ def answer(comparison: Record) -> list[str]:
     """The result in a few sentences, the most important first."""
     metric, arms = comparison["metric"], chosen_arms(comparison)
     name = figures.METRIC_NAMES[metric]
-    sentences = _findings(arms, metric) or [f"No run gave a test {name}."]
+    findings = _across_settings if any(arm["swept"] for arm in arms) else _findings
+    sentences = findings(arms, metric) or [f"No run gave a test {name}."]
     if len(comparison["seeds"]) == 1:
         sentences.append("With one seed, the variation between trainings is unknown.")
     if any(arm["tuned"] and arm["finished"] and not arm["validation"][metric]["seeds"] for arm in arms):
@@ -86,6 +87,36 @@ def _findings(arms: list[Record], metric: str) -> list[str]:
         f"and {across} on all sites' data.",
         *(_standing(best_across, metric, "cross_site") if best_across is not best else []),
     ]
+
+
+def _across_settings(arms: list[Record], metric: str) -> list[str]:
+    """The best row of a sweep may only be its easiest setting, so this gives ranges and counts."""
+    name = figures.METRIC_NAMES[metric]
+    names = {arm["label"]: arm["name"] for arm in arms}
+    compared: dict[tuple[str, str], list[Record]] = {}
+    for arm in arms:
+        if arm["versus"] and names[arm["versus"]] != arm["name"]:
+            difference = arm["difference"]["metrics"][metric]
+            if difference["value"] is not None:
+                compared.setdefault((arm["name"], names[arm["versus"]]), []).append(difference)
+    sentences = []
+    for (method, baseline), differences in compared.items():
+        verdicts = [verdict(difference) for difference in differences]
+        sentences.append(
+            f"In test {name}, {method} is clearly ahead of {baseline} in {verdicts.count('ahead')} of "
+            f"{figures.counted(len(verdicts), 'setting')}, and clearly behind in {verdicts.count('behind')}."
+        )
+    scores = sorted(
+        (value, arm["label"]) for arm in arms if (value := arm["metrics"][metric]["value"]) is not None
+    )
+    if scores:
+        low, high = (
+            f"{figures.with_unit(metric, value)} ({label})" for value, label in (scores[0], scores[-1])
+        )
+        sentences.append(f"The test {name} runs from {low} to {high}.")
+    if any(map(is_personal, arms)):
+        sentences.append("Some sites have their own models; see the cross-site figures too.")
+    return sentences
 
 
 def _best(arms: list[Record], metric: str, view: str) -> Record | None:

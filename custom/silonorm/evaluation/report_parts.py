@@ -28,10 +28,10 @@ def axis_title(metric: str, prefix: str = "") -> str:
 def forest_row(
     label: str, metric: str, entry: Mapping[str, Any], signed: bool = False, **look: Any
 ) -> ForestRow:
-    text = "undefined" if entry.get("value") is None else figures.with_interval(metric, entry, signed)
-    return ForestRow(
-        label, text, entry.get("value"), entry.get("ci95"), note=entry.get("caution", ""), **look
-    )
+    if not entry:
+        return ForestRow(label, "no result")
+    text = "undefined" if entry["value"] is None else figures.with_interval(metric, entry, signed)
+    return ForestRow(label, text, entry["value"], entry["ci95"], note=entry.get("caution", ""), **look)
 
 
 def loss_points(run: RunFolder) -> Points:

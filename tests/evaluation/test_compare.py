@@ -1,0 +1,230 @@
+"""`silonorm compare`, with real training."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from filelock import FileLock
+
+from silonorm.cli.main import main
+from silonorm.errors import ConfigError
+from silonorm.federation.local_engine import run_locally
+from silonorm.study import load_study
+from silonorm.workflows.compare import run_comparison
+from silonorm.workflows.compare_plan import plan_comparison
+from silonorm.workflows.compare_workers import available_cores
+from support import final_model, largest_gap
+
+STUDY = """
+rounds: 2
+local: {steps: 2, batch_size: 8, warmup_rounds: 0}
+simulate: {sites: 2, data: {limit: 120}}
+evaluation: {every: 1, replicates: 50}
+"""
+METHODS = ["--methods", "fedavg,scaffold,wild=fedavg", "--set", "wild:local.lr=1e30", "--seeds", "2"]
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    path = tmp_path_factory.mktemp("a study") / "quick.yaml"
+    path.write_text(STUDY)
+    return path
+
+
+@pytest.fixture(scope="module")
+def finished(study):
+    folder = study.parent / "finished"
+    assert compare(study, folder, *METHODS) == 0
+    return folder
+
+
+@pytest.fixture
+def earlier(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "out")
+
+
+def compare(study, folder, *words):
+    return main(["compare", str(study), "--out", str(folder), *words])
+
+
+def read(folder):
+    return json.loads((folder / "comparison.json").read_text())
+
+
+def test_a_compared_run_is_the_run_that_the_study_gives_alone(study, finished, tmp_path):
+    alone = run_locally(load_study(study, ["method.name=scaffold", "seed=1"]), tmp_path)
+    assert largest_gap(final_model(tmp_path), final_model(finished / "runs/scaffold/seed-1")) == 0
+    assert read(finished)["arms"][1]["runs"][1]["metrics"] == alone["metrics"]
+
+
+def test_divergence_is_a_result(finished):
+    comparison = read(finished)
+    assert comparison["status"] == "finished"
+    assert [(arm["finished"], arm["diverged"]) for arm in comparison["arms"]] == [(2, 0), (2, 0), (0, 2)]
+    assert "diverged" in (finished / "runs/wild/seed-0/report.html").read_text()
+
+
+def test_methods_share_partitions_weights_and_resamples(study, tmp_path):
+    # SCAFFOLD's first round is FedAvg's, so any difference would come from something not shared.
+    changes = ["rounds=1", "simulate.partition.kind=dirichlet"]
+    plan = plan_comparison(study, ["fedavg", "scaffold"], seeds=2, overrides=changes)
+    fedavg, scaffold = run_comparison(plan, tmp_path / "out")["arms"]
+    assert scaffold["difference"]["metrics"]["auc"]["ci95"] == [0, 0]
+    assert fedavg["metrics"]["auc"]["seed_sd"] > 0
+
+
+def test_workers_change_no_result(study, finished, tmp_path):
+    assert compare(study, tmp_path / "out", *METHODS, "--workers", "2") == 0
+    for ours, theirs in zip(read(tmp_path / "out")["arms"], read(finished)["arms"], strict=True):
+        assert (ours["metrics"], ours["difference"]) == (theirs["metrics"], theirs["difference"])
+
+
+def test_resuming_runs_only_what_is_new(study, earlier, capsys):
+    assert (
+        compare(study, earlier, *METHODS, "--methods", "fedavg,scaffold,wild=fedavg,silobn", "--resume") == 0
+    )
+    output = capsys.readouterr()
+    assert "6 of 8 runs were already done" in output.err
+    assert [line.split(",")[0] for line in output.err.splitlines()[1:]] == ["[7/8] silobn", "[8/8] silobn"]
+    assert "0/2, 2 diverged" in output.out
+    assert "Cross-site" in output.out
+
+
+def test_resuming_refuses_a_changed_study(study, earlier, capsys):
+    before = read(earlier)
+    assert compare(study, earlier, *METHODS, "--set", "scaffold:local.lr=0.3", "--resume") == 2
+    assert "scaffold was run with local.lr = 0.05, and now has 0.3" in capsys.readouterr().err
+    assert read(earlier) == before
+
+
+def test_earlier_results_are_never_overwritten(study, earlier, capsys):
+    before = read(earlier)
+    assert compare(study, earlier, "--methods", "fedavg", "--seeds", "1", "--resume") == 0
+    (kept,) = earlier.glob("comparison.*.json")
+    assert json.loads(kept.read_text()) == before
+
+    before = read(earlier)
+    assert compare(study, earlier, "--seeds", "1") == 0
+    (moved,) = earlier.parent.glob("out.*")
+    assert str(moved) in capsys.readouterr().err
+    assert read(moved) == before
+
+
+def test_a_folder_that_is_in_use_or_holds_other_files_is_refused(study, tmp_path, capsys):
+    (tmp_path / "thesis.tex").touch()
+    assert compare(study, tmp_path) == 2
+    assert "something other than a comparison" in capsys.readouterr().err
+    with FileLock(tmp_path / ".out.lock"):
+        assert compare(study, tmp_path / "out") == 2
+    assert "Another comparison" in capsys.readouterr().err
+
+
+def test_a_failed_run_spares_the_others_and_is_tried_again(study, tmp_path):
+    folder, words = tmp_path / "out", ["--methods", "fedavg,scaffold", "--seeds", "1", "--resume"]
+    assert compare(study, folder, "--methods", "a=fedavg", "--seeds", "1") == 0
+    obstacle = folder / "runs/fedavg/seed-0"
+    obstacle.parent.mkdir()
+    obstacle.touch()
+    assert compare(study, folder, *words) == 1
+    assert [arm["runs"][0]["status"] for arm in read(folder)["arms"]] == ["failed", "finished"]
+    assert "is a file" in (folder / "report.html").read_text()
+    obstacle.unlink()
+    assert compare(study, folder, *words) == 0
+
+
+def test_interrupting_ends_the_workers_and_resuming_goes_on_from_the_checkpoints(study, tmp_path):
+    folder = tmp_path / "out"
+    words = [
+        "--methods",
+        "fedavg,scaffold",
+        "--seeds",
+        "1",
+        "--set",
+        "rounds=40",
+        "--set",
+        "evaluation.every=0",
+    ]
+    # A test run in the background inherits an ignored SIGINT.
+    program = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    program += "from silonorm.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, "compare", str(study), "--out", str(folder), "--workers", "2"]
+    with subprocess.Popen([*command, *words]) as process:
+        while process.poll() is None and not list(folder.glob("runs/*/*/checkpoint/round-00000[2-9]*")):
+            time.sleep(0.01)
+        children = psutil.Process(process.pid).children()
+        workers = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    assert len(workers) == 2
+    assert not any(worker.is_running() for worker in workers)
+    assert read(folder)["status"] == "unfinished"
+
+    assert compare(study, folder, *words, "--resume") == 0
+    assert [arm["runs"][0]["rounds_completed"] for arm in read(folder)["arms"]] == [40, 40]
+
+
+def test_a_plan_crosses_methods_settings_and_seeds(study):
+    plan = plan_comparison(
+        study,
+        ["fedavg", "gn=fedavg", "centralized"],
+        seeds=2,
+        overrides=["gn:model.norm=group", "gn:rounds=7", "rounds=5", "seed=10"],
+        sweeps=["simulate.partition.sizes=[1, 2],equal"],
+        tunes=["gn:local.lr=0.1, 0.2"],
+    )
+    assert (plan.baseline, plan.seeds, len(plan.arms)) == ("centralized", [10, 11], 2 + 4 + 2)
+    assert len({run.folder for run in plan.runs}) == 16
+    assert {
+        (run.arm.name, run.study.model.norm, run.study.rounds, run.study.local.lr) for run in plan.runs
+    } == {
+        ("fedavg", "batch", 5, 0.05),
+        ("gn", "group", 7, 0.1),
+        ("gn", "group", 7, 0.2),
+        ("centralized", "batch", 5, 0.05),
+    }
+    assert plan.runs[0].study.simulate.partition.sizes == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"methods": ["fedavgg"]}, "Did you mean 'fedavg'"),
+        ({"methods": ["fedavg", "fedavg"]}, "twice"),
+        ({"methods": ["fedavg", ""]}, "Give METHOD or NAME=METHOD"),
+        ({"methods": ["../up=fedavg"]}, "Give METHOD or NAME=METHOD"),
+        ({"seeds": 0}, "at least 1"),
+        ({"seeds": 10**12}, "limit of 2,000 runs"),
+        ({"sweeps": [f"k{key}=1,2,3,4,5,6,7,8,9" for key in range(30)]}, "limit of 2,000 runs"),
+        ({"baseline": "fedtan"}, "not compared"),
+        ({"overrides": ["fedtan:rounds=1"]}, "not compared"),
+        ({"overrides": ["rounds"]}, "should be KEY=VALUE"),
+        ({"overrides": ["method.name=fedavg"]}, "Use --methods"),
+        ({"sweeps": ["seed=1,2"]}, "same in every row"),
+        ({"sweeps": ["rounds=1,,2"]}, "empty or repeated"),
+        ({"sweeps": ["rounds=1", "rounds=2"]}, "twice"),
+        ({"sweeps": ["rounds=1,2"], "tunes": ["rounds=3,4"]}, "both --sweep and --tune"),
+        ({"sweeps": ["local.lr=0.1,-1"]}, "For bn_scaffold local.lr=-1: .*greater than 0"),
+        ({"tunes": ["local.lr=0.1,1"], "overrides": ["evaluation.every=0"]}, "chooses on validation"),
+        (
+            {"methods": ["bn_scaffold", "fedavg"], "overrides": ["method.correction=additive"]},
+            "For fedavg: .*NAME:KEY",
+        ),
+        ({"overrides": ["simulate=null", "sites=[a, b]"]}, "only simulated sites"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_run(study, request_, message):
+    with pytest.raises(ConfigError, match=message):
+        plan_comparison(study, **request_)
+
+
+def test_omp_num_threads_is_the_core_count(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    assert available_cores() == 7
+    monkeypatch.setenv("OMP_NUM_THREADS", "many")
+    assert 1 <= available_cores() <= os.cpu_count()

@@ -1,0 +1,146 @@
+"""The statistics of a comparison, on runs whose every prediction is set here."""
+
+import csv
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from silonorm.evaluation.comparison import Arm, compare_arms, describe_run
+from silonorm.evaluation.comparison_tables import answer, tables, verdict, write_csv
+from silonorm.evaluation.metrics import summarise
+from silonorm.evaluation.settings import EvaluationSettings
+from silonorm.evaluation.tally import tally
+from silonorm.files import write_json, write_tensors
+
+CLASSES = ["benign", "malignant"]
+LABELS = np.arange(400) % 2
+
+
+def counts_with(wrong, seed):
+    """The first `wrong` of 400 patients are misclassified."""
+    predicted = np.where(np.arange(400) < wrong, 1 - LABELS, LABELS)
+    return tally(0.1 + 0.8 * np.eye(2)[predicted], LABELS, np.arange(400), replicates=1000, seed=seed)
+
+
+def write_run(folder, seed, wrong, validation, wrong_across):
+    if wrong is None:
+        write_json(
+            folder / "summary.json", {"format": 1, "status": "failed", "diverged": True, "error": "NaN"}
+        )
+        return
+    counts = {"only": counts_with(wrong, seed), "cross_site": counts_with(wrong_across or wrong, seed)}
+    own, across = (summarise(each, CLASSES, EvaluationSettings()) for each in counts.values())
+    summary = {"format": 1, "status": "finished", "classes": CLASSES, "sites": {"only": {}}, "metrics": own}
+    summary |= {"cross_site": across, "validation": {"accuracy": {"value": validation}}}
+    write_json(
+        folder / "summary.json", summary | {"bytes": {"up": 1, "down": 2}, "exchanges": 3, "seconds": 4}
+    )
+    tensors = {f"{owner}/{key}": value for owner in counts for key, value in counts[owner].items()}
+    write_tensors(folder / "test_counts.safetensors", tensors, {"format": 1})
+
+
+def arm(name, wrong_by_seed, validation=0.5, swept=None, tuned=None, wrong_across=None):
+    return Arm(name, name, {}, swept or {}, tuned or {}), wrong_by_seed, validation, wrong_across
+
+
+def compare(root, *arms):
+    runs = []
+    for index, (each, wrong_by_seed, validation, wrong_across) in enumerate(arms):
+        for seed, wrong in enumerate(wrong_by_seed):
+            write_run(root / f"{index}-{seed}", seed, wrong, validation, wrong_across)
+        runs.append(
+            (each, [describe_run(root, f"{index}-{seed}", seed) for seed in range(len(wrong_by_seed))])
+        )
+    records = compare_arms(root, runs, "accuracy", arms[0][0].name)
+    return {"metric": "accuracy", "seeds": list(range(len(arms[0][1]))), "arms": records}
+
+
+def difference(record):
+    return record["difference"]["metrics"]["accuracy"]
+
+
+def test_pairing_finds_a_difference_that_the_separate_intervals_hide(tmp_path):
+    base, better = compare(tmp_path, arm("base", [100]), arm("better", [84]))["arms"]
+    assert better["metrics"]["accuracy"]["ci95"][0] < base["metrics"]["accuracy"]["ci95"][1]
+    # The two differ on 16 patients, so a resample's difference is Binomial(400, 0.04) / 400.
+    assert difference(better)["value"] == pytest.approx(0.04)
+    expected = np.array(stats.binom.interval(0.95, 400, 0.04)) / 400
+    assert difference(better)["ci95"] == pytest.approx(expected, abs=0.004)
+    assert verdict(difference(better)) == "ahead"
+
+
+def test_more_seeds_do_not_shrink_the_doubt_about_the_test_set(tmp_path):
+    (record,) = compare(tmp_path, arm("base", [100] * 6))["arms"]
+    accuracy = record["metrics"]["accuracy"]
+    assert accuracy["ci95"] == pytest.approx(np.array(stats.binom.interval(0.95, 400, 0.75)) / 400, abs=0.004)
+    assert accuracy["seed_sd"] == 0
+
+
+def test_the_interval_over_seeds_is_the_paired_t_interval(tmp_path):
+    theirs, ours = np.array([100, 140, 120]), np.array([95, 80, 90])
+    comparison = compare(tmp_path, arm("base", theirs), arm("other", ours))
+    found = difference(comparison["arms"][1])
+    assert found["seed_ci95"] == pytest.approx(
+        list(stats.ttest_rel(theirs / 400, ours / 400).confidence_interval())
+    )
+    assert found["ci95"][0] > 0
+    assert verdict(found) == "unclear"
+    assert answer(comparison)[:2] == [
+        "other reaches a test accuracy of 77.9%, 7.9 points above base.",
+        "Chance could explain the difference, at the 95% level.",
+    ]
+
+
+def test_a_diverged_seed_is_counted_and_left_out_of_the_pairs(tmp_path):
+    comparison = compare(tmp_path, arm("base", [100, 200, 120]), arm("shaky", [80, None, 100]))
+    shaky = comparison["arms"][1]
+    assert (shaky["finished"], shaky["diverged"]) == (2, 1)
+    assert (difference(shaky)["seeds"], difference(shaky)["value"]) == (2, pytest.approx(20 / 400))
+    assert "1 of 6 runs diverged; the means leave them out." in answer(comparison)
+
+
+def test_tuning_goes_by_validation_and_shows_no_test_figure_of_the_rest(tmp_path):
+    comparison = compare(
+        tmp_path,
+        arm("m", [40, 40], validation=0.7, tuned={"lr": "best on test"}),
+        arm("m", [120, 120], validation=0.8, tuned={"lr": "best on validation"}),
+        arm("m", [60, None], validation=0.9, tuned={"lr": "diverges once"}),
+    )
+    assert [record["chosen"] for record in comparison["arms"]] == [False, True, False]
+    shown = str(tables(comparison)) + str(answer(comparison))
+    assert "best on test" in shown
+    assert "90.0 (" not in shown
+
+
+def test_a_sweep_sets_each_row_against_the_baseline_at_the_same_value(tmp_path):
+    comparison = compare(
+        tmp_path,
+        *(arm("base", [wrong], swept={"sites": sites}) for sites, wrong in (("2", 20), ("5", 200))),
+        *(arm("ours", [wrong], swept={"sites": sites}) for sites, wrong in (("2", 60), ("5", 100))),
+    )
+    assert [record["versus"] for record in comparison["arms"]] == [None, None, "base sites=2", "base sites=5"]
+    assert "ahead of base in 1 of 2 settings, and clearly behind in 1" in answer(comparison)[0]
+
+
+def test_a_personal_model_is_never_praised_without_its_cross_site_figure(tmp_path):
+    comparison = compare(
+        tmp_path, arm("base", [40]), arm("shared", [60]), arm("alone", [4], wrong_across=200)
+    )
+    first, second = answer(comparison)[:2]
+    assert "99.0% on each site's own data, and 50.0% on all sites' data" in first
+    assert second == "shared reaches a cross-site accuracy of 85.0%, 5.0 points below base."
+
+
+def test_csv_keeps_text_as_text_and_numbers_as_numbers(tmp_path):
+    values = ["=1+1", "@SUM(A1)", "-2+3", 'a,"b"\nc']
+    comparison = compare(
+        tmp_path, *(arm("m", [40 + 4 * at], swept={"k": text}) for at, text in enumerate(values))
+    )
+    write_csv(tmp_path, comparison)
+    for name in ("runs.csv", "comparison.csv"):
+        with (tmp_path / name).open(newline="") as file:
+            rows = list(csv.DictReader(file))
+        assert [row["set:k"] for row in rows] == ["'=1+1", "'@SUM(A1)", "'-2+3", 'a,"b"\nc']
+        assert float(rows[1]["test_accuracy"]) == 0.89
+    assert float(rows[1]["difference_test_accuracy"]) == pytest.approx(-0.01)
