@@ -1,5 +1,6 @@
 """What a site allows a study to do. It is part of the site file, so the site has the last word."""
 
+from silonorm.privacy.settings import PrivacyPolicy
 from silonorm.settings import Settings
 
 
@@ -10,3 +11,5 @@ class SitePolicy(Settings):
     methods: tuple[str, ...] | None = None
     # None allows the built-in models. `package.module:Class` is imported only if it is listed here.
     models: tuple[str, ...] | None = None
+    # None allows studies without noise.
+    privacy: PrivacyPolicy | None = None

@@ -4,9 +4,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from silonorm.federation.checkpoint import Ledger
+from silonorm.privacy.accounting import format_epsilon
 from silonorm.study import Study
 
 MAX_SITE_ROWS = 20
+# The guarantee bounds a ratio of probabilities by e^ε.
+MEANINGLESS_EPSILON = 50
 _HEADINGS = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced",
@@ -19,6 +23,15 @@ _FORM_SETTINGS = ("correction", "option")
 
 def print_progress(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
+
+
+def budget_warnings(study: Study, ledger: Ledger) -> list[str]:
+    return [
+        f"The privacy budget of {name} covers {site.affordable_rounds} of the {study.rounds - ledger.round} "
+        "rounds that are left; it will refuse any more"
+        for name, site in ledger.roster.items()
+        if site.affordable_rounds is not None
+    ]
 
 
 def round_line(record: dict[str, Any], study: Study) -> str:
@@ -60,7 +73,21 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
         lines.append(f"and {len(sites) - MAX_SITE_ROWS} more sites in summary.json")
     if absent := sorted({absence["site"] for absence in summary["absences"]}):
         lines.append(f"Absent at times: {', '.join(absent)}")
+    if summary.get("privacy"):
+        lines += ["", *_privacy_lines(summary["privacy"])]
     return "\n".join([*lines, "", f"Results: {folder}"])
+
+
+def _privacy_lines(privacy: dict[str, Any]) -> list[str]:
+    if privacy["epsilon"] is None:
+        return ["Privacy: clipping without noise, which gives no guarantee"]
+    weak = " An ε this large promises nothing." if privacy["epsilon"] > MEANINGLESS_EPSILON else ""
+    return [
+        f"Privacy of the training messages: ε = {format_epsilon(privacy['epsilon'])}, "
+        f"δ = {privacy['delta']:g}, for {privacy['protects']}.{weak}",
+        "Outside the guarantee:",
+        *(f"  - {item}" for item in privacy["outside"]),
+    ]
 
 
 def _row(name: str, images: int, metrics: dict[str, Any], shown: list[str]) -> list[str]:

@@ -67,7 +67,12 @@ class Evaluate(_Request):
     scalars: dict[str, float] = {}
 
 
-class Ready(_Header):
+class _Accounted(_Header):
+    # What this run has cost the site so far, updates that the server did not accept included.
+    epsilon: float | None = Field(None, ge=0)
+
+
+class Ready(_Accounted):
     kind: Literal["ready"] = "ready"
     classes: list[str]
     image_shape: list[int]
@@ -76,9 +81,11 @@ class Ready(_Header):
     model_layout: str
     # Samples of each class, by split.
     class_counts: dict[Literal["train", "validation", "test"], list[int]]
+    # How many more rounds the site's privacy budget allows, if that is fewer than the study has left.
+    affordable_rounds: int | None = None
 
 
-class Trained(_Header):
+class Trained(_Accounted):
     kind: Literal["trained"] = "trained"
     state_id: StateId
     steps: int
@@ -92,7 +99,7 @@ class Question(_Header):
     exchange: int
 
 
-class Scored(_Header):
+class Scored(_Accounted):
     """The tensors are counts that add up across sites; see `silonorm.evaluation`."""
 
     kind: Literal["scored"] = "scored"

@@ -25,6 +25,8 @@ def require_permission(study: Study, policy: SitePolicy, *, simulated: bool) -> 
     elif study.model.is_built_in and (extra := set(study.model.arguments) - _PLAIN_ARGUMENTS):
         # torchvision's `weights` argument, for one, would make the site download a file.
         problems.append(f"a site does not take model.arguments.{min(extra)} for a built-in model.")
+    if policy.privacy:
+        problems += policy.privacy.problems(study.privacy)
     if problems:
         raise ConfigError(problems)
 

@@ -4,6 +4,7 @@ from silonorm.data.simulation.sites import simulate_sites
 from silonorm.data.simulation.sources import load_data_set
 from silonorm.errors import ConfigError, DataError
 from silonorm.federation.networks import initial_network
+from silonorm.federation.protection import network_problems, protection_problems
 from silonorm.federation.roster import size_problems
 from silonorm.study import Study
 
@@ -29,7 +30,7 @@ def check_study(study: Study) -> None:
     # A user's module may take only the real images, which a stand-in would wrongly refuse.
     if known or study.model.is_built_in:
         try:
-            initial_network(study, len(classes), shape)
+            problems += network_problems(study, *initial_network(study, len(classes), shape))
         except ConfigError as error:
             problems += error.problems
     if problems:
@@ -38,7 +39,7 @@ def check_study(study: Study) -> None:
 
 def settings_problems(study: Study) -> list[str]:
     """Settings that are each valid but do not go together."""
-    method, problems = study.method, []
+    method, problems = study.method, protection_problems(study)
     if study.local.optimizer != "sgd" and method.needs_sgd_because:
         problems.append(
             f"method {method.name} needs local.optimizer: sgd, because {method.needs_sgd_because}."

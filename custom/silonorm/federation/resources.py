@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,11 +12,14 @@ import torch
 from silonorm.data.dataset import SiteData
 from silonorm.data.simulation.sites import SimulatedSites, simulate_sites
 from silonorm.data.site_file import SiteFile
-from silonorm.errors import SiteFileError
+from silonorm.errors import ConfigError, SiteFileError
 from silonorm.federation.devices import choose_device
-from silonorm.federation.networks import NetworkPool
+from silonorm.federation.networks import NetworkPool, new_network
 from silonorm.federation.permission import require_permission
+from silonorm.federation.protection import network_problems, protection_problems
+from silonorm.federation.workbench import SiteWorkbench
 from silonorm.policy import SitePolicy
+from silonorm.seeds import derive_seed
 from silonorm.study import Study
 
 PROGRESS_SECONDS = 5
@@ -37,17 +41,47 @@ class SharedResources:
     def networks(self, data: SiteData) -> NetworkPool:
         key = (len(data.classes), data.image_shape)
         if key not in self._pools:
-            self._pools[key] = NetworkPool(self._study, *key)
+            study = self._study
+            # A site does not take the server's word that its protection holds.
+            if study.privacy and (
+                problems := protection_problems(study) or network_problems(study, *new_network(study, *key))
+            ):
+                raise ConfigError(problems)
+            self._pools[key] = NetworkPool(study, *key)
         return self._pools[key]
 
 
 @dataclass(frozen=True)
 class SiteResources:
+    study: Study
+    name: str
     data: SiteData
     # All sites' samples, which only a simulation has.
     pooled: SiteData | None
     device: torch.device
     networks: NetworkPool
+    memory_mb: float | None = None
+
+    @contextmanager
+    def workbench(
+        self, round_number: int, kind: type[SiteWorkbench] = SiteWorkbench
+    ) -> Iterator[SiteWorkbench]:
+        study = self.study
+        training = self.pooled if study.method.pools_data and self.pooled else self.data
+        with self.networks.borrow(self.device) as network:
+            # For what draws on the global stream, such as dropout.
+            torch.manual_seed(derive_seed(study.seed, "network", self.name, round_number))
+            yield kind(
+                study,
+                self.networks.setup,
+                self.name,
+                round_number,
+                self.device,
+                network,
+                training.train,
+                self.data.validation,
+                self.memory_mb,
+            )
 
 
 def gather_resources(
@@ -65,7 +99,8 @@ def gather_resources(
         from silonorm.data.site_data import load_site_data
 
         data, pooled = load_site_data(site_file, study.images, study.classes, _progress_printer(name)), None
-    return SiteResources(data, pooled, device, shared.networks(data))
+    memory_mb = getattr(site_file, "memory_mb", None)
+    return SiteResources(study, name, data, pooled, device, shared.networks(data), memory_mb)
 
 
 def _progress_printer(site: str) -> Callable[[int, int], None]:

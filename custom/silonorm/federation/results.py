@@ -10,6 +10,7 @@ from silonorm.evaluation.tally import add_tallies
 from silonorm.federation.checkpoint import Ledger, Tallies
 from silonorm.files import read_json, write_json, write_tensors
 from silonorm.nn.roles import Tensors
+from silonorm.privacy.accounting import describe
 from silonorm.study import Study
 from silonorm.version import VERSION
 
@@ -59,6 +60,7 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "cross_site": None,
         "sites": {
             name: {"weight": ledger.weights.get(name), "class_counts": site.class_counts, "metrics": {}}
+            | ({"epsilon": ledger.epsilons.get(name)} if study.privacy else {})
             for name, site in ledger.roster.items()
         },
         "bytes": ledger.training_bytes.model_dump(),
@@ -67,6 +69,7 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "seconds": round(ledger.seconds, 3),
         "absences": [absence.model_dump() for absence in ledger.absences],
         "readmissions": [{"after_round": number, "site": site} for number, site in ledger.readmissions],
+        "privacy": study.privacy and describe(study.privacy, max(ledger.epsilons.values(), default=0.0)),
         "details": {},
     }
 

@@ -1,8 +1,6 @@
 """One hospital's side of a study: a request comes in, a reply goes out, and all state is on disk."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +10,9 @@ import torch
 from silonorm.data.dataset import Split
 from silonorm.data.site_file import SiteFile, read_site_file
 from silonorm.errors import DataError, RunError, SilonormError
-from silonorm.evaluation.tally import tally
+from silonorm.federation import site_scoring
 from silonorm.federation.conversation import AskServer, Conversation
 from silonorm.federation.devices import thread_count
-from silonorm.federation.drift import measure_drift
-from silonorm.federation.export import export_model
 from silonorm.federation.messages import (
     Answer,
     Evaluate,
@@ -31,22 +27,15 @@ from silonorm.federation.messages import (
     Trained,
     first_non_finite,
 )
+from silonorm.federation.protection import ProtectedWorkbench, training_workbench
 from silonorm.federation.resources import SharedResources, SiteResources, gather_resources
 from silonorm.federation.site_store import SiteStore
-from silonorm.federation.workbench import SiteWorkbench
+from silonorm.federation.training import Diverged
 from silonorm.methods.state import Broadcast
 from silonorm.nn.roles import Tensors, layout_digest
-from silonorm.seeds import derive_seed
+from silonorm.privacy.budget import Budget
 from silonorm.study import Study
 from silonorm.version import VERSION
-
-# Beyond this many simulated sites, BN drift would cost more than it shows.
-MAX_SITES_WITH_DRIFT = 20
-
-
-class Diverged(RunError):
-    def __init__(self, what: str) -> None:
-        super().__init__(f"training diverged ({what} is not finite). Lower local.lr, or set local.clip.")
 
 
 class Site:
@@ -117,8 +106,11 @@ class Site:
         data = self._resources.data
         self._store.join(header)
         self._store.load(header)
-        with self._workbench(header) as bench:
+        affordable, wanted = None, self._study.rounds - header.round
+        with self._resources.workbench(header.round + 1, training_workbench(self._study)) as bench:
             layout = layout_digest(bench.network)
+            if isinstance(bench, ProtectedWorkbench):
+                affordable = self._budget(header).affordable_rounds(bench.round_charge(), wanted)
         splits: dict[Any, Split] = {"train": data.train, "validation": data.validation, "test": data.test}
         return Message(
             Ready(
@@ -128,6 +120,8 @@ class Site:
                 images=data.preprocessing or self._study.images,
                 model_layout=layout,
                 class_counts={name: split.class_counts(len(data.classes)) for name, split in splits.items()},
+                epsilon=self._epsilon(header),
+                affordable_rounds=None if affordable == wanted else affordable,
             )
         )
 
@@ -172,79 +166,52 @@ class Site:
     def _train(self, request: Message, ask_server: AskServer | None) -> Message:
         header = request.header
         assert isinstance(header, Train)
-        with self._workbench(header) as bench:
+        with self._resources.workbench(header.round, training_workbench(self._study)) as bench:
             state = self._store.load(header)
             self._store.prune(header.round, keep={header.state_id, header.best_state_id})
             bench.ask_server = ask_server or bench.ask_server
-            broadcast = Broadcast.from_flat(request.tensors, header.scalars)
-            state, update = self._study.method.site_step(bench, state, broadcast)
+            if isinstance(bench, ProtectedWorkbench):
+                self._budget(header).spend(bench.round_charge())
+            state, update = bench.step(state, Broadcast.from_flat(request.tensors, header.scalars))
         assert bench.training
-        steps, loss, _ = bench.training
-        tensors = update.flat()
-        if name := first_non_finite(tensors | state.personal) if math.isfinite(loss) else "the loss":
-            raise Diverged(name)
-        state_id = self._store.save(header, state)
-        return Message(
-            Trained(**_echo(request), state_id=state_id, steps=steps, loss=loss, scalars=update.scalars),
-            tensors,
+        if isinstance(bench, ProtectedWorkbench) and bench.diverged:
+            self._store.log_error(Diverged(f"round {header.round}'s result, which was kept from the server,"))
+        trained = Trained(
+            **_echo(request),
+            state_id=self._store.save(header, state),
+            steps=bench.training.steps,
+            loss=None if self._study.privacy else bench.training.mean_loss,
+            scalars=update.scalars,
+            epsilon=self._epsilon(header),
         )
+        return Message(trained, update.flat())
 
     def _evaluate(self, request: Message, header: Evaluate) -> Message:
-        study, data, pooled = self._study, self._resources.data, self._resources.pooled
-        state = self._store.load(header)
+        resources, state = self._resources, self._store.load(header)
         broadcast = Broadcast.from_flat(request.tensors, header.scalars)
-        with self._workbench(header) as bench:
-            model = study.method.site_model(bench.setup, state, broadcast)
-            bench.load(model)
+        with resources.workbench(header.round) as bench:
             if header.split == "validation":
-                return Message(Scored(**_echo(request)), self._score(bench, data.validation, "own", 0))
-            counts = self._score(bench, data.test, "own", study.evaluation.replicates)
-            personal = study.method.is_personal(bench.setup)
-            if pooled and personal:
-                counts |= self._score(bench, pooled.test, "cross_site", study.evaluation.replicates)
-            if personal or not pooled:
-                export_model(
-                    self._store.folder,
-                    model,
-                    study,
-                    bench.setup,
-                    classes=data.classes,
-                    images=data.preprocessing or study.images,
-                    round_number=header.round,
-                    site=self._name,
-                )
-            drift = {}
-            if pooled and len(study.site_names) <= MAX_SITES_WITH_DRIFT:
-                corrections = study.method.corrections(bench, state, broadcast)
-                drift = measure_drift(bench, data.train, pooled.train, corrections)
-        return Message(Scored(**_echo(request), drift=drift), counts)
+                return Message(Scored(**_echo(request)), site_scoring.validate(bench, state, broadcast))
+            counts, drift = site_scoring.conclude(bench, state, broadcast, resources, self._store.folder)
+        return Message(Scored(**_echo(request), drift=drift, epsilon=self._epsilon(header)), counts)
 
-    def _score(self, bench: SiteWorkbench, split: Split, group: str, replicates: int) -> Tensors:
-        probabilities = bench.probabilities(split)
-        if not math.isfinite(probabilities.sum()):
-            raise Diverged("the model's output")
-        # The resamples depend on whose patients they are, never on the model, so that methods pair.
-        seed = derive_seed(self._study.seed, "resamples", self._name if group == "own" else "")
-        counts = tally(probabilities, split.labels, split.patients, replicates=replicates, seed=seed)
-        return {f"{group}/{name}": tensor for name, tensor in counts.items()}
+    def _epsilon(self, request: Request) -> float | None:
+        return self._budget(request).spent() if self._study.privacy else None
 
-    @contextmanager
-    def _workbench(self, request: Request) -> Iterator[SiteWorkbench]:
-        resources, study = self._resources, self._study
-        training = resources.pooled if study.method.pools_data and resources.pooled else resources.data
-        with resources.networks.borrow(resources.device) as network:
-            # For what draws on the global stream, such as dropout.
-            torch.manual_seed(derive_seed(study.seed, "network", self._name, request.round))
-            yield SiteWorkbench(
-                study,
-                resources.networks.setup,
-                self._name,
-                request.round,
-                resources.device,
-                network,
-                training.train,
-                resources.data.validation,
-            )
+    def _budget(self, request: Request) -> Budget:
+        """The server names the study, and with it the site's folder, so the ledger is not kept in there."""
+        assert self._study.privacy
+        policy = self._site_file.policy.privacy if self._site_file else None
+        if policy and policy.ledger:
+            path = policy.ledger
+        elif self._site_file_path and not self._simulated:
+            path = self._site_file_path.with_suffix(".privacy.json")
+        else:
+            path = self._store.folder.with_name(f"{self._name}.privacy.json")
+        budget = Budget(path, self._study.name, request.run_id, self._study.privacy, policy)
+        if request.state_id:
+            budget.require_record()
+        return budget
 
     @cached_property
     def _fingerprint(self) -> str:

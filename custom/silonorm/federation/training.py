@@ -6,23 +6,32 @@ w ← w − lr_t·v
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
+from silonorm.errors import RunError
 from silonorm.federation.schedule import rate_sum
-from silonorm.methods.interface import Batch, LossFunction, Training
+from silonorm.methods.interface import Training
 from silonorm.nn.roles import Tensors
 from silonorm.study.schema import LocalSettings
+
+AnyBatch = TypeVar("AnyBatch")
+
+
+class Diverged(RunError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"training diverged ({what} is not finite). Lower local.lr, or set local.clip.")
 
 
 def train_locally(
     network: nn.Module,
     local: LocalSettings,
-    batches: Iterable[Batch],
+    batches: Iterable[AnyBatch],
     rates: Sequence[float],
-    loss_of: LossFunction,
+    loss_of: Callable[[AnyBatch, int], Tensor],
     gradient_offset: Tensors,
 ) -> Training:
     parameters = {name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad}

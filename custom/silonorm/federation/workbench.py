@@ -1,5 +1,6 @@
 """A site's network, data and training loop for one round, as a method's `Workbench`."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +14,11 @@ from torch.nn import functional
 from silonorm.data.augmentation import augment
 from silonorm.data.dataset import Split
 from silonorm.federation.devices import mixed_precision, uses_channels_last
+from silonorm.federation.messages import first_non_finite
 from silonorm.federation.schedule import cut_into_batches, learning_rate, round_batches
-from silonorm.federation.training import train_locally
+from silonorm.federation.training import Diverged, train_locally
 from silonorm.methods.interface import Batch, LossFunction, Setup, Training
-from silonorm.methods.state import Update
+from silonorm.methods.state import Broadcast, SiteState, Update
 from silonorm.nn.roles import Tensors, copy_tensors
 from silonorm.nn.zoo import network_input
 from silonorm.seeds import derive_seed, random_stream
@@ -40,6 +42,7 @@ class SiteWorkbench:
     network: nn.Module
     training_split: Split
     validation_split: Split
+    memory_mb: float | None = None
     ask_server: Callable[[Tensors], Tensors] = _no_exchange
     # What `train` last did.
     training: Training | None = None
@@ -55,6 +58,25 @@ class SiteWorkbench:
             self.study.sites_per_round if self.study.method.pools_data else 1
         )
 
+    def step(self, state: SiteState, broadcast: Broadcast) -> tuple[SiteState, Update]:
+        """The method's step: the site's new state, and what it sends."""
+        state, update = self.study.method.site_step(self, state, broadcast)
+        assert self.training
+        finite_loss = math.isfinite(self.training.mean_loss)
+        if name := first_non_finite(update.flat() | state.personal) if finite_loss else "the loss":
+            raise Diverged(name)
+        return state, update
+
+    def planned_batches(self, batch_size: int | None = None) -> list[np.ndarray]:
+        """The positions that each of this round's steps trains on."""
+        study, labels = self.study, self.training_split.labels
+        size = batch_size or self.batch_size
+        return round_batches(study.local, labels, size, self.round, study.seed, "epoch", self.name)
+
+    def rates(self, steps: int) -> list[float]:
+        local, rounds = self.study.local, self.study.rounds
+        return [learning_rate(local, rounds, self.round - 1 + (step + 1) / steps) for step in range(steps)]
+
     def load(self, tensors: Tensors) -> None:
         self.network.load_state_dict(tensors)
 
@@ -67,23 +89,20 @@ class SiteWorkbench:
         loss: LossFunction | None = None,
         gradient_offset: Tensors | None = None,
         batch_size: int | None = None,
+        network: nn.Module | None = None,
     ) -> Training:
         local, split, seed = self.study.local, self.training_split, self.study.seed
-        steps = round_batches(
-            local, split.labels, batch_size or self.batch_size, self.round, seed, "epoch", self.name
-        )
-        rates = [
-            learning_rate(local, self.study.rounds, self.round - 1 + (step + 1) / len(steps))
-            for step in range(len(steps))
-        ]
+        trained = self.network if network is None else network
+        steps = self.planned_batches(batch_size)
         generator = torch.Generator().manual_seed(derive_seed(seed, "augment", self.name, self.round))
         batches = (self.batch(split, positions, generator) for positions in steps)
 
         def loss_of(batch: Batch, step: int) -> Tensor:
             with mixed_precision(self.study, self.device):
-                return loss(batch, step) if loss else self.loss(self.network(batch.inputs), batch.labels)
+                return loss(batch, step) if loss else self.loss(trained(batch.inputs), batch.labels)
 
-        self.training = train_locally(self.network, local, batches, rates, loss_of, gradient_offset or {})
+        rates = self.rates(len(steps))
+        self.training = train_locally(trained, local, batches, rates, loss_of, gradient_offset or {})
         return self.training
 
     def full_gradient(self) -> Tensors:
@@ -110,10 +129,13 @@ class SiteWorkbench:
         return gradient
 
     def batches(
-        self, split: Literal["train", "validation"], batch_size: int | None = None
+        self, split: Literal["train", "validation"], batch_size: int | None = None, drawn: int | None = None
     ) -> Iterator[Batch]:
         chosen = self.training_split if split == "train" else self.validation_split
-        for positions in cut_into_batches(np.arange(len(chosen)), batch_size or self.batch_size):
+        order = np.arange(len(chosen))
+        if drawn is not None:
+            order = random_stream(self.study.seed, "drawn", split, self.name, self.round).permutation(order)
+        for positions in cut_into_batches(order[:drawn], batch_size or self.batch_size):
             yield self.batch(chosen, positions)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:

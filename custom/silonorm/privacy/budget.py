@@ -1,0 +1,136 @@
+"""A site's ledger of all that it has spent, and the limits on it.
+
+A round is charged, on disk, before it is trained. So an update counts whether or not the server accepts it,
+and a kill can only overcharge. The file lies outside any run's folder and is never moved aside.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from silonorm.errors import RunError
+from silonorm.files import StorageError, read_json, write_failure, write_json
+from silonorm.privacy.accounting import Charge, epsilon, format_epsilon
+from silonorm.privacy.settings import PrivacyPolicy, PrivacySettings
+
+LEDGER_FORMAT = 1
+
+
+class BudgetSpent(RunError):
+    """The next round would take a site past a limit on ε."""
+
+
+class _Entry(BaseModel):
+    study: str
+    run_id: str
+    charge: Charge
+
+
+class _Ledger(BaseModel):
+    format: int = LEDGER_FORMAT
+    entries: list[_Entry]
+
+
+class Budget:
+    """One run's view of the ledger."""
+
+    def __init__(
+        self, path: Path, study: str, run_id: str, settings: PrivacySettings, policy: PrivacyPolicy | None
+    ) -> None:
+        self._path = path
+        self._study = study
+        self._run_id = run_id
+        self._settings = settings
+        self._policy = policy
+
+    def spent(self) -> float | None:
+        """This run's ε so far, or None if it adds no noise."""
+        if not self._settings.noise_multiplier:
+            return None
+        return epsilon(self._of_this_run(self._read()), self._settings.delta)
+
+    def require_record(self) -> None:
+        """For a site that is known to have trained in this run."""
+        if not self._of_this_run(self._read()):
+            raise StorageError(
+                f"The privacy ledger {self._path} lacks the rounds that this run has trained. Restore it.",
+                "its privacy ledger lacks the rounds that it has trained, and must be restored",
+            )
+
+    def affordable_rounds(self, per_round: Charge, wanted: int) -> int:
+        """How many of `wanted` further rounds the limits allow."""
+        entries = self._read()
+        return bisect_left(
+            range(1, wanted + 1),
+            True,
+            key=lambda rounds: bool(self._excess(entries, per_round.times(rounds))),
+        )
+
+    def spend(self, charge: Charge) -> None:
+        with self._locked():
+            entries = self._read()
+            if excess := self._excess(entries, charge):
+                raise BudgetSpent(
+                    f"its privacy budget is spent: this round would bring {excess}. To finish with the "
+                    "rounds that are done, resume with `rounds` set to their number."
+                )
+            entry = _Entry(study=self._study, run_id=self._run_id, charge=charge.times(0))
+            same = next((old for old in entries if _without_steps(old) == entry), None)
+            if same is None:
+                entries.append(same := entry)
+            same.charge = charge.model_copy(update={"steps": same.charge.steps + charge.steps})
+            write_json(self._path, _Ledger(entries=entries).model_dump(mode="json"))
+
+    def _excess(self, entries: list[_Entry], charge: Charge) -> str | None:
+        settings, policy = self._settings, self._policy
+        if policy and policy.max_epsilon:
+            total = epsilon([*(entry.charge for entry in entries), charge], policy.delta, policy.unit)
+            if total > policy.max_epsilon:
+                return (
+                    f"ε over all its studies to {format_epsilon(total)}, and its policy allows "
+                    f"{policy.max_epsilon:g} (policy.privacy.max_epsilon)"
+                )
+        if settings.max_epsilon:
+            total = epsilon([*self._of_this_run(entries), charge], settings.delta)
+            if total > settings.max_epsilon:
+                return f"ε to {format_epsilon(total)}, and privacy.max_epsilon is {settings.max_epsilon:g}"
+        return None
+
+    def _of_this_run(self, entries: list[_Entry]) -> list[Charge]:
+        return [entry.charge for entry in entries if entry.run_id == self._run_id]
+
+    def _read(self) -> list[_Entry]:
+        if not self._path.exists():
+            return []
+        try:
+            return _Ledger.model_validate(read_json(self._path, LEDGER_FORMAT)).entries
+        except (ValidationError, StorageError) as error:
+            raise StorageError(
+                f"The privacy ledger {self._path} cannot be read. Restore it: without it, ε is unknown.",
+                "its privacy ledger cannot be read, and must be restored",
+            ) from error
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Two jobs may train on one site's data at once."""
+        lock = FileLock(self._path.with_name(f".{self._path.name}.lock"))
+        try:
+            lock.acquire()
+        except OSError as error:
+            failure = write_failure(self._path, error)
+            raise StorageError(
+                f"{failure} Set policy.privacy.ledger to a file that can be written.",
+                "its privacy ledger cannot be written",
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def _without_steps(entry: _Entry) -> _Entry:
+    return entry.model_copy(update={"charge": entry.charge.times(0)})

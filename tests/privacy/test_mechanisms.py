@@ -1,0 +1,140 @@
+"""The two mechanisms and the accountant, against hand-derived numbers, plain PyTorch and Opacus."""
+
+import math
+
+import pytest
+import torch
+from opacus.accountants import RDPAccountant
+from scipy import stats
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from silonorm.privacy import dp_sgd
+from silonorm.privacy.accounting import Charge, epsilon
+from silonorm.privacy.randomness import poisson_sample, with_noise
+from silonorm.privacy.settings import PrivacySettings
+from silonorm.privacy.update_noise import Yardstick, protect_update
+
+# The noise has no seed, so every statistical bound here is one that chance breaks less than once in 10⁸ runs.
+
+
+def test_noise_is_normal_and_ignores_every_seed():
+    draws = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        draws.append(with_noise(torch.full((100_000,), 3.0), 2.0))
+    assert not torch.equal(*draws)
+    assert stats.kstest(draws[0].numpy(), "norm", (3, 2)).pvalue > 1e-9
+
+
+def test_poisson_samples_vary_in_size_around_the_rate():
+    sizes = [len(poisson_sample(1000, 0.1)) for _ in range(100)]
+    assert len(set(sizes)) > 5
+    assert sum(sizes) == pytest.approx(10_000, abs=600)
+
+
+@pytest.mark.parametrize(("clip", "expected"), [(1, (0.6, 0.8)), (10, (3, 4))])
+def test_an_update_is_clipped_as_one_vector(clip, expected):
+    released = protect_update(
+        {"a": torch.tensor([3.0]), "b": torch.tensor([4.0])},
+        {},
+        PrivacySettings(noise_multiplier=0, clip=clip),
+    )
+    assert (float(released["a"]), float(released["b"])) == pytest.approx(expected)
+
+
+def test_statistics_are_clipped_apart_from_the_weights_and_relative_to_their_spread():
+    zero, four = torch.zeros(1), torch.full((1,), 4.0)
+    released = protect_update(
+        {"w": torch.tensor([0.5]), "mean": torch.tensor([6.0]), "var": torch.tensor([16.0])},
+        {"mean": Yardstick(zero, four, False), "var": Yardstick(zero, four, True)},
+        PrivacySettings(noise_multiplier=0, statistics_clip=1 / math.sqrt(2)),
+    )
+    # Relative changes (6/2, 16/4) have norm 5 and the bound is 1, so both shrink to a fifth.
+    assert [float(each) for each in released.values()] == pytest.approx([0.5, 1.2, 3.2])
+
+
+def test_noise_is_the_multiplier_times_the_sensitivity_of_all_parts():
+    size, settings = 40_000, PrivacySettings(noise_multiplier=0.001, clip=3, statistics_clip=0.1)
+    zeros = torch.zeros(size)
+    alone = protect_update({"w": zeros}, {}, settings)
+    both = protect_update({"w": zeros, "mean": zeros}, {"mean": Yardstick(zeros, zeros + 9, False)}, settings)
+    assert float(alone["w"].std()) == pytest.approx(0.001 * 2 * 3, rel=0.03)
+    assert float(both["w"].std()) == pytest.approx(0.001 * 2 * 3 * math.sqrt(2), rel=0.03)
+    # The bound is 0.1·√40,000 = 20, in units of σ = 3.
+    assert float(both["mean"].std()) == pytest.approx(0.001 * 2 * 20 * math.sqrt(2) * 3, rel=0.03)
+
+
+def test_a_variance_stays_positive_under_any_noise():
+    variance = torch.logspace(-4, 4, 1000)
+    yardstick = Yardstick(torch.zeros(1000), variance, True)
+    released = protect_update({"var": -variance}, {"var": yardstick}, PrivacySettings(noise_multiplier=100))
+    assert ((variance + released["var"]) / variance).min() > 0.09
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_an_update_that_is_not_finite_counts_as_zero(value):
+    released = protect_update({"w": torch.tensor([value, 1.0])}, {}, PrivacySettings(noise_multiplier=0))
+    assert released["w"].tolist() == [0, 0]
+
+
+def group_network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Conv2d(1, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(64, 3)
+    )
+
+
+def flat(gradient):
+    return torch.cat([each.flatten() for each in gradient])
+
+
+def test_dp_sgd_clips_each_image_as_a_plain_loop_does():
+    network, images, labels = group_network(), torch.rand(5, 1, 6, 6), torch.tensor([0, 1, 2, 0, 1])
+    each = [
+        flat(torch.autograd.grad(cross_entropy(network(images[[j]]), labels[[j]]), network.parameters()))
+        for j in range(5)
+    ]
+    clip = float(torch.stack(each).norm(dim=1).median())
+    expected = sum(gradient * min(1, clip / gradient.norm()) for gradient in each) / 8
+    # An image that is not finite adds nothing.
+    pieces = [(images[:2], labels[:2]), (images[2:], labels[2:]), (images[:1] * math.nan, labels[:1])]
+    settings = PrivacySettings(unit="image", noise_multiplier=0, clip=clip)
+    found = dp_sgd.private_gradient(network, pieces, cross_entropy, 8, settings)
+    torch.testing.assert_close(flat(found.values()), expected)
+
+
+def test_dp_sgd_adds_noise_to_an_empty_sample():
+    settings = PrivacySettings(unit="image", noise_multiplier=2, clip=3)
+    found = dp_sgd.private_gradient(nn.Linear(200, 200), [], cross_entropy, 12, settings)
+    assert float(found["weight"].std()) == pytest.approx(2 * 3 / 12, rel=0.03)
+
+
+class MixesTheBatch(nn.Module):
+    def forward(self, images):
+        return images - images.mean(0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "problem"),
+    [
+        (nn.Dropout(0.5), None),
+        (nn.BatchNorm2d(1), "BN layer 0 mixes the images"),
+        (nn.InstanceNorm2d(1, track_running_stats=True), "buffer 0.running_mean"),
+        (MixesTheBatch(), "depends on the other images"),
+        (nn.PReLU(), "Opacus cannot"),
+    ],
+)
+def test_dp_sgd_refuses_networks_that_void_it(layer, problem):
+    found = dp_sgd.network_problem(nn.Sequential(layer, *group_network()), torch.rand(3, 1, 6, 6))
+    assert found is None if problem is None else problem in found
+
+
+def test_epsilon_is_that_of_opacus_across_different_mechanisms():
+    whole = Charge(unit="site", noise_multiplier=8, sample_rate=1, steps=3)
+    sampled = Charge(unit="image", noise_multiplier=1.1, sample_rate=0.02, steps=500)
+    accountant = RDPAccountant()
+    accountant.history = [(8, 1, 3), (1.1, 0.02, 500)]
+    assert epsilon([whole, sampled], 1e-5) == pytest.approx(accountant.get_epsilon(1e-5))
+    assert epsilon([whole], 1e-5, "site") == epsilon([whole], 1e-5, "image")
+    assert epsilon([whole, sampled], 1e-5, "site") == math.inf
