@@ -1,7 +1,7 @@
 # scikit-learn's handwritten digits at three sites that hold different classes.
 method: {name: fedtan}
 model: {name: small_cnn}
-rounds: 60
+rounds: 20
 local: {steps: 10, batch_size: 32, lr: 0.05}
 simulate:
   data: {kind: digits}

@@ -19,7 +19,16 @@ from silonorm.study import Study
 
 def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tuple[nn.Module, Setup]:
     network = build_network(study.model, classes, image_shape, derive_seed(study.seed, "initial weights"))
-    return network, Setup(study.model, find_roles(network), classes, image_shape, study.rounds, study.seed)
+    return network, Setup(
+        study.model,
+        find_roles(network),
+        classes,
+        image_shape,
+        study.rounds,
+        study.seed,
+        sites=study.site_names,
+        optimizer_buffers=2 if study.local.optimizer == "adam" else int(study.local.momentum > 0),
+    )
 
 
 def initial_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tuple[nn.Module, Setup]:

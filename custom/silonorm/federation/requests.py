@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from silonorm.federation.messages import (
     Train,
     Trained,
 )
+from silonorm.federation.server_workbench import ServerWorkbench
 from silonorm.federation.site_store import round_of
 from silonorm.federation.transport import Transport
 from silonorm.methods.interface import ServerRound, Setup
@@ -61,6 +62,7 @@ class Requester:
         self._spool = Spool(folder / ".replies")
         self._say = say
         self._fingerprint = study.fingerprint()
+        self._server: ServerWorkbench | None = None
 
     def prepare(self, everyone: bool) -> dict[str, Ready]:
         """A site may be offline unless `everyone` is needed, but one that refuses stops the study."""
@@ -75,6 +77,7 @@ class Requester:
     def train(self, current: ServerRound, state: ServerState, sites: list[str]) -> TrainedRound:
         """One round: the sites' steps, any exchanges in mid-round, and the server's step."""
         method = self._study.method
+        current = self._equipped(current, sites)
         needed = self._needed(len(sites))
         requests = {site: self._train_request(current, state, site) for site in sites}
         template = method.update_template(current, state)
@@ -96,6 +99,9 @@ class Requester:
             if not questions:
                 break
             state, answers = method.answer(current, state, questions)
+            # Answered questions must not pile up on disk, but a finished site's update may be waiting there.
+            if not (updates and template.flat()):
+                self._spool.clear()
             requests = {
                 site: Message(Answer(**self._common(site, current.number), exchange=exchange), answers[site])
                 for site in questions
@@ -138,6 +144,12 @@ class Requester:
 
     def release_replies(self) -> None:
         self._spool.clear()
+
+    def _equipped(self, current: ServerRound, sites: list[str]) -> ServerRound:
+        self._server = self._server or ServerWorkbench(self._study, current.setup)
+        self._server.start_round(current.number)
+        samples = sum(sum(self._ledger.roster[site].class_counts["train"]) for site in sites)
+        return replace(current, samples=samples, server=self._server)
 
     def _train_request(self, current: ServerRound, state: ServerState, site: str) -> Message:
         state_id = self._ledger.state_ids.get(site)

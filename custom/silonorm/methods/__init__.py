@@ -2,6 +2,9 @@
 
 from silonorm.methods.base import Method
 from silonorm.methods.bn_scaffold import BNScaffold
+from silonorm.methods.fedbps import FedBPS
+from silonorm.methods.fedgkt import FedGKT
+from silonorm.methods.fedmix import FedAdp, FedMix
 from silonorm.methods.fedtan import FedTAN
 from silonorm.methods.fixbn import FixBN
 from silonorm.methods.scaffold import Scaffold
@@ -17,8 +20,12 @@ METHODS: dict[str, type[Method]] = {
         FedBN,
         FedTAN,
         FixBN,
+        FedBPS,
         FedPer,
         LGFedAvg,
+        FedMix,
+        FedAdp,
+        FedGKT,
         Centralized,
         LocalOnly,
     )

@@ -29,6 +29,8 @@ class Method(Settings):
     choose_when: ClassVar[str]
 
     needs_batch_norm: ClassVar[bool] = False
+    # What the method turns the model's BN layers into, as `model.norm` would.
+    norm: ClassVar[str | None] = None
     # Why the method cannot use Adam, if it cannot.
     needs_sgd_because: ClassVar[str | None] = None
     # Why clipping and noise on the update do not cover all that the method sends, if they do not.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.methods.state import Update
+from silonorm.nn.first_block import FirstBlock, find_first_block
 from silonorm.nn.roles import Roles, Tensors
 from silonorm.nn.settings import ModelSettings
 from silonorm.nn.tracing import find_head
@@ -25,12 +26,24 @@ class Setup:
     image_shape: tuple[int, ...]
     rounds: int
     seed: int
+    sites: tuple[str, ...] = ()
+    # How many tensors the optimiser keeps for each parameter.
+    optimizer_buffers: int = 0
+
+    def new_network(self) -> nn.Module:
+        """The study's network, for weights to be loaded into."""
+        return build_network(self.model, self.classes, self.image_shape, self.seed)
 
     @cached_property
     def head(self) -> frozenset[str]:
         """The tensors of the classifier."""
-        network = build_network(self.model, self.classes, self.image_shape, self.seed)
+        network = self.new_network()
         return find_head(network, example_inputs(network, self.model, self.image_shape))
+
+    @cached_property
+    def first_block(self) -> FirstBlock | None:
+        network = self.new_network()
+        return find_first_block(network, example_inputs(network, self.model, self.image_shape))
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,9 @@ class ServerRound:
     number: int
     # p_i of all sites, present or not. They add up to 1.
     weights: dict[str, float]
+    # The training samples at the sites that are asked.
+    samples: int = 0
+    server: "ServerBench | None" = None
 
 
 class Batch(NamedTuple):
@@ -69,6 +85,8 @@ class Workbench(Protocol):
     round: int
     device: torch.device
     network: nn.Module
+    # MiB for a training step, if the site's own file states it.
+    memory_mb: float | None
 
     @property
     def training_samples(self) -> int: ...
@@ -85,16 +103,20 @@ class Workbench(Protocol):
         loss: LossFunction | None = None,
         gradient_offset: Tensors | None = None,
         batch_size: int | None = None,
+        network: nn.Module | None = None,
     ) -> Training:
-        """The round's local steps. `gradient_offset` is added to every step's gradient."""
+        """The round's local steps. `gradient_offset` is added to every step's gradient.
+
+        `network` is trained in place of the site's own, and needs a `loss` that runs it.
+        """
 
     def full_gradient(self) -> Tensors:
         """The gradient of the training objective, weight decay included, over all training samples."""
 
     def batches(
-        self, split: Literal["train", "validation"], batch_size: int | None = None
+        self, split: Literal["train", "validation"], batch_size: int | None = None, drawn: int | None = None
     ) -> Iterator[Batch]:
-        """Each sample of the split once, in its stored order, not augmented."""
+        """Each sample of the split once, not augmented: in stored order, or `drawn` at random."""
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Mean cross-entropy, with the site's class weights if the study asks for them."""
@@ -104,3 +126,18 @@ class Workbench(Protocol):
 
     def release(self, update: Update) -> Update:
         """The update as it may leave the site, after any clipping and noise."""
+
+
+class ServerBench(Protocol):
+    """A network for the server to train, with the optimiser and learning rate that the sites use."""
+
+    batch_size: int
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def network(self) -> nn.Module: ...
+
+    def train(self, inputs: Tensor, labels: Tensor, loss: LossFunction, epochs: int) -> None:
+        """Shuffled passes over the rows of `inputs`, which a batch's `positions` index."""

@@ -8,7 +8,7 @@ from torch import nn
 from silonorm.methods.base import Method
 from silonorm.methods.interface import Setup
 from silonorm.nn.roles import BN_STATISTICS, Role
-from silonorm.settings import nearest_name
+from silonorm.nn.zoo import module_problem
 
 
 class FedAvg(Method):
@@ -58,20 +58,17 @@ class _HeadAndFeatures(Method):
         if self.head is None:
             return setup.head
         prefixes = tuple(f"{module}." for module in self.head)
-        return frozenset(name for name in setup.roles.by_name if f"{name}.".startswith(prefixes))
+        return frozenset(name for name in setup.roles.by_name if name.startswith(prefixes))
 
     def problems(self, network: nn.Module, setup: Setup) -> list[str]:
-        known = [name for name, _ in (*network.named_modules(), *network.named_parameters()) if name]
-        if unknown := next((name for name in self.head or () if name not in known), None):
-            nearby = [name for name in known if name.count(".") <= unknown.count(".")]
-            return [
-                f"method.head: {setup.model.name} has no module {unknown!r}. {nearest_name(unknown, nearby)}"
-            ]
+        if problem := next(filter(None, (module_problem(network, name) for name in self.head or ())), None):
+            return [f"method.head: {setup.model.name} {problem}"]
         in_head = [name in self.head_names(setup) for name in setup.roles.trainable]
         if all(in_head) or not any(in_head):
             return [
                 f"method {self.name} needs trainable weights both in the head and before it, but "
-                f"{'all' if any(in_head) else 'none'} of {setup.model.name}'s are in the head. Set method.head."
+                f"{'all' if any(in_head) else 'none'} of {setup.model.name}'s are in the head. "
+                "Set method.head."
             ]
         return []
 

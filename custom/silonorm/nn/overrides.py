@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from silonorm.nn.roles import BatchNorm, batch_norm_layers
+from silonorm.nn.normalisation import has_own_forward
+from silonorm.nn.roles import batch_norm_layers
 
 
 @contextmanager
@@ -21,10 +22,9 @@ def forwards_replaced(forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]]) 
 
 def override_problems(network: nn.Module, method: str) -> list[str]:
     """A BN subclass with a forward of its own would silently lose what it adds, an activation say."""
-    standard = (BatchNorm.forward, nn.SyncBatchNorm.forward)
     return [
         f"{method} replaces the forward pass of BN layers, but {name} is a {type(layer).__name__} with its "
         "own. Use plain BatchNorm layers."
         for name, layer in batch_norm_layers(network).items()
-        if type(layer).forward not in standard
+        if has_own_forward(layer)
     ][:1]

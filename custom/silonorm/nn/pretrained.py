@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from silonorm.errors import ConfigError
+from silonorm.nn.normalisation import unmixed_names
 from silonorm.nn.roles import Role, Tensors, find_roles
 from silonorm.nn.settings import ModelSettings
 from silonorm.nn.zoo import TORCHVISION_MODELS
@@ -23,6 +24,12 @@ def load_pretrained(network: nn.Module, settings: ModelSettings) -> None:
     source = _read(settings.pretrained) if isinstance(settings.pretrained, Path) else _download(settings.name)
     source = {_DOTTED_DENSENET_NAME.sub(r"\1\2", name): tensor for name, tensor in source.items()}
     own = network.state_dict()
+    # Both branches of a mixed layer start from the BN layer that it replaced. Its α is the study's.
+    for name, before in unmixed_names(network).items():
+        if before in source:
+            source.setdefault(name, source[before])
+        elif before is None and (name not in source or settings.alpha != "learn"):
+            source[name] = own[name]
     roles = find_roles(network)
     layers = [name.rpartition(".")[0] for name in own if roles.by_name[name] is Role.WEIGHT]
     replaceable = {layers[-1], layers[0]} if settings.stem == "small" else {layers[-1]}

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+
+from silonorm.nn.normalisation import FixedMix, MixedNorm
 
 Tensors = dict[str, Tensor]
 
@@ -38,6 +41,9 @@ class Roles:
     trainable: tuple[str, ...]
     # The channels of each BN layer.
     batch_norms: dict[str, int]
+    mixed_norms: tuple[str, ...]
+    # The further names of tensors that a network holds in several places, each with its first name.
+    aliases: dict[str, str]
 
     def names(self, *roles: Role) -> frozenset[str]:
         return frozenset(name for name, role in self.by_name.items() if role in roles)
@@ -50,26 +56,34 @@ def batch_norm_layers(network: nn.Module) -> dict[str, BatchNorm]:
 def find_roles(network: nn.Module) -> Roles:
     modules = dict(network.named_modules(remove_duplicate=False))
     by_name = {}
+    first_names: dict[int, str] = {}
+    aliases = {}
     for name, tensor in network.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
+        if first_names.setdefault(id(tensor), name) != name:
+            aliases[name] = first_names[id(tensor)]
         if isinstance(modules.get(owner), BatchNorm) and attribute in _BN_ROLES:
             by_name[name] = _BN_ROLES[attribute]
         elif isinstance(tensor, nn.Parameter):
             by_name[name] = Role.WEIGHT
         else:
-            by_name[name] = Role.BUFFER if tensor.is_floating_point() else Role.CONSTANT
+            learned = tensor.is_floating_point() and not isinstance(modules.get(owner), FixedMix)
+            by_name[name] = Role.BUFFER if learned else Role.CONSTANT
     return Roles(
         by_name=by_name,
         trainable=tuple(name for name, tensor in network.named_parameters() if tensor.requires_grad),
         batch_norms={name: layer.num_features for name, layer in batch_norm_layers(network).items()},
+        mixed_norms=tuple(name for name, layer in modules.items() if isinstance(layer, MixedNorm)),
+        aliases=aliases,
     )
 
 
-def copy_tensors(network: nn.Module) -> Tensors:
+def copy_tensors(network: nn.Module, names: Iterable[str] | None = None) -> Tensors:
     """The network's state, on the CPU, in the standard memory layout, sharing nothing with it."""
+    state = network.state_dict()
     return {
-        name: tensor.new_empty(tensor.shape, device="cpu").copy_(tensor)
-        for name, tensor in network.state_dict().items()
+        name: state[name].new_empty(state[name].shape, device="cpu").copy_(state[name])
+        for name in (state if names is None else names)
     }
 
 

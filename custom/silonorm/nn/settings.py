@@ -3,10 +3,17 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, PlainSerializer, ValidatorFunctionWrapHandler, WrapValidator, field_validator
+from pydantic import (
+    Field,
+    PlainSerializer,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from silonorm.settings import FilePath, Settings, nearest_name
 
@@ -29,11 +36,15 @@ else:
 
 class ModelSettings(Settings):
     name: str = "small_cnn"
-    norm: Literal["batch", "group"] = "batch"
+    norm: Literal["batch", "group", "mix"] = "batch"
     groups: int = Field(2, ge=1)
+    # (α_b, α_g) for `norm: mix`. auto: (0.1, 0.9), or what fedadp makes of the sites' batch sizes.
+    alpha: tuple[float, float] | Literal["auto", "learn"] = "auto"
     stem: Literal["standard", "small"] = "standard"
     # A weights file, which only the server reads, or `imagenet` for torchvision's download.
     pretrained: Pretrained | None = None
+    # Modules whose parameters are not trained. Their BN statistics still follow the data.
+    freeze: tuple[str, ...] = ()
     # Keyword arguments for the class.
     arguments: dict[str, Any] = {}
 
@@ -50,6 +61,31 @@ class ModelSettings(Settings):
                 "Name your own as package.module:Class."
             )
         return name
+
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _one_or_many(cls, names: Any) -> Any:
+        return (names,) if isinstance(names, str) else () if names is None else names
+
+    @field_validator("alpha", mode="before")
+    @classmethod
+    def _two_weights_or_a_word(cls, alpha: Any) -> Any:
+        if isinstance(alpha, str) and alpha.strip().lower() in ("auto", "learn"):
+            return alpha.strip().lower()
+        with suppress(TypeError, ValueError):
+            of_batch, of_group = map(float, alpha.strip("()").split(",") if isinstance(alpha, str) else alpha)
+            if 0 <= of_batch <= 1 and 0 <= of_group <= 1 and of_batch + of_group > 0:
+                return of_batch, of_group
+        raise ValueError(
+            f"{alpha!r} is not auto, learn, or the weights of BN and GN, as in [0.1, 0.9]: each from 0 to 1, "
+            "and not both 0."
+        )
+
+    @model_validator(mode="after")
+    def _alpha_needs_a_mix(self) -> Self:
+        if self.alpha != "auto" and self.norm != "mix":
+            raise ValueError(f"alpha goes with norm: mix, not {self.norm}.")
+        return self
 
     @field_validator("arguments")
     @classmethod

@@ -12,6 +12,7 @@ from silonorm.errors import ConfigError
 from silonorm.nn.normalisation import convert_normalisation
 from silonorm.nn.settings import ModelSettings
 from silonorm.nn.small_cnn import SmallCNN
+from silonorm.settings import nearest_name
 
 TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -34,7 +35,20 @@ def build_network(
             accepted = inspect.signature(build).parameters
             network = _construct(build, settings, {key: offered[key] for key in offered if key in accepted})
         convert_normalisation(network, settings)
+    for name in settings.freeze:
+        if problem := module_problem(network, name):
+            raise ConfigError(f"model.freeze: {settings.name} {problem}")
+        network.get_submodule(name).requires_grad_(False)
     return network
+
+
+def module_problem(network: nn.Module, name: str) -> str | None:
+    """What is wrong with a name that a user gave for one of the network's modules."""
+    known = [path for path, _ in network.named_modules(remove_duplicate=False) if path]
+    if name in known:
+        return None
+    as_deep = [path for path in known if path.count(".") <= name.count(".")]
+    return f"has no module {name!r}. {nearest_name(name, as_deep)}"
 
 
 def network_input(images: Tensor, settings: ModelSettings) -> Tensor:

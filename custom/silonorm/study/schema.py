@@ -163,6 +163,10 @@ class Study(Settings):
             method = content["method"] = {"name": DEFAULT_METHOD} | method
         name = str(method["name"] if isinstance(method, dict) else getattr(method, "name", ""))
         content.setdefault("name", name if name in METHODS else DEFAULT_METHOD)
+        if name in METHODS and METHODS[name].norm:
+            content["model"] = _with_norm(content.get("model", {}), METHODS[name].norm)
+        if isinstance(method, dict) and "alpha" in method and name in METHODS and METHODS[name].norm:
+            raise ValueError("method.alpha belongs to the model's layers. Write it as model.alpha.")
         if content.get("sites") is None:
             content.setdefault("simulate", {})
         return content
@@ -189,6 +193,15 @@ class Study(Settings):
         return device
 
     @model_validator(mode="after")
+    def _norm_suits_the_method(self) -> Self:
+        if self.method.norm not in (None, self.model.norm):
+            raise ValueError(
+                f"method {self.method.name} turns BN layers into norm: {self.method.norm}, but model.norm is "
+                f"{self.model.norm}. Leave model.norm out."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _simulated_or_real(self) -> Self:
         if self.simulate and self.sites:
             raise ValueError(
@@ -198,6 +211,15 @@ class Study(Settings):
 
 
 _SECTIONS = ("name", "method", "model", "local", "simulate", "images", "federation", "evaluation", "compute")
+
+
+def _with_norm(model: Any, norm: str | None) -> Any:
+    """`norm: batch` leaves a network's BN layers in place, for the method to convert."""
+    if isinstance(model, ModelSettings):
+        model = model.model_dump()
+    if isinstance(model, dict) and model.get("norm", "batch") == "batch":
+        return model | {"norm": norm}
+    return model
 
 
 def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -7,8 +7,10 @@ model:
   name: small_cnn
   norm: batch
   groups: 2
+  alpha: auto
   stem: standard
   pretrained: null
+  freeze: []
   arguments: {}
 rounds: 60
 local:

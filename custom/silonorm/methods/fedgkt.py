@@ -1,0 +1,209 @@
+"""FedGKT (He et al. 2020): sites train a small model, the server trains a large one on their features.
+
+    site     ResNet-8 = the network's first block + a small top       z_i = its logits
+    server   the rest of the network, on the first block's features    z = its logits
+
+    both minimise   CE(own logits, y) + α·T²·KL(softmax(other's/T) ‖ softmax(own/T))
+
+With `model: resnet50` the server's part is the ResNet-49. A site predicts with its own first block followed
+by the server's part, which together are the study's plain network.
+
+Departure: the server does not hold all features. They come in shuffled chunks, one from every site at a time;
+it trains on each set of chunks and answers with its logits, which teach the site in its next round.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from silonorm.methods.arithmetic import pick
+from silonorm.methods.base import Method
+from silonorm.methods.interface import Batch, ServerRound, Setup, Workbench
+from silonorm.methods.state import Broadcast, ServerState, SiteState, Update, in_group
+from silonorm.nn.first_block import FirstBlock
+from silonorm.nn.memory import MIB
+from silonorm.nn.normalisation import convert_normalisation
+from silonorm.nn.resnet8 import ResNet8Top
+from silonorm.nn.roles import Tensors, copy_tensors
+from silonorm.seeds import derive_seed
+
+# For the features of one exchange, from all sites together.
+CHUNK_BUDGET = 32 * MIB
+# Samples in one forward pass that keeps no gradients.
+_SCORING_BATCH = 32
+
+CHUNKS = "chunks"
+FEATURES, LOGITS, LABELS = "features", "logits", "labels"
+# In a site's state: the top's tensors, and the server's logits for each training sample.
+TOP, TEACHER = "top", "server_logits"
+
+
+class FedGKT(Method):
+    name: Literal["fedgkt"] = "fedgkt"
+    # T and α
+    temperature: float = Field(3.0, gt=0)
+    distillation: float = Field(1.0, ge=0)
+    # The server's passes over each set of chunks.
+    server_epochs: int = Field(1, ge=1, le=1000)
+
+    shares = "every image's feature map, logits and label, and no weights"
+    choose_when = "when sites cannot train the large model and may release values of single images"
+    exchanges = True
+    sends_per_image_values = True
+    unprotectable_because = "it sends every image's feature map and label"
+
+    def problems(self, network: nn.Module, setup: Setup) -> list[str]:
+        if setup.first_block is None:
+            return [
+                f"method fedgkt cuts the model after its first layers, which {setup.model.name} does not "
+                "allow. Its forward pass must give the images straight to a layer, and use them nowhere else."
+            ]
+        return []
+
+    def stays(self, setup: Setup) -> frozenset[str]:
+        return frozenset(filter(_block(setup).holds, setup.roles.by_name))
+
+    def distillation_loss(self, logits: Tensor, teacher: Tensor) -> Tensor:
+        own, taught = (
+            (values.to(teacher) / self.temperature).log_softmax(dim=1) for values in (logits, teacher)
+        )
+        divergence = functional.kl_div(own, taught, reduction="batchmean", log_target=True)
+        return self.distillation * self.temperature**2 * divergence
+
+    # At a site
+
+    def site_step(self, site: Workbench, state: SiteState, broadcast: Broadcast) -> tuple[SiteState, Update]:
+        setup = site.setup
+        site.network.load_state_dict(broadcast.model | state.personal, strict=False)
+        block, top = _block(setup).of(site.network), _new_top(setup).to(site.device)
+        if state.extra:
+            top.load_state_dict(in_group(state.extra, TOP))
+        teacher = state.extra.get(TEACHER, torch.empty(0))
+
+        def loss(batch: Batch, step: int) -> Tensor:
+            logits = top(block(batch.inputs))
+            # There is none in a site's first round, and none that fits if its data have changed since.
+            if len(teacher) != site.training_samples:
+                return site.loss(logits, batch.labels)
+            taught = teacher[batch.positions].to(site.device)
+            return site.loss(logits, batch.labels) + self.distillation_loss(logits, taught)
+
+        site.train(loss=loss, network=nn.Sequential(block, top))
+        server_logits = _upload(site, block.eval(), top.eval(), int(broadcast.scalars[CHUNKS]))
+        extra = {f"{TOP}/{name}": tensor for name, tensor in copy_tensors(top).items()} | {
+            TEACHER: server_logits
+        }
+        personal = copy_tensors(site.network, sorted(self.stays(setup)))
+        return SiteState(personal=personal, extra=extra), site.release(Update())
+
+    # On the server
+
+    def broadcast(self, current: ServerRound, state: ServerState, last_round: int | None) -> Broadcast:
+        initial = sorted(self.stays(current.setup)) if last_round is None else []
+        return Broadcast(model=pick(state.model, initial), scalars={CHUNKS: float(_chunks(current))})
+
+    def update_template(self, current: ServerRound, state: ServerState) -> Update:
+        return Update()
+
+    def question_problem(self, current: ServerRound, exchange: int, tensors: Tensors) -> str | None:
+        block, classes = _block(current.setup), current.setup.classes
+        if exchange >= _chunks(current):
+            return f"it is one chunk more than the {_chunks(current)} of this round"
+        if tensors.keys() != {FEATURES, LOGITS, LABELS}:
+            return "it does not hold just features, logits and labels"
+        rows = tensors[LABELS].numel()
+        # A last sample that would be left alone joins the chunk before it.
+        if not 2 <= rows <= _capacity(current) + 1:
+            return f"it holds {rows} samples, not 2 to {_capacity(current) + 1}"
+        expected = {
+            FEATURES: ((rows, *block.feature_shape), block.dtype),
+            LOGITS: ((rows, classes), block.dtype),
+            LABELS: ((rows,), torch.int64),
+        }
+        for name, (shape, dtype) in expected.items():
+            if (tensors[name].shape, tensors[name].dtype) != (shape, dtype):
+                return f"its {name} are not {dtype} of shape {shape}"
+        if not 0 <= tensors[LABELS].min() <= tensors[LABELS].max() < classes:
+            return f"its labels are not all among the {classes} classes"
+        return None
+
+    def answer(
+        self, current: ServerRound, state: ServerState, questions: Mapping[str, Tensors]
+    ) -> tuple[ServerState, dict[str, Tensors]]:
+        server = current.server
+        assert server
+        features, teacher, labels = (
+            torch.cat([chunk[name] for chunk in questions.values()]) for name in (FEATURES, LOGITS, LABELS)
+        )
+        network = server.network
+        network.load_state_dict(state.model)
+
+        def loss(batch: Batch, step: int) -> Tensor:
+            logits = network(batch.inputs)
+            taught = teacher[batch.positions].to(server.device)
+            return functional.cross_entropy(logits, batch.labels) + self.distillation_loss(logits, taught)
+
+        with _block(current.setup).skipped(network):
+            server.train(features, labels, loss, self.server_epochs)
+            network.eval()
+            with torch.no_grad():
+                answers = {
+                    site: {LOGITS: _in_parts(network, chunk[FEATURES], server.device)}
+                    for site, chunk in questions.items()
+                }
+        return replace(state, model=copy_tensors(network)), answers
+
+    def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
+        block = _block(setup)
+        return {"site_layers": ", ".join(block.layers), "bytes_per_feature_map": _feature_bytes(block)}
+
+
+def _block(setup: Setup) -> FirstBlock:
+    assert setup.first_block
+    return setup.first_block
+
+
+def _new_top(setup: Setup) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(setup.seed, "site model"))
+        top = ResNet8Top(_block(setup).feature_shape, setup.classes).to(_block(setup).dtype)
+    convert_normalisation(top, setup.model)
+    return top
+
+
+@torch.no_grad()
+def _upload(site: Workbench, block: nn.Module, top: nn.Module, chunks: int) -> Tensor:
+    """Send every training sample once. Returns the server's logits, in the samples' stored order."""
+    samples = site.training_samples
+    server_logits = torch.empty(samples, site.setup.classes, dtype=_block(site.setup).dtype)
+    # Every site takes the same number of exchanges, so the server's batches mix all sites to the end.
+    for batch in site.batches("train", max(2, math.ceil(samples / chunks)), drawn=samples):
+        features = _in_parts(block, batch.inputs, site.device)
+        chunk = {FEATURES: features, LOGITS: _in_parts(top, features, site.device), LABELS: batch.labels}
+        server_logits[batch.positions] = site.exchange(chunk)[LOGITS]
+    return server_logits
+
+
+def _in_parts(module: nn.Module, inputs: Tensor, device: torch.device) -> Tensor:
+    # A copy, because the module may begin with an activation that works in place.
+    return torch.cat([module(part.to(device, copy=True)).cpu() for part in inputs.split(_SCORING_BATCH)])
+
+
+def _feature_bytes(block: FirstBlock) -> int:
+    return math.prod(block.feature_shape) * block.dtype.itemsize
+
+
+def _capacity(current: ServerRound) -> int:
+    """The samples in one exchange: those that fit the budget, but at least a batch."""
+    assert current.server
+    return max(CHUNK_BUDGET // _feature_bytes(_block(current.setup)), current.server.batch_size, 2)
+
+
+def _chunks(current: ServerRound) -> int:
+    return math.ceil(current.samples / _capacity(current))

@@ -1,0 +1,11 @@
+# Fashion-MNIST at ten sites with skewed classes. docs/personalisation.md has the commands and results.
+name: fedbps_fashion_mnist
+method: {name: fedbps}
+model: {name: small_cnn}
+rounds: 30
+local: {steps: 10, batch_size: 32, lr: 0.03, momentum: 0.9, warmup_rounds: 2}
+simulate:
+  data: {kind: idx, path: ../../data/fashion-mnist}
+  sites: 10
+  partition: {kind: dirichlet, alpha: 0.5}
+evaluation: {every: 10, replicates: 100}
