@@ -104,7 +104,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is larger than the 1 MiB limit for a settings file.")
-    content = parse_yaml(_decode(raw).rstrip("\x1a"), str(path))
+    # Text pasted from a page or a document often has no-break spaces where spaces were typed.
+    content = parse_yaml(_decode(raw).rstrip("\x1a").replace("\xa0", " "), str(path))
     if content is None:
         return {}
     if not isinstance(content, dict):

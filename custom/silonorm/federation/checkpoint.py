@@ -1,5 +1,6 @@
 """The server's checkpoint: one file a round, of which the latest and the best round's are kept."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from silonorm.errors import ConfigError
-from silonorm.federation.messages import Ready
+from silonorm.federation.messages import Ready, Scored, Trained
 from silonorm.files import read_tensors, write_tensors
 from silonorm.methods.state import ServerState, in_group
 from silonorm.nn.roles import Tensors
@@ -51,7 +52,12 @@ class Ledger(BaseModel):
     exchanges: int = 0
     seconds: float = 0
     absences: list[Absence] = []
+    # The privacy that each site has spent on this run, as it last said.
+    epsilons: dict[str, float] = {}
     readmissions: list[tuple[int, str]] = []
+
+    def note_privacy_spent(self, replies: Mapping[str, Ready | Trained | Scored]) -> None:
+        self.epsilons |= {site: reply.epsilon for site, reply in replies.items() if reply.epsilon is not None}
 
 
 @dataclass

@@ -22,16 +22,15 @@ from silonorm.federation.checkpoint import (
     resumable_checkpoint,
     save_checkpoint,
 )
-from silonorm.federation.console import round_line
+from silonorm.federation.console import budget_warnings, round_line
 from silonorm.federation.export import export_model
-from silonorm.federation.messages import Trained, first_non_finite
+from silonorm.federation.messages import first_non_finite
 from silonorm.federation.networks import initial_network, new_network
 from silonorm.federation.preflight import settings_problems
 from silonorm.federation.requests import Requester, TooFewSites
 from silonorm.federation.roster import require_agreement, site_weights
-from silonorm.federation.round_log import RoundLog
+from silonorm.federation.round_log import RoundLog, round_record
 from silonorm.federation.run_folder import claim, keep_finished_results
-from silonorm.federation.schedule import learning_rate
 from silonorm.federation.transport import Transport
 from silonorm.methods.interface import ServerRound, Setup
 from silonorm.methods.state import in_group
@@ -93,6 +92,8 @@ class Coordinator:
         if problems := settings_problems(self._study):
             raise ConfigError(problems)
         checkpoint, setup = self._rejoin(checkpoint) if checkpoint else self._start()
+        for line in budget_warnings(self._study, self._ledger):
+            self._say(line)
         with closing(RoundLog(self._folder, self._ledger.round)) as log:
             while self._ledger.round < self._study.rounds:
                 self._play_round(checkpoint, setup, log)
@@ -132,6 +133,7 @@ class Coordinator:
                     )
                 self._say(f"The data of {site} have changed; its weight stays as it was in round 1")
         ledger.roster |= present
+        ledger.note_privacy_spent(present)
         setup = new_network(study, len(before.classes), tuple(before.image_shape))[1]
         if self._readmit:
             self._restart_variates(checkpoint, setup)
@@ -161,6 +163,7 @@ class Coordinator:
         checkpoint.state, checkpoint.validation = trained.state, {}
         ledger.round = number
         ledger.state_ids |= {site: reply.state_id for site, reply in trained.replies.items()}
+        ledger.note_privacy_spent(trained.replies)
         every = study.evaluation.every
         if every and (number % every == 0 or number == study.rounds):
             checkpoint.validation = self._validate(checkpoint, setup)
@@ -169,7 +172,7 @@ class Coordinator:
                 ledger.best_round, ledger.best_state_ids = number, dict(ledger.state_ids)
                 checkpoint.best_validation = checkpoint.validation
         self._count_time()
-        record = self._round_record(before, asked, trained.replies, checkpoint.validation)
+        record = round_record(study, ledger, before, asked, trained.replies, checkpoint.validation)
         log.add(record)
         save_checkpoint(self._folder, checkpoint)
         self._rounds_saved = number
@@ -193,40 +196,6 @@ class Coordinator:
             self._study, self._ledger, checkpoint.validation, checkpoint.best_validation
         )
 
-    def _round_record(
-        self, before: Ledger, asked: list[str], replies: dict[str, Trained], validation: Tallies
-    ) -> dict[str, Any]:
-        study, ledger = self._study, self._ledger
-        losses = {site: reply.loss for site, reply in replies.items() if reply.loss is not None}
-        weight = sum(ledger.weights[site] for site in losses)
-        by_site: dict[str, Any] = {
-            site: {"steps": reply.steps, "loss": reply.loss} for site, reply in replies.items()
-        }
-        for site, counts in validation.items():
-            values = results.metric_values(study, ledger, [counts])
-            by_site.setdefault(site, {}).update(
-                {f"validation_{name}": value for name, value in values.items()}
-            )
-        record = {
-            "round": ledger.round,
-            "lr": learning_rate(study.local, study.rounds, ledger.round),
-            "loss": sum(ledger.weights[site] * loss for site, loss in losses.items()) / weight
-            if losses
-            else None,
-            "sites": list(replies),
-            "absent": [site for site in asked if site not in replies],
-            "bytes": {
-                "up": ledger.training_bytes.up - before.training_bytes.up,
-                "down": ledger.training_bytes.down - before.training_bytes.down,
-            },
-            "exchanges": ledger.exchanges - before.exchanges,
-            "seconds": round(ledger.seconds - before.seconds, 3),
-            "by_site": by_site,
-        }
-        if validation:
-            record["validation"] = results.metric_values(study, ledger, validation.values())
-        return record
-
     def _finish(self, checkpoint: Checkpoint, setup: Setup) -> dict[str, Any]:
         study, ledger = self._study, self._ledger
         state, state_ids, number, validation = (
@@ -241,6 +210,7 @@ class Coordinator:
             validation = checkpoint.best_validation
         self._say(f"Testing the model of round {number}")
         scored = self._sites.evaluate(setup, state, state_ids, number, "test")
+        ledger.note_privacy_spent({site: header for site, (header, _) in scored.items()})
         first = next(iter(ledger.roster.values()))
         export_model(
             self._folder,

@@ -8,7 +8,12 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
+from silonorm.federation.checkpoint import Ledger, Tallies
+from silonorm.federation.messages import Trained
+from silonorm.federation.results import metric_values
+from silonorm.federation.schedule import learning_rate
 from silonorm.files import append_json_line, write_text
+from silonorm.study import Study
 
 ROUNDS_FORMAT = 1
 
@@ -44,3 +49,41 @@ class RoundLog:
 
     def close(self) -> None:
         self._events.close()
+
+
+def round_record(
+    study: Study,
+    ledger: Ledger,
+    before: Ledger,
+    asked: list[str],
+    replies: dict[str, Trained],
+    validation: Tallies,
+) -> dict[str, Any]:
+    """The line for the round that took the ledger from `before` to `ledger`."""
+    losses = {site: reply.loss for site, reply in replies.items() if reply.loss is not None}
+    weight = sum(ledger.weights[site] for site in losses)
+    by_site: dict[str, Any] = {
+        site: {"steps": reply.steps, "loss": reply.loss} for site, reply in replies.items()
+    }
+    for site, counts in validation.items():
+        values = metric_values(study, ledger, [counts])
+        by_site.setdefault(site, {}).update({f"validation_{name}": value for name, value in values.items()})
+    record = {
+        "round": ledger.round,
+        "lr": learning_rate(study.local, study.rounds, ledger.round),
+        "loss": sum(ledger.weights[site] * loss for site, loss in losses.items()) / weight
+        if losses
+        else None,
+        "sites": list(replies),
+        "absent": [site for site in asked if site not in replies],
+        "bytes": {
+            "up": ledger.training_bytes.up - before.training_bytes.up,
+            "down": ledger.training_bytes.down - before.training_bytes.down,
+        },
+        "exchanges": ledger.exchanges - before.exchanges,
+        "seconds": round(ledger.seconds - before.seconds, 3),
+        "by_site": by_site,
+    }
+    if validation:
+        record["validation"] = metric_values(study, ledger, validation.values())
+    return record

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from silonorm.data.site_file import read_site_file
 from silonorm.errors import ConfigError, SiteFileError
 from silonorm.federation.checkpoint import resumable_checkpoint
+from silonorm.federation.devices import choose_device
 from silonorm.federation.local_engine import run_locally
 from silonorm.federation.preflight import check_study
 from silonorm.federation.run_folder import folder_problems
@@ -53,6 +54,10 @@ def _check(study: Study, site_configs: Path | None) -> None:
     problems = []
     try:
         check_study(study)
+    except ConfigError as error:
+        problems += error.problems
+    try:
+        choose_device(study.device)
     except ConfigError as error:
         problems += error.problems
     for name in study.sites or ():

@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import silonorm
+from silonorm.cli.main import COMMANDS, main
+from silonorm.methods import METHODS
+from support import ROOT
+
+QUICK = ["--engine", "local", "--set", "rounds=2", "--set", "simulate.data.limit=100"]
+
+
+def test_help_imports_neither_torch_nor_nvflare():
+    script = (
+        "import contextlib, sys\nfrom silonorm.cli.main import COMMANDS, main\n"
+        "for words in [[], *([name] for name in COMMANDS)]:\n"
+        "    with contextlib.suppress(SystemExit): main([*words, '--help'])\n"
+        "sys.exit(str({'torch', 'nvflare'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.count("usage: silonorm") == 1 + len(COMMANDS)
+    assert done.stderr.strip() == "set()"
+
+
+def test_methods_gives_one_line_each(capsys):
+    assert main(["methods"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(METHODS)
+
+
+def test_run_prints_the_table_and_fills_the_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", str(ROOT / "studies" / "bn_scaffold.yaml"), *QUICK]) == 0
+    out, err = capsys.readouterr()
+    folder = tmp_path / "results" / "bn_scaffold"
+    summary = json.loads((folder / "summary.json").read_text())
+
+    assert "Round 2/2" in err
+    assert "Round" not in out
+    for text in (f"correction {summary['settings']['correction']}", "site-3", f"Results: {folder}"):
+        assert text in out
+    assert f"{summary['metrics']['accuracy']['value']:.1%}" in next(
+        line for line in out.splitlines() if "all sites" in line
+    )
+    stored = {path.name for path in folder.iterdir()}
+    assert {
+        "rounds.jsonl",
+        "model.safetensors",
+        "model.json",
+        "tensorboard",
+        "study.yaml",
+        "report.html",
+    } <= stored
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        (["missing.yaml"], 2, "Cannot read missing.yaml"),
+        (["--set", "lcoal.lr=1"], 2, "Did you mean 'local'?"),
+        (["--set", "model=densenet121"], 2, "model.stem: small"),
+        (["--set", "model=nowhere:Net"], 2, "no module named 'nowhere'"),
+        (["--set", "device=cuda:9"], 2, "does not have"),
+        (["--readmit", "site-1"], 2, "--readmit goes with --resume"),
+        (["--set", "local.lr=1e30"], 1, "training diverged"),
+    ],
+)
+def test_a_failure_has_its_status_and_cause_and_no_traceback(
+    tmp_path, monkeypatch, capsys, words, status, cause
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", *words, *QUICK]) == status
+    out, err = capsys.readouterr()
+    assert (out, cause in err, "Traceback" in err) == ("", True, False)
+    assert (tmp_path / "results").exists() == (status == 1)
+
+
+def test_verbose_shows_the_traceback(capsys):
+    assert main(["run", "missing.yaml", "--verbose"]) == 2
+    assert "Traceback" in capsys.readouterr().err
+
+
+def test_the_python_api(tmp_path):
+    summary = silonorm.run(overrides=["rounds=1"], engine="local", out=tmp_path)
+    assert silonorm.load_model(summary["folder"]).description.classes == tuple("0123456789")
+    assert all(hasattr(silonorm, name) for name in silonorm.__all__)
