@@ -149,6 +149,19 @@ def test_a_real_study_with_a_site_that_missed_the_test(run):
     assert "BN drift" not in page
 
 
+@pytest.mark.parametrize(
+    ("epsilon", "words"),
+    [
+        (2.341, "ε = 2.35 at δ = 1e-05, covers one image. Not covered: class counts."),
+        (None, "no privacy guarantee"),
+    ],
+)
+def test_a_protected_run_states_its_guarantee(run, epsilon, words):
+    privacy = {"epsilon": epsilon, "delta": 1e-5, "protects": "one image", "outside": ["class counts"]}
+    write_json(run / "summary.json", summary_of(run) | {"privacy": privacy})
+    assert words in write_report(run).read_text()
+
+
 def test_a_run_that_failed_before_its_first_round(tmp_path):
     write_json(
         tmp_path / "summary.json", {"format": 1, "status": "failed", "method": "fedavg", "error": "<No disk>"}

@@ -2,9 +2,10 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from silonorm.evaluation import figures
 from silonorm.evaluation.comparison import VIEWS, Record
@@ -23,13 +24,13 @@ def chosen_arms(comparison: Record) -> list[Record]:
     return [arm for arm in comparison["arms"] if arm["chosen"]]
 
 
-def traffic(record: Record) -> float | None:
+def traffic(record: Mapping[str, Any]) -> float | None:
     """Bytes up and down, of a run or an arm."""
     sent = record.get("bytes")
     return None if not sent or sent["up"] is None else sent["up"] + sent["down"]
 
 
-def is_personal(record: Record) -> bool:
+def is_personal(record: Mapping[str, Any]) -> bool:
     """Whether the sites' models score differently on each other's data than on their own."""
     own, across = (record.get(view) or {} for view in VIEWS)
     return any(
@@ -78,7 +79,7 @@ def _findings(arms: list[Record], metric: str) -> list[str]:
         rivals = sum(bool(arm["versus"]) for arm in arms) > 1
         return (
             _standing(best, metric, "metrics")
-            + ["It is the best of those set against the baseline."] * rivals
+            + [f"{best['label']} is the best of those set against the baseline."] * rivals
         )
     # A site of few classes flatters its own model, so that figure never stands alone.
     own, across = (figures.with_unit(metric, best[view][metric]["value"]) for view in VIEWS)

@@ -1,5 +1,6 @@
 """What the report of one run says."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ def run_page(run: RunFolder) -> dict[str, Any]:
         "summary": summary,
         "answer": _answer(summary, metric) if scored else _failure(summary),
         "cards": _cards(summary) if scored else [],
+        "privacy": _privacy(summary["privacy"]) if summary.get("privacy") else None,
         "facts": _facts(summary),
         "learning": [
             parts.loss_plot([Line("loss", parts.loss_points(run), in_legend=False)]),
@@ -84,11 +86,22 @@ def _cards(summary: Mapping[str, Any]) -> list[dict[str, str]]:
     return cards
 
 
+def _privacy(privacy: Mapping[str, Any]) -> str:
+    if privacy["epsilon"] is None:
+        return "Updates were clipped, without noise. That gives no privacy guarantee."
+    # Rounded up, so that the report never promises more than was computed.
+    epsilon = math.ceil(100 * privacy["epsilon"]) / 100
+    promise = (
+        f"Differential privacy, ε = {epsilon:g} at δ = {privacy['delta']:g}, covers {privacy['protects']}."
+    )
+    return f"{promise} Not covered: {'; '.join(privacy['outside'])}." if privacy["outside"] else promise
+
+
 def _facts(summary: Mapping[str, Any]) -> dict[str, Any]:
     facts = {
         "Rounds": summary.get("rounds_completed"),
         "Round kept": summary.get("selected_round"),
-        "Traffic": figures.size(traffic(dict(summary))),
+        "Traffic": figures.size(traffic(summary)),
         "Exchanges": summary.get("exchanges"),
         "Time": figures.duration(summary.get("seconds")),
     }
