@@ -44,6 +44,8 @@ class SiteWorkbench:
     validation_split: Split
     memory_mb: float | None = None
     ask_server: Callable[[Tensors], Tensors] = _no_exchange
+    # For the audit: told the positions, images and labels of each batch that is trained on.
+    on_training_batch: Callable[[np.ndarray, Tensor, Tensor], None] | None = None
     # What `train` last did.
     training: Training | None = None
 
@@ -158,6 +160,8 @@ class SiteWorkbench:
         images, labels = (tensor.to(self.device, non_blocking=True) for tensor in (images, labels))
         if generator is not None:
             images = augment(images, self.study.local.augment, generator)
+            if self.on_training_batch:
+                self.on_training_batch(positions, images, labels)
         inputs = network_input(images, self.setup.model).to(self._dtype)
         if uses_channels_last(self.study) and inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
