@@ -231,3 +231,17 @@ def test_a_second_run_cannot_take_a_running_ones_folder(tmp_path):
         return [handle(request)]
 
     assert run_meddled(make_study(rounds=1), tmp_path / "run", intrude)["status"] == "finished"
+
+
+def test_cross_site_scores_each_personal_model_on_all_test_data(tmp_path):
+    study = make_study(method="local_only")
+    summary = run_locally(study, tmp_path / "with")
+    test = simulate_sites(study.simulate, study.images, None, 0).pooled.test
+    images, labels = test.batch(np.arange(len(test)))
+    models = [load_model(tmp_path / "with" / "sites" / site) for site in study.site_names]
+    accuracies = [accuracy_score(labels, model.probabilities(images).argmax(1)) for model in models]
+    assert summary["cross_site"]["accuracy"]["value"] == pytest.approx(np.mean(accuracies))
+    assert np.mean(accuracies) < summary["metrics"]["accuracy"]["value"]
+
+    without = make_study(method="local_only", simulate={"cross_site": False})
+    assert run_locally(without, tmp_path / "without")["cross_site"] is None

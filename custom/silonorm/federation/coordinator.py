@@ -226,11 +226,9 @@ class Coordinator:
         summary["selected_round"] = number
         summary["validation"] = results.pooled_metrics(study, ledger, validation.values())
         summary["details"] = study.method.details(setup, state)
-        own, cross_site = (
-            {site: counts for site, (_, tensors) in scored.items() if (counts := in_group(tensors, group))}
-            for group in ("own", "cross_site")
-        )
-        results.add_test_results(summary, study, ledger, self._folder, own, cross_site)
+        counts = {site: tensors for site, (_, tensors) in scored.items()}
+        personal = study.method.is_personal(setup)
+        results.add_test_results(summary, study, ledger, self._folder, counts, personal=personal)
         for site, (header, _) in scored.items():
             summary["sites"][site]["bn_drift"] = header.drift
         return summary

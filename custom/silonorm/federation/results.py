@@ -9,6 +9,7 @@ from silonorm.evaluation.metrics import summarise
 from silonorm.evaluation.tally import add_tallies
 from silonorm.federation.checkpoint import Ledger, Tallies
 from silonorm.files import read_json, write_json, write_tensors
+from silonorm.methods.state import in_group
 from silonorm.nn.roles import Tensors
 from silonorm.privacy.accounting import describe
 from silonorm.study import Study
@@ -75,16 +76,20 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
 
 
 def add_test_results(
-    summary: dict[str, Any], study: Study, ledger: Ledger, folder: Path, own: Tallies, cross_site: Tallies
+    summary: dict[str, Any], study: Study, ledger: Ledger, folder: Path, replies: Tallies, *, personal: bool
 ) -> None:
-    """`cross_site` holds each site's model on all test data, and is empty where all sites have one model."""
+    """Where all sites have one model, its cross-site counts are the sum of the sites' own."""
+    own, cross_site = (
+        {site: counts for site, tensors in replies.items() if (counts := in_group(tensors, group))}
+        for group in ("own", "cross_site")
+    )
     summary["metrics"] = pooled_metrics(study, ledger, own.values())
     for site, counts in own.items():
         summary["sites"][site]["metrics"] = pooled_metrics(study, ledger, [counts])
     for site, counts in cross_site.items():
         summary["sites"][site]["cross_site"] = pooled_metrics(study, ledger, [counts])
     stored = dict(own)
-    if study.simulate:
+    if study.simulate and (cross_site or not personal):
         stored["cross_site"] = reduce(add_tallies, (cross_site or own).values())
         summary["cross_site"] = pooled_metrics(study, ledger, [stored["cross_site"]])
     tensors = {

@@ -32,7 +32,7 @@ def conclude(
     bench.load(model)
     counts = _score(bench, data.test, "own", study.evaluation.replicates)
     personal = study.method.is_personal(bench.setup)
-    if pooled and personal:
+    if pooled and personal and study.simulate and study.simulate.cross_site:
         counts |= _score(bench, pooled.test, "cross_site", study.evaluation.replicates)
     if personal or not pooled:
         export_model(

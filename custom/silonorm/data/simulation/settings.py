@@ -78,6 +78,8 @@ class SimulateSettings(Settings):
     sites: int = Field(2, ge=1, le=MAX_SITES)
     partition: PartitionSettings = PartitionSettings()
     appearance: AppearanceSettings = AppearanceSettings()
+    # Score each personal model on all sites' test data. With many sites that can outlast the training.
+    cross_site: bool = True
 
     @property
     def site_names(self) -> tuple[str, ...]:
