@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from silonorm.data.spelling import printable
+
 if TYPE_CHECKING:
     from silonorm.data.image_settings import ImageSettings
     from silonorm.data.inspection import Inspection
@@ -88,7 +90,7 @@ def _summary(inspection: "Inspection") -> list[str]:
 
     if not inspection.samples or inspection.images is None:
         return []
-    table = [["", "patients", *(name if name.isprintable() else ascii(name) for name in inspection.classes)]]
+    table = [["", "patients", *map(printable, inspection.classes)]]
     for split in (*SPLITS, None):
         counts = [inspection.patients(split), *inspection.counts(split).values()]
         table.append([split or "all", *(f"{count:,}" for count in counts)])

@@ -21,7 +21,7 @@ _BRIGHTNESS = 0.05
 
 
 def augment(images: "Tensor", kind: Augmentation, generator: "Generator") -> "Tensor":
-    """A changed copy of a batch, N × C × H × W in [0, 1]. `generator` is on the CPU, wherever the batch is."""
+    """A changed copy of a batch, N × C × H × W in [0, 1]. `generator` is always on the CPU."""
     if kind == "none":
         return images
     if images.ndim != 4:

@@ -6,6 +6,7 @@ from scipy import ndimage
 # The outline is found on a grid of about this many cells along the longer side.
 _GRID = 256
 # Shades, where the background is 0 and the breast's median is 1.
+_LABEL = 0.4
 _TISSUE = 0.1
 _FAINT = 0.03
 # Shares of the longer side. Lettering and film edges are thinner than _THIN. Faint skin and the nipple are
@@ -55,9 +56,8 @@ def _outline(grid: np.ndarray) -> np.ndarray | None:
     if breast.mean() < _LEAST_BREAST or (abs(level) < _FAINT).mean() < _LEAST_BACKGROUND:
         return None
     regions, _ = ndimage.label(level > _TISSUE)
-    detached = (
-        ndimage.binary_dilation((regions > 0) & (regions != regions[breast][0]), iterations=2) & ~breast
-    )
+    labels = np.setdiff1d(regions[level > _LABEL], regions[breast])
+    detached = ndimage.binary_dilation(np.isin(regions, labels), iterations=2) & ~breast
     with_skin = ndimage.binary_propagation(
         breast, mask=_around(breast, _REACH) & (level > _FAINT) & ~detached
     )

@@ -1,10 +1,11 @@
 """Preprocessed images on disk, so that each file is decoded once.
 
-    images/<key>.npz   pixels and notes; the key hashes the file's content, the settings and the code's version
+    images/<key>.npz   pixels and notes; the key hashes the file's content, the settings and VERSION
     files/<key>.json   the header and content hash of a file last seen with this size, inode and times
 
-An entry appears by one rename and depends only on its key, so processes need no lock and a kill leaves nothing
-half-written under a real name. Entries are not synced to disk: a damaged one fails its checksum and is made again.
+An entry appears by one rename and depends only on its key, so processes need no lock and a kill leaves
+nothing half-written under a real name. Entries are not synced to disk: a damaged one fails its checksum and
+is made again.
 """
 
 import hashlib
@@ -135,7 +136,7 @@ class ImageCache:
             content, digest = b"", ""
         if digest != entry.content:
             raise DataError(
-                f"{entry.name} is no longer in the cache, and the file has changed since the check. Start again.",
+                f"{entry.name} has left the cache, and the file has changed since the check. Start again.",
                 "an image changed during the study",
             )
         return self._add(content, digest, settled).pixels

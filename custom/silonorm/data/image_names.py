@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from silonorm.data.image_files import SUFFIXES
-from silonorm.data.spelling import tidy, without_decimals, without_leading_zeros
+from silonorm.data.spelling import decode_text, tidy, without_decimals, without_leading_zeros
 
 _PLACEHOLDER = re.compile(r"<([^<>]+)>")
 # Private-use characters stand for the open parts of a filled-in pattern, so that no cell can pose as one.
@@ -22,7 +22,7 @@ class ImagePattern:
         self.columns = self._parts[1::2]
 
     def fill(self, cells: Mapping[str, str]) -> str:
-        """The name that a row asks for, or "" if a cell is blank. A column that the sheet lacks stays open."""
+        """The name that a row asks for, or "" if a cell is blank. A column not in the sheet stays open."""
         values = [without_decimals(cells.get(column, _PATIENT)) for column in self.columns]
         parts = [part.replace("*", _ANYTHING) for part in self._parts]
         parts[1::2] = values
@@ -38,6 +38,9 @@ def _components(name: str) -> list[str]:
 
 
 def _key(name: str) -> str:
+    if not name.isascii():
+        # Python escapes the bytes of a file's name that the locale cannot read.
+        name = decode_text(name.encode(errors="surrogateescape"))
     return "/".join(_components(name)).casefold()
 
 
@@ -96,7 +99,7 @@ class FileIndex:
         return whole, endings
 
     def _index_anchors(self, anchors: set[str]) -> dict[str, list[str]]:
-        """Trying every pattern on every file would be quadratic. Each needs only the files that hold its text."""
+        """Every pattern on every file would be quadratic. Each needs only the files that hold its text."""
         index = defaultdict(list)
         lengths = {len(anchor) for anchor in anchors}
         for name in self._names if anchors else ():

@@ -11,6 +11,7 @@ from silonorm.data.image_files import SUFFIXES, file_format
 from silonorm.data.picture import ImageError
 from silonorm.errors import DataError
 
+_UTF8_FLAG = 0x800
 _NO_IMAGES = "its images could not be listed"
 
 
@@ -23,6 +24,13 @@ class Fingerprint(NamedTuple):
 
 def _is_clutter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "DICOMDIR")
+
+
+def open_file(path: Path) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise ImageError(f"it cannot be opened ({error.strerror})") from error
 
 
 class ImageStore:
@@ -44,7 +52,7 @@ class ImageStore:
                 f"images: {path} is neither a folder nor a whole zip file.", _NO_IMAGES
             ) from error
         for member in self._zip.infolist():
-            name = member.filename.replace("\\", "/").removeprefix("./")
+            name = _member_name(member).replace("\\", "/").removeprefix("./")
             if not name.endswith("/") and not any(map(_is_clutter, name.split("/"))):
                 self._members[name] = member
         self.names = sorted(self._members)
@@ -52,10 +60,8 @@ class ImageStore:
     @contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
         try:
-            file = self._zip.open(self._members[name]) if self._zip else (self.path / name).open("rb")
-        except OSError as error:
-            raise ImageError(f"it cannot be opened ({error.strerror})") from error
-        except (zipfile.BadZipFile, RuntimeError) as error:
+            file = self._zip.open(self._members[name]) if self._zip else open_file(self.path / name)
+        except (OSError, zipfile.BadZipFile, RuntimeError) as error:
             raise ImageError(
                 "it cannot be unpacked: the zip is damaged, encrypted or of a rare kind"
             ) from error
@@ -78,6 +84,14 @@ class ImageStore:
                 return file_format(file) is not None
         except (ImageError, OSError, zipfile.BadZipFile):
             return False
+
+
+def _member_name(member: zipfile.ZipInfo) -> str:
+    """macOS and Linux write UTF-8 names without the flag that says so, and Python then assumes CP437."""
+    try:
+        return member.filename if member.flag_bits & _UTF8_FLAG else member.filename.encode("cp437").decode()
+    except UnicodeError:
+        return member.filename
 
 
 def _walk(root: Path, skip: set[str]) -> Iterator[str]:

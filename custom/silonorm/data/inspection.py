@@ -69,14 +69,11 @@ def inspect_site(
     cache = ImageCache(store, site_file.cache)
     entries, settled = _fill(cache, [sample.name for sample in samples], images, findings, progress)
     samples = _without_conflicting_copies([s for s in samples if s.name in entries], entries, findings)
-    found = findings.problems()
-    if not any(problem.severity == "error" for problem in found) or samples:
+    if samples:
         _check_coverage(samples, classes, site_file, findings)
-        found = findings.problems()
-        if not any(sample.split == "train" for sample in samples):
-            found.insert(
-                0, Problem("error", "no usable image to train on", [], "Add patients, or lower `shares`.")
-            )
+    found = findings.problems()
+    if all(problem.severity != "error" for problem in found) and all(s.split != "train" for s in samples):
+        found.insert(0, Problem("error", "no usable image to train on", [], "Add some, or lower `shares`."))
     return Inspection(
         found, classes, samples, CachedImages(cache, [entries[s.name] for s in samples], settled)
     )
@@ -100,7 +97,7 @@ def _attempt(action: Callable[[], Result], fatal: list[Problem]) -> Result | Non
     except StorageError:
         raise
     except DataError as error:
-        fatal.append(Problem("error", error.shareable, [str(error).removesuffix(".")], ""))
+        fatal.append(Problem("error", error.shareable, [str(error)], None))
         return None
 
 

@@ -30,7 +30,7 @@ def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
     if runner.transfer_syntax in syntaxes.JPEGLSTransferSyntaxes:
         pixels = imagecodecs.jpegls_decode(src)
     else:
-        # The same colour space on both sides leaves the conversion to pydicom, which reads it from the header.
+        # The same colour space on both sides leaves the conversion to pydicom, which follows the header.
         space = "RGB" if runner.samples_per_pixel == 3 else None
         pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space)
     runner.set_option("bits_allocated", 8 * pixels.itemsize)

@@ -102,9 +102,10 @@ def _missing_columns(path: Path, header: _Header) -> SheetError:
     for name in header.missing:
         close = difflib.get_close_matches(heading_key(name), by_key, n=1, cutoff=0.7)
         wanted.append(repr(name) + (f" (did you mean {by_key[close[0]]!r}?)" if close else ""))
+    listed = ", ".join(map(repr, found))
     return SheetError(
-        f"{path} has no column {' or '.join(wanted)}; row {header.number} holds {', '.join(map(repr, found))}. "
-        "Name the columns under `columns` in the site file, with `patient: null` if none identifies the patient."
+        f"{path} has no column {' or '.join(wanted)}; row {header.number} holds {listed}. "
+        "Name them under `columns` in the site file, with `patient: null` if none identifies the patient."
     )
 
 
@@ -142,6 +143,6 @@ def _value(where: str, name: str, cells: list[str], positions: list[int]) -> str
         )
     if _ROUNDED.fullmatch(value):
         raise SheetError(
-            f"{where}: {name} is {value}, a long number that a spreadsheet has rounded. Export that column as text."
+            f"{where}: {name} is {value}, a number that a spreadsheet has rounded. Export it as text."
         )
     return value

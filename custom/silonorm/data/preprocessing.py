@@ -10,6 +10,7 @@ import numpy as np
 
 from silonorm.data.image_files import IMPORTING, read_content, read_header, read_picture
 from silonorm.data.image_settings import MAMMOGRAM_SHAPE, MAX_NATIVE_SIDE, PLAIN_SHAPE, ImageSettings
+from silonorm.data.image_store import open_file
 from silonorm.data.picture import Header, ImageError
 from silonorm.errors import DataError
 
@@ -58,12 +59,11 @@ def prepare_file(source: Path | bytes, images: ImageSettings) -> tuple[Prepared,
     """One image on its own, and the settings as settled for it."""
     name = source if isinstance(source, Path) else "An image"
     try:
-        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+        with open_file(source) if isinstance(source, Path) else io.BytesIO(source) as file:
             settled = settle(images, [read_header(file)])
             return prepare(read_content(file), settled), settled
-    except (ImageError, OSError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise DataError(f"{name} cannot be used: {cause}.", "an image could not be used") from error
+    except ImageError as error:
+        raise DataError(f"{name} cannot be used: {error}.", "an image could not be used") from error
 
 
 def prepare(content: bytes, settled: ImageSettings) -> Prepared:

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from silonorm.data.inspection import Inspection
+from silonorm.data.spelling import printable
 from silonorm.files import atomic_path
 from silonorm.seeds import random_stream
 
@@ -46,7 +47,7 @@ def contact_sheet(inspection: Inspection) -> Image.Image:
         sample, missed = inspection.samples[row], images.entries[row].breast_missed
         facts = f"{inspection.classes[sample.label]}, {sample.split}{', no clear breast' if missed else ''}"
         for line, text in enumerate([sample.name, facts]):
-            text = "".join(c if c.isprintable() else "?" for c in text[-80:])
+            text = printable(text[-80:])
             while font.getlength(text) > _TILE:
                 text = "…" + text[2:]
             draw.text((left, top + size[1] + 2 + line * _LINE), text, "orange" if missed else "white", font)

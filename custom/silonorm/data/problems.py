@@ -1,7 +1,9 @@
-"""What a check can find. Each finding has words for the site, with names, and for the server, with a count."""
+"""What a check can find. A finding has words for the site, with names, and for the server, with a count."""
 
 from dataclasses import dataclass, field
 from typing import Literal
+
+from silonorm.data.spelling import printable
 
 Severity = Literal["error", "warning"]
 EXAMPLES = 5
@@ -87,14 +89,16 @@ class Problem:
     # Holds a count and fixed words only, so it may leave the site.
     summary: str
     cases: list[str]
-    remedy: str
+    # None where the one case is a whole message, with its own remedy.
+    remedy: str | None
 
     def message(self, most: int | None = EXAMPLES) -> str:
         listed = self.cases[:most]
         more = f"; and {len(self.cases) - len(listed):,} more" if len(listed) < len(self.cases) else ""
-        text = f"{self.summary}{': ' if listed else ''}{'; '.join(listed)}{more}. {self.remedy}".strip()
-        # Names come from users' files, and must not steer a terminal.
-        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+        text = f"{self.summary}{': ' if listed else ''}{'; '.join(listed)}{more}. {self.remedy}"
+        if self.remedy is None:
+            text = self.cases[0]
+        return printable(text)
 
 
 @dataclass

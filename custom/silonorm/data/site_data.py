@@ -17,13 +17,13 @@ def load_site_data(
     classes: tuple[str, ...] | None,
     progress: Progress | None = None,
 ) -> SiteData:
-    """Raises `DataError` if the check finds an error. `classes` are the study's, and fix the labels' order."""
+    """Raises `DataError` if the check finds an error. `classes` are the study's, in label order."""
     inspection = passed(inspect_site(site_file, images, classes, progress))
     cached = inspection.images
     assert cached is not None
     if len(inspection.classes) < 2:
         raise DataError(
-            f"The label sheet has one class only, {inspection.classes[0]!r}. List all classes under `classes`.",
+            f"The label sheet has one class only, {inspection.classes[0]!r}. List all under `classes`.",
             "its label sheet has one class only, and the study lists no classes",
         )
     labels = np.array([sample.label for sample in inspection.samples], np.int64)

@@ -3,14 +3,26 @@
 import re
 import unicodedata
 
-_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u2060\ufeff"))
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u2060\ufeff"))
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _GRADE = re.compile(r"(bi[- _]?rads[- _:]*)?0*([0-6]) ?([abc]?)")
 
 
+def decode_text(content: bytes) -> str:
+    """UTF-8, or failing that Windows-1252."""
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
 def tidy(text: str) -> str:
     """Without outer spaces and the characters that copying leaves behind unseen."""
-    return (text if text.isascii() else unicodedata.normalize("NFC", text.translate(_INVISIBLE))).strip()
+    return (
+        text
+        if text.isascii() and "\0" not in text
+        else unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+    ).strip()
 
 
 def without_decimals(text: str) -> str:
@@ -24,18 +36,18 @@ def without_leading_zeros(text: str) -> str:
 
 
 def fold(text: str) -> str:
-    """A value without its case, spacing and `.0`."""
-    return without_decimals(" ".join(tidy(text).casefold().split()))
+    """A value without its case, spacing, `.0` and the width of East Asian keyboards' letters."""
+    return without_decimals(" ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split()))
 
 
 def heading_key(text: str) -> str:
     """`Patient ID`, `patient_id` and `PatientID` name one column."""
-    return "".join(filter(str.isalnum, tidy(text).casefold())) or tidy(text)
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", text).casefold())) or tidy(text)
 
 
 def label_key(text: str) -> str:
     """`BI-RADS 4A`, `4 a` and `4a` are one label, as are `Not benign` and `not_benign`."""
-    text = fold(text)
+    text = fold(text).rstrip(".")
     grade = _GRADE.fullmatch(text)
     return grade[2] + grade[3] if grade else without_leading_zeros(text.replace(" ", "_"))
 
@@ -43,3 +55,8 @@ def label_key(text: str) -> str:
 def is_blank(text: str) -> bool:
     """Empty, or what spreadsheets, pandas and databases write for empty."""
     return text.casefold() in ("", "-", "–", "—", "?", "n/a", "#n/a", "na", "<na>", "nan", "null", "\\n")
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not steer a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

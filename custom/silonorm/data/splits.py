@@ -1,7 +1,7 @@
 """Which split a patient belongs to. It depends on that patient's id alone, so new patients move nobody."""
 
 from silonorm.data.site_file import Shares
-from silonorm.data.spelling import fold, without_leading_zeros
+from silonorm.data.spelling import label_key, without_leading_zeros
 from silonorm.seeds import derive_seed
 
 SPLITS = ("train", "validation", "test")
@@ -14,7 +14,7 @@ _SPELLINGS = {
 
 
 def named_split(text: str) -> str | None:
-    return _SPELLINGS.get(fold(text))
+    return _SPELLINGS.get(label_key(text))
 
 
 def split_of(patient: str, shares: Shares) -> str:

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from silonorm.data.spelling import tidy
+from silonorm.data.spelling import decode_text, tidy
 from silonorm.errors import DataError
 
 MAX_BYTES = 256 << 20
@@ -56,7 +56,7 @@ def readings(path: Path) -> list[Reading]:
     if content.startswith(b"PK\x03\x04"):
         return _worksheets(path, content)
     text = _decode(content).rstrip("\x1a\0")
-    if "\0" in text:
+    if text.count("\0") > 1 + len(text) // 1000:
         raise SheetError(f"{path} is not a CSV, TSV or xlsx file.")
     return [Reading(partial(_text_lines, path, text, delimiter)) for delimiter in _DELIMITERS]
 
@@ -66,10 +66,7 @@ def _decode(content: bytes) -> str:
         return content.decode("utf-16", errors="replace")
     if content[1:8:2] == bytes(4):
         return content.decode("utf-16-le", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    return decode_text(content.removeprefix(codecs.BOM_UTF8))
 
 
 def _text_lines(path: Path, text: str, delimiter: str) -> Iterator[Line]:
@@ -96,7 +93,7 @@ def _text_lines(path: Path, text: str, delimiter: str) -> Iterator[Line]:
 
 
 def _swallowed_rows(cells: list[str], delimiter: str) -> bool:
-    """Two stray quotes turn the rows between them into one cell, which then has a row's delimiters on a line."""
+    """Two stray quotes turn the rows between them into one cell, with a row's delimiters on a line."""
     inner_lines = (line for cell in cells for line in cell.split("\n")[1:])
     return any(
         line.count(delimiter) - line.count(delimiter + " ") >= len(cells) - 1 > 0 for line in inner_lines

@@ -1,0 +1,24 @@
+# One hospital's data. Copy this file, change the first three keys, and run `silonorm check` on it.
+# It never leaves the hospital. Paths start from this file's folder. docs/site-file.md lists every key.
+
+images: images/          # a folder, with any subfolders, or a zip: DICOM, PNG, JPEG or TIFF
+labels: labels.xlsx      # CSV, TSV or xlsx, one row for each image; or a list of sheets
+columns:
+  image: File name       # or a pattern over columns, such as <Patient ID>/<View>.dcm
+  patient: Patient ID    # a patient's images always stay in one split
+  label: BI-RADS
+  # split: Split         # train, validation or test; without it, the split follows from the patient's id
+
+# Which labels make each of the study's classes. Leave this out if the sheet holds the class names.
+# The mapping is a clinical decision: agree on it with the other hospitals.
+classes:
+  benign: [1, 2]
+  malignant: [4, 4a, 4b, 4c, 5, 6]
+ignore: [0, 3]           # rows with these labels are not used
+
+# shares: {validation: 0.1, test: 0.2}   # of patients
+# skip_unusable: true                    # leave out missing or unreadable images, where they would stop the job
+# cache: /scratch/silonorm               # holds patients' images; by default ~/.cache/silonorm
+# output: results/                       # this site's state, model and logs
+# device: cuda:1
+# policy: {methods: [bn_scaffold, silobn]}   # refuse a study that uses any other

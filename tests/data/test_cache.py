@@ -1,0 +1,145 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+from hospital_exports import breast, dicom, found, noise, raster
+from silonorm.data import cache, preprocessing
+from silonorm.data.image_settings import ImageSettings
+from silonorm.data.image_store import ImageStore
+from silonorm.errors import DataError
+
+# Dies, as in a kill, when the tenth entry is half written.
+KILLED_WHILE_WRITING = """
+import os, sys
+from pathlib import Path
+from silonorm.cli.main import main
+write, writes = Path.write_bytes, []
+def write_then_die(path, content):
+    writes.append(write(path, content[: len(content) // 2] if len(writes) == 9 else content))
+    if len(writes) == 10:
+        os.kill(os.getpid(), 9)
+Path.write_bytes = write_then_die
+main(["check", sys.argv[1]])
+"""
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    calls, read_picture = [], preprocessing.read_picture
+    monkeypatch.setattr(
+        preprocessing, "read_picture", lambda content: calls.append(1) or read_picture(content)
+    )
+    return calls
+
+
+def epoch(inspection):
+    return inspection.images.take(np.arange(len(inspection.samples)))
+
+
+def from_files(export, rows, **images):
+    paths = [export.folder / "images" / row[0] for row in rows]
+    return torch.stack([preprocessing.load_image(path, ImageSettings(**images)) for path in paths])
+
+
+def test_an_image_is_decoded_once_for_each_content_and_setting(export, decoded):
+    rows = export.fill(2)
+    for seed, row in enumerate(rows):
+        export.add(row[0], dicom(breast(seed=seed)))
+    first = epoch(export.inspect(size=32))
+    (export.folder / "images").rename(export.folder / "moved")
+    (export.folder / "images").symlink_to(export.folder / "moved")
+    assert torch.equal(epoch(export.inspect(size=32)), first)
+    assert len(decoded) == 4
+    assert not torch.equal(epoch(export.inspect(size=32, kind="plain")), first)
+    assert len(decoded) == 8
+    assert torch.equal(from_files(export, rows, size=32), first)
+
+
+def test_unchanged_files_are_not_even_opened_but_a_changed_one_is(export, monkeypatch):
+    rows = export.fill()
+    monkeypatch.setattr(cache, "SETTLED_NS", 0)
+    path = export.add(rows[0][0], raster(noise(0), "TIFF"))
+    export.inspect()
+    opened, open_file = set(), ImageStore.open
+    monkeypatch.setattr(ImageStore, "open", lambda store, name: opened.add(name) or open_file(store, name))
+    # The same size and date, as after a copy that keeps dates.
+    before = path.stat()
+    path.write_bytes(raster(noise(1), "TIFF"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert torch.equal(epoch(export.inspect()), from_files(export, rows))
+    assert opened == {rows[0][0]}
+
+
+def test_damaged_and_deleted_entries_are_made_again(export):
+    rows = export.fill()
+    expected = from_files(export, rows)
+    export.inspect()
+    emptied, flipped, *_ = (export.folder / "cache").rglob("*.npz")
+    emptied.write_bytes(b"")
+    content = bytearray(flipped.read_bytes())
+    content[content.index(b"NUMPY") + 150] ^= 1
+    flipped.write_bytes(content)
+    inspection = export.inspect()
+    assert torch.equal(epoch(inspection), expected)
+    shutil.rmtree(export.folder / "cache")
+    assert torch.equal(epoch(inspection), expected)
+
+    shutil.rmtree(export.folder / "cache")
+    export.add(rows[0][0], raster(noise(5)))
+    with pytest.raises(DataError, match="has changed") as refusal:
+        epoch(inspection)
+    assert "scan" not in refusal.value.shareable
+
+
+def test_a_kill_and_two_processes_leave_a_whole_cache(export, decoded):
+    rows = export.fill(100)
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, export.site_path], check=False)
+    assert killed.returncode == -9
+    command = ["silonorm", "check", "--json", export.site_path]
+    threaded = os.environ | {"OMP_NUM_THREADS": "3"}
+    for process in [subprocess.Popen(command, stdout=subprocess.PIPE, env=threaded) for _ in range(2)]:
+        assert json.loads(process.communicate()[0])["images"] == 200
+    cached = epoch(export.inspect())
+    assert decoded == []
+    assert torch.equal(cached, from_files(export, rows))
+
+
+def test_memory_does_not_grow_with_the_images(export):
+    def peak(patients):
+        for seed, row in enumerate(export.fill(patients)):
+            export.add(
+                row[0],
+                raster(noise(seed, 256), "TIFF") if seed % 2 else raster(np.zeros((256, 256), np.uint8)),
+            )
+        tracemalloc.start()
+        try:
+            inspection = export.inspect()
+            assert f"{patients} constant images" in found(inspection)
+            for row in range(patients):
+                inspection.images.take(np.array([row]))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    few, many = peak(5), peak(50)
+    assert many - few < 0.1 * 90 * 256 * 256
+
+
+def test_the_default_cache_is_private_and_outside_the_export(export, tmp_path, monkeypatch):
+    export.fill(2)
+    export.configure(cache=None)
+    before = set(export.folder.rglob("*"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    assert export.inspect().images.cache.folder == tmp_path / "home" / "silonorm"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(export.site_path))
+    monkeypatch.setattr(cache.tempfile, "tempdir", str(tmp_path))
+    folder = export.inspect().images.cache.folder
+    assert folder.parent == tmp_path and folder.stat().st_mode & 0o077 == 0
+    assert set(export.folder.rglob("*")) == before

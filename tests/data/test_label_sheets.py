@@ -1,0 +1,325 @@
+import csv
+import io
+import zipfile
+
+import openpyxl
+import pytest
+
+from hospital_exports import HEADER, contents, found, messages
+from silonorm.data import tables
+from silonorm.data.image_names import FileIndex
+from silonorm.data.label_sheet import read_sheets
+from silonorm.data.site_file import read_site_file
+from silonorm.errors import SiteFileError
+from support import ROOT
+
+GRADES = {"benign": [1, 2], "malignant": ["4a", "4b", "4c", 5, 6]}
+
+
+def as_text(rows, **dialect):
+    file = io.StringIO()
+    csv.writer(file, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return file.getvalue()
+
+
+def each(column, change):
+    return lambda rows: as_text(
+        [rows[0], *([*r[:column], change(r[column]), *r[column + 1 :]] for r in rows[1:])]
+    )
+
+
+ORDINARY = {
+    "semicolons": lambda rows: as_text(rows, delimiter=";"),
+    "tabs in UTF-16": lambda rows: as_text(rows, delimiter="\t").encode("utf-16"),
+    "byte-order mark and CRLF": lambda rows: as_text(rows, lineterminator="\r\n").encode("utf-8-sig"),
+    "CR and all quoted": lambda rows: as_text(rows, lineterminator="\r", quoting=csv.QUOTE_ALL),
+    "Windows-1252": lambda rows: as_text(rows).encode("cp1252"),
+    "separator line": lambda rows: "sep=;\n" + as_text(rows, delimiter=";"),
+    "title and blank rows": lambda rows: as_text(
+        [["Export, May"], [], *rows[:5], ["", "", ""], *rows[5:], []]
+    ),
+    "repeated header": lambda rows: as_text([*rows[:5], *(row[::-1] for row in [rows[0], *rows[5:]])]),
+    "header spelling": lambda rows: as_text([[" Image", "Patient ID", "LABEL "], *rows[1:]]),
+    "spaces after commas": lambda rows: "\n".join(", ".join(row) for row in rows),
+    "other order": lambda rows: as_text(row[::-1] for row in [rows[0], *rows[:0:-1]]),
+    "notes with line breaks": lambda rows: as_text([*row, 'a, b, c\nsaid "d", e, f, g'] for row in rows),
+    "label case": each(2, lambda label: "Malignant " if label == "malignant" else label.upper()),
+    "ids kept as text": each(1, '="{}"'.format),
+    "no extension": each(0, lambda name: name.removesuffix(".png")),
+    "Windows paths": each(0, lambda name: f"D:\\Export\\images\\{name.upper()}"),
+}
+
+
+@pytest.mark.parametrize("variation", ORDINARY)
+def test_an_ordinary_variation_reads_as_the_clean_sheet(export, variation):
+    rows = [*export.fill(), ["Müller/Größe.png", "zoë", "benign"]]
+    export.add("Müller/Größe.png")
+    export.write_sheet(rows)
+    clean = export.inspect()
+    if variation == "Windows paths":
+        rows[-1][0] = "Müller\\Größe.png"
+    content = ORDINARY[variation]([HEADER, *rows])
+    (export.folder / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    varied = export.inspect()
+    assert len(clean.samples) == 41
+    assert contents(varied) == contents(clean)
+    assert varied.problems == clean.problems == []
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "is empty"),
+        ("image,patient_id,label\n", "no rows"),
+        ("image,patient,label\na,1,x", "no column 'patient_id' (did you mean 'patient'?)"),
+        ("image,patient_id,label\na,Doe, Jane,x", "row 2 has 4 cells"),
+        ('image,patient_id,label\na,1,x\nb,"2,x\nc,3,x\n', "row 3: a quote opens"),
+        ('image,patient_id,label,note\na,1,x,"big\nb,2,x,\nc,3,x,5"\n', "row 2: a quote opens"),
+        ("image,patient_id,label,Label\na,1,x,y", "several columns are called 'label'"),
+        ("image,patient_id,label\na,1.23457E+11,x", "rounded"),
+        ("\0\1\2\0\0\3", "not a CSV"),
+        ("PK\x03\x04 cut", "damaged"),
+    ],
+)
+def test_an_ambiguous_sheet_is_refused_with_its_cause(export, text, cause):
+    (export.folder / "labels.csv").write_text(text)
+    inspection = export.inspect()
+    assert found(inspection) == ["its label sheet could not be read"]
+    assert cause in messages(inspection)
+
+
+def test_a_sheet_past_the_limits_is_refused(export, monkeypatch):
+    export.fill()
+    monkeypatch.setattr(tables, "MAX_ROWS", 10)
+    assert "limit of 10 rows" in messages(export.inspect())
+    monkeypatch.setattr(tables, "MAX_BYTES", 10)
+    assert "larger than the limit" in messages(export.inspect())
+
+
+def test_a_workbook_with_a_cover_merged_ids_and_formatted_numbers(export):
+    rows = export.fill()
+    clean = contents(export.inspect())
+    book = openpyxl.Workbook()
+    book.active["A1"] = "Read me first"
+    sheet = book.create_sheet("Cases")
+    sheet.append(["Screening round 4"])
+    sheet.append(HEADER)
+    for name, patient, label in rows:
+        sheet.append([name, int(patient), 2 if label == "benign" else 5.0])
+        sheet.cell(sheet.max_row, 2).number_format = "000"
+    for top in range(3, 43, 2):
+        sheet.merge_cells(f"B{top}:B{top + 1}")
+    book.save(export.folder / "labels.xlsx")
+    export.configure(labels="labels.xlsx", classes=GRADES)
+    assert contents(export.inspect()) == clean
+
+    book.copy_worksheet(sheet).title = "Old"
+    book.save(export.folder / "labels.xlsx")
+    assert "several worksheets: Cases, Old" in messages(export.inspect())
+    export.configure(labels="labels.xlsx", classes=GRADES, worksheet="cases")
+    assert contents(export.inspect()) == clean
+
+
+def test_the_original_cbis_sheets(export, shared_data):
+    sheets = sorted((shared_data / "cbis_ddsm" / "original_csv").glob("*.csv"))
+    assert len(read_sheets(sheets, None, ["pathology", "cropped_image_file_path"]).rows) == 1696
+    export.configure(
+        images=str(shared_data / "cbis_ddsm" / "images.zip"),
+        labels=list(map(str, sheets)),
+        columns={
+            "image": "Mass-*_<patient_id>_<left or right breast>_<image view>_<abnormality id>.png",
+            "label": "pathology",
+        },
+        classes={"benign": ["BENIGN"], "malignant": ["MALIGNANT"]},
+        ignore=["BENIGN_WITHOUT_CALLBACK"],
+        skip_unusable=True,
+    )
+    inspection = export.inspect()
+    assert found(inspection) == ["83 rows without a file, left out"]
+    with (shared_data / "cbis_ddsm" / "labels.csv").open() as file:
+        expected = {row["image"]: row["label"] for row in csv.DictReader(file)}
+    assert {name: label for name, _, label, _ in contents(inspection)} == expected
+    assert inspection.patients() == 769
+
+
+def example(export, name):
+    """A shipped site file, pointed at this export."""
+    shipped = read_site_file(ROOT / "site_configs" / name).model_dump(mode="json", exclude_defaults=True)
+    export.configure(**{key: shipped[key] for key in shipped if key not in ("images", "labels", "cache")})
+
+
+def test_rsna_layout(export):
+    header = [
+        "site_id",
+        "patient_id",
+        "image_id",
+        "laterality",
+        "view",
+        "age",
+        "cancer",
+        "biopsy",
+        "invasive",
+        "BIRADS",
+        "implant",
+    ]
+    rows = [[2, 100 + i // 2, f"{900 + i}.0", "L", "CC", 61.0, int(i == 7), 0, 0, "", 0] for i in range(50)]
+    for i in range(50):
+        export.add(f"{100 + i // 2}/{900 + i}.dcm")
+    export.write_sheet(rows, header)
+    example(export, "rsna.yaml")
+    inspection = export.inspect()
+    assert not inspection.errors
+    assert (inspection.counts(), inspection.patients()) == ({"benign": 49, "malignant": 1}, 25)
+    assert contents(inspection)[7][:3] == ("103/907.dcm", "103", "malignant")
+
+
+def test_vindr_layout(export):
+    header = ["study_id", "series_id", "image_id", "breast_birads", "breast_density", "split"]
+    rows = [
+        [f"s{i // 4}", "x", f"a{i}", f"BI-RADS {i % 5 + 1}", "C", "test" if i < 8 else "training"]
+        for i in range(40)
+    ]
+    for row in rows:
+        export.add(f"{row[0]}/{row[2]}.dicom")
+    export.write_sheet(rows, header)
+    example(export, "vindr.yaml")
+    inspection = export.inspect()
+    assert not inspection.errors
+    assert (inspection.counts(), inspection.patients("test")) == ({"benign": 16, "malignant": 16}, 2)
+
+
+def test_inbreast_layout(export):
+    header = ["Patient ID", "Patient age", "Laterality", "File Name", "ACR", "Bi-Rads"]
+    grades = ["1", "2", "3", "4a", "4b", "4c", "5", "6"]
+    export.write_sheet(
+        [["removed", "removed", "R", 2267 + i, 2, grades[i]] for i in range(8)], header, delimiter=";"
+    )
+    for i in range(8):
+        export.add(f"AllDICOMs/{2267 + i}_61b{i // 2}_MG_R_CC_ANON.dcm")
+    export.add("AllDICOMs/12267_ffff_MG_R_CC_ANON.dcm")
+    columns = {"image": "<File Name>_*.dcm", "patient": "Patient ID", "label": "Bi-Rads"}
+    export.configure(columns=columns, classes=GRADES, ignore=[3])
+    assert found(export.inspect(), "error") == [
+        "7 images under one patient id, so the patient column groups everybody"
+    ]
+    example(export, "inbreast.yaml")
+    inspection = export.inspect()
+    assert not inspection.errors
+    assert inspection.counts() == {"benign": 2, "malignant": 5}
+    assert {sample.patient for sample in inspection.samples} == {"61b0", "61b1", "61b2", "61b3"}
+
+
+def test_birads_needs_a_mapping_and_nothing_becomes_benign_by_default(export):
+    rows = export.fill()[:7]
+    labels = ["0", "2.0", "3", "4a", "4B", "6", ""]
+    export.write_sheet(
+        [[name, patient, label] for (name, patient, _), label in zip(rows, labels, strict=True)]
+    )
+    assert found(export.inspect(), "error") == ["6 labels in the form of BI-RADS grades, with no mapping"]
+    assert found(export.inspect(("benign", "malignant")), "error") != []
+    export.configure(classes=GRADES)
+    assert "2 labels without a class: '0' (row 2); '3' (row 4)" in messages(export.inspect())
+    export.configure(classes={"0": GRADES["benign"], "1": GRADES["malignant"]}, ignore=3)
+    assert "1 label without a class: '0'" in messages(export.inspect())
+    export.configure(classes=GRADES, ignore=[0, 3])
+    inspection = export.inspect()
+    assert not inspection.errors
+    assert [label for _, _, label, _ in contents(inspection)] == [
+        "benign",
+        "malignant",
+        "malignant",
+        "malignant",
+    ]
+    assert "1 row with a blank label, left out" in found(inspection)
+
+
+def test_grades_are_recognised_without_their_letters(export):
+    export.write_sheet(
+        [[name, patient, 2 if label == "benign" else 5] for name, patient, label in export.fill()]
+    )
+    assert "BI-RADS" in found(export.inspect(), "error")[0]
+
+
+def test_the_study_fixes_the_order_of_classes(export):
+    rows = export.fill()
+    assert export.inspect().classes == ("benign", "malignant")
+    reversed_order = export.inspect(("Malignant", "Benign"))
+    assert [sample.label for sample in reversed_order.samples[:2]] == [1, 0]
+    export.configure(classes={"benign": ["benign"], "cancer": ["malignant"]})
+    assert "'cancer' is not one of benign, malignant" in messages(export.inspect(("benign", "malignant")))
+    export.configure()
+    rows[1][2] = "malignent"
+    export.write_sheet(rows)
+    assert "'malignant' and 'malignent'" in messages(export.inspect())
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        ("7", ["7.png"]),
+        ("007", ["007.png"]),
+        ("42.png", ["0042.png"]),
+        ("1.2.840.5", ["study/1.2.840.5"]),
+        ("1.2.840", []),
+        ("./P1\\cc", ["p1/CC.dcm"]),
+        ("CC.dcm", ["p1/CC.dcm", "p2/CC.dcm"]),
+        ("p3/CC.dcm", []),
+        ("/mnt/export/p2/CC.dcm", ["p2/CC.dcm"]),
+        ("both", ["both.dcm", "both.png"]),
+        ("../labels.csv", []),
+        ("café", ["cafe\u0301.png"]),
+        ("über", ["\udcfcber.png"]),
+    ],
+)
+def test_names_find_their_files(wanted, expected):
+    names = [
+        "7.png",
+        "007.png",
+        "0042.png",
+        "study/1.2.840.5",
+        "p1/CC.dcm",
+        "p2/CC.dcm",
+        "both.dcm",
+        "both.png",
+    ]
+    assert FileIndex([*names, "cafe\u0301.png", "\udcfcber.png"], [wanted]).find(wanted) == expected
+
+
+def test_a_zip_reads_as_its_folder(export):
+    export.fill()
+    clean = export.inspect()
+    with zipfile.ZipFile(export.folder / "images.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in (export.folder / "images").iterdir():
+            archive.write(path, f"export/{path.name}")
+            archive.writestr(f"__MACOSX/export/._{path.name}", "")
+    export.configure(images="images.zip")
+    zipped = export.inspect()
+    assert zipped.problems == []
+    assert [entry.content for entry in zipped.images.entries] == [
+        entry.content for entry in clean.images.entries
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"colums": {}}, "Did you mean 'columns'"),
+        (
+            {"classes": {"benign": [1, 2], "malignant": ["2.0"]}},
+            "in both classes.benign and classes.malignant",
+        ),
+        ({"classes": GRADES, "ignore": ["4A"]}, "in both classes.malignant and ignore"),
+        ({"shares": {"validation": 0.5, "test": 0.5}}, "nobody to train on"),
+        ({"labels": []}, "labels is empty"),
+    ],
+)
+def test_a_mistake_in_the_site_file_is_named(export, keys, cause):
+    export.configure(**keys)
+    with pytest.raises(SiteFileError, match=cause):
+        read_site_file(export.site_path)
+
+
+def test_every_shipped_site_file_is_valid():
+    paths = list((ROOT / "site_configs").glob("*.yaml"))
+    assert len(paths) >= 4
+    assert all(read_site_file(path).labels for path in paths)
