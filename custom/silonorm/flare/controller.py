@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from nvflare.apis.client import Client
 from nvflare.apis.event_type import EventType
@@ -19,7 +20,7 @@ from silonorm.federation.coordinator import Coordinator
 from silonorm.flare import layout
 from silonorm.flare.outcome import record_failure, record_success
 from silonorm.flare.simulation import join_simulator
-from silonorm.flare.transport import FlareTransport, wake
+from silonorm.flare.transport import FlareTransport
 from silonorm.study import Study, load_study
 
 
@@ -31,6 +32,7 @@ class StudyController(Controller):
         self._readmit = readmit
         self._simulation = join_simulator()
         self._workspace = Path()
+        self._transport: FlareTransport | None = None
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         self._workspace = Path(fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id()))
@@ -64,8 +66,8 @@ class StudyController(Controller):
         pass
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
-        if event_type == EventType.ABOUT_TO_END_RUN:
-            wake([client.name for client in fl_ctx.get_engine().get_clients()], fl_ctx)
+        if event_type == EventType.ABOUT_TO_END_RUN and self._transport:
+            self._transport.wake(client.name for client in fl_ctx.get_engine().get_clients())
 
     def _study_and_folder(self, fl_ctx: FLContext) -> tuple[Study, Path]:
         if self._simulation:
@@ -74,8 +76,8 @@ class StudyController(Controller):
         study = load_study(layout.deployed_study(fl_ctx.get_prop(FLContextKey.APP_ROOT)))
         return study, layout.kept_folder(Path(fl_ctx.get_workspace().get_root_dir()).resolve(), study.name)
 
-    def _run(self, study: Study, folder: Path, abort_signal: Signal, fl_ctx: FLContext) -> dict:
-        transport = FlareTransport(
+    def _run(self, study: Study, folder: Path, abort_signal: Signal, fl_ctx: FLContext) -> dict[str, Any]:
+        self._transport = transport = FlareTransport(
             self,
             fl_ctx.get_engine().get_component(self._aggregator_id),
             abort_signal,

@@ -24,7 +24,7 @@ from silonorm.version import VERSION
 
 # How long a site waits for the server's word before it looks for a task anyway.
 POLL_SECONDS = 5.0
-# Before a process's first task, that word may have come too early to be heard.
+# Before a process's first task, the server does not know that it listens.
 FIRST_POLL_SECONDS = 0.1
 
 

@@ -1,6 +1,5 @@
 """A study as a FLARE job folder. One folder serves the simulator, POC mode and real sites."""
 
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ TASKS = ["prepare", "train", "answer", "evaluate"]
 AGGREGATOR_ID = "aggregator"
 
 _SERVER_APP = "app_server"
+_SERVER_CONFIG = "config_fed_server.json"
 _SIMULATOR_APP = "simulator"
 # Arrays travel inside the task's own message. FLARE would fetch them 2 MB at a time, a round trip each.
 _COMMON = {"format_version": 2, "np_download_chunk_size": 0}
@@ -48,8 +48,11 @@ def write_job(study: Study, folder: Path, *, resume: bool = False, readmit: Sequ
         server_config = folder / _SERVER_APP / CONFIG.name
         study = _with_own_weights(study, study.model.pretrained, server_config)
         write_study(study, server_config / STUDY_FILE)
+        (folder / CONFIG / _SERVER_CONFIG).unlink(missing_ok=True)
+    else:
+        shutil.rmtree(folder / _SERVER_APP, ignore_errors=True)
     write_study(study, folder / CONFIG / STUDY_FILE)
-    write_json(server_config / "config_fed_server.json", _server_config(resume, readmit))
+    write_json(server_config / _SERVER_CONFIG, _server_config(resume, readmit))
     write_json(folder / CONFIG / "config_fed_client.json", _client_config())
     # FLARE wants both folders of every app, and git keeps no empty one.
     write_text(folder / _SIMULATOR_APP / "custom" / "README.md", _SIMULATOR_NOTE)
@@ -69,11 +72,6 @@ def _check(study: Study, folder: Path, resume: bool, readmit: Sequence[str]) -> 
         f"Cannot re-admit {site!r}, which is not in the study. {nearest_name(site, list(study.site_names))}"
         for site in readmit
         if site not in study.site_names
-    ]
-    problems += [
-        f"FLARE cannot name a site {site!r}. Use letters, digits, '-' and '_', and not 'server'."
-        for site in study.site_names
-        if site.lower() == "server" or not re.fullmatch(r"[\w-]+", site, re.ASCII)
     ]
     if readmit and not resume:
         problems.append("--readmit takes a site back into a run that goes on. Add --resume.")

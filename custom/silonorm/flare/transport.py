@@ -2,7 +2,7 @@
 
 import queue
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from nvflare.apis.controller_spec import ClientTask, Task
 from nvflare.apis.fl_constant import ReturnCode
@@ -22,14 +22,10 @@ from silonorm.flare.wire import ARE_YOU_THERE, TASK_IS_READY, to_shareable
 ROLL_CALL_SECONDS = 2.0
 # A site that has missed every roll call for this long is offline.
 OFFLINE_SECONDS = 20.0
+# Added to the timeout of a job's first request, which also waits for the sites' processes to start.
+START_UP_SECONDS = 120.0
 
 _Results = queue.SimpleQueue[tuple[str, Shareable]]
-
-
-def wake(sites: list[str], fl_ctx: FLContext) -> None:
-    """Make the sites fetch a task now. They also poll, slowly, in case this is lost."""
-    if sites:
-        fl_ctx.get_engine().send_aux_request(sites, TASK_IS_READY, Shareable(), 0, fl_ctx, optional=True)
 
 
 class FlareTransport:
@@ -54,7 +50,7 @@ class FlareTransport:
         self._silent_since: dict[str, float] = {}
 
     def ask(self, requests: Mapping[str, Message], inbox: Inbox, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + timeout + (0 if self._started else START_UP_SECONDS)
         self._fl_ctx.set_prop(INBOX, inbox, private=True, sticky=False)
         self._aggregator.reset(self._fl_ctx)
         for site in sorted(requests.keys() - self._in_job):
@@ -62,13 +58,13 @@ class FlareTransport:
         results: _Results = queue.SimpleQueue()
         tasks = {site: self._send(site, requests[site], results) for site in requests if site in self._in_job}
         try:
-            wake(list(tasks), self._fl_ctx)
+            self.wake(tasks)
             while inbox.waiting_for and (left := deadline - time.monotonic()) > 0:
                 self._stop_if_told(inbox)
                 try:
                     site, result = results.get(timeout=min(left, ROLL_CALL_SECONDS))
                 except queue.Empty:
-                    self._call_roll(sorted(inbox.waiting_for))
+                    self._call_roll(self._listening(inbox.waiting_for))
                 else:
                     self._silent_since.pop(site, None)
                     self._fl_ctx.set_prop(SITE, site, private=True, sticky=False)
@@ -78,6 +74,18 @@ class FlareTransport:
             self._fl_ctx.remove_prop(INBOX)
             for task in tasks.values():
                 self._withdraw(task)
+
+    def wake(self, sites: Iterable[str]) -> None:
+        """Make the sites fetch a task now. They also poll, slowly, in case this is lost."""
+        if listening := self._listening(sites):
+            engine = self._fl_ctx.get_engine()
+            engine.send_aux_request(listening, TASK_IS_READY, Shareable(), 0, self._fl_ctx, optional=True)
+
+    def _listening(self, sites: Iterable[str]) -> list[str]:
+        """A site listens from its first task on, unless it shares a simulator thread with others."""
+        if self._simulation and not self._simulation.sites_stay_up:
+            return []
+        return sorted(self._started.intersection(sites))
 
     def _send(self, site: str, request: Message, results: _Results) -> Task:
         def sent(client_task: ClientTask, fl_ctx: FLContext) -> None:
@@ -112,9 +120,6 @@ class FlareTransport:
             )
 
     def _call_roll(self, sites: list[str]) -> None:
-        if self._simulation:
-            # A simulated site has no process before its first task, or between tasks if it shares a thread.
-            sites = [site for site in sites if site in self._started and self._simulation.sites_stay_up]
         if not sites:
             return
         asked = time.monotonic()

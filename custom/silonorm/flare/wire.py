@@ -14,6 +14,8 @@ TASK_IS_READY = "silonorm.task_is_ready"
 ARE_YOU_THERE = "silonorm.are_you_there"
 
 _HEADER = "silonorm"
+# The types of the arrays that are not float32.
+_TYPES = "silonorm_types"
 _DATA_KINDS = {
     "train": DataKind.WEIGHTS,
     "evaluate": DataKind.WEIGHTS,
@@ -28,19 +30,27 @@ def to_shareable(message: Message) -> Shareable:
     # NumPy, because FLARE's stock filters expect it. FLARE serialises arrays without pickle.
     arrays = {name: tensor.detach().cpu().numpy() for name, tensor in message.tensors.items()}
     kind = _DATA_KINDS.get(message.header.kind, DataKind.APP_DEFINED)
-    return DXO(kind, arrays, {_HEADER: message.header_json}).to_shareable()
+    types = {name: array.dtype.name for name, array in arrays.items() if array.dtype != np.float32}
+    return DXO(kind, arrays, {_HEADER: message.header_json, _TYPES: types}).to_shareable()
 
 
 def from_shareable(shareable: Shareable) -> Message:
     """Move the message out of `shareable`, which FLARE keeps alive for longer than we want its arrays."""
     try:
         dxo = dxo_from_shareable(shareable)
-        # Arithmetic in a filter turns a zero-dimensional array into a NumPy scalar.
-        tensors = {
-            name: torch.from_numpy(np.require(array, requirements="CW")) for name, array in dxo.data.items()
-        }
+        arrays = _as_before_the_filters(dxo) if dxo.get_filter_history() else dxo.data
+        tensors = {name: torch.from_numpy(np.require(arrays[name], requirements="CW")) for name in arrays}
         header = dxo.meta[_HEADER]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RunError("A message does not hold silonorm's header and numeric arrays.") from error
     dxo.data.clear()
     return Message.from_wire(header, tensors)
+
+
+def _as_before_the_filters(dxo: DXO) -> dict[str, np.ndarray]:
+    """A stock filter's arithmetic turns BN's integer counter into a float64 scalar, for one."""
+    restored = {}
+    for name, array in dxo.data.items():
+        dtype = np.dtype(dxo.meta[_TYPES].get(name, "float32"))
+        restored[name] = np.asarray(np.rint(array) if dtype.kind == "i" else array, dtype)
+    return restored

@@ -49,6 +49,7 @@ simulate:
   appearance:
     contrast: 0
     noise: 0
+  cross_site: true
 sites: null
 dataset: null
 classes: null

@@ -1,0 +1,155 @@
+"""Kits from poc/project.yml, each copied to a "machine" of its own on loopback and started by its script."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import yaml
+
+from silonorm.errors import SilonormError
+from silonorm.flare.admin import administer
+from silonorm.flare.job import write_job
+from silonorm.flare.layout import kept_folder
+from support import ROOT
+
+SERVER = "localhost"
+ADMIN = "admin@example.org"
+HOSPITALS = ("hospital-a", "hospital-b", "hospital-c")
+PATIENCE = 240
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.1)
+
+
+def provision(folder, server, port=8002):
+    """Returns the folder of kits, and what `nvflare provision` printed."""
+    project = yaml.safe_load((ROOT / "poc" / "project.yml").read_text())
+    project["participants"][0].update(name=server, fed_learn_port=port)
+    (folder / "project.yml").write_text(yaml.safe_dump(project))
+    command = [sys.executable, "-m", "nvflare.cli", "provision", "-p", "project.yml", "-w", "provisioned"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return folder / "provisioned" / project["name"] / "prod_00", done.stdout + done.stderr
+
+
+def rounds_of(folder):
+    path = folder / "rounds.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+class RealSystem:
+    def __init__(self, folder):
+        self.folder = folder
+        self.port = free_port()
+        shutil.move(provision(folder, SERVER, self.port)[0], folder / "machines")
+        (folder / "installed").mkdir()
+        shutil.copy(Path(__file__).with_name("site_models.py"), folder / "installed")
+        self._services = {}
+
+    def kit(self, name):
+        return self.folder / "machines" / name
+
+    def kept(self, name, study):
+        return kept_folder(self.kit(name), study.name)
+
+    def start(self, *names):
+        for name in names:
+            environment = os.environ | {
+                "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+                "PYTHONPATH": str(self.folder / "installed"),
+                "GATE": str(self.folder / f"{name}.gate"),
+            }
+            with (self.kit(name) / "console.log").open("a") as console:
+                self._services[name] = subprocess.Popen(
+                    [self.kit(name) / "startup" / "sub_start.sh", "--once"],
+                    cwd=self.kit(name),
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=console,
+                    stderr=subprocess.STDOUT,
+                )
+            if name == SERVER:
+                self._wait_for_log(name, "Server started")
+        for name in set(names) - {SERVER}:
+            self._wait_for_log(name, "Successfully registered client")
+        running = set(self._services) - {SERVER}
+        with self.admin() as admin:
+            wait_until(lambda: running <= admin.online_sites(), "the sites are online")
+
+    def processes(self, name):
+        """The service, and the process of its job if it has one."""
+        service = psutil.Process(self._services[name].pid)
+        return [service, *service.children(recursive=True)]
+
+    def kill(self, name):
+        """SIGKILL to all of it, as a power cut would."""
+        for process in self.processes(name):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._services.pop(name).wait()
+        (self.kit(name) / "console.log").rename(self.kit(name) / f"console-{time.time_ns()}.log")
+
+    def close(self):
+        for name in list(self._services):
+            self.kill(name)
+
+    def admin(self):
+        return administer(self.kit(ADMIN), timeout=PATIENCE)
+
+    def submit(self, study, **options):
+        job = self.folder / "jobs" / study.name
+        write_job(study, job, **options)
+        with self.admin() as admin:
+            return admin.submit(job)
+
+    def finish(self, job_id):
+        """FLARE's status, the fetched results' folder, and the error if the study failed."""
+        results = self.folder / "fetched" / job_id
+        with self.admin() as admin:
+            status = admin.wait(job_id)
+            try:
+                admin.fetch(job_id, results, print)
+            except SilonormError as error:
+                return status, results, str(error)
+        return status, results, None
+
+    def close_gate(self, name, study, round_number):
+        """A `Gated` model at this site will stop in the middle of the round."""
+        self.open_gate(name)
+        before = self.kept(SERVER, study) / "checkpoint" / f"round-{round_number - 1:06}.safetensors"
+        (self.folder / "gate").write_text(str(before))
+        (self.folder / "gate").rename(self.folder / f"{name}.gate")
+
+    def wait_at_gate(self, name):
+        wait_until((self.folder / f"{name}.gate.reached").exists, f"{name} is in mid-round")
+
+    def open_gate(self, name):
+        for suffix in ("gate", "gate.reached"):
+            (self.folder / f"{name}.{suffix}").unlink(missing_ok=True)
+
+    def _wait_for_log(self, name, text):
+        console = self.kit(name) / "console.log"
+
+        def has_logged():
+            assert self._services[name].poll() is None, console.read_text()
+            return text in console.read_text()
+
+        wait_until(has_logged, f"{name} has started")

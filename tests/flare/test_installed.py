@@ -1,0 +1,65 @@
+"""The package as users install it, away from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from support import ROOT
+
+pytestmark = pytest.mark.flare
+
+OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+
+
+def call(*command, folder):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wheel_of(source):
+    call(sys.executable, "-m", "pip", "wheel", *OFFLINE, ".", "--wheel-dir", "../wheels", folder=source)
+    return str(next(source.parent.glob("wheels/*.whl")))
+
+
+def git_url_of(source):
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Everything"]):
+        call("git", *command, folder=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package_of", [wheel_of, git_url_of])
+def test_silonorm_run_trains_through_flare(package_of, tmp_path):
+    source, environment = tmp_path / "source", tmp_path / "an environment"
+    shutil.copytree(
+        ROOT / "custom", source / "custom", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info")
+    )
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    venv.create(environment, symlinks=True)
+    python = environment / "bin" / "python"
+    packages = next(environment.glob("lib/*/site-packages"))
+    # Its dependencies are this environment's. A plain path does not bring the editable install along.
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    call(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", package_of(source), folder=tmp_path)
+    shutil.rmtree(source)
+    assert call(python, "-c", "import silonorm; print(silonorm.__file__)", folder=tmp_path).startswith(
+        str(packages)
+    )
+    assert (packages / "silonorm/flare/templates/hospital/resources.json").exists()
+
+    settings = ["--set", "rounds=4", "--set", "simulate.sites=1"]
+    printed = call(environment / "bin" / "silonorm", "run", *settings, folder=tmp_path)
+
+    assert "all sites" in printed
+    summary = json.loads((tmp_path / "results/bn_scaffold/summary.json").read_text())
+    assert summary["status"] == "finished"
+    assert summary["metrics"]["accuracy"]["value"] > 0.4

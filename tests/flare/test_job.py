@@ -1,0 +1,80 @@
+import json
+import runpy
+
+import pytest
+from nvflare.fuel.utils.zip_utils import zip_directory_to_bytes
+from nvflare.private.fed.server.job_meta_validator import JobMetaValidator
+from safetensors.torch import save_file
+
+from flare.site_models import TwoLayers
+from silonorm.cli.main import main
+from silonorm.errors import ConfigError
+from silonorm.flare.job import write_job
+from silonorm.methods import METHODS
+from silonorm.study import load_study
+from support import ROOT, make_study
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def as_flare_reads_it(job):
+    valid, error, meta = JobMetaValidator().validate(
+        job.name, zip_directory_to_bytes(str(job.parent), job.name)
+    )
+    assert valid, error
+    return meta
+
+
+def test_every_method_has_a_job_and_none_is_stale(tmp_path):
+    names = runpy.run_path(str(ROOT / "jobs" / "regenerate.py"))["regenerate"](tmp_path)
+    assert set(METHODS) <= set(names), "each method needs studies/<method>.yaml"
+    for name in names:
+        assert files_in(ROOT / "jobs" / name) == files_in(tmp_path / name), f"jobs/{name} is stale: make jobs"
+        assert as_flare_reads_it(ROOT / "jobs" / name)["name"] == name
+
+
+def test_the_command_writes_overrides_and_resumption_into_the_job(tmp_path):
+    study, job = ROOT / "studies" / "fedavg.yaml", tmp_path / "job"
+    options = ["--set", "rounds=7", "--set", "federation.min_sites=2", "--resume", "--readmit", "site-2"]
+    assert main(["job", str(study), "--out", str(job), *options]) == 0
+    assert load_study(job / "app/config/study.yaml").rounds == 7
+    arguments = json.loads((job / "app/config/config_fed_server.json").read_text())["workflows"][0]["args"]
+    assert (arguments["resume"], arguments["readmit"]) == (True, ["site-2"])
+    assert as_flare_reads_it(job)["min_clients"] == 2
+
+
+@pytest.mark.parametrize(("device", "asked"), [("auto", {"a": {"num_of_gpus": 1}}), ("cpu", {})])
+def test_a_job_asks_for_a_gpu_unless_the_study_wants_none(device, asked, tmp_path):
+    write_job(make_study(simulate=None, sites=["a"], device=device), tmp_path / "job")
+    assert as_flare_reads_it(tmp_path / "job")["resource_spec"] == asked
+
+
+def test_only_the_server_gets_pretrained_weights_and_nobody_gets_code(tmp_path):
+    weights, job = tmp_path / "home" / "weights.safetensors", tmp_path / "job"
+    weights.parent.mkdir()
+    save_file(TwoLayers(2).state_dict(), weights)
+    study = make_study(simulate=None, sites=["a", "b"], model={"pretrained": weights})
+    write_job(study, job)
+
+    deployed = {app: names for app, names in as_flare_reads_it(job)["deploy_map"].items() if names}
+    assert deployed == {"app_server": ["server"], "app": ["a", "b"]}
+    assert not any((job / app / "custom").exists() for app in deployed)
+    on_server, at_site = (load_study(job / app / "config" / "study.yaml") for app in deployed)
+    assert on_server.model.pretrained.is_relative_to(job / "app_server")
+    assert on_server.model.pretrained.read_bytes() == weights.read_bytes()
+    assert not list((job / "app").rglob("*.safetensors"))
+    assert on_server.fingerprint() == at_site.fingerprint() == study.fingerprint()
+
+    write_job(make_study(simulate=None, sites=["a", "b"]), job)
+    assert not (job / "app_server").exists()
+
+
+def test_all_problems_are_listed_and_the_folder_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(ConfigError) as raised:
+        write_job(make_study(simulate=None, sites=["south", "north"]), tmp_path, readmit=["nort"])
+    for part in ("Did you mean 'north'", "Add --resume", "other than a silonorm job"):
+        assert part in str(raised.value)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

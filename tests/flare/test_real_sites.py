@@ -1,0 +1,218 @@
+"""Provisioned kits over mutual TLS, away from the checkout. One started system serves every test."""
+
+import json
+import socket
+import ssl
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+from nvflare.fuel.flare_api.api_spec import AuthorizationError
+
+from flare.real_system import HOSPITALS, SERVER, RealSystem, rounds_of, wait_until
+from silonorm.federation.local_engine import run_locally
+from silonorm.flare.demo_sites import write_digit_sites
+from silonorm.flare.job import write_job
+from support import final_model, largest_gap, make_study
+
+pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]
+
+A, B, C = HOSPITALS
+# In every patient's id, every file's name, and the folder that holds them.
+MARKERS = ("person-", "scan-", "ward7")
+TIMEOUT = 20
+
+
+def hospital_study(name, sites=(A, B), **keys):
+    study = {"name": name, "simulate": None, "sites": sites, "model": {"name": "site_models:Gated"}}
+    return make_study(**study, evaluation={"every": 2, "replicates": 40}, **keys)
+
+
+def change_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+@pytest.fixture(scope="module")
+def system(tmp_path_factory):
+    system = RealSystem(tmp_path_factory.mktemp("real"))
+    data = system.folder / "ward7"
+    write_digit_sites(data, HOSPITALS, every=6)
+    for name in HOSPITALS:
+        with (data / f"{name}.yaml").open("a") as site_file:
+            site_file.write("policy: {models: ['site_models:Gated']}\n")
+        local = system.kit(name) / "local"
+        (local / "site.yaml").symlink_to(data / f"{name}.yaml")
+        # Our kits forbid it, but FLARE's own default is to forward each site's error log.
+        change_json(local / "resources.json", lambda resources: resources.update(allow_log_streaming=True))
+    try:
+        system.start(SERVER, *HOSPITALS)
+        yield system
+    finally:
+        system.close()
+
+
+def everything_on_the_server(system):
+    """The name and content of every file, those inside FLARE's archives too."""
+    for path in [*system.kit(SERVER).rglob("*"), *(system.folder / "fetched").rglob("*")]:
+        if path.is_file():
+            yield str(path.relative_to(system.folder)), path.read_bytes()
+            if zipfile.is_zipfile(path):
+                with zipfile.ZipFile(path) as archive:
+                    yield from ((name, archive.read(name)) for name in archive.namelist())
+
+
+def assert_no_marker_on_the_server(system):
+    for name, content in everything_on_the_server(system):
+        assert not [marker for marker in MARKERS if marker in name or marker.encode() in content], name
+
+
+def test_the_server_talks_to_nobody_without_a_certificate(system):
+    startup = system.kit(A) / "startup"
+
+    def first_reply(with_certificate):
+        context = ssl.create_default_context(cafile=startup / "rootCA.pem")
+        if with_certificate:
+            context.load_cert_chain(startup / "client.crt", startup / "client.key")
+        plain = socket.create_connection(("127.0.0.1", system.port), timeout=60)
+        try:
+            with context.wrap_socket(plain, server_hostname=SERVER) as connection:
+                connection.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                return connection.recv(8)
+        except (ssl.SSLError, ConnectionError):
+            return b""
+
+    assert first_reply(with_certificate=True) == b"HTTP/1.1"
+    assert first_reply(with_certificate=False) == b""
+
+
+def test_the_administrator_cannot_read_a_hospitals_files(system):
+    with system.admin() as admin:
+        assert "startup" in admin.session.ls_target("server")
+        try:
+            reply = admin.session.ls_target(A)
+        except AuthorizationError as error:
+            reply = str(error)
+    assert "startup" not in reply
+    assert "not authorized" in reply.lower()
+
+
+def test_a_job_that_brings_code_is_refused(system):
+    job = system.folder / "jobs" / "with_code"
+    write_job(hospital_study("with_code"), job)
+    (job / "app" / "custom").mkdir()
+    (job / "app" / "custom" / "extra.py").write_text("")
+    with system.admin() as admin:
+        job_id = admin.submit(job)
+        assert admin.wait(job_id) == "FINISHED:FAILED_TO_RUN"
+        assert "BYOC not permitted" in str(admin.session.get_job_meta(job_id)["job_deploy_detail"])
+
+
+def test_a_bad_file_and_an_altering_filter_fail_the_job_and_no_marker_leaves(system):
+    bad = next((system.folder / "ward7" / B / "images").iterdir())
+    privacy = system.kit(A) / "local" / "privacy.json"
+    before = {path: path.read_bytes() for path in (bad, privacy)}
+    stock_filter = {"path": "nvflare.app_common.filters.percentile_privacy.PercentilePrivacy"}
+    study = hospital_study("refused")
+    try:
+        bad.write_bytes(before[bad][:40])
+        change_json(privacy, lambda policy: policy["scopes"][0]["task_result_filters"].append(stock_filter))
+        status, results, error = system.finish(system.submit(study))
+    finally:
+        for path, content in before.items():
+            path.write_bytes(content)
+
+    assert status == "FINISHED:EXECUTION_EXCEPTION"
+    assert f"{A}: its FLARE filter PercentilePrivacy changes updates" in error
+    assert f"{B}: " in error
+    assert json.loads((results / "summary.json").read_text())["status"] == "failed"
+    # The site itself learns which file it was.
+    assert bad.name in (system.kept(B, study) / "errors.log").read_text()
+
+    def has_forwarded_log():
+        return any(b"The task prepare failed" in content for _, content in everything_on_the_server(system))
+
+    wait_until(has_forwarded_log, "FLARE has forwarded a site's error log")
+    assert_no_marker_on_the_server(system)
+
+
+def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):
+    study = hospital_study("absence", HOSPITALS, rounds=4, federation={"min_sites": 2})
+    system.close_gate(C, study, 2)
+    system.close_gate(A, study, 3)
+    job_id = system.submit(study)
+    system.wait_at_gate(C)
+    frozen = system.processes(C)
+    for process in frozen:
+        process.suspend()
+    try:
+        # Round 3 begins long before the hour of round_timeout is up.
+        system.wait_at_gate(A)
+    finally:
+        system.open_gate(C)
+        for process in frozen:
+            process.resume()
+    wait_until(lambda: any(system.kept(C, study).glob("state/000003-*")), f"{C} has trained in round 3")
+    system.open_gate(A)
+    status, results, error = system.finish(job_id)
+
+    assert (status, error) == ("FINISHED:COMPLETED", None)
+    assert [record["absent"] for record in rounds_of(results)] == [[], [C], [], []]
+    first = json.loads((results / "summary.json").read_text())["absences"][0]
+    assert (first["round"], first["site"], first["cause"]) == (2, C, "it is offline.")
+
+
+def test_killing_a_site_and_then_the_server_changes_nothing(system, tmp_path, monkeypatch):
+    study = hospital_study("kills", rounds=5, federation={"round_timeout": TIMEOUT})
+    system.close_gate(B, study, 2)
+    job_id = system.submit(study)
+    system.wait_at_gate(B)
+    system.kill(B)
+    killed = time.time()
+    status, results, error = system.finish(job_id)
+
+    assert status == "FINISHED:EXECUTION_EXCEPTION"
+    assert f"{B}: no reply within {TIMEOUT} s" in error
+    summary = system.kept(SERVER, study) / "summary.json"
+    assert summary.stat().st_mtime - killed < 2 * TIMEOUT
+    assert json.loads(summary.read_text())["rounds_completed"] == 1
+
+    # The site's update of round 4 is saved there, and is lost with the server.
+    system.start(B)
+    system.close_gate(B, study, 4)
+    system.submit(study, resume=True)
+    system.wait_at_gate(B)
+    wait_until(lambda: any(system.kept(A, study).glob("state/000004-*")), f"{A} has trained in round 4")
+    system.kill(SERVER)
+    system.open_gate(B)
+    system.start(SERVER)
+    status, results, error = system.finish(system.submit(study, resume=True))
+
+    assert (status, error) == ("FINISHED:COMPLETED", None)
+    assert [record["round"] for record in rounds_of(results)] == [1, 2, 3, 4, 5]
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    run_locally(study, tmp_path / "uninterrupted", site_configs=system.folder / "ward7")
+    assert largest_gap(final_model(results), final_model(tmp_path / "uninterrupted")) == 0
+    assert (system.kept(B, study) / "model.safetensors").exists()
+    assert_no_marker_on_the_server(system)
+
+
+def test_a_site_that_dies_in_mid_exchange_ends_in_a_timeout(system):
+    study = hospital_study(
+        "exchange", (A, C), method={"name": "fedtan"}, federation={"round_timeout": TIMEOUT}
+    )
+    system.close_gate(C, study, 2)
+    job_id = system.submit(study)
+    system.wait_at_gate(C)
+    last_sent = json.loads((system.kept(C, study) / "sent.jsonl").read_text().splitlines()[-1])["header"]
+    system.kill(C)
+    status, results, error = system.finish(job_id)
+    system.open_gate(C)
+    system.start(C)
+
+    assert (last_sent["kind"], last_sent["round"]) == ("question", 2)
+    assert status == "FINISHED:EXECUTION_EXCEPTION"
+    assert f"{C}: no reply within {TIMEOUT} s" in error
+    assert rounds_of(results)[0]["exchanges"] > 1

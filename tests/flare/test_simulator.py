@@ -1,0 +1,111 @@
+"""FLARE's simulator, by the bare command and by `silonorm run`."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from flare.real_system import rounds_of, wait_until
+from silonorm.federation.local_engine import run_locally
+from silonorm.flare.demo_sites import write_digit_sites
+from silonorm.flare.job import write_job
+from silonorm.study import write_study
+from support import final_model, largest_gap, make_study
+
+pytestmark = pytest.mark.flare
+
+TWO_SITES = {"sites": 2, "data": {"limit": 200}}
+
+
+def simulate(folder, *arguments):
+    return subprocess.run(["nvflare", "simulator", *arguments], cwd=folder, capture_output=True, text=True)
+
+
+def gap_from_local(study, results, **options):
+    local = results.with_name("local")
+    run_locally(study, local, **options)
+    return largest_gap(final_model(results), final_model(local))
+
+
+def test_relative_paths_with_spaces_and_one_cold_cache_for_two_sites(tmp_path):
+    start = tmp_path / "my project"
+    write_digit_sites(start / "my data", ["shared"], every=8)
+    (start / "site_configs").mkdir()
+    for name in ("north", "south"):
+        site_file = (start / "my data/shared.yaml").read_text().replace("shared/", "../my data/shared/")
+        (start / f"site_configs/{name}.yaml").write_text(f"{site_file}cache: ../my cache\n")
+    study = make_study(simulate=None, sites=["north", "south"], evaluation={"every": 2})
+    write_job(study, start / "my jobs/study")
+
+    done = simulate(start, "my jobs/study", "-w", "work space")
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = start / "results/bn_scaffold"
+    assert "Round 3/3" in done.stderr
+    assert "all sites" in done.stdout
+    assert done.stdout.endswith(f"Results: {results}\n")
+    assert " INFO " not in done.stdout
+    assert "ERROR" not in done.stdout
+    assert any((start / "my cache").rglob("*"))
+    assert not list(start.rglob("*.tmp"))
+    north, south = ({path.name for path in results.glob(f"sites/{name}/state/*")} for name in study.sites)
+    assert north and south and north.isdisjoint(south)
+    assert gap_from_local(study, results, site_configs=start / "site_configs") <= 1e-5
+
+
+def test_one_thread_gives_the_same_model_though_each_task_is_a_new_process(tmp_path):
+    study = make_study(simulate=TWO_SITES, rounds=2)
+    write_job(study, tmp_path / "job")
+    done = simulate(tmp_path, "job", "-t", "1", "-l", "full")
+    assert done.returncode == 0, done.stdout + done.stderr
+    # Preparation, two rounds and the test, at two sites.
+    assert done.stdout.count("ClientTaskWorker started to run") >= 8
+    assert gap_from_local(study, tmp_path / "results/bn_scaffold") <= 1e-5
+
+
+def test_a_site_that_raises_in_round_1_fails_the_bare_command(tmp_path):
+    shutil.copy(Path(__file__).with_name("site_models.py"), tmp_path)
+    write_job(make_study(simulate=TWO_SITES, model={"name": "site_models:BrokenAtSite2"}), tmp_path / "job")
+    done = simulate(tmp_path, "job")
+
+    cause = "Round 1 failed. site-2: ZeroDivisionError: the scanner caught fire"
+    assert done.returncode != 0
+    assert cause in done.stdout
+    assert "Traceback" not in done.stdout + done.stderr
+    assert "Results:" not in done.stdout
+    summary = json.loads((tmp_path / "results/bn_scaffold/summary.json").read_text())
+    assert summary["status"] == "failed"
+    assert cause in summary["error"]
+
+
+def test_killing_silonorm_run_ends_its_simulator_and_resume_finishes(tmp_path):
+    study, results = make_study(simulate={"sites": 1, "data": {"limit": 200}}), tmp_path / "out"
+    write_study(study, tmp_path / "study.yaml")
+    command = ["silonorm", "run", "study.yaml", "--out", "out"]
+    first = subprocess.Popen([*command, "--set", "rounds=100000"], cwd=tmp_path, stderr=subprocess.DEVNULL)
+    try:
+        wait_until(lambda: len(rounds_of(results)) > 1, "training is under way")
+        simulator = psutil.Process(first.pid).children(recursive=True)
+    finally:
+        first.kill()
+        first.wait()
+    wait_until(lambda: not any(map(is_alive, simulator)), "the simulator has ended")
+
+    rounds = len(rounds_of(results)) + 2
+    done = subprocess.run(
+        [*command, "--set", f"rounds={rounds}", "--resume"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Resuming after round" in done.stderr
+    assert done.stdout.startswith("bn_scaffold")
+    assert gap_from_local(study.model_copy(update={"rounds": rounds}), results) == 0
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
