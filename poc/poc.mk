@@ -5,14 +5,10 @@ POC_WORKSPACE ?= poc/workspace
 POC_STEPS := poc-prepare poc-start poc-submit poc-follow poc-fetch poc-stop
 POC = $(BIN)/silonorm poc --workspace "$(POC_WORKSPACE)" --port $(POC_PORT) $(POC_ARGS)
 
-.PHONY: poc $(POC_STEPS) jobs
+.PHONY: poc $(POC_STEPS)
 
 poc: $(INSTALLED)
 	$(POC)
 
 $(POC_STEPS): poc-%: $(INSTALLED)
 	$(POC) $*
-
-# Write every folder in jobs/ again from its study file.
-jobs: $(INSTALLED)
-	$(BIN)/python jobs/regenerate.py
