@@ -17,8 +17,11 @@ classes:
 ignore: [0, 3]           # rows with these labels are not used
 
 # shares: {validation: 0.1, test: 0.2}   # of patients
-# skip_unusable: true                    # leave out missing or unreadable images, where they would stop the job
+# skip_unusable: true                    # leave out missing or unreadable images, and go on
 # cache: /scratch/silonorm               # holds patients' images; by default ~/.cache/silonorm
 # output: results/                       # this site's state, model and logs
 # device: cuda:1
-# policy: {methods: [bn_scaffold, silobn]}   # refuse a study that uses any other
+# memory_mb: 4000                        # for a training step; fedadp picks its batch size by it
+# policy:                                # refuse a study that asks for more
+#   methods: [bn_scaffold, silobn]
+#   privacy: {unit: site, max_epsilon: 8}

@@ -7,7 +7,9 @@ images: {kind: mammogram, size: [1024, 640]}
 method: {name: bn_scaffold}
 model:
   name: resnet18                       # or densenet121
-  # pretrained: resnet18.safetensors   # recommended; only the server needs the file
+  # Recommended, and left out here only because the weights are a separate download:
+  # pretrained: ../data/resnet18.safetensors
+  # freeze: [conv1, bn1, layer1]
 rounds: 100
 local:
   steps: 50

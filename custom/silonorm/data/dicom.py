@@ -52,7 +52,7 @@ def _read(file: IO[bytes], stop_before_pixels: bool) -> Dataset:
     if _read_file_meta_info(file).get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:  # type: ignore[arg-type]
         _check_inflated_size(file)
     file.seek(0)
-    dataset = pydicom.dcmread(file, stop_before_pixels=stop_before_pixels, force=True)  # type: ignore[arg-type]
+    dataset = pydicom.dcmread(file, stop_before_pixels=stop_before_pixels, force=True)
     if not dataset.file_meta.get("TransferSyntaxUID"):
         implicit, little_endian = dataset.original_encoding
         explicit_syntax = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian

@@ -64,6 +64,8 @@ class SiteFile(Settings):
     cache: FilePath | None = None
     output: FilePath | None = None
     device: str | None = None
+    # MiB that a training step may use. fedadp picks its batch size by it.
+    memory_mb: float | None = Field(None, gt=0)
     policy: SitePolicy = SitePolicy()
 
     @model_validator(mode="before")
