@@ -34,12 +34,14 @@ def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tup
 def initial_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tuple[nn.Module, Setup]:
     """The network of round 0, checked against the images and the method."""
     network, setup = new_network(study, classes, image_shape)
-    # A method may run the network to look at it, so that must work first.
-    problems = _shape_problems(network, setup) or study.method.problems(network, setup)
+    # The other checks run the network to look at it, so that must work first.
+    if problems := _shape_problems(network, setup):
+        raise ConfigError(problems)
+    problems = study.method.problems(network, setup)
     if not setup.roles.trainable:
         problems.append(f"model {study.model.name} has no trainable parameter.")
     try:
-        load_pretrained(network, study.model)
+        load_pretrained(network, study.model, image_shape)
     except ConfigError as error:
         problems += error.problems
     if problems:

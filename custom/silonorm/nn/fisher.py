@@ -65,10 +65,19 @@ def _stacked(samples: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
 
 
 def _per_sample_gradients(network: nn.Module, weights: Tensors, inputs: Tensor, labels: Tensor) -> Tensors:
+    # Each place once: functional_call does not restore a module that it reaches by two paths.
+    first_names = {parameter: name for name, parameter in network.named_parameters()}
+    places = {
+        place: first_names[parameter]
+        for path, module in network.named_modules()
+        for place, parameter in module.named_parameters(path, recurse=False, remove_duplicate=False)
+        if parameter.requires_grad
+    }
+
     def loss(weights: Tensors, image: Tensor, label: Tensor) -> Tensor:
-        return functional.cross_entropy(
-            torch.func.functional_call(network, weights, image[None]), label[None]
-        )
+        placed = {place: weights[name] for place, name in places.items()}
+        logits = torch.func.functional_call(network, placed, image[None], tie_weights=False)
+        return functional.cross_entropy(logits, label[None])
 
     try:
         return torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))(weights, inputs, labels)

@@ -19,10 +19,13 @@ class MemoryNeed:
     state: int
     # The trainable parameters, and so also one gradient.
     trainable: int
+    # A kernel's copies of the largest weight and of its gradient, in the layout that it prefers.
+    workspace: int
     per_sample: int
 
     def of_step(self, batch_size: int, optimizer_buffers: int) -> int:
-        return self.state + (1 + optimizer_buffers) * self.trainable + batch_size * self.per_sample
+        fixed = self.state + self.workspace + (1 + optimizer_buffers) * self.trainable
+        return fixed + batch_size * self.per_sample
 
 
 def measure_memory(network: nn.Module, inputs: Tensor) -> MemoryNeed:
@@ -37,6 +40,7 @@ def measure_memory(network: nn.Module, inputs: Tensor) -> MemoryNeed:
     return MemoryNeed(
         state=sum(own.values()),
         trainable=sum(tensor.nbytes for tensor in network.parameters() if tensor.requires_grad),
+        workspace=2 * max(tensor.nbytes for tensor in network.parameters()),
         per_sample=(sum(activations) + _MAPS_IN_FLIGHT * max(activations)) // len(inputs),
     )
 

@@ -11,14 +11,15 @@ from silonorm.errors import ConfigError
 from silonorm.nn.normalisation import unmixed_names
 from silonorm.nn.roles import Role, Tensors, find_roles
 from silonorm.nn.settings import ModelSettings
-from silonorm.nn.zoo import TORCHVISION_MODELS
+from silonorm.nn.tracing import find_head
+from silonorm.nn.zoo import TORCHVISION_MODELS, example_inputs
 
 # torchvision's DenseNet files were written when layer names could hold a dot: norm.1 is now norm1.
 _DOTTED_DENSENET_NAME = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
 
 
-def load_pretrained(network: nn.Module, settings: ModelSettings) -> None:
-    """Load every tensor but the last layer's, if its classes differ, and a small stem's."""
+def load_pretrained(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> None:
+    """Load every tensor but the head's, if its classes differ, and a small stem's."""
     if settings.pretrained is None:
         return
     source = _read(settings.pretrained) if isinstance(settings.pretrained, Path) else _download(settings.name)
@@ -31,15 +32,14 @@ def load_pretrained(network: nn.Module, settings: ModelSettings) -> None:
         elif before is None and (name not in source or settings.alpha != "learn"):
             source[name] = own[name]
     roles = find_roles(network)
-    layers = [name.rpartition(".")[0] for name in own if roles.by_name[name] is Role.WEIGHT]
-    replaceable = {layers[-1], layers[0]} if settings.stem == "small" else {layers[-1]}
+    replaceable = find_head(network, example_inputs(network, settings, image_shape))
+    if settings.stem == "small":
+        replaceable |= {next(iter(own))}
     fitting = {name: source[name] for name in own if name in source and source[name].shape == own[name].shape}
     lacking = [
         name
         for name in own
-        if name not in fitting
-        and roles.by_name[name] is not Role.COUNTER
-        and name.rpartition(".")[0] not in replaceable
+        if name not in fitting and roles.by_name[name] is not Role.COUNTER and name not in replaceable
     ]
     if lacking:
         raise ConfigError(

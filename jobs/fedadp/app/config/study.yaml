@@ -3,8 +3,8 @@ name: fedadp
 method:
   name: fedadp
   memory_mb:
-  - 0.75
-  - 1.2
+  - 0.9
+  - 1.3
   - 2.0
 model:
   name: small_cnn

@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from silonorm.data.simulation.sites import simulate_sites
+from silonorm.errors import ConfigError
+from silonorm.federation.local_engine import run_locally
+from silonorm.federation.messages import Message
+from silonorm.federation.networks import new_network
+from silonorm.methods.fedbps import AUTO_SHARES, levels, pooled_posterior
+from silonorm.methods.state import Contribution, Update, in_group
+from silonorm.nn.fisher import diagonal_fisher
+from silonorm.study import load_study
+from support import final_model, largest_gap, make_study
+from wiretap import Wiretap
+
+NARROW = {"arguments": {"width": 4}}
+
+
+def fedbps(model=NARROW, simulate=None, **settings):
+    keys = {"simulate": simulate} if simulate else {}
+    return make_study(method={"name": "fedbps", "samples": 8, **settings}, model=model, **keys)
+
+
+def site_model(folder, site="site-2"):
+    own = folder / "sites" / site / "model.safetensors"
+    return load_file(own) if own.exists() else final_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "other", "same"),
+    [
+        ({"share": 0}, "fedavg", True),
+        ({"share": 1}, "local_only", True),
+        ({"share": 0, "statistics": "local"}, "silobn", True),
+        ({"share": 0.5}, "silobn", False),
+        ({"share": 0.5}, "local_only", False),
+    ],
+)
+@pytest.mark.parametrize("model", [NARROW, "user_models:Tied"], ids=["small_cnn", "tied"])
+def test_it_reduces_to_other_methods_at_the_ends_alone(settings, other, same, model, tmp_path):
+    run_locally(fedbps(model, **settings), tmp_path / "fedbps")
+    run_locally(make_study(method=other, model=model), tmp_path / "other")
+    gap = largest_gap(site_model(tmp_path / "fedbps"), site_model(tmp_path / "other"))
+    assert gap == 0 if same else gap > 1e-4
+
+
+def test_the_server_takes_the_nearest_gaussian():
+    def site(weight, mean, variance):
+        update = Update(model_change={"w": torch.tensor(mean)}, extra={"variance/w": torch.tensor(variance)})
+        return Contribution("site", weight, {}, lambda: update)
+
+    # With half of the federation absent, the weights are 1/4 and 3/4.
+    mean, variance = pooled_posterior(
+        [site(1 / 8, [0.0, 2.0], [1.0, 8.0]), site(3 / 8, [4.0, 2.0], [5.0, 4.0])]
+    )
+    assert mean["w"].tolist() == [3, 2]
+    assert variance["w"].tolist() == [(1 + 3**2) / 4 + 3 * (5 + 1**2) / 4, 8 / 4 + 3 * 4 / 4]
+
+
+def test_the_largest_variances_of_the_whole_network_are_personal():
+    variance = {
+        "a": torch.tensor([[9.0, 1.0], [7.0, 2.0]]),
+        "b": torch.tensor([8.0, 3.0, 6.0]),
+        "c": torch.tensor(0.0),
+    }
+    found = {name: tensor.tolist() for name, tensor in levels(variance, (0, 0.25, 0.5, 1)).items()}
+    assert found == {"a": [[1, 3], [2, 3]], "b": [1, 3, 2], "c": 3}
+    assert int((levels({"tied": torch.ones(10)}, (0.3,))["tied"] == 0).sum()) == 3
+
+
+def test_a_site_sends_its_laplace_variance_and_keeps_its_weights_where_the_mask_says(tmp_path):
+    study = fedbps(share=0.6, prior_precision=3, samples=None, simulate={"sites": 2, "data": {"limit": 40}})
+    run = Wiretap(study, tmp_path).run()
+    start, update = run.requests("train", "site-2")[-1].tensors, run.replies("trained", "site-2")[-1].tensors
+    ended = site_model(tmp_path) | {
+        name: start[f"model/{name}"] + change for name, change in in_group(update, "model_change").items()
+    }
+    network = new_network(study, 10, (1, 8, 8))[0]
+    network.load_state_dict(ended)
+    train = simulate_sites(study.simulate, study.images, None, study.seed).sites["site-2"].train
+    fisher = diagonal_fisher(network, [train.batch(np.arange(len(train)))])
+    masks = in_group(run.requests("evaluate", "site-2")[-1].tensors, "extra")
+    for name, information in fisher.items():
+        variance = 1 / (len(train) * information + 3)
+        torch.testing.assert_close(update[f"extra/variance/{name}"], variance, rtol=1e-3, atol=0)
+        expected = torch.where(masks[name] == 0, ended[name], final_model(tmp_path)[name])
+        torch.testing.assert_close(site_model(tmp_path)[name], expected)
+    by_layer = run.summary["details"]["personal_share"]
+    sizes = {layer: sum(p.numel() for p in network.get_submodule(layer).parameters()) for layer in by_layer}
+    assert sum(by_layer[layer] * sizes[layer] for layer in sizes) / sum(sizes.values()) == pytest.approx(
+        0.6, abs=1e-3
+    )
+    assert len(by_layer) == 9 and len(set(by_layer.values())) > 2
+
+
+def test_auto_takes_the_share_with_the_lowest_weighted_validation_loss(tmp_path):
+    losses = {"site-1": [9, 9, 1, 2, 9, 9], "site-2": [9, 9, 5, 6, 0, 9], "site-3": [0, 9, 1, 2, 9, 9]}
+
+    def dictate(site, request, reply):
+        if reply.header.kind != "trained":
+            return reply
+        return Message(
+            reply.header, reply.tensors | {"extra/validation_loss": torch.tensor(losses[site]).double()}
+        )
+
+    run = Wiretap(fedbps(share="auto"), tmp_path, dictate).run()
+    # Round 1 has no personal weights to try.
+    assert [request.header.scalars["share"] for request in run.requests("train", "site-1")] == [0.5, 0.5, 0.3]
+    assert run.summary["details"]["share"] == AUTO_SHARES[2]
+
+
+def test_auto_finds_that_sites_with_disjoint_classes_want_much_of_their_own(tmp_path):
+    assert run_locally(fedbps(share="auto", samples=32), tmp_path)["details"]["share"] >= 0.7
+
+
+def test_auto_says_so_when_there_were_no_validation_images(tmp_path):
+    study = fedbps(share="auto", simulate={"data": {"limit": 40, "validation": 0}})
+    details = run_locally(study, tmp_path)["details"]
+    assert (details["share"], details["rounds_validated"]) == (0.5, 0)
+
+
+@pytest.mark.parametrize("share", ["70", "70%", "-0.1", "nan", "[0.5]", "automatic"])
+def test_a_share_is_a_fraction_or_auto(share):
+    with pytest.raises(ConfigError, match=r"method\.share: .* from 0 to 1"):
+        load_study(None, ["method.name=fedbps", f"method.share={share}"])

@@ -1,0 +1,133 @@
+"""FedTAN against plain PyTorch on the joined batch, and the exchanges in mid-round that carry it."""
+
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from silonorm.data.simulation.sites import simulate_sites
+from silonorm.errors import ConfigError, RunError
+from silonorm.federation.local_engine import run_locally
+from silonorm.federation.messages import Message
+from silonorm.federation.networks import initial_network
+from support import final_model, largest_gap, make_study
+from wiretap import Wiretap
+
+WHOLE_DATA_STEP = {"steps": 1, "batch_size": 1000, "lr": 1, "warmup_rounds": 0, "schedule": "constant"}
+
+
+def fedtan(**keys):
+    return make_study(**{"method": "fedtan", "model": {"arguments": {"width": 4}}, "rounds": 2} | keys)
+
+
+def gap_to_a_central_step(method, folder):
+    """Each site's one batch is all of its data, so the joined batch is the pooled data."""
+    simulate = {"sites": 3, "data": {"limit": 80}, "partition": {"sizes": [1, 2, 3]}}
+    study = fedtan(
+        method=method, model="user_models:Branching", rounds=1, local=WHOLE_DATA_STEP, simulate=simulate
+    )
+    run_locally(study, folder)
+    pooled = simulate_sites(study.simulate, study.images, None, study.seed).pooled.train
+    images, labels = pooled.batch(np.arange(len(pooled)))
+    network = initial_network(study, 10, (1, 8, 8))[0].train()
+    functional.cross_entropy(network(images.double()), labels).backward()
+    with torch.no_grad():
+        for parameter in network.parameters():
+            parameter -= parameter.grad
+    return largest_gap(final_model(folder), network.state_dict())
+
+
+def test_the_first_step_is_the_centralised_step_running_statistics_included(tmp_path):
+    assert gap_to_a_central_step("fedtan", tmp_path / "fedtan") < 1e-12
+    assert gap_to_a_central_step("fedavg", tmp_path / "fedavg") > 1e-3
+
+
+def test_only_the_first_step_exchanges_and_the_exchanges_are_counted(tmp_path):
+    run = Wiretap(fedtan(), tmp_path).run()
+    layers = [f"features.{position}" for position in (1, 4, 7, 10)]
+    asked = [next(iter(reply.tensors)) for reply in run.replies("question", "site-1")]
+    one_round = [f"{layer}/mean" for layer in layers] + [f"{layer}/mean_gradient" for layer in layers[::-1]]
+    assert asked == one_round * 2
+    assert run.summary["exchanges"] == 2 * (2 * len(layers) + 1)
+    replies = run.replies("question") + run.replies("trained")
+    assert run.summary["bytes"]["up"] == sum(reply.size for reply in replies)
+
+
+def test_sites_at_different_layers_and_with_their_own_random_numbers_replay_exactly(tmp_path):
+    study = fedtan(model="user_models:Moody", rounds=3)
+    steady = Wiretap(study, tmp_path / "steady").run()
+    asked = Counter(
+        (site, reply.header.round) for site, _, reply in steady.traffic if reply.header.kind == "question"
+    )
+    assert any(len({asked[site, number] for site in study.site_names}) > 1 for number in (1, 2, 3))
+    Wiretap(study, tmp_path / "forgetful", forgetful=True).run()
+    assert largest_gap(final_model(tmp_path / "steady"), final_model(tmp_path / "forgetful")) == 0
+
+
+def losing_site_2_at(exchange):
+    def meddle(site, request, reply):
+        here = (site, reply.header.round, getattr(reply.header, "exchange", None)) == ("site-2", 2, exchange)
+        return None if here else reply
+
+    return meddle
+
+
+@pytest.mark.parametrize("exchange", [1, 6], ids=["forward", "backward"])
+def test_a_site_lost_in_mid_exchange_times_out_and_the_run_resumes_exactly(exchange, tmp_path):
+    threads = threading.active_count()
+    with pytest.raises(RunError, match=r"Round 2 failed\. site-2: no reply within 3600 s"):
+        Wiretap(fedtan(), tmp_path / "broken", losing_site_2_at(exchange)).run()
+    assert threading.active_count() <= threads
+    run_locally(fedtan(), tmp_path / "broken", resume=True)
+    run_locally(fedtan(), tmp_path / "whole")
+    assert largest_gap(final_model(tmp_path / "broken"), final_model(tmp_path / "whole")) == 0
+
+
+@pytest.mark.parametrize("exchange", [1, 6], ids=["forward", "backward"])
+def test_the_others_finish_the_round_if_they_are_enough_and_the_site_comes_back(exchange, tmp_path):
+    study = fedtan(rounds=3, federation={"min_sites": 2})
+    run = Wiretap(study, tmp_path / "steady", losing_site_2_at(exchange)).run()
+    assert [(absence["round"], absence["site"]) for absence in run.summary["absences"]] == [(2, "site-2")]
+    assert [reply.header.round for reply in run.replies("trained", "site-2")] == [1, 3]
+    # The step that was abandoned half-way left nothing behind in the network that the site borrows.
+    Wiretap(study, tmp_path / "forgetful", losing_site_2_at(exchange), forgetful=True).run()
+    assert largest_gap(final_model(tmp_path / "steady"), final_model(tmp_path / "forgetful")) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("features.1/var", -torch.ones(4).double(), "negative variance"),
+        ("features.1/count", torch.tensor(0.0).double(), "empty batch"),
+        ("features.1/mean", torch.ones(5).double(), r"not float64 of shape \(4,\)"),
+        ("features.1/mean", torch.ones(4).long(), "not float64"),
+        ("features.1/mean", torch.full((4,), torch.nan).double(), "not finite"),
+        ("features.4/mean", torch.ones(8).double(), "neither the statistics of one BN layer"),
+    ],
+)
+def test_the_server_rejects_a_bad_question(name, value, cause, tmp_path):
+    def spoil(site, request, reply):
+        spoiled = site == "site-3" and reply.header.kind == "question"
+        return Message(reply.header, reply.tensors | {name: value}) if spoiled else reply
+
+    with pytest.raises(RunError, match=f"site-3: its reply was rejected.*{cause}"):
+        Wiretap(fedtan(), tmp_path, spoil).run()
+
+
+def test_a_bn_layer_with_its_own_forward_pass_is_refused():
+    with pytest.raises(ConfigError, match="1 is a BatchNormReLU"):
+        initial_network(fedtan(model="user_models:Fused"), 10, (1, 8, 8))
+
+
+@pytest.mark.flare
+def test_flare_gives_the_local_engines_model(tmp_path):
+    from silonorm.flare.simulator import run_in_simulator
+
+    study = fedtan(simulate={"sites": 2, "data": {"limit": 100}})
+    over_flare = run_in_simulator(study, tmp_path / "flare")
+    local = run_locally(study, tmp_path / "local")
+    assert largest_gap(final_model(tmp_path / "flare"), final_model(tmp_path / "local")) == 0
+    assert over_flare["exchanges"] == local["exchanges"] == 18

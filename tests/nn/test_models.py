@@ -1,0 +1,174 @@
+"""The zoo, tensor roles, the normalisations and pretrained weights."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torchvision
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn import functional
+
+import user_models
+from silonorm.errors import ConfigError
+from silonorm.nn.first_block import find_first_block
+from silonorm.nn.normalisation import MixedNorm
+from silonorm.nn.pretrained import load_pretrained
+from silonorm.nn.roles import Role, batch_norm_layers, find_roles
+from silonorm.nn.settings import ModelSettings
+from silonorm.nn.zoo import build_network, example_inputs
+from support import largest_gap
+
+
+def build(shape=(1, 8, 8), classes=3, seed=0, **settings):
+    return build_network(ModelSettings(**settings), classes, shape, seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "bn_layers", "first_block"),
+    [
+        ("resnet18", 20, "conv1 bn1 relu maxpool"),
+        ("resnet50", 53, "conv1 bn1 relu maxpool"),
+        ("densenet121", 121, "features.conv0 features.norm0 features.relu0 features.pool0"),
+    ],
+)
+def test_a_zoo_model_is_torchvisions_own_and_takes_grey_images(name, bn_layers, first_block):
+    network = build(name=name).eval()
+    with torch.device("meta"):
+        plain = getattr(torchvision.models, name)(num_classes=3)
+    plain.load_state_dict(network.state_dict(), strict=True, assign=True)
+    inputs = example_inputs(network, ModelSettings(name=name), (1, 32, 32))
+    assert torch.equal(plain.eval()(inputs), network(inputs))
+    assert len(find_roles(network).batch_norms) == bn_layers
+    assert find_first_block(network, inputs).layers == tuple(first_block.split())
+
+
+def test_the_small_stem_keeps_the_images_size():
+    network = build(name="resnet18", stem="small")
+    assert find_first_block(network, torch.rand(2, 3, 8, 8)).feature_shape == (64, 8, 8)
+
+
+def test_the_first_block_ends_before_a_skip_connection_begins():
+    class PreActivation(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Linear(4, 4)
+            self.residual = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 4))
+
+        def forward(self, x):
+            x = self.stem(x)
+            return x + self.residual(x)
+
+    inputs = torch.linspace(-9, 9, 32).view(8, 4)
+    assert find_first_block(PreActivation(), inputs).layers == ("stem",)
+
+
+def test_the_seed_alone_decides_the_weights_and_the_global_stream_is_untouched():
+    state = torch.get_rng_state()
+    first = build().state_dict()
+    assert torch.equal(state, torch.get_rng_state())
+    torch.rand(3)
+    assert largest_gap(first, build().state_dict()) == 0 < largest_gap(first, build(seed=1).state_dict())
+
+
+def test_roles_go_by_type_and_not_by_name():
+    network = nn.ModuleDict({"bn": nn.Linear(2, 2), "conv": nn.BatchNorm3d(2), "norm": nn.GroupNorm(1, 2)})
+    network["bn"].register_buffer("running_mean", torch.zeros(2))
+    network["bn"].register_buffer("index", torch.arange(2))
+    by_name = find_roles(network).by_name
+    assert by_name["bn.running_mean"] is Role.BUFFER and by_name["bn.index"] is Role.CONSTANT
+    assert (
+        by_name["conv.running_mean"] is Role.BN_MEAN and by_name["conv.num_batches_tracked"] is Role.COUNTER
+    )
+    assert Counter(by_name.values())[Role.WEIGHT] == 4 and Counter(by_name.values())[Role.BN_AFFINE] == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"name": "no_such_package:Net"}, "no module named 'no_such_package'"),
+        ({"name": "user_models:Net"}, "no 'Net' in it"),
+        ({"name": "pathlib:Path"}, "not a subclass of torch.nn.Module"),
+        ({"arguments": {"depth": 3}}, "Check model.arguments"),
+        ({"freeze": ["feature"]}, "Did you mean 'features'"),
+        ({"name": "user_models:Fused", "norm": "group"}, "BatchNormReLU with a forward pass of its own"),
+    ],
+)
+def test_a_model_that_cannot_be_built_is_refused_with_the_cause(settings, cause):
+    with pytest.raises(ConfigError, match=cause):
+        build(**settings)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "weights"), [("auto", (0.1, 0.9)), ("learn", (0.1, 0.9)), ((1, 0.5), (1, 0.5))]
+)
+def test_the_mix_is_the_weighted_sum_of_bn_and_gn(alpha, weights):
+    x = torch.randn(5, 16, 3, 3, generator=torch.Generator().manual_seed(0)) * 3 + 1
+    expected = weights[0] * functional.batch_norm(x, None, None, training=True)
+    expected += weights[1] * functional.group_norm(x, 2)
+    torch.testing.assert_close(build(norm="mix", alpha=alpha).features[1](x), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("Signal", (1, 12)), ("Volume", (1, 4, 4, 4)), ("Branching", (1, 8, 8))]
+)
+@pytest.mark.parametrize("norm", ["group", "mix"])
+def test_any_bn_network_converts(name, shape, norm):
+    plain, network = (build(shape, name=f"user_models:{name}", norm=kind) for kind in ("batch", norm))
+    for path in batch_norm_layers(plain):
+        assert isinstance(network.get_submodule(path), MixedNorm if norm == "mix" else nn.GroupNorm)
+    assert network(example_inputs(network, ModelSettings(), shape)).shape == (2, 3)
+
+
+def test_conversion_keeps_shared_layers_shared_and_the_authors_initial_values():
+    tied = build(name="user_models:Tied", norm="mix")
+    assert tied.first[1] is tied.second[1] and isinstance(tied.first[1].batch, nn.BatchNorm1d)
+    # Two groups do not divide three channels.
+    assert tied.scores.group.num_groups == 1
+    network = build(name="resnet18", norm="group", arguments={"zero_init_residual": True})
+    assert not network.layer1[0].bn2.weight.any() and network.layer1[0].bn1.weight.all()
+
+
+def trained(network):
+    for tensor in network.state_dict().values():
+        tensor += 1
+    return network.state_dict()
+
+
+def loaded(source, path, shape=(1, 8, 8), **settings):
+    (save_file if path.suffix == ".safetensors" else torch.save)(source, path)
+    network = build(shape, **settings)
+    load_pretrained(network, ModelSettings(pretrained=path, **settings), shape)
+    return network.state_dict()
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".pth"])
+def test_pretrained_weights_load_but_for_a_head_with_other_classes(suffix, tmp_path):
+    source = trained(build(classes=1000, seed=1))
+    found = loaded(source, tmp_path / f"weights{suffix}")
+    head = {name: tensor for name, tensor in build().state_dict().items() if name.startswith("classifier")}
+    assert largest_gap(found, source | head) == 0
+
+
+def test_the_head_that_may_differ_is_the_one_that_runs_last(tmp_path):
+    source = trained(user_models.Signal(7, 1))
+    found = loaded(source, tmp_path / "w.safetensors", (1, 12), name="user_models:Signal")
+    assert found["decide.weight"].shape == (3, 8) and torch.equal(found["again.bias"], source["again.bias"])
+
+
+def test_pretrained_bn_layers_start_both_branches_of_a_mix_and_plain_gn(tmp_path):
+    source = trained(build(seed=1))
+    mixed = loaded(source, tmp_path / "w.safetensors", norm="mix", alpha=(0.25, 0.5))
+    for name in ("batch.weight", "batch.running_var", "group.weight", "group.bias"):
+        assert torch.equal(mixed[f"features.4.{name}"], source[f"features.4.{name.partition('.')[2]}"])
+    grouped = loaded(source, tmp_path / "w.safetensors", norm="group")
+    assert torch.equal(grouped["features.4.weight"], source["features.4.weight"])
+    again = loaded(dict(mixed), tmp_path / "mixed.safetensors", norm="mix", alpha=(1, 0.5))
+    assert (mixed["features.4.alpha"].tolist(), again["features.4.alpha"].tolist()) == ([0.25, 0.5], [1, 0.5])
+
+
+def test_weights_of_another_model_and_files_with_code_are_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"does not fit small_cnn.*features\.0\.weight"):
+        loaded(build(arguments={"width": 4}).state_dict(), tmp_path / "narrow.safetensors")
+    with pytest.raises(ConfigError, match="tensors alone"):
+        loaded(build(), tmp_path / "whole_module.pth")
