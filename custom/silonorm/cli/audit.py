@@ -1,0 +1,77 @@
+"""silonorm audit"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("study", type=Path, nargs="?", help="a study file (default: the built-in digits)")
+    add("--out", type=Path, metavar="DIR", help="default: results/<the study's name>-audit")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as local.batch_size=8")
+    add("--site", metavar="NAME", help="default: the study's first")
+    add("--site-file", type=Path, metavar="FILE", help="your site file, for a study with `sites:`")
+    add("--weights", type=Path, metavar="PATH", help="a run's folder or a weights file to start from")
+    add(
+        "--compare",
+        action="append",
+        metavar="'KEY=VALUE ...'",
+        help="other settings to try, in place of the usual ones; `none` tries only the study's",
+    )
+    add("--classes", default="", metavar="A,B,...", help="the classes of the round's first images")
+    add("--iterations", type=int, default=1000, metavar="N", help="for each start (default: 1000)")
+    add("--restarts", type=int, default=2, metavar="N", help="starts for each attack (default: 2)")
+    add("--trials", type=int, default=1, metavar="N", help="rounds attacked for each setting (default: 1)")
+    add("--minutes", type=float, default=10, metavar="M", help="the time for all attacks (default: 10)")
+    add("--grant-labels", action="store_true", help="give the attack the true labels, which a server lacks")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from silonorm.federation.console import print_progress
+    from silonorm.workflows.audit import audit
+
+    compare = arguments.compare and [
+        text.split() for text in arguments.compare if text.strip() not in ("none", "")
+    ]
+    found = audit(
+        arguments.study,
+        out=arguments.out,
+        overrides=arguments.set,
+        site=arguments.site,
+        site_file=arguments.site_file,
+        weights=arguments.weights,
+        compare=compare,
+        classes=[name.strip() for name in arguments.classes.split(",") if name.strip()],
+        iterations=arguments.iterations,
+        restarts=arguments.restarts,
+        trials=arguments.trials,
+        minutes=arguments.minutes,
+        grant_labels=arguments.grant_labels,
+        progress=print_progress,
+    )
+    print(_closing_text(found))
+    return 0
+
+
+def _closing_text(found: dict[str, Any]) -> str:
+    from silonorm.privacy.audit_report import STAYS_HERE, protection_in_words
+
+    rows = [["", "steps × batch", "protection", "PSNR (control)", "SSIM (control)", "result"]]
+    for setting in found["settings"]:
+        figures, cells = setting["figures"], [""] * 4
+        if figures:
+            cells = [
+                f"{setting['steps']} × {setting['batch_size']}",
+                protection_in_words(setting["privacy"]),
+                f"{figures['psnr']:.1f} ({figures['control_psnr']:.1f})",
+                f"{figures['ssim']:.2f} ({figures['control_ssim']:.2f})",
+            ]
+        rows.append([setting["title"], *cells, setting["verdict"]])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    granted = (
+        ["The attack was given the true labels, which a server lacks."] if found["labels_granted"] else []
+    )
+    report = f"Report: {Path(found['folder']) / 'report.html'}"
+    return "\n".join([found["answer"], "", *table, "", *granted, found["caution"], STAYS_HERE, report])

@@ -1,0 +1,77 @@
+"""What an audit found, for each of the settings that it tried."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from silonorm.privacy.similarity import Pairing
+
+# dB of PSNR above the control.
+REBUILT_GAIN = 5.0
+TRACE_GAIN = 2.0
+# An attack that was cut shorter than this has not had a fair try.
+FAIR_ITERATIONS = 100
+
+
+@dataclass(frozen=True)
+class Trial:
+    originals: Tensor
+    class_names: list[str]
+    rebuilt: Pairing
+    # The same attack on an update from other images, scored against these originals.
+    control: Pairing
+    # How many of the originals' labels the attack had right, in any order.
+    labels_right: int
+    # The fewest that any restart took.
+    iterations: int
+
+
+@dataclass
+class Finding:
+    title: str
+    overrides: list[str]
+    method: str
+    steps: int | None = None
+    batch_size: int | None = None
+    statistics_sent: bool = False
+    # As `accounting.describe` gives it, with ε for all of the study's rounds.
+    privacy: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    not_audited_because: str | None = None
+
+    def scores(self, which: str, measure: str) -> Tensor:
+        return torch.cat([getattr(getattr(trial, which), measure) for trial in self.trials])
+
+    def figures(self) -> dict[str, Any]:
+        """Numbers only, with nothing of any one image but the best score."""
+        psnr, control = self.scores("rebuilt", "psnr"), self.scores("control", "psnr")
+        return {
+            "images": len(psnr),
+            "psnr": float(psnr.mean()),
+            "control_psnr": float(control.mean()),
+            "gain": float(psnr.mean() - control.mean()),
+            "best_gain": float(psnr.max() - control.max()),
+            "ssim": float(self.scores("rebuilt", "ssim").mean()),
+            "control_ssim": float(self.scores("control", "ssim").mean()),
+            "labels_right": sum(trial.labels_right for trial in self.trials),
+            "iterations": min(trial.iterations for trial in self.trials),
+        }
+
+    def verdict(self) -> str:
+        if not self.trials:
+            return "not audited"
+        figures = self.figures()
+        # One rebuilt image among many is still a patient's image.
+        gain = max(figures["gain"], figures["best_gain"])
+        if gain >= REBUILT_GAIN:
+            return "rebuilt"
+        if gain >= TRACE_GAIN:
+            return "traces"
+        return "not rebuilt" if figures["iterations"] >= FAIR_ITERATIONS else "cut short"
+
+    def as_json(self) -> dict[str, Any]:
+        described = {key: value for key, value in vars(self).items() if key != "trials"}
+        return described | {"verdict": self.verdict(), "figures": self.figures() if self.trials else None}

@@ -1,0 +1,241 @@
+"""A site attacks the update that it would send, on its own machine."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from silonorm.errors import ConfigError, RunError
+from silonorm.federation.protection import ProtectedWorkbench, training_workbench
+from silonorm.federation.resources import SiteResources
+from silonorm.files import move_aside
+from silonorm.nn.roles import Tensors
+from silonorm.privacy.accounting import describe, epsilon
+from silonorm.privacy.attack import attack
+from silonorm.privacy.audit_report import AUDIT_FILE, write_audit
+from silonorm.privacy.findings import Finding, Trial
+from silonorm.privacy.inversion import Matcher
+from silonorm.privacy.similarity import pair
+from silonorm.seeds import derive_seed
+from silonorm.workflows.audit_plan import choose_site, describe_weights, plan, prepare
+from silonorm.workflows.audit_round import PlayedRound, arranged, audited_round, play_round, with_other_images
+
+PROGRESS_SECONDS = 5
+# The attack holds several copies of all of a round's images: about 1 GB each at this size.
+MAX_VALUES = 1 << 28
+MAX_IMAGES = 4096
+# Where the true images explain an unprotected update worse than this, the attack is at a disadvantage.
+INEXACT_DISTANCE = 0.02
+
+
+@dataclass(frozen=True)
+class _Effort:
+    iterations: int
+    restarts: int
+    trials: int
+    classes: tuple[str, ...]
+    grant_labels: bool
+
+
+def audit(
+    study: Path | str | None = None,
+    *,
+    out: Path | str | None = None,
+    overrides: Iterable[str] = (),
+    site: str | None = None,
+    site_file: Path | str | None = None,
+    weights: Path | str | None = None,
+    compare: Iterable[Sequence[str]] | None = None,
+    classes: Iterable[str] = (),
+    iterations: int = 1000,
+    restarts: int = 2,
+    trials: int = 1,
+    minutes: float = 10,
+    grant_labels: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Audit a study file, as `silonorm audit` does. Returns audit.json's content, and its `folder`."""
+    amounts = {"iterations": iterations, "restarts": restarts, "trials": trials, "minutes": minutes}
+    if problems := [f"--{key} is {n:g}, but must be above 0." for key, n in amounts.items() if not n > 0]:
+        raise ConfigError(problems)
+    say, effort = (
+        progress or (lambda line: None),
+        _Effort(iterations, restarts, trials, tuple(classes), grant_labels),
+    )
+    settings = plan(Path(study) if study else None, list(overrides), compare)
+    own, start = settings[0].study, Path(weights) if weights else None
+    name, described = choose_site(own, site, Path(site_file) if site_file else None)
+    folder = Path(out or Path("results") / f"{own.name}-audit").resolve()
+    if folder.exists() and not (folder / AUDIT_FILE).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise ConfigError(f"{folder} holds something other than an audit. Give a new or empty folder.")
+    prepared = [prepare(setting.study, name, described, start) for setting in settings]
+    _check_first(prepared[0][0], effort)
+    if earlier := move_aside(folder):
+        say(f"Moved the earlier audit to {earlier}")
+    _make_private(folder)
+
+    facts: dict[str, Any] = {
+        "study": own.name,
+        "site": name,
+        "model": own.model.name,
+        "weights": describe_weights(own, start),
+    }
+    facts |= {"restarts": restarts, "trials": trials, "labels_granted": grant_labels}
+    findings = [
+        Finding(
+            each.title, each.overrides, each.study.method.name, not_audited_because="The audit ended first."
+        )
+        for each in settings
+    ]
+    deadline = time.monotonic() + 60 * minutes
+    # The small rounds go first, and leave the large ones the time that they do not need.
+    order = sorted(range(len(settings)), key=lambda place: _images_in_round(prepared[place][0]))
+    with torch.random.fork_rng(devices=[]):
+        for done, place in enumerate(order):
+            seconds = (deadline - time.monotonic()) / (len(order) - done)
+            say(f"Setting {done + 1} of {len(order)}: {findings[place].title}")
+            _examine(findings[place], *prepared[place], effort, seconds, say)
+            # Written after each setting, so that an interrupted audit keeps what it has.
+            content = write_audit(folder, facts, findings)
+    if not any(finding.trials for finding in findings):
+        raise RunError(f"Nothing could be audited. {findings[0].not_audited_because}")
+    return content | {"folder": str(folder)}
+
+
+def _check_first(resources: SiteResources, effort: _Effort) -> None:
+    method, setup = resources.study.method, resources.networks.setup
+    if not set(method.shared_names(setup)) & set(setup.roles.trainable):
+        raise ConfigError(f"method {method.name} sends no weights, so there is no update to attack.")
+    arranged(resources, effort.classes, 0)
+
+
+def _make_private(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise ConfigError(f"Cannot write the audit to {folder}: {error.strerror}.") from error
+
+
+def _images_in_round(resources: SiteResources) -> int:
+    with resources.workbench(audited_round(resources.study)) as bench:
+        return sum(map(len, bench.planned_batches()))
+
+
+def _examine(
+    finding: Finding,
+    resources: SiteResources,
+    weights: Tensors,
+    effort: _Effort,
+    seconds: float,
+    say: Callable[[str], None],
+) -> None:
+    """Fill in `finding`. One setting that cannot be trained or attacked does not stop the others."""
+    study, count = resources.study, _images_in_round(resources)
+    most = min(MAX_IMAGES, MAX_VALUES // math.prod(resources.data.image_shape))
+    if count > most:
+        finding.not_audited_because = (
+            f"A round has {count:,} images, and the audit takes {most:,} of this size."
+        )
+        return
+    with resources.workbench(audited_round(study), training_workbench(study)) as bench:
+        if isinstance(bench, ProtectedWorkbench):
+            spent = epsilon([bench.round_charge().times(study.rounds)], bench.privacy.delta)
+            finding.privacy = describe(bench.privacy, spent)
+    deadline = time.monotonic() + seconds
+    try:
+        for number in range(effort.trials):
+            split = arranged(resources, effort.classes, number)
+            real = play_round(resources, split, weights)
+            if not real.seen.change:
+                raise RunError("it sends no weights")
+            control = play_round(resources, with_other_images(split, real.positions, resources.data), weights)
+            each = (deadline - time.monotonic()) / (effort.trials - number) / (2 * effort.restarts)
+            seed = derive_seed(study.seed, "attack", number)
+            trial, notes = _trial(real, control, resources.data.classes, effort, max(each, 1e-3), seed, say)
+            finding.trials.append(trial)
+            finding.steps, finding.batch_size = len(real.seen.batch_sizes), real.seen.batch_sizes[0]
+            finding.statistics_sent, finding.not_audited_because = bool(real.seen.statistics), None
+            finding.notes = notes + _method_notes(resources)
+    except (ConfigError, RunError, ValueError, RuntimeError, MemoryError) as error:
+        reason = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+        finding.not_audited_because = f"It could not be audited: {reason}."
+        say(finding.not_audited_because)
+
+
+def _trial(
+    real: PlayedRound,
+    control: PlayedRound,
+    classes: tuple[str, ...],
+    effort: _Effort,
+    seconds_each: float,
+    seed: int,
+    say: Callable[[str], None],
+) -> tuple[Trial, list[str]]:
+    last_shown = time.monotonic()
+
+    def show(what: str, restart: int, iteration: int, distance: float) -> None:
+        nonlocal last_shown
+        if time.monotonic() - last_shown > PROGRESS_SECONDS:
+            last_shown = time.monotonic()
+            say(
+                f"  {what}, start {restart + 1} of {effort.restarts}: iteration {iteration:,} of at most "
+                f"{effort.iterations:,}, distance {distance:.4f}"
+            )
+
+    found = attack(
+        real.seen,
+        [effort.iterations] * effort.restarts,
+        seed=seed,
+        seconds_each=seconds_each,
+        granted_labels=real.labels if effort.grant_labels else None,
+        progress=partial(show, "attack"),
+    )
+    # The control gets the iterations that the attack had time for.
+    baseline = attack(
+        control.seen,
+        found.iterations,
+        seed=seed,
+        granted_labels=control.labels if effort.grant_labels else None,
+        progress=partial(show, "control"),
+    )
+    true_distance = None
+    if len(real.images) == sum(real.seen.batch_sizes):
+        device = found.best.images.device
+        true_distance = Matcher(real.seen, real.labels.to(device)).distance(real.images.to(found.best.images))
+    trial = Trial(
+        originals=real.images,
+        class_names=[classes[label] for label in real.labels],
+        rebuilt=pair(real.images, found.best.images.cpu()),
+        control=pair(real.images, baseline.best.images.cpu()),
+        labels_right=(Counter(real.labels.tolist()) & Counter(found.labels.tolist())).total(),
+        iterations=min(found.iterations),
+    )
+    notes = []
+    if true_distance and true_distance > INEXACT_DISTANCE and not real.seen.protected:
+        notes.append(
+            "The attack only approximates this training (Adam, dropout or reduced precision, say), so it "
+            f"understates the risk: even the true images lie at a distance of {true_distance:.2f}."
+        )
+    if not found.labels_recovered and not effort.grant_labels:
+        notes.append("The labels could not be read off a linear classifier, so they were guessed.")
+    if real.unused:
+        notes.append(f"The site also sends values that this attack does not use: {', '.join(real.unused)}.")
+    return trial, notes
+
+
+def _method_notes(resources: SiteResources) -> list[str]:
+    study, setup, notes = resources.study, resources.networks.setup, []
+    if study.method.stays(setup) & set(setup.roles.trainable):
+        notes.append(
+            "The attack knows the weights that stay at the site. A server does only in the first round."
+        )
+    if study.privacy and study.privacy.unit == "image":
+        notes.append("The attack does not model the clipping of each image's gradient.")
+    return notes

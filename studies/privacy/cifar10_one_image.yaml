@@ -1,0 +1,9 @@
+# The worst case: one step on one CIFAR-10 image. See docs/privacy.md.
+name: cifar10_one_image
+method: fedavg
+model: small_cnn
+local: {steps: 1, batch_size: 1}
+simulate:
+  data: {kind: folder, path: ../../data/cifar10}
+  sites: 2
+  partition: {kind: iid}

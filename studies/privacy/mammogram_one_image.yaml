@@ -1,0 +1,7 @@
+# The worst case: one step on one mammogram patch. Audit it with --site-file studies/privacy/cbis_site.yaml.
+name: mammogram_one_image
+method: fedavg
+model: small_cnn
+local: {steps: 1, batch_size: 1}
+sites: [hospital-a, hospital-b]
+images: {size: 64}
