@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Signal(nn.Module):
@@ -47,6 +48,13 @@ class Branching(nn.Module):
     def forward(self, x):
         x = self.stem(x)
         return self.out((self.left(self.left(x)) + self.right(x)).flatten(1))
+
+
+class Thrifty(Branching):
+    """Runs a block again in the backward pass, to save memory."""
+
+    def forward(self, x):
+        return self.out(checkpoint(self.left, self.stem(x), use_reentrant=False).flatten(1))
 
 
 class Moody(nn.Module):

@@ -23,11 +23,11 @@ def fedtan(**keys):
     return make_study(**{"method": "fedtan", "model": {"arguments": {"width": 4}}, "rounds": 2} | keys)
 
 
-def gap_to_a_central_step(method, folder):
+def gap_to_a_central_step(method, folder, model="Branching"):
     """Each site's one batch is all of its data, so the joined batch is the pooled data."""
     simulate = {"sites": 3, "data": {"limit": 80}, "partition": {"sizes": [1, 2, 3]}}
     study = fedtan(
-        method=method, model="user_models:Branching", rounds=1, local=WHOLE_DATA_STEP, simulate=simulate
+        method=method, model=f"user_models:{model}", rounds=1, local=WHOLE_DATA_STEP, simulate=simulate
     )
     run_locally(study, folder)
     pooled = simulate_sites(study.simulate, study.images, None, study.seed).pooled.train
@@ -36,13 +36,17 @@ def gap_to_a_central_step(method, folder):
     functional.cross_entropy(network(images.double()), labels).backward()
     with torch.no_grad():
         for parameter in network.parameters():
-            parameter -= parameter.grad
+            parameter -= 0 if parameter.grad is None else parameter.grad
     return largest_gap(final_model(folder), network.state_dict())
 
 
 def test_the_first_step_is_the_centralised_step_running_statistics_included(tmp_path):
     assert gap_to_a_central_step("fedtan", tmp_path / "fedtan") < 1e-12
     assert gap_to_a_central_step("fedavg", tmp_path / "fedavg") > 1e-3
+
+
+def test_that_holds_with_activation_checkpointing(tmp_path):
+    assert gap_to_a_central_step("fedtan", tmp_path, "Thrifty") < 1e-12
 
 
 def test_only_the_first_step_exchanges_and_the_exchanges_are_counted(tmp_path):

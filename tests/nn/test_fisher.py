@@ -28,6 +28,7 @@ def one_sample_at_a_time(network, images, labels):
         ({"name": "resnet18"}, (3, 32, 32), 3, True),
         ({"name": "user_models:Signal"}, (1, 12), 5, True),
         ({"name": "user_models:Tied"}, (1, 8, 8), 5, True),
+        ({"name": "user_models:Thrifty"}, (1, 8, 8), 5, False),
         ({"name": "user_models:Choosy"}, (1, 8, 8), 12, False),
     ],
 )

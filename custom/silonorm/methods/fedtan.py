@@ -12,6 +12,7 @@ The variance travels with the mean, so a BN layer costs two exchanges and not th
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -48,10 +49,14 @@ class FedTAN(Method):
         joined = {layer: partial(_normalise_as_one, site, name, layer) for name, layer in layers.items()}
 
         def loss(batch: Batch, step: int) -> Tensor:
-            with forwards_replaced(joined if step == 0 else {}):
-                return site.loss(site.network(batch.inputs), batch.labels)
+            # Not sooner: a network that saves memory runs layers again in the first backward pass.
+            if step == 1:
+                first_step.close()
+            return site.loss(site.network(batch.inputs), batch.labels)
 
-        site.train(loss=loss)
+        with ExitStack() as first_step:
+            first_step.enter_context(forwards_replaced(joined))
+            site.train(loss=loss)
 
     def question_problem(self, current: ServerRound, exchange: int, tensors: Tensors) -> str | None:
         layer = _layer_of(tensors)

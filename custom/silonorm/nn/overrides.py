@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from silonorm.nn.normalisation import has_own_forward
 from silonorm.nn.roles import batch_norm_layers
 
+Layer = TypeVar("Layer", bound=nn.Module)
+
 
 @contextmanager
-def forwards_replaced(forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+def forwards_replaced(forwards: Mapping[Layer, Callable[[Tensor], Tensor]]) -> Iterator[None]:
     for layer, forward in forwards.items():
         vars(layer)["forward"] = forward
     try:
