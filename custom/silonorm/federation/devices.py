@@ -37,6 +37,12 @@ def choose_device(wanted: str, position: int = 0) -> torch.device:
     return device
 
 
+def loader_workers(study: Study, device: torch.device) -> int:
+    if study.compute.workers is not None:
+        return study.compute.workers
+    return 0 if device.type == "cpu" else 2
+
+
 def uses_channels_last(study: Study) -> bool:
     # A user's module may call .view(), which channels-last tensors refuse.
     return study.model.is_built_in if study.compute.channels_last is None else study.compute.channels_last

@@ -229,7 +229,8 @@ class Site:
         """Only our own messages are known to name no patient or file. A simulation has nothing to hide."""
         private = not (self._simulated and self._study.simulate)
         where = "The details are in errors.log in the site's folder."
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        # torch has no error type of its own for the CPU's memory.
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             return (
                 "it ran out of memory. Lower local.batch_size or images.size, or set "
                 "compute.precision to bfloat16."

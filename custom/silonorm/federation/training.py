@@ -61,6 +61,9 @@ def _gradient(parameter: Tensor) -> Tensor:
     """A parameter that this batch did not use still takes the correction, or option II would be wrong."""
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
+    elif parameter.grad.stride() != parameter.stride():
+        # The fused kernel pairs values by their place in memory.
+        parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
     return parameter.grad
 
 
@@ -74,7 +77,7 @@ def _sgd(parameters: Sequence[Tensor], local: LocalSettings) -> Callable[[float]
             used,
             [_gradient(parameter) for parameter in used],
             [velocities.get(parameter) for parameter in used],
-            foreach=True,
+            fused=True,
             lr=rate,
             momentum=local.momentum,
             weight_decay=local.weight_decay,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from silonorm.data.augmentation import augment
 from silonorm.data.dataset import Split
-from silonorm.federation.devices import mixed_precision, uses_channels_last
+from silonorm.federation.devices import loader_workers, mixed_precision, uses_channels_last
+from silonorm.federation.loading import read_ahead
 from silonorm.federation.messages import first_non_finite
 from silonorm.federation.schedule import cut_into_batches, learning_rate, round_batches
 from silonorm.federation.training import Diverged, train_locally
@@ -97,7 +98,7 @@ class SiteWorkbench:
         trained = self.network if network is None else network
         steps = self.planned_batches(batch_size)
         generator = torch.Generator().manual_seed(derive_seed(seed, "augment", self.name, self.round))
-        batches = (self.batch(split, positions, generator) for positions in steps)
+        batches = self._batches(split, steps, generator)
 
         def loss_of(batch: Batch, step: int) -> Tensor:
             with mixed_precision(self.study, self.device):
@@ -113,8 +114,7 @@ class SiteWorkbench:
         # Balanced sampling has the same expected gradient as class weights.
         weights = None if local.balance == "none" else self._class_weights
         self.network.train().zero_grad()
-        for positions in cut_into_batches(order, self.batch_size):
-            batch = self.batch(split, positions)
+        for batch in self._batches(split, cut_into_batches(order, self.batch_size)):
             with mixed_precision(self.study, self.device):
                 total = functional.cross_entropy(
                     self.network(batch.inputs), batch.labels, weights, reduction="sum"
@@ -137,8 +137,7 @@ class SiteWorkbench:
         order = np.arange(len(chosen))
         if drawn is not None:
             order = random_stream(self.study.seed, "drawn", split, self.name, self.round).permutation(order)
-        for positions in cut_into_batches(order[:drawn], batch_size or self.batch_size):
-            yield self.batch(chosen, positions)
+        return self._batches(chosen, cut_into_batches(order[:drawn], batch_size or self.batch_size))
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.study.local.balance != "weights":
@@ -154,10 +153,23 @@ class SiteWorkbench:
 
     def batch(self, split: Split, positions: np.ndarray, generator: torch.Generator | None = None) -> Batch:
         """With a generator, the batch is augmented."""
-        images, labels = split.batch(positions)
-        if self.device.type == "cuda":
-            images, labels = images.pin_memory(), labels.pin_memory()
-        images, labels = (tensor.to(self.device, non_blocking=True) for tensor in (images, labels))
+        return self._for_network(positions, self._read(split, positions), generator)
+
+    def _batches(
+        self, split: Split, steps: list[np.ndarray], generator: torch.Generator | None = None
+    ) -> Iterator[Batch]:
+        stored = read_ahead(partial(self._read, split), steps, loader_workers(self.study, self.device))
+        for positions, tensors in zip(steps, stored, strict=True):
+            yield self._for_network(positions, tensors, generator)
+
+    def _read(self, split: Split, positions: np.ndarray) -> list[Tensor]:
+        pinned = self.device.type == "cuda"
+        return [tensor.pin_memory() if pinned else tensor for tensor in split.batch(positions)]
+
+    def _for_network(
+        self, positions: np.ndarray, tensors: list[Tensor], generator: torch.Generator | None
+    ) -> Batch:
+        images, labels = (tensor.to(self.device, non_blocking=True) for tensor in tensors)
         if generator is not None:
             images = augment(images, self.study.local.augment, generator)
             if self.on_training_batch:
@@ -171,10 +183,9 @@ class SiteWorkbench:
     def probabilities(self, split: Split) -> np.ndarray:
         self.network.eval()
         scores = [torch.empty(0, self.setup.classes, dtype=torch.float64)]
-        for positions in cut_into_batches(
-            np.arange(len(split)), SCORING_BATCH_FACTOR * self.study.local.batch_size
-        ):
-            scores.append(self.network(self.batch(split, positions).inputs).cpu().double().softmax(dim=1))
+        size = SCORING_BATCH_FACTOR * self.study.local.batch_size
+        for batch in self._batches(split, cut_into_batches(np.arange(len(split)), size)):
+            scores.append(self.network(batch.inputs).cpu().double().softmax(dim=1))
         return torch.cat(scores).numpy()
 
     @cached_property

@@ -14,10 +14,11 @@ The two agree when s = k_i. When k_i is stale, the second stays bounded and the 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from silonorm.nn.roles import BatchNorm
@@ -84,17 +85,48 @@ class Additive(Correction):
         )
 
     def normalise(self, x: Tensor, layer: BatchNorm) -> tuple[Tensor, Tensor, Tensor]:
-        precise = x.to(self.offset.mean.dtype)
-        var, mean = torch.var_mean(precise, [0, *range(2, x.dim())], correction=0)
-        corrected = self.corrected(Statistics(mean, var))
-        scale = (corrected.var + layer.eps).rsqrt()
-        if layer.weight is not None:
-            scale = scale * layer.weight
-        shift = -corrected.mean * scale if layer.bias is None else layer.bias - corrected.mean * scale
-        per_channel = (-1, *[1] * (x.dim() - 2))
-        output = torch.addcmul(shift.view(per_channel), precise, scale.view(per_channel))
+        # With momentum 1, one pass leaves the batch's statistics here.
+        mean, unbiased_var = torch.zeros_like(self.offset.mean), torch.zeros_like(self.offset.var)
+        torch.batch_norm_update_stats(x.detach(), mean, unbiased_var, 1.0)
         count = x.numel() // x.shape[1]
-        return output.to(x.dtype), mean.detach(), var.detach() * (count / (count - 1))
+        corrected = self.corrected(Statistics(mean, unbiased_var * ((count - 1) / count)))
+        above_floor = corrected.var > self.variance_floor
+        output = _AdditiveNorm.apply(x, layer.weight, layer.bias, mean, *corrected, above_floor, layer.eps)
+        return output, mean, unbiased_var
+
+
+class _AdditiveNorm(torch.autograd.Function):
+    """The additive form on the native kernels, which make fewer passes than autograd would.
+
+    With g the incoming gradient and x̃ = (x − μ̃)/σ̃:
+
+        dβ = Σ g        dγ = Σ g·x̃        dx = γ/σ̃·(g − dβ/N − [above the floor]·(x − μ)/σ̃·dγ/N)
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *constants: Any) -> Tensor:
+        mean, corrected_mean, corrected_var, above_floor, ctx.eps = constants
+        ctx.save_for_backward(x, weight, mean, corrected_mean, corrected_var, above_floor)
+        return functional.batch_norm(x, corrected_mean, corrected_var, weight, bias, False, 0.0, ctx.eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mean, corrected_mean, corrected_var, above_floor = ctx.saved_tensors
+        inverse = (corrected_var + ctx.eps).rsqrt()
+        gamma = torch.ones_like(inverse) if weight is None else weight
+        _, d_gamma, d_beta = torch.ops.aten.native_batch_norm_backward(
+            g, x, gamma, None, None, corrected_mean, inverse, True, ctx.eps, [False, True, True]
+        )
+        scale = gamma * inverse
+        share = scale / -(x.numel() // x.shape[1])
+        slope = share * inverse * d_gamma * above_floor
+        # (x − μ)·slope + share·dβ in one pass: a variance of 1 − ε makes the kernel a plain affine map.
+        unit = torch.full_like(mean, 1 - ctx.eps)
+        dx = functional.batch_norm(x, mean, unit, slope, share * d_beta, False, 0.0, ctx.eps)
+        dx.addcmul_(g, scale.to(g.dtype).view(-1, *[1] * (x.dim() - 2)))
+        needed = ctx.needs_input_grad
+        return dx, d_gamma if needed[1] else None, d_beta if needed[2] else None, *[None] * 5
 
 
 @dataclass
@@ -108,7 +140,7 @@ class _Average:
     def add(self, values: Tensor) -> None:
         weights = [self.decay**age for age in reversed(range(len(values)))]
         fade = self.decay ** len(values)
-        self.total = self.total * fade + values.new_tensor(weights) @ values
+        self.total = self.total * fade + _beside(values, weights) @ values
         self.weight = self.weight * fade + sum(weights)
 
     @property
@@ -145,7 +177,7 @@ class CorrectedForward:
             return
         means, unbiased_vars, counts = zip(*self._batches, strict=True)
         self._batches = []
-        bessel = means[0].new_tensor([[count / (count - 1)] for count in counts])
+        bessel = _beside(means[0], [count / (count - 1) for count in counts])[:, None]
         batches = Statistics(torch.stack(means), torch.stack(unbiased_vars) / bessel)
         self._mean.add(batches.mean)
         self._var.add(batches.var)
@@ -163,6 +195,11 @@ def update_running_statistics(layer: BatchNorm, means: Tensor, unbiased_vars: Te
     else:
         weights = [layer.momentum * (1 - layer.momentum) ** age for age in reversed(range(batches))]
     kept = max(1 - sum(weights), 0.0)
-    layer.running_mean.mul_(kept).add_(means.new_tensor(weights) @ means)
-    layer.running_var.mul_(kept).add_(means.new_tensor(weights) @ unbiased_vars)
+    layer.running_mean.mul_(kept).add_(_beside(means, weights) @ means)
+    layer.running_var.mul_(kept).add_(_beside(means, weights) @ unbiased_vars)
     layer.num_batches_tracked.add_(batches)
+
+
+def _beside(tensor: Tensor, values: list[float]) -> Tensor:
+    """`new_tensor` would make the host wait for a GPU."""
+    return torch.tensor(values, dtype=tensor.dtype).to(tensor.device, non_blocking=True)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -58,8 +59,15 @@ def network_input(images: Tensor, settings: ModelSettings) -> Tensor:
     """
     if settings.name not in TORCHVISION_MODELS:
         return images
-    mean, std = (images.new_tensor(values).view(3, 1, 1) for values in (_IMAGENET_MEAN, _IMAGENET_STD))
+    mean, std = _imagenet_statistics(images.device, images.dtype)
     return (images - mean) / std
+
+
+@cache
+def _imagenet_statistics(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Made once, because copying them to a GPU makes the host wait for it."""
+    with torch.inference_mode(False):
+        return torch.tensor([_IMAGENET_MEAN, _IMAGENET_STD], device=device, dtype=dtype).view(2, 3, 1, 1)
 
 
 def example_inputs(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> Tensor:

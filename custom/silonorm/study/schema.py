@@ -30,6 +30,7 @@ _FREE_KEYS = (
     "rounds",
     "device",
     "compute.threads",
+    "compute.workers",
     "federation.round_timeout",
     "federation.min_sites",
 )
@@ -104,6 +105,8 @@ class ComputeSettings(Settings):
     precision: Literal["float32", "bfloat16"] = "float32"
     # None: on for the built-in models.
     channels_last: bool | None = None
+    # Threads that read batches ahead. None: 2 with a GPU, where the CPU is free, and otherwise none.
+    workers: int | None = Field(None, ge=0, le=64)
 
 
 class Study(Settings):

@@ -1,0 +1,130 @@
+"""The GPU path. What can be shown on a CPU is; the rest needs a CUDA device."""
+
+import threading
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from silonorm.errors import RunError
+from silonorm.federation import workbench
+from silonorm.federation.devices import choose_device
+from silonorm.federation.loading import read_ahead
+from silonorm.federation.local_engine import run_locally
+from silonorm.methods import METHODS
+from support import final_model, largest_gap, make_study
+from toys import committed_states, variate_gap
+
+FORMS = ["renormalised", "additive"]
+BUSY_STEP = {
+    "steps": 4,
+    "batch_size": 8,
+    "momentum": 0.9,
+    "clip": 1,
+    "augment": "natural",
+    "balance": "weights",
+}
+
+
+def gpu(test):
+    return pytest.mark.gpu(
+        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")(test)
+    )
+
+
+def around_inner_steps(monkeypatch, enter, leave):
+    """Call `enter` once the first step is done, and `leave` before the last."""
+    train = workbench.train_locally
+
+    def watched(network, local, batches, rates, loss_of, offset):
+        def loss(batch, step):
+            {1: enter, len(rates) - 1: leave}.get(step, lambda: None)()
+            return loss_of(batch, step)
+
+        return train(network, local, batches, rates, loss, offset)
+
+    monkeypatch.setattr(workbench, "train_locally", watched)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.names.add(operation.overloadpacket.__name__)
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_no_step_reads_a_tensors_value_into_python(tmp_path, monkeypatch, form):
+    seen = Operations()
+    around_inner_steps(monkeypatch, seen.__enter__, lambda: seen.__exit__(None, None, None))
+    run_locally(make_study(method={"correction": form}, rounds=2, local=BUSY_STEP, device="cpu"), tmp_path)
+    assert "convolution_backward" in seen.names
+    assert not seen.names & {"_local_scalar_dense", "nonzero", "equal"}
+
+
+def test_reading_ahead_keeps_the_order_and_stays_few_items_ahead():
+    started, threads = [], set()
+
+    def load(item):
+        started.append(item)
+        threads.add(threading.get_ident())
+        return item
+
+    for expected, item in enumerate(read_ahead(load, range(50), workers=3)):
+        assert item == expected
+        assert len(started) <= expected + 4
+    assert (len(started), threading.get_ident() in threads) == (50, False)
+
+
+@pytest.mark.parametrize("compute", [{"workers": 2}, {"channels_last": True}], ids=str)
+def test_workers_and_memory_layout_change_nothing_beyond_rounding(tmp_path, compute):
+    keys = {"model": "toys:Smooth", "rounds": 2, "local": BUSY_STEP, "device": "cpu"}
+    run_locally(make_study(**keys), tmp_path / "plain")
+    run_locally(make_study(**keys, compute=compute), tmp_path / "other")
+    assert largest_gap(final_model(tmp_path / "plain"), final_model(tmp_path / "other")) < 1e-10
+
+
+def test_simulated_sites_are_spread_over_the_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert [str(choose_device("auto", site)) for site in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert [str(choose_device(name, 0)) for name in ("cuda:1", "cpu")] == ["cuda:1", "cpu"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_running_out_of_memory_says_what_to_lower(tmp_path, monkeypatch, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    around_inner_steps(monkeypatch, lambda: torch.empty(1 << 50, device=device), lambda: None)
+    with pytest.raises(RunError, match=r"site-1: it ran out of memory\. Lower local\.batch_size"):
+        run_locally(make_study(device=device), tmp_path)
+
+
+@gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_on_a_gpu_lands_near_the_cpus_model(tmp_path, monkeypatch, method):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    for device in ("cpu", "cuda"):
+        run_locally(make_study(method=method, rounds=2, device=device), tmp_path / device)
+    assert largest_gap(final_model(tmp_path / "cpu"), final_model(tmp_path / "cuda")) < 1e-2
+
+
+@gpu
+@pytest.mark.parametrize("form", FORMS)
+def test_mixed_precision_on_a_gpu_never_waits_for_it_and_keeps_float32_variates(tmp_path, monkeypatch, form):
+    set_mode = torch.cuda.set_sync_debug_mode
+    around_inner_steps(monkeypatch, lambda: set_mode("error"), lambda: set_mode("default"))
+    study = make_study(
+        method={"correction": form}, local=BUSY_STEP, device="cuda", compute={"precision": "bfloat16"}
+    )
+    try:
+        run_locally(study, tmp_path)
+    finally:
+        set_mode("default")
+    assert {tensor.dtype for tensor in committed_states(tmp_path)[1]["site-1"].flat().values()} == {
+        torch.float32
+    }
+    assert variate_gap(tmp_path) < 1e-3
