@@ -12,14 +12,30 @@ from silonorm.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from silonorm.federation.export import load_model
+    from silonorm.workflows.api import check, compare, job, predict, report
+    from silonorm.workflows.audit import audit
     from silonorm.workflows.run import run
 
-__all__ = ["ConfigError", "DataError", "RunError", "SilonormError", "__version__", "load_model", "run"]
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "RunError",
+    "SilonormError",
+    "__version__",
+    "audit",
+    "check",
+    "compare",
+    "job",
+    "load_model",
+    "predict",
+    "report",
+    "run",
+]
 
-_MODULES = {"load_model": "federation.export", "run": "workflows.run"}
+_MODULES = {"audit": "workflows.audit", "load_model": "federation.export", "run": "workflows.run"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module 'silonorm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"silonorm.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"silonorm.{_MODULES.get(name, 'workflows.api')}"), name)

@@ -1,0 +1,68 @@
+"""The commands that take several steps, each as one Python call."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from silonorm.data.inspection import inspect_site
+from silonorm.data.site_file import read_site_file
+from silonorm.evaluation.report import write_report
+from silonorm.federation.preflight import check_study
+from silonorm.study import load_study
+from silonorm.workflows import predict as prediction
+from silonorm.workflows.compare import run_comparison
+from silonorm.workflows.compare_plan import plan_comparison
+
+
+def compare(
+    study: Path | str,
+    methods: Sequence[str] = (),
+    *,
+    seeds: int = 3,
+    overrides: Sequence[str] = (),
+    sweeps: Sequence[str] = (),
+    tunes: Sequence[str] = (),
+    baseline: str | None = None,
+    workers: int | None = None,
+    out: Path | str | None = None,
+    resume: bool = False,
+) -> dict[str, Any]:
+    """As `silonorm compare`. Returns comparison.json's content, and its `folder`."""
+    plan = plan_comparison(
+        Path(study), methods, seeds=seeds, overrides=overrides, sweeps=sweeps, tunes=tunes, baseline=baseline
+    )
+    folder = Path(out or Path("results") / f"compare-{plan.name}").resolve()
+    return {**run_comparison(plan, folder, resume=resume, workers=workers), "folder": str(folder)}
+
+
+def job(
+    study: Path | str,
+    out: Path | str,
+    *,
+    overrides: Iterable[str] = (),
+    resume: bool = False,
+    readmit: Sequence[str] = (),
+) -> None:
+    """As `silonorm job`."""
+    from silonorm.flare.job import write_job
+
+    write_job(load_study(study, overrides, check=check_study), Path(out), resume=resume, readmit=readmit)
+
+
+def check(site_file: Path | str, *, study: Path | str | None = None) -> dict[str, Any]:
+    """What `silonorm check --json --all` prints."""
+    loaded = load_study(study)
+    return inspect_site(read_site_file(Path(site_file)), loaded.images, loaded.classes, None).as_json(None)
+
+
+def predict(
+    model: Path | str, images: Iterable[Path | str], *, adapt: Path | str | None = None, device: str = "auto"
+) -> Iterator[prediction.Prediction]:
+    """As `silonorm predict`: one result for each file, in order."""
+    loaded = prediction.load_for_prediction(Path(model), adapt=Path(adapt) if adapt else None, device=device)
+    return prediction.predict(loaded, [Path(images)] if isinstance(images, str) else map(Path, images))
+
+
+def report(folder: Path | str) -> Path:
+    """As `silonorm report`. Returns the page's path."""
+    return write_report(Path(folder))
