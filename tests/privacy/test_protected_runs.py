@@ -21,6 +21,7 @@ from silonorm.federation.protection import protection_problems
 from silonorm.federation.resources import SharedResources
 from silonorm.federation.site import Site
 from silonorm.files import read_tensors
+from silonorm.flare.simulator import run_in_simulator
 from silonorm.methods import METHODS
 from silonorm.methods.state import Broadcast, Update
 from silonorm.nn.roles import copy_tensors
@@ -121,6 +122,22 @@ def test_every_tensor_gets_fresh_noise_whatever_the_seed(option, tmp_path):
     same = [name for name in first if torch.equal(first[name], second[name])]
     assert same == [name for name in first if name.endswith("num_batches_tracked")]
     assert any(name.startswith("statistic_variate_change/") for name in first)
+
+
+def test_frozen_weights_get_no_noise(tmp_path):
+    study = make_study(method="fedavg", model={"freeze": ["features.0"]}, privacy=NOISE)
+    sent = first_round(study, Site(study, "site-1", tmp_path / "site-1", simulated=True)).tensors
+    assert not sent.get("model_change/features.0.weight", torch.zeros(1)).any()
+    assert sent["model_change/features.3.weight"].all()
+
+
+@pytest.mark.flare
+def test_a_protected_study_runs_on_flare(tmp_path):
+    study = make_study(rounds=2, simulate={"sites": 2}, privacy=NOISE)
+    summary = run_in_simulator(study, tmp_path / "run")
+    assert summary["privacy"]["epsilon"] == pytest.approx(opacus_epsilon(5, 1, 2))
+    rounds = (tmp_path / "run" / "rounds.jsonl").read_text().splitlines()
+    assert [json.loads(line)["loss"] for line in rounds] == [None, None]
 
 
 def test_the_servers_variates_stay_the_mean_of_the_sites_under_noise(tmp_path):

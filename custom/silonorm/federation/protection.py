@@ -141,13 +141,21 @@ class NoisyUpdateWorkbench(ProtectedWorkbench):
             self._refuse("it releases two updates in one round")
         tensors = update.flat()
         counters = {f"model_change/{name}" for name in self.setup.roles.names(Role.COUNTER)}
-        covered = {name: tensor for name, tensor in tensors.items() if name not in counters}
+        # Noise would only ruin a frozen weight. Its change goes as zero, whatever became of it.
+        frozen = {
+            key: torch.zeros_like(tensors[key])
+            for name, weight in self.network.named_parameters()
+            if not weight.requires_grad and (key := f"model_change/{name}") in tensors
+        }
+        covered = {
+            name: each for name, each in tensors.items() if name not in counters and name not in frozen
+        }
         if whole := [name for name, tensor in covered.items() if not tensor.is_floating_point()]:
             self._refuse(f"it sends {whole[0]} as whole numbers, which cannot take noise")
         self.diverged = first_non_finite(covered) is not None
         yardsticks = {name: stick for name, stick in self._yardsticks.items() if name in covered}
         self._released = Update.from_flat(
-            tensors | protect_update(covered, yardsticks, self.privacy), update.scalars
+            tensors | frozen | protect_update(covered, yardsticks, self.privacy), update.scalars
         )
         return self._released
 

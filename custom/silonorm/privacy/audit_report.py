@@ -11,7 +11,7 @@ from torch import Tensor
 
 from silonorm.files import write_json, write_text
 from silonorm.privacy.accounting import format_epsilon
-from silonorm.privacy.findings import FAIR_ITERATIONS, REBUILT_GAIN, TRACE_GAIN, Finding
+from silonorm.privacy.findings import FAIR_ITERATIONS, VERDICT_GAINS, Finding
 from silonorm.version import VERSION
 
 AUDIT_FORMAT = 1
@@ -51,7 +51,7 @@ def write_audit(folder: Path, facts: dict[str, Any], findings: list[Finding]) ->
         audit=content,
         galleries=[_gallery(finding) for finding in findings],
         stays_here=STAYS_HERE,
-        limits={"rebuilt": REBUILT_GAIN, "traces": TRACE_GAIN, "iterations": FAIR_ITERATIONS},
+        limits={**VERDICT_GAINS, "iterations": FAIR_ITERATIONS},
     )
     write_text(folder / "report.html", page)
     return content

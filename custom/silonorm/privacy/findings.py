@@ -8,9 +8,9 @@ from torch import Tensor
 
 from silonorm.privacy.similarity import Pairing
 
-# dB of PSNR above the control.
-REBUILT_GAIN = 5.0
-TRACE_GAIN = 2.0
+# The gains over the control, in dB of PSNR or in SSIM, that earn each verdict. BN hides an image's
+# brightness, so a reconstruction that anyone would recognise can have a poor PSNR and a good SSIM.
+VERDICT_GAINS = {"rebuilt": (5.0, 0.3), "traces": (2.0, 0.15)}
 # An attack that was cut shorter than this has not had a fair try.
 FAIR_ITERATIONS = 100
 
@@ -66,10 +66,9 @@ class Finding:
         figures = self.figures()
         # One rebuilt image among many is still a patient's image.
         gain = max(figures["gain"], figures["best_gain"])
-        if gain >= REBUILT_GAIN:
-            return "rebuilt"
-        if gain >= TRACE_GAIN:
-            return "traces"
+        for verdict, (psnr_gain, ssim_gain) in VERDICT_GAINS.items():
+            if gain >= psnr_gain or figures["ssim"] - figures["control_ssim"] >= ssim_gain:
+                return verdict
         return "not rebuilt" if figures["iterations"] >= FAIR_ITERATIONS else "cut short"
 
     def as_json(self) -> dict[str, Any]:

@@ -24,6 +24,8 @@ from silonorm.privacy.observation import Observation
 # Chosen on a CIFAR-10 image and a mammogram patch that no reported figure uses.
 LEARNING_RATE = 0.3
 TOTAL_VARIATION_WEIGHT = 0.3
+# With less, the images fit the noise, and noise would look safer than it is.
+TOTAL_VARIATION_WEIGHT_UNDER_NOISE = 0.7
 STATISTICS_WEIGHT = 0.1
 _FINAL_RATE_SHARE = 0.01
 _EPSILON = 1e-5
@@ -41,9 +43,10 @@ class Matcher:
     """How far the update that some images would cause lies from the one that was seen."""
 
     def __init__(self, seen: Observation, labels: Tensor, use_statistics: bool = True) -> None:
+        self.smoothing = TOTAL_VARIATION_WEIGHT_UNDER_NOISE if seen.protected else TOTAL_VARIATION_WEIGHT
         self._seen = seen
         self._labels = labels.split(seen.batch_sizes)
-        self._start = {
+        self._start: dict[str, Tensor] = {
             name: tensor for name, tensor in seen.network.named_parameters() if tensor.requires_grad
         }
         self._target = seen.mean_gradient()
@@ -152,7 +155,7 @@ def invert(
     while spent < 1:
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * _FINAL_RATE_SHARE**spent
         distance, derivative = matcher.descend(images)
-        smoothing = torch.autograd.grad(TOTAL_VARIATION_WEIGHT * total_variation(images), images)[0]
+        smoothing = torch.autograd.grad(matcher.smoothing * total_variation(images), images)[0]
         images.grad = (derivative.nan_to_num() + smoothing).sign()
         optimizer.step()
         with torch.no_grad():

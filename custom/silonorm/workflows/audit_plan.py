@@ -7,6 +7,7 @@ from pathlib import Path
 from silonorm.data.site_file import SiteFile, read_site_file
 from silonorm.errors import ConfigError
 from silonorm.federation.checkpoint import has_checkpoint, load_checkpoint
+from silonorm.federation.export import WEIGHTS_FILE
 from silonorm.federation.networks import initial_network
 from silonorm.federation.preflight import settings_problems
 from silonorm.federation.resources import SharedResources, SiteResources, gather_resources
@@ -84,9 +85,10 @@ def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple
         if site_file:
             raise ConfigError("--site-file goes with a study that has `sites:`; this one simulates its own.")
         return name, None
-    if site_file is None and not (site_file := find_site_file(name)).exists():
-        raise ConfigError(f"{name} has no site file at {site_file}. Give yours with --site-file.")
-    described = read_site_file(site_file)
+    path = site_file or find_site_file(name)
+    if not path.exists():
+        raise ConfigError(f"{name} has no site file at {path}. Give yours with --site-file.")
+    described = read_site_file(path)
     # Nothing is sent, so the audit may try what the site would refuse. It still imports only allowed models.
     policy = described.policy.model_copy(
         update={"privacy": None, "methods": tuple(METHODS), "datasets": None}
@@ -101,26 +103,24 @@ def prepare(
     setup = resources.networks.setup
     if len(setup.image_shape) != 3:
         raise ConfigError(f"The audit takes 2-D images, and these are {len(setup.image_shape) - 1}-D.")
-    if weights is not None and weights.is_dir():
-        if not has_checkpoint(weights):
-            raise ConfigError(
-                f"--weights: {weights} holds no checkpoint. Give a run's folder or a weights file."
-            )
+    if weights is not None and has_checkpoint(weights):
         network = initial_network(_starting_from(study, None), setup.classes, setup.image_shape)[0]
         try:
             network.load_state_dict(load_checkpoint(weights).state.model)
         except RuntimeError as error:
             raise ConfigError(f"--weights: the checkpoint in {weights} is of another model.") from error
         return resources, copy_tensors(network)
+    if weights is not None and weights.is_dir():
+        weights = weights / WEIGHTS_FILE
     if weights is not None and not weights.is_file():
-        raise ConfigError(f"--weights: {weights} does not exist.")
+        raise ConfigError(f"--weights: {weights} does not exist. Give a run's folder, or a weights file.")
     started = study if weights is None else _starting_from(study, weights)
     return resources, copy_tensors(initial_network(started, setup.classes, setup.image_shape)[0])
 
 
 def describe_weights(study: Study, weights: Path | None) -> str:
     if weights is not None:
-        return f"the checkpoint of {weights.resolve().name}" if weights.is_dir() else weights.name
+        return f"the checkpoint of {weights.resolve().name}" if has_checkpoint(weights) else weights.name
     pretrained = study.model.pretrained
     return "initial" if pretrained is None else f"pretrained ({Path(pretrained).name})"
 

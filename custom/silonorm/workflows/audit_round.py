@@ -76,7 +76,7 @@ def with_other_images(split: Split, used: np.ndarray, data: SiteData) -> Split:
     ]
     if not pool:
         raise ConfigError("The round trains on all of the site's images, so none are left for the control.")
-    stand_ins = {}
+    stand_ins: dict[int, tuple[Images, int]] = {}
     for label in np.unique(split.labels[used]):
         fitting = [image for of, image in pool if of == label] or [image for _, image in pool]
         rows = np.unique(split.rows[used][split.labels[used] == label]).tolist()
@@ -99,7 +99,7 @@ def play_round(resources: SiteResources, split: Split, weights: Tensors) -> Play
         bench.on_training_batch = lambda *batch: batches.append(batch)
 
         def copy_modes(*_: object) -> None:
-            if len(batches) == 1:
+            if batches:
                 _run_alike(replica, bench)
                 hook.remove()
 
