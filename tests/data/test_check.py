@@ -154,7 +154,9 @@ def test_doubtful_mammograms_are_flagged(export):
     export.add(rows[0][0], dicom(breast()))
     export.add(rows[1][0], dicom(breast(seed=1), PresentationIntentType="FOR PROCESSING"))
     export.add(rows[2][0], dicom(noise(0, 64), bits=8))
+    export.add(rows[3][0], dicom(breast(seed=2), modality="US"))
     text = messages(export.inspect(size=16))
+    assert f"not MG, treated as mammograms: {rows[3][0]}" in text
     assert f"1 raw image (FOR PROCESSING): {rows[1][0]}" in text
     assert f"with no clear breast, used whole: {rows[2][0]}" in text
     assert "3 mammograms treated as plain" in messages(export.inspect(kind="plain", size=16))

@@ -113,12 +113,13 @@ def test_a_png_is_treated_as_training_treated_the_dicom_files(fedavg, tmp_path, 
 def test_a_bad_file_is_named_and_the_others_are_scored(fedavg, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "cut.dcm").write_bytes(dicom(breast())[:-10])
-    (tmp_path / "=1+1,.dcm").write_bytes(dicom(breast()))
+    (tmp_path / "=1+1,.dcm").write_bytes(dicom(breast(), modality="CR"))
     (tmp_path / "patch.png").write_bytes(raster(noise(0, 64)))
     rows, err = predicted(capsys, fedavg, "cut.dcm", "=1+1,.dcm", "absent.dcm", "patch.png", status=1)
     assert [row["image"] for row in rows] == ["'=1+1,.dcm", "patch.png"]
     assert "cut.dcm was not scored: its pixel data are truncated" in err
     assert "absent.dcm was not scored: it cannot be opened" in err
+    assert "=1+1,.dcm: its modality is not MG" in err
     assert "patch.png: no clear breast" in err
 
 

@@ -84,6 +84,7 @@ def _header(dataset: Dataset) -> Header:
         colour=dataset.PhotometricInterpretation not in _GREY,
         is_mammogram=dataset.get("Modality") == "MG",
         for_processing=dataset.get("PresentationIntentType") == "FOR PROCESSING",
+        other_modality=dataset.get("Modality") not in ("MG", "OT", "", None),
     )
 
 

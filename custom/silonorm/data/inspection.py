@@ -127,7 +127,8 @@ def _fill(
         for kind, applies in (
             (problems.NO_BREAST, entry.breast_missed),
             (problems.FOR_PROCESSING, seen.header.for_processing),
-            (problems.OTHER_MODALITY, seen.header.is_mammogram and settled.kind == "plain"),
+            (problems.UNCROPPED, seen.header.is_mammogram and settled.kind == "plain"),
+            (problems.OTHER_MODALITY, seen.header.other_modality and settled.kind == "mammogram"),
         ):
             if applies:
                 findings.add(kind, seen.name)

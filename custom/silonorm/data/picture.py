@@ -34,6 +34,8 @@ class Header:
     is_mammogram: bool = False
     # Detector values that the vendor has not yet processed for reading.
     for_processing: bool = False
+    # The file says that it is something else, such as an ultrasound image from the same visit.
+    other_modality: bool = False
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1 or self.height * self.width > MAX_PIXELS:

@@ -74,6 +74,11 @@ UNUSED_SPLIT = Kind(
 )
 OTHER_MODALITY = Kind(
     "warning",
+    "image{s} whose modality is not MG, treated as mammograms",
+    "Remove the rows of any that are not",
+)
+UNCROPPED = Kind(
+    "warning",
     "mammogram{s} treated as plain, with no crop",
     "Unless they are patches, set `images.kind: mammogram`",
 )

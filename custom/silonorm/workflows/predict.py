@@ -144,6 +144,7 @@ def _load(file: _File, settled: ImageSettings) -> tuple[np.ndarray | None, str |
         return None, str(error)
     doubts = {
         "no clear breast was found, so it was used whole": prepared.breast_missed,
+        "its modality is not MG": header.other_modality and settled.kind == "mammogram",
         "it is a raw image (FOR PROCESSING)": header.for_processing,
         "it is a mammogram, and this model takes plain images": header.is_mammogram
         and settled.kind == "plain",
