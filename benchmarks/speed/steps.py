@@ -1,0 +1,116 @@
+"""A local step beside plain PyTorch's, and an epoch from the image cache beside one from memory."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from measure import Row, interleaved, seconds
+from PIL import Image
+from torch.nn import functional
+from workload import BATCH, RATE, write_study
+
+from silonorm.data.dataset import ArrayImages
+from silonorm.data.image_settings import MAMMOGRAM_SHAPE
+from silonorm.data.site_file import SiteFile
+from silonorm.federation.resources import SharedResources, gather_resources
+from silonorm.federation.workbench import SiteWorkbench
+from silonorm.methods.arithmetic import pick
+from silonorm.methods.state import Broadcast, SiteState
+from silonorm.study import Study, load_study
+
+STEPS = 4
+FORMS = {"renormalised": 1.05, "additive": 1.25}
+
+
+def local_steps(scratch: Path, turns: int) -> Iterator[Row]:
+    for model in ("resnet18", "densenet121"):
+        for momentum in (0.0, 0.9):
+            local = {"steps": STEPS, "batch_size": BATCH, "lr": RATE / 100, "momentum": momentum}
+            study = load_study(write_study(scratch, 1, model=model, local=local))
+            resources = gather_resources(study, "site-1", None, True, SharedResources(study))
+            with resources.workbench(2) as bench:
+                contenders = {"plain": _plain_step(bench)} | {form: _our_step(bench, form) for form in FORMS}
+                interleaved(contenders, 1)
+                times = interleaved(contenders, 3 * turns)
+            for form, target in FORMS.items():
+                measure = f"Local step, {model}, momentum {momentum:g}, {form}"
+                yield Row(measure, "plain PyTorch SGD", "ms", times[form], times["plain"], target)
+
+
+def _now(bench: SiteWorkbench) -> float:
+    if bench.device.type == "cuda":
+        torch.cuda.synchronize(bench.device)
+    return perf_counter()
+
+
+def _step_milliseconds(starts: list[float]) -> float:
+    """From one step's start to the next one's, without the first, which allocates the optimiser's state."""
+    return 1000 * mean(later - earlier for earlier, later in pairwise(starts[1:]))
+
+
+def _plain_step(bench: SiteWorkbench) -> Any:
+    network, local = copy.deepcopy(bench.network).train(), bench.study.local
+    batch = next(bench.batches("train"))
+    optimizer = torch.optim.SGD(network.parameters(), lr=local.lr, momentum=local.momentum)
+
+    def run() -> float:
+        starts = []
+        for _ in range(STEPS):
+            starts.append(_now(bench))
+            optimizer.zero_grad()
+            functional.cross_entropy(network(batch.inputs), batch.labels).backward()
+            optimizer.step()
+        return _step_milliseconds(starts)
+
+    return run
+
+
+def _our_step(bench: SiteWorkbench, form: str) -> Any:
+    """The real site step of a later round, with every variate in play. Its batches are made on the clock."""
+    method = bench.study.method.model_copy(update={"correction": form})
+    model = bench.tensors()
+    first, _ = method.site_step(bench, SiteState(), Broadcast(model=model))
+    state = replace(first, gradient_variate=pick(model, bench.setup.roles.trainable))
+    broadcast = Broadcast(
+        model=model, gradient_variate=state.gradient_variate, statistic_variate=state.statistic_variate
+    )
+
+    def run() -> float:
+        starts: list[float] = []
+        with bench.network.register_forward_pre_hook(lambda *_: starts.append(_now(bench))):
+            method.site_step(bench, state, broadcast)
+        return _step_milliseconds(starts)
+
+    return run
+
+
+def cached_epoch(scratch: Path, turns: int) -> Iterator[Row]:
+    """With the small network, whose short steps hide the least of the reading."""
+    folder, random = scratch / "pictures", np.random.default_rng(0)
+    folder.mkdir()
+    rows = ["image,patient_id,label"]
+    for number in range(64):
+        Image.fromarray(random.integers(65536, size=MAMMOGRAM_SHAPE, dtype=np.uint16)).save(
+            folder / f"{number}.png"
+        )
+        rows.append(f"{number}.png,{number // 2},{'ab'[number % 2]}")
+    (scratch / "labels.csv").write_text("\n".join(rows))
+    site_file = SiteFile(images=folder, labels=(scratch / "labels.csv",), cache=scratch / "cache")
+    study = Study.model_validate({"sites": ["a"], "local": {"epochs": 1, "batch_size": 8, "lr": RATE}})
+    with gather_resources(study, "a", site_file, True, SharedResources(study)).workbench(1) as cached:
+        split = cached.training_split
+        in_memory = replace(split, images=ArrayImages(split.images.take(split.rows).numpy(), 1))
+        held = replace(cached, training_split=replace(in_memory, rows=np.arange(len(split))))
+        contenders = {"cache": partial(seconds, cached.train), "memory": partial(seconds, held.train)}
+        interleaved(contenders, 1)
+        times = interleaved(contenders, 3 * turns)
+    size = " × ".join(map(str, MAMMOGRAM_SHAPE))
+    yield Row(f"Epoch from the cache, {size}", "tensors in memory", "s", times["cache"], times["memory"], 1.1)
