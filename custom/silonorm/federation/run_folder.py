@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from silonorm.errors import ConfigError
-from silonorm.files import move_aside
+from silonorm.files import atomic_path, move_aside
 
 # It also marks a folder as a run's.
 LOCK_FILE = ".silonorm-run"
@@ -70,6 +70,5 @@ def keep_finished_results(folder: Path, rounds: int) -> None:
             return
     for path in [*(folder / name for name in _FINISHED_FILES), *folder.glob("sites/*/model.*")]:
         if path.exists():
-            target = folder / "earlier" / f"round-{rounds}" / path.relative_to(folder)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, target)
+            with atomic_path(folder / "earlier" / f"round-{rounds}" / path.relative_to(folder)) as scratch:
+                shutil.copyfile(path, scratch)
