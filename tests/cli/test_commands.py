@@ -2,11 +2,16 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import silonorm
 from silonorm.cli.main import COMMANDS, main
+from silonorm.data.simulation.settings import SimulateSettings
 from silonorm.methods import METHODS
+from silonorm.nn.settings import ModelSettings
+from silonorm.study.schema import ComputeSettings, FederationSettings, LocalSettings, Study
 from support import ROOT
 
 QUICK = ["--engine", "local", "--set", "rounds=2", "--set", "simulate.data.limit=100"]
@@ -85,3 +90,40 @@ def test_the_python_api(tmp_path):
     summary = silonorm.run(overrides=["rounds=1"], engine="local", out=tmp_path)
     assert silonorm.load_model(summary["folder"]).description.classes == tuple("0123456789")
     assert all(hasattr(silonorm, name) for name in silonorm.__all__)
+
+
+def test_the_api_compares_writes_a_job_and_reports(tmp_path):
+    study, quick = ROOT / "studies" / "fedavg.yaml", ["rounds=1", "simulate.data.limit=100"]
+    compared = silonorm.compare(
+        study, ["centralized", "fedavg"], seeds=1, overrides=quick, workers=1, out=tmp_path / "c"
+    )
+    assert [arm["bytes"]["up"] > 0 for arm in compared["arms"]] == [False, True]
+    assert silonorm.report(compared["folder"]) == tmp_path / "c" / "report.html"
+    silonorm.job(study, tmp_path / "job", overrides=quick)
+    assert json.loads((tmp_path / "job" / "meta.json").read_text())["name"] == "fedavg"
+
+
+def test_the_api_checks_a_site_and_scores_its_images(tmp_path):
+    random = np.random.default_rng(0)
+    (tmp_path / "images").mkdir()
+    for number in range(40):
+        Image.fromarray(random.integers(256, size=(8, 8), dtype=np.uint8)).save(
+            tmp_path / "images" / f"{number}.png"
+        )
+    rows = "".join(f"{number}.png,{number // 2},{'ab'[number % 2]}\n" for number in range(40))
+    (tmp_path / "labels.csv").write_text(f"image,patient_id,label\n{rows}")
+    (tmp_path / "north.yaml").write_text("images: images\nlabels: labels.csv")
+
+    checked = silonorm.check(tmp_path / "north.yaml")
+    assert (checked["ok"], checked["patients"], checked["classes"]) == (True, 20, {"a": 20, "b": 20})
+    silonorm.run(
+        overrides=["sites=[north]", "rounds=1"], engine="local", site_configs=tmp_path, out=tmp_path / "run"
+    )
+    (scored,) = silonorm.predict(tmp_path / "run", [tmp_path / "images" / "0.png"])
+    assert scored.probabilities["a"] + scored.probabilities["b"] == pytest.approx(1)
+
+
+def test_the_reference_page_names_every_key_of_a_study():
+    page = (ROOT / "docs" / "study-file.md").read_text()
+    sections = (Study, LocalSettings, FederationSettings, ComputeSettings, ModelSettings, SimulateSettings)
+    assert [key for kind in sections for key in kind.model_fields if f"`{key}" not in page] == []

@@ -86,7 +86,7 @@ class Requester:
         for exchange in range(MAX_EXCHANGES):
             check = partial(self._training_problem, current, template, exchange)
             replies = self._ask(requests, check, needed - len(updates), "training")
-            self._ledger.exchanges += 1
+            self._ledger.exchanges += not method.pools_data
             causes |= replies.causes
             if len(updates) + len(replies.headers) < needed:
                 raise TooFewSites(f"Round {current.number}", causes, replies.diverged)
@@ -178,7 +178,9 @@ class Requester:
         replies = Replies(requests, check, needed, self._spool)
         self._transport.ask(requests, replies, timeout)
         replies.close(timeout)
-        traffic = ledger.training_bytes if during == "training" else ledger.other_bytes
+        # Pooled training stands for one machine, where nothing would cross a wire.
+        federated = during == "training" and not self._study.method.pools_data
+        traffic = ledger.training_bytes if federated else ledger.other_bytes
         traffic.up += replies.bytes
         traffic.down += sum(request.size for request in requests.values())
         number = next(iter(requests.values())).header.round
