@@ -46,6 +46,10 @@ def kill_once(system, study, chance):
     moment = f"with {len(rounds_of(folder))} rounds logged"
     if whole_machine:
         system.start(victim)
+    if whole_machine and victim == SERVER:
+        # FLARE lists the job as running for ever, though the sites drop it.
+        wait_until(lambda: all(len(system.processes(site)) == 1 for site in SITES), "the sites drop the job")
+        return f"all of {victim} {moment}"
     with system.admin() as admin:
         # As an administrator would, and quicker than the round's timeout.
         with suppress(InternalError, JobNotRunning):

@@ -34,6 +34,14 @@ class Gated(TwoLayers):
             time.sleep(0.1)
 
 
+class Wide(TwoLayers):
+    """So large that FLARE streams its weights, and that sites take turns."""
+
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.head = nn.Sequential(nn.Linear(64, 30_000), nn.Linear(30_000, num_classes))
+
+
 class BrokenAtSite2(TwoLayers):
     def between_the_layers(self):
         # A simulated site works in a folder of its name, and has logged its description before round 1.

@@ -14,6 +14,7 @@ from flare.real_system import HOSPITALS, SERVER, RealSystem, rounds_of, wait_unt
 from silonorm.federation.local_engine import run_locally
 from silonorm.flare.demo_sites import write_digit_sites
 from silonorm.flare.job import write_job
+from silonorm.flare.turns import LARGE_BYTES
 from support import final_model, largest_gap, make_study
 
 pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]
@@ -26,7 +27,7 @@ TIMEOUT = 20
 
 def hospital_study(name, sites=(A, B), **keys):
     study = {"name": name, "simulate": None, "sites": sites, "model": {"name": "site_models:Gated"}}
-    return make_study(**study, evaluation={"every": 2, "replicates": 40}, **keys)
+    return make_study(**(study | keys), evaluation={"every": 2, "replicates": 40})
 
 
 def change_json(path, change):
@@ -42,7 +43,7 @@ def system(tmp_path_factory):
     write_digit_sites(data, HOSPITALS, every=6)
     for name in HOSPITALS:
         with (data / f"{name}.yaml").open("a") as site_file:
-            site_file.write("policy: {models: ['site_models:Gated']}\n")
+            site_file.write("policy: {models: ['site_models:Gated', 'site_models:Wide']}\n")
         local = system.kit(name) / "local"
         (local / "site.yaml").symlink_to(data / f"{name}.yaml")
         # Our kits forbid it, but FLARE's own default is to forward each site's error log.
@@ -52,6 +53,13 @@ def system(tmp_path_factory):
         yield system
     finally:
         system.close()
+
+
+def gap_from_local(system, study, results, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parent)
+        run_locally(study, tmp_path / "local", site_configs=system.folder / "ward7")
+    return largest_gap(final_model(results), final_model(tmp_path / "local"))
 
 
 def everything_on_the_server(system):
@@ -138,8 +146,27 @@ def test_a_bad_file_and_an_altering_filter_fail_the_job_and_no_marker_leaves(sys
     assert_no_marker_on_the_server(system)
 
 
+def test_a_large_model_is_streamed_in_turns_and_gives_the_local_engines_model(system, tmp_path):
+    study = hospital_study(
+        "large", model={"name": "site_models:Wide"}, rounds=2, local={"steps": 1, "lr": 1e-4}
+    )
+    job = system.folder / "jobs" / "large"
+    write_job(study, job)
+    server_config = job / "app/config/config_fed_server.json"
+    change_json(server_config, lambda config: config["workflows"][0]["args"].update(transfers_at_once=1))
+    with system.admin() as admin:
+        job_id = admin.submit(job)
+    status, results, error = system.finish(job_id)
+
+    assert (status, error) == ("FINISHED:COMPLETED", None)
+    assert rounds_of(results)[0]["bytes"]["up"] > 2 * LARGE_BYTES
+    assert gap_from_local(system, study, results, tmp_path) == 0
+
+
 def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):
-    study = hospital_study("absence", HOSPITALS, rounds=4, federation={"min_sites": 2})
+    study = hospital_study(
+        "absence", HOSPITALS, rounds=4, federation={"min_sites": 2, "round_timeout": TIMEOUT}
+    )
     system.close_gate(C, study, 2)
     system.close_gate(A, study, 3)
     job_id = system.submit(study)
@@ -148,7 +175,6 @@ def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):
     for process in frozen:
         process.suspend()
     try:
-        # Round 3 begins long before the hour of round_timeout is up.
         system.wait_at_gate(A)
     finally:
         system.open_gate(C)
@@ -160,11 +186,14 @@ def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):
 
     assert (status, error) == ("FINISHED:COMPLETED", None)
     assert [record["absent"] for record in rounds_of(results)] == [[], [C], [], []]
-    first = json.loads((results / "summary.json").read_text())["absences"][0]
-    assert (first["round"], first["site"], first["cause"]) == (2, C, "it is offline.")
+    training, validation = json.loads((results / "summary.json").read_text())["absences"]
+    assert (training["round"], training["site"]) == (2, C)
+    assert f"no reply within {TIMEOUT} s" in training["cause"]
+    # The site held up one request, and not the next as well.
+    assert "it is offline" in validation["cause"]
 
 
-def test_killing_a_site_and_then_the_server_changes_nothing(system, tmp_path, monkeypatch):
+def test_killing_a_site_and_then_the_server_changes_nothing(system, tmp_path):
     study = hospital_study("kills", rounds=5, federation={"round_timeout": TIMEOUT})
     system.close_gate(B, study, 2)
     job_id = system.submit(study)
@@ -192,9 +221,7 @@ def test_killing_a_site_and_then_the_server_changes_nothing(system, tmp_path, mo
 
     assert (status, error) == ("FINISHED:COMPLETED", None)
     assert [record["round"] for record in rounds_of(results)] == [1, 2, 3, 4, 5]
-    monkeypatch.syspath_prepend(Path(__file__).parent)
-    run_locally(study, tmp_path / "uninterrupted", site_configs=system.folder / "ward7")
-    assert largest_gap(final_model(results), final_model(tmp_path / "uninterrupted")) == 0
+    assert gap_from_local(system, study, results, tmp_path) == 0
     assert (system.kept(B, study) / "model.safetensors").exists()
     assert_no_marker_on_the_server(system)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from flare.real_system import rounds_of, wait_until
+from flare.real_system import PATIENCE, rounds_of, wait_until
 from silonorm.federation.local_engine import run_locally
 from silonorm.flare.demo_sites import write_digit_sites
 from silonorm.flare.job import write_job
@@ -102,6 +102,21 @@ def test_killing_silonorm_run_ends_its_simulator_and_resume_finishes(tmp_path):
     assert "Resuming after round" in done.stderr
     assert done.stdout.startswith("bn_scaffold")
     assert gap_from_local(study.model_copy(update={"rounds": rounds}), results) == 0
+
+
+def test_a_simulated_site_that_is_killed_is_named_long_before_the_timeout(tmp_path):
+    write_study(make_study(simulate=TWO_SITES, rounds=100_000), tmp_path / "study.yaml")
+    command = ["silonorm", "run", "study.yaml", "--out", "out"]
+    run = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+    try:
+        wait_until(lambda: rounds_of(tmp_path / "out"), "training is under way")
+        processes = psutil.Process(run.pid).children(recursive=True)
+        next(process for process in processes if "site-2" in process.cmdline()).kill()
+        printed = run.communicate(timeout=PATIENCE)[1]
+    finally:
+        run.kill()
+    assert run.returncode == 1
+    assert "site-2: its process ended" in printed
 
 
 def is_alive(process):

@@ -18,6 +18,7 @@ from silonorm.federation.inbox import Replies, Spool
 from silonorm.federation.local_engine import LocalTransport, run_locally
 from silonorm.federation.messages import Message, Question
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
+from silonorm.flare.small_arrays import SmallArray
 from silonorm.flare.wire import from_shareable, to_shareable
 from support import final_model, largest_gap, make_study
 
@@ -70,9 +71,11 @@ def test_an_untrained_model_loads_strictly_and_its_counter_has_no_dimensions():
     assert largest_gap(received.tensors, dict(sent)) == 0
 
 
-def test_the_serialiser_would_refuse_a_pickle():
-    with pytest.raises(Exception, match="pickle"):
-        fobs.dumps(DXO(DataKind.WEIGHTS, {"object": np.array([object()])}).to_shareable())
+@pytest.mark.parametrize("kind", [np.ndarray, SmallArray])
+def test_python_objects_cannot_cross_the_wire(kind):
+    shareable = DXO(DataKind.WEIGHTS, {"object": np.array([object()]).view(kind)}).to_shareable()
+    with pytest.raises(Exception, match=r"(?i)object array"):
+        fobs.loads(fobs.dumps(shareable))
 
 
 @pytest.mark.parametrize("method", [{"name": "bn_scaffold", "option": "I"}, {"name": "fedtan"}])

@@ -1,5 +1,6 @@
 """FLARE's Controller: it runs the coordinator, and fails the job unless the study finishes."""
 
+import gc
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,21 +22,32 @@ from silonorm.flare import layout
 from silonorm.flare.outcome import record_failure, record_success
 from silonorm.flare.simulation import join_simulator
 from silonorm.flare.transport import FlareTransport
+from silonorm.flare.turns import TRANSFERS_AT_ONCE, Turns
 from silonorm.study import Study, load_study
 
 
 class StudyController(Controller):
-    def __init__(self, aggregator_id: str, resume: bool = False, readmit: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        aggregator_id: str,
+        resume: bool = False,
+        readmit: Sequence[str] = (),
+        transfers_at_once: int = TRANSFERS_AT_ONCE,
+    ) -> None:
         super().__init__()
         self._aggregator_id = aggregator_id
         self._resume = resume
         self._readmit = readmit
+        self._turns = Turns(max(1, transfers_at_once))
         self._simulation = join_simulator()
         self._workspace = Path()
         self._transport: FlareTransport | None = None
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         self._workspace = Path(fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id()))
+        self._turns.serve(fl_ctx)
+        # The many objects of torch's modules need not be searched for garbage after each large reply.
+        gc.freeze()
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         launch = self._simulation.launch if self._simulation else None
@@ -83,6 +95,7 @@ class StudyController(Controller):
             abort_signal,
             fl_ctx,
             min_sites=study.federation.min_sites or len(study.site_names),
+            turns=self._turns,
             simulation=self._simulation,
         )
         coordinator = Coordinator(

@@ -18,7 +18,14 @@ from silonorm.federation.site_files import find_site_file
 from silonorm.flare import layout
 from silonorm.flare.filters import refuse_filters_that_break_variates
 from silonorm.flare.simulation import Simulation
-from silonorm.flare.wire import ARE_YOU_THERE, TASK_IS_READY, from_shareable, to_shareable
+from silonorm.flare.turns import LARGE_BYTES, await_turn, end_turn
+from silonorm.flare.wire import (
+    TAKE_TURNS,
+    TASK_BYTES,
+    TASK_IS_READY,
+    from_shareable,
+    to_shareable,
+)
 from silonorm.study import Study, load_study
 from silonorm.version import VERSION
 
@@ -36,13 +43,17 @@ class SiteExecutor(Executor):
         self._site: Site | None = None
         self._task_is_ready = threading.Event()
         self._poll_seconds = FIRST_POLL_SECONDS
+        self._word = Shareable()
+        self._is_fetching_in_turn = False
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
-            for topic in (TASK_IS_READY, ARE_YOU_THERE):
-                fl_ctx.get_engine().register_aux_message_handler(topic, self._hear)
+            fl_ctx.get_engine().register_aux_message_handler(TASK_IS_READY, self._hear)
         elif event_type == EventType.BEFORE_PULL_TASK:
-            self._await_task(fl_ctx.get_run_abort_signal())
+            self._await_task(fl_ctx)
+        elif event_type == EventType.AFTER_PULL_TASK and self._is_fetching_in_turn:
+            self._is_fetching_in_turn = False
+            end_turn(fl_ctx)
         elif event_type == EventType.END_RUN and self._site:
             self._site.abandon_round()
 
@@ -61,19 +72,24 @@ class SiteExecutor(Executor):
         if isinstance(reply.header, Failed) and not _is_simulated(fl_ctx):
             # FLARE can forward this log to the server, so it gets only what the server is told anyway.
             self.log_error(fl_ctx, f"The task {task_name} failed: {reply.header.cause}")
+        if self._word.get(TAKE_TURNS) and reply.size > LARGE_BYTES:
+            await_turn(fl_ctx, abort_signal)
         return to_shareable(reply)
 
     def _hear(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
-        if topic == TASK_IS_READY:
-            self._task_is_ready.set()
+        self._word = request
+        self._task_is_ready.set()
         return make_reply(ReturnCode.OK)
 
-    def _await_task(self, abort_signal: Signal) -> None:
+    def _await_task(self, fl_ctx: FLContext) -> None:
         """A fetch that finds no task costs half a second in the simulator, and traffic everywhere."""
-        deadline = time.monotonic() + self._poll_seconds
+        abort_signal, deadline = fl_ctx.get_run_abort_signal(), time.monotonic() + self._poll_seconds
         while time.monotonic() < deadline and not abort_signal.triggered:
             if self._task_is_ready.wait(FIRST_POLL_SECONDS):
                 self._task_is_ready.clear()
+                if self._word[TAKE_TURNS] and self._word[TASK_BYTES] > LARGE_BYTES:
+                    await_turn(fl_ctx, abort_signal)
+                    self._is_fetching_in_turn = True
                 return
 
 

@@ -17,8 +17,8 @@ AGGREGATOR_ID = "aggregator"
 _SERVER_APP = "app_server"
 _SERVER_CONFIG = "config_fed_server.json"
 _SIMULATOR_APP = "simulator"
-# Arrays travel inside the task's own message. FLARE would fetch them 2 MB at a time, a round trip each.
-_COMMON = {"format_version": 2, "np_download_chunk_size": 0}
+# Large arrays are fetched in chunks of this size, a round trip each. FLARE's default is 2 MiB.
+_COMMON = {"format_version": 2, "np_download_chunk_size": 8 << 20}
 
 _SIMULATOR_NOTE = """\
 This app is deployed nowhere. FLARE's simulator has no allow-list of its own for silonorm, and loads
@@ -100,4 +100,8 @@ def _server_config(resume: bool, readmit: Sequence[str]) -> dict[str, Any]:
 
 
 def _client_config() -> dict[str, Any]:
-    return _COMMON | {"executors": [{"tasks": TASKS, "executor": {"path": EXECUTOR, "args": {}}}]}
+    return _COMMON | {
+        # Seconds. FLARE's 5 are too few for a server that is busy with other sites' updates.
+        "task_check_timeout": 60,
+        "executors": [{"tasks": TASKS, "executor": {"path": EXECUTOR, "args": {}}}],
+    }

@@ -9,6 +9,7 @@ import shlex
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -99,6 +100,16 @@ def join_simulator() -> Simulation | None:
     )
     os.environ[_VARIABLE] = simulation.model_dump_json()
     return simulation
+
+
+def running_sites() -> set[str]:
+    """The sites that have a process. The simulator tells the server nothing when one dies."""
+    names = set()
+    for child in psutil.Process().children():
+        with suppress(psutil.Error, ValueError):
+            words = child.cmdline()
+            names.add(words[words.index("--client") + 1])
+    return names
 
 
 def _survive_spaces(runner: SimulatorRunner) -> None:

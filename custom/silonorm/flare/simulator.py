@@ -25,10 +25,12 @@ from silonorm.study import Study
 MAX_SITES = 100
 _JOB = "job"
 _LOG = "log.txt"
+# Starts each record of the log.
+_RECORD = "\x1e"
 _LOG_CONFIG = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(levelname)s %(name)s: %(message)s"}},
+    "formatters": {"plain": {"format": f"{_RECORD}%(levelname)s %(message)s"}},
     "handlers": {"file": {"class": "logging.FileHandler", "filename": _LOG, "formatter": "plain"}},
     "root": {"level": "WARNING", "handlers": ["file"]},
 }
@@ -94,7 +96,10 @@ def _quoted_executable() -> Iterator[None]:
 
 
 def _first_error(workspace: Path) -> str:
-    """What FLARE logged first, the server's log before the sites'."""
-    logs = [workspace / "server" / _LOG, *sorted(workspace.glob(f"*/{_LOG}"))]
-    lines = (line for log in logs if log.exists() for line in log.read_text(errors="replace").splitlines())
-    return next((f" It said: {line.partition(': ')[2]}" for line in lines if line.startswith("ERROR")), "")
+    """The first error that FLARE logged, the server's before the sites'. A traceback ends with its cause."""
+    for log in (workspace / "server" / _LOG, *sorted(workspace.glob(f"*/{_LOG}"))):
+        text = log.read_text(errors="replace") if log.exists() else ""
+        for record in text.split(_RECORD):
+            if record.startswith("ERROR "):
+                return f" It said: {record.removeprefix('ERROR ').strip().splitlines()[-1]}"
+    return ""

@@ -1,26 +1,28 @@
 """The coordinator's requests as FLARE tasks, one for each site."""
 
+import math
 import queue
 import time
 from collections.abc import Iterable, Mapping
 
 from nvflare.apis.controller_spec import ClientTask, Task
-from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
+from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from silonorm.errors import RunError
-from silonorm.federation.messages import Message, Prepare
+from silonorm.federation.messages import Evaluate, Message, Prepare
 from silonorm.federation.transport import Inbox
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
-from silonorm.flare.simulation import Simulation
-from silonorm.flare.wire import ARE_YOU_THERE, TASK_IS_READY, to_shareable
+from silonorm.flare.simulation import Simulation, running_sites
+from silonorm.flare.turns import Turns
+from silonorm.flare.wire import TAKE_TURNS, TASK_BYTES, TASK_IS_READY, to_shareable
 
-# After this long without any reply, the server asks the sites that it waits for whether they are there.
-ROLL_CALL_SECONDS = 2.0
-# A site that has missed every roll call for this long is offline.
+# How often a quiet server looks for an abort, and for sites that are gone.
+CHECK_SECONDS = 1.0
+# A site that leaves its tasks unfetched for this long is offline. A site that is up looks every few seconds.
 OFFLINE_SECONDS = 20.0
 # Added to the timeout of a job's first request, which also waits for the sites' processes to start.
 START_UP_SECONDS = 120.0
@@ -37,6 +39,7 @@ class FlareTransport:
         fl_ctx: FLContext,
         *,
         min_sites: int,
+        turns: Turns,
         simulation: Simulation | None,
     ) -> None:
         self._controller = controller
@@ -44,6 +47,7 @@ class FlareTransport:
         self._abort_signal = abort_signal
         self._fl_ctx = fl_ctx
         self._min_sites = min_sites
+        self._turns = turns
         self._simulation = simulation
         self._in_job = {client.name for client in fl_ctx.get_engine().get_clients()}
         self._started: set[str] = set()
@@ -55,31 +59,45 @@ class FlareTransport:
         self._aggregator.reset(self._fl_ctx)
         for site in sorted(requests.keys() - self._in_job):
             inbox.fail(site, "it was not connected when the job started")
+        may_close_early = not self._simulation and not any(map(_must_reach, requests.values()))
         results: _Results = queue.SimpleQueue()
         tasks = {site: self._send(site, requests[site], results) for site in requests if site in self._in_job}
         try:
-            self.wake(tasks)
+            crowded = len(tasks) > self._turns.at_once
+            self.wake(tasks, crowded, max(request.size for request in requests.values()) if crowded else 0)
             while inbox.waiting_for and (left := deadline - time.monotonic()) > 0:
                 self._stop_if_told(inbox)
                 try:
-                    site, result = results.get(timeout=min(left, ROLL_CALL_SECONDS))
+                    site, result = results.get(timeout=min(left, CHECK_SECONDS))
                 except queue.Empty:
-                    self._call_roll(self._listening(inbox.waiting_for))
+                    self._give_up_on_dead_processes(inbox)
                 else:
-                    self._silent_since.pop(site, None)
-                    self._fl_ctx.set_prop(SITE, site, private=True, sticky=False)
-                    self._aggregator.accept(result, self._fl_ctx)
-                self._give_up_on_offline_sites(requests, inbox)
+                    self._take(site, result)
+                if may_close_early:
+                    self._give_up_on_offline_sites(inbox)
+            # Later requests do not wait for a site that has let the time run out, unless it fetches them.
+            self._silent_since |= dict.fromkeys(inbox.waiting_for, -math.inf)
         finally:
             self._fl_ctx.remove_prop(INBOX)
             for task in tasks.values():
                 self._withdraw(task)
 
-    def wake(self, sites: Iterable[str]) -> None:
+    def wake(self, sites: Iterable[str], take_turns: bool = False, task_bytes: int = 0) -> None:
         """Make the sites fetch a task now. They also poll, slowly, in case this is lost."""
         if listening := self._listening(sites):
-            engine = self._fl_ctx.get_engine()
-            engine.send_aux_request(listening, TASK_IS_READY, Shareable(), 0, self._fl_ctx, optional=True)
+            engine, word = (
+                self._fl_ctx.get_engine(),
+                Shareable({TAKE_TURNS: take_turns, TASK_BYTES: task_bytes}),
+            )
+            engine.send_aux_request(listening, TASK_IS_READY, word, 0, self._fl_ctx, optional=True)
+
+    def _take(self, site: str, result: Shareable) -> None:
+        self._fl_ctx.set_prop(SITE, site, private=True, sticky=False)
+        self._aggregator.accept(result, self._fl_ctx)
+        if self._turns.is_held_by(site):
+            # FLARE keeps what it downloaded in reference cycles, and malloc keeps what each thread freed.
+            cleanup_memory()
+            self._turns.end(site)
 
     def _listening(self, sites: Iterable[str]) -> list[str]:
         """A site listens from its first task on, unless it shares a simulator thread with others."""
@@ -100,6 +118,7 @@ class FlareTransport:
         task = Task(
             request.header.kind, to_shareable(request), after_task_sent_cb=sent, result_received_cb=received
         )
+        self._silent_since.setdefault(site, time.monotonic())
         # Not `broadcast`, which copies the model and gives every site the same message.
         self._controller.send(task, self._fl_ctx, targets=[site])
         return task
@@ -119,33 +138,27 @@ class FlareTransport:
                 f"FLARE stopped the job while waiting for {waiting}: an abort, or a site's process ended."
             )
 
-    def _call_roll(self, sites: list[str]) -> None:
-        if not sites:
-            return
-        asked = time.monotonic()
-        replies = self._fl_ctx.get_engine().send_aux_request(
-            sites, ARE_YOU_THERE, Shareable(), ROLL_CALL_SECONDS, self._fl_ctx, optional=True
-        )
-        for site in sites:
-            reply = (replies or {}).get(site)
-            if reply is not None and reply.get_return_code() == ReturnCode.OK:
-                self._silent_since.pop(site, None)
-            else:
-                self._silent_since.setdefault(site, asked)
+    def _give_up_on_dead_processes(self, inbox: Inbox) -> None:
+        if self._simulation:
+            for site in sorted(set(self._listening(inbox.waiting_for)) - running_sites()):
+                inbox.fail(site, "its process ended. It may have run out of memory")
 
-    def _give_up_on_offline_sites(self, requests: Mapping[str, Message], inbox: Inbox) -> None:
-        """A real site that the round needs has the whole timeout to come back. A simulated one cannot."""
-        now = time.monotonic()
-        waiting = set(inbox.waiting_for)
-        offline = {site for site in waiting if now - self._silent_since.get(site, now) > OFFLINE_SECONDS}
-        can_do_without = (
-            offline == waiting
-            and len(self._aggregator.aggregate(self._fl_ctx)["sites"]) >= self._min_sites
-            and not any(isinstance(requests[site].header, Prepare) for site in offline)
+    def _give_up_on_offline_sites(self, inbox: Inbox) -> None:
+        """Only once the round has enough replies: a site that it needs has the whole timeout to come back."""
+        waiting, now = sorted(inbox.waiting_for), time.monotonic()
+        last_signs = (
+            max(self._silent_since.get(site, now), self._turns.last_asked(site)) for site in waiting
         )
-        if self._simulation or can_do_without:
-            for site in sorted(offline):
-                inbox.fail(site, "its process ended" if self._simulation else "it is offline")
+        enough = len(self._aggregator.aggregate(self._fl_ctx)["sites"]) >= self._min_sites
+        if enough and all(now - sign > OFFLINE_SECONDS for sign in last_signs):
+            for site in waiting:
+                inbox.fail(site, "it did not fetch its task: it is offline, or busy with an earlier one")
+
+
+def _must_reach(request: Message) -> bool:
+    """The first request and the last, which hands a site its model, are worth the whole timeout."""
+    header = request.header
+    return isinstance(header, Prepare) or (isinstance(header, Evaluate) and header.split == "test")
 
 
 def _forget_resends(task: Task) -> None:

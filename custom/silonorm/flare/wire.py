@@ -8,10 +8,13 @@ from nvflare.apis.shareable import Shareable
 
 from silonorm.errors import RunError
 from silonorm.federation.messages import Message
+from silonorm.flare.small_arrays import marked_if_small
 
-# Auxiliary messages from the server. Both are empty, and so is the reply to the second.
+# An auxiliary message from the server.
 TASK_IS_READY = "silonorm.task_is_ready"
-ARE_YOU_THERE = "silonorm.are_you_there"
+# What it says: that so many sites were asked that they take turns, and the largest task's size.
+TAKE_TURNS = "take_turns"
+TASK_BYTES = "task_bytes"
 
 _HEADER = "silonorm"
 # The types of the arrays that are not float32.
@@ -28,7 +31,7 @@ _DATA_KINDS = {
 
 def to_shareable(message: Message) -> Shareable:
     # NumPy, because FLARE's stock filters expect it. FLARE serialises arrays without pickle.
-    arrays = {name: tensor.detach().cpu().numpy() for name, tensor in message.tensors.items()}
+    arrays = {name: marked_if_small(tensor.numpy(force=True)) for name, tensor in message.tensors.items()}
     kind = _DATA_KINDS.get(message.header.kind, DataKind.APP_DEFINED)
     types = {name: array.dtype.name for name, array in arrays.items() if array.dtype != np.float32}
     return DXO(kind, arrays, {_HEADER: message.header_json, _TYPES: types}).to_shareable()

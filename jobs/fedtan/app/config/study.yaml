@@ -71,3 +71,4 @@ compute:
   threads: null
   precision: float32
   channels_last: null
+  workers: null
