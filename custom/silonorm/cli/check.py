@@ -32,20 +32,11 @@ def run(arguments: Namespace) -> int:
     from silonorm.data.problems import EXAMPLES
 
     inspection = inspect(arguments.site_file, arguments.study)
-    messages = [
-        (found.severity, found.message(None if arguments.all else EXAMPLES)) for found in inspection.problems
-    ]
+    result = inspection.as_json(None if arguments.all else EXAMPLES)
     if arguments.json:
-        result = {
-            "ok": not inspection.errors,
-            "images": len(inspection.samples),
-            "patients": inspection.patients(),
-            "classes": inspection.counts(),
-            "problems": [{"severity": severity, "message": message} for severity, message in messages],
-        }
         print(json.dumps(result))
     else:
-        print(*_summary(inspection), *(f"{severity}: {message}" for severity, message in messages), sep="\n")
+        print(*_summary(inspection), *map("{severity}: {message}".format_map, result["problems"]), sep="\n")
         print("Not ready: correct the errors." if inspection.errors else "Ready to train.")
     return 1 if inspection.errors else 0
 

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as rounds=100")
-    parser.add_argument("--resume", action="store_true", help="the job goes on from the study's checkpoint")
+    parser.add_argument("--resume", action="store_true", help="go on from the study's checkpoint")
     parser.add_argument(
         "--readmit",
         action="append",

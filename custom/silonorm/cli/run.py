@@ -3,22 +3,14 @@
 import argparse
 from pathlib import Path
 
+from silonorm.cli.job import add_job_options
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("study", type=Path, nargs="?", help="a study file (default: the built-in digits)")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="such as local.lr=0.1"
-    )
     parser.add_argument("--engine", choices=("flare", "local"), default="flare", help="default: flare")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: results/<the study's name>")
-    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in DIR")
-    parser.add_argument(
-        "--readmit",
-        action="append",
-        default=[],
-        metavar="SITE",
-        help="with --resume: take back a site that lost its state",
-    )
+    add_job_options(parser)
     parser.add_argument(
         "--site-configs",
         type=Path,

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from silonorm.data import problems
 from silonorm.data.cache import CachedImages, Entry, ImageCache
@@ -47,6 +47,18 @@ class Inspection:
 
     def patients(self, split: str | None = None) -> int:
         return len({sample.patient for sample in self.samples if split in (None, sample.split)})
+
+    def as_json(self, examples: int | None) -> dict[str, Any]:
+        """`examples` is how many files or rows each message may name; None names all."""
+        return {
+            "ok": not self.errors,
+            "images": len(self.samples),
+            "patients": self.patients(),
+            "classes": self.counts(),
+            "problems": [
+                {"severity": found.severity, "message": found.message(examples)} for found in self.problems
+            ],
+        }
 
 
 def inspect_site(

@@ -75,10 +75,15 @@ def export_model(
         image_shape=setup.image_shape,
         images=images,
         lacks=None if not untrained else "bn_statistics" if only_statistics else "weights",
-    ).model_dump(mode="json")
+    )
+    write_model(folder, tensors, description)
+
+
+def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -> None:
+    content = description.model_dump(mode="json")
     # The weights carry the description too, so the two cannot come apart.
-    write_tensors(folder / WEIGHTS_FILE, tensors, description)
-    write_json(folder / DESCRIPTION_FILE, description)
+    write_tensors(folder / WEIGHTS_FILE, tensors, content)
+    write_json(folder / DESCRIPTION_FILE, content)
 
 
 def load_model(folder: Path | str) -> TrainedModel:

@@ -14,7 +14,8 @@ _STAND_IN_SIDE = 64
 
 def check_study(study: Study) -> None:
     problems = settings_problems(study)
-    classes, shape = study.classes or ("0", "1"), (study.images.channels or 1, _STAND_IN_SIDE, _STAND_IN_SIDE)
+    classes = study.classes or ("0", "1")
+    shape: tuple[int, ...] = (study.images.channels or 1, _STAND_IN_SIDE, _STAND_IN_SIDE)
     try:
         if study.simulate:
             data = load_data_set(study.simulate.data, study.images, study.classes)

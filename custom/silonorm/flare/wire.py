@@ -42,7 +42,9 @@ def from_shareable(shareable: Shareable) -> Message:
     try:
         dxo = dxo_from_shareable(shareable)
         arrays = _as_before_the_filters(dxo) if dxo.get_filter_history() else dxo.data
-        tensors = {name: torch.from_numpy(np.require(arrays[name], requirements="CW")) for name in arrays}
+        tensors = {
+            name: torch.from_numpy(np.require(arrays[name], requirements=["C", "W"])) for name in arrays
+        }
         header = dxo.meta[_HEADER]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RunError("A message does not hold silonorm's header and numeric arrays.") from error

@@ -20,13 +20,12 @@ from silonorm.data.preprocessing import model_input, prepare
 from silonorm.errors import ConfigError, DataError
 from silonorm.federation.devices import choose_device
 from silonorm.federation.export import (
-    DESCRIPTION_FILE,
     WEIGHTS_FILE,
     ModelDescription,
     TrainedModel,
     load_model,
+    write_model,
 )
-from silonorm.files import write_json, write_tensors
 from silonorm.nn.adaptation import reestimate_statistics
 from silonorm.seeds import random_stream
 
@@ -74,9 +73,7 @@ def load_for_prediction(
 def keep_model(model: TrainedModel, folder: Path) -> None:
     if (folder / WEIGHTS_FILE).exists():
         raise ConfigError(f"{folder} already holds a model. Choose another folder.")
-    description = model.description.model_dump(mode="json")
-    write_tensors(folder / WEIGHTS_FILE, model.network.state_dict(), description)
-    write_json(folder / DESCRIPTION_FILE, description)
+    write_model(folder, model.network.state_dict(), model.description)
 
 
 def predict(model: TrainedModel, paths: Iterable[Path]) -> Iterator[Prediction]:
