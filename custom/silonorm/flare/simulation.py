@@ -33,6 +33,8 @@ class Launch(BaseModel):
     site_configs: Path | None
     # The server writes how the run ended here.
     outcome: Path
+    # It stops, with its checkpoint and summary in order, once this file exists.
+    interruption: Path
     owner_pid: int
 
 
@@ -57,7 +59,10 @@ class Simulation(BaseModel):
         chosen = self.launch.site_configs if self.launch else None
         return self.start / (chosen or os.environ.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)
 
-    def is_orphaned(self) -> bool:
+    def is_interrupted(self) -> bool:
+        return self._is_orphaned() or bool(self.launch and self.launch.interruption.exists())
+
+    def _is_orphaned(self) -> bool:
         """Whether the command that the user started was killed. FLARE's processes would train on."""
         try:
             return bool(psutil.Process(self.owner_pid).status() == psutil.STATUS_ZOMBIE)

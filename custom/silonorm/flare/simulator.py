@@ -2,8 +2,10 @@
 
 import os
 import shlex
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -69,6 +71,7 @@ def run_in_simulator(
             results=folder.absolute(),
             site_configs=site_configs,
             outcome=scratch / "outcome.json",
+            interruption=scratch / "interruption",
             owner_pid=os.getpid(),
         )
         job = FedJob(_JOB)
@@ -76,8 +79,10 @@ def run_in_simulator(
         write_json(scratch / "log_config.json", _LOG_CONFIG)
         simulator = SimEnv(clients=sites, workspace_root=name, log_config=str(scratch / "log_config.json"))
         # `SimEnv` reports a failure only as an exit status. The outcome has the cause.
-        with suppress(RuntimeError), _quoted_executable():
+        with suppress(RuntimeError), _quoted_executable(), _noting_ctrl_c(launch.interruption):
             simulator.deploy(job)
+        if launch.interruption.exists():
+            raise KeyboardInterrupt
         if not launch.outcome.exists():
             said = _first_error(Path(simulator.workspace_root) / _JOB)
             raise RunError(f"FLARE's simulator ended before the study did.{said}")
@@ -93,6 +98,25 @@ def _quoted_executable() -> Iterator[None]:
         yield
     finally:
         sys.executable = executable
+
+
+@contextmanager
+def _noting_ctrl_c(note: Path) -> Iterator[None]:
+    """The first Ctrl-C lets the server end in order. At a second, FLARE kills the processes."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def first(number: int, frame: object) -> None:
+        note.touch()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, first)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _first_error(workspace: Path) -> str:

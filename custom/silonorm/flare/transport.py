@@ -132,7 +132,9 @@ class FlareTransport:
             task.data = Shareable()
 
     def _stop_if_told(self, inbox: Inbox) -> None:
-        if self._abort_signal.triggered or (self._simulation and self._simulation.is_orphaned()):
+        if self._simulation and self._simulation.is_interrupted():
+            raise RunError("Interrupted.")
+        if self._abort_signal.triggered:
             waiting = ", ".join(sorted(inbox.waiting_for))
             raise RunError(
                 f"FLARE stopped the job while waiting for {waiting}: an abort, or a site's process ended."
