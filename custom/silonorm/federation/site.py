@@ -52,7 +52,7 @@ class Site:
         """`simulated` means the researcher's own machine. A real site's file may name another `folder`."""
         self._study = study
         self._name = name
-        self._store = SiteStore(folder, name)
+        self._store = SiteStore(folder, name, remember=shared is None)
         self._site_file_path = site_file
         self._simulated = simulated
         self._shared = shared or SharedResources(study)

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from silonorm.errors import RunError
-from silonorm.federation.messages import Message, Request
+from silonorm.federation.messages import Message, Prepare, Request
 from silonorm.files import (
     StorageError,
     append_json_line,
@@ -34,8 +34,11 @@ def round_of(state_id: str) -> int:
 
 
 class SiteStore:
-    def __init__(self, folder: Path, site: str) -> None:
+    def __init__(self, folder: Path, site: str, remember: bool = False) -> None:
+        """`remember` keeps the newest state in memory too, which suits a process with a single site."""
         self.folder = folder
+        self._remember = remember
+        self._newest: dict[str, SiteState] = {}
         self._site = site
         self._logged_names: dict[str, list[str]] = {}
 
@@ -54,17 +57,22 @@ class SiteStore:
     def load(self, request: Request) -> SiteState:
         if request.state_id is None:
             return SiteState()
-        path = self._state_path(request.state_id)
+        # Prepare must find out whether the disk still has the state.
+        remembered = None if isinstance(request, Prepare) else self._newest.get(request.state_id)
+        state = remembered or self._read(request, request.state_id)
+        if round_of(request.state_id) <= request.variates_since:
+            return SiteState(personal=state.personal, extra=state.extra, scalars=state.scalars)
+        return state
+
+    def _read(self, request: Request, state_id: str) -> SiteState:
+        path = self._state_path(state_id)
         try:
             tensors, header = read_tensors(path, SITE_STATE_FORMAT)
         except StorageError as error:
             raise self._refusal(request, self._what_is_wrong(request, path, error)) from error
-        if (header["run_id"], header["site"], header["id"]) != (request.run_id, self._site, request.state_id):
+        if (header["run_id"], header["site"], header["id"]) != (request.run_id, self._site, state_id):
             raise self._refusal(request, "is from another study or site")
-        state = SiteState.from_flat(tensors, header["scalars"])
-        if round_of(request.state_id) <= request.variates_since:
-            return SiteState(personal=state.personal, extra=state.extra, scalars=state.scalars)
-        return state
+        return SiteState.from_flat(tensors, header["scalars"])
 
     def save(self, request: Request, state: SiteState) -> str:
         state_id = f"{request.round:06d}-{secrets.token_hex(8)}"
@@ -74,6 +82,8 @@ class SiteStore:
             state.flat(),
             {"format": SITE_STATE_FORMAT, **owner, "scalars": state.scalars},
         )
+        if self._remember:
+            self._newest = {state_id: state}
         return state_id
 
     def prune(self, before_round: int, keep: set[str | None]) -> None:
