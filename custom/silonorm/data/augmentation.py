@@ -37,7 +37,7 @@ def _uniform(images: "Tensor", count: int, generator: "Generator") -> "Tensor":
     """`count` numbers in [-1, 1) for each sample, count × N."""
     import torch
 
-    return (torch.rand(count, len(images), generator=generator) * 2 - 1).to(images)
+    return (torch.rand(count, len(images), generator=generator) * 2 - 1).to(images, non_blocking=True)
 
 
 def _shift(images: "Tensor", generator: "Generator", mirror: bool) -> "Tensor":
@@ -50,7 +50,9 @@ def _shift(images: "Tensor", generator: "Generator", mirror: bool) -> "Tensor":
     columns = torch.randint(2 * across + 1, (count, 1), generator=generator) + torch.arange(width)
     if mirror:
         columns = torch.where(torch.rand(count, 1, generator=generator) < 0.5, columns.flip(1), columns)
-    places = (rows[:, :, None] * padded.shape[3] + columns[:, None, :]).view(count, 1, -1).to(images.device)
+    places = (rows[:, :, None] * padded.shape[3] + columns[:, None, :]).view(count, 1, -1)
+    # A blocking copy would make the host wait for a GPU.
+    places = places.to(images.device, non_blocking=True)
     return padded.flatten(2).gather(2, places.expand(-1, channels, -1)).view(images.shape)
 
 
