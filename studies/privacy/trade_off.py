@@ -18,7 +18,7 @@ from silonorm.workflows.audit import audit
 from silonorm.workflows.run import run
 
 STUDY = Path(__file__).with_suffix(".yaml")
-NOISES = {"none": []} | {f"noise-{z}": [f"privacy.noise_multiplier={z}"] for z in (0.002, 0.02, 5)}
+NOISES = {"none": []} | {f"noise-{z}": [f"privacy.noise_multiplier={z}"] for z in (0.002, 0.02)}
 ROWS = {
     f"{method}/{name}": [f"method={method}", *overrides]
     for method in ("fedavg", "silobn", "bn_scaffold")

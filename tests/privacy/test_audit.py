@@ -15,6 +15,7 @@ from silonorm.cli.main import main
 from silonorm.federation.networks import initial_network
 from silonorm.federation.resources import SharedResources, gather_resources
 from silonorm.nn.roles import copy_tensors
+from silonorm.privacy.findings import Finding, Trial
 from silonorm.privacy.inversion import Matcher
 from silonorm.privacy.label_recovery import recover_labels
 from silonorm.privacy.similarity import pair, ssim
@@ -151,6 +152,29 @@ def test_the_command_compares_the_usual_settings_and_keeps_an_earlier_audit(tmp_
         (1, True, True),
     ]
     assert len(list(tmp_path.glob("a*/audit.json"))) == 2
+
+
+def test_a_users_model_without_bn_gets_the_comparisons_that_suit_it(tmp_path, monkeypatch):
+    (tmp_path / "audited_net.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Sequential):\n"
+        "    def __init__(self):\n"
+        "        super().__init__(nn.Flatten(), nn.Linear(64, 10))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    overrides = ["method=fedavg", "model=audited_net:Net", *ONE_IMAGE, "privacy.noise_multiplier=0"]
+    found = audit(overrides=overrides, out=tmp_path / "audit", iterations=2)
+    assert [row["title"] for row in found["settings"]] == ["The study's settings", "One image, no protection"]
+
+
+def test_an_attack_that_makes_no_headway_does_not_reassure():
+    originals = torch.rand(1, 1, 16, 16)
+    grey = pair(originals, torch.full_like(originals, 0.5))
+    verdicts = [
+        Finding("", [], "fedavg", trials=[Trial(originals, ["a"], grey, grey, 1, 1000, stalled)]).verdict()
+        for stalled in (False, True)
+    ]
+    assert verdicts == ["not rebuilt", "stalled"]
 
 
 def test_the_time_budget_cuts_the_attack_and_the_result_says_so(tmp_path):

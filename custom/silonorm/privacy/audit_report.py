@@ -28,6 +28,7 @@ _ANSWERS = {
     "traces": "Traces of the images show in what {site} would send.",
     "not rebuilt": "This attack did not rebuild images from what {site} would send.",
     "cut short": "The attack on what {site} would send was too short to tell.",
+    "stalled": "The attack made no headway on what {site} would send, so it cannot tell.",
     "not audited": "The study's own settings were not audited at {site}.",
 }
 

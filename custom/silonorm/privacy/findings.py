@@ -26,6 +26,8 @@ class Trial:
     labels_right: int
     # The fewest that any restart took.
     iterations: int
+    # No images were found that explain the update, though it has no noise: the search failed.
+    stalled: bool
 
 
 @dataclass
@@ -69,7 +71,9 @@ class Finding:
         for verdict, (psnr_gain, ssim_gain) in VERDICT_GAINS.items():
             if gain >= psnr_gain or figures["ssim"] - figures["control_ssim"] >= ssim_gain:
                 return verdict
-        return "not rebuilt" if figures["iterations"] >= FAIR_ITERATIONS else "cut short"
+        if figures["iterations"] < FAIR_ITERATIONS:
+            return "cut short"
+        return "stalled" if all(trial.stalled for trial in self.trials) else "not rebuilt"
 
     def as_json(self) -> dict[str, Any]:
         described = {key: value for key, value in vars(self).items() if key != "trials"}

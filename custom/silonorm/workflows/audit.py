@@ -32,6 +32,7 @@ MAX_VALUES = 1 << 28
 MAX_IMAGES = 4096
 # Where the true images explain an unprotected update worse than this, the attack is at a disadvantage.
 INEXACT_DISTANCE = 0.02
+STALLED_DISTANCE = 0.9
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,15 @@ def audit(
     folder = Path(out or Path("results") / f"{own.name}-audit").resolve()
     if folder.exists() and not (folder / AUDIT_FILE).exists() and (folder.is_file() or any(folder.iterdir())):
         raise ConfigError(f"{folder} holds something other than an audit. Give a new or empty folder.")
-    prepared = [prepare(setting.study, name, described, start) for setting in settings]
+    prepared = []
+    for setting in list(settings):
+        try:
+            prepared.append(prepare(setting.study, name, described, start))
+        except ConfigError:
+            if compare is not None or not prepared:
+                raise
+            # A usual comparison that does not suit this model, such as SiloBN where there is no BN.
+            settings.remove(setting)
     _check_first(prepared[0][0], effort)
     if earlier := move_aside(folder):
         say(f"Moved the earlier audit to {earlier}")
@@ -216,11 +225,12 @@ def _trial(
         control=pair(real.images, baseline.best.images.cpu()),
         labels_right=(Counter(real.labels.tolist()) & Counter(found.labels.tolist())).total(),
         iterations=min(found.iterations),
+        stalled=found.best.distance > STALLED_DISTANCE and not real.seen.protected,
     )
     notes = []
     if true_distance and true_distance > INEXACT_DISTANCE and not real.seen.protected:
         notes.append(
-            "The attack only approximates this training (Adam, dropout or reduced precision, say), so it "
+            "The attack only approximates this training (through Adam, dropout or rounding, say), so it "
             f"understates the risk: even the true images lie at a distance of {true_distance:.2f}."
         )
     if not found.labels_recovered and not effort.grant_labels:
