@@ -14,11 +14,11 @@ from filelock import FileLock
 
 from silonorm.cli.main import main
 from silonorm.errors import ConfigError
+from silonorm.federation.devices import available_cores
 from silonorm.federation.local_engine import run_locally
 from silonorm.study import load_study
 from silonorm.workflows.compare import run_comparison
 from silonorm.workflows.compare_plan import plan_comparison
-from silonorm.workflows.compare_workers import available_cores
 from support import final_model, largest_gap
 
 STUDY = """

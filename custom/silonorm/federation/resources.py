@@ -99,7 +99,7 @@ def gather_resources(
         from silonorm.data.site_data import load_site_data
 
         data, pooled = load_site_data(site_file, study.images, study.classes, _progress_printer(name)), None
-    memory_mb = getattr(site_file, "memory_mb", None)
+    memory_mb = site_file.memory_mb if site_file else None
     return SiteResources(study, name, data, pooled, device, shared.networks(data), memory_mb)
 
 

@@ -14,10 +14,11 @@ from silonorm.evaluation.comparison import FILE_NAME, FORMAT, Record, compare_ar
 from silonorm.evaluation.comparison_tables import write_csv
 from silonorm.evaluation.report import write_report
 from silonorm.evaluation.run_folder import RunFolder
+from silonorm.federation.devices import available_cores
 from silonorm.files import move_aside, read_json, write_failure, write_json
 from silonorm.study import load_study
 from silonorm.workflows.compare_plan import Plan, PlannedRun
-from silonorm.workflows.compare_workers import available_cores, run_jobs
+from silonorm.workflows.compare_workers import run_jobs
 
 _RESULTS = ("finished", "diverged")
 _TABLES = (FILE_NAME, "comparison.csv", "runs.csv", "report.html")

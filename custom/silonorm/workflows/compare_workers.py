@@ -20,13 +20,6 @@ Ending = tuple[int, str | None]
 _SECONDS_BETWEEN_TICKS = 1.0
 
 
-def available_cores() -> int:
-    stated = os.environ.get("OMP_NUM_THREADS", "").strip()
-    if stated.isdecimal() and int(stated) > 0:
-        return int(stated)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def run_jobs(jobs: Sequence[Job], workers: int, tick: Callable[[], None]) -> Generator[Ending, None, None]:
     """Start the jobs in order, and yield each one's index and error as it ends. Meanwhile, call `tick`."""
     if min(workers, len(jobs)) > 1:

@@ -9,7 +9,8 @@ from silonorm.data.image_settings import ImageSettings
 from silonorm.data.simulation import partition
 from silonorm.data.simulation.appearance import ShiftedImages
 from silonorm.data.simulation.settings import AppearanceSettings, SimulateSettings
-from silonorm.data.simulation.sources import SPLITS, limited, load_data_set
+from silonorm.data.simulation.sources import limited, load_data_set
+from silonorm.data.splits import SPLITS
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from silonorm.data.dataset import ArrayImages, SiteData, Split
 from silonorm.data.image_settings import ImageSettings
 from silonorm.data.simulation.arrays import LabelledArrays, read_digits, read_idx, read_npz, read_torchvision
 from silonorm.data.simulation.settings import DataSettings
+from silonorm.data.splits import SPLITS
 from silonorm.errors import ConfigError
 from silonorm.seeds import random_stream
 
-SPLITS = ("train", "validation", "test")
 MAX_CLASSES = 1000
 
 
