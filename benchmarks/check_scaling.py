@@ -18,11 +18,11 @@ import numpy as np
 import pydicom
 from PIL import Image
 
-from silonorm.data.cache import SETTLED_NS
-from silonorm.data.image_files import read_header
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.inspection import inspect_site
-from silonorm.data.picture import ImageError
+from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.images.cache import SETTLED_NS
+from silonorm.data.images.files import read_header
+from silonorm.data.images.picture import ImageError
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import Columns, SiteFile
 
 LIMIT = 15

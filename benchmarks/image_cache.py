@@ -19,11 +19,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from silonorm.data.cache import CachedImages, ImageCache
-from silonorm.data.image_files import read_picture
-from silonorm.data.image_settings import MAMMOGRAM_SHAPE, ImageSettings
-from silonorm.data.image_store import ImageStore
-from silonorm.data.preprocessing import load_image
+from silonorm.data.images.cache import CachedImages, ImageCache
+from silonorm.data.images.files import read_picture
+from silonorm.data.images.preprocessing import load_image
+from silonorm.data.images.settings import MAMMOGRAM_SHAPE, ImageSettings
+from silonorm.data.images.store import ImageStore
 
 TARGET = 50
 

@@ -10,9 +10,9 @@ import torch
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
-from silonorm.evaluation.metrics import summarise
-from silonorm.evaluation.settings import EvaluationSettings
-from silonorm.evaluation.tally import add_tallies, tally
+from silonorm.tasks.metrics import summarise
+from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.tally import add_tallies, tally
 
 TRIALS = 1000
 IMAGES_PER_PATIENT = 4

@@ -11,8 +11,8 @@ import yaml
 from PIL import Image
 from pydicom import uid
 
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.inspection import inspect_site
+from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
 from support import need
 

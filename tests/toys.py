@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from silonorm.core.files import read_tensors
 from silonorm.data.dataset import ArrayImages, Split
-from silonorm.federation.checkpoint import load_checkpoint
-from silonorm.federation.coordinator import Coordinator
 from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.workbench import SiteWorkbench
-from silonorm.files import read_tensors
+from silonorm.federation.server.checkpoint import load_checkpoint
+from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.site.workbench import SiteWorkbench
 from silonorm.methods.interface import Setup
 from silonorm.methods.state import SiteState
 from silonorm.nn.roles import find_roles

@@ -2,9 +2,9 @@
 
 from safetensors.torch import load_file
 
-from silonorm.federation.coordinator import Coordinator
 from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.site import Site
+from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.site.site import Site
 
 
 class Wiretap(LocalTransport):

@@ -17,12 +17,12 @@ from PIL import Image
 from torch.nn import functional
 from workload import BATCH, RATE, write_study
 
+from silonorm.core.tensors import pick
 from silonorm.data.dataset import ArrayImages
-from silonorm.data.image_settings import MAMMOGRAM_SHAPE
+from silonorm.data.images.settings import MAMMOGRAM_SHAPE
 from silonorm.data.site_file import SiteFile
-from silonorm.federation.resources import SharedResources, gather_resources
-from silonorm.federation.workbench import SiteWorkbench
-from silonorm.methods.arithmetic import pick
+from silonorm.federation.site.resources import SharedResources, gather_resources
+from silonorm.federation.site.workbench import SiteWorkbench
 from silonorm.methods.state import Broadcast, SiteState
 from silonorm.nn.roles import Role
 from silonorm.study import Study, load_study

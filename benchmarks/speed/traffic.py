@@ -11,11 +11,11 @@ from nvflare.fuel.utils import fobs
 from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 from workload import write_study
 
-from silonorm.federation.coordinator import Coordinator
 from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.messages import Message
-from silonorm.federation.transport import Inbox
-from silonorm.flare.wire import to_shareable
+from silonorm.federation.protocol.messages import Message
+from silonorm.federation.protocol.transport import Inbox
+from silonorm.federation.server.coordinator import Coordinator
+from silonorm.flare.carrier.wire import to_shareable
 from silonorm.study import Study, load_study
 
 SITES = 2

@@ -7,11 +7,11 @@ so that the command's help needs neither torch nor nvflare.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from silonorm.errors import ConfigError, DataError, RunError, SilonormError
+from silonorm.core.errors import ConfigError, DataError, RunError, SilonormError
 from silonorm.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from silonorm.federation.export import load_model
+    from silonorm.artifacts.model import load_model
     from silonorm.workflows.api import check, compare, job, predict, report
     from silonorm.workflows.audit import audit
     from silonorm.workflows.run import run
@@ -32,7 +32,7 @@ __all__ = [
     "run",
 ]
 
-_MODULES = {"audit": "workflows.audit", "load_model": "federation.export", "run": "workflows.run"}
+_MODULES = {"audit": "workflows.audit", "load_model": "artifacts.model", "run": "workflows.run"}
 
 
 def __getattr__(name: str) -> Any:

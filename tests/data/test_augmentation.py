@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from silonorm.data.augmentation import augment
-from silonorm.errors import ConfigError
+from silonorm.core.errors import ConfigError
+from silonorm.training.augmentation import augment
 
 
 def seeded(seed=0):

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from hospital_exports import breast, dicom, found, noise, raster
-from silonorm.data import cache, preprocessing
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.image_store import ImageStore
-from silonorm.errors import DataError
+from silonorm.core.errors import DataError
+from silonorm.data.images import cache, preprocessing
+from silonorm.data.images.settings import ImageSettings
+from silonorm.data.images.store import ImageStore
 
 # Dies, as in a kill, when the tenth entry is half written.
 KILLED_WHILE_WRITING = """

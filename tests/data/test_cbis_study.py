@@ -3,8 +3,8 @@ import runpy
 import torch
 from torchvision.models import resnet18
 
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.inspection import inspect_site
+from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
 from silonorm.study import load_study
 from support import ROOT

@@ -7,12 +7,12 @@ from PIL import Image
 
 from hospital_exports import HEADER, breast, contents, dicom, found, messages, noise, raster
 from silonorm.cli.main import main
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.preprocessing import load_image
+from silonorm.core.errors import DataError
+from silonorm.data.images.preprocessing import load_image
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_data import load_site_data, sheet_column
 from silonorm.data.site_file import Shares
 from silonorm.data.splits import split_of
-from silonorm.errors import DataError
 
 
 def test_sheet_and_folder_disagree_and_the_server_learns_counts_only(export):

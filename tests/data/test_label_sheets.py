@@ -6,11 +6,11 @@ import openpyxl
 import pytest
 
 from hospital_exports import HEADER, contents, found, messages
-from silonorm.data import tables
-from silonorm.data.image_names import FileIndex
-from silonorm.data.label_sheet import read_sheets
+from silonorm.core.errors import SiteFileError
+from silonorm.data.images.names import FileIndex
+from silonorm.data.sheets import tables
+from silonorm.data.sheets.label_sheet import read_sheets
 from silonorm.data.site_file import read_site_file
-from silonorm.errors import SiteFileError
 from support import ROOT
 
 GRADES = {"benign": [1, 2], "malignant": ["4a", "4b", "4c", 5, 6]}

@@ -5,9 +5,9 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
 from hospital_exports import breast, dicom, noise, raster, real_mammograms
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.picture import Header
-from silonorm.data.preprocessing import load_image, prepare_file, settle
+from silonorm.data.images.picture import Header
+from silonorm.data.images.preprocessing import load_image, prepare_file, settle
+from silonorm.data.images.settings import ImageSettings
 
 MAMMOGRAM = ImageSettings(kind="mammogram", size=(128, 128))
 

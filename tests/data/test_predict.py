@@ -9,13 +9,13 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from hospital_exports import Export, breast, dicom, noise, raster
+from silonorm.artifacts.model import load_model
 from silonorm.cli.main import main
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.inspection import inspect_site
-from silonorm.data.preprocessing import load_image
+from silonorm.core.errors import SilonormError
+from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.images.preprocessing import load_image
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
-from silonorm.errors import SilonormError
-from silonorm.federation.export import load_model
 from silonorm.workflows.run import run
 
 SITES = ("north", "south")

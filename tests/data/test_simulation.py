@@ -10,14 +10,14 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from silonorm.core.errors import ConfigError
 from silonorm.data.dataset import Split
-from silonorm.data.image_settings import ImageSettings
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.arrays import read_digits
 from silonorm.data.simulation.partition import sites_by_shares
 from silonorm.data.simulation.settings import DataSettings, SimulateSettings
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.data.simulation.sources import load_data_set
-from silonorm.errors import ConfigError
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(256, size=(12, 6, 5), dtype=np.uint8)

@@ -13,12 +13,12 @@ import pytest
 from filelock import FileLock
 
 from silonorm.cli.main import main
-from silonorm.errors import ConfigError
-from silonorm.federation.devices import available_cores
+from silonorm.comparing.plan import plan_comparison
+from silonorm.comparing.runner import run_comparison
+from silonorm.core.errors import ConfigError
 from silonorm.federation.local_engine import run_locally
 from silonorm.study import load_study
-from silonorm.workflows.compare import run_comparison
-from silonorm.workflows.compare_plan import plan_comparison
+from silonorm.training.devices import available_cores
 from support import final_model, largest_gap
 
 STUDY = """

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from silonorm.evaluation.comparison import Arm, compare_arms, describe_run
-from silonorm.evaluation.comparison_tables import answer, tables, verdict, write_csv
-from silonorm.evaluation.metrics import summarise
-from silonorm.evaluation.settings import EvaluationSettings
-from silonorm.evaluation.tally import tally
-from silonorm.files import write_json, write_tensors
+from silonorm.core.files import write_json, write_tensors
+from silonorm.reports.comparison import Arm, compare_arms, describe_run
+from silonorm.reports.comparison_tables import answer, tables, verdict, write_csv
+from silonorm.tasks.metrics import summarise
+from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.tally import tally
 
 CLASSES = ["benign", "malignant"]
 LABELS = np.arange(400) % 2

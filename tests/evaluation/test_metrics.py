@@ -7,11 +7,11 @@ import torch
 from scipy.stats import binomtest, norm
 from sklearn import metrics as reference
 
-from silonorm.errors import ConfigError, RunError
-from silonorm.evaluation.metrics import estimate, resampled_metrics, summarise
-from silonorm.evaluation.settings import EvaluationSettings
-from silonorm.evaluation.tally import add_tallies, tally, tally_problem
-from silonorm.settings import validate
+from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.settings import validate
+from silonorm.tasks.metrics import estimate, resampled_metrics, summarise
+from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.tally import add_tallies, tally, tally_problem
 
 TWO = ("benign", "malignant")
 DEFAULTS = EvaluationSettings()

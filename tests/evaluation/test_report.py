@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from silonorm.cli.main import main
-from silonorm.evaluation.charts import MAX_POINTS, Line, linear_axis, log_axis
-from silonorm.evaluation.report import write_report
-from silonorm.files import read_tensors, write_json, write_tensors
-from silonorm.workflows.compare import run_comparison
-from silonorm.workflows.compare_plan import plan_comparison
+from silonorm.comparing.plan import plan_comparison
+from silonorm.comparing.runner import run_comparison
+from silonorm.core.files import read_tensors, write_json, write_tensors
+from silonorm.reports.charts import MAX_POINTS, Line, linear_axis, log_axis
+from silonorm.reports.report import write_report
 from support import need
 
 AWKWARD = (

@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from silonorm.errors import RunError
-from silonorm.federation import workbench
-from silonorm.federation.devices import choose_device
-from silonorm.federation.loading import read_ahead
+from silonorm.core.errors import RunError
 from silonorm.federation.local_engine import run_locally
+from silonorm.federation.site import workbench
 from silonorm.methods import METHODS
+from silonorm.training.devices import choose_device
+from silonorm.training.loading import read_ahead
 from support import final_model, largest_gap, make_study
 from toys import committed_states, variate_gap
 from wiretap import all_models

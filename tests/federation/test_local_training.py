@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from silonorm.errors import ConfigError
+from silonorm.core.errors import ConfigError
 from silonorm.federation.local_engine import run_locally
-from silonorm.federation.preflight import check_study
-from silonorm.federation.schedule import learning_rate, round_batches
+from silonorm.study.preflight import check_study
 from silonorm.study.schema import LocalSettings
+from silonorm.training.schedule import learning_rate, round_batches
 from support import final_model, largest_gap, make_study
 from toys import OneByOne, split_of, workbench
 

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from silonorm.errors import RunError
-from silonorm.federation.coordinator import Coordinator
+from silonorm.core.errors import RunError
 from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.site import Site
+from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.site.site import Site
 from support import make_study
 
 REAL = {"simulate": None, "sites": ["north"]}

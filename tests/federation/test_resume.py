@@ -9,9 +9,9 @@ from itertools import count
 
 import pytest
 
-from silonorm.errors import ConfigError, RunError, SilonormError
-from silonorm.federation.checkpoint import has_checkpoint, load_checkpoint
+from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.federation.local_engine import run_locally
+from silonorm.federation.server.checkpoint import has_checkpoint, load_checkpoint
 from support import final_model, largest_gap, make_study
 from toys import committed_states, run_meddled, variate_gap
 
@@ -65,7 +65,7 @@ def test_a_crash_before_any_write_or_deletion_changes_nothing(tmp_path, monkeypa
     keys = KEYS | {"evaluation": {"every": every, "replicates": 0}}
     keys["simulate"] = KEYS["simulate"] | {"checkpoint_seconds": 1000}
     study = make_study(**keys, method=method, rounds=max(saved))
-    monkeypatch.setattr("silonorm.federation.coordinator.write_report", lambda folder: None)
+    monkeypatch.setattr("silonorm.federation.server.coordinator.write_report", lambda folder: None)
     run_locally(study, tmp_path / "whole")
     expected = everything(tmp_path / "whole")
     resumed_after = set()

@@ -9,14 +9,14 @@ import torch
 from sklearn.metrics import accuracy_score, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from silonorm.artifacts.model import load_model
+from silonorm.core.errors import ConfigError, RunError
 from silonorm.data.simulation.sites import simulate_sites
-from silonorm.errors import ConfigError, RunError
-from silonorm.evaluation.tally import tally
-from silonorm.federation import inbox
-from silonorm.federation.checkpoint import load_checkpoint
-from silonorm.federation.coordinator import Coordinator
-from silonorm.federation.export import load_model
 from silonorm.federation.local_engine import LocalTransport, run_locally
+from silonorm.federation.server import inbox
+from silonorm.federation.server.checkpoint import load_checkpoint
+from silonorm.federation.server.coordinator import Coordinator
+from silonorm.tasks.tally import tally
 from support import final_model, largest_gap, make_study
 from toys import absent, run_meddled, with_tensors
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from nvflare.fuel.flare_api.api_spec import InternalError, JobNotRunning
 
 from flare.real_system import HOSPITALS, SERVER, RealSystem, rounds_of, wait_until
-from silonorm.federation.checkpoint import has_checkpoint
 from silonorm.federation.local_engine import run_locally
-from silonorm.flare.demo_sites import write_digit_sites
+from silonorm.federation.server.checkpoint import has_checkpoint
+from silonorm.flare.deploy.demo_sites import write_digit_sites
 from support import final_model, largest_gap, make_study
 
 SITES = HOSPITALS[:2]

@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import yaml
 
-from silonorm.errors import SilonormError
-from silonorm.flare.admin import administer
-from silonorm.flare.job import write_job
+from silonorm.core.errors import SilonormError
+from silonorm.flare.deploy.admin import administer
+from silonorm.flare.deploy.job import write_job
 from silonorm.flare.layout import kept_folder
 from support import ROOT
 

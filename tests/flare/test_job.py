@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from flare.site_models import TwoLayers
 from silonorm.cli.main import main
-from silonorm.errors import ConfigError
-from silonorm.flare.job import write_job
+from silonorm.core.errors import ConfigError
+from silonorm.flare.deploy.job import write_job
 from silonorm.methods import METHODS
 from silonorm.study import load_study
 from support import ROOT, make_study

@@ -10,8 +10,8 @@ import pytest
 from flare.real_system import free_port
 from silonorm.cli.main import main
 from silonorm.federation.local_engine import run_locally
-from silonorm.flare.demo_sites import write_digit_sites
-from silonorm.flare.poc import Poc
+from silonorm.flare.deploy.demo_sites import write_digit_sites
+from silonorm.flare.deploy.poc import Poc
 from silonorm.study import write_study
 from support import final_model, largest_gap, make_study
 

@@ -12,9 +12,9 @@ from nvflare.fuel.flare_api.api_spec import AuthorizationError
 
 from flare.real_system import HOSPITALS, SERVER, RealSystem, rounds_of, wait_until
 from silonorm.federation.local_engine import run_locally
-from silonorm.flare.demo_sites import write_digit_sites
-from silonorm.flare.job import write_job
-from silonorm.flare.turns import LARGE_BYTES
+from silonorm.flare.carrier.turns import LARGE_BYTES
+from silonorm.flare.deploy.demo_sites import write_digit_sites
+from silonorm.flare.deploy.job import write_job
 from support import final_model, largest_gap, make_study
 
 pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]

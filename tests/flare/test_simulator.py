@@ -14,8 +14,8 @@ import pytest
 
 from flare.real_system import PATIENCE, rounds_of, wait_until
 from silonorm.federation.local_engine import run_locally
-from silonorm.flare.demo_sites import write_digit_sites
-from silonorm.flare.job import write_job
+from silonorm.flare.deploy.demo_sites import write_digit_sites
+from silonorm.flare.deploy.job import write_job
 from silonorm.study import write_study
 from support import final_model, largest_gap, make_study
 

@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from silonorm.flare.turns import Turns
+from silonorm.flare.carrier.turns import Turns
 
 
 def test_a_site_waits_until_another_has_had_its_turn():

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.federation.local_engine import run_locally
-from silonorm.federation.networks import new_network
-from silonorm.federation.schedule import round_batches
+from silonorm.study.networks import new_network
+from silonorm.training.schedule import round_batches
 from support import final_model, largest_gap, make_study
 from toys import absent, committed_states, run_meddled, variate_gap
 

@@ -3,15 +3,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from silonorm.core.errors import ConfigError
 from silonorm.data.simulation.sites import simulate_sites
-from silonorm.errors import ConfigError
 from silonorm.federation.local_engine import run_locally
-from silonorm.federation.messages import Message
-from silonorm.federation.networks import new_network
+from silonorm.federation.protocol.messages import Message
 from silonorm.methods.fedbps import AUTO_SHARES, levels, pooled_posterior
 from silonorm.methods.state import Contribution, Update, in_group
 from silonorm.nn.fisher import diagonal_fisher
 from silonorm.study import load_study
+from silonorm.study.networks import new_network
 from support import final_model, largest_gap, make_study
 from wiretap import Wiretap
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from silonorm.errors import ConfigError, RunError
+from silonorm.core.errors import ConfigError, RunError
 from silonorm.federation.local_engine import run_locally
-from silonorm.federation.messages import Message
-from silonorm.federation.networks import initial_network
-from silonorm.federation.resources import SharedResources, gather_resources
+from silonorm.federation.protocol.messages import Message
+from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.study import load_study
+from silonorm.study.networks import initial_network
 from support import ROOT, final_model, largest_gap, make_study
 from wiretap import Wiretap
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+from silonorm.core.errors import ConfigError, RunError
 from silonorm.data.simulation.sites import simulate_sites
-from silonorm.errors import ConfigError, RunError
 from silonorm.federation.local_engine import run_locally
-from silonorm.federation.messages import Message
-from silonorm.federation.networks import initial_network
+from silonorm.federation.protocol.messages import Message
+from silonorm.study.networks import initial_network
 from support import final_model, largest_gap, make_study
 from wiretap import Wiretap
 
@@ -129,7 +129,7 @@ def test_a_bn_layer_with_its_own_forward_pass_is_refused():
 
 @pytest.mark.flare
 def test_flare_gives_the_local_engines_model(tmp_path):
-    from silonorm.flare.simulator import run_in_simulator
+    from silonorm.flare.simulator.runner import run_in_simulator
 
     study = fedtan(simulate={"sites": 2, "data": {"limit": 100}})
     over_flare = run_in_simulator(study, tmp_path / "flare")

@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 
-from silonorm.federation import inbox
-from silonorm.federation.coordinator import Coordinator
 from silonorm.federation.local_engine import LocalTransport, run_locally
+from silonorm.federation.server import inbox
+from silonorm.federation.server.coordinator import Coordinator
 from support import make_study
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from silonorm.errors import ConfigError
-from silonorm.federation.preflight import check_study
+from silonorm.core.errors import ConfigError
 from silonorm.methods.interface import ServerRound
 from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update
+from silonorm.study.preflight import check_study
 from support import make_study
 from toys import split_of, workbench
 

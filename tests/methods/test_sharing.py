@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from silonorm.errors import ConfigError
+from silonorm.core.errors import ConfigError
 from silonorm.federation.local_engine import run_locally
-from silonorm.federation.networks import initial_network
+from silonorm.study.networks import initial_network
 from support import final_model, largest_gap, make_study
 from wiretap import Wiretap
 

@@ -7,9 +7,16 @@ import pytest
 import torch
 from torch import nn
 
-from silonorm.nn.correction import Additive, CorrectedForward, Correction, Pooled, Renormalised, Statistics
-from silonorm.nn.folding import affines_folded
-from silonorm.nn.overrides import forwards_replaced, override_problems
+from silonorm.nn.norm.correction import (
+    Additive,
+    CorrectedForward,
+    Correction,
+    Pooled,
+    Renormalised,
+    Statistics,
+)
+from silonorm.nn.norm.folding import affines_folded
+from silonorm.nn.norm.overrides import forwards_replaced, override_problems
 from silonorm.nn.roles import batch_norm_layers
 from user_models import Branching, Moody, Thrifty
 

@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional
 
 from silonorm.nn import fisher
+from silonorm.nn.models.zoo import build_network
 from silonorm.nn.settings import ModelSettings
-from silonorm.nn.zoo import build_network
 
 
 def one_sample_at_a_time(network, images, labels):

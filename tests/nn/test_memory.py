@@ -8,8 +8,8 @@ import torch
 
 from silonorm.nn import fisher
 from silonorm.nn.memory import MIB, measure_memory
+from silonorm.nn.models.zoo import build_network
 from silonorm.nn.settings import ModelSettings
-from silonorm.nn.zoo import build_network
 
 
 def peak_bytes(work):

@@ -10,13 +10,13 @@ from torch import nn
 from torch.nn import functional
 
 import user_models
-from silonorm.errors import ConfigError
+from silonorm.core.errors import ConfigError
 from silonorm.nn.first_block import find_first_block
-from silonorm.nn.normalisation import MixedNorm
-from silonorm.nn.pretrained import load_pretrained
+from silonorm.nn.models.pretrained import load_pretrained
+from silonorm.nn.models.zoo import build_network, example_inputs
+from silonorm.nn.norm.layers import MixedNorm
 from silonorm.nn.roles import Role, batch_norm_layers, find_roles
 from silonorm.nn.settings import ModelSettings
-from silonorm.nn.zoo import build_network, example_inputs
 from support import largest_gap
 
 

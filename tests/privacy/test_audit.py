@@ -11,17 +11,17 @@ import pytest
 import torch
 from PIL import Image
 
+from silonorm.auditing.findings import Finding, Trial
+from silonorm.auditing.inversion import Matcher
+from silonorm.auditing.label_recovery import recover_labels
+from silonorm.auditing.plan import plan
+from silonorm.auditing.round import arranged, play_round, with_other_images
+from silonorm.auditing.similarity import pair, ssim
 from silonorm.cli.main import main
-from silonorm.federation.networks import initial_network
-from silonorm.federation.resources import SharedResources, gather_resources
+from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.nn.roles import copy_tensors
-from silonorm.privacy.findings import Finding, Trial
-from silonorm.privacy.inversion import Matcher
-from silonorm.privacy.label_recovery import recover_labels
-from silonorm.privacy.similarity import pair, ssim
+from silonorm.study.networks import initial_network
 from silonorm.workflows.audit import audit
-from silonorm.workflows.audit_plan import plan
-from silonorm.workflows.audit_round import arranged, play_round, with_other_images
 from silonorm.workflows.run import run
 from support import ROOT, make_study
 

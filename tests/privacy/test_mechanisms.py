@@ -13,7 +13,7 @@ from silonorm.privacy import dp_sgd
 from silonorm.privacy.accounting import Charge, epsilon
 from silonorm.privacy.randomness import poisson_sample, with_noise
 from silonorm.privacy.settings import PrivacySettings
-from silonorm.privacy.update_noise import Yardstick, protect_update
+from silonorm.uplink.noise import Yardstick, protect_update
 
 # The noise has no seed, so every statistical bound here is one that chance breaks less than once in 10⁸ runs.
 

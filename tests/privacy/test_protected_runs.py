@@ -9,22 +9,22 @@ import pytest
 import torch
 from opacus.accountants import RDPAccountant
 
+from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.files import read_tensors
 from silonorm.data.dataset import ArrayImages
-from silonorm.errors import ConfigError, RunError
-from silonorm.federation.checkpoint import load_checkpoint
-from silonorm.federation.console import closing_table
 from silonorm.federation.local_engine import run_locally
-from silonorm.federation.messages import Failed, Message, Prepare, Train, Trained
-from silonorm.federation.networks import initial_network
-from silonorm.federation.preflight import check_study
-from silonorm.federation.protection import protection_problems
-from silonorm.federation.resources import SharedResources
-from silonorm.federation.site import Site
-from silonorm.files import read_tensors
-from silonorm.flare.simulator import run_in_simulator
+from silonorm.federation.protocol.messages import Failed, Message, Prepare, Train, Trained
+from silonorm.federation.server.checkpoint import load_checkpoint
+from silonorm.federation.site.protection import protection_problems
+from silonorm.federation.site.resources import SharedResources
+from silonorm.federation.site.site import Site
+from silonorm.flare.simulator.runner import run_in_simulator
 from silonorm.methods import METHODS
 from silonorm.methods.state import Broadcast, Update
 from silonorm.nn.roles import copy_tensors
+from silonorm.reports.console import closing_table
+from silonorm.study.networks import initial_network
+from silonorm.study.preflight import check_study
 from silonorm.version import VERSION
 from support import final_model, largest_gap, make_study
 

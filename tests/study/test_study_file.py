@@ -1,10 +1,10 @@
 import pytest
 
+from silonorm.core.errors import ConfigError
+from silonorm.core.settings import read_yaml
 from silonorm.data.site_file import read_site_file
-from silonorm.errors import ConfigError
-from silonorm.federation.preflight import check_study
-from silonorm.settings import read_yaml
 from silonorm.study import load_study, write_study
+from silonorm.study.preflight import check_study
 from support import ROOT
 
 

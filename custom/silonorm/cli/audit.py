@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.federation.console import print_progress
+    from silonorm.reports.console import print_progress
     from silonorm.workflows.audit import audit
 
     compare = arguments.compare and [
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _closing_text(found: dict[str, Any]) -> str:
-    from silonorm.privacy.audit_report import STAYS_HERE, protection_in_words
+    from silonorm.auditing.report import STAYS_HERE, protection_in_words
 
     rows = [["", "steps × batch", "protection", "PSNR (control)", "SSIM (control)", "result"]]
     for setting in found["settings"]:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from silonorm.data.spelling import printable
 
 if TYPE_CHECKING:
-    from silonorm.data.image_settings import ImageSettings
-    from silonorm.data.inspection import Inspection
+    from silonorm.data.checks.inspection import Inspection
+    from silonorm.data.images.settings import ImageSettings
 
 _QUIET_SECONDS = 5
 
@@ -29,7 +29,7 @@ def add_study_argument(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from silonorm.data.problems import EXAMPLES
+    from silonorm.data.checks.problems import EXAMPLES
 
     inspection = inspect(arguments.site_file, arguments.study)
     result = inspection.as_json(None if arguments.all else EXAMPLES)
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> int:
 
 
 def study_settings(path: Path | None) -> tuple["ImageSettings", tuple[str, ...] | None]:
-    from silonorm.data.image_settings import ImageSettings
+    from silonorm.data.images.settings import ImageSettings
 
     if path is None:
         return ImageSettings(), None
@@ -53,7 +53,7 @@ def study_settings(path: Path | None) -> tuple["ImageSettings", tuple[str, ...] 
 
 
 def inspect(site_file: Path, study: Path | None) -> "Inspection":
-    from silonorm.data.inspection import inspect_site
+    from silonorm.data.checks.inspection import inspect_site
     from silonorm.data.site_file import read_site_file
 
     return inspect_site(read_site_file(site_file), *study_settings(study), image_progress())

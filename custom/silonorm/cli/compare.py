@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
-    from silonorm.evaluation.comparison_tables import Table
+    from silonorm.reports.comparison_tables import Table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -48,9 +48,9 @@ def run(arguments: Namespace) -> int:
     from rich.console import Console
     from rich.progress import Progress as Bar
 
-    from silonorm.evaluation.comparison_tables import answer, tables
-    from silonorm.workflows.compare import run_comparison
-    from silonorm.workflows.compare_plan import plan_comparison
+    from silonorm.comparing.plan import plan_comparison
+    from silonorm.comparing.runner import run_comparison
+    from silonorm.reports.comparison_tables import answer, tables
 
     plan = plan_comparison(
         arguments.study,
@@ -92,7 +92,7 @@ class _Printer:
         self._bar.update(self._task, completed=share)
 
     def ended(self, label: str, run: dict[str, Any], done: int, total: int) -> None:
-        from silonorm.evaluation import figures
+        from silonorm.reports import figures
 
         outcome = f"{run['status']}: {run['error']}"
         if run["status"] == "finished":

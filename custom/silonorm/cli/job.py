@@ -23,9 +23,9 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.federation.preflight import check_study
-    from silonorm.flare.job import write_job
+    from silonorm.flare.deploy.job import write_job
     from silonorm.study import load_study
+    from silonorm.study.preflight import check_study
 
     study = load_study(arguments.study, arguments.set, check=check_study)
     write_job(study, arguments.out, resume=arguments.resume, readmit=arguments.readmit)

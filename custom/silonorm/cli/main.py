@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from silonorm.errors import SilonormError
+from silonorm.core.errors import SilonormError
 from silonorm.version import VERSION
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.federation.console import closing_table, print_progress
+    from silonorm.reports.console import closing_table, print_progress
     from silonorm.workflows.poc import PocRun
 
     poc = PocRun(

@@ -5,8 +5,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from silonorm.core.errors import ConfigError
 from silonorm.data.spelling import printable
-from silonorm.errors import ConfigError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from silonorm.cli.check import add_study_argument, describe, inspect, study_settings
-from silonorm.errors import ConfigError
+from silonorm.core.errors import ConfigError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,9 +19,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from silonorm.data.inspection import passed
-    from silonorm.data.preprocessing import model_input, prepare_file
-    from silonorm.data.preview import as_image, contact_sheet, save_png
+    from silonorm.data.checks.inspection import passed
+    from silonorm.data.checks.preview import as_image, contact_sheet, save_png
+    from silonorm.data.images.preprocessing import model_input, prepare_file
 
     source, out = arguments.source, arguments.out
     if not source.is_file():

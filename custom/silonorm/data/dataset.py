@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from silonorm.data.image_settings import ImageSettings
+from silonorm.data.images.settings import ImageSettings
 
 
 class Images(Protocol):

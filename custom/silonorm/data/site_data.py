@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from silonorm.core.errors import DataError
+from silonorm.data.checks.inspection import Inspection, Progress, inspect_site, passed
 from silonorm.data.dataset import SiteData, Split
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.inspection import Inspection, Progress, inspect_site, passed
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import SiteFile
 from silonorm.data.spelling import fold
 from silonorm.data.splits import SPLITS
-from silonorm.errors import DataError
 
 
 def load_site_data(

@@ -5,10 +5,10 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from silonorm.core.errors import ConfigError, SiteFileError
+from silonorm.core.settings import FilePath, Settings, one_or_many, read_yaml, validate
 from silonorm.data.spelling import label_key
-from silonorm.errors import ConfigError, SiteFileError
-from silonorm.policy import SitePolicy
-from silonorm.settings import FilePath, Settings, one_or_many, read_yaml, validate
+from silonorm.privacy.policy import SitePolicy
 
 Name = Annotated[str, Field(min_length=1)]
 

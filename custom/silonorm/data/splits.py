@@ -1,8 +1,8 @@
 """Which split a patient belongs to. It depends on that patient's id alone, so new patients move nobody."""
 
+from silonorm.core.seeds import derive_seed
 from silonorm.data.site_file import Shares
 from silonorm.data.spelling import label_key, without_leading_zeros
-from silonorm.seeds import derive_seed
 
 SPLITS = ("train", "validation", "test")
 

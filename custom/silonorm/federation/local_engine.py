@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from silonorm.federation.coordinator import Coordinator
-from silonorm.federation.messages import Message
-from silonorm.federation.resources import SharedResources
-from silonorm.federation.site import Site
-from silonorm.federation.site_files import find_site_file
-from silonorm.federation.transport import Inbox
+from silonorm.federation.protocol.messages import Message
+from silonorm.federation.protocol.transport import Inbox
+from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.site.resources import SharedResources
+from silonorm.federation.site.site import Site
 from silonorm.study import Study
+from silonorm.study.site_files import find_site_file
 
 
 class LocalTransport:

@@ -5,9 +5,9 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.aggregator import Aggregator
 
-from silonorm.errors import RunError
-from silonorm.federation.transport import Inbox
-from silonorm.flare.wire import from_shareable
+from silonorm.core.errors import RunError
+from silonorm.federation.protocol.transport import Inbox
+from silonorm.flare.carrier.wire import from_shareable
 
 # Private properties of the context that `accept` is called with.
 INBOX = "silonorm.inbox"

@@ -15,14 +15,14 @@ from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
-from silonorm.errors import RunError, SilonormError
-from silonorm.federation.console import closing_table, print_progress
-from silonorm.federation.coordinator import Coordinator
+from silonorm.core.errors import RunError, SilonormError
+from silonorm.federation.server.coordinator import Coordinator
 from silonorm.flare import layout
+from silonorm.flare.carrier.transport import FlareTransport
+from silonorm.flare.carrier.turns import TRANSFERS_AT_ONCE, Turns
 from silonorm.flare.outcome import record_failure, record_success
-from silonorm.flare.simulation import join_simulator
-from silonorm.flare.transport import FlareTransport
-from silonorm.flare.turns import TRANSFERS_AT_ONCE, Turns
+from silonorm.flare.simulator.simulation import join_simulator
+from silonorm.reports.console import closing_table, print_progress
 from silonorm.study import Study, load_study
 
 

@@ -12,22 +12,22 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
-from silonorm.errors import ConfigError, SilonormError
-from silonorm.federation.messages import Failed, Message, Prepare
-from silonorm.federation.site import Site
-from silonorm.federation.site_files import find_site_file
+from silonorm.core.errors import ConfigError, SilonormError
+from silonorm.federation.protocol.messages import Failed, Message, Prepare
+from silonorm.federation.site.site import Site
 from silonorm.flare import layout
-from silonorm.flare.filters import refuse_filters_that_break_variates
-from silonorm.flare.simulation import Simulation
-from silonorm.flare.turns import LARGE_BYTES, await_turn, end_turn
-from silonorm.flare.wire import (
+from silonorm.flare.carrier.filters import refuse_filters_that_break_variates
+from silonorm.flare.carrier.turns import LARGE_BYTES, await_turn, end_turn
+from silonorm.flare.carrier.wire import (
     TAKE_TURNS,
     TASK_BYTES,
     TASK_IS_READY,
     from_shareable,
     to_shareable,
 )
+from silonorm.flare.simulator.simulation import Simulation
 from silonorm.study import Study, load_study
+from silonorm.study.site_files import find_site_file
 from silonorm.version import VERSION
 
 # How long a site waits for the server's word before it looks for a task anyway.

@@ -10,7 +10,7 @@ from nvflare.lighter.ctx import ProvisionContext
 from nvflare.lighter.entity import Project
 from nvflare.lighter.spec import Builder
 
-from silonorm.files import write_json
+from silonorm.core.files import write_json
 from silonorm.flare.layout import AGGREGATOR, CONTROLLER, TEMPLATES
 
 _STORAGE = "silonorm.flare.resources.KitStorage"

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from silonorm.errors import ConfigError, RunError
-from silonorm.files import read_json, write_json
+from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.files import read_json, write_json
 
 OUTCOME_FORMAT = 1
 

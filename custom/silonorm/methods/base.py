@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from silonorm.methods.arithmetic import difference, pick, weighted_sum
+from silonorm.core.settings import Settings
+from silonorm.core.tensors import Tensors, difference, pick, weighted_sum
 from silonorm.methods.interface import ServerRound, Setup, Workbench
 from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update
-from silonorm.nn.correction import Correction
-from silonorm.nn.roles import Role, Tensors
-from silonorm.settings import Settings
+from silonorm.nn.norm.correction import Correction
+from silonorm.nn.roles import Role
 
 
 class Method(Settings):

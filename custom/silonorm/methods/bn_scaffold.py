@@ -4,7 +4,7 @@
     option II   k_i⁺ = their exponentially weighted mean over the round's steps
     server      k ← k + Σ p_i·(k_i⁺ − k_i)        over the sites that replied
 
-`silonorm.nn.correction` has the three ways in which k_i and k correct a batch's statistics.
+`silonorm.nn.norm.correction` has the three ways in which k_i and k correct a batch's statistics.
 
 The pooled form also needs G, all sites' recent gradients of each BN layer's γ and β. c holds those, plus
 the weight decay λ·w, so the sites send nothing more:
@@ -23,14 +23,21 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from silonorm.methods.arithmetic import add, difference, pick, weighted_sum
+from silonorm.core.tensors import Tensors, add, difference, pick, weighted_sum
 from silonorm.methods.interface import ServerRound, Setup, Workbench
 from silonorm.methods.scaffold import GradientVariates
 from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update
-from silonorm.nn.correction import Additive, CorrectedForward, Correction, Pooled, Renormalised, Statistics
-from silonorm.nn.folding import affines_folded
-from silonorm.nn.overrides import forwards_replaced, override_problems
-from silonorm.nn.roles import Role, Tensors, batch_norm_layers
+from silonorm.nn.norm.correction import (
+    Additive,
+    CorrectedForward,
+    Correction,
+    Pooled,
+    Renormalised,
+    Statistics,
+)
+from silonorm.nn.norm.folding import affines_folded
+from silonorm.nn.norm.overrides import forwards_replaced, override_problems
+from silonorm.nn.roles import Role, batch_norm_layers
 
 # In an update, 1 if it holds the site's first k_i. On the server, Σ p_i over the sites that have one.
 FIRST_VARIATE = "first_variate"

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from pydantic import Field, field_validator
 
-from silonorm.methods.arithmetic import difference, pick, weighted_sum
+from silonorm.core.tensors import Tensors, difference, pick, weighted_sum
 from silonorm.methods.base import Method, apply_change
 from silonorm.methods.interface import ServerRound, Setup, Workbench
 from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update, in_group
 from silonorm.nn.fisher import diagonal_fisher
-from silonorm.nn.roles import BN_STATISTICS, Role, Tensors
+from silonorm.nn.roles import BN_STATISTICS, Role
 
 # What `share: auto` chooses from, and starts with.
 AUTO_SHARES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9)

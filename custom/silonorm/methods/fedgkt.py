@@ -22,16 +22,16 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from silonorm.methods.arithmetic import pick
+from silonorm.core.seeds import derive_seed
+from silonorm.core.tensors import Tensors, pick
 from silonorm.methods.base import Method
 from silonorm.methods.interface import Batch, ServerRound, Setup, Workbench
 from silonorm.methods.state import Broadcast, ServerState, SiteState, Update, in_group
 from silonorm.nn.first_block import FirstBlock
 from silonorm.nn.memory import MIB
-from silonorm.nn.normalisation import convert_normalisation
-from silonorm.nn.resnet8 import ResNet8Top
-from silonorm.nn.roles import Tensors, copy_tensors
-from silonorm.seeds import derive_seed
+from silonorm.nn.models.resnet8 import ResNet8Top
+from silonorm.nn.norm.layers import convert_normalisation
+from silonorm.nn.roles import copy_tensors
 
 # For the features of one exchange, from all sites together.
 CHUNK_BUDGET = 32 * MIB

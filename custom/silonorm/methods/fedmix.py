@@ -18,13 +18,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from silonorm.errors import ConfigError
-from silonorm.methods.arithmetic import pick, weighted_sum
+from silonorm.core.errors import ConfigError
+from silonorm.core.tensors import Tensors, pick, weighted_sum
 from silonorm.methods.base import Method, apply_change
 from silonorm.methods.interface import ServerRound, Setup, Workbench
 from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update
 from silonorm.nn.memory import MIB, measure_memory
-from silonorm.nn.roles import Tensors
 
 BATCH_SIZES = (2, 4, 8, 16, 32, 64)
 LARGEST_GROUP_BATCH = 8

@@ -19,13 +19,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from silonorm.methods.arithmetic import weighted_sum
+from silonorm.core.tensors import Tensors, weighted_sum
 from silonorm.methods.base import Method
 from silonorm.methods.interface import Batch, ServerRound, Setup, Workbench
 from silonorm.methods.state import ServerState, in_group
-from silonorm.nn.correction import update_running_statistics
-from silonorm.nn.overrides import forwards_replaced, override_problems
-from silonorm.nn.roles import BatchNorm, Tensors, batch_norm_layers
+from silonorm.nn.norm.correction import update_running_statistics
+from silonorm.nn.norm.overrides import forwards_replaced, override_problems
+from silonorm.nn.roles import BatchNorm, batch_norm_layers
 
 # A question holds one of these sets, each name as `layer/name`.
 _FORWARD = {"mean", "var", "count"}

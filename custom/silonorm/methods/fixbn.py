@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import Field
 from torch import Tensor, nn
 
-from silonorm.methods.arithmetic import pick
+from silonorm.core.tensors import pick
 from silonorm.methods.base import Method
 from silonorm.methods.interface import Batch, ServerRound, Setup, Workbench
 from silonorm.methods.state import Contribution, ServerState

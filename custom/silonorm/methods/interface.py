@@ -8,12 +8,13 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from silonorm.core.tensors import Tensors
 from silonorm.methods.state import Update
 from silonorm.nn.first_block import FirstBlock, find_first_block
-from silonorm.nn.roles import Roles, Tensors
+from silonorm.nn.models.zoo import build_network, example_inputs
+from silonorm.nn.roles import Roles
 from silonorm.nn.settings import ModelSettings
 from silonorm.nn.tracing import find_head
-from silonorm.nn.zoo import build_network, example_inputs
 
 
 @dataclass(frozen=True)

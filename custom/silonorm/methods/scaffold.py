@@ -21,11 +21,10 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from silonorm.methods.arithmetic import add, difference, pick, weighted_sum
+from silonorm.core.tensors import Tensors, add, difference, pick, weighted_sum
 from silonorm.methods.base import Method, apply_change, mean_change
 from silonorm.methods.interface import ServerRound, Setup, Training, Workbench
 from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update
-from silonorm.nn.roles import Tensors
 
 RATE_SUM = "rate_sum"
 

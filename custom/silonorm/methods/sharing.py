@@ -7,8 +7,8 @@ from torch import nn
 
 from silonorm.methods.base import Method
 from silonorm.methods.interface import Setup
+from silonorm.nn.models.zoo import module_problem
 from silonorm.nn.roles import BN_STATISTICS, Role
-from silonorm.nn.zoo import module_problem
 
 
 class FedAvg(Method):

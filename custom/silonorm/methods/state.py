@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Self
 
-from silonorm.nn.roles import Tensors
+from silonorm.core.tensors import Tensors
 
 
 @dataclass(frozen=True, kw_only=True)

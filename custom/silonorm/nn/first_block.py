@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from silonorm.nn.normalisation import MixedNorm
-from silonorm.nn.overrides import forwards_replaced
+from silonorm.nn.norm.layers import MixedNorm
+from silonorm.nn.norm.overrides import forwards_replaced
 
 
 @dataclass(frozen=True)

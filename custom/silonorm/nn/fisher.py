@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from silonorm.core.tensors import Tensors
 from silonorm.nn.memory import MIB, measure_memory
-from silonorm.nn.roles import Tensors
 
 # For the gradients and activations of the samples that are in flight together.
 MEMORY_BUDGET = 256 * MIB

@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from silonorm.nn.normalisation import FixedMix, MixedNorm
-
-Tensors = dict[str, Tensor]
+from silonorm.core.tensors import Tensors
+from silonorm.nn.norm.layers import FixedMix, MixedNorm
 
 
 class Role(Enum):

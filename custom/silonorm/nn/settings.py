@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from silonorm.settings import FilePath, Settings, nearest_name, one_or_many
+from silonorm.core.settings import FilePath, Settings, nearest_name, one_or_many
 
 BUILT_IN_MODELS = ("small_cnn", "resnet18", "resnet50", "densenet121")
 _CLASS_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")

@@ -12,8 +12,8 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from silonorm.errors import RunError
-from silonorm.files import StorageError, read_json, write_failure, write_json
+from silonorm.core.errors import RunError
+from silonorm.core.files import StorageError, read_json, write_failure, write_json
 from silonorm.privacy.accounting import Charge, epsilon, format_epsilon
 from silonorm.privacy.settings import PrivacyPolicy, PrivacySettings
 

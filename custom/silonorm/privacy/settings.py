@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from silonorm.settings import FilePath, Settings
+from silonorm.core.settings import FilePath, Settings
 
 # What two data sets may differ in and still look alike: all that a site holds, or one of its images.
 Unit = Literal["site", "image"]

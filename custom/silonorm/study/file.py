@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from silonorm.errors import ConfigError
-from silonorm.files import write_text
-from silonorm.settings import InvalidSettings, parse_yaml, read_yaml, validate
+from silonorm.core.errors import ConfigError
+from silonorm.core.files import write_text
+from silonorm.core.settings import InvalidSettings, parse_yaml, read_yaml, validate
 from silonorm.study.schema import DEFAULT_METHOD, Study
 
 _PATH_KEYS = ("simulate.data.path", "model.pretrained")

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from silonorm.data.augmentation import Augmentation
-from silonorm.data.image_settings import ImageSettings
+from silonorm.core.settings import Settings
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.settings import MAX_SITES, SimulateSettings
-from silonorm.evaluation.settings import EvaluationSettings
 from silonorm.methods import METHODS, Method
 from silonorm.nn.settings import ModelSettings
 from silonorm.privacy.settings import PrivacySettings
-from silonorm.settings import Settings
+from silonorm.tasks.settings import EvaluationSettings
+from silonorm.training.augmentation import Augmentation
 
 STUDY_FORMAT = 1
 DEFAULT_METHOD = "bn_scaffold"

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from silonorm.data.inspection import inspect_site
+from silonorm.comparing.plan import plan_comparison
+from silonorm.comparing.runner import run_comparison
+from silonorm.data.checks.inspection import inspect_site
 from silonorm.data.site_file import read_site_file
-from silonorm.evaluation.report import write_report
-from silonorm.federation.preflight import check_study
+from silonorm.reports.report import write_report
 from silonorm.study import load_study
+from silonorm.study.preflight import check_study
 from silonorm.workflows import predict as prediction
-from silonorm.workflows.compare import run_comparison
-from silonorm.workflows.compare_plan import plan_comparison
 
 
 def compare(
@@ -52,7 +52,7 @@ def job(
     readmit: Sequence[str] = (),
 ) -> None:
     """As `silonorm job`."""
-    from silonorm.flare.job import write_job
+    from silonorm.flare.deploy.job import write_job
 
     write_job(load_study(study, overrides, check=check_study), Path(out), resume=resume, readmit=readmit)
 

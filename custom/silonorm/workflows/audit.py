@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 
-from silonorm.errors import ConfigError, RunError
-from silonorm.federation.protection import ProtectedWorkbench, training_workbench
-from silonorm.federation.resources import SiteResources
-from silonorm.files import move_aside
-from silonorm.nn.roles import Tensors
+from silonorm.auditing.attack import attack
+from silonorm.auditing.findings import Finding, Trial
+from silonorm.auditing.inversion import Matcher
+from silonorm.auditing.plan import choose_site, describe_weights, plan, prepare
+from silonorm.auditing.report import AUDIT_FILE, write_audit
+from silonorm.auditing.round import PlayedRound, arranged, audited_round, play_round, with_other_images
+from silonorm.auditing.similarity import pair
+from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.files import move_aside
+from silonorm.core.seeds import derive_seed
+from silonorm.core.tensors import Tensors
+from silonorm.federation.site.protection import ProtectedWorkbench, training_workbench
+from silonorm.federation.site.resources import SiteResources
 from silonorm.privacy.accounting import describe, epsilon
-from silonorm.privacy.attack import attack
-from silonorm.privacy.audit_report import AUDIT_FILE, write_audit
-from silonorm.privacy.findings import Finding, Trial
-from silonorm.privacy.inversion import Matcher
-from silonorm.privacy.similarity import pair
-from silonorm.seeds import derive_seed
-from silonorm.workflows.audit_plan import choose_site, describe_weights, plan, prepare
-from silonorm.workflows.audit_round import PlayedRound, arranged, audited_round, play_round, with_other_images
 
 PROGRESS_SECONDS = 5
 # The attack holds several copies of all of a round's images: about 1 GB each at this size.

@@ -6,14 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from silonorm.errors import ConfigError
-from silonorm.federation.preflight import check_study
-from silonorm.federation.run_folder import folder_problems
-from silonorm.federation.site_files import site_configs_folder
-from silonorm.flare.job import write_job
+from silonorm.artifacts.folders import folder_problems
+from silonorm.core.errors import ConfigError
+from silonorm.flare.deploy.job import write_job
+from silonorm.flare.deploy.poc import DEMO_STUDY, Poc
 from silonorm.flare.layout import CONFIG, STUDY_FILE
-from silonorm.flare.poc import DEMO_STUDY, Poc
 from silonorm.study import Study, load_study
+from silonorm.study.preflight import check_study
+from silonorm.study.site_files import site_configs_folder
 
 
 @dataclass(kw_only=True)

@@ -12,22 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from silonorm.data.image_files import read_content, read_header
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.image_store import ImageStore, open_file
-from silonorm.data.picture import ImageError
-from silonorm.data.preprocessing import model_input, prepare
-from silonorm.errors import ConfigError, DataError
-from silonorm.federation.devices import choose_device
-from silonorm.federation.export import (
+from silonorm.artifacts.model import (
     WEIGHTS_FILE,
     ModelDescription,
     TrainedModel,
     load_model,
     write_model,
 )
-from silonorm.nn.adaptation import reestimate_statistics
-from silonorm.seeds import random_stream
+from silonorm.core.errors import ConfigError, DataError
+from silonorm.core.seeds import random_stream
+from silonorm.data.images.files import read_content, read_header
+from silonorm.data.images.picture import ImageError
+from silonorm.data.images.preprocessing import model_input, prepare
+from silonorm.data.images.settings import ImageSettings
+from silonorm.data.images.store import ImageStore, open_file
+from silonorm.nn.norm.adaptation import reestimate_statistics
+from silonorm.training.devices import choose_device
 
 BATCH = 16
 # Fewer images give poor statistics, and more hardly change them.

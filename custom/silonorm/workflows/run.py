@@ -5,8 +5,8 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from silonorm.errors import ConfigError
-from silonorm.flare.launcher import Launcher
+from silonorm.core.errors import ConfigError
+from silonorm.flare.simulator.launcher import Launcher
 
 if TYPE_CHECKING:
     from silonorm.study import Study
@@ -31,7 +31,7 @@ def run(
     with closing(Launcher()) if engine == "flare" else nullcontext() as launcher:
         # These import torch, which the simulator's process is now doing too.
         from silonorm.federation.local_engine import run_locally
-        from silonorm.nn.zoo import TORCHVISION_MODELS
+        from silonorm.nn.models.zoo import TORCHVISION_MODELS
         from silonorm.study import load_study
         from silonorm.workflows.run_checks import check_folder, check_on_this_machine
 
@@ -44,7 +44,7 @@ def run(
         folder = Path(out or Path("results") / loaded.name).resolve()
         check_folder(loaded, folder, resume, readmit)
         if launcher:
-            from silonorm.flare.simulator import run_in_simulator
+            from silonorm.flare.simulator.runner import run_in_simulator
 
             summary = run_in_simulator(
                 loaded, folder, resume=resume, readmit=readmit, site_configs=configs, launcher=launcher

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from silonorm.artifacts.folders import folder_problems
+from silonorm.core.errors import ConfigError, SiteFileError
 from silonorm.data.site_file import read_site_file
-from silonorm.errors import ConfigError, SiteFileError
-from silonorm.federation.checkpoint import readmission_problems, resumable_checkpoint
-from silonorm.federation.devices import choose_device
-from silonorm.federation.preflight import check_study
-from silonorm.federation.run_folder import folder_problems
-from silonorm.federation.site_files import FOLDER_VARIABLE, find_site_file
+from silonorm.federation.server.checkpoint import readmission_problems, resumable_checkpoint
 from silonorm.study import Study
+from silonorm.study.preflight import check_study
+from silonorm.study.site_files import FOLDER_VARIABLE, find_site_file
+from silonorm.training.devices import choose_device
 
 
 def check_folder(study: Study, folder: Path, resume: bool, readmit: tuple[str, ...]) -> None:

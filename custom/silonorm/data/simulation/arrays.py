@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from silonorm.errors import ConfigError
+from silonorm.core.errors import ConfigError
 
 MAX_BYTES = 16 << 30
 _NPZ_PREFIXES = {"train": "train", "validation": "val", "test": "test"}

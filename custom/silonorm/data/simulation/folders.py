@@ -13,12 +13,12 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from silonorm.data.image_files import SUFFIXES, read_content, read_header
-from silonorm.data.image_settings import ImageSettings
-from silonorm.data.picture import ImageError
-from silonorm.data.preprocessing import WHITE, prepare, settle
+from silonorm.core.errors import ConfigError
+from silonorm.data.images.files import SUFFIXES, read_content, read_header
+from silonorm.data.images.picture import ImageError
+from silonorm.data.images.preprocessing import WHITE, prepare, settle
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.arrays import LabelledArrays, check_size
-from silonorm.errors import ConfigError
 
 _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation"), "validation"

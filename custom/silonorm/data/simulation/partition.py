@@ -5,10 +5,10 @@ Every kind but `column` is a table of shares, class by site, that applies to all
 
 import numpy as np
 
+from silonorm.core.errors import ConfigError
+from silonorm.core.seeds import random_stream
 from silonorm.data.dataset import Split
 from silonorm.data.simulation.settings import SimulateSettings
-from silonorm.errors import ConfigError
-from silonorm.seeds import random_stream
 
 NOBODY = -1
 

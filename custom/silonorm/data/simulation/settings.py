@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from silonorm.settings import FilePath, Settings
+from silonorm.core.settings import FilePath, Settings
 
 MAX_SITES = 1000
 # With `sizes: unequal`, the largest site holds this many times the smallest one's samples.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from silonorm.data.dataset import SiteData, Split
-from silonorm.data.image_settings import ImageSettings
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation import partition
 from silonorm.data.simulation.appearance import ShiftedImages
 from silonorm.data.simulation.settings import AppearanceSettings, SimulateSettings

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from silonorm.core.errors import ConfigError
+from silonorm.core.seeds import random_stream
 from silonorm.data.dataset import ArrayImages, SiteData, Split
-from silonorm.data.image_settings import ImageSettings
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.arrays import LabelledArrays, read_digits, read_idx, read_npz, read_torchvision
 from silonorm.data.simulation.settings import DataSettings
 from silonorm.data.splits import SPLITS
-from silonorm.errors import ConfigError
-from silonorm.seeds import random_stream
 
 MAX_CLASSES = 1000
 

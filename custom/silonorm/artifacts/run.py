@@ -1,0 +1,79 @@
+"""Reads what a run left in its folder."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from silonorm.core.files import read_json, read_tensors
+from silonorm.core.settings import read_yaml
+from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.tally import Tally, add_tallies
+
+_NEWEST_FORMAT = 1
+_CROSS_SITE = "cross_site"
+
+
+@dataclass
+class RunFolder:
+    path: Path
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return read_json(self.path / "summary.json", _NEWEST_FORMAT)
+
+    @cached_property
+    def rounds(self) -> list[dict[str, Any]]:
+        """The last record of each round. A run that was killed may have left half a line."""
+        path = self.path / "rounds.jsonl"
+        records = {}
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            try:
+                record = json.loads(line)
+                records[record["round"]] = record
+            except (ValueError, KeyError, TypeError):
+                continue
+        return [records[number] for number in sorted(records)]
+
+    @property
+    def rounds_logged(self) -> int:
+        path = self.path / "rounds.jsonl"
+        return path.read_bytes().count(b"\n") if path.exists() else 0
+
+    @cached_property
+    def select_by(self) -> str:
+        study = self.path / "study.yaml"
+        evaluation = read_yaml(study).get("evaluation") if study.exists() else None
+        return (evaluation or {}).get("select_by") or EvaluationSettings().select_by
+
+    @property
+    def evaluation(self) -> EvaluationSettings:
+        """The settings that the test metrics were worked out with."""
+        sensitivity = self.summary["metrics"]["sensitivity"]
+        return EvaluationSettings(
+            specificity=sensitivity["specificity"], positive_class=sensitivity["positive_class"]
+        )
+
+    @cached_property
+    def _tallies(self) -> dict[str, dict[str, Tensor]]:
+        tensors, _ = read_tensors(self.path / "test_counts.safetensors", _NEWEST_FORMAT)
+        tallies: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in tensors.items():
+            owner, _, key = name.rpartition("/")
+            tallies.setdefault(owner, {})[key] = tensor
+        return tallies
+
+    @property
+    def site_tallies(self) -> dict[str, Tally]:
+        return {site: self._tallies[site] for site in self.summary["sites"] if site in self._tallies}
+
+    @cached_property
+    def pooled_tally(self) -> Tally:
+        return reduce(add_tallies, self.site_tallies.values())
+
+    @property
+    def cross_site_tally(self) -> Tally | None:
+        return self._tallies.get(_CROSS_SITE)

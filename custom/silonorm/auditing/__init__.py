@@ -1,0 +1,1 @@
+"""The attack that a site runs on its own update."""

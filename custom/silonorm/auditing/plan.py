@@ -1,0 +1,130 @@
+"""Which settings an audit tries, and what each of them needs: the site's data and the starting weights."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from silonorm.artifacts.model import WEIGHTS_FILE
+from silonorm.core.errors import ConfigError
+from silonorm.core.tensors import Tensors
+from silonorm.data.site_file import SiteFile, read_site_file
+from silonorm.federation.server.checkpoint import has_checkpoint, load_checkpoint
+from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
+from silonorm.methods import METHODS
+from silonorm.nn.roles import copy_tensors
+from silonorm.study import Study, load_study
+from silonorm.study.networks import initial_network
+from silonorm.study.preflight import settings_problems
+from silonorm.study.site_files import find_site_file
+
+_ONE_STEP = ["local.steps=1"]
+_ONE_IMAGE = [*_ONE_STEP, "local.batch_size=1"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    title: str
+    overrides: list[str]
+    study: Study
+
+
+def plan(
+    path: Path | None, overrides: Sequence[str], compare: Iterable[Sequence[str]] | None
+) -> list[Setting]:
+    """The study's own settings, then those to compare with. None compares with the usual ones."""
+
+    def setting(title: str, changes: Sequence[str]) -> Setting:
+        study = load_study(path, [*overrides, *changes])
+        if problems := settings_problems(study) + _unfit_for_audit(study):
+            raise ConfigError(problems)
+        return Setting(title, list(changes), study)
+
+    settings = [setting("The study's settings", [])]
+    if compare is not None:
+        return settings + [setting(" ".join(changes), changes) for changes in compare]
+    for title, changes in _usual_comparisons(settings[0].study).items():
+        try:
+            candidate = setting(title, changes)
+        except ConfigError:
+            # Noise for a method that cannot take it, say.
+            continue
+        if all(candidate.study.identity() != earlier.study.identity() for earlier in settings):
+            settings.append(candidate)
+    return settings
+
+
+def _usual_comparisons(study: Study) -> dict[str, list[str]]:
+    """Statistics and noise are varied on one image, since an attack that fails anyway shows no effect."""
+    comparisons = {"One step": _ONE_STEP, "One step, one image": _ONE_IMAGE}
+    if study.model.norm == "batch":
+        local = study.method.name in ("silobn", "fedbn")
+        title, method = ("shared", "fedavg") if local else ("local", "silobn")
+        comparisons[f"One image, {title} statistics"] = [*_ONE_IMAGE, f"method.name={method}"]
+    if study.privacy:
+        return comparisons | {"One image, no protection": [*_ONE_IMAGE, "privacy=null"]}
+    return comparisons | {"One image, with noise": [*_ONE_IMAGE, "privacy.noise_multiplier=1"]}
+
+
+def _unfit_for_audit(study: Study) -> list[str]:
+    method = study.method
+    if method.pools_data or method.sends_per_image_values:
+        return [
+            f"method {method.name} shares {method.shares}. There is no update to attack: treat the images "
+            "as disclosed."
+        ]
+    return []
+
+
+def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple[str, SiteFile | None]:
+    names = study.site_names
+    if name is None and site_file and site_file.stem in names:
+        name = site_file.stem
+    if name is not None and name not in names:
+        raise ConfigError(f"--site: the study has no site {name!r}. It has {', '.join(names[:20])}.")
+    name = name or names[0]
+    if study.simulate:
+        if site_file:
+            raise ConfigError("--site-file goes with a study that has `sites:`; this one simulates its own.")
+        return name, None
+    path = site_file or find_site_file(name)
+    if not path.exists():
+        raise ConfigError(f"{name} has no site file at {path}. Give yours with --site-file.")
+    described = read_site_file(path)
+    # Nothing is sent, so the audit may try what the site would refuse. It still imports only allowed models.
+    policy = described.policy.model_copy(
+        update={"privacy": None, "methods": tuple(METHODS), "datasets": None}
+    )
+    return name, described.model_copy(update={"policy": policy})
+
+
+def prepare(
+    study: Study, name: str, site_file: SiteFile | None, weights: Path | None
+) -> tuple[SiteResources, Tensors]:
+    resources = gather_resources(study, name, site_file, True, SharedResources(study))
+    setup = resources.networks.setup
+    if len(setup.image_shape) != 3:
+        raise ConfigError(f"The audit takes 2-D images, and these are {len(setup.image_shape) - 1}-D.")
+    if weights is not None and has_checkpoint(weights):
+        network = initial_network(_starting_from(study, None), setup.classes, setup.image_shape)[0]
+        try:
+            network.load_state_dict(load_checkpoint(weights).state.model)
+        except RuntimeError as error:
+            raise ConfigError(f"--weights: the checkpoint in {weights} is of another model.") from error
+        return resources, copy_tensors(network)
+    if weights is not None and weights.is_dir():
+        weights = weights / WEIGHTS_FILE
+    if weights is not None and not weights.is_file():
+        raise ConfigError(f"--weights: {weights} does not exist. Give a run's folder, or a weights file.")
+    started = study if weights is None else _starting_from(study, weights)
+    return resources, copy_tensors(initial_network(started, setup.classes, setup.image_shape)[0])
+
+
+def describe_weights(study: Study, weights: Path | None) -> str:
+    if weights is not None:
+        return f"the checkpoint of {weights.resolve().name}" if has_checkpoint(weights) else weights.name
+    pretrained = study.model.pretrained
+    return "initial" if pretrained is None else f"pretrained ({Path(pretrained).name})"
+
+
+def _starting_from(study: Study, weights: Path | None) -> Study:
+    return study.model_copy(update={"model": study.model.model_copy(update={"pretrained": weights})})

@@ -1,0 +1,93 @@
+"""An audit's report.html, which holds patients' images, and audit.json, which holds only figures."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+from jinja2 import ChoiceLoader, Environment, PackageLoader
+from PIL import Image
+from torch import Tensor
+
+from silonorm.auditing.findings import FAIR_ITERATIONS, VERDICT_GAINS, Finding
+from silonorm.core.files import write_json, write_text
+from silonorm.privacy.accounting import format_epsilon
+from silonorm.version import VERSION
+
+AUDIT_FORMAT = 1
+AUDIT_FILE = "audit.json"
+MAX_IMAGES_SHOWN = 8
+
+NO_GUARANTEE = (
+    "A failed reconstruction is no guarantee: a better attack, more time, or a server that chooses the "
+    "weights may succeed."
+)
+STAYS_HERE = "The report holds patients' images. Keep it at the site, and do not send it to the coordinator."
+_ANSWERS = {
+    "rebuilt": "Images can be rebuilt from what {site} would send.",
+    "traces": "Traces of the images show in what {site} would send.",
+    "not rebuilt": "This attack did not rebuild images from what {site} would send.",
+    "cut short": "The attack on what {site} would send was too short to tell.",
+    "stalled": "The attack made no headway on what {site} would send, so it cannot tell.",
+    "not audited": "The study's own settings were not audited at {site}.",
+}
+
+
+def write_audit(folder: Path, facts: dict[str, Any], findings: list[Finding]) -> dict[str, Any]:
+    """The first finding is for the study's own settings. Returns audit.json's content."""
+    content = {
+        "format": AUDIT_FORMAT,
+        "silonorm": VERSION,
+        **facts,
+        "answer": _ANSWERS[findings[0].verdict()].format(site=facts["site"]),
+        "caution": NO_GUARANTEE,
+        "settings": [finding.as_json() for finding in findings],
+    }
+    write_json(folder / AUDIT_FILE, content)
+    # The style sheet is that of a run's report.
+    loader = ChoiceLoader([PackageLoader("silonorm.auditing"), PackageLoader("silonorm.reports")])
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["protection"] = protection_in_words
+    page = environment.get_template("audit.html").render(
+        audit=content,
+        galleries=[_gallery(finding) for finding in findings],
+        stays_here=STAYS_HERE,
+        limits={**VERDICT_GAINS, "iterations": FAIR_ITERATIONS},
+    )
+    write_text(folder / "report.html", page)
+    return content
+
+
+def protection_in_words(privacy: dict[str, Any] | None) -> str:
+    if privacy is None:
+        return "none"
+    if privacy["epsilon"] is None:
+        return "clipping only"
+    return (
+        f"noise {privacy['noise_multiplier']:g}, ε {format_epsilon(privacy['epsilon'])} per {privacy['unit']}"
+    )
+
+
+def _gallery(finding: Finding) -> list[dict[str, Any]]:
+    """The images that stand out most from their control."""
+    places = [(trial, place) for trial in finding.trials for place in range(len(trial.originals))]
+    places.sort(key=lambda at: float(at[0].control.psnr[at[1]] - at[0].rebuilt.psnr[at[1]]))
+    return [
+        {"label": trial.class_names[place], "original": _data_url(trial.originals[place])}
+        | {
+            name: {
+                "image": _data_url(pairing.images[place]),
+                "psnr": float(pairing.psnr[place]),
+                "ssim": float(pairing.ssim[place]),
+            }
+            for name, pairing in (("rebuilt", trial.rebuilt), ("control", trial.control))
+        }
+        for trial, place in places[:MAX_IMAGES_SHOWN]
+    ]
+
+
+def _data_url(image: Tensor) -> str:
+    pixels = image.clamp(0, 1).mul(255).round().byte().numpy()
+    buffer = io.BytesIO()
+    Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels[0]).save(buffer, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,194 @@
+"""Have a site take one real round on chosen images, and separate what the server sees from the truth."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from silonorm.auditing.observation import Observation, SharedStatistics
+from silonorm.core.errors import ConfigError
+from silonorm.core.seeds import random_stream
+from silonorm.core.tensors import Tensors
+from silonorm.data.dataset import Images, SiteData, Split
+from silonorm.federation.site.protection import DPSGDWorkbench, training_workbench
+from silonorm.federation.site.resources import SiteResources
+from silonorm.federation.site.workbench import SiteWorkbench
+from silonorm.methods.interface import ServerRound
+from silonorm.methods.state import SiteState, Update
+from silonorm.nn.models.zoo import network_input
+from silonorm.nn.roles import Role, batch_norm_layers
+from silonorm.study import Study
+from silonorm.study.networks import new_network
+
+
+@dataclass(frozen=True)
+class PlayedRound:
+    seen: Observation
+    # What was sent besides, which the attack does not use.
+    unused: list[str]
+    # The truth, which only the scoring may look at. The images are as trained on, after any augmentation.
+    images: Tensor
+    labels: Tensor
+    positions: np.ndarray
+
+
+def audited_round(study: Study) -> int:
+    """The first round at the full rate: in the warm-up, noise hides more than it later will."""
+    return min(study.local.warmup_rounds + 1, study.rounds)
+
+
+def arranged(resources: SiteResources, classes: Sequence[str], trial: int) -> Split:
+    """The training split, reordered so that the round starts with the same images under any settings."""
+    split, names = resources.data.train, resources.data.classes
+    order = list(random_stream(resources.study.seed, "audit", trial).permutation(len(split)))
+    for place, name in enumerate(classes):
+        fitting = [position for position in order[place:] if names[split.labels[position]] == name]
+        if not fitting:
+            held = ", ".join(names[label] for label in np.unique(split.labels))
+            raise ConfigError(f"--classes: {resources.name} has too few images of {name!r}. It has: {held}.")
+        order.remove(fitting[0])
+        order.insert(place, fitting[0])
+    with resources.workbench(audited_round(resources.study)) as bench:
+        planned = np.concatenate(bench.planned_batches())
+    places = list(dict.fromkeys([*planned.tolist(), *range(len(split))]))
+    return split.subset(np.array(order)[np.argsort(places)])
+
+
+@dataclass(frozen=True)
+class _Substituted:
+    images: Images
+    stand_ins: Mapping[int, tuple[Images, int]]
+
+    def take(self, rows: np.ndarray) -> Tensor:
+        sources = (self.stand_ins.get(row, (self.images, row)) for row in rows.tolist())
+        return torch.cat([images.take(np.array([row])) for images, row in sources])
+
+
+def with_other_images(split: Split, used: np.ndarray, data: SiteData) -> Split:
+    """The control: each image in `used` gives way to another patient's, of its class where there is one."""
+    others = split.subset(np.flatnonzero(~np.isin(split.patients, split.patients[used])))
+    pool = [
+        (label, (source.images, row))
+        for source in (others, data.validation, data.test)
+        for label, row in zip(source.labels.tolist(), source.rows.tolist(), strict=True)
+    ]
+    if not pool:
+        raise ConfigError("The round trains on all of the site's images, so none are left for the control.")
+    stand_ins: dict[int, tuple[Images, int]] = {}
+    for label in np.unique(split.labels[used]):
+        fitting = [image for of, image in pool if of == label] or [image for _, image in pool]
+        rows = np.unique(split.rows[used][split.labels[used] == label]).tolist()
+        stand_ins |= {row: fitting[place % len(fitting)] for place, row in enumerate(rows)}
+    return replace(split, images=_Substituted(split.images, stand_ins))
+
+
+def play_round(resources: SiteResources, split: Split, weights: Tensors) -> PlayedRound:
+    """The site's first round from `weights`, by the code that a real one runs. Nothing is sent or charged."""
+    study, method, name = resources.study, resources.study.method, resources.name
+    current = ServerRound(resources.networks.setup, audited_round(study), {name: 1.0})
+    server = method.initial_state(current.setup, weights)
+    batches: list[tuple[np.ndarray, Tensor, Tensor]] = []
+    replica = new_network(study, current.setup.classes, current.setup.image_shape)[0]
+    replica.load_state_dict(weights)
+
+    with resources.workbench(current.number, training_workbench(study)) as bench:
+        bench.training_split = split
+        bench.ask_server = lambda question: method.answer(current, server, {name: question})[1][name]
+        bench.on_training_batch = lambda *batch: batches.append(batch)
+
+        def copy_modes(*_: object) -> None:
+            if batches:
+                _run_alike(replica, bench)
+                hook.remove()
+
+        hook = bench.network.register_forward_pre_hook(copy_modes)
+        try:
+            update = bench.step(SiteState(), method.broadcast(current, server, None))[1]
+        finally:
+            hook.remove()
+    if not batches:
+        # Chance left every sample of DP-SGD empty.
+        return play_round(resources, split, weights)
+    positions, images, labels = zip(*batches, strict=True)
+    sizes = [len(each) for each in positions]
+    if isinstance(bench, DPSGDWorkbench):
+        # The samples' true sizes are secret.
+        sizes = [min(bench.batch_size, len(split))] * bench.round_charge().steps
+    seen = _observe(bench, replica.to(resources.device), update, sizes)
+    besides = {
+        "the gradient over all its images": update.gradient_variate_change,
+        "the method's extra tensors": update.extra,
+        "the mid-round exchanges": method.exchanges,
+    }
+    unused = [what for what, sent in besides.items() if sent]
+    return PlayedRound(
+        seen, unused, torch.cat(images).cpu(), torch.cat(labels).cpu(), np.concatenate(positions)
+    )
+
+
+def _run_alike(replica: nn.Module, bench: SiteWorkbench) -> None:
+    """A method may freeze BN layers or choose a branch, by rules that the server knows. Dropout stays off."""
+    replica.eval()
+    for name, layer in batch_norm_layers(bench.network).items():
+        replica.get_submodule(name).train(layer.training)
+    constants = bench.setup.roles.names(Role.CONSTANT)
+    buffers = {name: tensor for name, tensor in bench.network.named_buffers() if name in constants}
+    replica.load_state_dict(buffers, strict=False)
+
+
+def _observe(bench: SiteWorkbench, network: nn.Module, update: Update, sizes: list[int]) -> Observation:
+    study, local = bench.study, bench.study.local
+    sent = Update.from_flat({name: each.to(bench.device) for name, each in update.flat().items()}, {})
+    return Observation(
+        network=network,
+        to_input=partial(network_input, settings=study.model),
+        # Any class weights follow from the class counts, which the server has.
+        loss=bench.loss,
+        image_shape=bench.setup.image_shape,
+        batch_sizes=sizes,
+        rates=bench.rates(len(sizes)),
+        change={
+            name: each for name, each in sent.model_change.items() if name in bench.setup.roles.trainable
+        },
+        statistics=_shared_statistics(study, network, sent, len(sizes)),
+        momentum=local.momentum,
+        weight_decay=local.weight_decay,
+        gradient_clip=local.clip,
+        adam=local.optimizer == "adam",
+        protected=study.privacy is not None,
+    )
+
+
+def _shared_statistics(
+    study: Study, network: nn.Module, sent: Update, steps: int
+) -> dict[str, SharedStatistics]:
+    def faded(decay: float) -> list[float]:
+        weights = [decay**age for age in reversed(range(steps))]
+        return [weight / sum(weights) for weight in weights]
+
+    found = {}
+    decay = getattr(study.method, "statistics_decay", None)
+    for name, layer in batch_norm_layers(network).items():
+        # A layer that counted no batches was frozen, or did not run.
+        if not sent.model_change.get(f"{name}.num_batches_tracked"):
+            continue
+        if decay is not None and sent.statistic_variate_change and not sent.gradient_variate_change:
+            # A first k_i holds the statistics whole, so it stands out of any noise better.
+            mean, var = (sent.statistic_variate_change[f"{name}.{part}"] for part in ("mean", "var"))
+            found[name] = SharedStatistics(mean, var, faded(decay), unbiased=False)
+            continue
+        # r_E = r₀ + B·(s̄ − r₀), where B is the weight that the round's batches have in the running mean.
+        if layer.momentum is None:
+            weights, reach = faded(1), steps / (int(layer.get_buffer("num_batches_tracked")) + steps)
+        else:
+            weights, reach = faded(1 - layer.momentum), 1 - (1 - layer.momentum) ** steps
+        if reach:
+            mean, var = (
+                layer.get_buffer(part) + sent.model_change[f"{name}.{part}"] / reach
+                for part in ("running_mean", "running_var")
+            )
+            found[name] = SharedStatistics(mean, var, weights, unbiased=True)
+    return found

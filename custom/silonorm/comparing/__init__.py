@@ -1,0 +1,1 @@
+"""Many runs, planned and carried out as one comparison."""

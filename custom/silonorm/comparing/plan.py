@@ -1,0 +1,207 @@
+"""Turns what a user asks `compare` for into a list of runs, each checked before any of them starts."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.settings import nearest_name
+from silonorm.reports.comparison import Arm
+from silonorm.study import Study, load_study
+from silonorm.study.preflight import check_study
+
+MAX_RUNS = 2000
+_YARDSTICK = "centralized"
+_NAME = re.compile(r"\w[\w+-]{0,39}")
+_ASSIGNMENT = re.compile(r"(?:(?P<name>[^:=]+):)?(?P<key>[^:=]+)=(?P<value>.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    arm: Arm
+    study: Study
+
+    @property
+    def folder(self) -> str:
+        """Relative to the comparison's folder. A digest keeps labels apart that would be spelled alike."""
+        label = self.arm.label.replace(" ", ",")
+        safe = re.sub(r"[^a-z0-9_.,=+-]", "_", label.lower())[:100]
+        if safe != label:
+            safe += "-" + hashlib.sha256(label.encode()).hexdigest()[:8]
+        return f"runs/{safe}/seed-{self.study.seed}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    metric: str
+    baseline: str
+    seeds: list[int]
+    arms: list[Arm]
+    # Seed by seed, so that a comparison stopped early has whole seeds to show.
+    runs: list[PlannedRun]
+    # The seeds on which every tuned value is tried. The others run only each method's best.
+    tuning_seeds: list[int]
+
+
+def plan_comparison(
+    study_path: Path,
+    methods: Sequence[str] = (),
+    *,
+    seeds: int = 3,
+    overrides: Sequence[str] = (),
+    sweeps: Sequence[str] = (),
+    tunes: Sequence[str] = (),
+    tune_seeds: int | None = None,
+    baseline: str | None = None,
+) -> Plan:
+    """`methods` holds METHOD or NAME=METHOD. Each setting is KEY=VALUE, or NAME:KEY=VALUE for one of them."""
+    if seeds < 1:
+        raise ConfigError(f"--seeds is {seeds}, but it should be at least 1.")
+    if tune_seeds is not None and not tunes:
+        raise ConfigError("--tune-seeds goes with --tune.")
+    if tune_seeds is not None and not 1 <= tune_seeds <= seeds:
+        raise ConfigError(
+            f"--tune-seeds is {tune_seeds}, but it should be from 1 to --seeds, which is {seeds}."
+        )
+    entries = _entries(methods or [load_study(study_path).method.name])
+    baseline = baseline or (_YARDSTICK if _YARDSTICK in entries else next(iter(entries)))
+    if baseline not in entries:
+        raise ConfigError(f"--baseline {baseline!r} is not compared. {nearest_name(baseline, list(entries))}")
+
+    arms = _arms(entries, overrides, sweeps, tunes, seeds)
+    studies = _check(study_path, arms)
+    first = studies[0]
+    seed_values = list(range(first.seed, first.seed + seeds))
+    runs = [
+        PlannedRun(arm, study.model_copy(update={"seed": seed}))
+        for seed in seed_values
+        for arm, study in zip(arms, studies, strict=True)
+    ]
+    return Plan(
+        study_path.stem,
+        first.evaluation.select_by,
+        baseline,
+        seed_values,
+        arms,
+        runs,
+        seed_values[:tune_seeds],
+    )
+
+
+def _entries(methods: Sequence[str]) -> dict[str, str]:
+    entries: dict[str, str] = {}
+    for entry in methods:
+        name, _, method = (part.strip() for part in entry.partition("="))
+        if not _NAME.fullmatch(name):
+            raise ConfigError(
+                f"--methods holds {entry!r}. Give METHOD or NAME=METHOD, where a name is up to 40 letters, "
+                "digits, '_', '-' or '+'."
+            )
+        if name in entries:
+            raise ConfigError(f"--methods holds {name!r} twice. Name a variant as NAME={method or name}.")
+        entries[name] = method or name
+    return entries
+
+
+def _arms(
+    entries: dict[str, str], overrides: Sequence[str], sweeps: Sequence[str], tunes: Sequence[str], seeds: int
+) -> list[Arm]:
+    arms: list[Arm] = []
+    for name, method in entries.items():
+        fixed = _assignments("--set", overrides, name, list(entries))
+        swept, tuned = (
+            {
+                key: _values(flag, key, text)
+                for key, text in _assignments(flag, given, name, list(entries)).items()
+            }
+            for flag, given in (("--sweep", sweeps), ("--tune", tunes))
+        )
+        if both := swept.keys() & tuned.keys():
+            raise ConfigError(f"{min(both)} is given to both --sweep and --tune. Keep one.")
+        if (len(arms) + math.prod(map(len, (swept | tuned).values()))) * seeds > MAX_RUNS:
+            raise ConfigError(
+                f"That is more than the limit of {MAX_RUNS:,} runs. Give fewer seeds or values."
+            )
+        fixed = {key: value for key, value in fixed.items() if key not in swept | tuned}
+        arms += [Arm(name, method, fixed, a, b) for a, b in itertools.product(_grid(swept), _grid(tuned))]
+    return arms
+
+
+def _assignments(flag: str, given: Sequence[str], name: str, names: list[str]) -> dict[str, str]:
+    """The settings that apply to `name`. Its own win over those for all."""
+    for_all: dict[str, str] = {}
+    own: dict[str, str] = {}
+    for text in given:
+        match = _ASSIGNMENT.fullmatch(text)
+        if match is None:
+            raise ConfigError(f"{flag} {text!r} should be KEY=VALUE, or NAME:KEY=VALUE for one method.")
+        owner, key = (match["name"] or "").strip(), match["key"].strip()
+        if owner and owner not in names:
+            raise ConfigError(f"{flag} {text!r}: {owner!r} is not compared. {nearest_name(owner, names)}")
+        if key in ("method", "method.name"):
+            raise ConfigError(f"{flag} cannot change {key}. Use --methods, and method.KEY for its settings.")
+        if key in ("seed", "evaluation.select_by") and (owner or flag != "--set"):
+            raise ConfigError(f"{key} must be the same in every row. Give it as --set {key}=VALUE.")
+        if owner in ("", name):
+            target = own if owner else for_all
+            if key in target and flag != "--set":
+                raise ConfigError(f"{flag} is given {key} twice. List its values once, as {key}=A,B.")
+            target[key] = match["value"].strip()
+    return for_all | own
+
+
+def _values(flag: str, key: str, text: str) -> list[str]:
+    """Split at the commas that are outside brackets, so that a value may be a list."""
+    values, depth = [""], 0
+    for character in text:
+        depth += (character in "[{") - (character in "]}")
+        if character == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += character
+    values = [value.strip() for value in values]
+    if "" in values or len(set(values)) < len(values):
+        raise ConfigError(f"{flag} {key}={text} has an empty or repeated value. Give KEY=A,B,...")
+    return values
+
+
+def _grid(values: dict[str, list[str]]) -> list[dict[str, str]]:
+    return [dict(zip(values, choice, strict=True)) for choice in itertools.product(*values.values())]
+
+
+def _check(study_path: Path, arms: list[Arm]) -> list[Study]:
+    studies: list[Study] = []
+    problems: dict[str, list[str]] = {}
+    for arm in arms:
+        settings = {"method.name": arm.method} | arm.fixed | arm.swept | arm.tuned
+        try:
+            study = load_study(
+                study_path, overrides=[f"{key}={value}" for key, value in settings.items()], check=check_study
+            )
+            if study.simulate is None:
+                raise ConfigError(
+                    f"{study_path} has no `simulate:` key, and compare runs only simulated sites."
+                )
+            if arm.tuned and not study.evaluation.every:
+                raise ConfigError("--tune chooses on validation data, so evaluation.every cannot be 0.")
+            # With one thread a run, the results do not depend on the number of workers.
+            compute = study.compute.model_copy(update={"threads": study.compute.threads or 1})
+            studies.append(study.model_copy(update={"compute": compute}))
+        except ConfigError as error:
+            for problem in error.problems:
+                problems.setdefault(problem, []).append(arm.label)
+    if problems:
+        raise ConfigError(_blame(problem, labels, len(arms)) for problem, labels in problems.items())
+    return studies
+
+
+def _blame(problem: str, labels: list[str], arms: int) -> str:
+    if len(labels) == arms:
+        return problem
+    hint = " NAME:KEY=VALUE gives a setting to one method." if "unknown key 'method." in problem else ""
+    return f"For {labels[0]}{f' and {len(labels) - 1} more' if labels[1:] else ''}: {problem}{hint}"

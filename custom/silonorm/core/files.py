@@ -1,0 +1,176 @@
+"""Atomic writes, and the two versioned containers that every stored format uses."""
+
+import errno
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from silonorm.core.errors import DataError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class StorageError(DataError):
+    """A file that could not be written, or a stored one that cannot be read back."""
+
+
+def write_failure(path: Path, error: OSError) -> StorageError:
+    if error.errno in _DISK_FULL:
+        return StorageError(
+            f"Could not write {path}: the disk is full. Earlier files are intact; free space and resume.",
+            "its disk is full",
+        )
+    return StorageError(f"Could not write {path}: {error.strerror}.", f"a write failed ({error.strerror})")
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to fill. `path` becomes that file, on the disk and whole, or stays as it was."""
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            _sync(scratch)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+        _sync(path.parent)
+    except OSError as error:
+        raise write_failure(path, error) from error
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def append_json_line(path: Path, content: Mapping[str, Any]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(content, allow_nan=False) + "\n")
+    except OSError as error:
+        raise write_failure(path, error) from error
+
+
+def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise _read_failure(path, error) from error
+    return _versioned(path, content, newest_format)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[str, Any]) -> None:
+    """Store tensors as safetensors, with a JSON header that holds `format` and a checksum over both."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    stored = _unshared(tensors)
+    text = json.dumps(header, allow_nan=False)
+    with atomic_path(path) as scratch:
+        try:
+            save_file(stored, scratch, {"silonorm": text, "sha256": _checksum(stored, text)})
+        except SafetensorError as error:
+            raise tensor_write_error(error) from error
+
+
+def tensor_write_error(error: Exception) -> OSError:
+    """safetensors reports the operating system's error only as text."""
+    found = re.search(r"os error (\d+)", str(error))
+    code = int(found[1]) if found else errno.EIO
+    return OSError(code, os.strerror(code))
+
+
+def read_tensors(path: Path, newest_format: int) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+    """The tensors and header that `write_tensors` stored."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(tensors, metadata.get("silonorm", "")) != metadata.get("sha256"):
+            raise ValueError("its checksum does not match")
+        header = json.loads(metadata["silonorm"])
+    except (OSError, ValueError, SafetensorError) as error:
+        raise _read_failure(path, error) from error
+    return tensors, _versioned(path, header, newest_format)
+
+
+def _unshared(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    """safetensors refuses tensors that share memory, as tied weights do."""
+    seen: set[int] = set()
+    result = {}
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        result[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    return result
+
+
+def _checksum(tensors: Mapping[str, "Tensor"], header: str) -> str:
+    import torch
+
+    digest = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        if tensors[name].numel():
+            digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _read_failure(path: Path, error: Exception) -> StorageError:
+    if isinstance(error, FileNotFoundError):
+        return StorageError(f"{path} is missing.", "a stored file is missing")
+    return StorageError(f"{path} is damaged: {error}.", "a stored file is damaged")
+
+
+def _versioned(path: Path, content: object, newest_format: int) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise _read_failure(path, ValueError("it states no format"))
+    if content["format"] > newest_format:
+        raise StorageError(
+            f"{path} has format {content['format']}, and this silonorm reads up to {newest_format}. "
+            "Upgrade silonorm.",
+            "a stored file comes from a newer silonorm",
+        )
+    return content
+
+
+def move_aside(folder: Path) -> Path | None:
+    """Rename a folder that holds anything, so that new results never overwrite it. Returns the new name."""
+    if not folder.is_dir() or not any(folder.iterdir()):
+        return None
+    stamp = datetime.fromtimestamp(folder.stat().st_mtime).strftime("%Y%m%d-%H%M%S")
+    target = folder.with_name(f"{folder.name}.{stamp}")
+    copy = 1
+    while target.exists():
+        copy += 1
+        target = folder.with_name(f"{folder.name}.{stamp}-{copy}")
+    folder.rename(target)
+    return target

@@ -1,0 +1,1 @@
+"""What `silonorm check` and every site do before training."""

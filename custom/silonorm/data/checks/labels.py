@@ -1,0 +1,101 @@
+"""From a sheet's labels to classes. Nothing is guessed: a label is a class's name, or the site maps it."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from silonorm.data.checks import problems
+from silonorm.data.checks.problems import Findings
+from silonorm.data.sheets.label_sheet import Row
+from silonorm.data.site_file import SiteFile
+from silonorm.data.spelling import heading_key, is_blank, label_key
+
+_GRADE = re.compile(r"[0-6]|4[abc]")
+# With two classes the second counts as positive, so these sort first.
+_NEGATIVE = ("benign", "false", "healthy", "negative", "no", "normal")
+_FEW_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Labelling:
+    classes: tuple[str, ...]
+    indices: dict[str, int]
+
+    def index(self, label: str) -> int | None:
+        """None for a row that is not used."""
+        return self.indices.get(label_key(label))
+
+
+def read_labels(
+    rows: Sequence[Row], site_file: SiteFile, classes: tuple[str, ...] | None, findings: Findings
+) -> Labelling:
+    """`classes` are the study's, and fix the order."""
+    column = site_file.columns.label
+    ignored = set(map(label_key, site_file.ignore))
+    first_rows: dict[str, Row] = {}
+    counts: Counter[str] = Counter()
+    for row in rows:
+        key = label_key(row.cells[column])
+        if key not in ignored:
+            first_rows.setdefault(key, row)
+            counts[key] += 1
+    typed = {key: row.cells[column] for key, row in first_rows.items() if not is_blank(row.cells[column])}
+
+    if site_file.classes:
+        labelling = _mapped(site_file.classes, classes or tuple(site_file.classes), findings)
+    elif _are_grades(column, typed) and not set(typed) <= set(map(label_key, classes or ())):
+        findings.add(problems.UNMAPPED_GRADES, ", ".join(sorted(typed)[:_FEW_CLASSES]), len(typed))
+        # Go on with the grades as classes, so that the other checks still see these rows.
+        labelling = _named(_in_order(typed))
+    else:
+        labelling = _named(classes or _in_order(typed))
+        for pair in combinations(labelling.classes if not classes and len(typed) <= _FEW_CLASSES else (), 2):
+            if not re.search(r"\d", "".join(pair)) and difflib.SequenceMatcher(None, *pair).ratio() > 0.87:
+                findings.add(problems.SIMILAR_CLASSES, " and ".join(map(repr, pair)))
+    labelling = Labelling(labelling.classes, {k: i for k, i in labelling.indices.items() if k not in ignored})
+
+    for key, label in typed.items():
+        if labelling.index(label) is None:
+            more = f" and {counts[key] - 1:,} more" if counts[key] > 1 else ""
+            findings.add(problems.UNMAPPED_LABEL, f"{label!r} ({first_rows[key].place}{more})")
+    for row in rows:
+        label = row.cells[column]
+        if is_blank(label) and label_key(label) not in ignored and labelling.index(label) is None:
+            findings.add(problems.NO_LABEL, row.place)
+    return labelling
+
+
+def _named(classes: tuple[str, ...]) -> Labelling:
+    return Labelling(classes, {label_key(name): index for index, name in enumerate(classes)})
+
+
+def _mapped(mapping: dict[str, tuple[str, ...]], classes: tuple[str, ...], findings: Findings) -> Labelling:
+    by_name = _named(classes)
+    # A class's own name needs no mapping, unless it could be a grade: class `0` is not BI-RADS 0.
+    indices = {label_key(name): index for name in mapping if (index := by_name.index(name)) is not None}
+    indices = {key: index for key, index in indices.items() if not _GRADE.fullmatch(key)}
+    for name, labels in mapping.items():
+        index = by_name.index(name)
+        if index is None:
+            findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(classes)}")
+        else:
+            indices |= dict.fromkeys(map(label_key, labels or [name]), index)
+    return Labelling(classes, indices)
+
+
+def _are_grades(column: str, typed: dict[str, str]) -> bool:
+    if re.search("birads|assessment", heading_key(column)):
+        return any(_GRADE.fullmatch(key) for key in typed)
+    if any(key in ("4a", "4b", "4c") or "birads" in heading_key(label) for key, label in typed.items()):
+        return True
+    return all(_GRADE.fullmatch(key) for key in typed) and any(key >= "4" for key in typed)
+
+
+def _in_order(keys: Iterable[str]) -> tuple[str, ...]:
+    """The same at every site, however each sorts or spells its sheet."""
+    return tuple(
+        sorted(keys, key=lambda key: (key not in _NEGATIVE, int(key) if key.isdecimal() else -1, key))
+    )

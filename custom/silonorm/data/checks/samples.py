@@ -1,0 +1,143 @@
+"""Joins a site's label sheet to its files: one sample for each image that has a usable row."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from silonorm.data.checks import problems
+from silonorm.data.checks.labels import read_labels
+from silonorm.data.checks.problems import Findings
+from silonorm.data.images.names import FileIndex, ImagePattern, patient_in_name, shown
+from silonorm.data.images.store import ImageStore
+from silonorm.data.sheets.label_sheet import Row, Sheet, read_sheets
+from silonorm.data.site_file import SiteFile
+from silonorm.data.spelling import fold, heading_key, is_blank, without_leading_zeros
+from silonorm.data.splits import held_for_validation, named_split, split_of
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    name: str
+    patient: str
+    label: int
+    split: str
+    row: Row = field(compare=False)
+
+
+def read_sheet(site_file: SiteFile, extra_column: str | None = None) -> Sheet:
+    columns = site_file.columns
+    in_name = ImagePattern(columns.image).columns
+    required = dict.fromkeys([*in_name, columns.patient, columns.label, columns.split, extra_column])
+    # A patient who is part of the files' names need not be in the sheet.
+    optional = (
+        [columns.patient] if columns.patient and columns.patient in in_name and len(in_name) > 1 else []
+    )
+    names = [name for name in required if name and name not in optional]
+    return read_sheets(site_file.labels, site_file.worksheet, names, optional)
+
+
+def find_samples(
+    site_file: SiteFile, sheet: Sheet, store: ImageStore, classes: tuple[str, ...] | None, findings: Findings
+) -> tuple[list[Sample], tuple[str, ...]]:
+    """The samples in the order of their files' names, and the classes that their labels index."""
+    columns = site_file.columns
+    labelling = read_labels(sheet.rows, site_file, classes, findings)
+    pattern = ImagePattern(columns.image)
+    requests = [pattern.fill(row.cells) for row in sheet.rows]
+    index = FileIndex(store.names, requests)
+
+    by_file: dict[str, list[Sample]] = defaultdict(list)
+    listed: set[str] = set()
+    unused: dict[str, Row] = {}
+    for row, wanted in zip(sheet.rows, requests, strict=True):
+        files = index.find(wanted) if wanted else []
+        listed.update(files)
+        label = labelling.index(row.cells[columns.label])
+        if label is None:
+            if len(files) == 1 and not is_blank(row.cells[columns.label]):
+                unused[files[0]] = row
+        elif not files:
+            findings.add(problems.NO_FILE, f"{shown(wanted) or 'no name'} ({row.place})")
+        elif len(files) > 1:
+            findings.add(
+                problems.AMBIGUOUS_FILE, f"{shown(wanted)} ({row.place}) fits {files[0]} and {files[1]}"
+            )
+        elif sample := _sample(site_file, row, wanted, files[0], label, findings):
+            by_file[sample.name].append(sample)
+
+    for name in store.names:
+        if name not in listed and store.holds_image(name):
+            findings.add(problems.NO_ROW, name)
+    if columns.split is None and "split" in map(heading_key, sheet.headings):
+        findings.add(problems.UNUSED_SPLIT, "'split'")
+    _check_patients([sample for samples in by_file.values() for sample in samples], site_file, findings)
+    samples = [same[0] for name, same in sorted(by_file.items()) if _agree(same, unused.get(name), findings)]
+    return _with_validation(samples, site_file), labelling.classes
+
+
+def _sample(
+    site_file: SiteFile, row: Row, wanted: str, name: str, label: int, findings: Findings
+) -> Sample | None:
+    columns = site_file.columns
+    if columns.patient is None:
+        patient = name
+    elif columns.patient in row.cells:
+        patient = fold(row.cells[columns.patient])
+    else:
+        patient = patient_in_name(wanted, name)
+    if is_blank(patient):
+        findings.add(problems.NO_PATIENT, row.place)
+        return None
+    if columns.split is None:
+        return Sample(name, patient, label, split_of(patient, site_file.shares), row)
+    if split := named_split(row.cells[columns.split]):
+        return Sample(name, patient, label, split, row)
+    findings.add(problems.UNKNOWN_SPLIT, f"{row.cells[columns.split]!r} ({row.place})")
+    return None
+
+
+def _agree(same_file: list[Sample], unused: Row | None, findings: Findings) -> bool:
+    """`unused` is a further row for this file whose label is ignored or unknown."""
+    first, *repeats = same_file
+    if unused or any(repeat != first for repeat in repeats):
+        rows = [sample.row for sample in same_file[:4]] + ([unused] if unused else [])
+        findings.add(problems.CONFLICTING_ROWS, f"{first.name} ({', '.join(row.place for row in rows)})")
+        return False
+    for repeat in repeats:
+        findings.add(problems.DUPLICATE_ROW, f"{first.name} ({repeat.row.place} repeats {first.row.place})")
+    return True
+
+
+def _check_patients(samples: list[Sample], site_file: SiteFile, findings: Findings) -> None:
+    splits: dict[str, dict[str, Row]] = defaultdict(dict)
+    spellings: dict[str, set[str]] = defaultdict(set)
+    for sample in samples:
+        splits[sample.patient].setdefault(sample.split, sample.row)
+        spellings[without_leading_zeros(sample.patient)].add(sample.patient)
+
+    def typed(patient: str) -> str:
+        return next(iter(splits[patient].values())).cells.get(site_file.columns.patient or "", patient)
+
+    images = len({sample.name for sample in samples})
+    if images > 1 and len(splits) == 1:
+        findings.add(problems.ONE_PATIENT, repr(typed(samples[0].patient)), images)
+        return
+    if images > 1 and len(splits) >= images:
+        findings.add(problems.UNGROUPED, None, images)
+    for patient, rows in splits.items():
+        if len(rows) > 1:
+            places = ", ".join(f"{split} in {row.place}" for split, row in rows.items())
+            findings.add(problems.LEAKED_PATIENT, f"{typed(patient)} ({places})")
+    for ids in spellings.values():
+        if len(ids) > 1:
+            findings.add(problems.SIMILAR_PATIENTS, " and ".join(sorted(ids)))
+
+
+def _with_validation(samples: list[Sample], site_file: SiteFile) -> list[Sample]:
+    if site_file.columns.split is None or any(sample.split == "validation" for sample in samples):
+        return samples
+    return [
+        replace(sample, split="validation")
+        if sample.split == "train" and held_for_validation(sample.patient, site_file.shares)
+        else sample
+        for sample in samples
+    ]

@@ -1,0 +1,215 @@
+"""Preprocessed images on disk, so that each file is decoded once.
+
+    images/<key>.npz   pixels and notes; the key hashes the file's content, the settings and VERSION
+    files/<key>.json   the header and content hash of a file last seen with this size, inode and times
+
+An entry appears by one rename and depends only on its key, so processes need no lock and a kill leaves
+nothing half-written under a real name. Entries are not synced to disk: a damaged one fails its checksum and
+is made again.
+"""
+
+import hashlib
+import io
+import json
+import os
+import secrets
+import tempfile
+import time
+import zipfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from silonorm.core.errors import DataError
+from silonorm.core.files import write_failure
+from silonorm.data.images import preprocessing
+from silonorm.data.images.files import read_content, read_header
+from silonorm.data.images.picture import Header, ImageError
+from silonorm.data.images.settings import ImageSettings
+from silonorm.data.images.store import Fingerprint, ImageStore
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+# File times tick coarsely, so a file changed this recently could change again and look the same.
+SETTLED_NS = 2_000_000_000
+_MISSING_OR_DAMAGED = (
+    OSError,
+    ValueError,
+    KeyError,
+    TypeError,
+    EOFError,
+    zipfile.BadZipFile,
+    NotImplementedError,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """A file as the cache last saw it. `content` is None if it has not been read to its end."""
+
+    name: str
+    header: Header
+    content: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    content: str
+    stored_digest: str
+    breast_missed: bool
+
+
+def default_folder() -> Path:
+    """The user's cache folder, or for a service account with no home, a private temporary one."""
+    try:
+        return _private(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "silonorm")
+    except (OSError, RuntimeError):
+        pass
+    folder = Path(tempfile.gettempdir()) / f"silonorm-cache-{os.getuid()}"
+    try:
+        if _private(folder).lstat().st_uid == os.getuid():
+            return folder
+    except OSError:
+        pass
+    raise DataError(
+        "No folder for the image cache is writable. Set `cache` in the site file.", "it has no cache folder"
+    )
+
+
+def _private(folder: Path) -> Path:
+    """The cache holds patients' images, so only its owner may enter a folder made for it."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(13, os.strerror(13))
+    return folder
+
+
+class ImageCache:
+    def __init__(self, store: ImageStore, folder: Path | None) -> None:
+        self.store = store
+        self.folder = folder or default_folder()
+        try:
+            _private(self.folder)
+        except OSError as error:
+            raise write_failure(self.folder, error) from error
+
+    def look(self, name: str) -> Sighting:
+        try:
+            record = json.loads(self._record_path(self.store.fingerprint(name)).read_bytes())
+            return Sighting(name, Header(**record["header"]), record["content"])
+        except _MISSING_OR_DAMAGED:
+            with self.store.open(name) as file:
+                return Sighting(name, read_header(file), None)
+
+    def fill(self, sighting: Sighting, settled: ImageSettings) -> Entry:
+        """Make sure that this file is in the cache. Raises `ImageError` if it cannot be used."""
+        name = sighting.name
+        if sighting.content and (entry := self._find(name, sighting.content, settled)):
+            return entry
+        fingerprint, now = self.store.fingerprint(name), time.time_ns()
+        content, digest = self._read(name)
+        if now - fingerprint.changed_ns > SETTLED_NS:
+            record = {"header": asdict(sighting.header), "content": digest}
+            _write(self._record_path(fingerprint), json.dumps(record).encode())
+        if entry := self._find(name, digest, settled):
+            return entry
+        prepared = self._add(content, digest, settled)
+        return Entry(name, digest, prepared.stored_digest, prepared.breast_missed)
+
+    def pixels(self, entry: Entry, settled: ImageSettings) -> np.ndarray:
+        try:
+            with zipfile.ZipFile(self._image_path(entry.content, settled)) as archive:
+                return np.load(io.BytesIO(archive.read("pixels.npy")))
+        except _MISSING_OR_DAMAGED:
+            return self._restore(entry, settled)
+
+    def _restore(self, entry: Entry, settled: ImageSettings) -> np.ndarray:
+        try:
+            content, digest = self._read(entry.name)
+        except ImageError:
+            content, digest = b"", ""
+        if digest != entry.content:
+            raise DataError(
+                f"{entry.name} has left the cache, and the file has changed since the check. Start again.",
+                "an image changed during the study",
+            )
+        return self._add(content, digest, settled).pixels
+
+    def _read(self, name: str) -> tuple[bytes, str]:
+        with self.store.open(name) as file:
+            content = read_content(file)
+        return content, hashlib.sha256(content).hexdigest()
+
+    def _find(self, name: str, digest: str, settled: ImageSettings) -> Entry | None:
+        try:
+            with zipfile.ZipFile(self._image_path(digest, settled)) as archive:
+                return Entry(name, digest, **json.loads(archive.read("notes.json")))
+        except _MISSING_OR_DAMAGED:
+            return None
+
+    def _add(self, content: bytes, digest: str, settled: ImageSettings) -> preprocessing.Prepared:
+        prepared = preprocessing.prepare(content, settled)
+        notes = {"stored_digest": prepared.stored_digest, "breast_missed": prepared.breast_missed}
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as archive:
+            archive.writestr("notes.json", json.dumps(notes))
+            with archive.open("pixels.npy", "w") as member:
+                np.save(member, prepared.pixels)
+        _write(self._image_path(digest, settled), packed.getvalue())
+        return prepared
+
+    def _record_path(self, fingerprint: Fingerprint) -> Path:
+        return self._path("files", fingerprint.identity, "json")
+
+    def _image_path(self, digest: str, settled: ImageSettings) -> Path:
+        return self._path("images", f"{digest} {settled.kind} {settled.shape} {settled.channels}", "npz")
+
+    def _path(self, kind: str, identity: str, suffix: str) -> Path:
+        key = hashlib.sha256(f"{preprocessing.VERSION} {identity}".encode()).hexdigest()
+        return self.folder / f"format-{FORMAT}/{kind}/{key[:2]}/{key[2:40]}.{suffix}"
+
+
+def _write(path: Path, content: bytes) -> None:
+    scratch = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        # Someone may have deleted the whole cache meanwhile.
+        _private(path.parents[3])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            scratch.write_bytes(content)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise write_failure(path, error) from error
+
+
+@dataclass(frozen=True)
+class CachedImages:
+    """`dataset.Images` that holds no pixels: each batch is read from the cache."""
+
+    cache: ImageCache
+    entries: Sequence[Entry]
+    settled: ImageSettings
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        assert self.settled.shape is not None and self.settled.channels is not None
+        return (self.settled.channels, *self.settled.shape)
+
+    def image(self, row: int) -> np.ndarray:
+        return preprocessing.model_input(self.cache.pixels(self.entries[row], self.settled), self.settled)
+
+    def take(self, rows: np.ndarray) -> "Tensor":
+        import torch
+
+        batch = np.empty((len(rows), *self.shape), np.float32)
+        for place, row in enumerate(rows):
+            batch[place] = self.image(row)
+        return torch.from_numpy(batch)

@@ -1,0 +1,148 @@
+"""Finds the header in a label sheet, and reads the wanted columns below it."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from silonorm.data.sheets.tables import Reading, SheetError, readings
+from silonorm.data.spelling import fold, heading_key
+
+# Titles and notes may fill this many rows above the header.
+_HEADER_DEPTH = 100
+_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    # Where to look, such as `row 12`.
+    place: str
+    cells: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    rows: list[Row]
+    headings: list[str]
+
+
+@dataclass(frozen=True)
+class _Header:
+    reading: Reading
+    number: int
+    headings: list[str]
+    missing: list[str]
+
+
+def read_sheets(
+    paths: Sequence[Path], worksheet: str | None, required: Sequence[str], optional: Sequence[str] = ()
+) -> Sheet:
+    """Each row's cells go by the names given here, however the sheet spells them."""
+    rows: list[Row] = []
+    headings: list[str] = []
+    for path in paths:
+        header = _find_header(path, worksheet, required)
+        rows += _rows(path, header, [*required, *optional], f"{path.name} row" if len(paths) > 1 else "row")
+        headings += header.headings
+    if not rows:
+        raise SheetError(f"{paths[0]} has no rows below its header.")
+    return Sheet(rows, headings)
+
+
+def _find_header(path: Path, worksheet: str | None, required: Sequence[str]) -> _Header:
+    candidates = readings(path)
+    names = [reading.worksheet for reading in candidates if reading.worksheet]
+    if worksheet and names:
+        candidates = [reading for reading in candidates if fold(reading.worksheet or "") == fold(worksheet)]
+        if not candidates:
+            raise SheetError(f"{path} has no worksheet {worksheet!r}. It has: {', '.join(names)}.")
+    headers, failure = [], None
+    for reading in candidates:
+        try:
+            headers += _best_header(reading, required)
+        except SheetError as error:
+            failure = failure or error
+    complete = [header for header in headers if not header.missing]
+    if names and len(complete) > 1:
+        choices = ", ".join(str(header.reading.worksheet) for header in complete)
+        raise SheetError(
+            f"{path} has the columns in several worksheets: {choices}. Name one with `worksheet`."
+        )
+    if complete:
+        return max(complete, key=lambda header: len(header.headings))
+    if failure or not headers:
+        raise failure or SheetError(f"{path} is empty.")
+    raise _missing_columns(path, min(headers, key=_shortfall))
+
+
+def _best_header(reading: Reading, required: Sequence[str]) -> list[_Header]:
+    headers = []
+    for number, cells in islice(reading.lines(), _HEADER_DEPTH):
+        present = set(map(heading_key, cells))
+        header = _Header(
+            reading, number, cells, [name for name in required if heading_key(name) not in present]
+        )
+        if not header.missing:
+            return [header]
+        if any(cells):
+            headers.append(header)
+    return sorted(headers, key=_shortfall)[:1]
+
+
+def _shortfall(header: _Header) -> tuple[int, int]:
+    return len(header.missing), -sum(map(bool, header.headings))
+
+
+def _missing_columns(path: Path, header: _Header) -> SheetError:
+    found = [heading[:60] for heading in header.headings if heading][:40]
+    by_key = {heading_key(heading): heading for heading in found}
+    wanted = []
+    for name in header.missing:
+        close = difflib.get_close_matches(heading_key(name), by_key, n=1, cutoff=0.7)
+        wanted.append(repr(name) + (f" (did you mean {by_key[close[0]]!r}?)" if close else ""))
+    listed = ", ".join(map(repr, found))
+    return SheetError(
+        f"{path} has no column {' or '.join(wanted)}; row {header.number} holds {listed}. "
+        "Name them under `columns` in the site file, with `patient: null` if none identifies the patient."
+    )
+
+
+def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iterator[Row]:
+    keys = [heading_key(heading) for heading in header.headings]
+    positions = {name: [i for i, key in enumerate(keys) if key == heading_key(name)] for name in names}
+    positions = {name: found for name, found in positions.items() if found}
+    for number, cells in header.reading.lines():
+        filled = [cell for cell in cells if cell]
+        if number <= header.number or not filled or (len(filled) == 1 and filled[0].startswith("#")):
+            continue
+        where = f"{path}, row {number}"
+        # Joined exports repeat the header, and not always in the same order.
+        if len(filled) >= len(positions) and heading_key(filled[0]) in keys:
+            repeated = [heading_key(cell) for cell in cells]
+            if all(heading_key(name) in repeated for name in positions):
+                positions = {name: [repeated.index(heading_key(name))] for name in positions}
+                continue
+        if header.reading.worksheet is None and any(cells[len(keys) :]):
+            raise SheetError(
+                f"{where} has {len(cells)} cells under a header of {len(keys)}. "
+                "Put quotes around any value that holds the delimiter."
+            )
+        cells += [""] * (len(keys) - len(cells))
+        yield Row(
+            f"{place} {number}", {name: _value(where, name, cells, at) for name, at in positions.items()}
+        )
+
+
+def _value(where: str, name: str, cells: list[str], positions: list[int]) -> str:
+    value, *others = (cells[position] for position in positions)
+    if any(fold(other) != fold(value) for other in others):
+        raise SheetError(
+            f"{where}: several columns are called {name!r}, and they differ. Rename all but one."
+        )
+    if _ROUNDED.fullmatch(value):
+        raise SheetError(
+            f"{where}: {name} is {value}, a number that a spreadsheet has rounded. Export it as text."
+        )
+    return value

@@ -1,0 +1,1 @@
+"""All that passes between the server and a site."""

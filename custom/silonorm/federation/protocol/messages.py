@@ -1,0 +1,155 @@
+"""Everything that crosses the wire: a typed JSON header and named tensors.
+
+The server asks and a site replies:
+
+    Prepare  → Ready               once, at the start or on resuming
+    Train    → Trained | Question  each round; the tensors are a `Broadcast`, then an `Update`
+    Answer   → Trained | Question  only for methods that exchange values in mid-round
+    Evaluate → Scored              validation rounds, and the final test
+
+A site may reply `Failed` to anything.
+"""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from torch import Tensor
+
+from silonorm.core.errors import RunError
+from silonorm.data.images.settings import ImageSettings
+
+StateId = Annotated[str, Field(pattern=r"^\d{6}-[0-9a-f]{16}$")]
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    # A reply repeats its request's id and round, which is how a late or repeated one is recognised.
+    request_id: str
+    round: int
+
+
+class _Request(_Header):
+    run_id: str
+    # The server's package version and a digest of its study; a site refuses any other.
+    version: str
+    fingerprint: str
+    # The site's state that goes with the last update that the server accepted; None before the first.
+    state_id: StateId | None
+    # The round after which the control variates last restarted from zero.
+    variates_since: int = 0
+
+
+class Prepare(_Request):
+    kind: Literal["prepare"] = "prepare"
+
+
+class Train(_Request):
+    kind: Literal["train"] = "train"
+    # The state of the best round so far, which the site must keep.
+    best_state_id: StateId | None = None
+    # False if no checkpoint will name this round's state, so that it may stay in memory.
+    store: bool = True
+    scalars: dict[str, float] = {}
+
+
+class Answer(_Request):
+    kind: Literal["answer"] = "answer"
+    exchange: int
+
+
+class Evaluate(_Request):
+    """The test split is asked for once, at the end; the site then stores its own model."""
+
+    kind: Literal["evaluate"] = "evaluate"
+    split: Literal["validation", "test"]
+    scalars: dict[str, float] = {}
+
+
+class _Accounted(_Header):
+    # What this run has cost the site so far, updates that the server did not accept included.
+    epsilon: float | None = Field(None, ge=0)
+
+
+class Ready(_Accounted):
+    kind: Literal["ready"] = "ready"
+    classes: list[str]
+    image_shape: list[int]
+    images: ImageSettings
+    # A digest of the tensors' names, shapes and types.
+    model_layout: str
+    # Samples of each class, by split.
+    class_counts: dict[Literal["train", "validation", "test"], list[int]]
+    # How many more rounds the site's privacy budget allows, if that is fewer than the study has left.
+    affordable_rounds: int | None = None
+
+
+class Trained(_Accounted):
+    kind: Literal["trained"] = "trained"
+    state_id: StateId
+    steps: int
+    # None where the site's protections do not let it out.
+    loss: float | None
+    scalars: dict[str, float] = {}
+
+
+class Question(_Header):
+    kind: Literal["question"] = "question"
+    exchange: int
+
+
+class Scored(_Accounted):
+    """The tensors are counts that add up across sites; see `silonorm.tasks.tally`."""
+
+    kind: Literal["scored"] = "scored"
+    # For each BN layer, the distance from the model's statistics (before, after) correction.
+    drift: dict[str, tuple[float, float]] = {}
+
+
+class Failed(_Header):
+    kind: Literal["failed"] = "failed"
+    cause: str
+    diverged: bool = False
+
+
+Request = Prepare | Train | Answer | Evaluate
+Reply = Ready | Trained | Question | Scored | Failed
+
+_HEADERS: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, Field(discriminator="kind")])
+
+
+@dataclass(frozen=True)
+class Message:
+    header: Request | Reply
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def from_wire(cls, header_json: str, tensors: dict[str, Tensor]) -> "Message":
+        try:
+            return cls(_HEADERS.validate_json(header_json), tensors)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise RunError(f"A message's header is not valid ({where}: {first['msg']}).") from error
+
+    @property
+    def header_json(self) -> str:
+        return self.header.model_dump_json()
+
+    @property
+    def size(self) -> int:
+        """Bytes of the header, the tensors' names and their values, without the engine's own framing."""
+        values = sum(tensor.nbytes for tensor in self.tensors.values())
+        return len(self.header_json) + len(json.dumps(list(self.tensors))) + values
+
+
+def first_non_finite(tensors: dict[str, Tensor]) -> str | None:
+    """The name of a tensor that holds NaN or infinity, if any does."""
+    for name, tensor in tensors.items():
+        # A finite sum settles it in one cheap pass; only overflow needs the second.
+        if tensor.is_floating_point() and not math.isfinite(tensor.sum()) and not tensor.isfinite().all():
+            return name
+    return None

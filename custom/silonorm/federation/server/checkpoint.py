@@ -1,0 +1,147 @@
+"""The server's checkpoint: a file for each saved round. The latest and the best round's are kept."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.files import read_tensors, write_tensors
+from silonorm.core.settings import nearest_name, validate
+from silonorm.core.tensors import Tensors
+from silonorm.federation.protocol.messages import Ready, Scored, Trained
+from silonorm.methods.state import ServerState, in_group
+from silonorm.study import Study
+
+CHECKPOINT_FORMAT = 1
+
+# Counts by site.
+Tallies = dict[str, Tensors]
+
+
+class Traffic(BaseModel):
+    up: int = 0
+    down: int = 0
+
+
+class Absence(BaseModel):
+    round: int
+    site: str
+    during: str
+    cause: str
+
+
+class Ledger(BaseModel):
+    """All that the server remembers besides tensors."""
+
+    format: int = CHECKPOINT_FORMAT
+    run_id: str
+    study: dict[str, Any]
+    round: int = 0
+    roster: dict[str, Ready] = {}
+    weights: dict[str, float] = {}
+    # The state that goes with each site's last accepted update.
+    state_ids: dict[str, str] = {}
+    variates_since: int = 0
+    best_round: int | None = None
+    best_state_ids: dict[str, str] = {}
+    training_bytes: Traffic = Traffic()
+    other_bytes: Traffic = Traffic()
+    exchanges: int = 0
+    seconds: float = 0
+    absences: list[Absence] = []
+    # The privacy that each site has spent on this run, as it last said.
+    epsilons: dict[str, float] = {}
+    readmissions: list[tuple[int, str]] = []
+
+    def note_privacy_spent(self, replies: Mapping[str, Ready | Trained | Scored]) -> None:
+        self.epsilons |= {site: reply.epsilon for site, reply in replies.items() if reply.epsilon is not None}
+
+
+@dataclass
+class Checkpoint:
+    ledger: Ledger
+    state: ServerState
+    # Of this round, if it was validated, and of the best round.
+    validation: Tallies = field(default_factory=dict)
+    best_validation: Tallies = field(default_factory=dict)
+
+
+def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
+    ledger = checkpoint.ledger
+    tensors = checkpoint.state.flat()
+    for group, tallies in (
+        ("validation", checkpoint.validation),
+        ("best_validation", checkpoint.best_validation),
+    ):
+        tensors |= {
+            f"{group}/{site}/{name}": value for site in tallies for name, value in tallies[site].items()
+        }
+    header = ledger.model_dump(mode="json") | {"scalars": checkpoint.state.scalars}
+    write_tensors(_path(run_folder, ledger.round), tensors, header)
+    wanted = {_path(run_folder, number) for number in (ledger.round, ledger.best_round) if number is not None}
+    for path in [*_stored(run_folder), *run_folder.glob("checkpoint/.*.tmp")]:
+        if path not in wanted:
+            path.unlink()
+
+
+def load_checkpoint(run_folder: Path, round_number: int | None = None) -> Checkpoint:
+    """The latest, unless a round is given."""
+    if round_number is None and not _stored(run_folder):
+        raise ConfigError(
+            f"Cannot resume: {run_folder} holds no checkpoint. Check --out, or start a new run."
+        )
+    path = _stored(run_folder)[-1] if round_number is None else _path(run_folder, round_number)
+    tensors, header = read_tensors(path, CHECKPOINT_FORMAT)
+    ledger = Ledger.model_validate(header)
+    validation, best_validation = (
+        {site: counts for site in ledger.roster if (counts := in_group(tensors, f"{group}/{site}"))}
+        for group in ("validation", "best_validation")
+    )
+    return Checkpoint(ledger, ServerState.from_flat(tensors, header["scalars"]), validation, best_validation)
+
+
+def has_checkpoint(run_folder: Path) -> bool:
+    return bool(_stored(run_folder))
+
+
+def resumable_checkpoint(run_folder: Path, study: Study) -> Checkpoint:
+    """The latest checkpoint, if `study` is the same study."""
+    checkpoint = load_checkpoint(run_folder)
+    # Read as a study again, so that keys added by a later release take their defaults.
+    before = validate(Study, checkpoint.ledger.study, None, "the checkpoint's study").identity()
+    now = study.identity()
+    problems = [
+        f"Cannot resume: {key} was {before.get(key)!r} and is now {now.get(key)!r}. "
+        "Restore it, or start a new run."
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+    ]
+    if study.rounds < checkpoint.ledger.round:
+        problems.append(
+            f"Cannot resume: rounds is {study.rounds}, but {checkpoint.ledger.round} are already done."
+        )
+    if problems:
+        raise ConfigError(problems)
+    return checkpoint
+
+
+def readmission_problems(study: Study, resume: bool, readmit: Sequence[str]) -> list[str]:
+    problems = [
+        f"Cannot readmit {site!r}, which is not in the study. {nearest_name(site, list(study.site_names))}"
+        for site in readmit
+        if site not in study.site_names
+    ]
+    if readmit and not resume:
+        problems.append("--readmit goes with --resume. Add --resume to take a site back into its run.")
+    return problems
+
+
+def _path(run_folder: Path, round_number: int) -> Path:
+    return run_folder / "checkpoint" / f"round-{round_number:06d}.safetensors"
+
+
+def _stored(run_folder: Path) -> list[Path]:
+    return sorted(run_folder.glob("checkpoint/round-*.safetensors"))

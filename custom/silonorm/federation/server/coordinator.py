@@ -1,0 +1,278 @@
+"""The server's side of a study, from the first request to the results.
+
+A round counts once its checkpoint is on disk. The sites hear which of their states go with it only in the
+next round's requests, so after a crash at any moment server and sites can agree on the last checkpoint.
+"""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from silonorm.artifacts.folders import claim, keep_finished_results
+from silonorm.artifacts.model import export_model
+from silonorm.core.errors import ConfigError, RunError, SilonormError
+from silonorm.core.seeds import random_stream
+from silonorm.federation.protocol.messages import first_non_finite
+from silonorm.federation.protocol.transport import Transport
+from silonorm.federation.server import results
+from silonorm.federation.server.checkpoint import (
+    Checkpoint,
+    Ledger,
+    Tallies,
+    load_checkpoint,
+    readmission_problems,
+    resumable_checkpoint,
+    save_checkpoint,
+)
+from silonorm.federation.server.requests import Requester, RoundFailed
+from silonorm.federation.server.roster import require_agreement, site_weights
+from silonorm.federation.server.round_log import RoundLog, round_record
+from silonorm.methods.interface import ServerRound, Setup
+from silonorm.methods.state import in_group
+from silonorm.nn.roles import copy_tensors, layout_digest
+from silonorm.reports.console import budget_warnings, round_line
+from silonorm.reports.report import write_report
+from silonorm.study import Study, write_study
+from silonorm.study.networks import initial_network, new_network
+from silonorm.study.preflight import settings_problems
+
+PROGRESS_SECONDS = 3
+# Simulated sites that go without a checkpoint hold their states in memory, of up to two models each.
+MAX_HELD_MODEL_BYTES = 1 << 30
+
+
+class Coordinator:
+    def __init__(
+        self,
+        study: Study,
+        folder: Path,
+        transport: Transport,
+        *,
+        resume: bool = False,
+        readmit: Iterable[str] = (),
+        progress: Callable[[str], None] | None = None,
+    ) -> None:
+        """`readmit` names sites to take back without their state; all control variates then restart."""
+        self._study = study
+        self._folder = folder.absolute()
+        self._transport = transport
+        self._resume = resume
+        self._readmit = tuple(readmit)
+        self._say = progress or (lambda line: None)
+        self._last_shown = self._last_saved = self._clock = time.monotonic()
+
+    def run(self) -> dict[str, Any]:
+        """Returns the summary. A failure leaves `status: failed` and the last checkpoint, and is raised."""
+        if problems := readmission_problems(self._study, self._resume, self._readmit):
+            raise ConfigError(problems)
+        with claim(self._folder, self._resume, self._say):
+            checkpoint = resumable_checkpoint(self._folder, self._study) if self._resume else None
+            stored = self._study.model_dump(mode="json")
+            self._ledger = (
+                checkpoint.ledger if checkpoint else Ledger(run_id=secrets.token_hex(8), study=stored)
+            )
+            self._rounds_saved = self._ledger.round
+            self._sites = Requester(self._study, self._ledger, self._transport, self._folder, self._say)
+            if checkpoint:
+                keep_finished_results(self._folder, self._ledger.round)
+            try:
+                summary = self._run(checkpoint)
+            except BaseException as error:
+                with suppress(SilonormError):
+                    self._publish(self._failure(error))
+                raise
+            finally:
+                self._sites.release_replies()
+            return self._publish(summary)
+
+    def _run(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        write_study(self._study, self._folder / "study.yaml")
+        if problems := settings_problems(self._study):
+            raise ConfigError(problems)
+        checkpoint, setup = self._rejoin(checkpoint) if checkpoint else self._start()
+        for line in budget_warnings(self._study, self._ledger):
+            self._say(line)
+        self._last_saved = time.monotonic()
+        with closing(RoundLog(self._folder, self._ledger.round)) as log:
+            while self._ledger.round < self._study.rounds:
+                self._play_round(checkpoint, setup, log)
+        return self._finish(checkpoint, setup)
+
+    def _start(self) -> tuple[Checkpoint, Setup]:
+        study, ledger = self._study, self._ledger
+        self._say(f"Preparing {len(study.site_names)} sites for {study.rounds} rounds of {study.method.name}")
+        ledger.roster = self._sites.prepare(everyone=True)
+        require_agreement(ledger.roster)
+        ledger.weights = site_weights(study, ledger.roster)
+        name, first = next(iter(ledger.roster.items()))
+        study.evaluation.positive_index(first.classes)
+        network, setup = initial_network(study, len(first.classes), tuple(first.image_shape))
+        if layout_digest(network) != first.model_layout:
+            raise ConfigError(
+                f"{name} and the server differ in their model's tensor shapes. Install the same code."
+            )
+        checkpoint = Checkpoint(ledger, study.method.initial_state(setup, copy_tensors(network)))
+        save_checkpoint(self._folder, checkpoint)
+        return checkpoint, setup
+
+    def _rejoin(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Setup]:
+        study, ledger = self._study, self._ledger
+        self._say(f"Resuming after round {ledger.round} of {study.rounds}")
+        for site in self._readmit:
+            ledger.state_ids.pop(site, None)
+            ledger.best_state_ids.pop(site, None)
+        present = self._sites.prepare(everyone=False)
+        before = next(iter(ledger.roster.values()))
+        require_agreement({"the checkpoint": before} | present)
+        for site, ready in present.items():
+            if ready.class_counts != ledger.roster[site].class_counts:
+                if study.simulate:
+                    raise ConfigError(
+                        f"Cannot resume: the data of {site} have changed. Restore them, or start anew."
+                    )
+                self._say(f"The data of {site} have changed; its weight stays as it was in round 1")
+        ledger.roster |= present
+        ledger.note_privacy_spent(present)
+        setup = new_network(study, len(before.classes), tuple(before.image_shape))[1]
+        if self._readmit:
+            self._restart_variates(checkpoint, setup)
+        return checkpoint, setup
+
+    def _restart_variates(self, checkpoint: Checkpoint, setup: Setup) -> None:
+        """The server does not know a lost c_i, so c = Σ p_i·c_i is restored by zeroing every term."""
+        ledger = self._ledger
+        checkpoint.state = self._study.method.without_variates(checkpoint.state)
+        ledger.variates_since = ledger.round
+        ledger.readmissions += [(ledger.round, site) for site in self._readmit]
+        if self._study.method.is_personal(setup):
+            # The readmitted site's model of the best round is gone.
+            ledger.best_round, ledger.best_state_ids, checkpoint.best_validation = None, {}, {}
+        save_checkpoint(self._folder, checkpoint)
+        self._say(f"Readmitted {', '.join(self._readmit)}; any control variates restart from zero")
+
+    def _play_round(self, checkpoint: Checkpoint, setup: Setup, log: RoundLog) -> None:
+        study, ledger = self._study, self._ledger
+        number = ledger.round + 1
+        before = ledger.model_copy(update={"training_bytes": ledger.training_bytes.model_copy()})
+        asked = self._draw_sites(number)
+        every = study.evaluation.every
+        validates = bool(every) and (number % every == 0 or number == study.rounds)
+        saves = validates or number == study.rounds or not self._may_skip_checkpoint(checkpoint)
+        current = ServerRound(setup, number, ledger.weights)
+        trained = self._sites.train(current, checkpoint.state, asked, store=saves)
+        self._sites.release_replies()
+        if name := first_non_finite(trained.state.flat()):
+            raise RoundFailed(f"Round {number}", {"server": f"training diverged ({name} overflowed)."}, True)
+        checkpoint.state, checkpoint.validation = trained.state, {}
+        ledger.round = number
+        ledger.state_ids |= {site: reply.state_id for site, reply in trained.replies.items()}
+        ledger.note_privacy_spent(trained.replies)
+        if validates:
+            checkpoint.validation = self._validate(checkpoint, setup)
+            # An off-schedule last round competes only at the end, so extending a study changes no choice.
+            if number % every == 0 and study.evaluation.keep == "best" and self._improves(checkpoint):
+                ledger.best_round, ledger.best_state_ids = number, dict(ledger.state_ids)
+                checkpoint.best_validation = checkpoint.validation
+        self._count_time()
+        record = round_record(study, ledger, before, asked, trained.replies, checkpoint.validation)
+        log.add(record)
+        if saves:
+            save_checkpoint(self._folder, checkpoint)
+            self._rounds_saved, self._last_saved = number, time.monotonic()
+        if checkpoint.validation or number == 1 or time.monotonic() - self._last_shown > PROGRESS_SECONDS:
+            self._last_shown = time.monotonic()
+            self._say(round_line(record, study))
+
+    def _may_skip_checkpoint(self, checkpoint: Checkpoint) -> bool:
+        """Only where every site takes part in the round that is saved, and repeating a round is free."""
+        study, sites = self._study, len(self._study.training_sites)
+        return bool(
+            study.simulate
+            and time.monotonic() - self._last_saved < study.simulate.checkpoint_seconds
+            and self._transport.sites_stay_up
+            and min(study.sites_per_round, study.federation.min_sites or sites) >= sites
+            and not study.privacy
+            and sites * sum(tensor.nbytes for tensor in checkpoint.state.model.values())
+            <= MAX_HELD_MODEL_BYTES
+        )
+
+    def _draw_sites(self, number: int) -> list[str]:
+        sites = self._study.training_sites
+        order = random_stream(self._study.seed, "participation", number).permutation(len(sites))
+        return [sites[position] for position in sorted(order[: self._study.sites_per_round])]
+
+    def _validate(self, checkpoint: Checkpoint, setup: Setup) -> Tallies:
+        scored = self._sites.evaluate(
+            setup, checkpoint.state, self._ledger.state_ids, self._ledger.round, "validation"
+        )
+        return {site: in_group(tensors, "own") for site, (_, tensors) in scored.items()}
+
+    def _improves(self, checkpoint: Checkpoint) -> bool:
+        return bool(checkpoint.validation) and results.at_least_as_good(
+            self._study, self._ledger, checkpoint.validation, checkpoint.best_validation
+        )
+
+    def _finish(self, checkpoint: Checkpoint, setup: Setup) -> dict[str, Any]:
+        study, ledger = self._study, self._ledger
+        state, state_ids, number, validation = (
+            checkpoint.state,
+            ledger.state_ids,
+            ledger.round,
+            checkpoint.validation,
+        )
+        if ledger.best_round not in (None, number) and validation and not self._improves(checkpoint):
+            best = load_checkpoint(self._folder, ledger.best_round)
+            state, state_ids, number = best.state, ledger.best_state_ids, best.ledger.round
+            validation = checkpoint.best_validation
+        self._say(f"Testing the model of round {number}")
+        scored = self._sites.evaluate(setup, state, state_ids, number, "test")
+        ledger.note_privacy_spent({site: header for site, (header, _) in scored.items()})
+        first = next(iter(ledger.roster.values()))
+        export_model(
+            self._folder,
+            state.model,
+            study,
+            setup,
+            classes=tuple(first.classes),
+            images=first.images,
+            round_number=number,
+        )
+        self._count_time()
+        summary = results.base_summary(study, ledger, "finished")
+        summary["selected_round"] = number
+        summary["validation"] = results.pooled_metrics(study, ledger, validation.values())
+        summary["details"] = study.method.details(setup, state)
+        counts = {site: tensors for site, (_, tensors) in scored.items()}
+        personal = study.method.is_personal(setup)
+        results.add_test_results(summary, study, ledger, self._folder, counts, personal=personal)
+        for site, (header, _) in scored.items():
+            summary["sites"][site]["bn_drift"] = header.drift
+        return summary
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        self._count_time()
+        if isinstance(error, SilonormError):
+            cause = str(error)
+        else:
+            cause = (
+                "Interrupted." if isinstance(error, KeyboardInterrupt) else f"{type(error).__name__}: {error}"
+            )
+        return results.base_summary(self._study, self._ledger, "failed") | {
+            "rounds_completed": self._rounds_saved,
+            "error": cause,
+            "exit_status": getattr(error, "exit_status", RunError.exit_status),
+            "diverged": isinstance(error, RoundFailed) and error.diverged,
+        }
+
+    def _publish(self, summary: dict[str, Any]) -> dict[str, Any]:
+        stored = results.write_summary(self._folder, summary)
+        write_report(self._folder)
+        return stored
+
+    def _count_time(self) -> None:
+        now = time.monotonic()
+        self._ledger.seconds += now - self._clock
+        self._clock = now

@@ -1,0 +1,63 @@
+"""What the sites said of themselves before round 1: whether they agree, and how much each one counts."""
+
+from collections.abc import Callable, Mapping
+
+from silonorm.core.errors import ConfigError
+from silonorm.federation.protocol.messages import Ready
+from silonorm.study import Study
+
+# BN needs two samples to have a variance.
+MIN_TRAINING_SAMPLES = 2
+
+_MUST_AGREE: dict[str, tuple[Callable[[Ready], object], str]] = {
+    "classes": (
+        lambda site: site.classes,
+        "List the classes in the study, and map to them in each site file.",
+    ),
+    "preprocessing": (
+        lambda site: (site.images.model_dump(mode="json"), site.image_shape),
+        "Set images.kind, images.size and images.channels in the study.",
+    ),
+    "model's tensor shapes": (lambda site: site.model_layout, "Install the same model code at every site."),
+}
+
+
+def require_agreement(roster: Mapping[str, Ready]) -> None:
+    (first_name, first), *others = roster.items()
+    problems = []
+    for subject, (value_of, remedy) in _MUST_AGREE.items():
+        problems += [
+            f"{name} and {first_name} differ in their {subject}: "
+            f"{value_of(site)} against {value_of(first)}. {remedy}"
+            for name, site in others
+            if value_of(site) != value_of(first)
+        ]
+        if problems:
+            # The later subjects follow from the earlier ones.
+            break
+    problems += size_problems({name: sum(site.class_counts["train"]) for name, site in roster.items()})
+    if problems:
+        raise ConfigError(problems)
+
+
+def size_problems(training_samples: Mapping[str, int]) -> list[str]:
+    small = [
+        f"{name} has {count}" for name, count in training_samples.items() if count < MIN_TRAINING_SAMPLES
+    ]
+    if not small:
+        return []
+    listed = ", ".join(small[:10]) + (f", and {len(small) - 10} more sites" if len(small) > 10 else "")
+    return [
+        f"A site needs at least {MIN_TRAINING_SAMPLES} training images: {listed}. "
+        "Use fewer sites or more data."
+    ]
+
+
+def site_weights(study: Study, roster: Mapping[str, Ready]) -> dict[str, float]:
+    """p_i"""
+    by_samples = study.federation.weights == "samples"
+    sizes = {
+        name: sum(roster[name].class_counts["train"]) if by_samples else 1 for name in study.training_sites
+    }
+    total = sum(sizes.values())
+    return {name: size / total for name, size in sizes.items()}

@@ -1,0 +1,89 @@
+"""rounds.jsonl and the TensorBoard events, written as the rounds go."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from silonorm.core.files import append_json_line, write_text
+from silonorm.federation.protocol.messages import Trained
+from silonorm.federation.server.checkpoint import Ledger, Tallies
+from silonorm.federation.server.results import metric_values
+from silonorm.study import Study
+from silonorm.training.schedule import learning_rate
+
+ROUNDS_FORMAT = 1
+
+
+class RoundLog:
+    def __init__(self, folder: Path, rounds_done: int) -> None:
+        """Drops what a crash left behind of rounds after `rounds_done`."""
+        self._path = folder / "rounds.jsonl"
+        lines = (
+            self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
+        )
+        write_text(self._path, "".join(lines[:rounds_done]))
+        self._events = EventFileWriter(str(folder / "tensorboard"))
+        self._events.add_event(Event(step=rounds_done + 1, session_log=SessionLog(status=SessionLog.START)))
+
+    def add(self, record: dict[str, Any]) -> None:
+        append_json_line(self._path, {"format": ROUNDS_FORMAT, **record})
+        scalars = {
+            "train/loss": record["loss"],
+            "train/lr": record["lr"],
+            "train/sites": len(record["sites"]),
+        }
+        scalars |= {f"validation/{name}": value for name, value in record.get("validation", {}).items()}
+        for site, values in record["by_site"].items():
+            scalars |= {f"{name}/{site}": value for name, value in values.items()}
+        values = [
+            Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items() if value is not None
+        ]
+        self._events.add_event(
+            Event(wall_time=time.time(), step=record["round"], summary=Summary(value=values))
+        )
+        self._events.flush()
+
+    def close(self) -> None:
+        self._events.close()
+
+
+def round_record(
+    study: Study,
+    ledger: Ledger,
+    before: Ledger,
+    asked: list[str],
+    replies: dict[str, Trained],
+    validation: Tallies,
+) -> dict[str, Any]:
+    """The line for the round that took the ledger from `before` to `ledger`."""
+    losses = {site: reply.loss for site, reply in replies.items() if reply.loss is not None}
+    weight = sum(ledger.weights[site] for site in losses)
+    by_site: dict[str, Any] = {
+        site: {"steps": reply.steps, "loss": reply.loss} for site, reply in replies.items()
+    }
+    for site, counts in validation.items():
+        values = metric_values(study, ledger, [counts])
+        by_site.setdefault(site, {}).update({f"validation_{name}": value for name, value in values.items()})
+    record = {
+        "round": ledger.round,
+        "lr": learning_rate(study.local, study.rounds, ledger.round),
+        "loss": sum(ledger.weights[site] * loss for site, loss in losses.items()) / weight
+        if losses
+        else None,
+        "sites": list(replies),
+        "absent": [site for site in asked if site not in replies],
+        "bytes": {
+            "up": ledger.training_bytes.up - before.training_bytes.up,
+            "down": ledger.training_bytes.down - before.training_bytes.down,
+        },
+        "exchanges": ledger.exchanges - before.exchanges,
+        "seconds": round(ledger.seconds - before.seconds, 3),
+        "by_site": by_site,
+    }
+    if validation:
+        record["validation"] = metric_values(study, ledger, validation.values())
+    return record

@@ -1,0 +1,149 @@
+"""A site's own folder: its state by round, the round in progress, and the log of what it sent.
+
+A site cannot know whether the server accepted an update, so it never overwrites state. It stores each new
+state under a new id, and every request names the one to go on from.
+"""
+
+import secrets
+import shutil
+import traceback
+from collections import Counter
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from silonorm.core.errors import RunError
+from silonorm.core.files import (
+    StorageError,
+    append_json_line,
+    move_aside,
+    read_json,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
+from silonorm.federation.protocol.messages import Message, Prepare, Request, Train
+from silonorm.methods.state import SiteState
+
+SITE_STATE_FORMAT = 1
+SENT_LOG_FORMAT = 1
+
+
+def round_of(state_id: str) -> int:
+    return int(state_id.partition("-")[0])
+
+
+class SiteStore:
+    def __init__(self, folder: Path, site: str, remember: bool = False) -> None:
+        """`remember` keeps the newest state in memory too, which suits a process with a single site."""
+        self.folder = folder
+        self._remember = remember
+        self._newest: dict[str, SiteState] = {}
+        self._site = site
+        self._logged_names: dict[str, list[str]] = {}
+
+    def join(self, request: Request) -> None:
+        """Make the folder this run's. Another run's is moved aside, unless state is expected in it."""
+        marker = self.folder / "run.json"
+        if request.state_id is not None:
+            return
+        with suppress(StorageError):
+            if read_json(marker, SITE_STATE_FORMAT).get("run_id") == request.run_id:
+                return
+        if marker.exists() or (self.folder / "state").exists():
+            move_aside(self.folder)
+        write_json(marker, {"format": SITE_STATE_FORMAT, "run_id": request.run_id, "site": self._site})
+
+    def load(self, request: Request) -> SiteState:
+        if request.state_id is None:
+            return SiteState()
+        # Prepare must find out whether the disk still has the state.
+        remembered = None if isinstance(request, Prepare) else self._newest.get(request.state_id)
+        state = remembered or self._read(request, request.state_id)
+        if round_of(request.state_id) <= request.variates_since:
+            return SiteState(personal=state.personal, extra=state.extra, scalars=state.scalars)
+        return state
+
+    def _read(self, request: Request, state_id: str) -> SiteState:
+        path = self._state_path(state_id)
+        try:
+            tensors, header = read_tensors(path, SITE_STATE_FORMAT)
+        except StorageError as error:
+            raise self._refusal(request, self._what_is_wrong(request, path, error)) from error
+        if (header["run_id"], header["site"], header["id"]) != (request.run_id, self._site, state_id):
+            raise self._refusal(request, "is from another study or site")
+        return SiteState.from_flat(tensors, header["scalars"])
+
+    def save(self, request: Train, state: SiteState) -> str:
+        state_id = f"{request.round:06d}-{secrets.token_hex(8)}"
+        owner = {"run_id": request.run_id, "site": self._site, "id": state_id}
+        if request.store:
+            header = {"format": SITE_STATE_FORMAT, **owner, "scalars": state.scalars}
+            write_tensors(self._state_path(state_id), state.flat(), header)
+        self._newest = {state_id: state} if self._remember or not request.store else {}
+        return state_id
+
+    def prune(self, request: Train) -> None:
+        """Earlier rounds are closed, so the server can name no other state of theirs again."""
+        if request.state_id and not self._state_path(request.state_id).exists():
+            # That round had no checkpoint, so a restart would go back to an older state.
+            return
+        keep = {request.state_id, request.best_state_id}
+        for path in self.folder.glob("state/[0-9]*-*.safetensors"):
+            if round_of(path.stem) < request.round and path.stem not in keep:
+                path.unlink(missing_ok=True)
+        for left_by_a_crash in self.folder.glob("state/.*.tmp"):
+            left_by_a_crash.unlink(missing_ok=True)
+
+    def record_request(self, position: int, message: Message) -> None:
+        """Keep a round's requests, so that a new process can replay the round up to the next exchange."""
+        if position == 0:
+            self.forget_requests()
+        header = {"format": SITE_STATE_FORMAT, "header": message.header_json}
+        write_tensors(self.folder / "round" / f"{position}.safetensors", message.tensors, header)
+
+    def recorded_request(self, position: int) -> Message:
+        tensors, header = read_tensors(self.folder / "round" / f"{position}.safetensors", SITE_STATE_FORMAT)
+        return Message.from_wire(header["header"], tensors)
+
+    def forget_requests(self) -> None:
+        shutil.rmtree(self.folder / "round", ignore_errors=True)
+
+    def log_sent(self, reply: Message) -> None:
+        """The header in full, and the tensors by group. Their names are listed whenever they change."""
+        values: Counter[str] = Counter()
+        for name, tensor in reply.tensors.items():
+            values[name.partition("/")[0]] += tensor.numel()
+        line = {"format": SENT_LOG_FORMAT, "time": _now(), "header": reply.header.model_dump(mode="json")}
+        line |= {"bytes": reply.size, "values": values}
+        if self._logged_names.get(reply.header.kind) != list(reply.tensors):
+            line["tensors"] = self._logged_names[reply.header.kind] = list(reply.tensors)
+        append_json_line(self.folder / "sent.jsonl", line)
+
+    def log_error(self, error: BaseException) -> None:
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with (self.folder / "errors.log").open("a", encoding="utf-8") as log:
+                log.write(f"{_now()}\n{''.join(traceback.format_exception(error))}\n")
+
+    def _state_path(self, state_id: str) -> Path:
+        return self.folder / "state" / f"{state_id}.safetensors"
+
+    def _what_is_wrong(self, request: Request, path: Path, error: StorageError) -> str:
+        if path.exists():
+            return f"cannot be read ({error.shareable})"
+        with suppress(StorageError):
+            if read_json(self.folder / "run.json", SITE_STATE_FORMAT).get("run_id") != request.run_id:
+                return "is missing, and its folder is from another study or run"
+        return "is missing"
+
+    def _refusal(self, request: Request, problem: str) -> RunError:
+        assert request.state_id
+        return RunError(
+            f"its state of round {round_of(request.state_id)} {problem}. Restore the site's folder, "
+            f"or resume with --readmit {self._site}."
+        )
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,1 @@
+"""How FLARE carries silonorm's messages."""

@@ -1,0 +1,1 @@
+"""Job folders, POC mode and the administrator's side."""

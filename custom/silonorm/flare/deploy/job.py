@@ -1,0 +1,101 @@
+"""A study as a FLARE job folder. One folder serves the simulator, POC mode and real sites."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.files import atomic_path, write_json, write_text
+from silonorm.federation.server.checkpoint import readmission_problems
+from silonorm.flare.layout import AGGREGATOR, CONFIG, CONTROLLER, EXECUTOR, STUDY_FILE
+from silonorm.study import Study, write_study
+
+TASKS = ["prepare", "train", "answer", "evaluate"]
+AGGREGATOR_ID = "aggregator"
+
+_SERVER_APP = "app_server"
+_SERVER_CONFIG = "config_fed_server.json"
+_SIMULATOR_APP = "simulator"
+# Large arrays are fetched in chunks of this size, a round trip each. FLARE's default is 2 MiB.
+_COMMON = {"format_version": 2, "np_download_chunk_size": 8 << 20}
+
+_SIMULATOR_NOTE = """\
+This app is deployed nowhere. FLARE's simulator has no allow-list of its own for silonorm, and loads
+installed classes only from a job that has a `custom` folder. Real sites never receive this folder:
+they check the job against their allow-list, and need not grant `byoc`.
+"""
+_README = """\
+# FLARE job `{name}`
+
+Written by `silonorm job`. It holds no code: the study is `app/config/study.yaml`.
+
+- On one machine: `nvflare simulator` with this folder.
+- Across machines: the server and each site install the same version of silonorm, and list its classes
+  under `class_allow_list`. Kits provisioned with `silonorm.flare.kits.KitBuilder` already do.
+"""
+
+
+def write_job(study: Study, folder: Path, *, resume: bool = False, readmit: Sequence[str] = ()) -> None:
+    """Write the job, over an earlier one if `folder` holds that."""
+    _check(study, folder, resume, readmit)
+    sites = list(study.site_names)
+    deploy_map = {CONFIG.parent.name: ["server", *sites]}
+    server_config = folder / CONFIG
+    if study.simulate is None and isinstance(study.model.pretrained, Path):
+        # Only the server reads the weights, so only its app carries them.
+        deploy_map = {_SERVER_APP: ["server"], CONFIG.parent.name: sites}
+        server_config = folder / _SERVER_APP / CONFIG.name
+        study = _with_own_weights(study, study.model.pretrained, server_config)
+        write_study(study, server_config / STUDY_FILE)
+        (folder / CONFIG / _SERVER_CONFIG).unlink(missing_ok=True)
+    else:
+        shutil.rmtree(folder / _SERVER_APP, ignore_errors=True)
+    write_study(study, folder / CONFIG / STUDY_FILE)
+    write_json(server_config / _SERVER_CONFIG, _server_config(resume, readmit))
+    write_json(folder / CONFIG / "config_fed_client.json", _client_config())
+    # FLARE wants both folders of every app, and git keeps no empty one.
+    write_text(folder / _SIMULATOR_APP / "custom" / "README.md", _SIMULATOR_NOTE)
+    write_text(folder / _SIMULATOR_APP / "config" / ".keep", "")
+    write_text(folder / "README.md", _README.format(name=study.name))
+    meta = {
+        "name": study.name,
+        "deploy_map": deploy_map | {_SIMULATOR_APP: []},
+        "min_clients": min(study.federation.min_sites or len(sites), len(sites)),
+        "resource_spec": {} if study.device == "cpu" else {site: {"num_of_gpus": 1} for site in sites},
+    }
+    write_json(folder / "meta.json", meta)
+
+
+def _check(study: Study, folder: Path, resume: bool, readmit: Sequence[str]) -> None:
+    problems = readmission_problems(study, resume, readmit)
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if not is_free and not (folder / CONFIG / STUDY_FILE).exists():
+        problems.append(f"{folder} holds something other than a silonorm job. Choose another folder.")
+    if problems:
+        raise ConfigError(problems)
+
+
+def _with_own_weights(study: Study, weights: Path, config: Path) -> Study:
+    copy = (config / f"pretrained{weights.suffix}").absolute()
+    with atomic_path(copy) as scratch:
+        shutil.copyfile(weights, scratch)
+    return study.model_copy(update={"model": study.model.model_copy(update={"pretrained": copy})})
+
+
+def _server_config(resume: bool, readmit: Sequence[str]) -> dict[str, Any]:
+    arguments = {"aggregator_id": AGGREGATOR_ID, "resume": resume, "readmit": list(readmit)}
+    return _COMMON | {
+        # The pause before a site's next fetch. The executor does the waiting, so this costs no traffic.
+        "server": {"task_request_interval": 0.001},
+        "components": [{"id": AGGREGATOR_ID, "path": AGGREGATOR, "args": {}}],
+        "workflows": [{"id": "study", "path": CONTROLLER, "args": arguments}],
+    }
+
+
+def _client_config() -> dict[str, Any]:
+    return _COMMON | {
+        # Seconds. FLARE's 5 are too few for a server that is busy with other sites' updates.
+        "task_check_timeout": 60,
+        "executors": [{"tasks": TASKS, "executor": {"path": EXECUTOR, "args": {}}}],
+    }

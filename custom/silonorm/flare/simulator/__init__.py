@@ -1,0 +1,1 @@
+"""Studies in FLARE's simulator."""

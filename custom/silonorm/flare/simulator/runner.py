@@ -1,0 +1,121 @@
+"""Run a study in FLARE's simulator, through `SimEnv`."""
+
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nvflare.job_config.api import FedJob
+from nvflare.job_config.fed_job_config import FedJobConfig
+from nvflare.recipe import SimEnv
+
+from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.files import write_json, write_text
+from silonorm.flare.deploy.job import write_job
+from silonorm.flare.layout import CONFIG, LAUNCH_FILE
+from silonorm.flare.outcome import has_succeeded, summary_or_raise
+from silonorm.flare.simulator.launcher import Launcher
+from silonorm.flare.simulator.simulation import Launch
+from silonorm.study import Study
+
+# FLARE's simulator admits no more, and `SimEnv` has no setting for it.
+MAX_SITES = 100
+_JOB = "job"
+_LOG = "log.txt"
+# Starts each record of the log.
+_RECORD = "\x1e"
+_LOG_CONFIG = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": f"{_RECORD}%(levelname)s %(message)s"}},
+    "handlers": {"file": {"class": "logging.FileHandler", "filename": _LOG, "formatter": "plain"}},
+    "root": {"level": "WARNING", "handlers": ["file"]},
+}
+
+
+class _StudyJobConfig(FedJobConfig):
+    """Has `SimEnv` run the very folder that `silonorm job` writes, in a process that is already up."""
+
+    def __init__(self, folder: Path, launcher: Launcher, outcome: Path) -> None:
+        super().__init__(job_name=_JOB, min_clients=1)
+        self._folder, self._launcher, self._outcome = folder, launcher, outcome
+
+    def simulator_run(self, workspace: str, **options: Any) -> None:
+        arguments = [str(self._folder), "-w", workspace, "-c", options["clients"]]
+        arguments += ["-t", str(options["threads"]), "-l", options["log_config"]]
+        self._launcher.simulate(arguments, self._folder.parent, partial(has_succeeded, self._outcome))
+
+
+def run_in_simulator(
+    study: Study,
+    folder: Path,
+    *,
+    resume: bool = False,
+    readmit: Sequence[str] = (),
+    site_configs: Path | None = None,
+    launcher: Launcher | None = None,
+) -> dict[str, Any]:
+    """Train with a process for each site, and return the run's summary. Progress goes to standard error."""
+    sites = list(study.site_names)
+    if len(sites) > MAX_SITES:
+        raise ConfigError(
+            f"The study has {len(sites)} sites, and FLARE's simulator takes {MAX_SITES}. Use --engine local."
+        )
+    with tempfile.TemporaryDirectory(prefix="silonorm-") as name, closing(launcher or Launcher()) as launcher:
+        scratch = Path(name)
+        launch = Launch(
+            results=folder.absolute(),
+            site_configs=site_configs,
+            outcome=scratch / "outcome.json",
+            interruption=scratch / "interruption",
+            owner_pid=os.getpid(),
+        )
+        job_folder = scratch / "study"
+        write_job(study, job_folder, resume=resume, readmit=readmit)
+        write_text(job_folder / CONFIG / LAUNCH_FILE, launch.model_dump_json())
+        job = FedJob(_JOB)
+        job.job = _StudyJobConfig(job_folder, launcher, launch.outcome)
+        write_json(scratch / "log_config.json", _LOG_CONFIG)
+        simulator = SimEnv(clients=sites, workspace_root=name, log_config=str(scratch / "log_config.json"))
+        with _noting_ctrl_c(launch.interruption):
+            simulator.deploy(job)
+        if launch.interruption.exists():
+            raise KeyboardInterrupt
+        if not launch.outcome.exists():
+            said = _first_error(Path(simulator.workspace_root) / _JOB)
+            raise RunError(f"FLARE's simulator ended before the study did.{said}")
+        return summary_or_raise(launch.outcome)
+
+
+@contextmanager
+def _noting_ctrl_c(note: Path) -> Iterator[None]:
+    """The first Ctrl-C lets the server end in order. At a second, the processes are killed."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def first(number: int, frame: object) -> None:
+        note.touch()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, first)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _first_error(workspace: Path) -> str:
+    """The first error that FLARE logged, the server's before the sites'. A traceback ends with its cause."""
+    for log in (workspace / "server" / _LOG, *sorted(workspace.glob(f"*/{_LOG}"))):
+        text = log.read_text(errors="replace") if log.exists() else ""
+        for record in text.split(_RECORD):
+            if record.startswith("ERROR "):
+                return f" It said: {record.removeprefix('ERROR ').strip().splitlines()[-1]}"
+    return ""

@@ -1,0 +1,1 @@
+"""The built-in networks, users' own, and their starting weights."""

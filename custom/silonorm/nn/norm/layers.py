@@ -1,0 +1,114 @@
+"""Replace a network's BN layers by the normalisation that the study names.
+
+group    GN(x)                         (Wu and He 2018)
+mix      α_b·BN(x) + α_g·GN(x)         (FedMix: Marcellino, Villani and Bonelli)
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+
+from silonorm.core.errors import ConfigError
+from silonorm.nn.settings import ModelSettings
+
+# (α_b, α_g) where the study gives none, and where learning starts.
+DEFAULT_MIX = (0.1, 0.9)
+
+
+class MixedNorm(nn.Module):
+    """Each branch has its own γ and β. The BN branch is a plain BN layer, and every method treats it so."""
+
+    def __init__(self, batch: BatchNorm, group: nn.GroupNorm) -> None:
+        super().__init__()
+        self.batch = batch
+        self.group = group
+
+
+class FixedMix(MixedNorm):
+    """A branch whose α is zero does not run, so it costs nothing and its tensors do not change."""
+
+    alpha: Tensor
+
+    def __init__(self, batch: BatchNorm, group: nn.GroupNorm, alpha: tuple[float, float]) -> None:
+        super().__init__(batch, group)
+        self.register_buffer("alpha", torch.tensor(alpha, dtype=torch.float64).to(_dtype_of(batch)))
+        self._read_alpha()
+        self.register_load_state_dict_post_hook(FixedMix._read_alpha)
+
+    def _read_alpha(self, *_: Any) -> None:
+        # Reading the buffer in each forward pass would make a GPU wait.
+        self._of_batch, self._of_group = self.alpha.tolist()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._of_group:
+            return self._of_batch * self.batch(x)
+        grouped = self._of_group * self.group(x)
+        return grouped.add(self.batch(x), alpha=self._of_batch) if self._of_batch else grouped
+
+
+class LearnedMix(MixedNorm):
+    """α_b = sigmoid(θ) and α_g = 1 − α_b, with one trainable θ for the layer."""
+
+    def __init__(self, batch: BatchNorm, group: nn.GroupNorm) -> None:
+        super().__init__(batch, group)
+        self.alpha_logit = nn.Parameter(torch.tensor([DEFAULT_MIX[0]], dtype=_dtype_of(batch)).logit())
+
+    def forward(self, x: Tensor) -> Tensor:
+        grouped = self.group(x)
+        return grouped + self.alpha_logit.sigmoid() * (self.batch(x) - grouped)
+
+
+def convert_normalisation(network: nn.Module, settings: ModelSettings) -> None:
+    if settings.norm == "batch":
+        return
+    places = [
+        item for item in network.named_modules(remove_duplicate=False) if isinstance(item[1], BatchNorm)
+    ]
+    if not places and settings.norm == "mix":
+        raise ConfigError(
+            f"norm: mix replaces BN layers, and {settings.name} has none. Choose a model with BN layers."
+        )
+    # A layer that is used in two places stays one layer.
+    replacements = {layer: _replacement(name, layer, settings) for name, layer in places}
+    for name, layer in places:
+        network.set_submodule(name, replacements[layer])
+
+
+def unmixed_names(network: nn.Module) -> dict[str, str | None]:
+    """For each tensor of a mixed layer, its name before the conversion. None for the α, which is new."""
+    return {
+        f"{layer}.{name}": f"{layer}.{name.partition('.')[2]}" if "." in name else None
+        for layer, module in network.named_modules(remove_duplicate=False)
+        if isinstance(module, MixedNorm)
+        for name in module.state_dict()
+    }
+
+
+def has_own_forward(layer: nn.Module) -> bool:
+    """Whether a BN layer does more than normalise, as one with a built-in activation does."""
+    return type(layer).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward)
+
+
+def _replacement(name: str, layer: Any, settings: ModelSettings) -> nn.Module:
+    if has_own_forward(layer):
+        raise ConfigError(
+            f"norm: {settings.norm} replaces BN layers, but {name} is a {type(layer).__name__} with a "
+            "forward pass of its own, which would be lost. Use plain BatchNorm layers."
+        )
+    groups = math.gcd(settings.groups, layer.num_features)
+    group = nn.GroupNorm(groups, layer.num_features, layer.eps, layer.affine).to(_dtype_of(layer))
+    # Keep what the model's author chose, such as a γ of zero or a frozen layer.
+    for attribute, parameter in layer.named_parameters():
+        setattr(group, attribute, nn.Parameter(parameter.detach().clone(), parameter.requires_grad))
+    if settings.norm == "group":
+        return group
+    if settings.alpha == "learn":
+        return LearnedMix(layer, group)
+    return FixedMix(layer, group, DEFAULT_MIX if settings.alpha == "auto" else settings.alpha)
+
+
+def _dtype_of(layer: nn.Module) -> torch.dtype:
+    return next((tensor.dtype for tensor in layer.state_dict().values()), torch.get_default_dtype())

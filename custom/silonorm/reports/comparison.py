@@ -1,0 +1,191 @@
+"""The statistics of a comparison: means over seeds, paired differences, and choices made on validation data.
+
+Two kinds of doubt are kept apart. `ci95` comes from resampling test patients. `seed_sd` and `seed_ci95` come
+from training again with other seeds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+
+from silonorm.artifacts.run import RunFolder
+from silonorm.tasks.metrics import estimate, resampled_metrics
+from silonorm.tasks.settings import METRICS
+
+FORMAT = 1
+FILE_NAME = "comparison.json"
+# Each site's model on its own test data, and on every site's.
+VIEWS = {"metrics": "test", "cross_site": "cross-site"}
+
+Record = dict[str, Any]
+Resamples = dict[tuple[str, str], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One row of a comparison: a method or a named variant of it, at one value of each varied setting."""
+
+    name: str
+    method: str
+    fixed: dict[str, str]
+    swept: dict[str, str]
+    tuned: dict[str, str]
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.name, *(f"{key}={value}" for key, value in (self.swept | self.tuned).items())])
+
+
+def describe_run(root: Path, folder: str, seed: int, error: str | None = None) -> Record:
+    """One run's outcome. `error` is why it stopped, if that was before it could write a summary."""
+    run = RunFolder(root / folder)
+    record: Record = {
+        "seed": seed,
+        "folder": folder,
+        "status": "failed" if error else "pending",
+        "error": error,
+    }
+    if not (run.path / "summary.json").exists():
+        return record
+    summary = run.summary
+    if summary.get("error") == "Interrupted.":
+        return record
+    kept = ("rounds_completed", "selected_round", "validation", *VIEWS, "bytes", "exchanges", "seconds")
+    return record | {
+        "status": "diverged" if summary.get("diverged") else summary["status"],
+        "error": summary.get("error") or error,
+        **{key: summary.get(key) for key in kept},
+    }
+
+
+def compare_arms(
+    root: Path, runs: Sequence[tuple[Arm, list[Record]]], metric: str, baseline: str
+) -> list[Record]:
+    """A record for each arm, from its runs as `describe_run` gave them."""
+    records = [_summarise_arm(arm, arm_runs) for arm, arm_runs in runs]
+    _choose_on_validation(records, metric)
+    chosen = [record for record in records if record["chosen"]]
+    resamples = {record["label"]: _resamples_by_seed(root, record) for record in chosen}
+    for record in chosen:
+        reference = _reference(record, chosen, baseline)
+        if reference is not None:
+            record["versus"] = reference["label"]
+            record["difference"] = _differences(resamples[record["label"]], resamples[reference["label"]])
+    return records
+
+
+def best_arms(runs: Sequence[tuple[Arm, list[Record]]], metric: str) -> list[Arm]:
+    """The arms that `compare_arms` would choose."""
+    records = [_summarise_arm(arm, arm_runs) for arm, arm_runs in runs]
+    _choose_on_validation(records, metric)
+    return [arm for (arm, _), record in zip(runs, records, strict=True) if record["chosen"]]
+
+
+def _summarise_arm(arm: Arm, runs: list[Record]) -> Record:
+    finished = [run for run in runs if run["status"] == "finished"]
+    record: Record = {"label": arm.label, **vars(arm), "chosen": False, "versus": None, "difference": None}
+    for status in ("finished", "diverged", "failed", "pending"):
+        record[status] = sum(run["status"] == status for run in runs)
+    for part in ("validation", *VIEWS):
+        record[part] = {
+            name: over_seeds([(run[part] or {}).get(name) for run in finished]) for name in METRICS
+        }
+    record["bytes"] = {way: _mean([run["bytes"][way] for run in finished]) for way in ("up", "down")}
+    for cost in ("exchanges", "seconds"):
+        record[cost] = _mean([run[cost] for run in finished])
+    return record | {"runs": runs}
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def over_seeds(estimates: Sequence[Record | None]) -> Record:
+    """The mean of one metric's estimates, with the spread between them.
+
+    Seeds score the same test patients, so more seeds do not make the test set larger. The interval is
+    therefore the mean of the seeds' intervals, and does not shrink with their number.
+    """
+    defined = [entry for entry in estimates if entry and entry["value"] is not None]
+    values = [entry["value"] for entry in defined]
+    intervals = [entry["ci95"] for entry in defined if entry.get("ci95")]
+    result: Record = {
+        "value": _mean(values),
+        "ci95": np.mean(intervals, axis=0).tolist() if intervals else None,
+        "seeds": len(values),
+        "seed_sd": None,
+        "seed_ci95": None,
+    }
+    if len(values) > 1:
+        from scipy.special import stdtrit
+
+        margin = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / len(values) ** 0.5
+        result |= {"seed_sd": stdev(values), "seed_ci95": [fmean(values) - margin, fmean(values) + margin]}
+    cautions = [entry["caution"] for entry in estimates if entry and "caution" in entry]
+    return result | ({"caution": cautions[0]} if cautions else {})
+
+
+def _choose_on_validation(records: list[Record], metric: str) -> None:
+    """Among arms that differ only in tuned settings: the most finished seeds, then the best validation."""
+
+    def merit(record: Record) -> tuple[int, float]:
+        value = record["validation"][metric]["value"]
+        return record["finished"], -1 if value is None else value
+
+    rivals: dict[tuple, list[Record]] = {}
+    for record in records:
+        rivals.setdefault((record["name"], *record["swept"].items()), []).append(record)
+    for group in rivals.values():
+        max(group, key=merit)["chosen"] = True
+
+
+def _reference(record: Record, chosen: list[Record], baseline: str) -> Record | None:
+    """The baseline at the same swept values. A single method is set against its own first row."""
+    if all(other["name"] == baseline for other in chosen):
+        reference = chosen[0]
+    else:
+        reference = next(
+            other
+            for other in chosen
+            if other["name"] == baseline
+            and all(record["swept"].get(key, value) == value for key, value in other["swept"].items())
+        )
+    return None if reference is record else reference
+
+
+def _resamples_by_seed(root: Path, record: Record) -> dict[int, Resamples]:
+    by_seed: dict[int, Resamples] = {}
+    for outcome in record["runs"]:
+        if outcome["status"] != "finished":
+            continue
+        run = RunFolder(root / outcome["folder"])
+        by_seed[outcome["seed"]] = {
+            (view, name): rows
+            for view, counts in zip(VIEWS, (run.pooled_tally, run.cross_site_tally), strict=True)
+            if counts is not None
+            for name, rows in resampled_metrics(counts, run.summary["classes"], run.evaluation).items()
+        }
+    return by_seed
+
+
+def _differences(ours: dict[int, Resamples], theirs: dict[int, Resamples]) -> Record:
+    """Seed by seed and resample by resample, over the seeds that both arms finished."""
+    pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
+    return {
+        view: {
+            name: over_seeds([_difference(a.get((view, name)), b.get((view, name))) for a, b in pairs])
+            for name in METRICS
+        }
+        for view in VIEWS
+    }
+
+
+def _difference(ours: np.ndarray | None, theirs: np.ndarray | None) -> Record | None:
+    if ours is None or theirs is None:
+        return None
+    rows = min(len(ours), len(theirs))
+    return estimate(ours[:rows] - theirs[:rows])

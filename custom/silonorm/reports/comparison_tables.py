@@ -1,0 +1,277 @@
+"""A comparison as sentences, as tables for people, and as CSV."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from silonorm.core.files import write_text
+from silonorm.reports import figures
+from silonorm.reports.comparison import VIEWS, Record, over_seeds
+from silonorm.tasks.settings import METRICS
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def chosen_arms(comparison: Record) -> list[Record]:
+    return [arm for arm in comparison["arms"] if arm["chosen"]]
+
+
+def traffic(record: Mapping[str, Any]) -> float | None:
+    """Bytes up and down, of a run or an arm."""
+    sent = record.get("bytes")
+    return None if not sent or sent["up"] is None else sent["up"] + sent["down"]
+
+
+def is_personal(record: Mapping[str, Any]) -> bool:
+    """Whether the sites' models score differently on each other's data than on their own."""
+    own, across = (record.get(view) or {} for view in VIEWS)
+    return any(
+        across[name]["value"] is not None and abs(across[name]["value"] - (own[name]["value"] or 0)) > 1e-9
+        for name in across
+    )
+
+
+def verdict(difference: Record) -> str:
+    """Ahead or behind only if neither other patients nor other seeds would explain the difference."""
+    intervals = [bounds for bounds in (difference["ci95"], difference["seed_ci95"]) if bounds]
+    if not intervals:
+        return figures.MISSING
+    if all(low > 0 for low, _ in intervals):
+        return "ahead"
+    return "behind" if all(high < 0 for _, high in intervals) else "unclear"
+
+
+def answer(comparison: Record) -> list[str]:
+    """The result in a few sentences, the most important first."""
+    metric, arms = comparison["metric"], chosen_arms(comparison)
+    name = figures.METRIC_NAMES[metric]
+    findings = _across_settings if any(arm["swept"] for arm in arms) else _findings
+    sentences = findings(arms, metric) or [f"No run gave a test {name}."]
+    if len(comparison["seeds"]) == 1:
+        sentences.append("With one seed, the variation between trainings is unknown.")
+    if any(arm["tuned"] and arm["finished"] and not arm["validation"][metric]["seeds"] for arm in arms):
+        sentences.append(f"There is no validation {name} to tune by, so the first values were taken.")
+    total = sum(len(arm["runs"]) for arm in comparison["arms"])
+    for status, words in (
+        ("diverged", "diverged"),
+        ("failed", "failed"),
+        ("pending", "did not run to the end"),
+    ):
+        if count := sum(arm[status] for arm in comparison["arms"]):
+            sentences.append(f"{count} of {figures.counted(total, 'run')} {words}; the means leave them out.")
+    cautions = (arm["metrics"][metric].get("caution") for arm in arms)
+    return sentences + list(dict.fromkeys(filter(None, cautions)))
+
+
+def _findings(arms: list[Record], metric: str) -> list[str]:
+    best, best_across = (_best(arms, metric, view) for view in VIEWS)
+    if best is None:
+        return []
+    if best_across is None or not is_personal(best):
+        rivals = sum(bool(arm["versus"]) for arm in arms) > 1
+        return (
+            _standing(best, metric, "metrics")
+            + [f"{best['label']} is the best of those set against the baseline."] * rivals
+        )
+    # A site of few classes flatters its own model, so that figure never stands alone.
+    own, across = (figures.with_unit(metric, best[view][metric]["value"]) for view in VIEWS)
+    return [
+        f"{best['label']} reaches a test {figures.METRIC_NAMES[metric]} of {own} on each site's own data, "
+        f"and {across} on all sites' data.",
+        *(_standing(best_across, metric, "cross_site") if best_across is not best else []),
+    ]
+
+
+def _across_settings(arms: list[Record], metric: str) -> list[str]:
+    """The best row of a sweep may only be its easiest setting, so this gives ranges and counts."""
+    name = figures.METRIC_NAMES[metric]
+    names = {arm["label"]: arm["name"] for arm in arms}
+    compared: dict[tuple[str, str], list[Record]] = {}
+    for arm in arms:
+        if arm["versus"] and names[arm["versus"]] != arm["name"]:
+            difference = arm["difference"]["metrics"][metric]
+            if difference["value"] is not None:
+                compared.setdefault((arm["name"], names[arm["versus"]]), []).append(difference)
+    sentences = []
+    for (method, baseline), differences in compared.items():
+        verdicts = [verdict(difference) for difference in differences]
+        sentences.append(
+            f"In test {name}, {method} is clearly ahead of {baseline} in {verdicts.count('ahead')} of "
+            f"{figures.counted(len(verdicts), 'setting')}, and clearly behind in {verdicts.count('behind')}."
+        )
+    scores = sorted(
+        (value, arm["label"]) for arm in arms if (value := arm["metrics"][metric]["value"]) is not None
+    )
+    if scores:
+        low, high = (
+            f"{figures.with_unit(metric, value)} ({label})" for value, label in (scores[0], scores[-1])
+        )
+        sentences.append(f"The test {name} runs from {low} to {high}.")
+    if any(map(is_personal, arms)):
+        sentences.append("Some sites have their own models; see the cross-site figures too.")
+    return sentences
+
+
+def _best(arms: list[Record], metric: str, view: str) -> Record | None:
+    """The baseline is the yardstick, so it is the answer only when nothing else has a result."""
+    return max(
+        (arm for arm in arms if arm[view][metric]["value"] is not None),
+        key=lambda arm: (bool(arm["versus"]), arm["finished"], arm[view][metric]["value"]),
+        default=None,
+    )
+
+
+def _standing(arm: Record, metric: str, view: str) -> list[str]:
+    quantity = f"{VIEWS[view]} {figures.METRIC_NAMES[metric]}"
+    reaches = (
+        f"{arm['label']} reaches a {quantity} of {figures.with_unit(metric, arm[view][metric]['value'])}"
+    )
+    difference = arm["difference"][view][metric] if arm["difference"] else None
+    if difference is None or difference["value"] is None:
+        return [f"{reaches}."]
+    gap = figures.number(metric, abs(difference["value"])) + ("" if metric == "auc" else " points")
+    doubt = {
+        "unclear": "Chance could explain the difference, at the 95% level.",
+        figures.MISSING: "The difference has no interval.",
+    }.get(verdict(difference), "The difference is clear at the 95% level.")
+    return [f"{reaches}, {gap} {'below' if difference['value'] < 0 else 'above'} {arm['versus']}.", doubt]
+
+
+def tables(comparison: Record) -> list[Table]:
+    metric, arms = comparison["metric"], chosen_arms(comparison)
+    name = figures.METRIC_NAMES[metric] + ("" if metric == "auc" else ", %")
+    personal = any(map(is_personal, arms))
+    found = [
+        _scores(f"Mean {name}", arms, metric, personal),
+        _differences(f"Paired difference in test {name}", arms, metric, "metrics"),
+        _differences(f"Paired difference in cross-site {name}", arms * personal, metric, "cross_site"),
+        _tuning(f"Tuning, by validation {name}", comparison, metric),
+    ]
+    return [table for table in found if table.rows]
+
+
+def _tally(runs: list[Record]) -> str:
+    counts = Counter(run["status"] for run in runs)
+    lost = [f"{counts[status]} {status}" for status in ("diverged", "failed", "pending") if counts[status]]
+    return ", ".join([f"{counts['finished']}/{len(runs)}", *lost])
+
+
+def _scores(title: str, arms: list[Record], metric: str, personal: bool) -> Table:
+    header = ["Method", "Seeds", "Validation", "Test (95%, patients)", "SD, seeds"]
+    rows = [
+        [
+            arm["label"],
+            _tally(arm["runs"]),
+            figures.number(metric, arm["validation"][metric]["value"]),
+            figures.with_interval(metric, arm["metrics"][metric]),
+            figures.number(metric, arm["metrics"][metric]["seed_sd"]),
+            *[figures.number(metric, arm["cross_site"][metric]["value"])] * personal,
+            figures.size(traffic(arm)),
+            figures.MISSING if arm["exchanges"] is None else f"{arm['exchanges']:,.0f}",
+            figures.duration(arm["seconds"]),
+        ]
+        for arm in arms
+    ]
+    return Table(title, [*header, *["Cross-site"] * personal, "Bytes", "Exchanges", "Time"], rows)
+
+
+def _differences(title: str, arms: list[Record], metric: str, view: str) -> Table:
+    rows = []
+    for arm in (arm for arm in arms if arm["difference"]):
+        difference = arm["difference"][view][metric]
+        rows.append(
+            [
+                arm["label"],
+                arm["versus"],
+                figures.number(metric, difference["value"], signed=True),
+                figures.interval(metric, difference["ci95"], signed=True),
+                figures.interval(metric, difference["seed_ci95"], signed=True),
+                verdict(difference),
+            ]
+        )
+    return Table(title, ["Method", "Against", "Difference", "95%, patients", "95%, seeds", "Verdict"], rows)
+
+
+def _tuning(title: str, comparison: Record, metric: str) -> Table:
+    """On the seeds that decided, and without test figures, so that nobody chooses by them."""
+    rows, seeds = [], comparison.get("tuning_seeds") or comparison["seeds"]
+    for arm in (arm for arm in comparison["arms"] if arm["tuned"]):
+        runs = [run for run in arm["runs"] if run["seed"] in seeds]
+        validation = over_seeds([(run.get("validation") or {}).get(metric) for run in runs])
+        numbers = [figures.number(metric, validation[key]) for key in ("value", "seed_sd")]
+        rows.append([arm["label"], _tally(runs), *numbers, "chosen" if arm["chosen"] else ""])
+    return Table(title, ["Method", "Seeds", "Validation", "SD, seeds", "Choice"], rows)
+
+
+def write_csv(folder: Path, comparison: Record) -> None:
+    """comparison.csv has a row for each arm, and runs.csv one for each run."""
+    arms = comparison["arms"]
+    keys = list(dict.fromkeys(key for arm in arms for key in arm["swept"] | arm["tuned"]))
+    arm_rows, run_rows = [], []
+    for arm in arms:
+        settings = arm["fixed"] | arm["swept"] | arm["tuned"]
+        identity = _pick(arm, "label", "name", "method") | {f"set:{key}": settings.get(key) for key in keys}
+        row = identity | _pick(arm, "chosen", "finished", "diverged", "failed", "pending", "versus")
+        row |= _figure_columns(arm, "", ("seed_sd",))
+        row |= _figure_columns(arm["difference"] or {}, "difference_", ("seed_sd", "seed_ci95"), list(VIEWS))
+        arm_rows.append(row | _cost_columns(arm))
+        for run in arm["runs"]:
+            outcome = _pick(run, "seed", "status", "rounds_completed", "selected_round")
+            numbers = _figure_columns(run, "", ()) | _cost_columns(run)
+            run_rows.append(identity | outcome | numbers | _pick(run, "folder", "error"))
+    _write_rows(folder / "comparison.csv", arm_rows)
+    _write_rows(folder / "runs.csv", run_rows)
+
+
+def _pick(record: Record, *keys: str) -> Record:
+    return {key: record.get(key) for key in keys}
+
+
+def _figure_columns(
+    record: Record, prefix: str, extras: Sequence[str], parts: Sequence[str] = ("validation", *VIEWS)
+) -> Record:
+    columns: Record = {}
+    for part in parts:
+        for metric in METRICS:
+            entry = (record.get(part) or {}).get(metric) or {}
+            stem = f"{prefix}{'test' if part == 'metrics' else part}_{metric}"
+            columns[stem] = entry.get("value")
+            for key in extras if part == "validation" else ("ci95", *extras):
+                if key.endswith("ci95"):
+                    low, high = entry.get(key) or (None, None)
+                    columns |= {f"{stem}_{key}_low": low, f"{stem}_{key}_high": high}
+                else:
+                    columns[f"{stem}_{key}"] = entry.get(key)
+    return columns
+
+
+def _cost_columns(record: Record) -> Record:
+    sent = record.get("bytes") or {}
+    return {
+        "bytes_up": sent.get("up"),
+        "bytes_down": sent.get("down"),
+        **_pick(record, "exchanges", "seconds"),
+    }
+
+
+def _write_rows(path: Path, rows: list[Record]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(rows[0])
+    writer.writerows([_inert(cell) for cell in row.values()] for row in rows)
+    write_text(path, text.getvalue())
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    looks_like_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if looks_like_formula else cell

@@ -1,0 +1,184 @@
+"""What the report of one run says."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from silonorm.artifacts.run import RunFolder
+from silonorm.reports import figures, parts
+from silonorm.reports.charts import INK, Forest, Line, Plot, style
+from silonorm.reports.comparison_tables import Table, is_personal, traffic
+from silonorm.tasks.settings import METRICS
+
+_MOST_CURVES = 20
+
+
+def run_page(run: RunFolder) -> dict[str, Any]:
+    summary, metric = run.summary, run.select_by
+    scored = summary["status"] == "finished"
+    kept = summary.get("selected_round")
+    return {
+        "summary": summary,
+        "answer": _answer(summary, metric) if scored else _failure(summary),
+        "cards": _cards(summary) if scored else [],
+        "privacy": _privacy(summary["privacy"]) if summary.get("privacy") else None,
+        "facts": _facts(summary),
+        "learning": [
+            parts.loss_plot([Line("loss", parts.loss_points(run), in_legend=False)]),
+            parts.validation_plot(
+                [Line("validation", parts.validation_points(run, metric), dots=True, in_legend=False)],
+                metric,
+                (kept, "kept") if kept and scored else None,
+            ),
+        ],
+        "forests": _forests(summary, metric) if scored else [],
+        "roc": _roc(run) if scored else None,
+        "bytes": parts.bytes_plot(
+            [Line("validation", parts.validation_points(run, metric, True), dots=True, in_legend=False)],
+            metric,
+        ),
+        "mix": parts.class_mix(summary),
+        "drift": _drift(summary),
+        "records": _records(summary),
+    }
+
+
+def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
+    entry, name = summary["metrics"][metric], figures.METRIC_NAMES[metric]
+    if entry["value"] is None:
+        return [f"{summary['method']} finished, but its test {name} is undefined.", entry.get("caution", "")]
+    images = figures.counted(summary["metrics"]["accuracy"]["images"], "test image")
+    data = f"{images} at {figures.counted(len(summary['sites']), 'site')}"
+    sentences = [
+        f"{summary['method']} reaches a test {name} of {figures.with_unit(metric, entry['value'])}.",
+        f"The 95% interval is {figures.interval(metric, entry['ci95'])}, from {data}."
+        if entry["ci95"]
+        else f"That is from {data}.",
+    ]
+    if is_personal(summary):
+        across = figures.with_unit(metric, summary["cross_site"][metric]["value"])
+        sentences.append(f"Each site has its own model; on all sites' test data, those reach {across}.")
+    return sentences
+
+
+def _failure(summary: Mapping[str, Any]) -> list[str]:
+    ending = "diverged" if summary.get("diverged") else "failed"
+    rounds = figures.counted(summary.get("rounds_completed") or 0, "round")
+    return [f"{summary['method']} {ending} after {rounds}.", summary.get("error") or ""]
+
+
+def _cards(summary: Mapping[str, Any]) -> list[dict[str, str]]:
+    cards = []
+    for metric in METRICS:
+        entry, title = summary["metrics"][metric], figures.METRIC_NAMES[metric]
+        if metric == "sensitivity":
+            found = entry["positive_class"] or "mean of classes"
+            title += f" ({found}) at {100 * entry['specificity']:g}% specificity"
+        cards.append(
+            {
+                "title": title[0].upper() + title[1:],
+                "value": figures.with_unit(metric, entry["value"]),
+                "interval": f"95%: {figures.interval(metric, entry['ci95'])}" if entry["ci95"] else "",
+                "caution": entry.get("caution", ""),
+            }
+        )
+    return cards
+
+
+def _privacy(privacy: Mapping[str, Any]) -> str:
+    if privacy["epsilon"] is None:
+        return "Updates were clipped, without noise. That gives no privacy guarantee."
+    # Rounded up, so that the report never promises more than was computed.
+    epsilon = math.ceil(100 * privacy["epsilon"]) / 100
+    promise = (
+        f"Differential privacy, ε = {epsilon:g} at δ = {privacy['delta']:g}, covers {privacy['protects']}."
+    )
+    return f"{promise} Not covered: {'; '.join(privacy['outside'])}." if privacy["outside"] else promise
+
+
+def _facts(summary: Mapping[str, Any]) -> dict[str, Any]:
+    facts = {
+        "Rounds": summary.get("rounds_completed"),
+        "Round kept": summary.get("selected_round"),
+        "Traffic": figures.size(traffic(summary)),
+        "Exchanges": summary.get("exchanges"),
+        "Time": figures.duration(summary.get("seconds")),
+    }
+    return {name: value for name, value in facts.items() if value not in (None, figures.MISSING)}
+
+
+def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
+    views = [("metrics", name, "test ") for name in dict.fromkeys([metric, "accuracy", "auc"])]
+    if is_personal(summary):
+        views.append(("cross_site", metric, "cross-site "))
+    forests = []
+    for view, name, prefix in views:
+        rows = [
+            parts.forest_row(site, name, (results.get(view) or {}).get(name, {}))
+            for site, results in summary["sites"].items()
+        ]
+        pooled = parts.forest_row("All sites", name, summary[view][name], colour=INK, strong=True)
+        forests.append(
+            Forest(parts.axis_title(name, prefix), [*rows, pooled], parts.scale(name), pooled.value)
+        )
+    return forests
+
+
+def _roc(run: RunFolder) -> Plot | None:
+    classes, settings = run.summary["classes"], run.evaluation
+    positive = settings.positive_index(classes)
+    if positive is None:
+        title, whole = "ROC: each class against the rest", "mean of classes"
+        curves = [(name, run.pooled_tally, index) for index, name in enumerate(classes)]
+    else:
+        title, whole = f"ROC: finding {classes[positive]}", "all sites"
+        curves = [(site, counts, positive) for site, counts in run.site_tallies.items()]
+    lines = [
+        Line(label, parts.roc_points(counts, len(classes), found), *style(index), width=1.2)
+        for index, (label, counts, found) in enumerate(curves if len(curves) <= _MOST_CURVES else [])
+    ]
+    lines.append(Line(whole, parts.roc_points(run.pooled_tally, len(classes), positive), INK, width=2.4))
+    return parts.roc_plot(title, lines, settings.specificity)
+
+
+def _records(summary: Mapping[str, Any]) -> list[Table]:
+    absences = [
+        [str(entry[key]) for key in ("round", "site", "cause")] for entry in summary.get("absences", [])
+    ]
+    tables = [
+        Table(
+            f"Settings of {summary['method']}", ["Key", "Value"], _flattened(summary.get("settings") or {})
+        ),
+        Table("What the method found", ["Quantity", "Value"], _flattened(summary.get("details") or {})),
+        Table("Absences", ["Round", "Site", "Cause"], absences),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _flattened(content: Mapping[str, Any], prefix: str = "") -> list[list[str]]:
+    rows = []
+    for key, value in content.items():
+        if isinstance(value, dict):
+            rows += _flattened(value, f"{prefix}{key}: ")
+        else:
+            text = "none" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+            rows.append([f"{prefix}{key}", text])
+    return rows
+
+
+def _drift(summary: Mapping[str, Any]) -> dict[str, Any] | None:
+    sites = parts.drift_by_site(summary)
+    if not sites:
+        return None
+    before, after = parts.drift_points(sites)
+    lines = [Line("before correction", before, style(1)[0], dots=True)]
+    if after != before:
+        lines.append(Line("after correction", after, dots=True))
+    return {
+        "plot": parts.drift_plot("Mean over sites", lines),
+        "sites": sites,
+        "layers": parts.drift_layers(sites),
+        "corrected": after != before,
+        "largest": max(distance for site in sites.values() for pair in site.values() for distance in pair)
+        or 1,
+    }

@@ -1,0 +1,163 @@
+"""What a site reports of a model's scores: counts that add up across sites.
+
+The site resamples its own patients, and counts a confusion matrix and score histograms for the data as they
+are (row 0) and for each resample (rows 1 to R). Adding the sites' rows gives a bootstrap of the pooled data,
+clustered by patient and stratified by site. Only occupied cells are held:
+
+    confusion_cells  K            true class · C + predicted class, ascending
+    confusion        (1 + R) × K  images in each
+    score_cells      L            (scored class · bins + bin) · 2 + (the image is of that class), ascending
+    scores           (1 + R) × L  images in each
+    patients         1 + C        patients in all, then those with an image of each class
+
+docs/evaluation.md says what these counts reveal.
+"""
+
+import hashlib
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from silonorm.core.errors import RunError
+from silonorm.core.seeds import random_stream
+
+Tally = Mapping[str, Tensor]
+
+_TABLES = {"confusion": "confusion_cells", "scores": "score_cells"}
+_KEYS = {"patients", *_TABLES, *_TABLES.values()}
+_COUNT_TYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
+_MAX_COUNT = 1 << 40
+# float32 holds no probability below e^−104.
+_MAX_LOG_ODDS = 104.0
+_WEIGHTS_AT_ONCE = 1 << 21
+
+
+def score_bins(classes: int) -> int:
+    return 512 if classes == 2 else 128
+
+
+def scored_classes(classes: int) -> range:
+    """With two classes, one histogram is the mirror image of the other."""
+    return range(1, 2) if classes == 2 else range(classes)
+
+
+def tally(
+    probabilities: np.ndarray, labels: np.ndarray, patients: np.ndarray, *, replicates: int, seed: int
+) -> dict[str, Tensor]:
+    """Count N × C probabilities. The resamples depend on the seed, patients and labels, not on the scores."""
+    probabilities = np.asarray(probabilities, dtype=np.float64)
+    if not np.isfinite(probabilities).all():
+        raise RunError("The model's scores are not finite. Training has diverged; lower the learning rate.")
+    labels = np.asarray(labels, dtype=np.int64)
+    owners = np.unique(patients, return_inverse=True)[1].astype(np.int64)
+    classes = probabilities.shape[1]
+    scored = np.array(scored_classes(classes))
+    score_cells = (scored * score_bins(classes) + _bins(probabilities)[:, scored]) * 2
+    score_cells += labels[:, None] == scored
+    confusion_cells = labels * classes + probabilities.argmax(axis=1)
+
+    # Numbering the score cells after the confusion cells lets one pass count both.
+    all_cells = np.column_stack([confusion_cells, classes**2 + score_cells])
+    cells, columns = np.unique(all_cells, return_inverse=True)
+    counts = np.zeros((1 + replicates, len(cells)), dtype=np.int64)
+    counts[0] = np.bincount(columns.ravel(), minlength=len(cells))
+    if replicates and len(labels):
+        # The server knows the seed. With the seed alone it could solve for each patient's place in the sheet.
+        secret = hashlib.sha256(owners.tobytes() + labels.tobytes()).hexdigest()
+        _resample(counts[1:], columns.reshape(all_cells.shape), owners, random_stream(seed, secret))
+
+    first_score = np.searchsorted(cells, classes**2)
+    patients_by_class = np.bincount(np.unique(owners * classes + labels) % classes, minlength=classes)
+    return {
+        "confusion_cells": _narrow(cells[:first_score]),
+        "confusion": _narrow(counts[:, :first_score]),
+        "score_cells": _narrow(cells[first_score:] - classes**2),
+        "scores": _narrow(counts[:, first_score:]),
+        "patients": _narrow(np.array([owners.max(initial=-1) + 1, *patients_by_class])),
+    }
+
+
+def _bins(probabilities: np.ndarray) -> np.ndarray:
+    """Bins of equal width in asinh(2z), where z = log(p / mean of the other classes' p).
+
+    They are narrow near chance, where a weak model's scores crowd, and reach to float32's limit. Summing the
+    other classes, in place of 1 − p, keeps the order of scores that have rounded to 1.
+    """
+    classes = probabilities.shape[1]
+    others = probabilities @ (1 - np.eye(classes)) / max(classes - 1, 1)
+    floor = np.finfo(np.float64).tiny
+    log_odds = np.log(np.maximum(probabilities, floor)) - np.log(np.maximum(others, floor))
+    position = np.arcsinh(2 * log_odds) / np.arcsinh(2 * _MAX_LOG_ODDS)
+    bins = score_bins(classes)
+    return np.clip((position + 1) / 2 * bins, 0, bins - 1).astype(np.int64)
+
+
+def _resample(counts: np.ndarray, columns: np.ndarray, owners: np.ndarray, rng: np.random.Generator) -> None:
+    """Fill each row of `counts` from as many patients as there are, drawn with replacement."""
+    from scipy.sparse import csr_array
+
+    patients = int(owners.max()) + 1
+    entries = (columns.ravel(), np.repeat(owners, columns.shape[1]))
+    by_patient = csr_array((np.ones(columns.size, np.int32), entries), shape=(counts.shape[1], patients))
+    rows_at_once = max(1, _WEIGHTS_AT_ONCE // patients)
+    for start in range(0, len(counts), rows_at_once):
+        rows = counts[start : start + rows_at_once]
+        draws = rng.integers(patients, size=(len(rows), patients), dtype=np.int32)
+        weights = np.array([np.bincount(draw, minlength=patients) for draw in draws], dtype=np.int32)
+        rows[:] = (by_patient @ weights.T).T
+
+
+def _narrow(counts: np.ndarray) -> Tensor:
+    largest = counts.max(initial=0)
+    dtype = next(dtype for dtype in _COUNT_TYPES if largest <= torch.iinfo(dtype).max)
+    return torch.from_numpy(np.ascontiguousarray(counts)).to(dtype)
+
+
+def table(counts: Tally, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The cells of "confusion" or "scores", and their (1 + R) rows of counts."""
+    return counts[_TABLES[name]].numpy().astype(np.int64), counts[name].numpy()
+
+
+def add_tallies(a: Tally, b: Tally) -> dict[str, Tensor]:
+    total = {"patients": _narrow((a["patients"].long() + b["patients"].long()).numpy())}
+    for name, cells_name in _TABLES.items():
+        (cells_a, counts_a), (cells_b, counts_b) = table(a, name), table(b, name)
+        cells = np.union1d(cells_a, cells_b)
+        # Cells first, so that each addition runs along memory.
+        counts = np.zeros((len(cells), len(counts_a)), dtype=np.int64)
+        counts[np.searchsorted(cells, cells_a)] = counts_a.T
+        counts[np.searchsorted(cells, cells_b)] += counts_b.T
+        total |= {cells_name: _narrow(cells), name: _narrow(counts.T)}
+    return total
+
+
+def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:
+    """Why these tensors cannot have come from `tally`, or None if they can."""
+    if set(tally) != _KEYS:
+        return f"its counts should be exactly {', '.join(sorted(_KEYS))}"
+    for name, tensor in tally.items():
+        values = tensor.numpy() if tensor.dtype in _COUNT_TYPES else None
+        if values is None or values.min(initial=0) < 0 or int(values.max(initial=0)) > _MAX_COUNT:
+            return f"{name} holds values that are not counts"
+    if tally["patients"].shape != (1 + classes,):
+        return f"patients does not have the shape for {classes} classes"
+
+    scored, cells_per_class = scored_classes(classes), 2 * score_bins(classes)
+    limits = {
+        "confusion": (0, classes**2),
+        "scores": (scored.start * cells_per_class, scored.stop * cells_per_class),
+    }
+    for name, (lowest, limit) in limits.items():
+        cells, counts = table(tally, name)
+        if cells.ndim != 1 or counts.shape != (1 + replicates, len(cells)):
+            return f"{name} does not have the shape for {replicates} resamples"
+        if (np.diff(cells, prepend=lowest - 1, append=limit) <= 0).any():
+            return f"the cells of {name} are out of order or out of range"
+    images = tally["confusion"].sum(dim=1)
+    if not torch.equal(tally["scores"].sum(dim=1), images * len(scored)):
+        return "its scores and its confusion matrix count different numbers of images"
+    if not min(int(images[0]), 1) <= int(tally["patients"][0]) <= int(images[0]):
+        return "its counts of patients and of images disagree"
+    return None
