@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.reports.console import print_progress
+    from silonorm.core.progress import print_progress
     from silonorm.workflows.audit import audit
 
     compare = arguments.compare and [

@@ -1,20 +1,17 @@
 """Check a hospital's images and label sheet before any training."""
 
 import json
-import sys
-import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from silonorm.core.progress import throttled
 from silonorm.data.spelling import printable
 
 if TYPE_CHECKING:
     from silonorm.data.checks.inspection import Inspection
     from silonorm.data.images.settings import ImageSettings
-
-_QUIET_SECONDS = 5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -60,15 +57,8 @@ def inspect(site_file: Path, study: Path | None) -> "Inspection":
 
 
 def image_progress() -> Callable[[int, int], None]:
-    last = time.monotonic()
-
-    def report(done: int, total: int) -> None:
-        nonlocal last
-        if time.monotonic() - last > _QUIET_SECONDS:
-            last = time.monotonic()
-            print(f"Read {done:,} of {total:,} images.", file=sys.stderr)
-
-    return report
+    say = throttled()
+    return lambda done, total: say(f"Read {done:,} of {total:,} images.")
 
 
 def describe(settled: "ImageSettings") -> str:

@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.reports.console import closing_table, print_progress
+    from silonorm.core.progress import print_progress
+    from silonorm.reports.console import closing_table
     from silonorm.workflows.poc import PocRun
 
     poc = PocRun(

@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.reports.console import closing_table, print_progress
+    from silonorm.core.progress import print_progress
+    from silonorm.reports.console import closing_table
     from silonorm.workflows.run import run as run_study
 
     summary = run_study(

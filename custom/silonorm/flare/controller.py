@@ -16,13 +16,14 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
 from silonorm.core.errors import RunError, SilonormError
+from silonorm.core.progress import print_progress
 from silonorm.federation.server.coordinator import Coordinator
 from silonorm.flare import layout
 from silonorm.flare.carrier.transport import FlareTransport
 from silonorm.flare.carrier.turns import TRANSFERS_AT_ONCE, Turns
 from silonorm.flare.outcome import record_failure, record_success
 from silonorm.flare.simulator.simulation import join_simulator
-from silonorm.reports.console import closing_table, print_progress
+from silonorm.reports.console import closing_table
 from silonorm.study import Study, load_study
 
 

@@ -1,6 +1,5 @@
 """Progress lines and the closing table."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +21,6 @@ _HEADINGS = {
 }
 # The settings without which a method's name does not say what ran.
 _FORM_SETTINGS = ("correction", "option")
-
-
-def print_progress(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 def budget_warnings(study: "Study", ledger: "Ledger") -> list[str]:

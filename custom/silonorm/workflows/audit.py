@@ -20,13 +20,13 @@ from silonorm.auditing.round import PlayedRound, arranged, audited_round, play_r
 from silonorm.auditing.similarity import pair
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import move_aside
+from silonorm.core.progress import throttled
 from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors
 from silonorm.federation.site.protection import ProtectedWorkbench, training_workbench
 from silonorm.federation.site.resources import SiteResources
 from silonorm.privacy.accounting import describe, epsilon
 
-PROGRESS_SECONDS = 5
 # The attack holds several copies of all of a round's images: about 1 GB each at this size.
 MAX_VALUES = 1 << 28
 MAX_IMAGES = 4096
@@ -187,16 +187,13 @@ def _trial(
     seed: int,
     say: Callable[[str], None],
 ) -> tuple[Trial, list[str]]:
-    last_shown = time.monotonic()
+    sometimes = throttled(say)
 
     def show(what: str, restart: int, iteration: int, distance: float) -> None:
-        nonlocal last_shown
-        if time.monotonic() - last_shown > PROGRESS_SECONDS:
-            last_shown = time.monotonic()
-            say(
-                f"  {what}, start {restart + 1} of {effort.restarts}: iteration {iteration:,} of at most "
-                f"{effort.iterations:,}, distance {distance:.4f}"
-            )
+        sometimes(
+            f"  {what}, start {restart + 1} of {effort.restarts}: iteration {iteration:,} of at most "
+            f"{effort.iterations:,}, distance {distance:.4f}"
+        )
 
     found = attack(
         real.seen,

@@ -1,7 +1,5 @@
 """What a site needs before it can work: its data, its device and a network."""
 
-import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +8,7 @@ from functools import cached_property
 import torch
 
 from silonorm.core.errors import ConfigError, SiteFileError
+from silonorm.core.progress import throttled
 from silonorm.core.seeds import derive_seed
 from silonorm.data.dataset import SiteData
 from silonorm.data.simulation.sites import SimulatedSites, simulate_sites
@@ -21,8 +20,6 @@ from silonorm.privacy.policy import SitePolicy
 from silonorm.study import Study
 from silonorm.study.networks import NetworkPool, new_network
 from silonorm.training.devices import choose_device, keep_freed_memory, seed_device
-
-PROGRESS_SECONDS = 5
 
 
 class SharedResources:
@@ -106,12 +103,5 @@ def gather_resources(
 
 
 def _progress_printer(site: str) -> Callable[[int, int], None]:
-    last_shown = time.monotonic()
-
-    def show(done: int, total: int) -> None:
-        nonlocal last_shown
-        if time.monotonic() - last_shown > PROGRESS_SECONDS:
-            last_shown = time.monotonic()
-            print(f"{site}: prepared {done:,} of {total:,} images", file=sys.stderr, flush=True)
-
-    return show
+    say = throttled()
+    return lambda done, total: say(f"{site}: prepared {done:,} of {total:,} images")

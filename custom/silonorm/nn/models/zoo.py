@@ -1,6 +1,5 @@
 """Build the network that a study names."""
 
-import importlib
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError
+from silonorm.core.plugins import resolve
 from silonorm.core.settings import nearest_name
 from silonorm.nn.models.small_cnn import SmallCNN
 from silonorm.nn.norm.layers import convert_normalisation
@@ -29,7 +29,7 @@ def build_network(
         if settings.name in TORCHVISION_MODELS:
             network = _torchvision_network(settings, classes)
         else:
-            build = SmallCNN if settings.name == "small_cnn" else _import_class(settings.name)
+            build = SmallCNN if settings.name == "small_cnn" else resolve(settings.name, "model.name")
             offered = {"num_classes": classes, "in_channels": image_shape[0]}
             if settings.is_built_in:
                 offered["side"] = min(image_shape[1:])
@@ -93,20 +93,11 @@ def _torchvision_network(settings: ModelSettings, classes: int) -> nn.Module:
 
 def _construct(build: Callable[..., Any], settings: ModelSettings, defaults: dict[str, Any]) -> nn.Module:
     try:
-        return build(**(defaults | settings.arguments))
+        network = build(**(defaults | settings.arguments))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"model: cannot build {settings.name}: {error}. Check model.arguments.") from error
-
-
-def _import_class(path: str) -> type[nn.Module]:
-    module, _, name = path.partition(":")
-    try:
-        found = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        reason = f"no module named {error.name!r}" if isinstance(error, ImportError) else f"no {name!r} in it"
+    if not isinstance(network, nn.Module):
         raise ConfigError(
-            f"model.name: cannot import {path}: {reason}. Install its package or add it to PYTHONPATH."
-        ) from error
-    if not (isinstance(found, type) and issubclass(found, nn.Module)):
-        raise ConfigError(f"model.name: {path} is not a subclass of torch.nn.Module.")
-    return found
+            f"model.name: {settings.name} gives a {type(network).__name__}, not a torch.nn.Module."
+        )
+    return network
