@@ -1,5 +1,5 @@
 # CBIS-DDSM mass patches at three simulated hospitals that differ in breast density, each with a site file.
-# docs/mammography.md says how to make the sites and the weights file.
+# docs/results/mammography.md says how to make the sites and the weights file.
 #   silonorm run studies/cbis.yaml --site-configs data/cbis_sites --set method.name=fedavg
 name: cbis
 sites: [dense, fatty, scattered]

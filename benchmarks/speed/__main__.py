@@ -2,7 +2,7 @@
 
     python benchmarks/speed [--only steps,traffic,...] [--turns N] [--flower-python PATH]
 
-Run it on an idle Linux machine. It exits with 1 if a target is missed. docs/performance.md has the method.
+Run it on an idle Linux machine. It exits with 1 if a target is missed. docs/results/speed.md has the method.
 """
 
 import argparse

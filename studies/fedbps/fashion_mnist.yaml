@@ -1,4 +1,4 @@
-# Fashion-MNIST at ten sites with skewed classes. docs/personalisation.md has the command and results.
+# Fashion-MNIST at ten sites with skewed classes. docs/results/personalisation.md has the command and results.
 name: fedbps_fashion_mnist
 method: {name: fedbps}
 model: {name: small_cnn}

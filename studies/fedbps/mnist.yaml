@@ -1,4 +1,4 @@
-# MNIST at ten sites with skewed classes. docs/personalisation.md has the command and results.
+# MNIST at ten sites with skewed classes. docs/results/personalisation.md has the command and results.
 name: fedbps_mnist
 method: {name: fedbps}
 model: {name: small_cnn}

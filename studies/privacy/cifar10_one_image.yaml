@@ -1,4 +1,4 @@
-# The worst case: one step on one CIFAR-10 image. See docs/privacy.md.
+# The worst case: one step on one CIFAR-10 image. See docs/audit.md.
 name: cifar10_one_image
 method: fedavg
 model: small_cnn

@@ -1,4 +1,4 @@
-# Fashion-MNIST at five sites of two classes each. docs/questions.md varies one thing at a time from here.
+# Fashion-MNIST at five sites of two classes each. docs/results/trade-offs.md varies one thing at a time from here.
 rounds: 40
 local: {steps: 10, batch_size: 32, lr: 0.05, warmup_rounds: 3}
 images: {size: 14}
