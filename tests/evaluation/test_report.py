@@ -16,6 +16,7 @@ from silonorm.comparing.runner import run_comparison
 from silonorm.core.files import read_tensors, write_json, write_tensors
 from silonorm.reports.charts import MAX_POINTS, Line, linear_axis, log_axis
 from silonorm.reports.report import write_report
+from silonorm.reports.table import Table
 from support import need
 
 AWKWARD = (
@@ -152,8 +153,8 @@ def test_a_real_study_with_a_site_that_missed_the_test(run):
 @pytest.mark.parametrize(
     ("epsilon", "words"),
     [
-        (2.341, "ε = 2.35 at δ = 1e-05, covers one image. Not covered: class counts."),
-        (None, "no privacy guarantee"),
+        (2.341, "ε = 2.35, δ = 1e-05, for one image.\nOutside the guarantee:\n  - class counts"),
+        (None, "gives no guarantee"),
     ],
 )
 def test_a_protected_run_states_its_guarantee(run, epsilon, words):
@@ -211,3 +212,16 @@ def test_an_axis_holds_its_values_with_few_distinct_ticks(values, scale):
 def test_a_long_curve_is_thinned_and_keeps_its_ends():
     points = Line("", [(x, x) for x in range(100_000)]).points
     assert (len(points) <= MAX_POINTS + 1, points[0], points[-1]) == (True, (0, 0), (99_999, 99_999))
+
+
+def test_a_console_table_keeps_names_as_text_and_figures_whole(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    long = "[bold]:smile:[/]" + " word" * 60
+    table = Table("", ["", "[/n]"], [[long, "1,200"], ["北京\x1b[2J", "7"]])
+    # Each of the two Chinese characters takes two columns.
+    assert table.text().splitlines() == [
+        " " * len(long) + "   [/n]",
+        f"{long}  1,200",
+        "北京\\x1b[2J" + " " * (len(long) - 11) + "      7",
+    ]

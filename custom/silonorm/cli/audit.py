@@ -56,8 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _closing_text(found: dict[str, Any]) -> str:
     from silonorm.auditing.report import STAYS_HERE, protection_in_words
+    from silonorm.reports.table import Table
 
-    rows = [["", "steps × batch", "protection", "PSNR (control)", "SSIM (control)", "result"]]
+    table = Table("", ["", "steps × batch", "protection", "PSNR (control)", "SSIM (control)", "result"], [])
     for setting in found["settings"]:
         figures, cells = setting["figures"], [""] * 4
         if figures:
@@ -67,11 +68,9 @@ def _closing_text(found: dict[str, Any]) -> str:
                 f"{figures['psnr']:.1f} ({figures['control_psnr']:.1f})",
                 f"{figures['ssim']:.2f} ({figures['control_ssim']:.2f})",
             ]
-        rows.append([setting["title"], *cells, setting["verdict"]])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        table.rows.append([setting["title"], *cells, setting["verdict"]])
     granted = (
         ["The attack was given the true labels, which a server lacks."] if found["labels_granted"] else []
     )
     report = f"Report: {Path(found['folder']) / 'report.html'}"
-    return "\n".join([found["answer"], "", *table, "", *granted, found["caution"], STAYS_HERE, report])
+    return "\n".join([found["answer"], "", table.text(), "", *granted, found["caution"], STAYS_HERE, report])

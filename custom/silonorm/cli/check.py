@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from silonorm.core.progress import throttled
-from silonorm.data.spelling import printable
 
 if TYPE_CHECKING:
     from silonorm.data.checks.inspection import Inspection
@@ -68,16 +67,16 @@ def describe(settled: "ImageSettings") -> str:
 
 def _summary(inspection: "Inspection") -> list[str]:
     from silonorm.data.splits import SPLITS
+    from silonorm.reports.table import Table
 
     if not inspection.samples or inspection.images is None:
         return []
-    table = [["", "patients", *map(printable, inspection.classes)]]
+    table = Table("", ["", "patients", *inspection.classes], [])
     for split in (*SPLITS, None):
         counts = [inspection.patients(split), *inspection.counts(split).values()]
-        table.append([split or "all", *(f"{count:,}" for count in counts)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        table.rows.append([split or "all", *(f"{count:,}" for count in counts)])
     return [
         f"{len(inspection.samples):,} usable images ({describe(inspection.images.settled)}), "
         f"cached in {inspection.images.cache.folder}",
-        *("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table),
+        table.text(),
     ]

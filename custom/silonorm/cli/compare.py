@@ -7,10 +7,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from silonorm.reports import figures
+
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
-
-    from silonorm.reports.comparison_tables import Table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -73,7 +73,7 @@ def run(arguments: Namespace) -> int:
         )
     print(textwrap.fill(" ".join(answer(comparison)), shutil.get_terminal_size((110, 0)).columns))
     for table in tables(comparison):
-        _print_table(table)
+        print(f"\n{table.text()}")
     print(f"\nReport: {folder / 'report.html'}")
     return 0 if comparison["status"] == "finished" else 1
 
@@ -92,8 +92,6 @@ class _Printer:
         self._bar.update(self._task, completed=share)
 
     def ended(self, label: str, run: dict[str, Any], done: int, total: int) -> None:
-        from silonorm.reports import figures
-
         outcome = f"{run['status']}: {run['error']}"
         if run["status"] == "finished":
             outcome = f"finished in {figures.duration(run['seconds'])}"
@@ -101,12 +99,3 @@ class _Printer:
                 name = figures.METRIC_NAMES[self._metric]
                 outcome += f", validation {name} {figures.with_unit(self._metric, validation['value'])}"
         self.note(f"[{done}/{total}] {label}, seed {run['seed']}: {outcome}")
-
-
-def _print_table(table: "Table") -> None:
-    """Never wrapped or cut to the terminal's width, which would hide figures."""
-    rows = [table.header, *table.rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(f"\n{table.title}")
-    for label, *cells in rows:
-        print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")

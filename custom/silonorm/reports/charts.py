@@ -5,7 +5,7 @@ where matplotlib takes seconds, and the browser lays out names of any length or 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 MAX_POINTS = 300
@@ -77,7 +77,6 @@ class Line:
     dashes: str = ""
     width: float = 2
     dots: bool = False
-    in_legend: bool = True
 
     def __post_init__(self) -> None:
         stride = math.ceil(len(self.points) / MAX_POINTS)
@@ -93,6 +92,19 @@ class Plot:
     lines: list[Line]
     # A vertical rule, and what it marks.
     rule: tuple[float, str] | None = None
+
+
+Fit = Callable[[Sequence[float]], Axis]
+
+
+def plot(
+    title: str, lines: Sequence[Line], x: Fit, y: Fit, rule: tuple[float, str] | None = None
+) -> Plot | None:
+    """The lines that have points, on axes fitted to them."""
+    if not (drawn := [line for line in lines if line.points]):
+        return None
+    across, up = zip(*(point for line in drawn for point in line.points), strict=True)
+    return Plot(title, x(across), y(up), drawn, rule)
 
 
 @dataclass(frozen=True)

@@ -43,16 +43,8 @@ class Arm:
 def describe_run(root: Path, folder: str, seed: int, error: str | None = None) -> Record:
     """One run's outcome. `error` is why it stopped, if that was before it could write a summary."""
     run = RunFolder(root / folder)
-    record: Record = {
-        "seed": seed,
-        "folder": folder,
-        "status": "failed" if error else "pending",
-        "error": error,
-    }
-    if not (run.path / "summary.json").exists():
-        return record
-    summary = run.summary
-    if summary.get("error") == "Interrupted.":
+    record = {"seed": seed, "folder": folder, "status": "failed" if error else "pending", "error": error}
+    if not (run.path / "summary.json").exists() or (summary := run.summary).get("error") == "Interrupted.":
         return record
     kept = ("rounds_completed", "selected_round", "validation", *VIEWS, "bytes", "exchanges", "seconds")
     return record | {
@@ -66,34 +58,41 @@ def compare_arms(
     root: Path, runs: Sequence[tuple[Arm, list[Record]]], metric: str, baseline: str
 ) -> list[Record]:
     """A record for each arm, from its runs as `describe_run` gave them."""
-    records = [_summarise_arm(arm, arm_runs) for arm, arm_runs in runs]
-    _choose_on_validation(records, metric)
+    best = best_arms(runs, metric)
+    records = [_summarise_arm(arm, arm_runs, arm in best) for arm, arm_runs in runs]
     chosen = [record for record in records if record["chosen"]]
     resamples = {record["label"]: _resamples_by_seed(root, record) for record in chosen}
     for record in chosen:
-        reference = _reference(record, chosen, baseline)
-        if reference is not None:
+        if (reference := _reference(record, chosen, baseline)) is not record:
             record["versus"] = reference["label"]
             record["difference"] = _differences(resamples[record["label"]], resamples[reference["label"]])
     return records
 
 
 def best_arms(runs: Sequence[tuple[Arm, list[Record]]], metric: str) -> list[Arm]:
-    """The arms that `compare_arms` would choose."""
-    records = [_summarise_arm(arm, arm_runs) for arm, arm_runs in runs]
-    _choose_on_validation(records, metric)
-    return [arm for (arm, _), record in zip(runs, records, strict=True) if record["chosen"]]
+    """Among arms that differ only in tuned settings: the most finished seeds, then the best validation."""
+
+    def merit(entry: tuple[Arm, list[Record]]) -> tuple[int, float]:
+        finished = [run for run in entry[1] if run["status"] == "finished"]
+        return len(finished), mean_of(finished, "validation", metric)["value"] or 0
+
+    rivals: dict[tuple, list[tuple[Arm, list[Record]]]] = {}
+    for arm, arm_runs in runs:
+        rivals.setdefault((arm.name, *arm.swept.items()), []).append((arm, arm_runs))
+    return [max(group, key=merit)[0] for group in rivals.values()]
 
 
-def _summarise_arm(arm: Arm, runs: list[Record]) -> Record:
+def mean_of(runs: Sequence[Record], part: str, metric: str) -> Record:
+    return over_seeds([(run.get(part) or {}).get(metric) for run in runs])
+
+
+def _summarise_arm(arm: Arm, runs: list[Record], chosen: bool) -> Record:
     finished = [run for run in runs if run["status"] == "finished"]
-    record: Record = {"label": arm.label, **vars(arm), "chosen": False, "versus": None, "difference": None}
+    record: Record = {"label": arm.label, **vars(arm), "chosen": chosen, "versus": None, "difference": None}
     for status in ("finished", "diverged", "failed", "pending"):
         record[status] = sum(run["status"] == status for run in runs)
     for part in ("validation", *VIEWS):
-        record[part] = {
-            name: over_seeds([(run[part] or {}).get(name) for run in finished]) for name in METRICS
-        }
+        record[part] = {name: mean_of(finished, part, name) for name in METRICS}
     record["bytes"] = {way: _mean([run["bytes"][way] for run in finished]) for way in ("up", "down")}
     for cost in ("exchanges", "seconds"):
         record[cost] = _mean([run[cost] for run in finished])
@@ -129,32 +128,16 @@ def over_seeds(estimates: Sequence[Record | None]) -> Record:
     return result | ({"caution": cautions[0]} if cautions else {})
 
 
-def _choose_on_validation(records: list[Record], metric: str) -> None:
-    """Among arms that differ only in tuned settings: the most finished seeds, then the best validation."""
-
-    def merit(record: Record) -> tuple[int, float]:
-        value = record["validation"][metric]["value"]
-        return record["finished"], -1 if value is None else value
-
-    rivals: dict[tuple, list[Record]] = {}
-    for record in records:
-        rivals.setdefault((record["name"], *record["swept"].items()), []).append(record)
-    for group in rivals.values():
-        max(group, key=merit)["chosen"] = True
-
-
-def _reference(record: Record, chosen: list[Record], baseline: str) -> Record | None:
+def _reference(record: Record, chosen: list[Record], baseline: str) -> Record:
     """The baseline at the same swept values. A single method is set against its own first row."""
     if all(other["name"] == baseline for other in chosen):
-        reference = chosen[0]
-    else:
-        reference = next(
-            other
-            for other in chosen
-            if other["name"] == baseline
-            and all(record["swept"].get(key, value) == value for key, value in other["swept"].items())
-        )
-    return None if reference is record else reference
+        return chosen[0]
+    return next(
+        other
+        for other in chosen
+        if other["name"] == baseline
+        and all(record["swept"].get(key, value) == value for key, value in other["swept"].items())
+    )
 
 
 def _resamples_by_seed(root: Path, record: Record) -> dict[int, Resamples]:

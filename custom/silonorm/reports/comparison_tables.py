@@ -4,21 +4,15 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from silonorm.core.files import write_text
+from silonorm.core.text import as_cell
 from silonorm.reports import figures
-from silonorm.reports.comparison import VIEWS, Record, over_seeds
+from silonorm.reports.comparison import VIEWS, Record, mean_of
+from silonorm.reports.table import Table
 from silonorm.tasks.settings import METRICS
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
 
 
 def chosen_arms(comparison: Record) -> list[Record]:
@@ -61,11 +55,11 @@ def answer(comparison: Record) -> list[str]:
     if any(arm["tuned"] and arm["finished"] and not arm["validation"][metric]["seeds"] for arm in arms):
         sentences.append(f"There is no validation {name} to tune by, so the first values were taken.")
     total = sum(len(arm["runs"]) for arm in comparison["arms"])
-    for status, words in (
-        ("diverged", "diverged"),
-        ("failed", "failed"),
-        ("pending", "did not run to the end"),
-    ):
+    for status, words in {
+        "diverged": "diverged",
+        "failed": "failed",
+        "pending": "did not run to the end",
+    }.items():
         if count := sum(arm[status] for arm in comparison["arms"]):
             sentences.append(f"{count} of {figures.counted(total, 'run')} {words}; the means leave them out.")
     cautions = (arm["metrics"][metric].get("caution") for arm in arms)
@@ -138,7 +132,7 @@ def _standing(arm: Record, metric: str, view: str) -> list[str]:
     difference = arm["difference"][view][metric] if arm["difference"] else None
     if difference is None or difference["value"] is None:
         return [f"{reaches}."]
-    gap = figures.number(metric, abs(difference["value"])) + ("" if metric == "auc" else " points")
+    gap = figures.number(metric, abs(difference["value"])) + figures.unit(metric, " points")
     doubt = {
         "unclear": "Chance could explain the difference, at the 95% level.",
         figures.MISSING: "The difference has no interval.",
@@ -148,7 +142,7 @@ def _standing(arm: Record, metric: str, view: str) -> list[str]:
 
 def tables(comparison: Record) -> list[Table]:
     metric, arms = comparison["metric"], chosen_arms(comparison)
-    name = figures.METRIC_NAMES[metric] + ("" if metric == "auc" else ", %")
+    name = figures.METRIC_NAMES[metric] + figures.unit(metric, ", %")
     personal = any(map(is_personal, arms))
     found = [
         _scores(f"Mean {name}", arms, metric, personal),
@@ -206,7 +200,7 @@ def _tuning(title: str, comparison: Record, metric: str) -> Table:
     rows, seeds = [], comparison.get("tuning_seeds") or comparison["seeds"]
     for arm in (arm for arm in comparison["arms"] if arm["tuned"]):
         runs = [run for run in arm["runs"] if run["seed"] in seeds]
-        validation = over_seeds([(run.get("validation") or {}).get(metric) for run in runs])
+        validation = mean_of(runs, "validation", metric)
         numbers = [figures.number(metric, validation[key]) for key in ("value", "seed_sd")]
         rows.append([arm["label"], _tally(runs), *numbers, "chosen" if arm["chosen"] else ""])
     return Table(title, ["Method", "Seeds", "Validation", "SD, seeds", "Choice"], rows)
@@ -256,22 +250,14 @@ def _figure_columns(
 
 def _cost_columns(record: Record) -> Record:
     sent = record.get("bytes") or {}
-    return {
-        "bytes_up": sent.get("up"),
-        "bytes_down": sent.get("down"),
-        **_pick(record, "exchanges", "seconds"),
-    }
+    return {f"bytes_{way}": sent.get(way) for way in ("up", "down")} | _pick(record, "exchanges", "seconds")
 
 
 def _write_rows(path: Path, rows: list[Record]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(rows[0])
-    writer.writerows([_inert(cell) for cell in row.values()] for row in rows)
+    writer.writerows(
+        [as_cell(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in rows
+    )
     write_text(path, text.getvalue())
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    looks_like_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if looks_like_formula else cell

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from silonorm.privacy.accounting import format_epsilon
+from silonorm.reports import figures
+from silonorm.reports.table import Table
 
 # These import torch, and `silonorm run` starts the simulator's process before it does that.
 if TYPE_CHECKING:
@@ -11,14 +12,6 @@ if TYPE_CHECKING:
     from silonorm.study import Study
 
 MAX_SITE_ROWS = 20
-# The guarantee bounds a ratio of probabilities by e^ε.
-MEANINGLESS_EPSILON = 50
-_HEADINGS = {
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced",
-    "auc": "AUC",
-    "sensitivity": "sensitivity",
-}
 # The settings without which a method's name does not say what ran.
 _FORM_SETTINGS = ("correction", "option")
 
@@ -48,53 +41,35 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
     form = ", ".join(
         f"{key} {summary['settings'][key]}" for key in _FORM_SETTINGS if key in summary["settings"]
     )
-    shown = [name for name in _HEADINGS if name in ("accuracy", "auc") or len(summary["classes"]) == 2]
+    shown = [
+        name for name in figures.METRIC_NAMES if name in ("accuracy", "auc") or len(summary["classes"]) == 2
+    ]
     sites = summary["sites"]
     tested = {name: sum(site["class_counts"]["test"]) for name, site in sites.items() if site["metrics"]}
-    rows = [["", "test images", *(_HEADINGS[name] for name in shown)]]
-    rows.append(_row("all sites", sum(tested.values()), summary["metrics"], shown))
+    scored = [("all sites", sum(tested.values()), summary["metrics"])]
     if summary["cross_site"] and any("cross_site" in site for site in sites.values()):
-        rows.append(_row("cross-site", sum(tested.values()), summary["cross_site"], shown))
-    for name, site in list(sites.items())[:MAX_SITE_ROWS]:
-        rows.append(_row(name, tested.get(name, 0), site["metrics"], shown))
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+        scored.append(("cross-site", sum(tested.values()), summary["cross_site"]))
+    scored += [(name, tested.get(name, 0), sites[name]["metrics"]) for name in list(sites)[:MAX_SITE_ROWS]]
+    rows = [
+        [label, f"{images:,}", *(_cell(name, found) for name in shown)] for label, images, found in scored
+    ]
     lines = [
         f"{summary['method']}{f' ({form})' if form else ''}: {summary['rounds_completed']} rounds in "
         f"{summary['seconds']:.0f} s; the model of round {summary['selected_round']}, with 95% intervals",
         "",
-        *(
-            "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-            for row in rows
-        ),
+        Table("", ["", "test images", *(figures.METRIC_NAMES[name] for name in shown)], rows).text(),
     ]
     if len(sites) > MAX_SITE_ROWS:
         lines.append(f"and {len(sites) - MAX_SITE_ROWS} more sites in summary.json")
     if absent := sorted({absence["site"] for absence in summary["absences"]}):
         lines.append(f"Absent at times: {', '.join(absent)}")
     if summary.get("privacy"):
-        lines += ["", *_privacy_lines(summary["privacy"])]
+        lines += ["", *figures.guarantee(summary["privacy"])]
     return "\n".join([*lines, "", f"Results: {folder}"])
 
 
-def _privacy_lines(privacy: dict[str, Any]) -> list[str]:
-    if privacy["epsilon"] is None:
-        return ["Privacy: clipping without noise, which gives no guarantee"]
-    weak = " An ε this large promises nothing." if privacy["epsilon"] > MEANINGLESS_EPSILON else ""
-    return [
-        f"Privacy of the training messages: ε = {format_epsilon(privacy['epsilon'])}, "
-        f"δ = {privacy['delta']:g}, for {privacy['protects']}.{weak}",
-        "Outside the guarantee:",
-        *(f"  - {item}" for item in privacy["outside"]),
-    ]
-
-
-def _row(name: str, images: int, metrics: dict[str, Any], shown: list[str]) -> list[str]:
-    return [name, f"{images:,}", *(_cell(metric, metrics.get(metric)) for metric in shown)]
-
-
-def _cell(name: str, metric: dict[str, Any] | None) -> str:
-    if metric is None or metric["value"] is None:
-        return "absent" if metric is None else "undefined"
-    style = ".3f" if name == "auc" else ".1%"
-    interval = f" ({metric['ci95'][0]:{style}} to {metric['ci95'][1]:{style}})" if metric["ci95"] else ""
-    return f"{metric['value']:{style}}{interval}"
+def _cell(name: str, metrics: dict[str, Any]) -> str:
+    if name not in metrics:
+        return "absent"
+    value, bounds = (metrics[name][key] for key in ("value", "ci95"))
+    return figures.with_unit(name, value) + (f" ({figures.interval(name, bounds)})" if bounds else "")

@@ -1,5 +1,6 @@
 """How figures are written, the same in the terminal and in a report."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,18 +11,26 @@ METRIC_NAMES = {
     "auc": "AUC",
     "sensitivity": "sensitivity",
 }
+# The guarantee bounds a ratio of probabilities by e^ε.
+_MEANINGLESS_EPSILON = 50
+
+
+def unit(metric: str, per_cent: str = "%") -> str:
+    """AUC is a fraction, and the others are in per cent."""
+    return "" if metric == "auc" else per_cent
+
+
+def scale(metric: str) -> int:
+    return 100 if unit(metric) else 1
 
 
 def number(metric: str, value: float | None, signed: bool = False) -> str:
-    """AUC as a fraction; the others in per cent, without the sign of the unit."""
-    if value is None:
-        return MISSING
-    sign = "+" if signed else ""
-    return f"{value:{sign}z.3f}" if metric == "auc" else f"{100 * value:{sign}z.1f}"
+    style = f"{'+' if signed else ''}z.{1 if unit(metric) else 3}f"
+    return MISSING if value is None else format(scale(metric) * value, style)
 
 
 def with_unit(metric: str, value: float | None) -> str:
-    return "undefined" if value is None else number(metric, value) + ("" if metric == "auc" else "%")
+    return "undefined" if value is None else number(metric, value) + unit(metric)
 
 
 def interval(metric: str, bounds: Sequence[float] | None, signed: bool = False) -> str:
@@ -36,9 +45,9 @@ def with_interval(metric: str, entry: Mapping[str, Any], signed: bool = False) -
 def size(count: float | None) -> str:
     if count is None:
         return MISSING
-    for unit in ("B", "kB", "MB", "GB"):
+    for name in ("B", "kB", "MB", "GB"):
         if count < 999.5:
-            return f"{count:.3g} {unit}"
+            return f"{count:.3g} {name}"
         count /= 1000
     return f"{count:.3g} TB"
 
@@ -53,3 +62,15 @@ def duration(seconds: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def guarantee(privacy: Mapping[str, Any]) -> list[str]:
+    """The promise, and then what it leaves out."""
+    if privacy["epsilon"] is None:
+        return ["Privacy: clipping without noise, which gives no guarantee."]
+    # Rounded up, so as never to promise more than was computed.
+    epsilon = math.ceil(100 * privacy["epsilon"]) / 100
+    weak = " An ε this large promises nothing." if epsilon > _MEANINGLESS_EPSILON else ""
+    promise = f"ε = {epsilon:g}, δ = {privacy['delta']:g}, for {privacy['protects']}.{weak}"
+    outside = (f"  - {item}" for item in privacy["outside"])
+    return [f"Privacy of the training messages: {promise}", "Outside the guarantee:", *outside]

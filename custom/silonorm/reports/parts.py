@@ -1,6 +1,8 @@
 """The charts that the report of a run and the report of a comparison both show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from statistics import fmean
 from typing import Any
@@ -9,19 +11,36 @@ import numpy as np
 
 from silonorm.artifacts.run import RunFolder
 from silonorm.reports import figures
-from silonorm.reports.charts import Axis, ForestRow, Line, Plot, colour, linear_axis, log_axis
+from silonorm.reports.charts import Axis, ForestRow, Line, Plot, colour, linear_axis, log_axis, plot
 from silonorm.tasks.metrics import roc
 from silonorm.tasks.tally import Tally
 
 Points = list[tuple[float, float]]
 
 
-def scale(metric: str) -> int:
-    return 1 if metric == "auc" else 100
+@dataclass(frozen=True)
+class Series:
+    """Runs that are drawn as one line. Without a label, it stays out of the legend."""
+
+    runs: list[RunFolder]
+    label: str = ""
+    colour: str = colour(0)
+    dashes: str = ""
+
+    def line(self, points: Points, dots: bool = False) -> Line:
+        return Line(self.label, points, self.colour, self.dashes, dots=dots)
+
+    def mean_line(self, points_of: Callable[[RunFolder], Points], dots: bool = True) -> Line:
+        steps = zip(*(points for run in self.runs if (points := points_of(run))), strict=False)
+        return self.line([(fmean(x for x, _ in step), fmean(y for _, y in step)) for step in steps], dots)
+
+
+def metric_axis(metric: str, values: Sequence[float]) -> Axis:
+    return linear_axis(axis_title(metric), values, scale=figures.scale(metric))
 
 
 def axis_title(metric: str, prefix: str = "") -> str:
-    text = f"{prefix}{figures.METRIC_NAMES[metric]}{'' if metric == 'auc' else ', %'}"
+    text = f"{prefix}{figures.METRIC_NAMES[metric]}{figures.unit(metric, ', %')}"
     return text[0].upper() + text[1:]
 
 
@@ -34,49 +53,42 @@ def forest_row(
     return ForestRow(label, text, entry["value"], entry["ci95"], note=entry.get("caution", ""), **look)
 
 
-def loss_points(run: RunFolder) -> Points:
+def learning_plots(series: Sequence[Series], metric: str, kept: int | None = None) -> dict[str, Any]:
+    """Loss and validation by round, and validation against bytes."""
+
+    def validation(against_bytes: bool) -> list[Line]:
+        return [each.mean_line(lambda run: _validation_points(run, metric, against_bytes)) for each in series]
+
+    def rounds(numbers: Sequence[float]) -> Axis:
+        return linear_axis("Round", [0, kept or 0, *numbers], whole=True)
+
+    title, scores = f"Validation {figures.METRIC_NAMES[metric]}", partial(metric_axis, metric)
+    sent = partial(log_axis, "Bytes so far, up and down, all sites", units=("B", "kB", "MB", "GB", "TB"))
+    return {
+        "learning": [
+            plot("Training loss", [each.mean_line(_losses, False) for each in series], rounds, _loss_axis),
+            plot(title, validation(False), rounds, scores, (kept, "kept") if kept else None),
+        ],
+        "bytes": plot(f"{title} against bytes", validation(True), sent, scores),
+    }
+
+
+def _losses(run: RunFolder) -> Points:
     return [(record["round"], record["loss"]) for record in run.rounds if record.get("loss") is not None]
 
 
-def validation_points(run: RunFolder, metric: str, against_bytes: bool = False) -> Points:
+def _loss_axis(losses: Sequence[float]) -> Axis:
+    spans_decades = min(losses) > 0 and max(losses) > 30 * min(losses)
+    return log_axis("Loss", losses) if spans_decades else linear_axis("Loss", [0, *losses])
+
+
+def _validation_points(run: RunFolder, metric: str, against_bytes: bool) -> Points:
     sent = accumulate(record["bytes"]["up"] + record["bytes"]["down"] for record in run.rounds)
     points = [
         (total if against_bytes else record["round"], (record.get("validation") or {}).get(metric))
         for record, total in zip(run.rounds, sent, strict=True)
     ]
     return [(x, value) for x, value in points if x and value is not None]
-
-
-def _drawn(lines: Sequence[Line]) -> tuple[list[Line], list[float], list[float]]:
-    points = [point for line in lines for point in line.points]
-    return [line for line in lines if line.points], [x for x, _ in points], [y for _, y in points]
-
-
-def loss_plot(lines: Sequence[Line]) -> Plot | None:
-    drawn, rounds, losses = _drawn(lines)
-    if not drawn:
-        return None
-    spans_decades = min(losses) > 0 and max(losses) > 30 * min(losses)
-    y = log_axis("Loss", losses) if spans_decades else linear_axis("Loss", [0, *losses])
-    return Plot("Training loss", linear_axis("Round", [0, *rounds], whole=True), y, drawn)
-
-
-def validation_plot(lines: Sequence[Line], metric: str, rule: tuple[float, str] | None = None) -> Plot | None:
-    drawn, rounds, values = _drawn(lines)
-    if not drawn:
-        return None
-    x = linear_axis("Round", [0, *rounds, *(rule or ())[:1]], whole=True)
-    y = linear_axis(axis_title(metric), values, scale=scale(metric))
-    return Plot(f"Validation {figures.METRIC_NAMES[metric]}", x, y, drawn, rule)
-
-
-def bytes_plot(lines: Sequence[Line], metric: str) -> Plot | None:
-    drawn, sent, values = _drawn(lines)
-    if not drawn:
-        return None
-    x = log_axis("Bytes so far, up and down, all sites", sent, ("B", "kB", "MB", "GB", "TB"))
-    y = linear_axis(axis_title(metric), values, scale=scale(metric))
-    return Plot(f"Validation {figures.METRIC_NAMES[metric]} against bytes", x, y, drawn)
 
 
 def roc_points(counts: Tally, classes: int, positive: int | None) -> Points:
@@ -98,10 +110,9 @@ def roc_points(counts: Tally, classes: int, positive: int | None) -> Points:
 
 
 def roc_plot(title: str, lines: Sequence[Line], specificity: float) -> Plot | None:
-    drawn, _, _ = _drawn(lines)
-    if not drawn:
+    if not (drawn := [line for line in lines if line.points]):
         return None
-    chance = Line("chance", [(0, 0), (1, 1)], "#b6bec8", "4 4", width=1, in_legend=False)
+    chance = Line("", [(0, 0), (1, 1)], "#b6bec8", "4 4", width=1)
     x, y = (linear_axis(name, [0, 1], scale=100) for name in ("100 − specificity, %", "Sensitivity, %"))
     return Plot(title, x, y, [chance, *drawn], (1 - specificity, f"{100 * specificity:g}% specificity"))
 
@@ -110,12 +121,8 @@ def class_mix(summary: Mapping[str, Any]) -> dict[str, Any] | None:
     """Each site's training images by class."""
     sites = summary.get("sites") or {}
     counts = {name: site["class_counts"] for name, site in sites.items() if site.get("class_counts")}
-    if not counts:
-        return None
-    return {
-        "classes": [(name, colour(index)) for index, name in enumerate(summary["classes"])],
-        "sites": counts,
-    }
+    classes = [(name, colour(index)) for index, name in enumerate(summary.get("classes", ()))]
+    return {"classes": classes, "sites": counts} if counts else None
 
 
 def drift_by_site(summary: Mapping[str, Any]) -> dict[str, dict[str, Sequence[float]]]:
@@ -128,22 +135,16 @@ def drift_layers(drift: Mapping[str, Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(layer for site in drift.values() for layer in site))
 
 
-def drift_points(drift: Mapping[str, Mapping[str, Sequence[float]]]) -> tuple[Points, Points]:
-    """The mean over sites for each layer, before and after correction."""
-    layers = drift_layers(drift)
-    before, after = (
-        [
-            (float(number), fmean(site[layer][when] for site in drift.values() if layer in site))
-            for number, layer in enumerate(layers, 1)
-        ]
-        for when in (0, 1)
-    )
-    return before, after
+def drift_points(run: RunFolder, corrected: bool) -> Points:
+    """The mean over sites for each layer."""
+    drift = drift_by_site(run.summary)
+    return [
+        (number, fmean(site[layer][corrected] for site in drift.values() if layer in site))
+        for number, layer in enumerate(drift_layers(drift), 1)
+    ]
 
 
-def drift_plot(title: str, lines: Sequence[Line], distances: Axis | None = None) -> Plot | None:
-    drawn, layers, values = _drawn(lines)
-    if not drawn:
-        return None
-    x = linear_axis("BN layer, from the input", layers, whole=True)
-    return Plot(title, x, distances or linear_axis("Distance", [0, *values]), drawn)
+def drift_plot(title: str, lines: Sequence[Line], same_scale_as: Sequence[Line] = ()) -> Plot | None:
+    others = [y for line in same_scale_as for _, y in line.points]
+    layers = partial(linear_axis, "BN layer, from the input", whole=True)
+    return plot(title, lines, layers, lambda distances: linear_axis("Distance", [0, *distances, *others]))

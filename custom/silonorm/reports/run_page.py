@@ -1,13 +1,13 @@
 """What the report of one run says."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from silonorm.artifacts.run import RunFolder
 from silonorm.reports import figures, parts
 from silonorm.reports.charts import INK, Forest, Line, Plot, style
-from silonorm.reports.comparison_tables import Table, is_personal, traffic
+from silonorm.reports.comparison_tables import is_personal, traffic
+from silonorm.reports.table import Table
 from silonorm.tasks.settings import METRICS
 
 _MOST_CURVES = 20
@@ -16,29 +16,17 @@ _MOST_CURVES = 20
 def run_page(run: RunFolder) -> dict[str, Any]:
     summary, metric = run.summary, run.select_by
     scored = summary["status"] == "finished"
-    kept = summary.get("selected_round")
     return {
         "summary": summary,
         "answer": _answer(summary, metric) if scored else _failure(summary),
         "cards": _cards(summary) if scored else [],
-        "privacy": _privacy(summary["privacy"]) if summary.get("privacy") else None,
+        "privacy": summary.get("privacy") and figures.guarantee(summary["privacy"]),
         "facts": _facts(summary),
-        "learning": [
-            parts.loss_plot([Line("loss", parts.loss_points(run), in_legend=False)]),
-            parts.validation_plot(
-                [Line("validation", parts.validation_points(run, metric), dots=True, in_legend=False)],
-                metric,
-                (kept, "kept") if kept and scored else None,
-            ),
-        ],
+        **parts.learning_plots([parts.Series([run])], metric, summary["selected_round"] if scored else None),
         "forests": _forests(summary, metric) if scored else [],
         "roc": _roc(run) if scored else None,
-        "bytes": parts.bytes_plot(
-            [Line("validation", parts.validation_points(run, metric, True), dots=True, in_legend=False)],
-            metric,
-        ),
         "mix": parts.class_mix(summary),
-        "drift": _drift(summary),
+        "drift": _drift(run),
         "records": _records(summary),
     }
 
@@ -85,17 +73,6 @@ def _cards(summary: Mapping[str, Any]) -> list[dict[str, str]]:
     return cards
 
 
-def _privacy(privacy: Mapping[str, Any]) -> str:
-    if privacy["epsilon"] is None:
-        return "Updates were clipped, without noise. That gives no privacy guarantee."
-    # Rounded up, so that the report never promises more than was computed.
-    epsilon = math.ceil(100 * privacy["epsilon"]) / 100
-    promise = (
-        f"Differential privacy, ε = {epsilon:g} at δ = {privacy['delta']:g}, covers {privacy['protects']}."
-    )
-    return f"{promise} Not covered: {'; '.join(privacy['outside'])}." if privacy["outside"] else promise
-
-
 def _facts(summary: Mapping[str, Any]) -> dict[str, Any]:
     facts = {
         "Rounds": summary.get("rounds_completed"),
@@ -119,7 +96,7 @@ def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
         ]
         pooled = parts.forest_row("All sites", name, summary[view][name], colour=INK, strong=True)
         forests.append(
-            Forest(parts.axis_title(name, prefix), [*rows, pooled], parts.scale(name), pooled.value)
+            Forest(parts.axis_title(name, prefix), [*rows, pooled], figures.scale(name), pooled.value)
         )
     return forests
 
@@ -166,11 +143,10 @@ def _flattened(content: Mapping[str, Any], prefix: str = "") -> list[list[str]]:
     return rows
 
 
-def _drift(summary: Mapping[str, Any]) -> dict[str, Any] | None:
-    sites = parts.drift_by_site(summary)
-    if not sites:
+def _drift(run: RunFolder) -> dict[str, Any] | None:
+    if not (sites := parts.drift_by_site(run.summary)):
         return None
-    before, after = parts.drift_points(sites)
+    before, after = parts.drift_points(run, False), parts.drift_points(run, True)
     lines = [Line("before correction", before, style(1)[0], dots=True)]
     if after != before:
         lines.append(Line("after correction", after, dots=True))
