@@ -21,7 +21,7 @@ import torch
 
 from silonorm.data.images.cache import CachedImages, ImageCache
 from silonorm.data.images.files import read_picture
-from silonorm.data.images.preprocessing import load_image
+from silonorm.data.images.preprocessing import model_input, prepare_file
 from silonorm.data.images.settings import MAMMOGRAM_SHAPE, ImageSettings
 from silonorm.data.images.store import ImageStore
 
@@ -37,6 +37,10 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(times)
 
 
+def from_file(path: Path, settings: ImageSettings) -> np.ndarray:
+    return model_input(prepare_file(path, settings)[0].pixels, settings)
+
+
 def measure(folder: Path, shape: tuple[int, int], scratch: Path) -> float:
     settings = ImageSettings(kind="mammogram", size=shape, channels=1)
     store = ImageStore(folder)
@@ -44,10 +48,10 @@ def measure(folder: Path, shape: tuple[int, int], scratch: Path) -> float:
     cache = ImageCache(store, scratch)
     cached = CachedImages(cache, [cache.fill(cache.look(name), settings) for name in names], settings)
     rows = np.arange(len(names))
-    if not torch.equal(cached.take(rows[:1])[0], load_image(folder / names[0], settings)):
+    if not np.array_equal(cached.image(0), from_file(folder / names[0], settings)):
         sys.exit("The cache and the file give different tensors.")
     decoding = seconds(lambda: [read_picture((folder / name).read_bytes()).stretched for name in names], 3)
-    preparing = seconds(lambda: [load_image(folder / name, settings) for name in names], 3)
+    preparing = seconds(lambda: [from_file(folder / name, settings) for name in names], 3)
     reading = seconds(lambda: cached.take(rows), 31)
     print(
         f"{shape[0]} × {shape[1]}, {len(names)} images, each: cached {1000 * reading / len(names):.2f} ms; "

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pydicom
+import torch
 import yaml
 from PIL import Image
 from pydicom import uid
 
 from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.images.preprocessing import model_input, prepare_file
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
 from support import need
@@ -57,6 +59,11 @@ def raster(pixels, kind="PNG", **options):
 
 def noise(seed, side=8):
     return np.random.default_rng(seed).integers(0, 256, (side, side), dtype=np.uint8)
+
+
+def load_image(source, images):
+    prepared, settled = prepare_file(source, images)
+    return torch.from_numpy(model_input(prepared.pixels, settled))
 
 
 def real_mammograms():

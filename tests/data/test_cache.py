@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from hospital_exports import breast, dicom, found, noise, raster
+from hospital_exports import breast, dicom, found, load_image, noise, raster
 from silonorm.core.errors import DataError
 from silonorm.data.images import cache, preprocessing
 from silonorm.data.images.settings import ImageSettings
@@ -45,7 +45,7 @@ def epoch(inspection):
 
 def from_files(export, rows, **images):
     paths = [export.folder / "images" / row[0] for row in rows]
-    return torch.stack([preprocessing.load_image(path, ImageSettings(**images)) for path in paths])
+    return torch.stack([load_image(path, ImageSettings(**images)) for path in paths])
 
 
 def test_an_image_is_decoded_once_for_each_content_and_setting(export, decoded):

@@ -5,10 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from hospital_exports import HEADER, breast, contents, dicom, found, messages, noise, raster
+from hospital_exports import HEADER, breast, contents, dicom, found, load_image, messages, noise, raster
 from silonorm.cli.main import main
 from silonorm.core.errors import DataError
-from silonorm.data.images.preprocessing import load_image
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_data import load_site_data, sheet_column
 from silonorm.data.site_file import Shares

@@ -15,13 +15,12 @@ from pydicom import uid
 from pydicom.encaps import encapsulate, get_frame
 from pydicom.pixels import apply_modality_lut, apply_voi_lut, get_decoder, pixel_array
 
-from hospital_exports import breast, dataset, dicom, encoded, noise, raster
+from hospital_exports import breast, dataset, dicom, encoded, load_image, noise, raster
 from silonorm.core.errors import DataError
 from silonorm.data.images.dicom import codecs as dicom_codecs
 from silonorm.data.images.dicom import reader as dicom_reader
 from silonorm.data.images.files import read_header, read_picture
 from silonorm.data.images.picture import ConstantImageError, ImageError
-from silonorm.data.images.preprocessing import load_image
 from silonorm.data.images.settings import ImageSettings
 
 PLAIN = ImageSettings(kind="plain")

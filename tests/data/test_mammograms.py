@@ -4,9 +4,9 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
-from hospital_exports import breast, dicom, noise, raster, real_mammograms
+from hospital_exports import breast, dicom, load_image, noise, raster, real_mammograms
 from silonorm.data.images.picture import Header
-from silonorm.data.images.preprocessing import load_image, prepare_file, settle
+from silonorm.data.images.preprocessing import prepare_file, settle
 from silonorm.data.images.settings import ImageSettings
 
 MAMMOGRAM = ImageSettings(kind="mammogram", size=(128, 128))

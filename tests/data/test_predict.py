@@ -8,12 +8,11 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from hospital_exports import Export, breast, dicom, noise, raster
+from hospital_exports import Export, breast, dicom, load_image, noise, raster
 from silonorm.artifacts.model import load_model
 from silonorm.cli.main import main
 from silonorm.core.errors import SilonormError
 from silonorm.data.checks.inspection import inspect_site
-from silonorm.data.images.preprocessing import load_image
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
 from silonorm.workflows.run import run

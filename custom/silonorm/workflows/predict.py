@@ -1,31 +1,23 @@
 """Score new images with a trained model, preprocessed as its training images were."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from silonorm.artifacts.model import (
-    WEIGHTS_FILE,
-    ModelDescription,
-    TrainedModel,
-    load_model,
-    write_model,
-)
+from silonorm.artifacts.model import WEIGHTS_FILE, ModelDescription, TrainedModel, load_model, write_model
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.seeds import random_stream
 from silonorm.data.images.files import read_content, read_header
 from silonorm.data.images.picture import ImageError
 from silonorm.data.images.preprocessing import model_input, prepare
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.images.store import ImageStore, open_file
+from silonorm.data.images.store import ImageFile, ImageStore, open_file
 from silonorm.nn.norm.adaptation import reestimate_statistics
 from silonorm.training.devices import choose_device
 
@@ -42,12 +34,6 @@ class Prediction:
     probabilities: dict[str, float]
     # Why it could not be used, or why its score deserves less trust.
     remark: str | None = None
-
-
-@dataclass(frozen=True)
-class _File:
-    name: str
-    open: Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 def load_for_prediction(
@@ -78,12 +64,11 @@ def keep_model(model: TrainedModel, folder: Path) -> None:
 
 def predict(model: TrainedModel, paths: Iterable[Path]) -> Iterator[Prediction]:
     """One result for each file, in order. A folder or zip stands for the images in it."""
-    return _scored(
-        model, _preprocessing(model.description), iter([file for path in paths for file in _files(path)])
-    )
+    files = [file for path in paths for file in _files(path)]
+    return _scored(model, _preprocessing(model.description), iter(files))
 
 
-def _scored(model: TrainedModel, settled: ImageSettings, files: Iterator[_File]) -> Iterator[Prediction]:
+def _scored(model: TrainedModel, settled: ImageSettings, files: Iterator[ImageFile]) -> Iterator[Prediction]:
     while batch := list(islice(files, BATCH)):
         loaded = [_load(file, settled) for file in batch]
         usable = [image for image, _ in loaded if image is not None]
@@ -120,19 +105,17 @@ def _preprocessing(description: ModelDescription) -> ImageSettings:
     return ImageSettings.model_validate({"kind": kind, "size": sides, "channels": channels})
 
 
-def _files(path: Path) -> list[_File]:
+def _files(path: Path) -> list[ImageFile]:
     if not path.is_dir() and path.suffix.lower() != ".zip":
-        return [_File(str(path), partial(open_file, path))]
+        return [ImageFile(str(path), partial(open_file, path))]
     store = ImageStore(path)
-    files = [
-        _File(str(path / name), partial(store.open, name)) for name in store.names if store.holds_image(name)
-    ]
-    if not files:
+    names = list(filter(store.holds_image, store.names))
+    if not names:
         raise ConfigError(f"{path} holds no DICOM, PNG, JPEG or TIFF file.")
-    return files
+    return [ImageFile(str(path / name), partial(store.open, name)) for name in names]
 
 
-def _load(file: _File, settled: ImageSettings) -> tuple[np.ndarray | None, str | None]:
+def _load(file: ImageFile, settled: ImageSettings) -> tuple[np.ndarray | None, str | None]:
     try:
         with file.open() as stream:
             header = read_header(stream)

@@ -1,12 +1,12 @@
 """Checks all of a site's data at once, and fills the cache on the way."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from silonorm.core.cores import available_cores
 from silonorm.core.errors import DataError
 from silonorm.core.files import StorageError
 from silonorm.data.checks import problems
@@ -21,7 +21,6 @@ from silonorm.data.site_file import SiteFile
 from silonorm.data.splits import SPLITS
 
 Progress = Callable[[int, int], None]
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Each thread holds a full-size image several times over, about 400 MB for a large one.
@@ -116,57 +115,47 @@ def _attempt(action: Callable[[], Result], fatal: list[Problem]) -> Result | Non
 def _fill(
     cache: ImageCache, names: list[str], images: ImageSettings, findings: Findings, progress: Progress | None
 ) -> tuple[dict[str, Entry], ImageSettings]:
-    def note(name: str, error: ImageError) -> None:
-        kind = problems.CONSTANT if isinstance(error, ConstantImageError) else problems.UNREADABLE
-        findings.add(kind, f"{name}: {error}")
-
-    sightings = []
-    for name, sighting in _each(cache.look, names):
-        if isinstance(sighting, ImageError):
-            note(name, sighting)
-        else:
-            sightings.append(sighting)
-    settled = settle(images, [sighting.header for sighting in sightings])
+    sightings = {name: seen for name, seen in _each(cache.look, names, findings) if seen}
+    settled = settle(images, [seen.header for seen in sightings.values()])
+    filled = _each(lambda name: cache.fill(sightings[name], settled), list(sightings), findings)
 
     entries = {}
-    for done, (seen, entry) in enumerate(_each(lambda seen: cache.fill(seen, settled), sightings), 1):
+    for done, (name, entry) in enumerate(filled, 1):
         if progress:
             progress(done, len(sightings))
-        if isinstance(entry, ImageError):
-            note(seen.name, entry)
+        if entry is None:
             continue
-        entries[seen.name] = entry
+        entries[name], header = entry, sightings[name].header
         for kind, applies in (
             (problems.NO_BREAST, entry.breast_missed),
-            (problems.FOR_PROCESSING, seen.header.for_processing),
-            (problems.UNCROPPED, seen.header.is_mammogram and settled.kind == "plain"),
-            (problems.OTHER_MODALITY, seen.header.other_modality and settled.kind == "mammogram"),
+            (problems.FOR_PROCESSING, header.for_processing),
+            (problems.UNCROPPED, header.is_mammogram and settled.kind == "plain"),
+            (problems.OTHER_MODALITY, header.other_modality and settled.kind == "mammogram"),
         ):
             if applies:
-                findings.add(kind, seen.name)
+                findings.add(kind, name)
     return entries, settled
 
 
 def _each(
-    work: Callable[[Item], Result], items: Sequence[Item]
-) -> Iterator[tuple[Item, Result | ImageError]]:
+    work: Callable[[str], Result], names: list[str], findings: Findings
+) -> Iterator[tuple[str, Result | None]]:
     """In order, on several threads. Chunks keep the queue short, so that Ctrl-C ends it soon."""
 
-    def attempt(item: Item) -> tuple[Item, Result | ImageError]:
+    def attempt(name: str) -> Result | ImageError:
         try:
-            return item, work(item)
+            return work(name)
         except ImageError as error:
             # A new error, as the old one's traceback would keep the file's pixels in memory.
-            return item, type(error)(str(error))
+            return type(error)(str(error))
 
-    wanted = os.environ.get("OMP_NUM_THREADS", "")
-    threads = min(int(wanted) if wanted.isdecimal() else os.cpu_count() or 1, _MAX_THREADS)
-    if threads <= 1:
-        yield from map(attempt, items)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(items), _CHUNK):
-            yield from pool.map(attempt, items[start : start + _CHUNK])
+    with ThreadPoolExecutor(min(available_cores(), _MAX_THREADS)) as pool:
+        for chunk in (names[start : start + _CHUNK] for start in range(0, len(names), _CHUNK)):
+            for name, result in zip(chunk, pool.map(attempt, chunk), strict=True):
+                if isinstance(result, ImageError):
+                    constant = isinstance(result, ConstantImageError)
+                    findings.add(problems.CONSTANT if constant else problems.UNREADABLE, f"{name}: {result}")
+                yield name, None if isinstance(result, ImageError) else result
 
 
 def _without_conflicting_copies(

@@ -4,15 +4,13 @@
     files/<key>.json   the header and content hash of a file last seen with this size, inode and times
 
 An entry appears by one rename and depends only on its key, so processes need no lock and a kill leaves
-nothing half-written under a real name. Entries are not synced to disk: a damaged one fails its checksum and
-is made again.
+nothing half-written under a real name. A damaged entry fails its checksum and is made again.
 """
 
 import hashlib
 import io
 import json
 import os
-import secrets
 import tempfile
 import time
 import zipfile
@@ -24,7 +22,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from silonorm.core.errors import DataError
-from silonorm.core.files import write_failure
+from silonorm.core.files import atomic_path, write_failure
 from silonorm.data.images import preprocessing
 from silonorm.data.images.files import read_content, read_header
 from silonorm.data.images.picture import Header, ImageError
@@ -37,15 +35,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 # File times tick coarsely, so a file changed this recently could change again and look the same.
 SETTLED_NS = 2_000_000_000
-_MISSING_OR_DAMAGED = (
-    OSError,
-    ValueError,
-    KeyError,
-    TypeError,
-    EOFError,
-    zipfile.BadZipFile,
-    NotImplementedError,
-)
+_MISSING_OR_DAMAGED = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, RuntimeError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +84,9 @@ class ImageCache:
     def __init__(self, store: ImageStore, folder: Path | None) -> None:
         self.store = store
         self.folder = folder or default_folder()
+        self._make_folder()
+
+    def _make_folder(self) -> None:
         try:
             _private(self.folder)
         except OSError as error:
@@ -116,7 +109,7 @@ class ImageCache:
         content, digest = self._read(name)
         if now - fingerprint.changed_ns > SETTLED_NS:
             record = {"header": asdict(sighting.header), "content": digest}
-            _write(self._record_path(fingerprint), json.dumps(record).encode())
+            self._write(self._record_path(fingerprint), json.dumps(record).encode())
         if entry := self._find(name, digest, settled):
             return entry
         prepared = self._add(content, digest, settled)
@@ -161,8 +154,14 @@ class ImageCache:
             archive.writestr("notes.json", json.dumps(notes))
             with archive.open("pixels.npy", "w") as member:
                 np.save(member, prepared.pixels)
-        _write(self._image_path(digest, settled), packed.getvalue())
+        self._write(self._image_path(digest, settled), packed.getvalue())
         return prepared
+
+    def _write(self, path: Path, content: bytes) -> None:
+        # Someone may have deleted the whole cache meanwhile.
+        self._make_folder()
+        with atomic_path(path) as scratch:
+            scratch.write_bytes(content)
 
     def _record_path(self, fingerprint: Fingerprint) -> Path:
         return self._path("files", fingerprint.identity, "json")
@@ -173,21 +172,6 @@ class ImageCache:
     def _path(self, kind: str, identity: str, suffix: str) -> Path:
         key = hashlib.sha256(f"{preprocessing.VERSION} {identity}".encode()).hexdigest()
         return self.folder / f"format-{FORMAT}/{kind}/{key[:2]}/{key[2:40]}.{suffix}"
-
-
-def _write(path: Path, content: bytes) -> None:
-    scratch = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        # Someone may have deleted the whole cache meanwhile.
-        _private(path.parents[3])
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            scratch.write_bytes(content)
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise write_failure(path, error) from error
 
 
 @dataclass(frozen=True)

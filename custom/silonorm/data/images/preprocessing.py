@@ -4,7 +4,6 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,13 +13,9 @@ from silonorm.data.images.picture import Header, ImageError
 from silonorm.data.images.settings import MAMMOGRAM_SHAPE, MAX_NATIVE_SIDE, PLAIN_SHAPE, ImageSettings
 from silonorm.data.images.store import open_file
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 # Raise this with any change to the pixels that a file gives: it is part of every cache key.
 VERSION = 1
 WHITE = 65535
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
@@ -47,14 +42,6 @@ def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
     )
 
 
-def load_image(source: Path | bytes, images: ImageSettings) -> "Tensor":
-    """C × H × W, float32 in [0, 1]: bit for bit what training reads from the cache."""
-    import torch
-
-    prepared, settled = prepare_file(source, images)
-    return torch.from_numpy(model_input(prepared.pixels, settled))
-
-
 def prepare_file(source: Path | bytes, images: ImageSettings) -> tuple[Prepared, ImageSettings]:
     """One image on its own, and the settings as settled for it."""
     name = source if isinstance(source, Path) else "An image"
@@ -71,7 +58,7 @@ def prepare(content: bytes, settled: ImageSettings) -> Prepared:
     picture = read_picture(content)
     pixels, found = picture.pixels, True
     if len(pixels) == 3 and (settled.kind == "mammogram" or settled.channels == 1):
-        pixels = (pixels * _LUMA[:, None, None]).sum(0, keepdims=True)
+        pixels = luma(pixels)
     if settled.kind == "mammogram":
         with IMPORTING:
             from silonorm.data.images.breast import isolate_breast
@@ -87,6 +74,11 @@ def prepare(content: bytes, settled: ImageSettings) -> Prepared:
 def model_input(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
     shades = np.divide(pixels, WHITE, dtype=np.float32)
     return shades.repeat(3, 0) if settled.channels == 3 and len(shades) == 1 else shades
+
+
+def luma(colours: np.ndarray) -> np.ndarray:
+    """From 3 × ... to 1 × ..., by ITU-R BT.601."""
+    return np.einsum("c...,c->...", colours, np.array([0.299, 0.587, 0.114], np.float32))[None]
 
 
 def _fit(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:

@@ -2,8 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -20,6 +19,11 @@ class Fingerprint(NamedTuple):
 
     identity: str
     changed_ns: int
+
+
+class ImageFile(NamedTuple):
+    name: str
+    open: Callable[[], IO[bytes]]
 
 
 def _is_clutter(name: str) -> bool:
@@ -57,16 +61,13 @@ class ImageStore:
                 self._members[name] = member
         self.names = sorted(self._members)
 
-    @contextmanager
-    def open(self, name: str) -> Iterator[IO[bytes]]:
+    def open(self, name: str) -> IO[bytes]:
         try:
-            file = self._zip.open(self._members[name]) if self._zip else open_file(self.path / name)
+            return self._zip.open(self._members[name]) if self._zip else open_file(self.path / name)
         except (OSError, zipfile.BadZipFile, RuntimeError) as error:
             raise ImageError(
                 "it cannot be unpacked: the zip is damaged, encrypted or of a rare kind"
             ) from error
-        with file:
-            yield file
 
     def fingerprint(self, name: str) -> Fingerprint:
         try:

@@ -30,14 +30,8 @@ def read_digits() -> LabelledArrays:
     # Reading its file spares each site's process the import of scikit-learn.
     package = importlib.util.find_spec("sklearn")
     stored = Path(str(package and package.origin)).parent / "datasets" / "data" / "digits.csv.gz"
-    if stored.is_file():
-        table = np.loadtxt(stored, delimiter=",")
-        pixels, labels = table[:, :-1], table[:, -1]
-    else:
-        from sklearn.datasets import load_digits
-
-        pixels, labels = load_digits(return_X_y=True)
-    return LabelledArrays({"train": (pixels.reshape(-1, 8, 8).astype(np.uint8), labels.astype(np.int64))}, 16)
+    table = np.loadtxt(stored, np.uint8, delimiter=",")
+    return LabelledArrays({"train": (table[:, :-1].reshape(-1, 8, 8), table[:, -1].astype(np.int64))}, 16)
 
 
 def read_npz(path: Path) -> LabelledArrays:
@@ -64,19 +58,11 @@ def read_idx(folder: Path) -> LabelledArrays:
     splits = {}
     for split, prefixes in _IDX_PREFIXES.items():
         images, labels = (
-            next(
-                (
-                    file
-                    for p in prefixes
-                    for file in sorted(folder.glob(f"*{p}-{part}*idx*"))
-                    if file.is_file()
-                ),
-                None,
-            )
+            [file for p in prefixes for file in sorted(folder.glob(f"*{p}-{part}*idx*")) if file.is_file()]
             for part in ("images", "labels")
         )
         if images and labels:
-            splits[split] = (_read_idx_file(images), _read_idx_file(labels))
+            splits[split] = (_read_idx_file(images[0]), _read_idx_file(labels[0]))
         elif split == "train" or images or labels:
             raise ConfigError(
                 f"{folder} must be a folder with {prefixes[0]}-images-idx3-ubyte and "

@@ -11,6 +11,7 @@ from torch.nn import functional
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import random_stream
 from silonorm.data.dataset import ArrayImages, SiteData, Split
+from silonorm.data.images.preprocessing import luma
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.arrays import LabelledArrays, read_digits, read_idx, read_npz, read_torchvision
 from silonorm.data.simulation.settings import DataSettings
@@ -85,12 +86,11 @@ def _from_arrays(
     whole = Split(stored, rows, labels, patients=rows)
     owner = np.repeat(list(arrays.splits), [len(labels) for _, labels in arrays.splits.values()])
     train, validation, test = (whole.subset(rows[owner == split]) for split in SPLITS)
-    shape = stored.pixels.shape[1:]
+    shape, settled = stored.pixels.shape[1:], None
     if len(shape) == 3 and shape[0] in (1, 3):
         kind = "plain" if images.kind == "auto" else images.kind
         settled = ImageSettings.model_validate({"kind": kind, "size": shape[1:], "channels": shape[0]})
-        return SiteData(train, validation, test, classes, shape, settled)
-    return SiteData(train, validation, test, classes, shape)
+    return SiteData(train, validation, test, classes, shape, settled)
 
 
 def _check_arrays(arrays: LabelledArrays, source: str) -> None:
@@ -157,8 +157,7 @@ def _fit(pixels: np.ndarray, images: ImageSettings, source: str) -> np.ndarray:
         ]
         pixels = torch.cat(resized).numpy()
     if images.channels == 1 and pixels.shape[1] == 3:
-        # ITU-R BT.601 luma.
-        return np.einsum("nc...,c->n...", pixels, np.array([0.299, 0.587, 0.114], np.float32))[:, None]
+        return luma(pixels.swapaxes(0, 1)).swapaxes(0, 1)
     return pixels.repeat(3, axis=1) if images.channels == 3 and pixels.shape[1] == 1 else pixels
 
 
