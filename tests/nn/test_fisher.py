@@ -51,6 +51,14 @@ def test_it_equals_a_loop_over_the_samples(settings, shape, samples, vectorised,
     torch.testing.assert_close(found, one_sample_at_a_time(network, images, labels), rtol=1e-9, atol=1e-14)
 
 
+def test_it_is_that_of_the_loss_it_is_given():
+    # The loss (w·x − y)² has the gradient −2xy at w = 0: here −6 and −8.
+    network = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(network.weight)
+    batch = torch.tensor([[3.0], [1.0]]), torch.tensor([[1.0], [4.0]])
+    assert fisher.diagonal_fisher(network, [batch], functional.mse_loss)["weight"].item() == (36 + 64) / 2
+
+
 def test_it_is_not_the_square_of_the_mean_gradient():
     # At zero weights p = (1/2, 1/2), so the two labels' gradients are ±x/2 and cancel.
     network = torch.nn.Linear(1, 2, bias=False)

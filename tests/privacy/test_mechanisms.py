@@ -9,6 +9,9 @@ from scipy import stats
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from silonorm.nn.models.zoo import build_network
+from silonorm.nn.per_sample import per_sample_gradients
+from silonorm.nn.settings import ModelSettings
 from silonorm.privacy import dp_sgd
 from silonorm.privacy.accounting import Charge, epsilon
 from silonorm.privacy.randomness import poisson_sample, with_noise
@@ -104,15 +107,51 @@ def test_dp_sgd_clips_each_image_as_a_plain_loop_does():
     torch.testing.assert_close(flat(found.values()), expected)
 
 
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [("small_cnn", (1, 8, 8)), ("densenet121", (3, 32, 32)), ("user_models:Tied", (1, 8, 8))],
+)
+def test_per_image_gradients_are_a_plain_loops_in_one_pass(model, shape):
+    network = build_network(ModelSettings(name=model, norm="group"), 3, shape, seed=0)
+    network.to(torch.float64, memory_format=torch.channels_last)
+    images = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0))
+    images, labels = images.to(torch.float64, memory_format=torch.channels_last), torch.tensor([2, 0])
+    passes = []
+    with network.register_forward_pre_hook(lambda *_: passes.append(1)):
+        found = per_sample_gradients(network.train(), images, labels, cross_entropy)
+    assert len(passes) == 1
+    for j in range(2):
+        expected = torch.autograd.grad(cross_entropy(network(images[[j]]), labels[[j]]), network.parameters())
+        torch.testing.assert_close(flat(each[j] for each in found.values()), flat(expected))
+
+
+def test_each_image_has_its_own_dropout():
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 2))
+    found = per_sample_gradients(network, torch.ones(2, 64), torch.tensor([0, 0]), cross_entropy)
+    assert not torch.equal(*(found["1.weight"] == 0))
+
+
 def test_dp_sgd_adds_noise_to_an_empty_sample():
     settings = PrivacySettings(unit="image", noise_multiplier=2, clip=3)
     found = dp_sgd.private_gradient(nn.Linear(200, 200), [], cross_entropy, 12, settings)
     assert float(found["weight"].std()) == pytest.approx(2 * 3 / 12, rel=0.03)
 
 
-class MixesTheBatch(nn.Module):
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(1, 1, 6, 6), persistent=False)
+
     def forward(self, images):
-        return images - images.mean(0)
+        change = images - self.last
+        self.last.copy_(images)
+        return change
+
+
+class NeedsPairs(nn.Module):
+    def forward(self, images):
+        return images.view(2, 1, 6, 6)
 
 
 @pytest.mark.parametrize(
@@ -121,8 +160,9 @@ class MixesTheBatch(nn.Module):
         (nn.Dropout(0.5), None),
         (nn.BatchNorm2d(1), "BN layer 0 mixes the images"),
         (nn.InstanceNorm2d(1, track_running_stats=True), "buffer 0.running_mean"),
-        (MixesTheBatch(), "depends on the other images"),
-        (nn.PReLU(), "Opacus cannot"),
+        (Remembers(), "depends on the other images"),
+        (NeedsPairs(), "no gradient for a single image"),
+        (nn.PReLU(), None),
     ],
 )
 def test_dp_sgd_refuses_networks_that_void_it(layer, problem):

@@ -1,28 +1,25 @@
-"""DP-SGD's gradient (Abadi et al. 2016), from Opacus's per-sample gradients.
+"""DP-SGD's gradient (Abadi et al. 2016).
 
     g = (Σ_j g_j·min(1, C/‖g_j‖) + N(0, (z·C)²)) / B
 
 The sum is over a Poisson sample of the images, and B is that sample's expected size. Adding or removing one
 image moves the sum by at most C. Opacus's optimiser is not used because its noise comes from a seeded
-generator, nor are its hooks, which fail on the in-place operations of torchvision's networks.
+generator, nor are its per-sample gradients, which fail on in-place operations or on DenseNet.
 """
 
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from silonorm.nn.per_sample import Loss, per_sample_gradients, trainable
 from silonorm.privacy.randomness import with_noise
 from silonorm.privacy.settings import PrivacySettings
 
 # Per-sample gradients are held for this many values at a time: 256 MB in float32.
 _VALUES_AT_ONCE = 1 << 26
-
-# The mean loss of logits and labels.
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def images_at_once(network: nn.Module) -> int:
@@ -37,29 +34,18 @@ def private_gradient(
     settings: PrivacySettings,
 ) -> dict[str, Tensor]:
     """`pieces` are the inputs and labels of one sample, which may be empty."""
-    total = {name: torch.zeros_like(tensor) for name, tensor in _trainable(network).items()}
+    total = {name: torch.zeros_like(tensor) for name, tensor in trainable(network).items()}
     for inputs, labels in pieces:
         gradients = per_sample_gradients(network, inputs, labels, loss)
-        norms = torch.stack([each.flatten(1).norm(dim=1) for each in gradients.values()]).norm(dim=0)
+        norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]).norm(
+            dim=0
+        )
         # An image whose gradient is not finite counts as zero, since a failure would betray it.
         factors = (settings.clip / norms.clamp_min(settings.clip)).nan_to_num(0)
         for name, each in gradients.items():
-            total[name] += torch.tensordot(factors, each.nan_to_num_(0, 0, 0), dims=1)
+            total[name] += torch.tensordot(factors, each.nan_to_num(0, 0, 0), dims=1)
     deviation = settings.noise_multiplier * settings.clip
     return {name: (with_noise(sum_, deviation) / expected_size).to(sum_) for name, sum_ in total.items()}
-
-
-def per_sample_gradients(network: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss) -> dict[str, Tensor]:
-    # Importing Opacus takes seconds, which studies without it need not pay.
-    from opacus.grad_sample import GradSampleModuleExpandedWeights
-
-    wrapped = GradSampleModuleExpandedWeights(network, loss_reduction="mean")
-    try:
-        loss(wrapped(inputs), labels).backward()
-        found = {name: getattr(tensor, "grad_sample", None) for name, tensor in _trainable(network).items()}
-        return {name: each for name, each in found.items() if each is not None}
-    finally:
-        wrapped.cleanup()
 
 
 def network_problem(network: nn.Module, inputs: Tensor) -> str | None:
@@ -75,24 +61,20 @@ def network_problem(network: nn.Module, inputs: Tensor) -> str | None:
         if name in stored and buffer.is_floating_point():
             return f"its buffer {name} could carry the images past the noise. Use privacy.unit: site"
     labels = torch.zeros(2, dtype=torch.long, device=inputs.device)
-    first_image_gradients = []
-    for partner in (1, 2):
+    last_image_gradients = []
+    for before in (1, 2):
         # The same dropout both times.
-        with torch.random.fork_rng([inputs.device] if inputs.is_cuda else []), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with torch.random.fork_rng([inputs.device] if inputs.is_cuda else []):
             try:
                 each = per_sample_gradients(
-                    network.train(), inputs[[0, partner]], labels, functional.cross_entropy
+                    network.train(), inputs[[before, 0]], labels, functional.cross_entropy
                 )
-            except (RuntimeError, NotImplementedError) as error:
-                reason = str(error).splitlines()[0].rstrip(".")
-                return f"Opacus cannot take its per-image gradients ({reason}). Use privacy.unit: site"
-        first_image_gradients.append(torch.cat([gradient[0].flatten() for gradient in each.values()]))
-    first, second = first_image_gradients
+            except (RuntimeError, ValueError) as error:
+                reason = str(error).partition("\n")[0].rstrip(".")
+                return f"it gives no gradient for a single image ({reason}). Use privacy.unit: site"
+        last_image_gradients.append(torch.cat([gradient[1].flatten() for gradient in each.values()]))
+    first, second = last_image_gradients
+    # Each image passes alone, but a layer may remember the one before.
     if (first - second).norm() > 1e-3 * first.norm():
         return "one image's gradient depends on the other images of its batch. Use privacy.unit: site"
     return None
-
-
-def _trainable(network: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad}
