@@ -3,21 +3,25 @@
 from collections import Counter
 
 import pytest
+import timm
 import torch
 import torchvision
+from monai.networks import nets
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
 import user_models
+from silonorm.artifacts.model import load_model
 from silonorm.core.errors import ConfigError
+from silonorm.federation.local_engine import run_locally
 from silonorm.nn.first_block import find_first_block
 from silonorm.nn.models.pretrained import load_pretrained
 from silonorm.nn.models.zoo import build_network, example_inputs
 from silonorm.nn.norm.layers import MixedNorm
 from silonorm.nn.roles import Role, batch_norm_layers, find_roles
 from silonorm.nn.settings import ModelSettings
-from support import largest_gap
+from support import largest_gap, make_study
 
 
 def build(shape=(1, 8, 8), classes=3, seed=0, **settings):
@@ -41,6 +45,64 @@ def test_a_zoo_model_is_torchvisions_own_and_takes_grey_images(name, bn_layers, 
     assert torch.equal(plain.eval()(inputs), network(inputs))
     assert len(find_roles(network).batch_norms) == bn_layers
     assert find_first_block(network, inputs).layers == tuple(first_block.split())
+
+
+SLIM_DENSENET = {"init_features": 4, "growth_rate": 2, "block_config": (1, 1)}
+TWO_LAYERS = {"channels": (2, 4), "strides": (2, 2)}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "plain"),
+    [
+        ("torchvision.models:efficientnet_b0", {}, lambda: torchvision.models.efficientnet_b0(num_classes=3)),
+        ("torchvision.models:SqueezeNet", {}, lambda: torchvision.models.SqueezeNet(num_classes=3)),
+        ("timm.models:resnet18", {}, lambda: timm.create_model("resnet18", num_classes=3, in_chans=1)),
+        ("monai.networks.nets:DenseNet121", SLIM_DENSENET, lambda: nets.DenseNet(2, 1, 3, **SLIM_DENSENET)),
+        ("monai.networks.nets:Classifier", TWO_LAYERS, lambda: nets.Classifier((1, 32, 32), 3, **TWO_LAYERS)),
+        (
+            "monai.networks.nets:resnet10",
+            {},
+            lambda: nets.resnet10(spatial_dims=2, n_input_channels=1, num_classes=3),
+        ),
+        (
+            "monai.networks.nets:SEResNet50",
+            {"layers": (1, 1, 1, 1)},
+            lambda: nets.SEResNet50((1, 1, 1, 1), spatial_dims=2, in_channels=1, num_classes=3),
+        ),
+    ],
+)
+def test_a_librarys_model_is_told_the_classes_and_takes_grey_images(name, arguments, plain):
+    network = build((1, 32, 32), name=name, arguments=arguments).eval()
+    with torch.device("meta"):
+        expected = plain()
+    expected.load_state_dict(network.state_dict(), assign=True)
+    assert network(example_inputs(network, ModelSettings(name=name), (1, 32, 32))).shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"name": "torchvision.models:mobilenet_v3_small"},
+        {"name": "timm:create_model", "arguments": {"model_name": "test_resnet"}},
+    ],
+)
+def test_a_model_that_a_function_builds_trains_and_loads_back(model, tmp_path):
+    simulate = {"sites": 2, "data": {"limit": 40}}
+    run_locally(make_study(method="fedavg", model=model, rounds=1, simulate=simulate), tmp_path)
+    trained = load_model(tmp_path)
+    assert trained.probabilities(torch.rand(2, 1, 8, 8)).shape == (2, 10)
+    assert all(layer.running_mean.any() for layer in batch_norm_layers(trained.network).values())
+
+
+class Roomy(nn.Linear):
+    def __init__(self, num_classes, in_chans=5, out_channels=7, **others):
+        super().__init__(in_chans, num_classes)
+        self.given = (in_chans, out_channels, others)
+
+
+def test_a_users_class_is_given_only_num_classes_and_in_channels(monkeypatch):
+    monkeypatch.setattr(user_models, "Roomy", Roomy, raising=False)
+    assert build(name="user_models:Roomy").given == (5, 7, {})
 
 
 def test_the_small_stem_keeps_the_images_size():
@@ -87,8 +149,9 @@ def test_roles_go_by_type_and_not_by_name():
     ("settings", "cause"),
     [
         ({"name": "no_such_package:Net"}, "no module named 'no_such_package'"),
-        ({"name": "user_models:Net"}, "no 'Net' in it"),
-        ({"name": "pathlib:Path"}, "not a subclass of torch.nn.Module"),
+        ({"name": "user_models:Net"}, "no 'Net' in user_models"),
+        ({"name": "pathlib:Path"}, "gives a PosixPath, not a torch.nn.Module"),
+        ({"name": "torchvision.models:squeezenet1_1", "stem": "small"}, "ResNets and DenseNets"),
         ({"arguments": {"depth": 3}}, "Check model.arguments"),
         ({"freeze": ["feature"]}, "Did you mean 'features'"),
         ({"name": "user_models:Fused", "norm": "group"}, "BatchNormReLU with a forward pass of its own"),

@@ -9,7 +9,7 @@ from torch import nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
-from silonorm.nn.models.zoo import TORCHVISION_MODELS, example_inputs
+from silonorm.nn.models.zoo import example_inputs, torchvision_function
 from silonorm.nn.norm.layers import unmixed_names
 from silonorm.nn.roles import Role, find_roles
 from silonorm.nn.settings import ModelSettings
@@ -23,7 +23,7 @@ def load_pretrained(network: nn.Module, settings: ModelSettings, image_shape: tu
     """Load every tensor but the head's, if its classes differ, and a small stem's."""
     if settings.pretrained is None:
         return
-    source = _read(settings.pretrained) if isinstance(settings.pretrained, Path) else _download(settings.name)
+    source = _read(settings.pretrained) if isinstance(settings.pretrained, Path) else _download(settings)
     source = {_DOTTED_DENSENET_NAME.sub(r"\1\2", name): tensor for name, tensor in source.items()}
     own = network.state_dict()
     # Both branches of a mixed layer start from the BN layer that it replaced. Its α is the study's.
@@ -65,14 +65,16 @@ def _read(path: Path) -> Tensors:
         ) from error
 
 
-def _download(name: str) -> Tensors:
-    if name not in TORCHVISION_MODELS:
-        raise ConfigError(f"model.pretrained: torchvision has no weights for {name}. Give a weights file.")
+def _download(settings: ModelSettings) -> Tensors:
+    if not (name := torchvision_function(settings)):
+        raise ConfigError(
+            f"model.pretrained: torchvision has no weights for {settings.name}. Give a weights file."
+        )
     from torchvision.models import get_model_weights
 
     try:
         return dict(get_model_weights(name).DEFAULT.get_state_dict(check_hash=True, weights_only=True))
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise ConfigError(
             f"model.pretrained: could not download torchvision's {name} weights ({error}). "
             "Offline, give the path of a weights file."

@@ -1,9 +1,10 @@
 """Build the network that a study names."""
 
 import inspect
+import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.settings import ModelSettings
 
 TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
+# Its functions are in lower case, and its classes are not.
+_TORCHVISION_FUNCTION = re.compile(r"torchvision\.models[\w.]*:([a-z]\w*)")
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -26,15 +29,7 @@ def build_network(
     """A plain module with random weights that depend on `seed` alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if settings.name in TORCHVISION_MODELS:
-            network = _torchvision_network(settings, classes)
-        else:
-            build = SmallCNN if settings.name == "small_cnn" else resolve(settings.name, "model.name")
-            offered = {"num_classes": classes, "in_channels": image_shape[0]}
-            if settings.is_built_in:
-                offered["side"] = min(image_shape[1:])
-            accepted = inspect.signature(build).parameters
-            network = _construct(build, settings, {key: offered[key] for key in offered if key in accepted})
+        network = _construct(settings, classes, image_shape)
         convert_normalisation(network, settings)
     for name in settings.freeze:
         if problem := module_problem(network, name):
@@ -52,13 +47,19 @@ def module_problem(network: nn.Module, name: str) -> str | None:
     return f"has no module {name!r}. {nearest_name(name, as_deep)}"
 
 
+def torchvision_function(settings: ModelSettings) -> str | None:
+    """The name of the function in `torchvision.models` that builds this model, if one does."""
+    found = _TORCHVISION_FUNCTION.fullmatch(_path(settings))
+    return found[1] if found else None
+
+
 def network_input(images: Tensor, settings: ModelSettings) -> Tensor:
     """Turn a batch in [0, 1] into what the network takes.
 
     torchvision's networks keep their three input channels, so that their weights load into the plain class.
     """
-    if settings.name not in TORCHVISION_MODELS:
-        return images
+    if not torchvision_function(settings):
+        return images.expand(-1, 3, -1, -1) if settings.name.startswith("torchvision.models") else images
     mean, std = _imagenet_statistics(images.device, images.dtype)
     return (images - mean) / std
 
@@ -76,28 +77,66 @@ def example_inputs(network: nn.Module, settings: ModelSettings, image_shape: tup
     return network_input(images, settings).to(next(network.parameters(), images))
 
 
-def _torchvision_network(settings: ModelSettings, classes: int) -> nn.Module:
-    # Importing torchvision takes seconds, which runs of the other models need not pay.
-    from torchvision import models
-
-    network: Any = _construct(getattr(models, settings.name), settings, {"num_classes": classes})
-    if settings.stem == "small":
-        convolution = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-        nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
-        if isinstance(network, models.DenseNet):
-            network.features.conv0, network.features.pool0 = convolution, nn.Identity()
-        else:
-            network.conv1, network.maxpool = convolution, nn.Identity()
-    return network
+def _path(settings: ModelSettings) -> str:
+    return f"torchvision.models:{settings.name}" if settings.name in TORCHVISION_MODELS else settings.name
 
 
-def _construct(build: Callable[..., Any], settings: ModelSettings, defaults: dict[str, Any]) -> nn.Module:
+def _construct(settings: ModelSettings, classes: int, image_shape: tuple[int, ...]) -> nn.Module:
+    build = SmallCNN if settings.name == "small_cnn" else resolve(_path(settings), "model.name")
     try:
-        network = build(**(defaults | settings.arguments))
-    except (TypeError, ValueError) as error:
+        network = build(**(_data_arguments(build, settings.name, classes, image_shape) | settings.arguments))
+    except Exception as error:
         raise ConfigError(f"model: cannot build {settings.name}: {error}. Check model.arguments.") from error
     if not isinstance(network, nn.Module):
         raise ConfigError(
             f"model.name: {settings.name} gives a {type(network).__name__}, not a torch.nn.Module."
         )
+    if settings.stem == "small" and not inspect.isclass(build):
+        _shrink_stem(network, settings)
     return network
+
+
+def _data_arguments(
+    build: Callable[..., Any], name: str, classes: int, image_shape: tuple[int, ...]
+) -> dict[str, Any]:
+    """What `build` must be told of the data, in its own library's words."""
+    channels, *sides = image_shape
+    offered: dict[str, Any] = {"num_classes": classes, "in_channels": channels}
+    parameters = inspect.signature(build).parameters
+    accepted = set(parameters)
+    passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    library = re.split("[.:]", name)[0]
+    if name == "small_cnn":
+        offered["side"] = min(sides)
+    elif library == "timm":
+        offered["in_chans"] = channels
+        accepted |= {"num_classes", "in_chans"} if passes_on else set()
+    elif library == "monai":
+        offered |= {"out_channels": classes, "classes": classes, "n_input_channels": channels}
+        offered |= {"spatial_dims": len(sides), "in_shape": image_shape, "img_size": sides}
+        if passes_on:
+            # To the class that a function returns, or to a base class.
+            made = build if inspect.isclass(build) else get_type_hints(build)["return"]
+            accepted.update(*(inspect.signature(base).parameters for base in made.__mro__))
+    elif passes_on and not inspect.isclass(build):
+        accepted.add("num_classes")
+    return {key: value for key, value in offered.items() if key in accepted}
+
+
+def _shrink_stem(network: nn.Module, settings: ModelSettings) -> None:
+    # Importing torchvision takes seconds, which runs of the other models need not pay.
+    from torchvision import models
+
+    if isinstance(network, models.DenseNet):
+        first, pooling = "features.conv0", "features.pool0"
+    elif isinstance(network, models.ResNet):
+        first, pooling = "conv1", "maxpool"
+    else:
+        raise ConfigError(
+            f"model.stem: small is for torchvision's ResNets and DenseNets, not {settings.name}."
+        )
+    outputs, inputs = network.get_parameter(f"{first}.weight").shape[:2]
+    convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+    network.set_submodule(first, convolution)
+    network.set_submodule(pooling, nn.Identity())
