@@ -1,9 +1,12 @@
+import json
+
 import pytest
+import yaml
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.settings import read_yaml
+from silonorm.core.settings import read_yaml, validate
 from silonorm.data.site_file import read_site_file
-from silonorm.study import load_study, write_study
+from silonorm.study import Study, load_study, write_study
 from silonorm.study.preflight import check_study
 from support import ROOT
 
@@ -44,7 +47,7 @@ def test_an_empty_file_is_bn_scaffold_on_the_digits(load):
         ("local: {lr: -1}", "local.lr is '-1', but it should be greater than 0."),
         ("local: {lr: nan}", "finite"),
         ("local: {steps: 1, epochs: 1}", "steps or epochs, not both"),
-        ("rounds: 1\nrounds: 2", "line 2: not valid YAML: the key 'rounds' is given twice"),
+        ("rounds: 1\nrounds: 2", 'line 2: not valid YAML: found duplicate key "rounds".'),
         ("local:\n\tlr: 1", "Indent with spaces"),
         ("- rounds", "must hold `key: value` lines"),
         ("sites: [a, a]", "'a' is listed twice"),
@@ -83,9 +86,36 @@ def test_all_problems_come_at_once(load):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_values_stay_as_typed_however_the_file_was_saved(load, encoding):
+def test_values_stay_as_typed_however_the_file_was_saved(load, encoding, caplog):
     study = load("classes: [no, 007, bénin]\r\nlocal: {lr: 1e-3}\r\nseed: 010\r\n", encoding=encoding)
     assert (study.classes, study.local.lr, study.seed) == (("no", "007", "bénin"), 0.001, 10)
+    assert ("Save it as UTF-8" in caplog.text) == (encoding == "cp1252")
+
+
+def test_names_that_look_like_numbers_stay_text(load):
+    study = load("name: 010\ndataset: no\nclasses: [1.10, 1e3, true, 2024-13-45]\nmodel: {freeze:[0, 1.0]}")
+    assert (study.name, study.dataset, study.model.freeze) == ("010", "no", ("0", "1.0"))
+    assert study.classes == ("1.10", "1e3", "true", "2024-13-45")
+
+
+def test_merged_keys_and_python_tags_are_read(load):
+    study = load("model: {arguments: {a: &a {p: 1, q: 1}, b: {<<: *a, q: !!python/tuple [2]}, null: 3}}")
+    assert study.model.arguments == {"a": {"p": 1, "q": 1}, "b": {"p": 1, "q": [2]}, "null": 3}
+
+
+def test_arguments_take_yamls_types_and_quoted_ones_stay_text(load, tmp_path):
+    typed = {"yes": True, "Off": False, "true": True, "3": 3, "1e-3": 0.001, "1.10": 1.1, "~": None, "y": "y"}
+    texts = ["off", "010", "08", "0o7", "1.10", "1e3", "1:30", "null", ""]
+    study = load(f"model: {{arguments: {{typed: [{', '.join(typed)}], 1: {{no: {texts}}}}}}}")
+    write_study(study, tmp_path / "copy.yaml")
+    for copy in (
+        study,
+        load_study(tmp_path / "copy.yaml"),
+        validate(Study, yaml.safe_load((tmp_path / "copy.yaml").read_text()), None, "YAML 1.1"),
+        validate(Study, json.loads(study.model_dump_json()), None, "a checkpoint"),
+    ):
+        assert repr(copy.model.arguments) == repr({"typed": list(typed.values()), "1": {"no": texts}})
+    assert load("", "model.arguments.a='5'", "model.arguments.b=5").model.arguments == {"a": "5", "b": 5}
 
 
 def test_overrides(load):
@@ -102,7 +132,7 @@ def test_overrides(load):
         load("", "rounds")
 
 
-def test_case_1_paths_start_from_the_file_and_overrides_from_here(load, tmp_path, monkeypatch):
+def test_paths_start_from_the_file_and_overrides_from_here(load, tmp_path, monkeypatch):
     (tmp_path / "else where").mkdir()
     monkeypatch.chdir(tmp_path / "else where")
     study = load("simulate: {data: {kind: npz, path: my data\\a.npz}}", "model.pretrained=w: 1.pth")

@@ -1,22 +1,30 @@
 """The base of every typed setting, and the one reader of the YAML files that users type."""
 
-import codecs
 import difflib
+import logging
 import os
 import types
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
-import yaml
+import ftfy
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
 from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, MappingNode, ScalarNode
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from silonorm.core.errors import ConfigError
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+
+_LOG = logging.getLogger(__name__)
+# YAML 1.2 reads these as text, but people write them for switches.
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class Settings(BaseModel):
@@ -51,82 +59,87 @@ FilePath = Annotated[Path, BeforeValidator(_forward_slashes), AfterValidator(_fr
 SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Reads each scalar as text and leaves its type to the settings, so `007` and `no` stay as typed."""
+class _Unquoted(str):
+    """A number or a switch, still as typed. Its setting converts it, so a class can be `007` or `no`."""
 
-    def construct_scalar(self, node: Any) -> Any:
-        is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL")
-        return None if is_null else node.value
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        own: dict[Any, Any] = {}
-        merged: dict[Any, Any] = {}
-        for key_node, value_node in node.value:
-            if not isinstance(key_node, yaml.ScalarNode):
-                raise yaml.MarkedYAMLError(problem="a key must be text", problem_mark=key_node.start_mark)
-            key, value = key_node.value, self.construct_object(value_node, deep=True)
-            if key in own:
-                problem = f"the key {key!r} is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key_node.start_mark)
-            if key == "<<" and isinstance(value, dict):
-                merged.update(value)
-            else:
-                own[key] = value
-        return merged | own
+class _AsTyped(SafeConstructor):
+    # Without these, no tag builds a date or an object.
+    yaml_constructors = {}
+
+    def construct_scalar(self, node: Any) -> str | None:
+        is_switch = not node.style and node.value.lower() in _SWITCHES
+        if is_switch or node.tag.endswith((":bool", ":int", ":float")):
+            return _Unquoted(node.value)
+        return None if node.tag.endswith(":null") else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[str, Any]:
+        pairs = super().construct_mapping(node, deep).items()
+        return {"null" if key is None else str(key): value for key, value in pairs}
+
+
+def _with_types(value: Any) -> Any:
+    if isinstance(value, _Unquoted):
+        return _SWITCHES.get(value.lower(), YAML(typ="safe").load(value))
+    if isinstance(value, dict):
+        return {key: _with_types(item) for key, item in value.items()}
+    return list(map(_with_types, value)) if isinstance(value, list) else value
+
+
+# Keyword arguments for code that declares no types. They take YAML's, and quoted text stays text.
+Arguments = Annotated[dict[str, Any], AfterValidator(_with_types)]
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _AsTyped
+    too_large = ConfigError(f"{source} holds more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
     try:
-        documents = [document for document in yaml.load_all(text, _TextLoader) if document is not None]
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        documents = [node for node in yaml.compose_all(text) if not node.tag.endswith(":null")]
+        if len(documents) > 1:
+            raise ConfigError(f"{source} holds {len(documents)} YAML documents. Keep one.")
+        # Aliases let a small file stand for a huge one.
+        if any(count > MAX_VALUES or depth > MAX_DEPTH for count, depth in enumerate(_depths(documents, 0))):
+            raise too_large
+        return yaml.constructor.construct_document(documents[0]) if documents else None
+    except MarkedYAMLError as error:
+        mark = error.problem_mark
+        # YAML 1.2 allows `{benign:[1, 2]}`, but this parser wants a space there.
+        if text[mark.index - 1 : mark.index + 1] in (":[", ":{"):
+            return parse_yaml(f"{text[: mark.index]} {text[mark.index :]}", source)
         hint = " Indent with spaces, not tabs." if "'\\t'" in (error.problem or "") else ""
-        raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}.{hint}") from error
-    except yaml.YAMLError as error:
+        problem = str(error.problem).partition(" with value ")[0]
+        raise ConfigError(f"{source}, line {mark.line + 1}: not valid YAML: {problem}.{hint}") from error
+    except (YAMLError, TypeError) as error:
         raise ConfigError(f"{source} is not a YAML text file: {str(error).splitlines()[0]}.") from error
     except RecursionError as error:
-        raise ConfigError(f"{source} nests more than {MAX_DEPTH} levels deep.") from error
-    if len(documents) > 1:
-        raise ConfigError(f"{source} holds {len(documents)} YAML documents. Keep one.")
-    content = documents[0] if documents else None
-    # Aliases let a small file stand for a huge one.
-    for count, depth in enumerate(_depths(content, 0)):
-        if count > MAX_VALUES or depth > MAX_DEPTH:
-            raise ConfigError(f"{source} holds more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
-    return content
+        raise too_large from error
 
 
-def _depths(value: Any, depth: int) -> Iterator[int]:
-    yield depth
-    if isinstance(value, dict | list):
-        for child in value.values() if isinstance(value, dict) else value:
-            yield from _depths(child, depth + 1)
+def _depths(nodes: Iterable[Any], depth: int) -> Iterator[int]:
+    for node in nodes:
+        yield depth
+        if not isinstance(node, ScalarNode):
+            yield from _depths(chain(*node.value) if isinstance(node, MappingNode) else node.value, depth + 1)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """A file's content, not yet validated."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(raw) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path} is larger than the 1 MiB limit for a settings file.")
+        if len(raw) > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is larger than the 1 MiB limit for a settings file.")
+        text, encoding = ftfy.guess_bytes(raw)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
     # Text pasted from a page or a document often has no-break spaces where spaces were typed.
-    content = parse_yaml(_decode(raw).rstrip("\x1a").replace("\xa0", " "), str(path))
-    if content is None:
-        return {}
-    if not isinstance(content, dict):
+    content = parse_yaml(text.rstrip("\x1a").replace("\xa0", " "), str(path))
+    if not isinstance(content, dict | None):
         raise ConfigError(f"{path} must hold `key: value` lines.")
-    return content
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+    if not encoding.startswith("utf") and not repr(content).isascii():
+        _LOG.warning("%s was read in a guessed, Western European encoding. Save it as UTF-8.", path.name)
+    return content or {}
 
 
 class InvalidSettings(ConfigError):

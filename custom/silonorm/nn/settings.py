@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     BeforeValidator,
     Field,
@@ -16,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from silonorm.core.settings import FilePath, Settings, nearest_name, one_or_many
+from silonorm.core.settings import Arguments, FilePath, Settings, nearest_name, one_or_many
 
 BUILT_IN_MODELS = ("small_cnn", "resnet18", "resnet50", "densenet121")
 _CLASS_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
@@ -47,7 +46,7 @@ class ModelSettings(Settings):
     # Modules whose parameters are not trained. Their BN statistics still follow the data.
     freeze: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
     # Keyword arguments for the class.
-    arguments: dict[str, Any] = {}
+    arguments: Arguments = {}
 
     @property
     def is_built_in(self) -> bool:
@@ -82,23 +81,3 @@ class ModelSettings(Settings):
         if self.alpha != "auto" and self.norm != "mix":
             raise ValueError(f"alpha goes with norm: mix, not {self.norm}.")
         return self
-
-    @field_validator("arguments")
-    @classmethod
-    def _typed_arguments(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        return _typed(arguments)
-
-
-def _typed(value: Any) -> Any:
-    """Study files are read as text, and a user's class declares no types to convert it by."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_typed(item) for item in value]
-    if isinstance(value, str):
-        if re.fullmatch(r"[-+]?[\d.]+e[-+]?\d+", value):
-            return float(value)
-        with suppress(yaml.YAMLError):
-            if isinstance(parsed := yaml.safe_load(value), bool | int | float):
-                return parsed
-    return value

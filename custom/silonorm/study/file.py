@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,13 @@ _PATH_KEYS = ("simulate.data.path", "model.pretrained")
 _EITHER_OR = {"steps": "epochs", "epochs": "steps"}
 # A wrong value under these keys leaves nothing sound for further checks to look at.
 _DEFINING_KEYS = ("method", "model", "simulate", "sites", "images", "classes")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes what YAML 1.1 and 1.2 read alike: text such as `1e3` or `08` gets quotes too."""
+
+
+_Dumper.add_implicit_resolver("!number", re.compile(r"[-+.]*[\d_][\w.+-]*$"), list("-+.0123456789"))
 
 
 def load_study(
@@ -53,7 +61,9 @@ def write_study(study: Study, path: Path) -> None:
             return [plain(item) for item in value]
         return Path(os.path.relpath(value, folder)).as_posix() if isinstance(value, Path) else value
 
-    write_text(path, yaml.safe_dump(plain(study.model_dump()), sort_keys=False, allow_unicode=True))
+    write_text(
+        path, yaml.dump(plain(study.model_dump()), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    )
 
 
 def _apply(content: dict[str, Any], override: str) -> None:
