@@ -1,6 +1,7 @@
 import csv
 import io
 import zipfile
+from itertools import zip_longest
 
 import openpyxl
 import pytest
@@ -74,7 +75,6 @@ def test_an_ordinary_variation_reads_as_the_clean_sheet(export, variation):
         ("image,patient,label\na,1,x", "no column 'patient_id' (did you mean 'patient'?)"),
         ("image,patient_id,label\na,Doe, Jane,x", "row 2 has 4 cells"),
         ('image,patient_id,label\na,1,x\nb,"2,x\nc,3,x\n', "row 3: a quote opens"),
-        ('image,patient_id,label,note\na,1,x,"big\nb,2,x,\nc,3,x,5"\n', "row 2: a quote opens"),
         ("image,patient_id,label,Label\na,1,x,y", "several columns are called 'label'"),
         ("image,patient_id,label\na,1.23457E+11,x", "rounded"),
         ("\0\1\2\0\0\3", "not a CSV"),
@@ -86,6 +86,33 @@ def test_an_ambiguous_sheet_is_refused_with_its_cause(export, text, cause):
     inspection = export.inspect()
     assert found(inspection) == ["its label sheet could not be read"]
     assert cause in messages(inspection)
+
+
+@pytest.mark.parametrize("notes", [('"big', "", '5"'), ('"', '"', ""), ('"a, b', "", '"c')])
+def test_stray_quotes_do_not_swallow_rows(export, notes):
+    rows = [[*row, note] for row, note in zip_longest(export.fill(), ["", *notes], fillvalue="")]
+    (export.folder / "labels.csv").write_text("\n".join(map(",".join, [[*HEADER, "note"], *rows])))
+    inspection = export.inspect()
+    assert "inside a quoted cell" in found(inspection, "error")[0]
+    assert "scan001-CC.png (the quote opens in row 3)" in messages(inspection)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp1250", ("łagodny", "złośliwy")),
+        ("cp1251", ("норма", "рак")),
+        ("gbk", ("良性", "恶性")),
+        ("shift_jis", ("良性", "悪性")),
+    ],
+)
+def test_another_code_page_is_named_and_then_read(export, encoding, classes):
+    rows = [[name, patient, classes[label == "malignant"]] for name, patient, label in export.fill()]
+    (export.folder / "labels.csv").write_bytes(as_text([HEADER, *rows]).encode(encoding))
+    assert "`encoding:`" in messages(export.inspect())
+    export.configure(encoding=encoding)
+    inspection = export.inspect()
+    assert (inspection.counts(), inspection.problems) == (dict.fromkeys(classes, 20), [])
 
 
 def test_a_sheet_past_the_limits_is_refused(export, monkeypatch):
@@ -310,6 +337,7 @@ def test_a_zip_reads_as_its_folder(export):
         ),
         ({"classes": GRADES, "ignore": ["4A"]}, "in both classes.malignant and ignore"),
         ({"shares": {"validation": 0.5, "test": 0.5}}, "nobody to train on"),
+        ({"encoding": "ansi"}, "'ansi' is not an encoding"),
         ({"labels": []}, "labels is empty"),
     ],
 )

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from silonorm.core.errors import ConfigError, SiteFileError
 from silonorm.core.settings import FilePath, Settings, one_or_many, read_yaml, validate
@@ -15,12 +15,18 @@ Name = Annotated[str, Field(min_length=1)]
 
 def _labels_as_text(value: object) -> object:
     labels = one_or_many(value)
-    if isinstance(labels, list | tuple):
-        return [str(label) if isinstance(label, int | float) else label or "" for label in labels]
-    return labels
+    return ["" if label is None else label for label in labels] if isinstance(labels, list) else labels
 
 
 Labels = Annotated[tuple[str, ...], BeforeValidator(_labels_as_text)]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        b"text".decode(name, "replace")
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not an encoding, such as utf-8, cp1250, gbk or shift_jis.") from None
+    return name
 
 
 class Columns(Settings):
@@ -50,6 +56,7 @@ class SiteFile(Settings):
     images: FilePath
     labels: Annotated[tuple[FilePath, ...], BeforeValidator(one_or_many)]
     worksheet: Name | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     columns: Columns = Columns()
     classes: dict[Name, Labels] | None = None
     ignore: Labels = ()

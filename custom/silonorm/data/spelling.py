@@ -3,17 +3,16 @@
 import re
 import unicodedata
 
+import ftfy
+
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u2060\ufeff"))
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _GRADE = re.compile(r"(bi[- _]?rads[- _:]*)?0*([0-6]) ?([abc]?)")
 
 
 def decode_text(content: bytes) -> str:
-    """UTF-8, or failing that Windows-1252."""
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    """For a file's name, where a wrong guess shows as a row without a file."""
+    return ftfy.guess_bytes(content)[0]
 
 
 def tidy(text: str) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from silonorm.data.sheets.tables import NAME_THE_ENCODING
 from silonorm.data.spelling import printable
 
 Severity = Literal["error", "warning"]
@@ -31,6 +32,8 @@ CONFLICTING_PIXELS = Kind(
     "Keep one of each",
     True,
 )
+SWALLOWED_ROW = Kind("error", "row{s} inside a quoted cell", "Remove the stray quote")
+GUESSED_ENCODING = Kind("warning", "value{s} that may be garbled by a wrong encoding", NAME_THE_ENCODING)
 UNMAPPED_LABEL = Kind("error", "label{s} without a class", "List each under `classes` or `ignore`")
 UNMAPPED_GRADES = Kind(
     "error",

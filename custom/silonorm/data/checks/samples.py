@@ -32,7 +32,7 @@ def read_sheet(site_file: SiteFile, extra_column: str | None = None) -> Sheet:
         [columns.patient] if columns.patient and columns.patient in in_name and len(in_name) > 1 else []
     )
     names = [name for name in required if name and name not in optional]
-    return read_sheets(site_file.labels, site_file.worksheet, names, optional)
+    return read_sheets(site_file.labels, site_file.worksheet, names, optional, site_file.encoding)
 
 
 def find_samples(
@@ -43,7 +43,8 @@ def find_samples(
     labelling = read_labels(sheet.rows, site_file, classes, findings)
     pattern = ImagePattern(columns.image)
     requests = [pattern.fill(row.cells) for row in sheet.rows]
-    index = FileIndex(store.names, requests)
+    quoted = {pattern.fill(cells): row for row in sheet.rows for cells in row.inside}
+    index = FileIndex(store.names, [*requests, *quoted])
 
     by_file: dict[str, list[Sample]] = defaultdict(list)
     listed: set[str] = set()
@@ -64,6 +65,13 @@ def find_samples(
         elif sample := _sample(site_file, row, wanted, files[0], label, findings):
             by_file[sample.name].append(sample)
 
+    for wanted, row in quoted.items():
+        if wanted and set(index.find(wanted)) - listed:
+            findings.add(problems.SWALLOWED_ROW, f"{shown(wanted)} (the quote opens in {row.place})")
+    # A file that is found under a name outside ASCII proves the guess of its row's encoding.
+    proven = {sample.row.place for name in by_file if not name.isascii() for sample in by_file[name]}
+    for text in dict.fromkeys(text for row in sheet.rows if row.place not in proven for text in row.doubtful):
+        findings.add(problems.GUESSED_ENCODING, repr(text))
     for name in store.names:
         if name not in listed and store.holds_image(name):
             findings.add(problems.NO_ROW, name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from silonorm.data.sheets.tables import Reading, SheetError, readings
+from silonorm.data.sheets.tables import NAME_THE_ENCODING, Reading, SheetError, readings
 from silonorm.data.spelling import fold, heading_key
 
 # Titles and notes may fill this many rows above the header.
@@ -20,6 +20,10 @@ class Row:
     # Where to look, such as `row 12`.
     place: str
     cells: dict[str, str]
+    # The cells whose text may come from a wrong encoding.
+    doubtful: tuple[str, ...] = ()
+    # The further lines of a quoted cell, read as rows. They are rows if the quote is a stray one.
+    inside: tuple[dict[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,17 @@ class _Header:
 
 
 def read_sheets(
-    paths: Sequence[Path], worksheet: str | None, required: Sequence[str], optional: Sequence[str] = ()
+    paths: Sequence[Path],
+    worksheet: str | None,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    encoding: str | None = None,
 ) -> Sheet:
     """Each row's cells go by the names given here, however the sheet spells them."""
     rows: list[Row] = []
     headings: list[str] = []
     for path in paths:
-        header = _find_header(path, worksheet, required)
+        header = _find_header(path, readings(path, encoding), worksheet, required)
         rows += _rows(path, header, [*required, *optional], f"{path.name} row" if len(paths) > 1 else "row")
         headings += header.headings
     if not rows:
@@ -51,8 +59,9 @@ def read_sheets(
     return Sheet(rows, headings)
 
 
-def _find_header(path: Path, worksheet: str | None, required: Sequence[str]) -> _Header:
-    candidates = readings(path)
+def _find_header(
+    path: Path, candidates: list[Reading], worksheet: str | None, required: Sequence[str]
+) -> _Header:
     names = [reading.worksheet for reading in candidates if reading.worksheet]
     if worksheet and names:
         candidates = [reading for reading in candidates if fold(reading.worksheet or "") == fold(worksheet)]
@@ -79,7 +88,7 @@ def _find_header(path: Path, worksheet: str | None, required: Sequence[str]) -> 
 
 def _best_header(reading: Reading, required: Sequence[str]) -> list[_Header]:
     headers = []
-    for number, cells in islice(reading.lines(), _HEADER_DEPTH):
+    for number, cells, _ in islice(reading.lines(), _HEADER_DEPTH):
         present = set(map(heading_key, cells))
         header = _Header(
             reading, number, cells, [name for name in required if heading_key(name) not in present]
@@ -106,6 +115,7 @@ def _missing_columns(path: Path, header: _Header) -> SheetError:
     return SheetError(
         f"{path} has no column {' or '.join(wanted)}; row {header.number} holds {listed}. "
         "Name them under `columns` in the site file, with `patient: null` if none identifies the patient."
+        + (f" If these look garbled: {NAME_THE_ENCODING}." if header.reading.guessed else "")
     )
 
 
@@ -113,7 +123,7 @@ def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iter
     keys = [heading_key(heading) for heading in header.headings]
     positions = {name: [i for i, key in enumerate(keys) if key == heading_key(name)] for name in names}
     positions = {name: found for name, found in positions.items() if found}
-    for number, cells in header.reading.lines():
+    for number, cells, inside in header.reading.lines():
         filled = [cell for cell in cells if cell]
         if number <= header.number or not filled or (len(filled) == 1 and filled[0].startswith("#")):
             continue
@@ -130,9 +140,11 @@ def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iter
                 "Put quotes around any value that holds the delimiter."
             )
         cells += [""] * (len(keys) - len(cells))
-        yield Row(
-            f"{place} {number}", {name: _value(where, name, cells, at) for name, at in positions.items()}
-        )
+        values = {name: _value(where, name, cells, at) for name, at in positions.items()}
+        guessed = header.reading.guessed
+        doubtful = [text for text in values.values() if "\ufffd" in text or (guessed and not text.isascii())]
+        quoted = [{name: "".join(line[at[0] :][:1]) for name, at in positions.items()} for line in inside]
+        yield Row(f"{place} {number}", values, tuple(doubtful), tuple(quoted))
 
 
 def _value(where: str, name: str, cells: list[str], positions: list[int]) -> str:

@@ -1,6 +1,5 @@
 """Rows of text from a CSV, TSV or xlsx file, however it was saved."""
 
-import codecs
 import csv
 import datetime
 import io
@@ -8,27 +7,30 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import ftfy
+
 from silonorm.core.errors import DataError
-from silonorm.data.spelling import decode_text, tidy
+from silonorm.data.spelling import tidy
 
 MAX_BYTES = 256 << 20
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 1000
+NAME_THE_ENCODING = "Save the sheet as UTF-8, or give its `encoding:` in the site file, such as cp1252 or gbk"
 
 _DELIMITERS = ",;\t|"
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 # Two ways in which people keep a spreadsheet from dropping leading zeros: ="007" and '007.
 _KEPT_AS_TEXT = re.compile(r"""="(.*)"|'(\d[^']*)""")
-_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
-# The number that an editor shows beside a row, and its cells.
-Line = tuple[int, list[str]]
+# The number that an editor shows beside a row, its cells, and any further lines inside its quotes.
+Line = tuple[int, list[str], list[list[str]]]
 
 
 class SheetError(DataError):
@@ -42,9 +44,11 @@ class Reading:
 
     lines: Callable[[], Iterator[Line]]
     worksheet: str | None = None
+    # Neither the file nor the site file states the encoding, so only its ASCII is certain.
+    guessed: bool = False
 
 
-def readings(path: Path) -> list[Reading]:
+def readings(path: Path, encoding: str | None = None) -> list[Reading]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise SheetError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB for a label sheet.")
@@ -55,49 +59,34 @@ def readings(path: Path) -> list[Reading]:
         raise SheetError(f"{path} is an old or password-protected Excel file. Save it as xlsx or CSV.")
     if content.startswith(b"PK\x03\x04"):
         return _worksheets(path, content)
-    text = _decode(content).rstrip("\x1a\0")
+    unreadable = SheetError(f"{path} is not a CSV, TSV or xlsx file, or is misread. {NAME_THE_ENCODING}.")
+    try:
+        text, guess = (content.decode(encoding, "replace"), None) if encoding else ftfy.guess_bytes(content)
+    except UnicodeError as error:
+        raise unreadable from error
+    text = text.removeprefix("\ufeff").rstrip("\x1a\0")
     if text.count("\0") > 1 + len(text) // 1000:
-        raise SheetError(f"{path} is not a CSV, TSV or xlsx file.")
-    return [Reading(partial(_text_lines, path, text, delimiter)) for delimiter in _DELIMITERS]
+        raise unreadable
+    # The csv module's strict mode would refuse a space after a quote. A last line of NUL shows an open one.
+    lines = io.StringIO(text + "\n\0", newline=None).readlines()
+    guessed = bool(guess and not guess.startswith("utf"))
+    return [Reading(partial(_text_lines, path, lines, mark), guessed=guessed) for mark in _DELIMITERS]
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if content[1:8:2] == bytes(4):
-        return content.decode("utf-16-le", errors="replace")
-    return decode_text(content.removeprefix(codecs.BOM_UTF8))
-
-
-def _text_lines(path: Path, text: str, delimiter: str) -> Iterator[Line]:
-    ended = False
-
-    def source() -> Iterator[str]:
-        nonlocal ended
-        yield from io.StringIO(text, newline=None)
-        ended = True
-
-    # Strict mode would also refuse a space after a closing quote, so an open quote is caught by hand.
-    reader = csv.reader(source(), delimiter=delimiter, skipinitialspace=True)
+def _text_lines(path: Path, lines: list[str], delimiter: str) -> Iterator[Line]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     number = 1
     try:
         for cells in reader:
-            if ended or (reader.line_num > number and _swallowed_rows(cells, delimiter)):
+            if cells and cells[-1].endswith("\n\0"):
                 raise csv.Error("a quote opens here and does not close")
-            if number > MAX_ROWS:
+            if number > MAX_ROWS + 2:
                 raise _too_long(path)
-            yield number, [_cell(cell) for cell in cells]
+            inside = [line.replace('"', "").split(delimiter) for line in lines[number : reader.line_num]]
+            yield number, list(map(_cell, cells)), [list(map(_cell, line)) for line in inside]
             number = reader.line_num + 1
     except csv.Error as error:
         raise SheetError(f"{path}, row {number}: {error}. Check the quotes in that row.") from error
-
-
-def _swallowed_rows(cells: list[str], delimiter: str) -> bool:
-    """Two stray quotes turn the rows between them into one cell, with a row's delimiters on a line."""
-    inner_lines = (line for cell in cells for line in cell.split("\n")[1:])
-    return any(
-        line.count(delimiter) - line.count(delimiter + " ") >= len(cells) - 1 > 0 for line in inner_lines
-    )
 
 
 def _cell(text: str) -> str:
@@ -113,62 +102,48 @@ def _too_long(path: Path) -> SheetError:
 def _worksheets(path: Path, content: bytes) -> list[Reading]:
     import openpyxl
 
-    try:
-        if (
-            sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(content)).infolist())
-            > 2 * MAX_BYTES
-        ):
+    warnings.filterwarnings("ignore", module="openpyxl")
+    with _as_xlsx(path):
+        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > 2 * MAX_BYTES:
             raise SheetError(f"{path} unpacks to more than {2 * MAX_BYTES >> 20} MiB. Save it as CSV.")
-        warnings.filterwarnings("ignore", module="openpyxl")
-        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+        load = partial(openpyxl.load_workbook, io.BytesIO(content), data_only=True)
+        # Only a whole workbook knows its merged cells, and only a streamed one skips the empty ones.
+        merged = {sheet.title: _merged_downwards(sheet) for sheet in load().worksheets}
+        sheets = load(read_only=True).worksheets
+    return [Reading(partial(_worksheet_lines, path, s, merged[s.title]), s.title) for s in sheets]
+
+
+@contextmanager
+def _as_xlsx(path: Path) -> Iterator[None]:
+    try:
+        yield
     except SheetError:
         raise
     except Exception as error:
-        raise _not_xlsx(path) from error
-    return [Reading(partial(_worksheet_lines, path, sheet), sheet.title) for sheet in book.worksheets]
+        raise SheetError(f"{path} is damaged, or is not an xlsx file. Save it as xlsx or CSV.") from error
 
 
-def _not_xlsx(path: Path) -> SheetError:
-    return SheetError(f"{path} is damaged, or is not an xlsx file. Save it as xlsx or CSV.")
+def _merged_downwards(sheet: Any) -> dict[int, dict[int, str]]:
+    """By row and column, the text that a cell takes from above, as of one patient id beside four images."""
+    merged: dict[int, dict[int, str]] = {}
+    for area in sheet.merged_cells.ranges:
+        for row in range(area.min_row + 1, area.max_row + 1):
+            merged.setdefault(row, {})[area.min_col - 1] = _worksheet_cell(area.start_cell)
+    return merged
 
 
-def _worksheet_lines(path: Path, sheet: Any) -> Iterator[Line]:
+def _worksheet_lines(path: Path, sheet: Any, merged: dict[int, dict[int, str]]) -> Iterator[Line]:
     # Some programs state a wrong extent, and openpyxl would silently stop there.
     sheet.reset_dimensions()
-    try:
-        merged = _merged_downwards(sheet)
-        carried: dict[int, tuple[int, str]] = {}
+    with _as_xlsx(path):
         for number, row in enumerate(sheet.iter_rows(), 1):
             if number > MAX_ROWS:
                 raise _too_long(path)
             cells = [_worksheet_cell(cell) for cell in islice(row, MAX_COLUMNS)]
-            for column, last_row in merged.get(number, ()):
-                carried[column] = (last_row, cells[column] if column < len(cells) else "")
-            for column, (last_row, text) in carried.items():
-                if number <= last_row and any(cells):
-                    cells += [""] * (column + 1 - len(cells))
-                    cells[column] = text
-            yield number, cells
-    except SheetError:
-        raise
-    except Exception as error:
-        raise _not_xlsx(path) from error
-
-
-def _merged_downwards(sheet: Any) -> dict[int, list[tuple[int, int]]]:
-    """By first row, the column and last row of cells such as one patient id beside four images.
-
-    openpyxl reports merged cells only when it holds the whole workbook in memory.
-    """
-    from openpyxl.utils import range_boundaries
-
-    merged: dict[int, list[tuple[int, int]]] = {}
-    with sheet._get_source() as source:
-        for reference in _MERGED.findall(source.read()):
-            left, top, _, bottom = range_boundaries(reference.decode())
-            if bottom > top and left <= MAX_COLUMNS:
-                merged.setdefault(top, []).append((left - 1, bottom))
-    return merged
+            for column, text in merged.get(number, {}).items() if any(cells) else ():
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = text
+            yield number, cells, []
 
 
 def _worksheet_cell(cell: Any) -> str:
