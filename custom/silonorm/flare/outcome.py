@@ -24,7 +24,6 @@ def has_succeeded(path: Path) -> bool:
 def summary_or_raise(path: Path) -> dict[str, Any]:
     outcome = read_json(path, OUTCOME_FORMAT)
     if "error" in outcome:
-        raise (ConfigError if outcome["exit_status"] == ConfigError.exit_status else RunError)(
-            outcome["error"]
-        )
+        kind = ConfigError if outcome["exit_status"] == ConfigError.exit_status else RunError
+        raise kind(outcome["error"])
     return dict(outcome["summary"])

@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from nvflare.app_common.resource_managers.gpu_resource_manager import (
-    GPUResourceManager,
-    _get_managed_host_gpu_ids,
-)
+from nvflare.app_common.resource_managers.gpu_resource_manager import GPUResourceManager
 from nvflare.app_common.storages.filesystem_storage import FilesystemStorage
 from nvflare.fuel.utils.gpu_utils import get_host_gpu_ids
+
+from silonorm.flare.internals import visible_gpus
 
 
 class GpusIfAny(GPUResourceManager):
@@ -18,7 +17,7 @@ class GpusIfAny(GPUResourceManager):
     """
 
     def __init__(self) -> None:
-        visible = _get_managed_host_gpu_ids(get_host_gpu_ids())
+        visible = visible_gpus(get_host_gpu_ids())
         super().__init__(num_of_gpus=len(visible), mem_per_gpu_in_GiB=0, expiration_period=300)
 
     def _check_required_resource_available(self, resource_requirement: dict[str, Any]) -> bool:

@@ -18,7 +18,8 @@ from silonorm.federation.protocol.transport import Inbox
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
 from silonorm.flare.carrier.turns import Turns
 from silonorm.flare.carrier.wire import TAKE_TURNS, TASK_BYTES, TASK_IS_READY, to_shareable
-from silonorm.flare.simulator.simulation import Simulation, running_sites
+from silonorm.flare.internals import forget_resends, simulated_sites_running
+from silonorm.flare.simulator.simulation import Simulation
 
 # How often a quiet server looks for an abort, and for sites that are gone.
 CHECK_SECONDS = 1.0
@@ -86,11 +87,8 @@ class FlareTransport:
     def wake(self, sites: Iterable[str], take_turns: bool = False, task_bytes: int = 0) -> None:
         """Make the sites fetch a task now. They also poll, slowly, in case this is lost."""
         if listening := self._listening(sites):
-            engine, word = (
-                self._fl_ctx.get_engine(),
-                Shareable({TAKE_TURNS: take_turns, TASK_BYTES: task_bytes}),
-            )
-            engine.send_aux_request(listening, TASK_IS_READY, word, 0, self._fl_ctx, optional=True)
+            word, fl_ctx = Shareable({TAKE_TURNS: take_turns, TASK_BYTES: task_bytes}), self._fl_ctx
+            fl_ctx.get_engine().send_aux_request(listening, TASK_IS_READY, word, 0, fl_ctx, optional=True)
 
     def _take(self, site: str, result: Shareable) -> None:
         self._fl_ctx.set_prop(SITE, site, private=True, sticky=False)
@@ -112,7 +110,7 @@ class FlareTransport:
             self._silent_since.pop(site, None)
 
         def received(client_task: ClientTask, fl_ctx: FLContext) -> None:
-            _forget_resends(client_task.task)
+            forget_resends(client_task.task)
             results.put((site, client_task.result))
             client_task.result = None
 
@@ -126,7 +124,7 @@ class FlareTransport:
 
     def _withdraw(self, task: Task) -> None:
         with task.cb_lock:
-            _forget_resends(task)
+            forget_resends(task)
             if task.completion_status is None:
                 self._controller.cancel_task(task)
             # A task is part of a reference cycle, and would hold its model until the next collection.
@@ -143,7 +141,7 @@ class FlareTransport:
 
     def _give_up_on_dead_processes(self, inbox: Inbox) -> None:
         if self._simulation:
-            for site in sorted(set(self._listening(inbox.waiting_for)) - running_sites()):
+            for site in sorted(set(self._listening(inbox.waiting_for)) - simulated_sites_running()):
                 inbox.fail(site, "its process ended. It may have run out of memory")
 
     def _give_up_on_offline_sites(self, inbox: Inbox) -> None:
@@ -162,8 +160,3 @@ def _must_reach(request: Message) -> bool:
     """The first request and the last, which hands a site its model, are worth the whole timeout."""
     header = request.header
     return isinstance(header, Prepare) or (isinstance(header, Evaluate) and header.split == "test")
-
-
-def _forget_resends(task: Task) -> None:
-    """FLARE can list a task that it sent again twice, and its monitor thread then dies removing it."""
-    del task.client_tasks[1:]

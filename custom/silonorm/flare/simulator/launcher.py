@@ -11,8 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from argparse import ArgumentParser
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,9 +30,9 @@ class Launcher:
     def preload(self, module: str) -> None:
         self._order({"import": module})
 
-    def simulate(self, arguments: Sequence[str], scratch: Path, is_finished: Callable[[], bool]) -> None:
-        """Run `nvflare simulator` until the study is finished. `close` cuts short its slow shutting down."""
-        self._order({"arguments": list(arguments), "scratch": str(scratch)})
+    def simulate(self, options: dict[str, str], scratch: Path, is_finished: Callable[[], bool]) -> None:
+        """Run a `SimulatorRunner` until the study is finished. `close` cuts short its slow shutting down."""
+        self._order({"options": options, "scratch": str(scratch)})
         while self._process.poll() is None and not is_finished():
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_POLL_SECONDS)
@@ -46,9 +45,7 @@ class Launcher:
                 for process in (root, *root.children(recursive=True)):
                     with suppress(psutil.NoSuchProcess):
                         process.kill()
-        self._process.wait()
-        assert self._process.stdin
-        self._process.stdin.close()
+        self._process.communicate()
 
     def _order(self, order: dict[str, object]) -> None:
         assert self._process.stdin
@@ -60,7 +57,7 @@ class Launcher:
 def _serve() -> int:
     # Searching torch's many new objects for garbage would only slow the import.
     gc.disable()
-    from nvflare.private.fed.app.simulator.simulator import define_simulator_parser, run_simulator
+    from nvflare import SimulatorRunner
 
     importlib.import_module("silonorm.flare.controller")
     for line in sys.stdin:
@@ -73,9 +70,7 @@ def _serve() -> int:
         # The command removes this folder, and with it what FLARE has no time to.
         os.environ["TMPDIR"] = order["scratch"]
         tempfile.tempdir = None
-        parser = ArgumentParser()
-        define_simulator_parser(parser)
-        return int(run_simulator(parser.parse_args(order["arguments"])) or 0)
+        return int(SimulatorRunner(**order["options"]).run() or 0)
     return 0
 
 

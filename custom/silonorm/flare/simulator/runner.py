@@ -1,4 +1,4 @@
-"""Run a study in FLARE's simulator, through `SimEnv`."""
+"""Run a study in FLARE's simulator."""
 
 import os
 import signal
@@ -10,10 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nvflare.job_config.api import FedJob
-from nvflare.job_config.fed_job_config import FedJobConfig
-from nvflare.recipe import SimEnv
-
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import write_json, write_text
 from silonorm.flare.deploy.job import write_job
@@ -23,9 +19,8 @@ from silonorm.flare.simulator.launcher import Launcher
 from silonorm.flare.simulator.simulation import Launch
 from silonorm.study import Study
 
-# FLARE's simulator admits no more, and `SimEnv` has no setting for it.
+# FLARE's own limit. Each site is a process.
 MAX_SITES = 100
-_JOB = "job"
 _LOG = "log.txt"
 # Starts each record of the log.
 _RECORD = "\x1e"
@@ -38,19 +33,6 @@ _LOG_CONFIG = {
 }
 
 
-class _StudyJobConfig(FedJobConfig):
-    """Has `SimEnv` run the very folder that `silonorm job` writes, in a process that is already up."""
-
-    def __init__(self, folder: Path, launcher: Launcher, outcome: Path) -> None:
-        super().__init__(job_name=_JOB, min_clients=1)
-        self._folder, self._launcher, self._outcome = folder, launcher, outcome
-
-    def simulator_run(self, workspace: str, **options: Any) -> None:
-        arguments = [str(self._folder), "-w", workspace, "-c", options["clients"]]
-        arguments += ["-t", str(options["threads"]), "-l", options["log_config"]]
-        self._launcher.simulate(arguments, self._folder.parent, partial(has_succeeded, self._outcome))
-
-
 def run_in_simulator(
     study: Study,
     folder: Path,
@@ -61,7 +43,7 @@ def run_in_simulator(
     launcher: Launcher | None = None,
 ) -> dict[str, Any]:
     """Train with a process for each site, and return the run's summary. Progress goes to standard error."""
-    sites = list(study.site_names)
+    sites = study.site_names
     if len(sites) > MAX_SITES:
         raise ConfigError(
             f"The study has {len(sites)} sites, and FLARE's simulator takes {MAX_SITES}. Use --engine local."
@@ -75,20 +57,17 @@ def run_in_simulator(
             interruption=scratch / "interruption",
             owner_pid=os.getpid(),
         )
-        job_folder = scratch / "study"
-        write_job(study, job_folder, resume=resume, readmit=readmit)
-        write_text(job_folder / CONFIG / LAUNCH_FILE, launch.model_dump_json())
-        job = FedJob(_JOB)
-        job.job = _StudyJobConfig(job_folder, launcher, launch.outcome)
-        write_json(scratch / "log_config.json", _LOG_CONFIG)
-        simulator = SimEnv(clients=sites, workspace_root=name, log_config=str(scratch / "log_config.json"))
+        job, workspace, logs = scratch / "study", scratch / "workspace", scratch / "log_config.json"
+        write_job(study, job, resume=resume, readmit=readmit)
+        write_text(job / CONFIG / LAUNCH_FILE, launch.model_dump_json())
+        write_json(logs, _LOG_CONFIG)
+        options = {"job_folder": str(job), "workspace": str(workspace), "log_config": str(logs)}
         with _noting_ctrl_c(launch.interruption):
-            simulator.deploy(job)
+            launcher.simulate(options, scratch, partial(has_succeeded, launch.outcome))
         if launch.interruption.exists():
             raise KeyboardInterrupt
         if not launch.outcome.exists():
-            said = _first_error(Path(simulator.workspace_root) / _JOB)
-            raise RunError(f"FLARE's simulator ended before the study did.{said}")
+            raise RunError(f"FLARE's simulator ended before the study did.{_first_error(workspace)}")
         return summary_or_raise(launch.outcome)
 
 

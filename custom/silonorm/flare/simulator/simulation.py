@@ -1,25 +1,16 @@
-"""What the components need to know when they run in FLARE's simulator, and how they set it up.
+"""What the components need to know when they run in FLARE's simulator.
 
 Paths in a job are honoured only here, on the researcher's own machine.
 """
 
-import logging
 import os
-import shlex
-import sys
-import tempfile
-import traceback
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from nvflare.fuel.f3.mpm import MainProcessMonitor
-from nvflare.fuel.utils.log_utils import LogMode
-from nvflare.private.fed.app.simulator.simulator_runner import SimulatorRunner
-from nvflare.private.fed.utils.fed_utils import split_gpus
 from pydantic import BaseModel
 
-from silonorm.flare.layout import CONFIG, LAUNCH_FILE, STUDY_FILE, UNSAFE_IN_COMMANDS
+from silonorm.flare.internals import adjust_calling_simulator
+from silonorm.flare.layout import CONFIG, LAUNCH_FILE, STUDY_FILE
 from silonorm.study.site_files import DEFAULT_FOLDER, FOLDER_VARIABLE
 
 # Carries the server's `Simulation` to the sites, whose processes it starts.
@@ -71,28 +62,12 @@ class Simulation(BaseModel):
 
 
 def join_simulator() -> Simulation | None:
-    """Set up the simulator that is building the caller, if one is.
-
-    The runner is taken from the call stack because no event comes early enough: by START_RUN, another
-    thread may already be starting the sites.
-    """
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    runner = next((caller for caller in callers if isinstance(caller, SimulatorRunner)), None)
-    if runner is None:
+    """Set up the simulator that is building the caller, if one is."""
+    if (simulator := adjust_calling_simulator()) is None:
         return None
-    arguments, sites = runner.args, len(runner.client_names)
-    gpu_groups = len(split_gpus(arguments.gpu)) if arguments.gpu else 1
-    if runner.threads is None and gpu_groups == 1:
-        # With FLARE's default of one thread, each task starts a process and imports torch anew.
-        arguments.threads = sites
-    if runner.log_config == LogMode.CONCISE:
-        # FLARE's default prints a line for each task of each site. `-l full` brings everything back.
-        arguments.log_config = "WARNING"
-        logging.getLogger().setLevel(logging.WARNING)
-    _survive_spaces(runner)
-
+    job_folder, sites_stay_up = simulator
     # The source folder, not the deployed copy, since the study's paths are relative to its file.
-    config = Path(arguments.job_folder) / CONFIG
+    config = job_folder / CONFIG
     launch_file = config / LAUNCH_FILE
     launch = Launch.model_validate_json(launch_file.read_bytes()) if launch_file.exists() else None
     simulation = Simulation(
@@ -100,30 +75,8 @@ def join_simulator() -> Simulation | None:
         # This process has moved into the workspace, and $PWD is right only if a shell started it.
         start=Path(psutil.Process(os.getppid()).cwd()),
         launch=launch,
-        sites_stay_up=arguments.threads * gpu_groups == sites,
+        sites_stay_up=sites_stay_up,
         owner_pid=launch.owner_pid if launch else os.getppid(),
     )
     os.environ[_VARIABLE] = simulation.model_dump_json()
     return simulation
-
-
-def running_sites() -> set[str]:
-    """The sites that have a process. The simulator tells the server nothing when one dies."""
-    names = set()
-    for child in psutil.Process().children():
-        with suppress(psutil.Error, ValueError):
-            words = child.cmdline()
-            names.add(words[words.index("--client") + 1])
-    return names
-
-
-def _survive_spaces(runner: SimulatorRunner) -> None:
-    """The simulator joins a site's command line with spaces and splits it again."""
-    sys.executable = shlex.quote(sys.executable)
-    workspace = runner.args.workspace
-    if any(mark in workspace for mark in UNSAFE_IN_COMMANDS):
-        scratch = tempfile.TemporaryDirectory()
-        MainProcessMonitor.add_cleanup_cb(scratch.cleanup)
-        link = Path(scratch.name) / "workspace"
-        link.symlink_to(workspace)
-        runner.args.workspace = str(link)

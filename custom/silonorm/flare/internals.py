@@ -1,0 +1,66 @@
+"""All that reaches past FLARE's public API. Check this file first for a new FLARE release. No torch."""
+
+import logging
+import re
+import shlex
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from nvflare import SimulatorRunner
+from nvflare.apis.controller_spec import Task
+from nvflare.app_common.resource_managers.gpu_resource_manager import _get_managed_host_gpu_ids
+from nvflare.fuel.f3.mpm import MainProcessMonitor
+
+from silonorm.flare.layout import UNSAFE_IN_COMMANDS
+
+visible_gpus = _get_managed_host_gpu_ids
+
+
+def adjust_calling_simulator() -> tuple[Path, bool] | None:
+    """If a simulator is building the caller: its job's folder, and whether each site has its own thread.
+
+    The runner is taken from the call stack because no event comes early enough: by START_RUN, another
+    thread may already be starting the sites.
+    """
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    runner = next((caller for caller in callers if isinstance(caller, SimulatorRunner)), None)
+    if runner is None:
+        return None
+    arguments, sites = runner.args, len(runner.client_names)
+    # `-gpu 0,[1,2]` makes two groups, each with its own threads.
+    gpu_groups = re.sub(r"\[.*?\]", "", arguments.gpu or "").count(",") + 1
+    if runner.threads is None and gpu_groups == 1:
+        # With FLARE's default of one thread, each task starts a process and imports torch anew.
+        arguments.threads = sites
+    if runner.log_config == "concise":
+        # FLARE's default prints a line for each task of each site. `-l full` brings everything back.
+        arguments.log_config = "WARNING"
+        logging.getLogger().setLevel(logging.WARNING)
+    # The simulator joins a site's command line with spaces and splits it again.
+    sys.executable = shlex.quote(sys.executable)
+    if any(mark in arguments.workspace for mark in UNSAFE_IN_COMMANDS):
+        scratch = tempfile.TemporaryDirectory()
+        MainProcessMonitor.add_cleanup_cb(scratch.cleanup)
+        link = Path(scratch.name) / "workspace"
+        link.symlink_to(arguments.workspace)
+        arguments.workspace = str(link)
+    return Path(arguments.job_folder), arguments.threads * gpu_groups == sites
+
+
+def simulated_sites_running() -> set[str]:
+    """The sites that have a process. The simulator tells the server nothing when one dies."""
+    names = set()
+    for child in psutil.Process().children():
+        with suppress(psutil.Error, ValueError):
+            words = child.cmdline()
+            names.add(words[words.index("--client") + 1])
+    return names
+
+
+def forget_resends(task: Task) -> None:
+    """FLARE can list a task that it sent again twice, and its monitor thread then dies removing it."""
+    del task.client_tasks[1:]
