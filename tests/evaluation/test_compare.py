@@ -10,8 +10,8 @@ import time
 
 import psutil
 import pytest
-from filelock import FileLock
 
+from silonorm.artifacts.folders import claim
 from silonorm.cli.main import main
 from silonorm.comparing.plan import plan_comparison
 from silonorm.comparing.runner import run_comparison
@@ -130,8 +130,8 @@ def test_earlier_results_are_never_overwritten(study, earlier, capsys):
 def test_a_folder_that_is_in_use_or_holds_other_files_is_refused(study, tmp_path, capsys):
     (tmp_path / "thesis.tex").touch()
     assert compare(study, tmp_path) == 2
-    assert "something other than a comparison" in capsys.readouterr().err
-    with FileLock(tmp_path / ".out.lock"):
+    assert "not a comparison's" in capsys.readouterr().err
+    with claim(tmp_path / "out", False, print, "comparison"):
         assert compare(study, tmp_path / "out") == 2
     assert "Another comparison" in capsys.readouterr().err
 

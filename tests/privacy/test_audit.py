@@ -221,7 +221,7 @@ def test_a_round_too_large_is_reported_and_the_rest_are_audited(tmp_path):
         (["--iterations", "0"], "must be above 0"),
         (["--compare", "local.step=1"], "Did you mean 'steps'"),
         (["--set", "sites=[a, b]"], "--site-file"),
-        (["--out", "."], "something other than an audit"),
+        (["--out", "."], "not an audit's"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_is_written(words, problem, tmp_path, monkeypatch, capsys):

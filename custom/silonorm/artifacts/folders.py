@@ -1,60 +1,63 @@
-"""Claim a run's folder without losing what is in it."""
+"""Claim a folder for results without losing what is in it."""
 
 import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock, Timeout
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import atomic_path, move_aside
 
-# It also marks a folder as a run's.
-LOCK_FILE = ".silonorm-run"
-_FINISHED_FILES = (
-    "summary.json",
-    "model.safetensors",
-    "model.json",
-    "test_counts.safetensors",
-    "report.html",
-)
+Kind = Literal["run", "comparison", "audit"]
+_OWNERS = {"run": "a run's", "comparison": "a comparison's", "audit": "an audit's"}
+_SIGNS = {
+    "run": ("summary.json", "rounds.jsonl"),
+    "comparison": ("comparison.json",),
+    "audit": ("audit.json",),
+}
+_FINISHED_FILES = ("summary.json", "model.*", "test_counts.safetensors", "report.html", "sites/*/model.*")
 
 
-def folder_problems(folder: Path) -> list[str]:
+def check_folder(folder: Path, kind: Kind = "run") -> None:
     if folder.exists() and not folder.is_dir():
-        return [f"{folder} is a file. Give a folder for the results."]
-    if folder.is_dir() and any(folder.iterdir()) and not _is_a_run(folder):
-        return [f"{folder} holds files that are not a run's. Give a new or empty folder for the results."]
-    return []
+        raise ConfigError(f"{folder} is a file. Give a folder for the results.")
+    if folder.is_dir() and any(folder.iterdir()) and not _is_ours(folder, kind):
+        raise ConfigError(f"{folder} holds files that are not {_OWNERS[kind]}. Give a new or empty folder.")
 
 
-def _is_a_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (LOCK_FILE, "summary.json", "rounds.jsonl"))
+def _is_ours(folder: Path, kind: Kind) -> bool:
+    return any((folder / name).exists() for name in (f".silonorm-{kind}", *_SIGNS[kind]))
 
 
 @contextmanager
-def claim(folder: Path, resume: bool, say: Callable[[str], None]) -> Iterator[None]:
-    """Hold the folder against other runs. For a new run, an earlier one's folder is first moved aside."""
-    if problems := folder_problems(folder):
-        raise ConfigError(problems)
-    if not resume and _is_a_run(folder):
-        with _locked(folder):
+def claim(folder: Path, resume: bool, say: Callable[[str], None], kind: Kind = "run") -> Iterator[None]:
+    """Hold the folder against others. Unless `resume`, earlier results are first moved aside."""
+    check_folder(folder, kind)
+    if not resume and _is_ours(folder, kind):
+        with _locked(folder, kind):
             say(f"Moved the earlier results to {move_aside(folder)}")
-    with _locked(folder):
+    with _locked(folder, kind):
         yield
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / f"{LOCK_FILE}.lock", timeout=0)
+def _locked(folder: Path, kind: Kind) -> Iterator[None]:
+    lock = FileLock(folder / f".silonorm-{kind}.lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / LOCK_FILE).touch()
+        if kind == "audit":
+            # Its report shows patients' images.
+            folder.chmod(0o700)
+        (folder / f".silonorm-{kind}").touch()
         lock.acquire()
     except Timeout as error:
-        raise ConfigError(f"Another run is using {folder}. Wait for it, or give another folder.") from error
+        raise ConfigError(
+            f"Another {kind} is using {folder}. Wait for it, or give another folder."
+        ) from error
     except OSError as error:
         raise ConfigError(f"Cannot write results to {folder}: {error.strerror}.") from error
     try:
@@ -68,7 +71,6 @@ def keep_finished_results(folder: Path, rounds: int) -> None:
     with suppress(OSError, ValueError):
         if json.loads((folder / "summary.json").read_text(encoding="utf-8")).get("status") != "finished":
             return
-    for path in [*(folder / name for name in _FINISHED_FILES), *folder.glob("sites/*/model.*")]:
-        if path.exists():
-            with atomic_path(folder / "earlier" / f"round-{rounds}" / path.relative_to(folder)) as scratch:
-                shutil.copyfile(path, scratch)
+    for path in [path for pattern in _FINISHED_FILES for path in folder.glob(pattern)]:
+        with atomic_path(folder / "earlier" / f"round-{rounds}" / path.relative_to(folder)) as scratch:
+            shutil.copyfile(path, scratch)

@@ -23,11 +23,14 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.flare.deploy.job import write_job
-    from silonorm.study import load_study
-    from silonorm.study.preflight import check_study
+    from silonorm.workflows.api import job
 
-    study = load_study(arguments.study, arguments.set, check=check_study)
-    write_job(study, arguments.out, resume=arguments.resume, readmit=arguments.readmit)
+    job(
+        arguments.study,
+        arguments.out,
+        overrides=arguments.set,
+        resume=arguments.resume,
+        readmit=arguments.readmit,
+    )
     print(arguments.out)
     return 0

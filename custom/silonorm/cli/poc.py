@@ -28,11 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from silonorm.core.progress import print_progress
+    from silonorm.flare.deploy.poc import Poc
     from silonorm.reports.console import closing_table
     from silonorm.workflows.poc import PocRun
 
     poc = PocRun(
-        workspace=arguments.workspace,
+        system=Poc(arguments.workspace, print_progress),
         port=arguments.port,
         study_file=arguments.study,
         overrides=arguments.set,
@@ -40,8 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         out=arguments.out,
         resume=arguments.resume,
         readmit=arguments.readmit,
-        say=print_progress,
     )
-    if summary := getattr(poc, arguments.step or "all_steps")():
+    if summary := poc.carry_out(arguments.step):
         print(closing_table(summary, Path(summary["folder"])))
     return 0

@@ -2,27 +2,17 @@
 
 import shutil
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from filelock import FileLock, Timeout
-
+from silonorm.artifacts.folders import claim
 from silonorm.artifacts.run import RunFolder
 from silonorm.comparing.plan import Plan, PlannedRun
 from silonorm.comparing.workers import run_jobs
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import move_aside, read_json, write_failure, write_json
-from silonorm.reports.comparison import (
-    FILE_NAME,
-    FORMAT,
-    Arm,
-    Record,
-    best_arms,
-    compare_arms,
-    describe_run,
-)
+from silonorm.core.files import atomic_path, read_json, write_json
+from silonorm.reports.comparison import FILE_NAME, FORMAT, Arm, Record, best_arms, compare_arms, describe_run
 from silonorm.reports.comparison_tables import write_csv
 from silonorm.reports.report import write_report
 from silonorm.study import load_study
@@ -30,7 +20,6 @@ from silonorm.training.devices import available_cores
 
 _RESULTS = ("finished", "diverged")
 _TABLES = (FILE_NAME, "comparison.csv", "runs.csv", "report.html")
-_FREE_ON_RESUMING = ("name", "device", "compute.threads", "simulate.checkpoint_seconds")
 
 
 class Progress(Protocol):
@@ -43,15 +32,8 @@ class Progress(Protocol):
     def ended(self, label: str, run: Record, done: int, total: int) -> None: ...
 
 
-class _Silent(Progress):
-    def note(self, text: str) -> None:
-        pass
-
-    def advanced(self, share: float) -> None:
-        pass
-
-    def ended(self, label: str, run: Record, done: int, total: int) -> None:
-        pass
+class _Silent:
+    note = advanced = ended = staticmethod(lambda *arguments: None)
 
 
 def run_comparison(
@@ -66,160 +48,113 @@ def run_comparison(
     if workers is not None and workers < 1:
         raise ConfigError(f"--workers is {workers}, but it should be at least 1.")
     workers = workers or max(1, available_cores() // max(run.study.compute.threads or 1 for run in plan.runs))
-    progress = progress or _Silent()
-    folder = folder.resolve()
-    with _alone_in(folder):
-        _prepare_folder(plan, folder, resume, progress)
-        errors: dict[str, str | None] = {}
-        wanted = _wanted_runs(plan, folder, errors)
-        total, waiting = len(wanted), _waiting(wanted, folder, errors)
-        if done := total - len(waiting):
-            progress.note(f"{done} of {total} runs were already done.")
-        if not (folder / FILE_NAME).exists():
-            _write_results(plan, folder, errors)
+    folder, progress = folder.resolve(), progress or _Silent()
+    with claim(folder, resume, progress.note, "comparison"):
+        return _Comparison(plan, folder, workers, progress).carry_out()
+
+
+class _Comparison:
+    def __init__(self, plan: Plan, folder: Path, workers: int, progress: Progress) -> None:
+        self._plan, self._folder, self._workers, self._progress = plan, folder, workers, progress
+        self._tuning = [run for run in plan.runs if run.study.seed in plan.tuning_seeds]
+        # By run's folder, filled as the runs end, so that an interruption loses none.
+        self._errors: dict[str, str | None] = {}
+
+    def carry_out(self) -> Record:
+        if (self._folder / FILE_NAME).exists():
+            self._refuse_changed_studies()
+            self._keep_tables_of_dropped_runs()
+        else:
+            self._write_results()
+        wanted = self._wanted()
+        if done := len(wanted) - len(self._waiting(wanted)):
+            self._progress.note(f"{done} of {len(wanted)} runs were already done.")
         try:
-            first = [run for run in waiting if run.study.seed in plan.tuning_seeds]
-            _run(first, done, total, folder, workers, progress, errors)
-            waiting = _waiting(_wanted_runs(plan, folder, errors), folder, errors)
-            _run(waiting, total - len(waiting), total, folder, workers, progress, errors)
+            self._run(self._waiting(self._tuning), done, len(wanted))
+            rest = self._waiting(self._wanted())
+            self._run(rest, len(wanted) - len(rest), len(wanted))
         finally:
-            comparison = _write_results(plan, folder, errors)
-    return comparison
+            comparison = self._write_results()
+        return comparison
 
+    def _wanted(self) -> list[PlannedRun]:
+        """The tuning seeds of every arm, and the other seeds of the arms that lead on those so far."""
+        best = best_arms(self._outcomes_by_arm(self._tuning), self._plan.metric)
+        return [
+            run for run in self._plan.runs if run.study.seed in self._plan.tuning_seeds or run.arm in best
+        ]
 
-def _wanted_runs(plan: Plan, folder: Path, errors: Mapping[str, str | None]) -> list[PlannedRun]:
-    """The tuning seeds of every arm, and the other seeds of the arms that lead on those so far."""
-    tuning = [run for run in plan.runs if run.study.seed in plan.tuning_seeds]
-    best = best_arms(_outcomes_by_arm(plan, tuning, folder, errors), plan.metric)
-    return [run for run in plan.runs if run.study.seed in plan.tuning_seeds or run.arm in best]
+    def _waiting(self, runs: list[PlannedRun]) -> list[PlannedRun]:
+        untried = (run for run in runs if run.folder not in self._errors)
+        return [run for run in untried if self._outcome(run)["status"] not in _RESULTS]
 
-
-def _waiting(runs: list[PlannedRun], folder: Path, errors: Mapping[str, str | None]) -> list[PlannedRun]:
-    return [
-        run
-        for run in runs
-        if run.folder not in errors and _outcome(folder, run, None)["status"] not in _RESULTS
-    ]
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """The lock lies beside the folder, since the folder may be moved aside."""
-    if folder.exists() and not (folder / FILE_NAME).is_file() and (folder.is_file() or any(folder.iterdir())):
-        raise ConfigError(f"{folder} holds something other than a comparison. Give --out another folder.")
-    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except Timeout as error:
-        raise ConfigError(
-            f"Another comparison is writing to {folder}. Wait, or give another --out."
-        ) from error
-    except OSError as error:
-        raise write_failure(folder, error) from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _prepare_folder(plan: Plan, folder: Path, resume: bool, progress: Progress) -> None:
-    if not resume:
-        if moved := move_aside(folder):
-            progress.note(f"The earlier comparison is now in {moved}.")
-    elif (folder / FILE_NAME).exists():
-        _refuse_changed_studies(plan, folder)
-        _keep_tables_of_dropped_runs(plan, folder, progress)
-
-
-def _refuse_changed_studies(plan: Plan, folder: Path) -> None:
-    for run in plan.runs:
-        stored = folder / run.folder / "study.yaml"
-        if not stored.exists():
-            continue
-        for key, before, now in _changes(load_study(stored).model_dump(), run.study.model_dump()):
-            if key not in _FREE_ON_RESUMING:
+    def _refuse_changed_studies(self) -> None:
+        for run in self._plan.runs:
+            if not (stored := self._folder / run.folder / "study.yaml").exists():
+                continue
+            before, now = (
+                each.identity() | {"rounds": each.rounds} for each in (load_study(stored), run.study)
+            )
+            if changed := [key for key in now | before if before.get(key) != now.get(key)]:
+                key = changed[0]
                 raise ConfigError(
-                    f"Cannot resume: {run.arm.label} was run with {key} = {before}, and now has {now}. "
-                    "Restore it, give the changed method a new name, or leave out --resume."
+                    f"Cannot resume: {run.arm.label} was run with {key} = {before.get(key)}, and now has "
+                    f"{now.get(key)}. Restore it, give the changed method a new name, or leave out --resume."
                 )
 
+    def _keep_tables_of_dropped_runs(self) -> None:
+        folder, stamp = self._folder, time.strftime("%Y%m%d-%H%M%S")
+        earlier = {
+            run["folder"] for arm in read_json(folder / FILE_NAME, FORMAT)["arms"] for run in arm["runs"]
+        }
+        if earlier <= {run.folder for run in self._plan.runs}:
+            return
+        for path in (folder / name for name in _TABLES if (folder / name).exists()):
+            with atomic_path(path.with_stem(f"{path.stem}.{stamp}")) as scratch:
+                shutil.copy2(path, scratch)
+        self._progress.note(
+            f"Some earlier runs are left out now. Their tables are kept as {folder}/*.{stamp}.*"
+        )
 
-def _changes(
-    before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
-) -> Iterator[tuple[str, Any, Any]]:
-    for key, value in now.items():
-        if isinstance(value, dict) and isinstance(before.get(key), dict):
-            yield from _changes(before[key], value, f"{prefix}{key}.")
-        elif before.get(key) != value:
-            yield prefix + key, before.get(key), value
+    def _run(self, runs: list[PlannedRun], done: int, total: int) -> None:
+        def tick() -> None:
+            running = [run for run in runs if run.folder not in self._errors][: self._workers]
+            partly = sum(
+                RunFolder(self._folder / run.folder).rounds_logged / run.study.rounds for run in running
+            )
+            self._progress.advanced((done + partly) / total)
 
+        jobs = [(run.study, self._folder / run.folder) for run in runs]
+        with closing(run_jobs(jobs, self._workers, tick)) as endings:
+            for index, error in endings:
+                self._errors[runs[index].folder] = error
+                done += 1
+                self._progress.ended(runs[index].arm.label, self._outcome(runs[index]), done, total)
 
-def _keep_tables_of_dropped_runs(plan: Plan, folder: Path, progress: Progress) -> None:
-    earlier = {run["folder"] for arm in read_json(folder / FILE_NAME, FORMAT)["arms"] for run in arm["runs"]}
-    if earlier <= {run.folder for run in plan.runs}:
-        return
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for path in (folder / name for name in _TABLES if (folder / name).exists()):
-        try:
-            shutil.copy2(path, path.with_stem(f"{path.stem}.{stamp}"))
-        except OSError as error:
-            raise write_failure(path, error) from error
-    progress.note(f"Some earlier runs are left out now. Their tables are kept as {folder}/*.{stamp}.*")
+    def _outcome(self, run: PlannedRun) -> Record:
+        return describe_run(self._folder, run.folder, run.study.seed, self._errors.get(run.folder))
 
+    def _outcomes_by_arm(self, runs: list[PlannedRun]) -> list[tuple[Arm, list[Record]]]:
+        return [(arm, [self._outcome(run) for run in runs if run.arm is arm]) for arm in self._plan.arms]
 
-def _run(
-    waiting: list[PlannedRun],
-    done: int,
-    total: int,
-    folder: Path,
-    workers: int,
-    progress: Progress,
-    errors: dict[str, str | None],
-) -> None:
-    """Fills `errors` as the runs end, so that an interruption loses none."""
-
-    def tick() -> None:
-        running = [run for run in waiting if run.folder not in errors][:workers]
-        partly = sum(RunFolder(folder / run.folder).rounds_logged / run.study.rounds for run in running)
-        progress.advanced((done + partly) / total)
-
-    jobs = [(run.study, folder / run.folder) for run in waiting]
-    with closing(run_jobs(jobs, workers, tick)) as endings:
-        for index, error in endings:
-            run = waiting[index]
-            errors[run.folder] = error
-            done += 1
-            progress.ended(run.arm.label, _outcome(folder, run, error), done, total)
-
-
-def _outcome(folder: Path, run: PlannedRun, error: str | None) -> Record:
-    return describe_run(folder, run.folder, run.study.seed, error)
-
-
-def _outcomes_by_arm(
-    plan: Plan, runs: list[PlannedRun], folder: Path, errors: Mapping[str, str | None]
-) -> list[tuple[Arm, list[Record]]]:
-    return [
-        (arm, [_outcome(folder, run, errors.get(run.folder)) for run in runs if run.arm is arm])
-        for arm in plan.arms
-    ]
-
-
-def _write_results(plan: Plan, folder: Path, errors: Mapping[str, str | None]) -> Record:
-    runs = _outcomes_by_arm(plan, _wanted_runs(plan, folder, errors), folder, errors)
-    statuses = {run["status"] for _, outcomes in runs for run in outcomes}
-    comparison = {
-        "format": FORMAT,
-        "name": plan.name,
-        "status": "unfinished" if "pending" in statuses else "failed" if "failed" in statuses else "finished",
-        "metric": plan.metric,
-        "baseline": plan.baseline,
-        "seeds": plan.seeds,
-        "tuning_seeds": plan.tuning_seeds,
-        "arms": compare_arms(folder, runs, plan.metric, plan.baseline),
-    }
-    write_json(folder / FILE_NAME, comparison)
-    write_csv(folder, comparison)
-    write_report(folder)
-    return comparison
+    def _write_results(self) -> Record:
+        plan, folder, runs = self._plan, self._folder, self._outcomes_by_arm(self._wanted())
+        statuses = {run["status"] for _, outcomes in runs for run in outcomes}
+        comparison = {
+            "format": FORMAT,
+            "name": plan.name,
+            "status": "unfinished"
+            if "pending" in statuses
+            else "failed"
+            if "failed" in statuses
+            else "finished",
+            "metric": plan.metric,
+            "baseline": plan.baseline,
+            "seeds": plan.seeds,
+            "tuning_seeds": plan.tuning_seeds,
+            "arms": compare_arms(folder, runs, plan.metric, plan.baseline),
+        }
+        write_json(folder / FILE_NAME, comparison)
+        write_csv(folder, comparison)
+        write_report(folder)
+        return comparison

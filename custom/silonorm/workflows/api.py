@@ -8,6 +8,7 @@ from silonorm.comparing.plan import plan_comparison
 from silonorm.comparing.runner import run_comparison
 from silonorm.data.checks.inspection import inspect_site
 from silonorm.data.site_file import read_site_file
+from silonorm.flare.deploy.job import write_job
 from silonorm.reports.report import write_report
 from silonorm.study import load_study
 from silonorm.study.preflight import check_study
@@ -52,8 +53,6 @@ def job(
     readmit: Sequence[str] = (),
 ) -> None:
     """As `silonorm job`."""
-    from silonorm.flare.deploy.job import write_job
-
     write_job(load_study(study, overrides, check=check_study), Path(out), resume=resume, readmit=readmit)
 
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
+from silonorm.artifacts.folders import check_folder, claim
 from silonorm.auditing.attack import attack
 from silonorm.auditing.findings import Finding, Trial
 from silonorm.auditing.inversion import Matcher
 from silonorm.auditing.plan import choose_site, describe_weights, plan, prepare
-from silonorm.auditing.report import AUDIT_FILE, write_audit
+from silonorm.auditing.report import write_audit
 from silonorm.auditing.round import PlayedRound, arranged, audited_round, play_round, with_other_images
 from silonorm.auditing.similarity import pair
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.core.files import move_aside
 from silonorm.core.progress import throttled
 from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors
@@ -65,16 +65,13 @@ def audit(
     amounts = {"iterations": iterations, "restarts": restarts, "trials": trials, "minutes": minutes}
     if problems := [f"--{key} is {n:g}, but must be above 0." for key, n in amounts.items() if not n > 0]:
         raise ConfigError(problems)
-    say, effort = (
-        progress or (lambda line: None),
-        _Effort(iterations, restarts, trials, tuple(classes), grant_labels),
-    )
+    say = progress or (lambda line: None)
+    effort = _Effort(iterations, restarts, trials, tuple(classes), grant_labels)
     settings = plan(Path(study) if study else None, list(overrides), compare)
     own, start = settings[0].study, Path(weights) if weights else None
     name, described = choose_site(own, site, Path(site_file) if site_file else None)
     folder = Path(out or Path("results") / f"{own.name}-audit").resolve()
-    if folder.exists() and not (folder / AUDIT_FILE).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise ConfigError(f"{folder} holds something other than an audit. Give a new or empty folder.")
+    check_folder(folder, "audit")
     prepared = []
     for setting in list(settings):
         try:
@@ -85,27 +82,16 @@ def audit(
             # A usual comparison that does not suit this model, such as SiloBN where there is no BN.
             settings.remove(setting)
     _check_first(prepared[0][0], effort)
-    if earlier := move_aside(folder):
-        say(f"Moved the earlier audit to {earlier}")
-    _make_private(folder)
 
-    facts: dict[str, Any] = {
-        "study": own.name,
-        "site": name,
-        "model": own.model.name,
-        "weights": describe_weights(own, start),
-    }
-    facts |= {"restarts": restarts, "trials": trials, "labels_granted": grant_labels}
-    findings = [
-        Finding(
-            each.title, each.overrides, each.study.method.name, not_audited_because="The audit ended first."
-        )
-        for each in settings
-    ]
+    facts: dict[str, Any] = {"study": own.name, "site": name, "model": own.model.name}
+    facts |= {"weights": describe_weights(own, start), "restarts": restarts, "trials": trials}
+    facts |= {"labels_granted": grant_labels}
+    unfinished = partial(Finding, not_audited_because="The audit ended first.")
+    findings = [unfinished(each.title, each.overrides, each.study.method.name) for each in settings]
     deadline = time.monotonic() + 60 * minutes
     # The small rounds go first, and leave the large ones the time that they do not need.
     order = sorted(range(len(settings)), key=lambda place: _images_in_round(prepared[place][0]))
-    with torch.random.fork_rng(devices=[]):
+    with claim(folder, False, say, "audit"), torch.random.fork_rng(devices=[]):
         for done, place in enumerate(order):
             seconds = (deadline - time.monotonic()) / (len(order) - done)
             say(f"Setting {done + 1} of {len(order)}: {findings[place].title}")
@@ -122,14 +108,6 @@ def _check_first(resources: SiteResources, effort: _Effort) -> None:
     if not set(method.shared_names(setup)) & set(setup.roles.trainable):
         raise ConfigError(f"method {method.name} sends no weights, so there is no update to attack.")
     arranged(resources, effort.classes, 0)
-
-
-def _make_private(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        folder.chmod(0o700)
-    except OSError as error:
-        raise ConfigError(f"Cannot write the audit to {folder}: {error.strerror}.") from error
 
 
 def _images_in_round(resources: SiteResources) -> int:

@@ -1,13 +1,12 @@
 """A study in POC mode, step by step or all at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from silonorm.artifacts.folders import folder_problems
-from silonorm.core.errors import ConfigError
+from silonorm.artifacts.folders import check_folder
 from silonorm.flare.deploy.job import write_job
 from silonorm.flare.deploy.poc import DEMO_STUDY, Poc
 from silonorm.flare.layout import CONFIG, STUDY_FILE
@@ -18,7 +17,7 @@ from silonorm.study.site_files import site_configs_folder
 
 @dataclass(kw_only=True)
 class PocRun:
-    workspace: Path
+    system: Poc
     port: int
     study_file: Path | None
     overrides: Sequence[str]
@@ -26,58 +25,48 @@ class PocRun:
     out: Path | None
     resume: bool
     readmit: Sequence[str]
-    say: Callable[[str], None]
+
+    def carry_out(self, step: str | None) -> dict[str, Any] | None:
+        """One step, or all. Starting, following and stopping need no study, and are the system's own."""
+        action = getattr(self if hasattr(self, step) else self.system, step) if step else self.all_steps
+        return action()
 
     def all_steps(self) -> dict[str, Any]:
         self._results_folder(self._study)
         self.prepare()
         self._write_job()
-        self.start()
+        self.system.start()
         try:
-            self._poc.submit(self._study.site_names)
-            self.follow()
+            self.system.submit(self._study.site_names)
+            self.system.follow()
             return self.fetch()
         finally:
-            self.stop()
+            self.system.stop()
 
     def prepare(self) -> None:
         # Digits stand in only for the demonstration, never for the data of a user's study.
         has_own_data = self.site_configs or (self.study_file and self._study.sites)
         site_configs = site_configs_folder(self.site_configs) if has_own_data else None
-        self._poc.prepare(self._study.site_names, self.port, site_configs)
-
-    def start(self) -> None:
-        self._poc.start()
+        self.system.prepare(self._study.site_names, self.port, site_configs)
 
     def submit(self) -> None:
-        self._poc.require_running()
+        self.system.require_running()
         self._write_job()
-        self._poc.submit(self._study.site_names)
-
-    def follow(self) -> None:
-        self._poc.follow()
+        self.system.submit(self._study.site_names)
 
     def fetch(self) -> dict[str, Any]:
-        self._poc.job_id()
-        folder = self._results_folder(load_study(self._poc.job_folder / CONFIG / STUDY_FILE))
-        return self._poc.fetch(folder) | {"folder": str(folder)}
-
-    def stop(self) -> None:
-        self._poc.stop()
-
-    @cached_property
-    def _poc(self) -> Poc:
-        return Poc(self.workspace, self.say)
+        self.system.job_id()
+        folder = self._results_folder(load_study(self.system.job_folder / CONFIG / STUDY_FILE))
+        return self.system.fetch(folder) | {"folder": str(folder)}
 
     @cached_property
     def _study(self) -> Study:
         return load_study(self.study_file or DEMO_STUDY, self.overrides, check=check_study)
 
     def _write_job(self) -> None:
-        write_job(self._study, self._poc.job_folder, resume=self.resume, readmit=self.readmit)
+        write_job(self._study, self.system.job_folder, resume=self.resume, readmit=self.readmit)
 
     def _results_folder(self, study: Study) -> Path:
         folder = (self.out or Path("results") / study.name).resolve()
-        if problems := folder_problems(folder):
-            raise ConfigError(problems)
+        check_folder(folder)
         return folder

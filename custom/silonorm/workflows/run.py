@@ -33,7 +33,7 @@ def run(
         from silonorm.federation.local_engine import run_locally
         from silonorm.nn.models.zoo import TORCHVISION_MODELS
         from silonorm.study import load_study
-        from silonorm.workflows.run_checks import check_folder, check_on_this_machine
+        from silonorm.workflows.run_checks import check_on_this_machine, check_start
 
         def check(candidate: "Study") -> None:
             if launcher and candidate.model.name in TORCHVISION_MODELS:
@@ -42,15 +42,12 @@ def run(
 
         loaded = load_study(study, overrides, check=check)
         folder = Path(out or Path("results") / loaded.name).resolve()
-        check_folder(loaded, folder, resume, readmit)
+        check_start(loaded, folder, resume, readmit)
+        options: dict[str, Any] = {"resume": resume, "readmit": readmit, "site_configs": configs}
         if launcher:
             from silonorm.flare.simulator.runner import run_in_simulator
 
-            summary = run_in_simulator(
-                loaded, folder, resume=resume, readmit=readmit, site_configs=configs, launcher=launcher
-            )
+            summary = run_in_simulator(loaded, folder, launcher=launcher, **options)
         else:
-            summary = run_locally(
-                loaded, folder, resume=resume, readmit=readmit, site_configs=configs, progress=progress
-            )
+            summary = run_locally(loaded, folder, progress=progress, **options)
     return summary | {"folder": str(folder)}

@@ -101,7 +101,6 @@ class Poc:
             raise ConfigError(
                 f"The workspace has no site {missing[0]}. Run the prepare step with this study."
             )
-        self.require_running()
         with administer(self.kits / ADMIN) as admin:
             job_id = admin.submit(self.job_folder)
         write_text(self._job_id_file, job_id)
@@ -171,10 +170,8 @@ class Poc:
                     f"FLARE's scripts cannot run from {path}. Use a {what} without spaces or quotes."
                 )
         is_ours = self._project_file.exists() and (self._workspace / "flare").exists()
-        holds_only_a_start = self._workspace.is_dir() and set(self._workspace.iterdir()) <= {
-            self._project_file
-        }
-        if self._workspace.exists() and not is_ours and not holds_only_a_start:
+        others = set(self._workspace.glob("*")) - {self._project_file}
+        if self._workspace.is_file() or (others and not is_ours):
             problems.append(f"{self._workspace} is not a POC workspace. Give a new or empty folder.")
         if problems:
             raise ConfigError(problems)
