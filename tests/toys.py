@@ -11,10 +11,11 @@ from silonorm.data.dataset import ArrayImages, Split
 from silonorm.federation.local_engine import LocalTransport
 from silonorm.federation.server.checkpoint import load_checkpoint
 from silonorm.federation.server.coordinator import Coordinator
-from silonorm.federation.site.workbench import SiteWorkbench
-from silonorm.methods.interface import Setup
-from silonorm.methods.state import SiteState
+from silonorm.federation.site.step import Kept, SiteStep
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import Workbench
 from silonorm.nn.roles import find_roles
+from silonorm.study import load_study
 
 
 class OneByOne(nn.Module):
@@ -69,8 +70,22 @@ def split_of(pixels, labels):
 
 
 def workbench(study, network, split, name="site-1", round_number=1, classes=2):
-    setup = Setup(study.model, find_roles(network), classes, split.images.pixels.shape[1:], study.rounds, 0)
-    return SiteWorkbench(study, setup, name, round_number, torch.device("cpu"), network, split, split)
+    shape, roles = split.images.pixels.shape[1:], find_roles(network)
+    setup = Setup(
+        study.model, study.local, study.task, roles, classes, shape, study.rounds, 0, study.site_names
+    )
+    machine, plan = study.machine(torch.device("cpu")), study.method.plan()
+    return Workbench(setup, plan, name, round_number, machine, network, split, split, study.local.batch_size)
+
+
+def take_step(study, bench, state, down):
+    """The site's new state, and its update."""
+    step = SiteStep(study.method, bench, study.privacy, Kept(state, {}), down)
+    return step.take().state, study.method.records.up.from_flat(step.outgoing.wire, step.numbers)
+
+
+def last_checkpoint(folder):
+    return load_checkpoint(folder, load_study(folder / "study.yaml").loaded_method)
 
 
 class Meddling(LocalTransport):
@@ -106,11 +121,11 @@ def with_tensors(message, **changes):
 
 def committed_states(folder):
     """The last checkpoint, and the state that it names at each site."""
-    checkpoint = load_checkpoint(folder)
-    states = {}
+    checkpoint, states = last_checkpoint(folder), {}
+    kind = load_study(folder / "study.yaml").loaded_method.records.site
     for site, state_id in checkpoint.ledger.state_ids.items():
-        tensors, header = read_tensors(folder / "sites" / site / "state" / f"{state_id}.safetensors", 1)
-        states[site] = SiteState.from_flat(tensors, header["scalars"])
+        tensors, header = read_tensors(folder / "sites" / site / "state" / f"{state_id}.safetensors", 2)
+        states[site] = kind.from_flat(tensors, header["scalars"])
     return checkpoint, states
 
 

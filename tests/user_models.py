@@ -118,5 +118,19 @@ class BatchNormReLU(nn.BatchNorm2d):
 
 
 class Fused(nn.Sequential):
-    def __init__(self, num_classes):
-        super().__init__(nn.Conv2d(1, 2, 3), BatchNormReLU(2), nn.Flatten(), nn.Linear(72, num_classes))
+    """`kind` is ours, timm's, or the same function in two plain layers."""
+
+    def __init__(self, num_classes, kind="subclass"):
+        if kind == "timm":
+            from timm.layers import BatchNormAct2d
+        norm = {"subclass": BatchNormReLU, "apart": nn.BatchNorm2d, "by hand": HandWritten}.get(
+            kind
+        ) or BatchNormAct2d
+        then = nn.ReLU() if kind == "apart" else nn.Identity()
+        super().__init__(nn.Conv2d(1, 2, 3), norm(2), then, nn.Flatten(), nn.Linear(72, num_classes))
+        self.double()
+
+
+class HandWritten(nn.BatchNorm2d):
+    def forward(self, x):
+        return (x - self.running_mean[:, None, None]) * self.weight[:, None, None]

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from measure import Row, interleaved, seconds
 from PIL import Image
+from silonorm.federation.site.workbench import SiteWorkbench
+from silonorm.methods.state import Broadcast, SiteState
 from torch.nn import functional
 from workload import BATCH, RATE, write_study
 
@@ -22,8 +24,6 @@ from silonorm.data.dataset import ArrayImages
 from silonorm.data.images.settings import MAMMOGRAM_SHAPE
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.site.resources import SharedResources, gather_resources
-from silonorm.federation.site.workbench import SiteWorkbench
-from silonorm.methods.state import Broadcast, SiteState
 from silonorm.nn.roles import Role
 from silonorm.study import Study, load_study
 

@@ -12,16 +12,19 @@ from silonorm.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from silonorm.artifacts.model import load_model
+    from silonorm.methods.own_loop import BNScaffoldSite, add_variates
     from silonorm.workflows.api import check, compare, job, predict, report
     from silonorm.workflows.audit import audit
     from silonorm.workflows.run import run
 
 __all__ = [
+    "BNScaffoldSite",
     "ConfigError",
     "DataError",
     "RunError",
     "SilonormError",
     "__version__",
+    "add_variates",
     "audit",
     "check",
     "compare",
@@ -32,7 +35,13 @@ __all__ = [
     "run",
 ]
 
-_MODULES = {"audit": "workflows.audit", "load_model": "artifacts.model", "run": "workflows.run"}
+_MODULES = {
+    "BNScaffoldSite": "methods.own_loop",
+    "add_variates": "methods.own_loop",
+    "audit": "workflows.audit",
+    "load_model": "artifacts.model",
+    "run": "workflows.run",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,8 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from silonorm.core.errors import RunError
 from silonorm.federation.local_engine import run_locally
-from silonorm.federation.site import workbench
-from silonorm.methods import METHODS
+from silonorm.methods import METHODS, workbench
 from silonorm.training.devices import choose_device
 from silonorm.training.loading import read_ahead
 from support import final_model, largest_gap, make_study
@@ -115,7 +114,7 @@ def test_every_method_on_a_gpu_lands_near_the_cpus_model(tmp_path, monkeypatch, 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     for device in ("cpu", "cuda"):
         run_locally(make_study(method=method, rounds=2, device=device), tmp_path / device)
-    assert largest_gap(final_model(tmp_path / "cpu"), final_model(tmp_path / "cuda")) < 1e-2
+    assert largest_gap(all_models(tmp_path / "cpu"), all_models(tmp_path / "cuda")) < 1e-2
 
 
 @gpu

@@ -9,8 +9,8 @@ import torch
 from silonorm.core.errors import ConfigError
 from silonorm.federation.local_engine import run_locally
 from silonorm.study.preflight import check_study
-from silonorm.study.schema import LocalSettings
 from silonorm.training.schedule import learning_rate, round_batches
+from silonorm.training.settings import LocalSettings
 from support import final_model, largest_gap, make_study
 from toys import OneByOne, split_of, workbench
 
@@ -36,7 +36,7 @@ def study_of(tmp_path, images, sites=1, **keys):
         (5, {"epochs": 1}, 1),
         (5, {"steps": 3}, 3),
     ],
-    ids=["case 22", "a last batch of two", "case 22 in steps", "case 23", "case 23 in steps"],
+    ids=["one over", "two over", "one over, in steps", "under a batch", "under a batch, in steps"],
 )
 def test_awkward_sizes_train_and_every_image_is_scored(tmp_path, option, images, local, steps):
     study = study_of(tmp_path, images, method={"option": option}, local=local | {"batch_size": 16})
@@ -48,7 +48,7 @@ def test_awkward_sizes_train_and_every_image_is_scored(tmp_path, option, images,
     assert correct == pytest.approx(round(correct))
 
 
-def test_case_23_a_site_without_images_is_refused_by_name(tmp_path):
+def test_a_site_without_images_is_refused_by_name(tmp_path):
     with pytest.raises(ConfigError, match=r"at least 2 training images: .*site-\d has 0"):
         check_study(study_of(tmp_path, 4, sites=6))
 

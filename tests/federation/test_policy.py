@@ -32,7 +32,7 @@ def refusal(tmp_path, policy="{}", **keys):
     [
         ("{methods: [silobn]}", {}, "does not allow the method bn_scaffold"),
         ("{models: [resnet18]}", {}, "does not allow the model small_cnn"),
-        ("{datasets: [screening]}", {"dataset": "biopsies"}, "does not allow the data set 'biopsies'"),
+        ("{datasets: [screening]}", {"dataset": "biopsies"}, "does not allow the data set biopsies"),
         ("{datasets: [screening]}", {}, "does not allow the data set"),
         (
             "{}",

@@ -11,9 +11,9 @@ import pytest
 
 from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.federation.local_engine import run_locally
-from silonorm.federation.server.checkpoint import has_checkpoint, load_checkpoint
+from silonorm.federation.server.checkpoint import has_checkpoint
 from support import final_model, largest_gap, make_study
-from toys import committed_states, run_meddled, variate_gap
+from toys import committed_states, last_checkpoint, run_meddled, variate_gap
 
 KEYS = {
     "model": {"name": "toys:Smooth", "arguments": {"dropout": 0.2}},
@@ -42,7 +42,7 @@ def stopped(tmp_path):
     return tmp_path / "run"
 
 
-def test_case_9_two_rounds_and_two_more_equal_four(tmp_path, stopped):
+def test_two_rounds_and_two_more_equal_four(tmp_path, stopped):
     two = final_model(stopped)
     run_locally(make_study(**KEYS, rounds=4), tmp_path / "whole")
     summary = run_locally(make_study(**KEYS, rounds=4), stopped, resume=True)
@@ -90,7 +90,7 @@ def test_a_crash_before_any_write_or_deletion_changes_nothing(tmp_path, monkeypa
             except Killed:
                 pass
         if has_checkpoint(folder):
-            resumed_after.add(load_checkpoint(folder).ledger.round)
+            resumed_after.add(last_checkpoint(folder).ledger.round)
         run_locally(study, folder, resume=has_checkpoint(folder))
         assert largest_gap(everything(folder), expected) == 0, f"after a crash at write {fatal}"
         assert logged_rounds(folder) == list(range(1, study.rounds + 1))
@@ -177,13 +177,13 @@ def swap_for_another_runs(site_folder):
     ("harm", "reason"),
     [(delete, "is missing"), (flip_a_bit, "damaged"), (swap_for_another_runs, "another study")],
 )
-def test_case_9_a_site_without_its_state_is_refused_and_can_be_readmitted(stopped, harm, reason):
+def test_a_site_without_its_state_is_refused_and_can_be_readmitted(stopped, harm, reason):
     harm(stopped / "sites" / "site-2")
     study = make_study(**KEYS, rounds=4, federation={"min_sites": 1})
 
     with pytest.raises(RunError, match=f"site-2: its state of round 2 .*{reason}.*--readmit site-2"):
         run_locally(study, stopped, resume=True)
-    assert load_checkpoint(stopped).ledger.round == 2
+    assert last_checkpoint(stopped).ledger.round == 2
 
     summary = run_locally(study, stopped, resume=True, readmit=["site-2"])
     assert summary["readmissions"] == [{"after_round": 2, "site": "site-2"}]
@@ -235,7 +235,7 @@ def test_a_full_disk_is_named_and_the_previous_checkpoint_is_whole(tmp_path, ful
         signal.signal(signal.SIGXFSZ, handler)
 
     assert ("site-3:" in str(caught.value)) == (full_at == "site")
-    assert load_checkpoint(tmp_path / "run").ledger.round == 1
+    assert last_checkpoint(tmp_path / "run").ledger.round == 1
     run_locally(study, tmp_path / "run", resume=True)
     run_locally(study, tmp_path / "whole")
     assert largest_gap(everything(tmp_path / "run"), everything(tmp_path / "whole")) == 0

@@ -14,11 +14,10 @@ from silonorm.core.errors import ConfigError, RunError
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.federation.local_engine import LocalTransport, run_locally
 from silonorm.federation.server import inbox
-from silonorm.federation.server.checkpoint import load_checkpoint
 from silonorm.federation.server.coordinator import Coordinator
 from silonorm.tasks.tally import tally
 from support import final_model, largest_gap, make_study
-from toys import absent, run_meddled, with_tensors
+from toys import absent, last_checkpoint, run_meddled, with_tensors
 
 BIAS = "model_change/classifier.bias"
 
@@ -40,8 +39,10 @@ BAD_UPDATES = {
     ),
     "lacks the tensor": lambda reply: replace(reply, tensors={BIAS: reply.tensors[BIAS]}),
     "stale": lambda reply: with_header(reply, round=1),
-    "not positive": lambda reply: with_header(reply, scalars=reply.header.scalars | {"rate_sum": 0.0}),
-    "has the scalars": lambda reply: with_header(reply, scalars={}),
+    "rate_sum cannot be 0": lambda reply: with_header(
+        reply, numbers=reply.header.numbers | {"rate_sum": 0.0}
+    ),
+    "has the numbers": lambda reply: with_header(reply, numbers={}),
 }
 
 
@@ -66,14 +67,14 @@ def references(tmp_path_factory):
 
 
 @pytest.mark.parametrize("reason", BAD_UPDATES)
-def test_case_15_a_bad_update_is_rejected_by_name_and_never_enters_the_model(tmp_path, references, reason):
+def test_a_bad_update_is_rejected_by_name_and_never_enters_the_model(tmp_path, references, reason):
     meddle = spoiling(BAD_UPDATES[reason])
     with pytest.raises(RunError, match=f"Round 2 failed. site-2: its reply was rejected.*{reason}"):
         run_meddled(make_study(), tmp_path / "strict", meddle)
     summary = summary_of(tmp_path / "strict")
     assert (summary["status"], summary["rounds_completed"]) == ("failed", 1)
     assert (
-        largest_gap(load_checkpoint(tmp_path / "strict").state.model, final_model(references / "one round"))
+        largest_gap(last_checkpoint(tmp_path / "strict").state.model, final_model(references / "one round"))
         == 0
     )
 
@@ -82,23 +83,23 @@ def test_case_15_a_bad_update_is_rejected_by_name_and_never_enters_the_model(tmp
     assert largest_gap(final_model(tmp_path / "tolerant"), final_model(references / "absent")) == 0
 
 
-def test_case_8_the_round_closes_without_a_site_and_it_rejoins(references):
+def test_the_round_closes_without_a_site_and_it_rejoins(references):
     rounds = [json.loads(line) for line in (references / "absent" / "rounds.jsonl").read_text().splitlines()]
     assert [(len(line["sites"]), line["absent"]) for line in rounds] == [(3, []), (2, ["site-2"]), (3, [])]
 
 
-def test_case_7_below_the_minimum_the_run_fails_and_names_the_sites(tmp_path):
+def test_below_the_minimum_the_run_fails_and_names_the_sites(tmp_path):
     study = make_study(federation={"min_sites": 2, "round_timeout": 7})
     with pytest.raises(RunError, match=r"Round 3 failed\. site-1, site-3: no reply within 7 s"):
         run_meddled(study, tmp_path, absent({(3, "site-1"), (3, "site-3")}))
-    assert load_checkpoint(tmp_path).ledger.round == 2
+    assert last_checkpoint(tmp_path).ledger.round == 2
 
 
 def test_a_diverged_run_says_so(tmp_path):
     with pytest.raises(RunError, match=r"site-\d: training diverged.*Lower local.lr"):
         run_locally(make_study(local={"lr": 1e30, "warmup_rounds": 0}), tmp_path)
     assert summary_of(tmp_path)["diverged"] is True
-    assert all(tensor.isfinite().all() for tensor in load_checkpoint(tmp_path).state.flat().values())
+    assert all(tensor.isfinite().all() for tensor in last_checkpoint(tmp_path).state.flat().values())
 
 
 def test_neither_the_order_of_replies_nor_holding_them_on_disk_changes_the_model(tmp_path, monkeypatch):
@@ -151,7 +152,7 @@ def scores_with_auc(auc):
 
 @pytest.mark.parametrize("method", ["bn_scaffold", "silobn"])
 @pytest.mark.parametrize(("keep", "chosen"), [("best", 2), ("last", 3)])
-def test_case_10_the_best_round_is_chosen_on_validation_data(tmp_path, method, keep, chosen):
+def test_the_best_round_is_chosen_on_validation_data(tmp_path, method, keep, chosen):
     random = np.random.default_rng(0)
     np.savez(tmp_path / "two.npz", train_images=random.random((80, 8, 8)), train_labels=np.arange(80) % 2)
     keys = {"method": method, "simulate": {"data": {"kind": "npz", "path": tmp_path / "two.npz"}}}

@@ -1,7 +1,12 @@
 """What a release wrote must open in every later one. Never write `v1/` again: add a folder beside it."""
 
 import json
+import os
+import pkgutil
 import shutil
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -14,8 +19,57 @@ from silonorm.privacy.budget import Budget
 from silonorm.privacy.settings import PrivacySettings
 from silonorm.study import load_study
 from support import final_model, largest_gap
+from wiretap import all_models
 
 RUN = "comparison/runs/bn_scaffold/seed-0"
+
+# See write_runs.py.
+RUNS = Path(__file__).with_name("v1_runs.zip")
+STUDIES = sorted(path.name for path in zipfile.Path(RUNS).iterdir() if path.name != "job")
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    shutil.unpack_archive(RUNS, folder := tmp_path_factory.mktemp("released"))
+    return folder
+
+
+@pytest.mark.parametrize("resume", [False, True], ids=["from the start", "from its half-way run"])
+@pytest.mark.parametrize("name", STUDIES)
+def test_every_method_gives_the_releases_models(released, name, resume):
+    folder = released / name
+    out = folder / ("half" if resume else "new")
+    if resume:
+        assert json.loads((out / "summary.json").read_text())["rounds_completed"] == 2
+    summary = silonorm.run(folder / "study.yaml", engine="local", out=out, resume=resume)
+    expected = json.loads((folder / "whole" / "summary.json").read_text())
+    assert largest_gap(all_models(out), all_models(folder / "whole")) < 1e-9
+    assert (summary["details"], summary["exchanges"]) == (expected["details"], expected["exchanges"])
+    assert summary["metrics"]["accuracy"]["value"] == expected["metrics"]["accuracy"]["value"]
+
+
+@pytest.mark.flare
+def test_the_releases_job_folder_runs_in_the_simulator(released, tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(["nvflare", "simulator", released / "job"], cwd=tmp_path, env=environment, check=True)
+    expected = final_model(released / "bn_scaffold" / "whole")
+    assert largest_gap(final_model(tmp_path / "results" / "bn_scaffold"), expected) < 1e-9
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "executor.SiteExecutor",
+        "controller.StudyController",
+        "aggregator.ReplyAggregator",
+        "resources.GpusIfAny",
+        "resources.KitStorage",
+        "kits.KitBuilder",
+    ],
+)
+def test_the_classes_that_released_kits_name_are_still_there(path):
+    found = pkgutil.resolve_name(f"silonorm.flare.{path}")
+    assert f"{found.__module__}.{found.__name__}" == f"silonorm.flare.{path}"
 
 
 @pytest.fixture(params=["v1"])

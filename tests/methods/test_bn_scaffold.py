@@ -9,9 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from silonorm.core.errors import ConfigError
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.federation.local_engine import run_locally
-from silonorm.study.networks import new_network
+from silonorm.study.networks import initial_network, new_network
 from silonorm.training.schedule import round_batches
 from support import final_model, largest_gap, make_study
 from toys import absent, committed_states, run_meddled, variate_gap
@@ -40,7 +41,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", [*VARIANTS, {"name": "scaffold"}], ids=label)
-def test_case_16_round_one_is_fedavg_and_round_two_is_not(method, trained):
+def test_round_one_is_fedavg_and_round_two_is_not(method, trained):
     assert largest_gap(trained(method=method, rounds=1), trained(method="fedavg", rounds=1)) < SAME
     assert largest_gap(trained(method=method, rounds=2), trained(method="fedavg", rounds=2)) > DIFFERENT
 
@@ -73,7 +74,7 @@ def test_the_pooled_sums_are_the_sites_gradients_without_the_weight_decay(tmp_pa
         (checkpoint.ledger.weights[name] * loss).backward()
     affine = [f"layers.{layer}.{part}" for layer in (1, 6) for part in ("weight", "bias")]
     expected = {name: (1 - 0.9) * network.get_parameter(name).grad for name in affine}
-    assert largest_gap(checkpoint.state.extra, expected) < SAME
+    assert largest_gap(checkpoint.state.affine_gradients, expected) < SAME
 
 
 def test_the_pooled_form_uploads_no_more_than_the_renormalised_one(tmp_path):
@@ -212,7 +213,7 @@ def two_sites(tmp_path, first, second, **keys):
     return make_study(**{"model": "toys:InputNorm"} | keys, simulate={"sites": 2, "data": data})
 
 
-def test_case_13_fedavg_shares_running_statistics_and_silobn_does_not(tmp_path):
+def test_fedavg_shares_running_statistics_and_silobn_does_not(tmp_path):
     # The reader scales by the largest value, so the second site's mean of 4 is 1 here.
     signals = (np.zeros((8, 4)), np.full((24, 4), 4))
     model = {"name": "toys:InputNorm", "arguments": {"momentum": 1.0}}
@@ -225,7 +226,7 @@ def test_case_13_fedavg_shares_running_statistics_and_silobn_does_not(tmp_path):
 
 
 @pytest.mark.parametrize("method", VARIANTS, ids=label)
-def test_case_14_variances_four_orders_apart_stay_finite_and_positive(tmp_path, method):
+def test_variances_four_orders_apart_stay_finite_and_positive(tmp_path, method):
     random = np.random.default_rng(0)
     study = two_sites(
         tmp_path, random.normal(0, 0.1, (64, 4)), random.normal(0, 10, (64, 4)), method=method, rounds=20
@@ -242,7 +243,7 @@ def test_case_14_variances_four_orders_apart_stay_finite_and_positive(tmp_path, 
     assert all(0 < variance < np.inf for variance in seen)
 
 
-def test_case_15_sites_of_20_and_2000_samples_stay_finite(tmp_path):
+def test_sites_of_20_and_2000_samples_stay_finite(tmp_path):
     random = np.random.default_rng(0)
     signals = (random.normal(0, 1, (20, 4)), random.normal(1, 2, (2000, 4)))
     study = two_sites(tmp_path, *signals, rounds=12, local={"epochs": 1, "batch_size": 32, "momentum": 0.9})
@@ -251,7 +252,7 @@ def test_case_15_sites_of_20_and_2000_samples_stay_finite(tmp_path):
     assert variate_gap(tmp_path / "run") < 1e-4
 
 
-def test_case_11_the_batch_counter_stays_an_integer_and_has_no_variate(tmp_path):
+def test_the_batch_counter_stays_an_integer_and_has_no_variate(tmp_path):
     run_locally(make_study(), tmp_path)
     counter = load_file(tmp_path / "model.safetensors")["features.1.num_batches_tracked"]
     assert (counter.dtype, counter.shape, int(counter)) == (torch.int64, (), 3 * 3)
@@ -259,3 +260,22 @@ def test_case_11_the_batch_counter_stays_an_integer_and_has_no_variate(tmp_path)
     for state in (checkpoint.state, *states.values()):
         assert "features.1.weight" in state.gradient_variate
         assert not [name for name in state.gradient_variate if "num_batches" in name or "running" in name]
+
+
+@pytest.mark.parametrize("kind", ["subclass", "timm"])
+@pytest.mark.parametrize("correction", ["renormalised", "pooled", "additive"])
+def test_a_fused_activation_trains_as_the_two_layers_apart_do(kind, correction, trained):
+    fused, apart = (
+        trained(
+            method={"correction": correction},
+            model={"name": "user_models:Fused", "arguments": {"kind": each}},
+        )
+        for each in (kind, "apart")
+    )
+    assert largest_gap(fused, apart) < SAME
+
+
+def test_a_bn_layer_whose_statistics_cannot_be_reached_is_refused_by_name():
+    study = make_study(model={"name": "user_models:Fused", "arguments": {"kind": "by hand"}})
+    with pytest.raises(ConfigError, match="1 is a HandWritten"):
+        initial_network(study, 10, (1, 8, 8))

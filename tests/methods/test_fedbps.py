@@ -4,11 +4,12 @@ import torch
 from safetensors.torch import load_file
 
 from silonorm.core.errors import ConfigError
+from silonorm.core.tensors import in_group
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.federation.local_engine import run_locally
 from silonorm.federation.protocol.messages import Message
-from silonorm.methods.fedbps import AUTO_SHARES, levels, pooled_posterior
-from silonorm.methods.state import Contribution, Update, in_group
+from silonorm.methods.fedbps import AUTO_SHARES, Up, levels, pooled_variance
+from silonorm.methods.records import add_up
 from silonorm.nn.fisher import diagonal_fisher
 from silonorm.study import load_study
 from silonorm.study.networks import new_network
@@ -47,15 +48,13 @@ def test_it_reduces_to_other_methods_at_the_ends_alone(settings, other, same, mo
 
 
 def test_the_server_takes_the_nearest_gaussian():
-    def site(weight, mean, variance):
-        update = Update(model_change={"w": torch.tensor(mean)}, extra={"variance/w": torch.tensor(variance)})
-        return Contribution("site", weight, {}, lambda: update)
+    def sent(mean, variance):
+        mean = torch.tensor(mean)
+        return Up(model_change={"w": mean}, second_moment={"w": torch.tensor(variance) + mean**2})
 
-    # With half of the federation absent, the weights are 1/4 and 3/4.
-    mean, variance = pooled_posterior(
-        [site(1 / 8, [0.0, 2.0], [1.0, 8.0]), site(3 / 8, [4.0, 2.0], [5.0, 4.0])]
-    )
-    assert mean["w"].tolist() == [3, 2]
+    mean = add_up(Up, [(1 / 4, sent([0.0, 2.0], [1.0, 8.0])), (3 / 4, sent([4.0, 2.0], [5.0, 4.0]))])
+    variance = pooled_variance(mean)
+    assert mean.model_change["w"].tolist() == [3, 2]
     assert variance["w"].tolist() == [(1 + 3**2) / 4 + 3 * (5 + 1**2) / 4, 8 / 4 + 3 * 4 / 4]
 
 
@@ -81,10 +80,12 @@ def test_a_site_sends_its_laplace_variance_and_keeps_its_weights_where_the_mask_
     network.load_state_dict(ended)
     train = simulate_sites(study.simulate, study.images, None, study.seed).sites["site-2"].train
     fisher = diagonal_fisher(network, [train.batch(np.arange(len(train)))])
-    masks = in_group(run.requests("evaluate", "site-2")[-1].tensors, "extra")
+    masks = in_group(run.requests("evaluate", "site-2")[-1].tensors, "levels")
     for name, information in fisher.items():
         variance = 1 / (len(train) * information + 3)
-        torch.testing.assert_close(update[f"extra/variance/{name}"], variance, rtol=1e-3, atol=0)
+        torch.testing.assert_close(
+            update[f"second_moment/{name}"], variance + update[f"model_change/{name}"] ** 2, rtol=1e-3, atol=0
+        )
         expected = torch.where(masks[name] == 0, ended[name], final_model(tmp_path)[name])
         torch.testing.assert_close(site_model(tmp_path)[name], expected)
     by_layer = run.summary["details"]["personal_share"]
@@ -99,15 +100,15 @@ def test_auto_takes_the_share_with_the_lowest_weighted_validation_loss(tmp_path)
     losses = {"site-1": [9, 9, 1, 2, 9, 9], "site-2": [9, 9, 5, 6, 0, 9], "site-3": [0, 9, 1, 2, 9, 9]}
 
     def dictate(site, request, reply):
-        if reply.header.kind != "trained":
+        if reply.header.kind != "trained" or reply.header.round == 1:
             return reply
         return Message(
-            reply.header, reply.tensors | {"extra/validation_loss": torch.tensor(losses[site]).double()}
+            reply.header, reply.tensors | {"validation/losses": torch.tensor(losses[site]).double()}
         )
 
     run = Wiretap(fedbps(share="auto"), tmp_path, dictate).run()
     # Round 1 has no personal weights to try.
-    assert [request.header.scalars["share"] for request in run.requests("train", "site-1")] == [0.5, 0.5, 0.3]
+    assert [request.header.numbers["share"] for request in run.requests("train", "site-1")] == [0.5, 0.5, 0.3]
     assert run.summary["details"]["share"] == AUTO_SHARES[2]
 
 

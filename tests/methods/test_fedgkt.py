@@ -82,7 +82,7 @@ def test_every_sample_goes_up_once_in_bounded_chunks_and_gets_its_own_logits(sma
         # The last chunk was answered by the server's final network, which is the rest of the site's model.
         last = positions[-len(run.requests("answer", "site-3")[-1].tensors["logits"]) :]
         (state,) = (tmp_path / "sites" / "site-3" / "state").glob("*.safetensors")
-        torch.testing.assert_close(load_file(state)["extra/server_logits"][last], model(images[last]))
+        torch.testing.assert_close(load_file(state)["teacher/logits"][last], model(images[last]))
 
 
 def test_chunks_replay_exactly_and_do_not_pile_up_on_the_servers_disk(small_chunks, monkeypatch, tmp_path):
@@ -119,7 +119,7 @@ def test_knowledge_flows_both_ways(tmp_path):
 def test_both_models_take_the_studys_normalisation(norm, name, tmp_path):
     run_locally(study_of(norm), tmp_path)
     state = load_file(max((tmp_path / "sites" / "site-1" / "state").glob("*.safetensors")))
-    assert f"extra/top/blocks.0.{name}" in state
+    assert f"top/blocks.0.{name}" in state
     for tensors in (state, all_models(tmp_path)):
         assert any("running_mean" in key for key in tensors) == (norm == "mix")
 
@@ -129,13 +129,16 @@ def test_both_models_take_the_studys_normalisation(norm, name, tmp_path):
     [
         (
             lambda sent: sent | {"features": sent["features"][:, :3]},
-            "features are not torch.float32 of shape",
+            r"features is torch.float32 of shape \(\d+, 3,",
         ),
-        (lambda sent: sent | {"logits": sent["logits"].double()}, "logits are not torch.float32"),
+        (lambda sent: sent | {"logits": sent["logits"].double()}, "logits is torch.float64"),
         (lambda sent: sent | {"labels": sent["labels"] + 10}, "not all among the 10 classes"),
         (lambda sent: sent | {"labels": sent["labels"] - 100}, "not all among the 10 classes"),
-        (lambda sent: sent | {"labels": sent["labels"][:, None]}, "labels are not torch.int64"),
-        (lambda sent: sent | {"images": torch.zeros(1)}, "just features, logits and labels"),
+        (
+            lambda sent: sent | {"labels": sent["labels"][:, None]},
+            r"labels is torch.int64 of shape \(\d+, 1\)",
+        ),
+        (lambda sent: sent | {"images": torch.zeros(1)}, "unknown tensor 'images'"),
         (lambda sent: {name: tensor[:0] for name, tensor in sent.items()}, "holds 0 samples"),
         (lambda sent: {name: torch.cat([tensor] * 4) for name, tensor in sent.items()}, "not 2 to 21"),
     ],

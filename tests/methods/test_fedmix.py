@@ -7,6 +7,7 @@ from silonorm.core.errors import ConfigError, RunError
 from silonorm.federation.local_engine import run_locally
 from silonorm.federation.protocol.messages import Message
 from silonorm.federation.site.resources import SharedResources, gather_resources
+from silonorm.nn.roles import copy_tensors
 from silonorm.study import load_study
 from silonorm.study.networks import initial_network
 from support import ROOT, final_model, largest_gap, make_study
@@ -131,7 +132,7 @@ def test_a_sites_own_budget_goes_first():
     study = fedadp(100)
     site_file = SiteFile.model_validate({"images": "images", "labels": "labels.csv", "memory_mb": 0.9})
     with gather_resources(study, "site-1", site_file, True, SharedResources(study)).workbench(1) as site:
-        assert study.method.batch_size(site, site.tensors()) == 8
+        assert study.method.batch_size(site, copy_tensors(site.network)) == 8
 
 
 def test_a_budget_that_holds_no_batch_is_named_with_the_need(tmp_path):
@@ -145,9 +146,9 @@ def test_the_server_rejects_an_unknown_batch_size(tmp_path):
     def spoil(site, request, reply):
         if reply.header.kind != "trained":
             return reply
-        return Message(reply.header.model_copy(update={"scalars": {"batch_size": 12.0}}), reply.tensors)
+        return Message(reply.header.model_copy(update={"numbers": {"batch_size": 12.0}}), reply.tensors)
 
-    with pytest.raises(RunError, match="its batch_size is 12, not one of 2, 4"):
+    with pytest.raises(RunError, match="its batch_size cannot be 12"):
         Wiretap(fedadp(), tmp_path, spoil).run()
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.errors import RunError
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.federation.local_engine import run_locally
 from silonorm.federation.protocol.messages import Message
@@ -46,8 +46,9 @@ def test_the_first_step_is_the_centralised_step_running_statistics_included(tmp_
     assert gap_to_a_central_step("fedavg", tmp_path / "fedavg") > 1e-3
 
 
-def test_that_holds_with_activation_checkpointing(tmp_path):
-    assert gap_to_a_central_step("fedtan", tmp_path, "Thrifty") < 1e-12
+@pytest.mark.parametrize("model", ["Thrifty", "Fused"], ids=["activation checkpointing", "fused activation"])
+def test_that_holds_for_unusual_networks(tmp_path, model):
+    assert gap_to_a_central_step("fedtan", tmp_path, model) < 1e-12
 
 
 def test_only_the_first_step_exchanges_and_the_exchanges_are_counted(tmp_path):
@@ -105,12 +106,12 @@ def test_the_others_finish_the_round_if_they_are_enough_and_the_site_comes_back(
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("features.1/var", -torch.ones(4).double(), "negative variance"),
-        ("features.1/count", torch.tensor(0.0).double(), "empty batch"),
-        ("features.1/mean", torch.ones(5).double(), r"not float64 of shape \(4,\)"),
-        ("features.1/mean", torch.ones(4).long(), "not float64"),
+        ("features.1/square", -torch.ones(4).double(), "negative square"),
+        ("features.1/count", torch.tensor(0), "empty batch"),
+        ("features.1/mean", torch.ones(5).double(), r"not torch.float64 of shape \(4,\)"),
+        ("features.1/mean", torch.ones(4).long(), "not torch.float64"),
         ("features.1/mean", torch.full((4,), torch.nan).double(), "not finite"),
-        ("features.4/mean", torch.ones(8).double(), "neither the statistics of one BN layer"),
+        ("features.4/mean", torch.ones(8).double(), "unknown tensor 'features.4/mean'"),
     ],
 )
 def test_the_server_rejects_a_bad_question(name, value, cause, tmp_path):
@@ -120,11 +121,6 @@ def test_the_server_rejects_a_bad_question(name, value, cause, tmp_path):
 
     with pytest.raises(RunError, match=f"site-3: its reply was rejected.*{cause}"):
         Wiretap(fedtan(), tmp_path, spoil).run()
-
-
-def test_a_bn_layer_with_its_own_forward_pass_is_refused():
-    with pytest.raises(ConfigError, match="1 is a BatchNormReLU"):
-        initial_network(fedtan(model="user_models:Fused"), 10, (1, 8, 8))
 
 
 @pytest.mark.flare

@@ -6,11 +6,14 @@ import torch
 from torch import nn
 
 from silonorm.core.errors import ConfigError
-from silonorm.methods.interface import ServerRound
-from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update
+from silonorm.methods.records import Total, add_up
+from silonorm.methods.scaffold import Down, Server, Site, Up
+from silonorm.methods.server_round import ServerRound
+from silonorm.nn.roles import copy_tensors
 from silonorm.study.preflight import check_study
+from silonorm.training.server_optimizer import ServerOptimizer
 from support import make_study
-from toys import split_of, workbench
+from toys import split_of, take_step, workbench
 
 
 class Slope(nn.Module):
@@ -28,11 +31,11 @@ def constant_gradient_step(local, option="II", own=0.0, pooled=0.0):
     study = make_study(method={"name": "scaffold", "option": option}, local=local, rounds=2)
     site = workbench(study, Slope(), split_of(np.zeros((10, 1, 1)), [0] * 10))
     site.loss = lambda logits, labels: logits
-    state = SiteState(gradient_variate={"w": torch.tensor(own, dtype=torch.float64)})
-    broadcast = Broadcast(
-        model=site.tensors(), gradient_variate={"w": torch.tensor(pooled, dtype=torch.float64)}
+    state = Site(gradient_variate={"w": torch.tensor(own, dtype=torch.float64)})
+    broadcast = Down(
+        model=copy_tensors(site.network), gradient_variate={"w": torch.tensor(pooled, dtype=torch.float64)}
     )
-    return site, *study.method.site_step(site, state, broadcast)
+    return site, *take_step(study, site, state, broadcast)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,7 @@ def constant_gradient_step(local, option="II", own=0.0, pooled=0.0):
         ({"steps": 10, "momentum": 0.9, "warmup_rounds": 0, "schedule": "constant"}, 10),
         ({"steps": 10, "momentum": 0.9, "warmup_rounds": 2}, 10),
     ],
-    ids=["case 18", "case 18, warm-up", "case 18, cosine", "case 19", "case 19, warm-up"],
+    ids=["epochs", "epochs, warm-up", "epochs, cosine", "momentum", "momentum, warm-up"],
 )
 @pytest.mark.parametrize(("own", "pooled"), [(0.0, 0.0), (5.0, -2.0)])
 def test_a_constant_gradient_of_one_gives_a_variate_of_one(local, steps, own, pooled):
@@ -53,7 +56,7 @@ def test_a_constant_gradient_of_one_gives_a_variate_of_one(local, steps, own, po
     assert float(state.gradient_variate["w"]) == pytest.approx(1, abs=1e-12)
 
 
-def test_case_19_the_textbook_shortcut_would_be_four_times_too_large():
+def test_the_textbook_shortcut_would_be_four_times_too_large():
     local = {"steps": 10, "lr": 0.1, "momentum": 0.9, "warmup_rounds": 0, "schedule": "constant"}
     _, _, update = constant_gradient_step(local)
     # Σ (1 − 0.9^t)/0.1 over t = 1..10 is 41.38.
@@ -83,28 +86,31 @@ def test_option_one_takes_the_gradient_of_all_the_data_at_the_received_model():
     )
     site = workbench(study, network, split_of(pixels.numpy(), labels.numpy()))
 
-    state, _ = study.method.site_step(site, SiteState(), Broadcast(model=site.tensors()))
+    state, _ = take_step(study, site, Site(), Down(model=copy_tensors(site.network)))
 
     torch.testing.assert_close(state.gradient_variate["1.weight"], expected[0])
 
 
 @pytest.mark.parametrize("option", ["I", "II"])
-def test_case_17_the_global_variate_is_divided_by_all_sites(option):
+def test_the_global_variate_is_divided_by_all_sites(option):
     study = make_study(method={"name": "scaffold", "option": option})
     setup = workbench(study, Slope(), split_of(np.zeros((2, 1, 1)), [0, 0])).setup
 
-    def reply(site, variate_change):
+    def reply(variate_change):
         # With c = 1 and A = 2, option II reads c_i⁺ − c_i = −c − Δ/A off the model's change.
-        update = Update(
+        return 1 / 2, Up(
             model_change={"w": torch.tensor(-2.0 * (variate_change + 1))},
             gradient_variate_change={"w": torch.tensor(variate_change)} if option == "I" else {},
-            scalars={"rate_sum": 2.0},
+            rate_sum=2.0,
         )
-        return Contribution(site, 1 / 3, update.scalars, lambda: update)
 
-    before = ServerState(model={"w": torch.tensor(0.0)}, gradient_variate={"w": torch.tensor(1.0)})
-    current = ServerRound(setup, 2, dict.fromkeys("abc", 1 / 3))
-    after = study.method.server_step(current, before, [reply("a", 3.0), reply("b", 6.0)])
+    before = Server(model={"w": torch.tensor(0.0)}, gradient_variate={"w": torch.tensor(1.0)})
+    current = ServerRound(
+        setup, 2, dict.fromkeys("abc", 1 / 3), ServerOptimizer(study.server, setup.roles, {}), None
+    )
+    after = study.method.server_step(
+        current, before, Total(add_up(Up, [reply(3.0), reply(6.0)]), 2 / 3, False)
+    )
 
     assert float(after.gradient_variate["w"]) == pytest.approx(1 + 3)
     assert float(after.model["w"]) == pytest.approx((-8 - 14) / 2)

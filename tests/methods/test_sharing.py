@@ -14,7 +14,7 @@ from wiretap import Wiretap
 def staying(method, model, shape=(1, 8, 8)):
     study = make_study(method=method, model=model)
     network, setup = initial_network(study, 10, shape)
-    return study.method.stays(setup), set(network.state_dict())
+    return study.method.plan().stays(setup), set(network.state_dict())
 
 
 def test_fedbn_keeps_all_20_bn_layers_of_resnet18():

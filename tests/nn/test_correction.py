@@ -16,7 +16,7 @@ from silonorm.nn.norm.correction import (
     Statistics,
 )
 from silonorm.nn.norm.folding import affines_folded
-from silonorm.nn.norm.overrides import forwards_replaced, override_problems
+from silonorm.nn.norm.normaliser import Frozen, Normaliser, forwards_replaced
 from silonorm.nn.roles import batch_norm_layers
 from user_models import Branching, Moody, Thrifty
 
@@ -171,13 +171,22 @@ def test_the_variate_weighs_later_batches_more():
     assert float(seen.var) == pytest.approx(1)
 
 
-def test_a_bn_subclass_with_its_own_forward_is_named():
-    class WithActivation(nn.BatchNorm2d):
-        def forward(self, x):
-            return super().forward(x).relu()
+def test_normalisers_nest_and_each_leaves_the_network_as_it_found_it():
+    class Doubling(Normaliser):
+        def takes(self, layer):
+            return layer.num_features == 1
 
-    class Renamed(nn.BatchNorm2d):
-        pass
+        def forward(self, name, layer, x):
+            return 2 * x
 
-    assert override_problems(nn.Sequential(Renamed(2)), "bn_scaffold") == []
-    assert "1 is a WithActivation" in override_problems(nn.Sequential(Renamed(2), WithActivation(2)), "m")[0]
+    network = nn.ModuleList([nn.BatchNorm1d(1, eps=1e-12), nn.BatchNorm1d(2, eps=1e-12)])
+    x = torch.tensor([[1.0, 5.0], [3.0, 7.0]])
+
+    def outputs():
+        return network[0](x[:, :1]).flatten().tolist(), network[1](x)[:, 1].tolist()
+
+    with Frozen().over(network):
+        with Doubling().over(network):
+            assert outputs() == ([2, 6], [5, 7])
+        assert outputs() == ([1, 3], [5, 7])
+    assert outputs() == ([-1, 1], [-1, 1])

@@ -14,19 +14,19 @@ from silonorm.core.files import read_tensors
 from silonorm.data.dataset import ArrayImages
 from silonorm.federation.local_engine import run_locally
 from silonorm.federation.protocol.messages import Failed, Message, Prepare, Train, Trained
-from silonorm.federation.server.checkpoint import load_checkpoint
-from silonorm.federation.site.protection import protection_problems
 from silonorm.federation.site.resources import SharedResources
 from silonorm.federation.site.site import Site
 from silonorm.flare.simulator.runner import run_in_simulator
 from silonorm.methods import METHODS
-from silonorm.methods.state import Broadcast, Update
+from silonorm.methods.records import Broadcast
 from silonorm.nn.roles import copy_tensors
 from silonorm.reports.console import closing_table
+from silonorm.study.coverage import coverage_problems
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study
 from silonorm.version import VERSION
 from support import final_model, largest_gap, make_study
+from toys import last_checkpoint
 
 NOISE = {"noise_multiplier": 5}
 DP_SGD = {"unit": "image", "noise_multiplier": 1.5}
@@ -34,7 +34,7 @@ GROUP_NORM = {"norm": "group"}
 PROTECTABLE = [
     name
     for name in METHODS
-    if name != "local_only" and not protection_problems(make_study(method=name, privacy=NOISE))
+    if name != "local_only" and not coverage_problems(make_study(method=name, privacy=NOISE))
 ]
 
 
@@ -142,10 +142,10 @@ def test_a_protected_study_runs_on_flare(tmp_path):
 
 def test_the_servers_variates_stay_the_mean_of_the_sites_under_noise(tmp_path):
     run_locally(make_study(privacy={"noise_multiplier": 0.01, "clip": 0.1}), tmp_path)
-    checkpoint = load_checkpoint(tmp_path)
+    checkpoint = last_checkpoint(tmp_path)
     ledger, server = checkpoint.ledger, checkpoint.state.flat()
     states = {
-        site: read_tensors(tmp_path / "sites" / site / "state" / f"{state_id}.safetensors", 1)[0]
+        site: read_tensors(tmp_path / "sites" / site / "state" / f"{state_id}.safetensors", 2)[0]
         for site, state_id in ledger.state_ids.items()
     }
     variates = [name for name in server if name.startswith(("gradient_variate/", "statistic_variate/"))]
@@ -237,7 +237,7 @@ def test_a_hospital_refuses_too_little_protection(keys, policy, cause, tmp_path)
     [
         ({"privacy": DP_SGD}, "BN layer features.1 mixes the images of a batch"),
         ({"privacy": NOISE, "method": "fedtan"}, "cannot cover method fedtan, because"),
-        ({"privacy": NOISE, "method": "centralized"}, "pools the images"),
+        ({"privacy": NOISE, "method": "centralized"}, "sends the images themselves"),
         (
             {"privacy": DP_SGD, "method": {"name": "scaffold", "option": "I"}, "model": GROUP_NORM},
             "extra pass",
@@ -251,16 +251,3 @@ def test_a_hospital_refuses_too_little_protection(keys, policy, cause, tmp_path)
 def test_what_cannot_be_covered_is_refused_before_training(keys, problem):
     with pytest.raises(ConfigError, match=problem):
         check_study(make_study(**keys))
-
-
-def test_a_method_that_sends_past_release_is_stopped(tmp_path, monkeypatch):
-    study = make_study(method="fedavg", privacy=NOISE)
-
-    def careless_step(self, site, state, broadcast):
-        site.train()
-        return state, Update(model_change=site.tensors())
-
-    monkeypatch.setattr(type(study.method), "site_step", careless_step)
-    reply = first_round(study, Site(study, "site-1", tmp_path / "site-1", simulated=True))
-    assert "did not pass through `release`" in reply.header.cause
-    assert not reply.tensors

@@ -12,11 +12,9 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.files import read_tensors, write_json, write_tensors
 from silonorm.core.tensors import Tensors
 from silonorm.data.images.settings import ImageSettings
-from silonorm.methods.interface import Setup
 from silonorm.nn.models.zoo import build_network, network_input
-from silonorm.nn.roles import BN_STATISTICS
 from silonorm.nn.settings import ModelSettings
-from silonorm.study import Study
+from silonorm.tasks.classification import Classification
 from silonorm.version import VERSION
 
 MODEL_FORMAT = 1
@@ -30,7 +28,7 @@ class ModelDescription(BaseModel):
     method: str
     round: int
     # None for the global model.
-    site: str | None
+    site: str | None = None
     model: ModelSettings
     classes: tuple[str, ...]
     image_shape: tuple[int, ...]
@@ -51,37 +49,13 @@ class TrainedModel:
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
         """N × classes, from preprocessed images in [0, 1]."""
-        return self.network.eval()(self.inputs(images)).cpu().double().softmax(dim=1)
-
-
-def export_model(
-    folder: Path,
-    tensors: Tensors,
-    study: Study,
-    setup: Setup,
-    *,
-    classes: tuple[str, ...],
-    images: ImageSettings,
-    round_number: int,
-    site: str | None = None,
-) -> None:
-    untrained = frozenset() if site else study.method.stays(setup)
-    only_statistics = untrained <= setup.roles.names(*BN_STATISTICS)
-    description = ModelDescription(
-        method=study.method.name,
-        round=round_number,
-        site=site,
-        model=setup.model.model_copy(update={"pretrained": None}),
-        classes=classes,
-        image_shape=setup.image_shape,
-        images=images,
-        lacks=None if not untrained else "bn_statistics" if only_statistics else "weights",
-    )
-    write_model(folder, tensors, description)
+        return Classification.predictions(self.network.eval()(self.inputs(images)))
 
 
 def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -> None:
     content = description.model_dump(mode="json")
+    # A path means nothing on another machine.
+    content["model"]["pretrained"] = None
     # The weights carry the description too, so the two cannot come apart.
     write_tensors(folder / WEIGHTS_FILE, tensors, content)
     write_json(folder / DESCRIPTION_FILE, content)

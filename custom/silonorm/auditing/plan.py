@@ -6,11 +6,14 @@ from pathlib import Path
 
 from silonorm.artifacts.model import WEIGHTS_FILE
 from silonorm.core.errors import ConfigError
+from silonorm.core.plugins import is_plugin
 from silonorm.core.tensors import Tensors
 from silonorm.data.site_file import SiteFile, read_site_file
 from silonorm.federation.server.checkpoint import has_checkpoint, load_checkpoint
+from silonorm.federation.site.permission import require_permission
 from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
-from silonorm.methods import METHODS
+from silonorm.methods import METHODS, Method
+from silonorm.methods.plan import Kind
 from silonorm.nn.roles import copy_tensors
 from silonorm.study import Study, load_study
 from silonorm.study.networks import initial_network
@@ -29,12 +32,17 @@ class Setting:
 
 
 def plan(
-    path: Path | None, overrides: Sequence[str], compare: Iterable[Sequence[str]] | None
+    path: Path | None,
+    overrides: Sequence[str],
+    compare: Iterable[Sequence[str]] | None,
+    site_file: SiteFile | None,
 ) -> list[Setting]:
     """The study's own settings, then those to compare with. None compares with the usual ones."""
 
     def setting(title: str, changes: Sequence[str]) -> Setting:
         study = load_study(path, [*overrides, *changes])
+        if site_file:
+            require_permission(study, site_file.policy, simulated=True)
         if problems := settings_problems(study) + _unfit_for_audit(study):
             raise ConfigError(problems)
         return Setting(title, list(changes), study)
@@ -66,11 +74,10 @@ def _usual_comparisons(study: Study) -> dict[str, list[str]]:
 
 
 def _unfit_for_audit(study: Study) -> list[str]:
-    method = study.method
-    if method.pools_data or method.sends_per_image_values:
+    if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
         return [
-            f"method {method.name} shares {method.shares}. There is no update to attack: treat the images "
-            "as disclosed."
+            f"method {study.method.name} sends {sent.what}. There is no update to attack: "
+            "treat the images as disclosed."
         ]
     return []
 
@@ -90,10 +97,11 @@ def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple
     if not path.exists():
         raise ConfigError(f"{name} has no site file at {path}. Give yours with --site-file.")
     described = read_site_file(path)
-    # Nothing is sent, so the audit may try what the site would refuse. It still imports only allowed models.
-    policy = described.policy.model_copy(
-        update={"privacy": None, "methods": tuple(METHODS), "datasets": None}
-    )
+    # Nothing is sent, so the audit may try what the site would refuse. It still imports only allowed code.
+    allowed = described.policy
+    methods = (*METHODS, *(allowed.methods or ()))
+    datasets = allowed.datasets if is_plugin(study.dataset) else None
+    policy = allowed.model_copy(update={"privacy": None, "methods": methods, "datasets": datasets})
     return name, described.model_copy(update={"policy": policy})
 
 
@@ -101,13 +109,13 @@ def prepare(
     study: Study, name: str, site_file: SiteFile | None, weights: Path | None
 ) -> tuple[SiteResources, Tensors]:
     resources = gather_resources(study, name, site_file, True, SharedResources(study))
-    setup = resources.networks.setup
+    setup = resources.setup
     if len(setup.image_shape) != 3:
         raise ConfigError(f"The audit takes 2-D images, and these are {len(setup.image_shape) - 1}-D.")
     if weights is not None and has_checkpoint(weights):
         network = initial_network(_starting_from(study, None), setup.classes, setup.image_shape)[0]
         try:
-            network.load_state_dict(load_checkpoint(weights).state.model)
+            network.load_state_dict(load_checkpoint(weights, Method()).state.model)
         except RuntimeError as error:
             raise ConfigError(f"--weights: the checkpoint in {weights} is of another model.") from error
         return resources, copy_tensors(network)

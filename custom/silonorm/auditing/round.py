@@ -11,17 +11,20 @@ from torch import Tensor, nn
 from silonorm.auditing.observation import Observation, SharedStatistics
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import random_stream
-from silonorm.core.tensors import Tensors
+from silonorm.core.tensors import Tensors, in_group, pick
 from silonorm.data.dataset import Images, SiteData, Split
-from silonorm.federation.site.protection import DPSGDWorkbench, training_workbench
+from silonorm.federation.site.protection import round_charge
 from silonorm.federation.site.resources import SiteResources
-from silonorm.federation.site.workbench import SiteWorkbench
-from silonorm.methods.interface import ServerRound
-from silonorm.methods.state import SiteState, Update
+from silonorm.federation.site.step import Kept, SiteStep
+from silonorm.methods.base import Exchanging, Method, Visit
+from silonorm.methods.bn_scaffold import BNScaffold
+from silonorm.methods.plan import Kind
+from silonorm.methods.server_round import ServerRound, ServerTrainer
+from silonorm.methods.workbench import Workbench
 from silonorm.nn.models.zoo import network_input
-from silonorm.nn.roles import Role, batch_norm_layers
+from silonorm.nn.roles import Role, batch_norm_layers, copy_tensors
 from silonorm.study import Study
-from silonorm.study.networks import new_network
+from silonorm.training.server_optimizer import ServerOptimizer
 
 
 @dataclass(frozen=True)
@@ -87,98 +90,94 @@ def with_other_images(split: Split, used: np.ndarray, data: SiteData) -> Split:
 
 def play_round(resources: SiteResources, split: Split, weights: Tensors) -> PlayedRound:
     """The site's first round from `weights`, by the code that a real one runs. Nothing is sent or charged."""
-    study, method, name = resources.study, resources.study.method, resources.name
-    current = ServerRound(resources.networks.setup, audited_round(study), {name: 1.0})
-    server = method.initial_state(current.setup, weights)
+    study, method, name, setup = resources.study, resources.method, resources.name, resources.setup
+    optimizer, trainer = (
+        ServerOptimizer(study.server, setup.roles, {}),
+        ServerTrainer(setup, lambda: resources.machine),
+    )
+    current = ServerRound(setup, audited_round(study), {name: 1.0}, optimizer, trainer)
+    server = method.init(setup, weights)
+    down = method.broadcast(current, server, Visit(last_round=None, trains=True))
     batches: list[tuple[np.ndarray, Tensor, Tensor]] = []
-    replica = new_network(study, current.setup.classes, current.setup.image_shape)[0]
-    replica.load_state_dict(weights)
 
-    with resources.workbench(current.number, training_workbench(study)) as bench:
+    def ask_server(question: Tensors) -> Tensors:
+        assert isinstance(method, Exchanging)
+        return method.answer(current, server, {name: question})[1][name]
+
+    with resources.workbench(current.number) as bench:
         bench.training_split = split
-        bench.ask_server = lambda question: method.answer(current, server, {name: question})[1][name]
         bench.on_training_batch = lambda *batch: batches.append(batch)
-
-        def copy_modes(*_: object) -> None:
-            if batches:
-                _run_alike(replica, bench)
-                hook.remove()
-
-        hook = bench.network.register_forward_pre_hook(copy_modes)
-        try:
-            update = bench.step(SiteState(), method.broadcast(current, server, None))[1]
-        finally:
-            hook.remove()
+        step = SiteStep(method, bench, study.privacy, Kept(method.records.site(), {}), down, ask_server)
+        step.take()
+        replica = _replica(bench, weights)
     if not batches:
         # Chance left every sample of DP-SGD empty.
         return play_round(resources, split, weights)
     positions, images, labels = zip(*batches, strict=True)
     sizes = [len(each) for each in positions]
-    if isinstance(bench, DPSGDWorkbench):
+    if study.privacy and study.privacy.unit == "image":
         # The samples' true sizes are secret.
-        sizes = [min(bench.batch_size, len(split))] * bench.round_charge().steps
-    seen = _observe(bench, replica.to(resources.device), update, sizes)
-    besides = {
-        "the gradient over all its images": update.gradient_variate_change,
-        "the method's extra tensors": update.extra,
-        "the mid-round exchanges": method.exchanges,
-    }
-    unused = [what for what, sent in besides.items() if sent]
+        sizes = [min(bench.batch_size, len(split))] * round_charge(study.privacy, bench).steps
+    unused = [
+        sent.what
+        for field, sent in (*bench.plan.sends.items(), ("", bench.plan.besides))
+        if sent and sent.kind is not Kind.BOOKKEEPING and field != "statistic_variate_change"
+    ]
+    seen = _observe(step, replica, sizes)
     return PlayedRound(
         seen, unused, torch.cat(images).cpu(), torch.cat(labels).cpu(), np.concatenate(positions)
     )
 
 
-def _run_alike(replica: nn.Module, bench: SiteWorkbench) -> None:
+def _replica(bench: Workbench, weights: Tensors) -> nn.Module:
     """A method may freeze BN layers or choose a branch, by rules that the server knows. Dropout stays off."""
-    replica.eval()
-    for name, layer in batch_norm_layers(bench.network).items():
-        replica.get_submodule(name).train(layer.training)
-    constants = bench.setup.roles.names(Role.CONSTANT)
-    buffers = {name: tensor for name, tensor in bench.network.named_buffers() if name in constants}
-    replica.load_state_dict(buffers, strict=False)
+    replica, ended = bench.setup.new_network().eval(), copy_tensors(bench.network)
+    replica.load_state_dict(weights | pick(ended, bench.setup.roles.names(Role.CONSTANT)))
+    for name, layer in batch_norm_layers(replica).items():
+        counter = f"{name}.num_batches_tracked"
+        layer.train(counter not in ended or bool(ended[counter] != weights[counter]))
+    return replica.to(bench.machine.device)
 
 
-def _observe(bench: SiteWorkbench, network: nn.Module, update: Update, sizes: list[int]) -> Observation:
-    study, local = bench.study, bench.study.local
-    sent = Update.from_flat({name: each.to(bench.device) for name, each in update.flat().items()}, {})
+def _observe(step: SiteStep, network: nn.Module, sizes: list[int]) -> Observation:
+    assert step.outgoing
+    bench, setup, local = step.bench, step.bench.setup, step.bench.setup.local
+    sent = {name: each.to(bench.machine.device) for name, each in step.outgoing.wire.items()}
+    change = in_group(sent, "model_change")
     return Observation(
         network=network,
-        to_input=partial(network_input, settings=study.model),
+        to_input=partial(network_input, settings=setup.model),
         # Any class weights follow from the class counts, which the server has.
         loss=bench.loss,
-        image_shape=bench.setup.image_shape,
+        image_shape=setup.image_shape,
         batch_sizes=sizes,
         rates=bench.rates(len(sizes)),
-        change={
-            name: each for name, each in sent.model_change.items() if name in bench.setup.roles.trainable
-        },
-        statistics=_shared_statistics(study, network, sent, len(sizes)),
+        change={name: each for name, each in change.items() if name in setup.roles.trainable},
+        statistics=_shared_statistics(step.method, network, sent, len(sizes)),
         momentum=local.momentum,
         weight_decay=local.weight_decay,
         gradient_clip=local.clip,
         adam=local.optimizer == "adam",
-        protected=study.privacy is not None,
+        protected=step.privacy is not None,
     )
 
 
 def _shared_statistics(
-    study: Study, network: nn.Module, sent: Update, steps: int
+    method: Method, network: nn.Module, sent: Tensors, steps: int
 ) -> dict[str, SharedStatistics]:
     def faded(decay: float) -> list[float]:
         weights = [decay**age for age in reversed(range(steps))]
         return [weight / sum(weights) for weight in weights]
 
     found = {}
-    decay = getattr(study.method, "statistics_decay", None)
     for name, layer in batch_norm_layers(network).items():
         # A layer that counted no batches was frozen, or did not run.
-        if not sent.model_change.get(f"{name}.num_batches_tracked"):
+        if not sent.get(f"model_change/{name}.num_batches_tracked"):
             continue
-        if decay is not None and sent.statistic_variate_change and not sent.gradient_variate_change:
+        if isinstance(method, BNScaffold) and method.option == "II":
             # A first k_i holds the statistics whole, so it stands out of any noise better.
-            mean, var = (sent.statistic_variate_change[f"{name}.{part}"] for part in ("mean", "var"))
-            found[name] = SharedStatistics(mean, var, faded(decay), unbiased=False)
+            mean, var = (sent[f"statistic_variate_change/{name}.{part}"] for part in ("mean", "var"))
+            found[name] = SharedStatistics(mean, var, faded(method.statistics_decay), unbiased=False)
             continue
         # r_E = r₀ + B·(s̄ − r₀), where B is the weight that the round's batches have in the running mean.
         if layer.momentum is None:
@@ -187,7 +186,7 @@ def _shared_statistics(
             weights, reach = faded(1 - layer.momentum), 1 - (1 - layer.momentum) ** steps
         if reach:
             mean, var = (
-                layer.get_buffer(part) + sent.model_change[f"{name}.{part}"] / reach
+                layer.get_buffer(part) + sent[f"model_change/{name}.{part}"] / reach
                 for part in ("running_mean", "running_var")
             )
             found[name] = SharedStatistics(mean, var, weights, unbiased=True)

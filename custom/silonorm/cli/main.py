@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Sequence
 
 from silonorm.core.errors import SilonormError
+from silonorm.core.process import keep_freed_memory
 from silonorm.version import VERSION
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
@@ -56,6 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def console() -> int:
+    keep_freed_memory()
     status = main()
     # Python's last search for garbage among torch's objects would take a second.
     gc.freeze()

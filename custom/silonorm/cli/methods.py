@@ -12,5 +12,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     width = max(map(len, METHODS))
     for name, method in METHODS.items():
-        print(f"{name:<{width}}  Shares {method.shares}. Choose it {method.choose_when}.")
+        sends = "; ".join(sent.what for sent in method().plan().leaving) or "no part of the model"
+        print(f"{name:<{width}}  Sends {sends}. Choose it {method.choose_when}.")
     return 0

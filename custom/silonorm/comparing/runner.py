@@ -10,13 +10,13 @@ from silonorm.artifacts.folders import claim
 from silonorm.artifacts.run import RunFolder
 from silonorm.comparing.plan import Plan, PlannedRun
 from silonorm.comparing.workers import run_jobs
+from silonorm.core.cores import available_cores
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import atomic_path, read_json, write_json
 from silonorm.reports.comparison import FILE_NAME, FORMAT, Arm, Record, best_arms, compare_arms, describe_run
 from silonorm.reports.comparison_tables import write_csv
 from silonorm.reports.report import write_report
 from silonorm.study import load_study
-from silonorm.training.devices import available_cores
 
 _RESULTS = ("finished", "diverged")
 _TABLES = (FILE_NAME, "comparison.csv", "runs.csv", "report.html")

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from silonorm.core.errors import RunError, SilonormError
+from silonorm.core.process import keep_freed_memory
 from silonorm.federation.local_engine import run_locally
 from silonorm.federation.server.checkpoint import has_checkpoint
 from silonorm.study import Study
@@ -67,6 +68,7 @@ def _in_processes(jobs: Sequence[Job], workers: int, tick: Callable[[], None]) -
 
 def _start_worker(lifeline: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    keep_freed_memory()
     threading.Thread(target=_end_with_the_parent, args=(lifeline,), daemon=True).start()
 
 

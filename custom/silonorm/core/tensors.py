@@ -1,5 +1,6 @@
 """Arithmetic on named tensors. Nothing here changes its arguments."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -9,10 +10,6 @@ Tensors = dict[str, torch.Tensor]
 
 def pick(tensors: Tensors, names: Iterable[str]) -> Tensors:
     return {name: tensors[name] for name in names}
-
-
-def zeros_like(tensors: Tensors) -> Tensors:
-    return {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
 
 
 def add(left: Tensors, right: Tensors, scale: float = 1.0) -> Tensors:
@@ -39,3 +36,38 @@ def weighted_sum(terms: Iterable[tuple[float, Tensors]]) -> Tensors:
             else:
                 total[name] = term * weight
     return total
+
+
+def scaled(tensors: Tensors, factor: float) -> Tensors:
+    return {name: tensor * factor for name, tensor in tensors.items()}
+
+
+def as_group(tensors: Tensors, group: str) -> Tensors:
+    return {f"{group}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def in_group(tensors: Tensors, group: str) -> Tensors:
+    prefix = f"{group}/"
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def first_non_finite(tensors: Tensors) -> str | None:
+    """The name of a tensor that holds NaN or infinity, if any does."""
+    for name, tensor in tensors.items():
+        # A finite sum settles it in one cheap pass; only overflow needs the second.
+        if tensor.is_floating_point() and not math.isfinite(tensor.sum()) and not tensor.isfinite().all():
+            return name
+    return None
+
+
+def layout_problem(tensors: Tensors, expected: Tensors) -> str | None:
+    for name, tensor in tensors.items():
+        if name not in expected:
+            return f"it holds the unknown tensor {name[:200]!r}"
+        if (tensor.shape, tensor.dtype) != (expected[name].shape, expected[name].dtype):
+            return (
+                f"{name} is {tensor.dtype} of shape {tuple(tensor.shape)}, not "
+                f"{expected[name].dtype} of shape {tuple(expected[name].shape)}"
+            )
+    missing = next((name for name in expected if name not in tensors), None)
+    return missing and f"it lacks the tensor {missing}"

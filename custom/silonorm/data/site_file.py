@@ -6,6 +6,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from silonorm.core.errors import ConfigError, SiteFileError
+from silonorm.core.plugins import is_plugin
 from silonorm.core.settings import FilePath, Settings, one_or_many, read_yaml, validate
 from silonorm.data.spelling import label_key
 from silonorm.privacy.policy import SitePolicy
@@ -54,7 +55,7 @@ class Shares(Settings):
 
 class SiteFile(Settings):
     images: FilePath
-    labels: Annotated[tuple[FilePath, ...], BeforeValidator(one_or_many)]
+    labels: Annotated[tuple[FilePath, ...], BeforeValidator(one_or_many)] = ()
     worksheet: Name | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     columns: Columns = Columns()
@@ -79,8 +80,9 @@ class SiteFile(Settings):
 
     @model_validator(mode="after")
     def _one_meaning_for_each_label(self) -> Self:
-        if not self.labels:
-            raise ValueError("labels is empty. Name the label sheet.")
+        # A data set from another package finds its own labels.
+        if not self.labels and not any(map(is_plugin, self.policy.datasets or ())):
+            raise ValueError("labels is required. Name the label sheet.")
         names = [label_key(name) for name in self.classes or {}]
         if len(set(names)) < len(names):
             raise ValueError("classes names one class twice, in different spellings. Keep one.")

@@ -54,7 +54,6 @@ def run_locally(
     progress: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     transport = LocalTransport(study, folder, site_configs)
-    threads = torch.get_num_threads()
     try:
         with torch.random.fork_rng(devices=[]):
             return Coordinator(
@@ -62,4 +61,3 @@ def run_locally(
             ).run()
     finally:
         transport.close()
-        torch.set_num_threads(threads)

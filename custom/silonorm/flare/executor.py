@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 from nvflare.apis.event_type import EventType
@@ -13,6 +14,7 @@ from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
 from silonorm.core.errors import ConfigError, SilonormError
+from silonorm.core.process import keep_freed_memory
 from silonorm.federation.protocol.messages import Failed, Message, Prepare
 from silonorm.federation.site.site import Site
 from silonorm.flare import layout
@@ -52,6 +54,7 @@ class SiteExecutor(Executor):
             fl_ctx.get_engine().register_aux_message_handler(TASK_IS_READY, self._hear)
             # The many objects of torch's modules need not be searched for garbage again.
             gc.freeze()
+            keep_freed_memory()
         elif event_type == EventType.BEFORE_PULL_TASK:
             self._await_task(fl_ctx)
         elif event_type == EventType.AFTER_PULL_TASK and self._is_fetching_in_turn:
@@ -67,11 +70,10 @@ class SiteExecutor(Executor):
         request = from_shareable(shareable)
         try:
             if self._site is None or isinstance(request.header, Prepare):
-                self._site = _open_site(fl_ctx, check_filters=isinstance(request.header, Prepare))
+                self._site = _open_site(fl_ctx)
             reply = self._site.handle(request)
         except SilonormError as error:
-            header = request.header
-            reply = Message(Failed(request_id=header.request_id, round=header.round, cause=error.shareable))
+            reply = Message(Failed(**request.echo, cause=error.shareable))
         if isinstance(reply.header, Failed) and not _is_simulated(fl_ctx):
             # FLARE can forward this log to the server, so it gets only what the server is told anyway.
             self.log_error(fl_ctx, f"The task {task_name} failed: {reply.header.cause}")
@@ -100,7 +102,7 @@ def _is_simulated(fl_ctx: FLContext) -> bool:
     return bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
 
 
-def _open_site(fl_ctx: FLContext, check_filters: bool) -> Site:
+def _open_site(fl_ctx: FLContext) -> Site:
     name, simulated = fl_ctx.get_identity_name(), _is_simulated(fl_ctx)
     if simulated:
         simulation = Simulation.inherited()
@@ -114,9 +116,8 @@ def _open_site(fl_ctx: FLContext, check_filters: bool) -> Site:
         site_file = layout.site_file(kit, study.dataset)
         if study.simulate and not site_file.exists():
             site_file = None
-    if check_filters:
-        refuse_filters_that_break_variates(study, fl_ctx)
-    return Site(study, name, folder, site_file=site_file, simulated=simulated)
+    check = partial(refuse_filters_that_break_variates, fl_ctx=fl_ctx)
+    return Site(study, name, folder, site_file=site_file, simulated=simulated, check_engine=check)
 
 
 def _deployed_study(fl_ctx: FLContext) -> Study:

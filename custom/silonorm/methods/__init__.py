@@ -1,4 +1,4 @@
-"""The methods. To add one, subclass `Method` and list it here."""
+"""The methods. To build one in, subclass `Method` and list it here."""
 
 from silonorm.methods.base import Method
 from silonorm.methods.bn_scaffold import BNScaffold

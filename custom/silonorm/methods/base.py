@@ -1,4 +1,4 @@
-"""A method: its settings, and two pure steps over named state.
+"""A method: its settings, its plan, and steps from state to state.
 
 The steps here are FedAvg's (McMahan et al. 2017) over whatever does not stay at the site:
 
@@ -6,146 +6,97 @@ The steps here are FedAvg's (McMahan et al. 2017) over whatever does not stay at
     server   w ← w + Σ p_i·Δ_i / Σ p_i        over the sites that replied
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
-
-import torch
-from torch import nn
+from typing import Any, ClassVar, NamedTuple
 
 from silonorm.core.settings import Settings
-from silonorm.core.tensors import Tensors, difference, pick, weighted_sum
-from silonorm.methods.interface import ServerRound, Setup, Workbench
-from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update
-from silonorm.nn.norm.correction import Correction
-from silonorm.nn.roles import Role
+from silonorm.core.tensors import Tensors, weighted_sum
+from silonorm.methods.plan import Plan
+from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total
+from silonorm.methods.server_round import ServerRound
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import Steps, Workbench
+from silonorm.training.loop import Training
+
+
+class Visit(NamedTuple):
+    # The round of the site's last accepted update, if it has one.
+    last_round: int | None
+    # Otherwise the site only scores the model.
+    trains: bool
 
 
 class Method(Settings):
-    name: str
+    """The fields are the method's settings. States and messages are of the types in `records`."""
 
-    # For `silonorm methods`.
-    shares: ClassVar[str]
-    choose_when: ClassVar[str]
+    name: str = ""
 
-    needs_batch_norm: ClassVar[bool] = False
+    records: ClassVar[Records] = Records()
+    # Completes "Choose it …".
+    choose_when: ClassVar[str] = ""
     # What the method turns the model's BN layers into, as `model.norm` would.
     norm: ClassVar[str | None] = None
-    # Why the method cannot use Adam, if it cannot.
-    needs_sgd_because: ClassVar[str | None] = None
-    # Why clipping and noise on the update do not cover all that the method sends, if they do not.
-    unprotectable_because: ClassVar[str | None] = None
-    # The site step calls `Workbench.exchange`.
-    exchanges: ClassVar[bool] = False
-    # Values of single images leave the site, so its policy must name the method.
-    sends_per_image_values: ClassVar[bool] = False
-    # One site trains on the data of all, which only a simulation can do.
-    pools_data: ClassVar[bool] = False
 
-    def problems(self, network: nn.Module, setup: Setup) -> list[str]:
-        """Why this method cannot train this network; checked before round 1."""
-        if self.needs_batch_norm and not setup.roles.batch_norms:
-            return [
-                f"method {self.name} works on BN layers, and {setup.model.name} with norm: "
-                f"{setup.model.norm} has none. Choose a BN model, or another method."
-            ]
-        return []
-
-    def stays(self, setup: Setup) -> frozenset[str]:
-        """The tensors that never leave a site."""
-        return frozenset()
-
-    def is_personal(self, setup: Setup) -> bool:
-        """Whether sites end with models of their own."""
-        return bool(self.stays(setup))
-
-    def shared_names(self, setup: Setup) -> list[str]:
-        left_out = self.stays(setup) | setup.roles.names(Role.CONSTANT)
-        return [name for name in setup.roles.by_name if name not in left_out]
+    def plan(self) -> Plan:
+        return Plan()
 
     # At a site
 
-    def site_model(self, setup: Setup, state: SiteState, broadcast: Broadcast) -> Tensors:
+    def site_model(self, setup: Setup, state: Any, down: Any) -> Tensors:
         """The whole model that this site trains from and predicts with."""
-        return broadcast.model | state.personal
+        return down.model | state.personal
 
-    def site_step(self, site: Workbench, state: SiteState, broadcast: Broadcast) -> tuple[SiteState, Update]:
-        start = self.site_model(site.setup, state, broadcast)
-        site.load(start)
-        self.train(site)
-        end = site.tensors()
-        update = site.release(Update(model_change=self.model_change(site.setup, start, end)))
-        return SiteState(personal=pick(end, sorted(self.stays(site.setup)))), update
+    def site_step(self, site: Workbench, state: Any, down: Any) -> SiteState:
+        """Calls `site.send` once, and returns the site's new state."""
+        site.load(self.site_model(site.setup, state, down))
+        self.train(site, Steps())
+        site.send(self.records.up(model_change=site.change_from(down.model)))
+        return replace(state, personal=site.personal())
 
-    def train(self, site: Workbench) -> None:
-        site.train()
-
-    def model_change(self, setup: Setup, start: Tensors, end: Tensors) -> Tensors:
-        return difference(pick(end, self.shared_names(setup)), start)
-
-    def corrections(self, site: Workbench, state: SiteState, broadcast: Broadcast) -> dict[str, Correction]:
-        """How the site's batch statistics are corrected in training, by BN layer."""
-        return {}
+    def train(self, site: Workbench, steps: Steps) -> Training:
+        """Every method's local steps pass through here, so an override reaches them all."""
+        return site.train(steps)
 
     # On the server
 
-    def initial_state(self, setup: Setup, model: Tensors) -> ServerState:
-        return ServerState(model=model)
+    def init(self, setup: Setup, model: Tensors) -> ServerState:
+        return self.records.server(model=model)
 
-    def broadcast(self, current: ServerRound, state: ServerState, last_round: int | None) -> Broadcast:
-        """What a site needs to train. `last_round` is that of its last accepted update, if it has one."""
-        return self.evaluation_broadcast(current.setup, state, last_round)
+    def broadcast(self, current: ServerRound, state: Any, visit: Visit) -> Broadcast:
+        """A new site also gets the initial values of what stays."""
+        held = frozenset() if visit.last_round is None else self.plan().stays(current.setup)
+        return self.records.down(model={name: each for name, each in state.model.items() if name not in held})
 
-    def evaluation_broadcast(self, setup: Setup, state: ServerState, last_round: int | None) -> Broadcast:
-        """What a site needs for `site_model`. A new site also gets the initial values of what stays."""
-        held = frozenset() if last_round is None else self.stays(setup)
-        return Broadcast(model={name: tensor for name, tensor in state.model.items() if name not in held})
+    def server_step(self, current: ServerRound, state: Any, total: Total[Any]) -> ServerState:
+        return replace(state, model=current.optimizer.apply(state.model, total.mean.model_change))
 
-    def update_template(self, current: ServerRound, state: ServerState) -> Update:
-        """An update with the right names, shapes and types. The server rejects any that differs."""
-        return Update(model_change=pick(state.model, self.shared_names(current.setup)))
-
-    def scalar_problem(self, scalars: Mapping[str, float]) -> str | None:
-        """Why an update's scalars, which have the template's names and are finite, cannot be used."""
-        return None
-
-    def question_problem(self, current: ServerRound, exchange: int, tensors: Tensors) -> str | None:
-        """Why what a site sent in mid-round, which is finite, cannot be used."""
-        return None
-
-    def answer(
-        self, current: ServerRound, state: ServerState, questions: Mapping[str, Tensors]
-    ) -> tuple[ServerState, dict[str, Tensors]]:
-        """Answer one mid-round exchange, by default with the weighted mean of what the sites sent."""
-        present = sum(current.weights[site] for site in questions)
-        mean = weighted_sum((current.weights[site] / present, tensors) for site, tensors in questions.items())
-        return state, dict.fromkeys(questions, mean)
-
-    def server_step(
-        self, current: ServerRound, state: ServerState, updates: Sequence[Contribution]
-    ) -> ServerState:
-        return replace(state, model=apply_change(current.setup, state.model, mean_change(updates)))
-
-    def without_variates(self, state: ServerState) -> ServerState:
-        """The state from which the server goes on when every site restarts its variates from zero."""
-        return state
-
-    def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
-        """What the results should say of this method's state, as JSON."""
+    def details(self, setup: Setup, state: Any) -> dict[str, Any]:
+        """What the results should say of the method's state, as JSON."""
         return {}
 
 
-def mean_change(updates: Sequence[Contribution]) -> Tensors:
-    present = sum(update.weight for update in updates)
-    return weighted_sum((update.weight / present, update.load().model_change) for update in updates)
+class Exchanging(Method):
+    """A method whose site step calls `site.exchange`. Its plan says under `besides` what that sends."""
 
+    def question_problem(self, current: ServerRound, exchange: int, tensors: Tensors) -> str | None:
+        """Why what a site sent in mid-round, which is finite, cannot be used."""
+        raise NotImplementedError
 
-def apply_change(setup: Setup, model: Tensors, change: Tensors) -> Tensors:
-    result = dict(model)
-    for name, step in change.items():
-        old = model[name]
-        result[name] = old + (step if old.is_floating_point() else step.round().to(old.dtype))
-        if setup.roles.by_name[name] is Role.BN_VARIANCE:
-            # Rounding, or a site's noise, can carry a small variance below zero.
-            result[name].clamp_min_(torch.finfo(old.dtype).tiny)
-    return result
+    def answer(
+        self, current: ServerRound, state: Any, questions: Mapping[str, Tensors]
+    ) -> tuple[ServerState, dict[str, Tensors]]:
+        """Among the sites that sent the same names: the weighted mean, and of whole numbers the sum."""
+        # A network that skips layers at random can bring sites to different layers.
+        alike: defaultdict[frozenset[str], list[str]] = defaultdict(list)
+        for site, tensors in questions.items():
+            alike[frozenset(tensors)].append(site)
+        answers: dict[str, Tensors] = {}
+        for sites in alike.values():
+            present = sum(current.weights[site] for site in sites)
+            pooled = weighted_sum((current.weights[site] / present, questions[site]) for site in sites)
+            whole = [name for name, tensor in questions[sites[0]].items() if not tensor.is_floating_point()]
+            pooled |= weighted_sum((1, {name: questions[site][name] for name in whole}) for site in sites)
+            answers |= dict.fromkeys(sites, pooled)
+        return state, answers

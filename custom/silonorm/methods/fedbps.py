@@ -4,11 +4,13 @@
     server   μ = Σ p_i·μ_i            v = Σ p_i·(v_i + (μ_i − μ)²)            the Gaussian nearest in KL
     site     w₀ = μ_i where v is among the largest `share` of all its elements, and μ elsewhere
 
+A site sends Δ_i = μ_i − μ_old and v_i + Δ_i², so that v = Σ p_i·(v_i + Δ_i²) − (Σ p_i·Δ_i)².
+
 We derived these from a summary of the paper. `share: auto` and the rule for BN statistics are our own.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -16,27 +18,57 @@ import numpy as np
 import torch
 from pydantic import Field, field_validator
 
-from silonorm.core.tensors import Tensors, difference, pick, weighted_sum
-from silonorm.methods.base import Method, apply_change
-from silonorm.methods.interface import ServerRound, Setup, Workbench
-from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update, in_group
+from silonorm.core.tensors import Tensors, pick
+from silonorm.methods.base import Method, Visit
+from silonorm.methods.parts import sharing
+from silonorm.methods.plan import Kind, Plan, Sent
+from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.server_round import ServerRound
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.fisher import diagonal_fisher
-from silonorm.nn.roles import BN_STATISTICS, Role
+from silonorm.nn.roles import BN_STATISTICS, Role, copy_tensors
 
 # What `share: auto` chooses from, and starts with.
 AUTO_SHARES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9)
 FIRST_AUTO_SHARE = 0.5
 
-SHARE = "share"
-VARIANCE = "variance"
-# With `share: auto`: a loss for each share, and 1 if the site could measure them.
-VALIDATION_LOSS = "validation_loss"
-VALIDATED = "validated"
+
+class Server(ServerState):
+    # Of the trainable tensors: see `levels`.
+    levels: Tensors = tensors()
+    share: float = 0.0
+    # The rounds in which `share: auto` had losses to choose by.
+    validated: float = 0.0
+
+
+class Down(Broadcast):
+    levels: Tensors = tensors()
+    share: float = 0.0
+
+
+class Up(Update):
+    second_moment: Tensors = tensors()
+    # With `share: auto`: a loss for each share, all zero if the site could not measure them.
+    validation: Tensors = tensors()
+
+
+_SECOND_MOMENT = Sent(
+    "a variance for each weight, computed from single images' gradients",
+    Kind.UNCOVERED,
+    lambda setup: pick(setup.roles.layout, setup.roles.trainable),
+)
+_VALIDATION = Sent(
+    "the validation loss of each share tried",
+    Kind.UNCOVERED,
+    lambda setup: {"losses": torch.zeros(len(AUTO_SHARES), dtype=torch.float64)},
+)
+_LOCAL_STATISTICS = sharing.ALL_BUT_STATISTICS._replace(
+    stays=lambda setup: setup.roles.names(*BN_STATISTICS, Role.BUFFER)
+)
 
 
 class FedBPS(Method):
-    """The server's and the broadcast's `extra` hold the `levels` of the trainable tensors."""
-
     name: Literal["fedbps"] = "fedbps"
     # The share of the parameters that is personal.
     share: float | Literal["auto"] = 0.7
@@ -47,9 +79,8 @@ class FedBPS(Method):
     # Where BN's running statistics live. auto: at the site, unless the share is 0.
     statistics: Literal["auto", "local", "shared"] = "auto"
 
-    shares = "all weights and a variance for each; the most uncertain are not overwritten"
+    records = Records(server=Server, down=Down, up=Up)
     choose_when = "when each site wants its own model and nobody knows which layers should be personal"
-    unprotectable_because = "it also sends a variance for each weight, computed from single images' gradients"
 
     @field_validator("share", mode="before")
     @classmethod
@@ -67,128 +98,92 @@ class FedBPS(Method):
     def candidates(self) -> tuple[float, ...]:
         return AUTO_SHARES if self.share == "auto" else (self.share,)
 
-    def stays(self, setup: Setup) -> frozenset[str]:
+    def plan(self) -> Plan:
         # Once the sites' weights differ, averaged statistics describe nobody's activations.
         local = self.statistics == "local" or (self.statistics == "auto" and self.share != 0)
-        return setup.roles.names(*BN_STATISTICS, Role.BUFFER) if local else frozenset()
-
-    def is_personal(self, setup: Setup) -> bool:
-        return self.share != 0 or super().is_personal(setup)
+        sends = {"second_moment": _SECOND_MOMENT} | (
+            {"validation": _VALIDATION} if self.share == "auto" else {}
+        )
+        return Plan(
+            _LOCAL_STATISTICS if local else sharing.EVERYTHING, sends, personal_weights=self.share != 0
+        )
 
     # At a site
 
-    def site_model(self, setup: Setup, state: SiteState, broadcast: Broadcast) -> Tensors:
-        return self._merged(setup, state, broadcast, broadcast.scalars[SHARE])
-
-    def _merged(self, setup: Setup, state: SiteState, broadcast: Broadcast, share: float) -> Tensors:
+    def site_model(self, setup: Setup, state: SiteState, down: Down) -> Tensors:
         if not state.personal:
-            return broadcast.model
-        level = self.candidates.index(share)
+            return down.model
+        level = self.candidates.index(down.share)
         weights = {
-            name: torch.where(levels <= level, state.personal[name], broadcast.model[name])
-            for name, levels in broadcast.extra.items()
+            name: torch.where(levels <= level, state.personal[name], down.model[name])
+            for name, levels in down.levels.items()
         }
-        for alias, name in setup.roles.aliases.items():
-            if name in weights:
-                weights[alias] = weights[name]
-        return broadcast.model | pick(state.personal, self.stays(setup)) | weights
+        tied = {alias: weights[name] for alias, name in setup.roles.aliases.items() if name in weights}
+        return down.model | pick(state.personal, self.plan().stays(setup)) | weights | tied
 
-    def site_step(self, site: Workbench, state: SiteState, broadcast: Broadcast) -> tuple[SiteState, Update]:
-        setup = site.setup
-        update = self._try_shares(site, state, broadcast) if self.share == "auto" else Update()
-        site.load(self.site_model(setup, state, broadcast))
-        site.train()
-        end = site.tensors()
-        drawn = site.batches("train", drawn=self.samples)
-        fisher = diagonal_fisher(site.network, ((batch.inputs, batch.labels) for batch in drawn))
-        variances = {
-            f"{VARIANCE}/{name}": information.mul_(site.training_samples)
+    def site_step(self, site: Workbench, state: SiteState, down: Down) -> SiteState:
+        setup, samples = site.setup, len(site.training_split)
+        validation = {"losses": self._try_shares(site, state, down)} if self.share == "auto" else {}
+        site.load(self.site_model(setup, state, down))
+        self.train(site, Steps())
+        # From the server's μ, not from the site's own start, so that μ + Δ_i = μ_i.
+        change = site.change_from(down.model)
+        drawn = ((batch.inputs, batch.labels) for batch in site.batches("train", drawn=self.samples))
+        second_moment = {
+            name: fisher.mul_(samples)
             .add_(self.prior_precision)
             .reciprocal_()
-            for name, information in fisher.items()
+            .addcmul_(change[name], change[name])
+            for name, fisher in diagonal_fisher(site.network, drawn, setup.task.loss()).items()
         }
-        # From the server's μ, not from the site's own start, so that μ + Δ_i = μ_i.
-        change = self.model_change(setup, broadcast.model, end)
-        update = site.release(replace(update, model_change=change, extra=update.extra | variances))
-        return SiteState(personal=pick(end, sorted({*setup.roles.trainable, *self.stays(setup)}))), update
+        site.send(Up(model_change=change, second_moment=second_moment, validation=validation))
+        return SiteState(personal=site.personal() | copy_tensors(site.network, setup.roles.trainable))
 
     @torch.no_grad()
-    def _try_shares(self, site: Workbench, state: SiteState, broadcast: Broadcast) -> Update:
+    def _try_shares(self, site: Workbench, state: SiteState, down: Down) -> torch.Tensor:
         """The validation loss of the model that each share would give this site now."""
         losses, seen = torch.zeros(len(AUTO_SHARES), dtype=torch.float64), 0
         for position, share in enumerate(AUTO_SHARES if state.personal else ()):
-            site.load(self._merged(site.setup, state, broadcast, share))
+            site.load(self.site_model(site.setup, state, replace(down, share=share)))
             seen = 0
             for batch in site.batches("validation", drawn=self.samples):
                 loss = site.loss(site.network.eval()(batch.inputs), batch.labels)
                 losses[position] += loss.item() * len(batch.labels)
                 seen += len(batch.labels)
-        return Update(extra={VALIDATION_LOSS: losses / max(seen, 1)}, scalars={VALIDATED: float(seen > 0)})
+        return losses / max(seen, 1)
 
     # On the server
 
-    def initial_state(self, setup: Setup, model: Tensors) -> ServerState:
-        return ServerState(
-            model=model, scalars={SHARE: FIRST_AUTO_SHARE if self.share == "auto" else self.share}
-        )
+    def init(self, setup: Setup, model: Tensors) -> Server:
+        return Server(model=model, share=FIRST_AUTO_SHARE if self.share == "auto" else self.share)
 
-    def evaluation_broadcast(self, setup: Setup, state: ServerState, last_round: int | None) -> Broadcast:
-        return replace(
-            super().evaluation_broadcast(setup, state, last_round),
-            extra={} if last_round is None else state.extra,
-            scalars={SHARE: state.scalars[SHARE]},
-        )
+    def broadcast(self, current: ServerRound, state: Server, visit: Visit) -> Down:
+        model = super().broadcast(current, state, visit).model
+        return Down(model=model, levels={} if visit.last_round is None else state.levels, share=state.share)
 
-    def update_template(self, current: ServerRound, state: ServerState) -> Update:
-        extra = {f"{VARIANCE}/{name}": state.model[name] for name in current.setup.roles.trainable}
-        template = replace(super().update_template(current, state), extra=extra)
-        if self.share != "auto":
-            return template
-        losses = torch.zeros(len(AUTO_SHARES), dtype=torch.float64)
-        return replace(template, extra=extra | {VALIDATION_LOSS: losses}, scalars={VALIDATED: 0.0})
+    def server_step(self, current: ServerRound, state: Server, total: Total[Up]) -> Server:
+        change, losses = total.mean.model_change, total.mean.validation.get("losses")
+        if losses is not None and losses.any():
+            state = replace(state, share=AUTO_SHARES[int(losses.argmin())], validated=state.validated + 1)
+        variance = pick(pooled_variance(total.mean), current.setup.roles.trainable)
+        model = current.optimizer.apply(state.model, change)
+        return replace(state, model=model, levels=levels(variance, self.candidates))
 
-    def scalar_problem(self, scalars: Mapping[str, float]) -> str | None:
-        return None if scalars.get(VALIDATED, 0) in (0, 1) else f"its {VALIDATED} is neither 0 nor 1"
-
-    def server_step(
-        self, current: ServerRound, state: ServerState, updates: Sequence[Contribution]
-    ) -> ServerState:
-        change, variance = pooled_posterior(updates)
-        scalars = dict(state.scalars)
-        if judges := [update for update in updates if update.scalars.get(VALIDATED)]:
-            losses = sum(update.weight * update.load().extra[VALIDATION_LOSS] for update in judges)
-            scalars[SHARE] = AUTO_SHARES[int(torch.as_tensor(losses).argmin())]
-            scalars[VALIDATED] = scalars.get(VALIDATED, 0) + 1
-        return ServerState(
-            model=apply_change(current.setup, state.model, change),
-            extra=levels(pick(variance, current.setup.roles.trainable), self.candidates),
-            scalars=scalars,
-        )
-
-    def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
-        level = self.candidates.index(state.scalars[SHARE])
+    def details(self, setup: Setup, state: Server) -> dict[str, Any]:
+        level = self.candidates.index(state.share)
         personal: Counter[str] = Counter()
         sizes: Counter[str] = Counter()
         for name in setup.roles.trainable:
             layer = name.rpartition(".")[0] or name
-            personal[layer] += int((state.extra[name] <= level).sum())
-            sizes[layer] += state.extra[name].numel()
-        chosen = {"rounds_validated": int(state.scalars.get(VALIDATED, 0))} if self.share == "auto" else {}
+            personal[layer] += int((state.levels[name] <= level).sum())
+            sizes[layer] += state.levels[name].numel()
+        chosen = {"rounds_validated": int(state.validated)} if self.share == "auto" else {}
         by_layer = {layer: round(personal[layer] / size, 4) for layer, size in sizes.items() if size}
-        return {SHARE: state.scalars[SHARE], **chosen, "personal_share": by_layer}
+        return {"share": state.share, **chosen, "personal_share": by_layer}
 
 
-def pooled_posterior(updates: Sequence[Contribution]) -> tuple[Tensors, Tensors]:
-    """The change in μ, and v. It takes two passes, to hold one update at a time."""
-    present = sum(update.weight for update in updates)
-    change = weighted_sum((update.weight / present, update.load().model_change) for update in updates)
-
-    def second_moment(update: Update) -> Tensors:
-        own = in_group(update.extra, VARIANCE)
-        gaps = difference(pick(update.model_change, own), change)
-        return {name: own[name].clamp_min(0).addcmul_(gap, gap) for name, gap in gaps.items()}
-
-    return change, weighted_sum((update.weight / present, second_moment(update.load())) for update in updates)
+def pooled_variance(mean: Up) -> Tensors:
+    return {name: moment - mean.model_change[name].square() for name, moment in mean.second_moment.items()}
 
 
 def levels(variance: Tensors, shares: Sequence[float]) -> Tensors:

@@ -23,10 +23,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from silonorm.core.seeds import derive_seed
-from silonorm.core.tensors import Tensors, pick
-from silonorm.methods.base import Method
-from silonorm.methods.interface import Batch, ServerRound, Setup, Workbench
-from silonorm.methods.state import Broadcast, ServerState, SiteState, Update, in_group
+from silonorm.core.tensors import Tensors, layout_problem, pick
+from silonorm.methods.base import Exchanging, Visit
+from silonorm.methods.plan import Kind, Plan, Sent, Sharing
+from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Update, tensors
+from silonorm.methods.server_round import ServerRound
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import Batch, Steps, Workbench
 from silonorm.nn.first_block import FirstBlock
 from silonorm.nn.memory import MIB
 from silonorm.nn.models.resnet8 import ResNet8Top
@@ -38,13 +41,20 @@ CHUNK_BUDGET = 32 * MIB
 # Samples in one forward pass that keeps no gradients.
 _SCORING_BATCH = 32
 
-CHUNKS = "chunks"
 FEATURES, LOGITS, LABELS = "features", "logits", "labels"
-# In a site's state: the top's tensors, and the server's logits for each training sample.
-TOP, TEACHER = "top", "server_logits"
 
 
-class FedGKT(Method):
+class Site(SiteState):
+    top: Tensors = tensors()
+    # The server's logits for each training sample.
+    teacher: Tensors = tensors()
+
+
+class Down(Broadcast):
+    chunks: float = 0
+
+
+class FedGKT(Exchanging):
     name: Literal["fedgkt"] = "fedgkt"
     # T and α
     temperature: float = Field(3.0, gt=0)
@@ -52,22 +62,12 @@ class FedGKT(Method):
     # The server's passes over each set of chunks.
     server_epochs: int = Field(1, ge=1, le=1000)
 
-    shares = "every image's feature map, logits and label, and no weights"
+    records = Records(site=Site, down=Down)
     choose_when = "when sites cannot train the large model and may release values of single images"
-    exchanges = True
-    sends_per_image_values = True
-    unprotectable_because = "it sends every image's feature map and label"
 
-    def problems(self, network: nn.Module, setup: Setup) -> list[str]:
-        if setup.first_block is None:
-            return [
-                f"method fedgkt cuts the model after its first layers, which {setup.model.name} does not "
-                "allow. Its forward pass must give the images straight to a layer, and use them nowhere else."
-            ]
-        return []
-
-    def stays(self, setup: Setup) -> frozenset[str]:
-        return frozenset(filter(_block(setup).holds, setup.roles.by_name))
+    def plan(self) -> Plan:
+        sent = Sent("each training image's feature map, logits and label", Kind.PER_IMAGE)
+        return Plan(Sharing(None, _in_first_block), besides=sent, needs=(_a_first_block,))
 
     def distillation_loss(self, logits: Tensor, teacher: Tensor) -> Tensor:
         own, taught = (
@@ -78,57 +78,50 @@ class FedGKT(Method):
 
     # At a site
 
-    def site_step(self, site: Workbench, state: SiteState, broadcast: Broadcast) -> tuple[SiteState, Update]:
-        setup = site.setup
-        site.network.load_state_dict(broadcast.model | state.personal, strict=False)
-        block, top = _block(setup).of(site.network), _new_top(setup).to(site.device)
-        if state.extra:
-            top.load_state_dict(in_group(state.extra, TOP))
-        teacher = state.extra.get(TEACHER, torch.empty(0))
+    def site_step(self, site: Workbench, state: Site, down: Down) -> Site:
+        setup, device = site.setup, site.machine.device
+        site.network.load_state_dict(down.model | state.personal, strict=False)
+        block, top = _block(setup).of(site.network), _new_top(setup).to(device)
+        if state.top:
+            top.load_state_dict(state.top)
+        teacher = state.teacher.get(LOGITS, torch.empty(0))
 
-        def loss(batch: Batch, step: int) -> Tensor:
+        def loss(batch: Batch) -> Tensor:
             logits = top(block(batch.inputs))
             # There is none in a site's first round, and none that fits if its data have changed since.
-            if len(teacher) != site.training_samples:
+            if len(teacher) != len(site.training_split):
                 return site.loss(logits, batch.labels)
-            taught = teacher[batch.positions].to(site.device)
+            taught = teacher[batch.positions].to(device)
             return site.loss(logits, batch.labels) + self.distillation_loss(logits, taught)
 
-        site.train(loss=loss, network=nn.Sequential(block, top))
-        server_logits = _upload(site, block.eval(), top.eval(), int(broadcast.scalars[CHUNKS]))
-        extra = {f"{TOP}/{name}": tensor for name, tensor in copy_tensors(top).items()} | {
-            TEACHER: server_logits
-        }
-        personal = copy_tensors(site.network, sorted(self.stays(setup)))
-        return SiteState(personal=personal, extra=extra), site.release(Update())
+        self.train(site, Steps(loss=loss, network=nn.Sequential(block, top)))
+        server_logits = _upload(site, block.eval(), top.eval(), int(down.chunks))
+        site.send(Update())
+        return Site(personal=site.personal(), top=copy_tensors(top), teacher={LOGITS: server_logits})
 
     # On the server
 
-    def broadcast(self, current: ServerRound, state: ServerState, last_round: int | None) -> Broadcast:
-        initial = sorted(self.stays(current.setup)) if last_round is None else []
-        return Broadcast(model=pick(state.model, initial), scalars={CHUNKS: float(_chunks(current))})
-
-    def update_template(self, current: ServerRound, state: ServerState) -> Update:
-        return Update()
+    def broadcast(self, current: ServerRound, state: ServerState, visit: Visit) -> Broadcast:
+        if not visit.trains:
+            return super().broadcast(current, state, visit)
+        initial = sorted(_in_first_block(current.setup)) if visit.last_round is None else []
+        return Down(model=pick(state.model, initial), chunks=_chunks(current))
 
     def question_problem(self, current: ServerRound, exchange: int, tensors: Tensors) -> str | None:
         block, classes = _block(current.setup), current.setup.classes
         if exchange >= _chunks(current):
             return f"it is one chunk more than the {_chunks(current)} of this round"
-        if tensors.keys() != {FEATURES, LOGITS, LABELS}:
-            return "it does not hold just features, logits and labels"
-        rows = tensors[LABELS].numel()
+        rows = tensors.get(LABELS, torch.empty(0)).numel()
         # A last sample that would be left alone joins the chunk before it.
         if not 2 <= rows <= _capacity(current) + 1:
             return f"it holds {rows} samples, not 2 to {_capacity(current) + 1}"
         expected = {
-            FEATURES: ((rows, *block.feature_shape), block.dtype),
-            LOGITS: ((rows, classes), block.dtype),
-            LABELS: ((rows,), torch.int64),
+            FEATURES: torch.empty(rows, *block.feature_shape, dtype=block.dtype, device="meta"),
+            LOGITS: torch.empty(rows, classes, dtype=block.dtype),
+            LABELS: torch.empty(rows, dtype=torch.int64),
         }
-        for name, (shape, dtype) in expected.items():
-            if (tensors[name].shape, tensors[name].dtype) != (shape, dtype):
-                return f"its {name} are not {dtype} of shape {shape}"
+        if problem := layout_problem(tensors, expected):
+            return problem
         if not 0 <= tensors[LABELS].min() <= tensors[LABELS].max() < classes:
             return f"its labels are not all among the {classes} classes"
         return None
@@ -136,25 +129,28 @@ class FedGKT(Method):
     def answer(
         self, current: ServerRound, state: ServerState, questions: Mapping[str, Tensors]
     ) -> tuple[ServerState, dict[str, Tensors]]:
-        server = current.server
-        assert server
+        trainer, device, task_loss = (
+            current.trainer,
+            current.trainer.machine.device,
+            current.setup.task.loss(),
+        )
         features, teacher, labels = (
             torch.cat([chunk[name] for chunk in questions.values()]) for name in (FEATURES, LOGITS, LABELS)
         )
-        network = server.network
+        network = trainer.network
         network.load_state_dict(state.model)
 
-        def loss(batch: Batch, step: int) -> Tensor:
+        def loss(batch: Batch) -> Tensor:
             logits = network(batch.inputs)
-            taught = teacher[batch.positions].to(server.device)
-            return functional.cross_entropy(logits, batch.labels) + self.distillation_loss(logits, taught)
+            taught = teacher[batch.positions].to(device)
+            return task_loss(logits, batch.labels) + self.distillation_loss(logits, taught)
 
         with _block(current.setup).skipped(network):
-            server.train(features, labels, loss, self.server_epochs)
+            trainer.train(current.number, features, labels, loss, self.server_epochs)
             network.eval()
             with torch.no_grad():
                 answers = {
-                    site: {LOGITS: _in_parts(network, chunk[FEATURES], server.device)}
+                    site: {LOGITS: _in_parts(network, chunk[FEATURES], device)}
                     for site, chunk in questions.items()
                 }
         return replace(state, model=copy_tensors(network)), answers
@@ -162,6 +158,19 @@ class FedGKT(Method):
     def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
         block = _block(setup)
         return {"site_layers": ", ".join(block.layers), "bytes_per_feature_map": _feature_bytes(block)}
+
+
+def _a_first_block(setup: Setup, network: nn.Module) -> str | None:
+    if setup.first_block:
+        return None
+    return (
+        f"cuts the model after its first layers, which {setup.model.name} does not allow. Its forward pass "
+        "must give the images straight to a layer, and use them nowhere else."
+    )
+
+
+def _in_first_block(setup: Setup) -> frozenset[str]:
+    return frozenset(filter(_block(setup).holds, setup.roles.by_name))
 
 
 def _block(setup: Setup) -> FirstBlock:
@@ -180,12 +189,16 @@ def _new_top(setup: Setup) -> nn.Module:
 @torch.no_grad()
 def _upload(site: Workbench, block: nn.Module, top: nn.Module, chunks: int) -> Tensor:
     """Send every training sample once. Returns the server's logits, in the samples' stored order."""
-    samples = site.training_samples
+    samples = len(site.training_split)
     server_logits = torch.empty(samples, site.setup.classes, dtype=_block(site.setup).dtype)
     # Every site takes the same number of exchanges, so the server's batches mix all sites to the end.
     for batch in site.batches("train", max(2, math.ceil(samples / chunks)), drawn=samples):
-        features = _in_parts(block, batch.inputs, site.device)
-        chunk = {FEATURES: features, LOGITS: _in_parts(top, features, site.device), LABELS: batch.labels}
+        features = _in_parts(block, batch.inputs, site.machine.device)
+        chunk = {
+            FEATURES: features,
+            LOGITS: _in_parts(top, features, site.machine.device),
+            LABELS: batch.labels,
+        }
         server_logits[batch.positions] = site.exchange(chunk)[LOGITS]
     return server_logits
 
@@ -201,8 +214,7 @@ def _feature_bytes(block: FirstBlock) -> int:
 
 def _capacity(current: ServerRound) -> int:
     """The samples in one exchange: those that fit the budget, but at least a batch."""
-    assert current.server
-    return max(CHUNK_BUDGET // _feature_bytes(_block(current.setup)), current.server.batch_size, 2)
+    return max(CHUNK_BUDGET // _feature_bytes(_block(current.setup)), current.setup.local.batch_size, 2)
 
 
 def _chunks(current: ServerRound) -> int:

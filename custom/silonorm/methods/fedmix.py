@@ -11,23 +11,26 @@ Our addition: with `model.alpha: auto` the server evaluates with each branch's s
 because a fixed mix would lean on an untrained branch whenever all sites are large, or all small.
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
-from torch import Tensor, nn
+import torch
+from pydantic import BeforeValidator, Field
+from torch import nn
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.tensors import Tensors, pick, weighted_sum
-from silonorm.methods.base import Method, apply_change
-from silonorm.methods.interface import ServerRound, Setup, Workbench
-from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update
+from silonorm.core.settings import one_or_many
+from silonorm.core.tensors import Tensors, add, scaled
+from silonorm.methods.base import Method
+from silonorm.methods.plan import Kind, Plan, Sent
+from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.server_round import ServerRound
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.memory import MIB, measure_memory
 
 BATCH_SIZES = (2, 4, 8, 16, 32, 64)
 LARGEST_GROUP_BATCH = 8
-BATCH_SIZE = "batch_size"
 # In the order of α.
 BRANCHES = ("batch", "group")
 
@@ -35,7 +38,7 @@ BRANCHES = ("batch", "group")
 class _Mixed(Method):
     norm = "mix"
 
-    def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
+    def details(self, setup: Setup, state: Any) -> dict[str, Any]:
         """α_b and α_g, by layer where they are learned."""
         if setup.model.alpha != "learn":
             alpha = state.model[f"{setup.roles.mixed_norms[0]}.alpha"].tolist()
@@ -50,40 +53,51 @@ class _Mixed(Method):
 
 class FedMix(_Mixed):
     name: Literal["fedmix"] = "fedmix"
-    shares = "all weights and BN statistics, of layers that mix BN and GroupNorm"
     choose_when = "when classes differ between sites and the model need not stay a plain BN network"
+
+
+class Server(ServerState):
+    # By branch, Σ p_i over all updates that have trained it.
+    trained: Tensors = tensors()
+    batch_sizes: Tensors = tensors()
+
+
+class Up(Update):
+    batch_size: float = 2.0
+    # Never sent: 1 for the branch that was used, and the batch size under the site's name.
+    used: Tensors = tensors()
+    batch_sizes: Tensors = tensors()
+
+    def as_term(self, setup: Setup, site: str) -> Self:
+        """Without the other branch, whose change is zero or only noise."""
+        used, one = branch_for(self.batch_size), torch.tensor(1, dtype=torch.float64)
+        unused = _branch_of(setup, self.model_change, BRANCHES[used == "batch"])
+        change = {name: tensor for name, tensor in self.model_change.items() if name not in unused}
+        return replace(self, model_change=change, used={used: one}, batch_sizes={site: one * self.batch_size})
 
 
 class FedAdp(_Mixed):
     name: Literal["fedadp"] = "fedadp"
     # MiB for a training step, dealt out to the sites in turn. A site's own `memory_mb` goes first.
-    memory_mb: tuple[Annotated[float, Field(gt=0)], ...] = ()
+    memory_mb: Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(one_or_many)] = ()
 
-    shares = "all weights and BN statistics; its batch size"
-    choose_when = "when some sites have too little memory for batches that suit BN"
+    records = Records(server=Server, up=Up)
+    choose_when = "only when some sites have too little memory for batches that suit BN, as it costs accuracy"
 
-    @field_validator("memory_mb", mode="before")
-    @classmethod
-    def _one_or_many(cls, budgets: Any) -> Any:
-        return budgets if isinstance(budgets, list | tuple) else () if budgets is None else (budgets,)
+    def plan(self) -> Plan:
+        batch_size = Sent("its batch size", Kind.BOOKKEEPING, accepts=lambda size: size in BATCH_SIZES)
+        return Plan(sends={"batch_size": batch_size}, needs=(_a_fixed_alpha,))
 
-    def problems(self, network: nn.Module, setup: Setup) -> list[str]:
-        if setup.model.alpha == "learn":
-            return [
-                "method fedadp sets α at each site, so model.alpha cannot be learn. Give a pair, or auto."
-            ]
-        return []
-
-    def site_step(self, site: Workbench, state: SiteState, broadcast: Broadcast) -> tuple[SiteState, Update]:
-        batch_size = self.batch_size(site, broadcast.model)
-        site.load(_with_branch(site.setup, broadcast.model, branch_for(batch_size)))
-        site.train(batch_size=batch_size)
-        change = self.model_change(site.setup, broadcast.model, site.tensors())
-        return SiteState(), site.release(Update(model_change=change, scalars={BATCH_SIZE: float(batch_size)}))
+    def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
+        batch_size = self.batch_size(site, down.model)
+        site.load(_with_branch(site.setup, down.model, branch_for(batch_size)))
+        self.train(site, Steps(batch_size=batch_size))
+        site.send(Up(model_change=site.change_from(down.model), batch_size=batch_size))
+        return state
 
     def batch_size(self, site: Workbench, model: Tensors) -> int:
         """The largest that fits the site's budget and that its data can fill."""
-        possible = [size for size in BATCH_SIZES if size <= site.training_samples]
+        possible = [size for size in BATCH_SIZES if size <= len(site.training_split)]
         budget = site.memory_mb or self._budget_of(site)
         if budget is None:
             return possible[-1]
@@ -92,10 +106,8 @@ class FedAdp(_Mixed):
         for branch in BRANCHES:
             site.load(_with_branch(site.setup, model, branch))
             needs[branch] = measure_memory(site.network.train(), inputs)
-        mib = {
-            size: needs[branch_for(size)].of_step(size, site.setup.optimizer_buffers) / MIB
-            for size in possible
-        }
+        buffers = 2 if site.setup.local.optimizer == "adam" else int(site.setup.local.momentum > 0)
+        mib = {size: needs[branch_for(size)].of_step(size, buffers) / MIB for size in possible}
         fitting = [size for size in possible if mib[size] <= budget]
         if not fitting:
             raise ConfigError(
@@ -109,46 +121,34 @@ class FedAdp(_Mixed):
             return None
         return self.memory_mb[site.setup.sites.index(site.name) % len(self.memory_mb)]
 
-    def update_template(self, current: ServerRound, state: ServerState) -> Update:
-        return replace(super().update_template(current, state), scalars={BATCH_SIZE: 2.0})
-
-    def scalar_problem(self, scalars: Mapping[str, float]) -> str | None:
-        if scalars[BATCH_SIZE] not in BATCH_SIZES:
-            return (
-                f"its {BATCH_SIZE} is {scalars[BATCH_SIZE]:g}, not one of {', '.join(map(str, BATCH_SIZES))}"
-            )
-        return None
-
-    def server_step(
-        self, current: ServerRound, state: ServerState, updates: Sequence[Contribution]
-    ) -> ServerState:
-        setup = current.setup
-        own = {branch: self._branch_names(setup, branch) for branch in BRANCHES}
-        common = sorted(set(self.shared_names(setup)).difference(*own.values()))
-        change = _mean_change(updates, common)
-        scalars = state.scalars | {
-            f"{BATCH_SIZE}/{update.site}": update.scalars[BATCH_SIZE] for update in updates
-        }
-        for branch, names in own.items():
-            users = [update for update in updates if branch_for(update.scalars[BATCH_SIZE]) == branch]
-            change |= _mean_change(users, names)
-            # Σ p_i over all updates that have trained the branch.
-            scalars[branch] = scalars.get(branch, 0.0) + sum(update.weight for update in users)
-        model = apply_change(setup, state.model, change)
+    def server_step(self, current: ServerRound, state: Server, total: Total[Up]) -> Server:
+        setup, mean = current.setup, total.mean
+        change = dict(mean.model_change)
+        for branch, share in mean.used.items():
+            change |= scaled(_branch_of(setup, change, branch), 1 / float(share))
+        model = current.optimizer.apply(state.model, change)
+        trained = add(state.trained, mean.used, total.weight)
         if setup.model.alpha == "auto":
-            total = sum(scalars[branch] for branch in BRANCHES)
-            model = _with_alpha(setup, model, [scalars[branch] / total for branch in BRANCHES])
-        return ServerState(model=model, scalars=scalars)
+            shares = [float(trained.get(branch, 0) / sum(trained.values())) for branch in BRANCHES]
+            model = _with_alpha(setup, model, shares)
+        sizes = {site: size * total.weight / current.weights[site] for site, size in mean.batch_sizes.items()}
+        return Server(model=model, trained=trained, batch_sizes=state.batch_sizes | sizes)
 
-    def _branch_names(self, setup: Setup, branch: str) -> list[str]:
-        prefixes = tuple(f"{layer}.{branch}." for layer in setup.roles.mixed_norms)
-        return [name for name in self.shared_names(setup) if name.startswith(prefixes)]
-
-    def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
-        sizes = {site: state.scalars.get(f"{BATCH_SIZE}/{site}") for site in setup.sites}
-        return super().details(setup, state) | {
-            BATCH_SIZE: {site: int(size) for site, size in sizes.items() if size}
+    def details(self, setup: Setup, state: Server) -> dict[str, Any]:
+        sizes = {
+            site: round(float(state.batch_sizes[site])) for site in setup.sites if site in state.batch_sizes
         }
+        return super().details(setup, state) | {"batch_size": sizes}
+
+
+def _a_fixed_alpha(setup: Setup, network: nn.Module) -> str | None:
+    learned = setup.model.alpha == "learn"
+    return "sets α at each site, so model.alpha cannot be learn. Give a pair, or auto." if learned else None
+
+
+def _branch_of(setup: Setup, tensors: Tensors, branch: str) -> Tensors:
+    prefixes = tuple(f"{layer}.{branch}." for layer in setup.roles.mixed_norms)
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
 
 
 def branch_for(batch_size: float) -> str:
@@ -159,13 +159,6 @@ def _with_branch(setup: Setup, model: Tensors, used: str) -> Tensors:
     return _with_alpha(setup, model, [float(branch == used) for branch in BRANCHES])
 
 
-def _with_alpha(setup: Setup, model: Tensors, alpha: list[float]) -> dict[str, Tensor]:
+def _with_alpha(setup: Setup, model: Tensors, alpha: list[float]) -> Tensors:
     names = [f"{layer}.alpha" for layer in setup.roles.mixed_norms]
     return model | {name: model[name].new_tensor(alpha) for name in names}
-
-
-def _mean_change(updates: Sequence[Contribution], names: list[str]) -> Tensors:
-    present = sum(update.weight for update in updates)
-    return weighted_sum(
-        (update.weight / present, pick(update.load().model_change, names)) for update in updates
-    )

@@ -11,136 +11,189 @@ The server moves the weights by η times the sites' mean Δ_i. η is `server_rat
 
 The paper has A = E·lr. We use `Training.rate_sum`, which stays exact under momentum and a changing rate.
 
-Option II sends no variates up, since the server has Δ_i, A and c. When all sites replied with the same A,
-c = (w_old − w_new)/(η·A), which the sites work out from the two global models, so none go down either.
+Option II sends no variates up, since they follow from Δ_i, A and c. When all sites replied with the same A,
+and the server only added η·Δ, then c = (w_old − w_new)/(η·A). The sites work that out from the two global
+models, so none go down either.
 """
 
-from collections.abc import Mapping, Sequence
+import math
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
+from torch import nn
 
-from silonorm.core.tensors import Tensors, add, difference, pick, weighted_sum
-from silonorm.methods.base import Method, apply_change, mean_change
-from silonorm.methods.interface import ServerRound, Setup, Training, Workbench
-from silonorm.methods.state import Broadcast, Contribution, ServerState, SiteState, Update
+from silonorm.core.tensors import Tensors, add, difference, pick, scaled
+from silonorm.methods.base import Method, Visit
+from silonorm.methods.parts import sharing
+from silonorm.methods.plan import Kind, Plan, Sent
+from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.server_round import ServerRound
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import Steps, Workbench
+from silonorm.nn.norm.normaliser import Normaliser
 
-RATE_SUM = "rate_sum"
+_PERSONAL = {
+    "none": sharing.EVERYTHING,
+    "statistics": sharing.ALL_BUT_STATISTICS,
+    "batch_norm": sharing.ALL_BUT_BATCH_NORM,
+    "head": sharing.ALL_BUT_HEAD,
+}
+
+
+class Server(ServerState):
+    gradient_variate: Tensors = tensors()
+    # η·A, if the sites of the last round can work out c from it.
+    rate_sum: float | None = None
+
+
+class Site(SiteState):
+    gradient_variate: Tensors = tensors()
+    # The global weights that the site last trained from.
+    previous_global: Tensors = tensors()
+
+
+class Down(Broadcast):
+    gradient_variate: Tensors = tensors()
+    rate_sum: float | None = None
+
+
+class Up(Update):
+    gradient_variate_change: Tensors = tensors()
+    rate_sum: float = 1.0
+    # Never sent: −Δ_i/A and 1/A, where A can differ between the sites.
+    descent: Tensors = tensors()
+    inverse_rate_sum: float | None = None
+
+    def as_term(self, setup: Setup, site: str) -> Self:
+        if self.gradient_variate_change or not setup.local.epochs:
+            return self
+        return replace(self, descent=self.own_descent(setup), inverse_rate_sum=1 / self.rate_sum)
+
+    def own_descent(self, setup: Setup) -> Tensors:
+        weights = [name for name in setup.roles.trainable if name in self.model_change]
+        return scaled(pick(self.model_change, weights), -1 / self.rate_sum)
+
+    def variate_change(self, setup: Setup, global_variate: Tensors) -> Tensors:
+        """c_i⁺ − c_i. Of the sites' mean update, it is their mean."""
+        return self.gradient_variate_change or add(
+            self.descent or self.own_descent(setup), global_variate, -1
+        )
+
+
+def _roman(option: Any) -> str:
+    return {"1": "I", "2": "II"}.get(str(option), str(option).upper())
 
 
 class GradientVariates(Method):
     """SCAFFOLD's steps, which BN-SCAFFOLD extends."""
 
-    option: Literal["I", "II"] = "II"
+    option: Annotated[Literal["I", "II"], BeforeValidator(_roman)] = "II"
     server_rate: float = Field(1.0, gt=0)
+    # What stays at each site, as under SiloBN, FedBN or FedPer. It has no variate.
+    personal: Literal["none", "statistics", "batch_norm", "head"] = "none"
 
-    needs_sgd_because = "its control variates are read off the change in the weights, which only SGD allows"
+    records = Records(Server, Site, Down, Up)
 
-    @field_validator("option", mode="before")
-    @classmethod
-    def _roman(cls, option: Any) -> str:
-        return {"1": "I", "2": "II"}.get(str(option), str(option).upper())
-
-    def site_step(self, site: Workbench, state: SiteState, broadcast: Broadcast) -> tuple[SiteState, Update]:
-        update = Update()
+    def plan(self) -> Plan:
+        sends = {"rate_sum": Sent("the sum of the learning rates", Kind.BOOKKEEPING, accepts=lambda a: a > 0)}
         if self.option == "I":
-            site.load(broadcast.model)
-            update = Update(gradient_variate_change=difference(site.full_gradient(), state.gradient_variate))
-        site.load(broadcast.model)
-        global_variate = self.global_variate(state, broadcast)
-        training = site.train(gradient_offset=add(global_variate, state.gradient_variate, -1))
-        return self.conclude(site, state, broadcast, global_variate, training, update)
+            sends["gradient_variate_change"] = Sent(
+                "the change in the gradient over all training images (option I's extra pass)",
+                Kind.MEAN,
+                lambda setup: pick(setup.roles.layout, self.corrected(setup)),
+            )
+        return Plan(_PERSONAL[self.personal], sends, needs=(_sgd,), has_variates=True)
 
-    def global_variate(self, state: SiteState, broadcast: Broadcast) -> Tensors:
-        if RATE_SUM in broadcast.scalars:
-            return _mean_descent(state.previous_global, broadcast.model, broadcast.scalars[RATE_SUM])
-        return broadcast.gradient_variate
+    def corrected(self, setup: Setup) -> list[str]:
+        stays = _PERSONAL[self.personal].stays(setup)
+        return [name for name in setup.roles.trainable if name not in stays]
 
-    def conclude(
+    # At a site
+
+    def site_step(self, site: Workbench, state: Site, down: Down) -> SiteState:
+        global_variate = self.global_variate(state, down)
+        update = self.local_round(site, state, down, global_variate)
+        return self.settled(site, state, down, global_variate, site.send(update))
+
+    def global_variate(self, state: Site, down: Down) -> Tensors:
+        if down.rate_sum is None:
+            return down.gradient_variate
+        return mean_descent(state.previous_global, down.model, down.rate_sum)
+
+    def local_round(
         self,
         site: Workbench,
-        state: SiteState,
-        broadcast: Broadcast,
+        state: Site,
+        down: Down,
         global_variate: Tensors,
-        training: Training,
-        update: Update,
-    ) -> tuple[SiteState, Update]:
-        """Add the model's change to `update`, release it, and move the site's variates by what was released.
-
-        Taken before clipping or noise, c_i would part for good from what the server adds to c.
-        """
-        trainable = site.setup.roles.trainable
-        change = self.model_change(site.setup, broadcast.model, site.tensors())
-        scalars = update.scalars | {RATE_SUM: training.rate_sum}
-        update = site.release(replace(update, model_change=change, scalars=scalars))
-        return SiteState(
-            gradient_variate=add(
-                state.gradient_variate, self._variate_change(site.setup, update, global_variate)
-            ),
-            statistic_variate=add(state.statistic_variate, update.statistic_variate_change),
-            previous_global=pick(broadcast.model, trainable) if self.option == "II" else {},
-        ), update
-
-    def _variate_change(self, setup: Setup, update: Update, global_variate: Tensors) -> Tensors:
-        """c_i⁺ − c_i, by the same arithmetic at the site and on the server."""
+        in_full_pass: Normaliser | None = None,
+        in_steps: Normaliser | None = None,
+    ) -> Any:
+        start, variate_change = self.site_model(site.setup, state, down), {}
         if self.option == "I":
-            return update.gradient_variate_change
-        change = pick(update.model_change, setup.roles.trainable)
-        return weighted_sum([(-1 / update.scalars[RATE_SUM], change), (-1.0, global_variate)])
+            site.load(start)
+            gradient = pick(site.full_gradient(in_full_pass), self.corrected(site.setup))
+            variate_change = difference(gradient, state.gradient_variate)
+        site.load(start)
+        offset = add(global_variate, state.gradient_variate, -1)
+        training = self.train(site, Steps(gradient_offset=offset, normaliser=in_steps))
+        update: Any = self.records.up(model_change=site.change_from(down.model))
+        return replace(update, gradient_variate_change=variate_change, rate_sum=training.rate_sum)
 
-    def broadcast(self, current: ServerRound, state: ServerState, last_round: int | None) -> Broadcast:
-        common = self.evaluation_broadcast(current.setup, state, last_round)
-        if RATE_SUM in state.scalars and last_round == current.number - 1:
-            return replace(common, scalars={RATE_SUM: state.scalars[RATE_SUM]})
-        return replace(common, gradient_variate=state.gradient_variate)
-
-    def update_template(self, current: ServerRound, state: ServerState) -> Update:
+    def settled(self, site: Workbench, state: Any, down: Down, global_variate: Tensors, sent: Up) -> Any:
+        """Taken before clipping or noise, c_i would part for good from what the server adds to c."""
         return replace(
-            super().update_template(current, state),
-            gradient_variate_change=pick(
-                state.model, current.setup.roles.trainable if self.option == "I" else ()
-            ),
-            scalars={RATE_SUM: 1.0},
+            state,
+            personal=site.personal(),
+            gradient_variate=add(state.gradient_variate, sent.variate_change(site.setup, global_variate)),
+            previous_global=pick(down.model, self.corrected(site.setup)) if self.option == "II" else {},
         )
 
-    def scalar_problem(self, scalars: Mapping[str, float]) -> str | None:
-        return None if scalars[RATE_SUM] > 0 else f"its {RATE_SUM} is not positive"
+    # On the server
 
-    def server_step(
-        self, current: ServerRound, state: ServerState, updates: Sequence[Contribution]
-    ) -> ServerState:
-        model = apply_change(current.setup, state.model, self._server_change(current.setup, updates))
-        rate_sums = {update.scalars[RATE_SUM] for update in updates}
-        if self.option == "II" and len(updates) == len(current.weights) and len(rate_sums) == 1:
-            rate_sum = self.server_rate * rate_sums.pop()
-            variate = _mean_descent(pick(state.model, current.setup.roles.trainable), model, rate_sum)
-            return ServerState(model=model, gradient_variate=variate, scalars={RATE_SUM: rate_sum})
-        change = weighted_sum(
-            (update.weight, self._variate_change(current.setup, update.load(), state.gradient_variate))
-            for update in updates
-        )
-        return ServerState(model=model, gradient_variate=add(state.gradient_variate, change))
+    def broadcast(self, current: ServerRound, state: Server, visit: Visit) -> Any:
+        down: Any = super().broadcast(current, state, visit)
+        if not visit.trains:
+            return down
+        if state.rate_sum and visit.last_round == current.number - 1:
+            return replace(down, rate_sum=state.rate_sum)
+        return replace(down, gradient_variate=state.gradient_variate)
 
-    def _server_change(self, setup: Setup, updates: Sequence[Contribution]) -> Tensors:
-        """BN statistics are estimates, not steps, so η leaves them alone."""
-        change, roles = mean_change(updates), setup.roles
+    def server_step(self, current: ServerRound, state: Any, total: Total[Any]) -> Any:
+        setup, mean, corrected = current.setup, total.mean, self.corrected(current.setup)
+        change = mean.model_change
         if self.server_rate != 1:
-            for name in change:
-                if roles.aliases.get(name, name) in roles.trainable:
-                    change[name].mul_(self.server_rate)
-        return change
-
-    def without_variates(self, state: ServerState) -> ServerState:
-        return ServerState(model=state.model)
+            # BN statistics are estimates, not steps, so η leaves them alone.
+            weights = [name for name in change if setup.roles.aliases.get(name, name) in corrected]
+            change = change | scaled(pick(change, weights), self.server_rate)
+        model = current.optimizer.apply(state.model, change)
+        # The mean of A times the mean of 1/A is 1 only if all A are equal.
+        same_rates = not mean.descent or math.isclose(mean.rate_sum * mean.inverse_rate_sum, 1, rel_tol=1e-13)
+        if self.option == "II" and total.everyone and same_rates and current.optimizer.only_adds:
+            rate_sum = self.server_rate * mean.rate_sum
+            variate = mean_descent(pick(state.model, corrected), model, rate_sum)
+            return replace(state, model=model, gradient_variate=variate, rate_sum=rate_sum)
+        variate = add(
+            state.gradient_variate, mean.variate_change(setup, state.gradient_variate), total.weight
+        )
+        return replace(state, model=model, gradient_variate=variate, rate_sum=None)
 
 
 class Scaffold(GradientVariates):
     name: Literal["scaffold"] = "scaffold"
-    shares = "all weights and BN statistics; gradient variates"
     choose_when = "when classes differ between sites and the model has no BN"
 
 
-def _mean_descent(old: Tensors, new: Tensors, rate_sum: float) -> Tensors:
-    """c = (w_old − w_new)/A"""
+def mean_descent(old: Tensors, new: Tensors, rate_sum: float) -> Tensors:
+    """(w_old − w_new)/A"""
     return {name: (tensor - new[name]).div_(rate_sum) for name, tensor in old.items()}
+
+
+def _sgd(setup: Setup, network: nn.Module) -> str | None:
+    if setup.local.optimizer == "sgd":
+        return None
+    return (
+        "needs local.optimizer: sgd, because its control variates are read off the change in the weights, "
+        "which only SGD allows."
+    )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.nn.norm.layers import MixedNorm
-from silonorm.nn.norm.overrides import forwards_replaced
+from silonorm.nn.norm.normaliser import forwards_replaced
 
 
 @dataclass(frozen=True)

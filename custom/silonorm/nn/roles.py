@@ -43,9 +43,16 @@ class Roles:
     mixed_norms: tuple[str, ...]
     # The further names of tensors that a network holds in several places, each with its first name.
     aliases: dict[str, str]
+    # Each tensor's shape and type, without its values.
+    layout: Tensors
 
     def names(self, *roles: Role) -> frozenset[str]:
         return frozenset(name for name, role in self.by_name.items() if role in roles)
+
+    @property
+    def layout_digest(self) -> str:
+        layout = [(name, list(tensor.shape), str(tensor.dtype)) for name, tensor in self.layout.items()]
+        return hashlib.sha256(json.dumps(layout).encode()).hexdigest()[:16]
 
 
 def batch_norm_layers(network: nn.Module) -> dict[str, BatchNorm]:
@@ -74,6 +81,7 @@ def find_roles(network: nn.Module) -> Roles:
         batch_norms={name: layer.num_features for name, layer in batch_norm_layers(network).items()},
         mixed_norms=tuple(name for name, layer in modules.items() if isinstance(layer, MixedNorm)),
         aliases=aliases,
+        layout={name: tensor.to("meta") for name, tensor in network.state_dict().items()},
     )
 
 
@@ -84,8 +92,3 @@ def copy_tensors(network: nn.Module, names: Iterable[str] | None = None) -> Tens
         name: state[name].new_empty(state[name].shape, device="cpu").copy_(state[name])
         for name in (state if names is None else names)
     }
-
-
-def layout_digest(network: nn.Module) -> str:
-    layout = [(name, list(tensor.shape), str(tensor.dtype)) for name, tensor in network.state_dict().items()]
-    return hashlib.sha256(json.dumps(layout).encode()).hexdigest()[:16]

@@ -5,11 +5,14 @@ from silonorm.privacy.settings import PrivacyPolicy
 
 
 class SitePolicy(Settings):
-    # None allows any name.
+    # Outside code, named as `package.module:Name`, is imported only if it is listed under its key.
+    # None allows any other name.
     datasets: tuple[str, ...] | None = None
     # None allows every method that sends nothing about single images.
     methods: tuple[str, ...] | None = None
-    # None allows the built-in models. `package.module:Class` is imported only if it is listed here.
+    # None allows the built-in models.
     models: tuple[str, ...] | None = None
+    losses: tuple[str, ...] | None = None
+    augmentations: tuple[str, ...] | None = None
     # None allows studies without noise.
     privacy: PrivacyPolicy | None = None

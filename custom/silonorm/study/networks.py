@@ -1,34 +1,29 @@
-"""The study's network: as the server starts it, and as the sites of one process borrow it."""
-
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""The study's network, as the server starts it."""
 
 import torch
 from torch import nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import derive_seed
-from silonorm.methods.interface import Setup
+from silonorm.methods.setup import Setup
 from silonorm.nn.models.pretrained import load_pretrained
 from silonorm.nn.models.zoo import build_network, example_inputs
 from silonorm.nn.roles import find_roles
-from silonorm.study import Study
-from silonorm.training.devices import place
+from silonorm.study.schema import Study
 
 
 def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tuple[nn.Module, Setup]:
     network = build_network(study.model, classes, image_shape, derive_seed(study.seed, "initial weights"))
     return network, Setup(
         study.model,
+        study.local,
+        study.task,
         find_roles(network),
         classes,
         image_shape,
         study.rounds,
         study.seed,
-        sites=study.site_names,
-        optimizer_buffers=2 if study.local.optimizer == "adam" else int(study.local.momentum > 0),
-        weight_decay=study.local.weight_decay,
+        study.site_names,
     )
 
 
@@ -38,7 +33,12 @@ def initial_network(study: Study, classes: int, image_shape: tuple[int, ...]) ->
     # The other checks run the network to look at it, so that must work first.
     if problems := _shape_problems(network, setup):
         raise ConfigError(problems)
-    problems = study.method.problems(network, setup)
+    method = study.loaded_method
+    problems = [
+        f"method {method.name} {lack}" for need in method.plan().needs if (lack := need(setup, network))
+    ]
+    if method.norm not in (None, study.model.norm):
+        problems.append(f"method {method.name} needs model.norm: {method.norm}.")
     if not setup.roles.trainable:
         problems.append(f"model {study.model.name} has no trainable parameter.")
     try:
@@ -66,26 +66,3 @@ def _shape_problems(network: nn.Module, setup: Setup) -> list[str]:
             f"{described} returns {found} for 2 images; it must return logits of shape (2, {setup.classes})."
         ]
     return []
-
-
-class NetworkPool:
-    """A site loads its own tensors each time, so 100 sites that take turns need only one network."""
-
-    def __init__(self, study: Study, classes: int, image_shape: tuple[int, ...]) -> None:
-        self._study = study
-        first, self.setup = new_network(study, classes, image_shape)
-        self._unplaced = [first]
-        self._idle: defaultdict[torch.device, list[nn.Module]] = defaultdict(list)
-
-    @contextmanager
-    def borrow(self, device: torch.device) -> Iterator[nn.Module]:
-        network = self._idle[device].pop() if self._idle[device] else place(self._new(), self._study, device)
-        try:
-            yield network
-        finally:
-            self._idle[device].append(network)
-
-    def _new(self) -> nn.Module:
-        if self._unplaced:
-            return self._unplaced.pop()
-        return new_network(self._study, self.setup.classes, self.setup.image_shape)[0]

@@ -1,15 +1,21 @@
 """Find all that is wrong with a study before any training."""
 
+from collections.abc import Mapping
+
 from silonorm.core.errors import ConfigError, DataError
+from silonorm.core.plugins import Plugin
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.data.simulation.sources import load_data_set
-from silonorm.federation.server.roster import size_problems
-from silonorm.federation.site.protection import network_problems, protection_problems
+from silonorm.methods.plan import Kind
 from silonorm.study import Study
+from silonorm.study.coverage import coverage_problems, dp_sgd_problems
 from silonorm.study.networks import initial_network
+from silonorm.training.settings import ServerSettings
 
 # For a real study's model, whose images the coordinator never sees.
 _STAND_IN_SIDE = 64
+# BN needs two samples to have a variance.
+MIN_TRAINING_SAMPLES = 2
 
 
 def check_study(study: Study) -> None:
@@ -31,7 +37,7 @@ def check_study(study: Study) -> None:
     # A user's module may take only the real images, which a stand-in would wrongly refuse.
     if known or study.model.is_built_in:
         try:
-            problems += network_problems(study, *initial_network(study, len(classes), shape))
+            problems += dp_sgd_problems(study, *initial_network(study, len(classes), shape))
         except ConfigError as error:
             problems += error.problems
     if problems:
@@ -40,20 +46,34 @@ def check_study(study: Study) -> None:
 
 def settings_problems(study: Study) -> list[str]:
     """Settings that are each valid but do not go together."""
-    method, problems = study.method, protection_problems(study)
-    if study.local.optimizer != "sgd" and method.needs_sgd_because:
+    plan, name, problems = study.loaded_method.plan(), study.method.name, coverage_problems(study)
+    if plan.first_of(Kind.IMAGES) and not study.simulate:
+        problems.append(f"method {name} pools the sites' images, so it needs `simulate:` and not `sites:`.")
+    if study.server != ServerSettings() and not plan.sharing.leaves:
         problems.append(
-            f"method {method.name} needs local.optimizer: sgd, because {method.needs_sgd_because}."
+            f"`server:` would have no effect, because method {name} sends no weights. Leave it out."
         )
-    if method.pools_data and not study.simulate:
-        problems.append(
-            f"method {method.name} pools the sites' images, so it needs `simulate:` and not `sites:`."
-        )
+    for key, choice in (("local.loss", study.local.loss), ("local.augment", study.local.augment)):
+        if isinstance(choice, Plugin):
+            choice.load(key)
     if (minimum := study.federation.min_sites or 0) > study.sites_per_round:
         problems.append(
             f"federation.min_sites is {minimum}, but a round has only {study.sites_per_round} sites."
         )
     return problems
+
+
+def size_problems(training_samples: Mapping[str, int]) -> list[str]:
+    small = [
+        f"{name} has {count}" for name, count in training_samples.items() if count < MIN_TRAINING_SAMPLES
+    ]
+    if not small:
+        return []
+    listed = ", ".join(small[:10]) + (f", and {len(small) - 10} more sites" if len(small) > 10 else "")
+    return [
+        f"A site needs at least {MIN_TRAINING_SAMPLES} training images: {listed}. "
+        "Use fewer sites or more data."
+    ]
 
 
 def _partition_problems(study: Study) -> list[str]:

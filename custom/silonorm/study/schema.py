@@ -8,20 +8,27 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
+import torch
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from silonorm.core.cores import available_cores
+from silonorm.core.plugins import is_plugin, or_plugin
 from silonorm.core.settings import Settings
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.settings import MAX_SITES, SimulateSettings
 from silonorm.methods import METHODS, Method
+from silonorm.methods.outside import OutsideMethod
+from silonorm.methods.sharing import Centralized
 from silonorm.nn.settings import ModelSettings
 from silonorm.privacy.settings import PrivacySettings
+from silonorm.tasks.classification import Classification
 from silonorm.tasks.settings import EvaluationSettings
-from silonorm.training.augmentation import Augmentation
+from silonorm.tasks.task import Task
+from silonorm.training.devices import Machine
+from silonorm.training.settings import ComputeSettings, LocalSettings, ServerSettings
 
 STUDY_FORMAT = 1
 DEFAULT_METHOD = "bn_scaffold"
-DEFAULT_STEPS = 10
 
 # Keys that may differ between a run and its resumption, or between the server's study and a site's.
 _FREE_KEYS = (
@@ -37,9 +44,11 @@ _FREE_KEYS = (
 )
 
 if TYPE_CHECKING:
-    AnyMethod = Method
+    AnyMethod = Method | OutsideMethod
 else:
-    AnyMethod = Annotated[reduce(operator.or_, METHODS.values()), Field(discriminator="name")]
+    AnyMethod = Annotated[
+        reduce(operator.or_, METHODS.values()), Field(discriminator="name"), *or_plugin(OutsideMethod)
+    ]
 
 
 def _plain_name(name: str) -> str:
@@ -55,39 +64,7 @@ def _not_reserved(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_plain_name)]
-
-
-class LocalSettings(Settings):
-    """A site's training in one round."""
-
-    steps: int | None = Field(None, ge=1, le=1_000_000)
-    epochs: int | None = Field(None, ge=1, le=10_000)
-    batch_size: int = Field(32, ge=1)
-    optimizer: Literal["sgd", "adam"] = "sgd"
-    lr: float = Field(0.05, gt=0)
-    momentum: float = Field(0.0, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
-    warmup_rounds: int = Field(5, ge=0)
-    schedule: Literal["cosine", "step", "constant"] = "cosine"
-    # The largest norm of a step's gradient, after any correction.
-    clip: float | None = Field(None, gt=0)
-    augment: Augmentation = "none"
-    balance: Literal["none", "weights", "sampling"] = "none"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _steps_unless_epochs(cls, content: Any) -> Any:
-        if isinstance(content, dict) and content.get("steps") is None and content.get("epochs") is None:
-            return content | {"steps": DEFAULT_STEPS}
-        return content
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.steps and self.epochs:
-            raise ValueError("give steps or epochs, not both.")
-        if self.optimizer == "adam" and self.momentum:
-            raise ValueError("momentum is for the sgd optimizer; adam has its own.")
-        return self
+DataSetName = Annotated[str, AfterValidator(lambda name: name if is_plugin(name) else _plain_name(name))]
 
 
 class FederationSettings(Settings):
@@ -100,16 +77,6 @@ class FederationSettings(Settings):
     round_timeout: float = Field(3600, gt=0)
 
 
-class ComputeSettings(Settings):
-    # None: the machine's cores, shared among the sites of a round.
-    threads: int | None = Field(None, ge=1, le=1024)
-    precision: Literal["float32", "bfloat16"] = "float32"
-    # None: on for the built-in models.
-    channels_last: bool | None = None
-    # Threads that read batches ahead. None: 2 with a GPU, where the CPU is free, and otherwise none.
-    workers: int | None = Field(None, ge=0, le=64)
-
-
 class Study(Settings):
     format: int = STUDY_FORMAT
     name: Name
@@ -117,13 +84,14 @@ class Study(Settings):
     model: ModelSettings = ModelSettings()
     rounds: int = Field(60, ge=1, le=999_999)
     local: LocalSettings = LocalSettings()
+    server: ServerSettings = ServerSettings()
     seed: int = Field(0, ge=0)
     simulate: SimulateSettings | None = None
     sites: tuple[Annotated[Name, AfterValidator(_not_reserved)], ...] | None = Field(
         None, min_length=1, max_length=MAX_SITES
     )
     # The name under which the sites know the data that this study asks for.
-    dataset: Name | None = None
+    dataset: DataSetName | None = None
     classes: tuple[str, ...] | None = Field(None, min_length=2)
     images: ImageSettings = ImageSettings()
     federation: FederationSettings = FederationSettings()
@@ -141,8 +109,33 @@ class Study(Settings):
         return max(1, round(self.federation.participation * len(self.site_names)))
 
     @property
-    def training_sites(self) -> tuple[str, ...]:
-        return self.site_names[:1] if self.method.pools_data else self.site_names
+    def trainers(self) -> dict[str, tuple[str, ...]]:
+        """The sites that train, each with the sites whose data it has."""
+        names = self.site_names
+        return (
+            {names[0]: names} if isinstance(self.method, Centralized) else {name: (name,) for name in names}
+        )
+
+    @property
+    def threads(self) -> int:
+        """Of each site. The same in every engine, because the thread count changes how sums are rounded."""
+        return self.compute.threads or max(
+            1, available_cores() // min(self.sites_per_round, len(self.trainers))
+        )
+
+    @property
+    def loaded_method(self) -> Method:
+        """This imports a method from another package, so a site asks for it only if its policy allows."""
+        return self.method.load() if isinstance(self.method, OutsideMethod) else self.method
+
+    @property
+    def task(self) -> Task:
+        return Classification(self.evaluation, None if isinstance(self.local.loss, str) else self.local.loss)
+
+    def machine(self, device: torch.device) -> Machine:
+        # A user's module may call .view(), which channels-last tensors refuse.
+        wanted = self.model.is_built_in if self.compute.channels_last is None else self.compute.channels_last
+        return Machine(device, self.compute.model_copy(update={"channels_last": wanted}))
 
     def identity(self) -> dict[str, Any]:
         """The keys that decide the result, as `a.b: value`. Paths count as equal, since files move."""
@@ -166,7 +159,10 @@ class Study(Settings):
         if isinstance(method, dict):
             method = content["method"] = {"name": DEFAULT_METHOD} | method
         name = str(method["name"] if isinstance(method, dict) else getattr(method, "name", ""))
-        content.setdefault("name", name if name in METHODS else DEFAULT_METHOD)
+        content.setdefault(
+            "name",
+            re.sub(r".*:_*", "", name).lower() if name in METHODS or is_plugin(name) else DEFAULT_METHOD,
+        )
         if name in METHODS and METHODS[name].norm:
             content["model"] = _with_norm(content.get("model", {}), METHODS[name].norm)
         if isinstance(method, dict) and "alpha" in method and name in METHODS and METHODS[name].norm:
@@ -197,15 +193,6 @@ class Study(Settings):
         return device
 
     @model_validator(mode="after")
-    def _norm_suits_the_method(self) -> Self:
-        if self.method.norm not in (None, self.model.norm):
-            raise ValueError(
-                f"method {self.method.name} turns BN layers into norm: {self.method.norm}, but model.norm is "
-                f"{self.model.norm}. Leave model.norm out."
-            )
-        return self
-
-    @model_validator(mode="after")
     def _simulated_or_real(self) -> Self:
         if self.simulate and self.sites:
             raise ValueError(
@@ -214,16 +201,30 @@ class Study(Settings):
         return self
 
 
-_SECTIONS = ("name", "method", "model", "local", "simulate", "images", "federation", "evaluation", "compute")
+_SECTIONS = (
+    "name",
+    "method",
+    "model",
+    "local",
+    "server",
+    "simulate",
+    "images",
+    "federation",
+    "evaluation",
+    "compute",
+)
 
 
 def _with_norm(model: Any, norm: str | None) -> Any:
     """`norm: batch` leaves a network's BN layers in place, for the method to convert."""
     if isinstance(model, ModelSettings):
         model = model.model_dump()
-    if isinstance(model, dict) and model.get("norm", "batch") == "batch":
-        return model | {"norm": norm}
-    return model
+    if isinstance(model, dict) and model.get("norm", "batch") not in ("batch", norm):
+        raise ValueError(
+            f"the method turns BN layers into norm: {norm}, but model.norm is {model['norm']}. "
+            "Leave model.norm out."
+        )
+    return model | {"norm": norm} if isinstance(model, dict) else model
 
 
 def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:

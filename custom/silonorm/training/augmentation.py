@@ -1,14 +1,13 @@
 """Random changes to a training batch. Each sample draws its own, from a generator that the caller seeds."""
 
 import math
-from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Generator, Tensor
 
 from silonorm.core.errors import ConfigError
-
-if TYPE_CHECKING:
-    from torch import Generator, Tensor
-
-Augmentation = Literal["none", "shift", "natural", "medical"]
+from silonorm.core.plugins import Plugin
+from silonorm.training.settings import Augmentation
 
 # Shares of a side. An eighth is the usual 4 pixels of a 32-pixel image.
 _SHIFT = 1 / 8
@@ -20,10 +19,12 @@ _CONTRAST = 1.15
 _BRIGHTNESS = 0.05
 
 
-def augment(images: "Tensor", kind: Augmentation, generator: "Generator") -> "Tensor":
+def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:
     """A changed copy of a batch, N × C × H × W in [0, 1]. `generator` is always on the CPU."""
     if kind == "none":
         return images
+    if isinstance(kind, Plugin):
+        return _users_own(images, kind, generator)
     if images.ndim != 4:
         raise ConfigError(
             f"Augmentation {kind!r} needs 2-D images, and these are {images.ndim - 2}-D. Use `none`."
@@ -33,16 +34,23 @@ def augment(images: "Tensor", kind: Augmentation, generator: "Generator") -> "Te
     return _shift(images, generator, mirror=kind == "natural")
 
 
-def _uniform(images: "Tensor", count: int, generator: "Generator") -> "Tensor":
-    """`count` numbers in [-1, 1) for each sample, count × N."""
-    import torch
+def _users_own(images: Tensor, plugin: Plugin, generator: Generator) -> Tensor:
+    """One image at a time, as torchvision's and MONAI's transforms expect. MONAI's hold their own stream."""
+    transform = plugin.load("local.augment")
+    if hasattr(transform, "set_random_state"):
+        transform.set_random_state(int(torch.randint(1 << 31, (), generator=generator)))
+    changed = [torch.as_tensor(transform(image)).as_subclass(Tensor) for image in images]
+    if any(image.shape != images.shape[1:] for image in changed):
+        raise ConfigError(f"local.augment: {plugin.name} must keep the shape {tuple(images.shape[1:])}.")
+    return torch.stack(changed).to(images)
 
+
+def _uniform(images: Tensor, count: int, generator: Generator) -> Tensor:
+    """`count` numbers in [-1, 1) for each sample, count × N."""
     return (torch.rand(count, len(images), generator=generator) * 2 - 1).to(images, non_blocking=True)
 
 
-def _shift(images: "Tensor", generator: "Generator", mirror: bool) -> "Tensor":
-    import torch
-
+def _shift(images: Tensor, generator: Generator, mirror: bool) -> Tensor:
     count, channels, height, width = images.shape
     down, across = max(1, int(height * _SHIFT)), max(1, int(width * _SHIFT))
     padded = torch.nn.functional.pad(images, (across, across, down, down))
@@ -56,10 +64,8 @@ def _shift(images: "Tensor", generator: "Generator", mirror: bool) -> "Tensor":
     return padded.flatten(2).gather(2, places.expand(-1, channels, -1)).view(images.shape)
 
 
-def _warp(images: "Tensor", generator: "Generator") -> "Tensor":
+def _warp(images: Tensor, generator: Generator) -> Tensor:
     """Flips, rotation, zoom and shift in one resampling, so that fine detail is blurred only once."""
-    import torch
-
     turn, zoom, across, down, mirror, upend = _uniform(images, 6, generator)
     cos, sin = (turn * _ROTATION).cos() * _ZOOM**zoom, (turn * _ROTATION).sin() * _ZOOM**zoom
     x_sign, y_sign = torch.where(mirror < 0, -1, 1), torch.where(upend < 0, -1, 1)
@@ -76,7 +82,7 @@ def _warp(images: "Tensor", generator: "Generator") -> "Tensor":
     return torch.nn.functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
 
-def _change_tones(images: "Tensor", generator: "Generator") -> "Tensor":
+def _change_tones(images: Tensor, generator: Generator) -> Tensor:
     gamma, contrast, brightness = _uniform(images, 3, generator)[:, :, None, None, None]
     images = images.clamp(min=0) ** (_GAMMA**gamma)
     mean = images.mean((1, 2, 3), keepdim=True)

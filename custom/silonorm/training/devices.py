@@ -1,32 +1,52 @@
-"""Where and how a site computes."""
+"""Where and how a network computes."""
 
-import ctypes
-import os
-import platform
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from silonorm.core.errors import ConfigError
-from silonorm.study import Study
-
-# From glibc's malloc.h, each with our value.
-_TRIM_THRESHOLD = (-1, 256 << 20)
-_MMAP_THRESHOLD = (-3, 32 << 20)
+from silonorm.training.settings import ComputeSettings
 
 
-def available_cores() -> int:
-    stated = os.environ.get("OMP_NUM_THREADS", "").strip()
-    if stated.isdecimal() and int(stated):
-        return int(stated)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    compute: ComputeSettings
+
+    @property
+    def workers(self) -> int:
+        default = 0 if self.device.type == "cpu" else 2
+        return default if self.compute.workers is None else self.compute.workers
+
+    def place(self, network: nn.Module) -> nn.Module:
+        for tensor in network.to(self.device).parameters():
+            tensor.data = self.laid_out(tensor.data)
+        return network
+
+    def laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        wanted = self.compute.channels_last and tensor.dim() == 4
+        return tensor.to(memory_format=torch.channels_last) if wanted else tensor
+
+    def mixed_precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute.precision == "bfloat16")
+
+    def seed(self, seed: int) -> None:
+        """For what draws on the global stream, such as dropout."""
+        # torch.manual_seed records a stack trace for each kind of accelerator that is absent: 2 ms a call.
+        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
 
 
-def thread_count(study: Study) -> int:
-    """The same in every engine, because the thread count changes how sums are rounded."""
-    at_once = min(study.sites_per_round, len(study.training_sites))
-    return study.compute.threads or max(1, available_cores() // at_once)
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def choose_device(wanted: str, position: int = 0) -> torch.device:
@@ -42,43 +62,3 @@ def choose_device(wanted: str, position: int = 0) -> torch.device:
     if absent_gpu or (device.type == "mps" and not torch.backends.mps.is_available()):
         raise ConfigError(f"device is {wanted}, which this machine does not have. Use auto or cpu.")
     return device
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Otherwise glibc returns each step's gradients to the system, and the next step faults them in."""
-    if platform.libc_ver()[0] == "glibc":
-        for parameter, value in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(parameter, value)
-
-
-def seed_device(device: torch.device, seed: int) -> None:
-    # torch.manual_seed records a stack trace for each kind of accelerator that is absent: 2 ms a call.
-    if device.type == "cpu":
-        torch.default_generator.manual_seed(seed)
-    else:
-        torch.manual_seed(seed)
-
-
-def loader_workers(study: Study, device: torch.device) -> int:
-    if study.compute.workers is not None:
-        return study.compute.workers
-    return 0 if device.type == "cpu" else 2
-
-
-def uses_channels_last(study: Study) -> bool:
-    # A user's module may call .view(), which channels-last tensors refuse.
-    return study.model.is_built_in if study.compute.channels_last is None else study.compute.channels_last
-
-
-def place(network: nn.Module, study: Study, device: torch.device) -> nn.Module:
-    network.to(device)
-    if uses_channels_last(study):
-        for tensor in network.parameters():
-            if tensor.dim() == 4:
-                tensor.data = tensor.data.to(memory_format=torch.channels_last)
-    return network
-
-
-def mixed_precision(study: Study, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=study.compute.precision == "bfloat16")

@@ -1,13 +1,13 @@
 """Which samples each local step sees, and at what learning rate."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 
 import numpy as np
 
 from silonorm.core.seeds import random_stream
-from silonorm.study.schema import LocalSettings
+from silonorm.training.settings import LocalSettings
 
 # The cosine ends at this share of the rate. Option II divides by the rates, so they never reach zero.
 FINAL_RATE_SHARE = 0.01
@@ -23,7 +23,7 @@ def learning_rate(local: LocalSettings, rounds: int, rounds_done: float) -> floa
     return local.lr / 10 if local.schedule == "step" and rounds_done > 0.75 * rounds else local.lr
 
 
-def rate_sum(rates: list[float], momentum: float) -> float:
+def rate_sum(rates: Iterable[float], momentum: float) -> float:
     """A = Σ_t lr_t·(1 + m + … + m^t): how far a constant gradient of 1 moves a weight."""
     total = velocity = 0.0
     for rate in rates:

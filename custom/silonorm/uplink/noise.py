@@ -22,6 +22,7 @@ from torch import Tensor
 
 from silonorm.privacy.randomness import with_noise
 from silonorm.privacy.settings import PrivacySettings
+from silonorm.uplink.stages import Outgoing, Stage
 
 # Under noise a variance moves by at most this share of itself in one round.
 MAX_VARIANCE_CHANGE = 0.9
@@ -49,6 +50,18 @@ class Yardstick:
     def _unit(self) -> Tensor:
         variance = self.variance.clamp_min(_SMALLEST_VARIANCE)
         return variance if self.of_variance else variance.sqrt()
+
+
+def clip_and_noise(settings: PrivacySettings, yardsticks: Mapping[str, Yardstick]) -> Stage:
+    """Whole numbers pass as they are: BN's batch counters follow from the number of steps."""
+
+    def stage(update: Outgoing) -> Outgoing:
+        covered = {name: tensor for name, tensor in update.wire.items() if tensor.is_floating_point()}
+        sticks = {name: stick for name, stick in yardsticks.items() if name in covered}
+        released = update.wire | protect_update(covered, sticks, settings)
+        return Outgoing(released, released, update.memory)
+
+    return stage
 
 
 def protect_update(

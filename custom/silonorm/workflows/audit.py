@@ -23,9 +23,10 @@ from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.progress import throttled
 from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors
-from silonorm.federation.site.protection import ProtectedWorkbench, training_workbench
+from silonorm.federation.site.protection import round_charge
 from silonorm.federation.site.resources import SiteResources
 from silonorm.privacy.accounting import describe, epsilon
+from silonorm.study import load_study
 
 # The attack holds several copies of all of a round's images: about 1 GB each at this size.
 MAX_VALUES = 1 << 28
@@ -67,9 +68,9 @@ def audit(
         raise ConfigError(problems)
     say = progress or (lambda line: None)
     effort = _Effort(iterations, restarts, trials, tuple(classes), grant_labels)
-    settings = plan(Path(study) if study else None, list(overrides), compare)
-    own, start = settings[0].study, Path(weights) if weights else None
+    own, start = load_study(study, overrides := list(overrides)), Path(weights) if weights else None
     name, described = choose_site(own, site, Path(site_file) if site_file else None)
+    settings = plan(Path(study) if study else None, overrides, compare, described)
     folder = Path(out or Path("results") / f"{own.name}-audit").resolve()
     check_folder(folder, "audit")
     prepared = []
@@ -104,8 +105,8 @@ def audit(
 
 
 def _check_first(resources: SiteResources, effort: _Effort) -> None:
-    method, setup = resources.study.method, resources.networks.setup
-    if not set(method.shared_names(setup)) & set(setup.roles.trainable):
+    method, setup = resources.method, resources.setup
+    if not set(method.plan().shared(setup)) & set(setup.roles.trainable):
         raise ConfigError(f"method {method.name} sends no weights, so there is no update to attack.")
     arranged(resources, effort.classes, 0)
 
@@ -131,10 +132,10 @@ def _examine(
             f"A round has {count:,} images, and the audit takes {most:,} of this size."
         )
         return
-    with resources.workbench(audited_round(study), training_workbench(study)) as bench:
-        if isinstance(bench, ProtectedWorkbench):
-            spent = epsilon([bench.round_charge().times(study.rounds)], bench.privacy.delta)
-            finding.privacy = describe(bench.privacy, spent)
+    if study.privacy:
+        with resources.workbench(audited_round(study)) as bench:
+            charge = round_charge(study.privacy, bench).times(study.rounds)
+        finding.privacy = describe(study.privacy, epsilon([charge], study.privacy.delta))
     deadline = time.monotonic() + seconds
     try:
         for number in range(effort.trials):
@@ -216,8 +217,8 @@ def _trial(
 
 
 def _method_notes(resources: SiteResources) -> list[str]:
-    study, setup, notes = resources.study, resources.networks.setup, []
-    if study.method.stays(setup) & set(setup.roles.trainable):
+    study, setup, notes = resources.study, resources.setup, []
+    if resources.method.plan().stays(setup) & set(setup.roles.trainable):
         notes.append(
             "The attack knows the weights that stay at the site. A server does only in the first round."
         )

@@ -1,9 +1,10 @@
 """The study's `simulate:` key."""
 
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from silonorm.core.plugins import Plugin, or_plugin
 from silonorm.core.settings import FilePath, Settings
 
 MAX_SITES = 1000
@@ -11,8 +12,16 @@ MAX_SITES = 1000
 UNEQUAL_RATIO = 10
 
 
+if TYPE_CHECKING:
+    DataKind = str | Plugin
+else:
+    DataKind = Annotated[
+        Literal["digits", "npz", "idx", "folder", "sheet", "torchvision"], *or_plugin(Plugin)
+    ]
+
+
 class DataSettings(Settings):
-    kind: Literal["digits", "npz", "idx", "folder", "sheet", "torchvision"] = "digits"
+    kind: DataKind = "digits"
     path: FilePath | None = None
     # torchvision only.
     name: Literal["MNIST", "FashionMNIST", "KMNIST", "CIFAR10", "CIFAR100"] | None = None
@@ -26,7 +35,7 @@ class DataSettings(Settings):
     def _source_is_named(self) -> Self:
         if self.kind == "digits" and self.path is not None:
             raise ValueError("the built-in digits take no path. Set kind to npz, idx, folder or sheet.")
-        if self.kind not in ("digits", "torchvision") and self.path is None:
+        if self.kind in ("npz", "idx", "folder", "sheet") and self.path is None:
             raise ValueError(f"kind {self.kind} needs a path.")
         if (self.kind == "torchvision") != (self.name is not None):
             raise ValueError("kind torchvision, and no other, needs a name such as CIFAR10.")

@@ -9,10 +9,12 @@ import torch
 from torch.nn import functional
 
 from silonorm.core.errors import ConfigError
+from silonorm.core.plugins import Plugin
 from silonorm.core.seeds import random_stream
 from silonorm.data.dataset import ArrayImages, SiteData, Split
 from silonorm.data.images.preprocessing import luma
 from silonorm.data.images.settings import ImageSettings
+from silonorm.data.outside import load_outside
 from silonorm.data.simulation.arrays import LabelledArrays, read_digits, read_idx, read_npz, read_torchvision
 from silonorm.data.simulation.settings import DataSettings
 from silonorm.data.splits import SPLITS
@@ -22,6 +24,8 @@ MAX_CLASSES = 1000
 
 def load_data_set(settings: DataSettings, images: ImageSettings, classes: tuple[str, ...] | None) -> SiteData:
     """The splits depend on no seed, so every method and seed is tested on the same samples."""
+    if isinstance(settings.kind, Plugin):
+        return load_outside(settings.kind, "simulate.data.kind", settings.path, classes)
     if settings.kind == "sheet":
         from silonorm.data.site_data import load_site_data
         from silonorm.data.site_file import read_site_file

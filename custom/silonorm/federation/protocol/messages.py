@@ -11,9 +11,8 @@ A site may reply `Failed` to anything.
 """
 
 import json
-import math
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from torch import Tensor
@@ -22,6 +21,10 @@ from silonorm.core.errors import RunError
 from silonorm.data.images.settings import ImageSettings
 
 StateId = Annotated[str, Field(pattern=r"^\d{6}-[0-9a-f]{16}$")]
+
+
+def round_of(state_id: str) -> int:
+    return int(state_id.partition("-")[0])
 
 
 class _Header(BaseModel):
@@ -53,7 +56,7 @@ class Train(_Request):
     best_state_id: StateId | None = None
     # False if no checkpoint will name this round's state, so that it may stay in memory.
     store: bool = True
-    scalars: dict[str, float] = {}
+    numbers: dict[str, float] = {}
 
 
 class Answer(_Request):
@@ -66,7 +69,7 @@ class Evaluate(_Request):
 
     kind: Literal["evaluate"] = "evaluate"
     split: Literal["validation", "test"]
-    scalars: dict[str, float] = {}
+    numbers: dict[str, float] = {}
 
 
 class _Accounted(_Header):
@@ -93,7 +96,7 @@ class Trained(_Accounted):
     steps: int
     # None where the site's protections do not let it out.
     loss: float | None
-    scalars: dict[str, float] = {}
+    numbers: dict[str, float] = {}
 
 
 class Question(_Header):
@@ -136,6 +139,11 @@ class Message:
             raise RunError(f"A message's header is not valid ({where}: {first['msg']}).") from error
 
     @property
+    def echo(self) -> dict[str, Any]:
+        """What a reply repeats of this request."""
+        return {"request_id": self.header.request_id, "round": self.header.round}
+
+    @property
     def header_json(self) -> str:
         return self.header.model_dump_json()
 
@@ -144,12 +152,3 @@ class Message:
         """Bytes of the header, the tensors' names and their values, without the engine's own framing."""
         values = sum(tensor.nbytes for tensor in self.tensors.values())
         return len(self.header_json) + len(json.dumps(list(self.tensors))) + values
-
-
-def first_non_finite(tensors: dict[str, Tensor]) -> str | None:
-    """The name of a tensor that holds NaN or infinity, if any does."""
-    for name, tensor in tensors.items():
-        # A finite sum settles it in one cheap pass; only overflow needs the second.
-        if tensor.is_floating_point() and not math.isfinite(tensor.sum()) and not tensor.isfinite().all():
-            return name
-    return None

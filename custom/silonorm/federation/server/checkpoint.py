@@ -10,12 +10,14 @@ from pydantic import BaseModel
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import read_tensors, write_tensors
 from silonorm.core.settings import nearest_name, validate
-from silonorm.core.tensors import Tensors
+from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.protocol.messages import Ready, Scored, Trained
-from silonorm.methods.state import ServerState, in_group
+from silonorm.methods.base import Method
+from silonorm.methods.migration import from_format_1
+from silonorm.methods.records import ServerState
 from silonorm.study import Study
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 
 # Counts by site.
 Tallies = dict[str, Tensors]
@@ -36,7 +38,6 @@ class Absence(BaseModel):
 class Ledger(BaseModel):
     """All that the server remembers besides tensors."""
 
-    format: int = CHECKPOINT_FORMAT
     run_id: str
     study: dict[str, Any]
     round: int = 0
@@ -64,6 +65,7 @@ class Ledger(BaseModel):
 class Checkpoint:
     ledger: Ledger
     state: ServerState
+    optimizer: Tensors = field(default_factory=dict)
     # Of this round, if it was validated, and of the best round.
     validation: Tallies = field(default_factory=dict)
     best_validation: Tallies = field(default_factory=dict)
@@ -71,15 +73,17 @@ class Checkpoint:
 
 def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
     ledger = checkpoint.ledger
-    tensors = checkpoint.state.flat()
+    tensors = checkpoint.state.flat() | as_group(checkpoint.optimizer, "optimizer")
     for group, tallies in (
         ("validation", checkpoint.validation),
         ("best_validation", checkpoint.best_validation),
     ):
-        tensors |= {
-            f"{group}/{site}/{name}": value for site in tallies for name, value in tallies[site].items()
-        }
-    header = ledger.model_dump(mode="json") | {"scalars": checkpoint.state.scalars}
+        for site, counts in tallies.items():
+            tensors |= as_group(counts, f"{group}/{site}")
+    header = ledger.model_dump(mode="json") | {
+        "format": CHECKPOINT_FORMAT,
+        "scalars": checkpoint.state.numbers(),
+    }
     write_tensors(_path(run_folder, ledger.round), tensors, header)
     wanted = {_path(run_folder, number) for number in (ledger.round, ledger.best_round) if number is not None}
     for path in [*_stored(run_folder), *run_folder.glob("checkpoint/.*.tmp")]:
@@ -87,7 +91,7 @@ def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
             path.unlink()
 
 
-def load_checkpoint(run_folder: Path, round_number: int | None = None) -> Checkpoint:
+def load_checkpoint(run_folder: Path, method: Method, round_number: int | None = None) -> Checkpoint:
     """The latest, unless a round is given."""
     if round_number is None and not _stored(run_folder):
         raise ConfigError(
@@ -95,12 +99,15 @@ def load_checkpoint(run_folder: Path, round_number: int | None = None) -> Checkp
         )
     path = _stored(run_folder)[-1] if round_number is None else _path(run_folder, round_number)
     tensors, header = read_tensors(path, CHECKPOINT_FORMAT)
+    if header["format"] == 1:
+        tensors = from_format_1(method.name, tensors, header["scalars"])
     ledger = Ledger.model_validate(header)
     validation, best_validation = (
         {site: counts for site in ledger.roster if (counts := in_group(tensors, f"{group}/{site}"))}
         for group in ("validation", "best_validation")
     )
-    return Checkpoint(ledger, ServerState.from_flat(tensors, header["scalars"]), validation, best_validation)
+    state = method.records.server.from_flat(tensors, header["scalars"])
+    return Checkpoint(ledger, state, in_group(tensors, "optimizer"), validation, best_validation)
 
 
 def has_checkpoint(run_folder: Path) -> bool:
@@ -109,7 +116,7 @@ def has_checkpoint(run_folder: Path) -> bool:
 
 def resumable_checkpoint(run_folder: Path, study: Study) -> Checkpoint:
     """The latest checkpoint, if `study` is the same study."""
-    checkpoint = load_checkpoint(run_folder)
+    checkpoint = load_checkpoint(run_folder, study.loaded_method)
     # Read as a study again, so that keys added by a later release take their defaults.
     before = validate(Study, checkpoint.ledger.study, None, "the checkpoint's study").identity()
     now = study.identity()

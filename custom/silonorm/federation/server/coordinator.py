@@ -6,16 +6,18 @@ next round's requests, so after a crash at any moment server and sites can agree
 
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from silonorm.artifacts.folders import claim, keep_finished_results
-from silonorm.artifacts.model import export_model
+from silonorm.artifacts.model import ModelDescription, write_model
 from silonorm.core.errors import ConfigError, RunError, SilonormError
+from silonorm.core.progress import Say, throttled
 from silonorm.core.seeds import random_stream
-from silonorm.federation.protocol.messages import first_non_finite
+from silonorm.core.tensors import Tensors, first_non_finite, in_group
 from silonorm.federation.protocol.transport import Transport
 from silonorm.federation.server import results
 from silonorm.federation.server.checkpoint import (
@@ -30,14 +32,16 @@ from silonorm.federation.server.checkpoint import (
 from silonorm.federation.server.requests import Requester, RoundFailed
 from silonorm.federation.server.roster import require_agreement, site_weights
 from silonorm.federation.server.round_log import RoundLog, round_record
-from silonorm.methods.interface import ServerRound, Setup
-from silonorm.methods.state import in_group
-from silonorm.nn.roles import copy_tensors, layout_digest
+from silonorm.methods.server_round import ServerRound, ServerTrainer
+from silonorm.methods.setup import Setup
+from silonorm.nn.roles import BN_STATISTICS, copy_tensors
 from silonorm.reports.console import budget_warnings, round_line
 from silonorm.reports.report import write_report
 from silonorm.study import Study, write_study
 from silonorm.study.networks import initial_network, new_network
 from silonorm.study.preflight import settings_problems
+from silonorm.training.devices import choose_device
+from silonorm.training.server_optimizer import ServerOptimizer
 
 PROGRESS_SECONDS = 3
 # Simulated sites that go without a checkpoint hold their states in memory, of up to two models each.
@@ -53,16 +57,18 @@ class Coordinator:
         *,
         resume: bool = False,
         readmit: Iterable[str] = (),
-        progress: Callable[[str], None] | None = None,
+        progress: Say | None = None,
     ) -> None:
         """`readmit` names sites to take back without their state; all control variates then restart."""
         self._study = study
+        self._method = study.loaded_method
         self._folder = folder.absolute()
         self._transport = transport
         self._resume = resume
         self._readmit = tuple(readmit)
         self._say = progress or (lambda line: None)
-        self._last_shown = self._last_saved = self._clock = time.monotonic()
+        self._say_sometimes = throttled(self._say, PROGRESS_SECONDS)
+        self._last_saved = self._clock = time.monotonic()
 
     def run(self) -> dict[str, Any]:
         """Returns the summary. A failure leaves `status: failed` and the last checkpoint, and is raised."""
@@ -95,10 +101,15 @@ class Coordinator:
         checkpoint, setup = self._rejoin(checkpoint) if checkpoint else self._start()
         for line in budget_warnings(self._study, self._ledger):
             self._say(line)
+        optimizer = ServerOptimizer(self._study.server, setup.roles, checkpoint.optimizer)
+        trainer = ServerTrainer(setup, lambda: self._study.machine(choose_device(self._study.device)))
+        self._round = partial(
+            ServerRound, setup, weights=self._ledger.weights, optimizer=optimizer, trainer=trainer
+        )
         self._last_saved = time.monotonic()
         with closing(RoundLog(self._folder, self._ledger.round)) as log:
             while self._ledger.round < self._study.rounds:
-                self._play_round(checkpoint, setup, log)
+                self._play_round(checkpoint, log)
         return self._finish(checkpoint, setup)
 
     def _start(self) -> tuple[Checkpoint, Setup]:
@@ -110,11 +121,11 @@ class Coordinator:
         name, first = next(iter(ledger.roster.items()))
         study.evaluation.positive_index(first.classes)
         network, setup = initial_network(study, len(first.classes), tuple(first.image_shape))
-        if layout_digest(network) != first.model_layout:
+        if setup.roles.layout_digest != first.model_layout:
             raise ConfigError(
                 f"{name} and the server differ in their model's tensor shapes. Install the same code."
             )
-        checkpoint = Checkpoint(ledger, study.method.initial_state(setup, copy_tensors(network)))
+        checkpoint = Checkpoint(ledger, self._method.init(setup, copy_tensors(network)))
         save_checkpoint(self._folder, checkpoint)
         return checkpoint, setup
 
@@ -144,16 +155,17 @@ class Coordinator:
     def _restart_variates(self, checkpoint: Checkpoint, setup: Setup) -> None:
         """The server does not know a lost c_i, so c = Σ p_i·c_i is restored by zeroing every term."""
         ledger = self._ledger
-        checkpoint.state = self._study.method.without_variates(checkpoint.state)
+        if self._method.plan().has_variates:
+            checkpoint.state = self._method.init(setup, checkpoint.state.model)
         ledger.variates_since = ledger.round
         ledger.readmissions += [(ledger.round, site) for site in self._readmit]
-        if self._study.method.is_personal(setup):
+        if self._method.plan().is_personal(setup):
             # The readmitted site's model of the best round is gone.
             ledger.best_round, ledger.best_state_ids, checkpoint.best_validation = None, {}, {}
         save_checkpoint(self._folder, checkpoint)
         self._say(f"Readmitted {', '.join(self._readmit)}; any control variates restart from zero")
 
-    def _play_round(self, checkpoint: Checkpoint, setup: Setup, log: RoundLog) -> None:
+    def _play_round(self, checkpoint: Checkpoint, log: RoundLog) -> None:
         study, ledger = self._study, self._ledger
         number = ledger.round + 1
         before = ledger.model_copy(update={"training_bytes": ledger.training_bytes.model_copy()})
@@ -161,34 +173,36 @@ class Coordinator:
         every = study.evaluation.every
         validates = bool(every) and (number % every == 0 or number == study.rounds)
         saves = validates or number == study.rounds or not self._may_skip_checkpoint(checkpoint)
-        current = ServerRound(setup, number, ledger.weights)
-        trained = self._sites.train(current, checkpoint.state, asked, store=saves)
+        samples = sum(sum(ledger.roster[site].class_counts["train"]) for site in asked)
+        state, replies = self._sites.train(
+            self._round(number, samples=samples), checkpoint.state, asked, saves
+        )
         self._sites.release_replies()
-        if name := first_non_finite(trained.state.flat()):
+        if name := first_non_finite(state.flat()):
             raise RoundFailed(f"Round {number}", {"server": f"training diverged ({name} overflowed)."}, True)
-        checkpoint.state, checkpoint.validation = trained.state, {}
+        checkpoint.state, checkpoint.validation = state, {}
         ledger.round = number
-        ledger.state_ids |= {site: reply.state_id for site, reply in trained.replies.items()}
-        ledger.note_privacy_spent(trained.replies)
+        ledger.state_ids |= {site: reply.state_id for site, reply in replies.items()}
+        ledger.note_privacy_spent(replies)
         if validates:
-            checkpoint.validation = self._validate(checkpoint, setup)
+            checkpoint.validation = self._validate(checkpoint)
             # An off-schedule last round competes only at the end, so extending a study changes no choice.
             if number % every == 0 and study.evaluation.keep == "best" and self._improves(checkpoint):
                 ledger.best_round, ledger.best_state_ids = number, dict(ledger.state_ids)
                 checkpoint.best_validation = checkpoint.validation
         self._count_time()
-        record = round_record(study, ledger, before, asked, trained.replies, checkpoint.validation)
+        record = round_record(study, ledger, before, asked, replies, checkpoint.validation)
         log.add(record)
         if saves:
             save_checkpoint(self._folder, checkpoint)
             self._rounds_saved, self._last_saved = number, time.monotonic()
-        if checkpoint.validation or number == 1 or time.monotonic() - self._last_shown > PROGRESS_SECONDS:
-            self._last_shown = time.monotonic()
-            self._say(round_line(record, study))
+        (self._say if checkpoint.validation or number == 1 else self._say_sometimes)(
+            round_line(record, study)
+        )
 
     def _may_skip_checkpoint(self, checkpoint: Checkpoint) -> bool:
         """Only where every site takes part in the round that is saved, and repeating a round is free."""
-        study, sites = self._study, len(self._study.training_sites)
+        study, sites = self._study, len(self._study.trainers)
         return bool(
             study.simulate
             and time.monotonic() - self._last_saved < study.simulate.checkpoint_seconds
@@ -200,14 +214,13 @@ class Coordinator:
         )
 
     def _draw_sites(self, number: int) -> list[str]:
-        sites = self._study.training_sites
+        sites = list(self._study.trainers)
         order = random_stream(self._study.seed, "participation", number).permutation(len(sites))
         return [sites[position] for position in sorted(order[: self._study.sites_per_round])]
 
-    def _validate(self, checkpoint: Checkpoint, setup: Setup) -> Tallies:
-        scored = self._sites.evaluate(
-            setup, checkpoint.state, self._ledger.state_ids, self._ledger.round, "validation"
-        )
+    def _validate(self, checkpoint: Checkpoint) -> Tallies:
+        current, state_ids = self._round(self._ledger.round), self._ledger.state_ids
+        scored = self._sites.evaluate(current, checkpoint.state, state_ids, "validation")
         return {site: in_group(tensors, "own") for site, (_, tensors) in scored.items()}
 
     def _improves(self, checkpoint: Checkpoint) -> bool:
@@ -217,52 +230,50 @@ class Coordinator:
 
     def _finish(self, checkpoint: Checkpoint, setup: Setup) -> dict[str, Any]:
         study, ledger = self._study, self._ledger
-        state, state_ids, number, validation = (
-            checkpoint.state,
-            ledger.state_ids,
-            ledger.round,
-            checkpoint.validation,
-        )
-        if ledger.best_round not in (None, number) and validation and not self._improves(checkpoint):
-            best = load_checkpoint(self._folder, ledger.best_round)
-            state, state_ids, number = best.state, ledger.best_state_ids, best.ledger.round
-            validation = checkpoint.best_validation
+        state_ids = ledger.state_ids
+        if (
+            ledger.best_round not in (None, ledger.round)
+            and checkpoint.validation
+            and not self._improves(checkpoint)
+        ):
+            checkpoint, state_ids = (
+                load_checkpoint(self._folder, self._method, ledger.best_round),
+                ledger.best_state_ids,
+            )
+        state, number = checkpoint.state, checkpoint.ledger.round
         self._say(f"Testing the model of round {number}")
-        scored = self._sites.evaluate(setup, state, state_ids, number, "test")
+        scored = self._sites.evaluate(self._round(number), state, state_ids, "test")
         ledger.note_privacy_spent({site: header for site, (header, _) in scored.items()})
-        first = next(iter(ledger.roster.values()))
-        export_model(
-            self._folder,
-            state.model,
-            study,
-            setup,
-            classes=tuple(first.classes),
-            images=first.images,
-            round_number=number,
-        )
+        self._export(state.model, setup, number)
         self._count_time()
         summary = results.base_summary(study, ledger, "finished")
         summary["selected_round"] = number
-        summary["validation"] = results.pooled_metrics(study, ledger, validation.values())
-        summary["details"] = study.method.details(setup, state)
+        summary["validation"] = results.pooled_metrics(study, ledger, checkpoint.validation.values())
+        summary["details"] = self._method.details(setup, state)
         counts = {site: tensors for site, (_, tensors) in scored.items()}
-        personal = study.method.is_personal(setup)
+        personal = self._method.plan().is_personal(setup)
         results.add_test_results(summary, study, ledger, self._folder, counts, personal=personal)
         for site, (header, _) in scored.items():
             summary["sites"][site]["bn_drift"] = header.drift
         return summary
 
+    def _export(self, model: Tensors, setup: Setup, number: int) -> None:
+        first, stays = next(iter(self._ledger.roster.values())), self._method.plan().stays(setup)
+        lacks = "bn_statistics" if stays <= setup.roles.names(*BN_STATISTICS) else "weights"
+        own = first.model_dump(include={"classes", "image_shape", "images"})
+        about: dict[str, Any] = {
+            "method": self._method.name,
+            "round": number,
+            "lacks": lacks if stays else None,
+        }
+        write_model(self._folder, model, ModelDescription(model=setup.model, **own, **about))
+
     def _failure(self, error: BaseException) -> dict[str, Any]:
         self._count_time()
-        if isinstance(error, SilonormError):
-            cause = str(error)
-        else:
-            cause = (
-                "Interrupted." if isinstance(error, KeyboardInterrupt) else f"{type(error).__name__}: {error}"
-            )
+        cause = str(error) if isinstance(error, SilonormError) else f"{type(error).__name__}: {error}"
         return results.base_summary(self._study, self._ledger, "failed") | {
             "rounds_completed": self._rounds_saved,
-            "error": cause,
+            "error": "Interrupted." if isinstance(error, KeyboardInterrupt) else cause,
             "exit_status": getattr(error, "exit_status", RunError.exit_status),
             "diverged": isinstance(error, RoundFailed) and error.diverged,
         }

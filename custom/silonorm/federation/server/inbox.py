@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from silonorm.core.errors import SilonormError
 from silonorm.core.files import tensor_write_error, write_failure
-from silonorm.core.tensors import Tensors
-from silonorm.federation.protocol.messages import Failed, Message, Reply, Request, first_non_finite
+from silonorm.core.tensors import Tensors, first_non_finite
+from silonorm.federation.protocol.messages import Failed, Message, Reply, Request
 
 # Replies beyond this many bytes wait on disk, so the server's memory does not grow with the sites.
 MEMORY_BUDGET = 96 << 20
@@ -128,16 +128,3 @@ class Replies:
             return f"its reply was rejected: {name} is not finite"
         problem = self._check(reply)
         return problem and f"its reply was rejected: {problem}"
-
-
-def layout_problem(tensors: Tensors, expected: Tensors) -> str | None:
-    for name, tensor in tensors.items():
-        if name not in expected:
-            return f"it holds the unknown tensor {name[:200]!r}"
-        if (tensor.shape, tensor.dtype) != (expected[name].shape, expected[name].dtype):
-            return (
-                f"{name} is {tensor.dtype} of shape {tuple(tensor.shape)}, not "
-                f"{expected[name].dtype} of shape {tuple(expected[name].shape)}"
-            )
-    missing = next((name for name in expected if name not in tensors), None)
-    return missing and f"it lacks the tensor {missing}"

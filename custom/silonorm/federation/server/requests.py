@@ -1,14 +1,14 @@
 """The server's side of each kind of request: what it sends, what it accepts, and who may be missing."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from silonorm.core.errors import RunError
-from silonorm.core.tensors import Tensors
+from silonorm.core.progress import Say
+from silonorm.core.tensors import Tensors, in_group
 from silonorm.federation.protocol.messages import (
     Answer,
     Evaluate,
@@ -19,17 +19,21 @@ from silonorm.federation.protocol.messages import (
     Scored,
     Train,
     Trained,
+    round_of,
 )
 from silonorm.federation.protocol.transport import Transport
 from silonorm.federation.server.checkpoint import Absence, Ledger
-from silonorm.federation.server.inbox import Check, Replies, Spool, layout_problem
-from silonorm.federation.server.workbench import ServerWorkbench
-from silonorm.federation.site.store import round_of
-from silonorm.methods.interface import ServerRound, Setup
-from silonorm.methods.state import Contribution, ServerState, Update, in_group
+from silonorm.federation.server.inbox import Check, Replies, Spool
+from silonorm.methods.base import Exchanging, Visit
+from silonorm.methods.plan import Kind
+from silonorm.methods.records import ServerState, Total, add_up
+from silonorm.methods.server_round import ServerRound
+from silonorm.methods.setup import Setup
 from silonorm.study import Study
-from silonorm.tasks.tally import tally_problem
 from silonorm.version import VERSION
+
+# A site's accepted reply, and what reads its tensors, perhaps from disk.
+Updates = dict[str, tuple[Trained, Callable[[], Tensors]]]
 
 MAX_EXCHANGES = 100_000
 
@@ -46,25 +50,20 @@ class RoundFailed(RunError):
         self.diverged = diverged
 
 
-@dataclass(frozen=True)
-class TrainedRound:
-    state: ServerState
-    replies: dict[str, Trained]
-
-
 class Requester:
     """Asks the sites, and books the traffic and the absences in `ledger`."""
 
-    def __init__(
-        self, study: Study, ledger: Ledger, transport: Transport, folder: Path, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, study: Study, ledger: Ledger, transport: Transport, folder: Path, say: Say) -> None:
         self._study = study
         self._ledger = ledger
         self._transport = transport
         self._spool = Spool(folder / ".replies")
         self._say = say
         self._fingerprint = study.fingerprint()
-        self._server: ServerWorkbench | None = None
+        self._method = study.loaded_method
+        self._plan = self._method.plan()
+        # Pooled training stands for one machine, where nothing would cross a wire.
+        self._is_federated = not self._plan.first_of(Kind.IMAGES)
 
     def prepare(self, everyone: bool) -> dict[str, Ready]:
         """A site may be offline unless `everyone` is needed, but one that refuses stops the study."""
@@ -76,19 +75,23 @@ class Requester:
             raise RoundFailed(what, replies.causes, diverged=False)
         return {site: header for site, header in replies.headers.items() if isinstance(header, Ready)}
 
-    def train(self, current: ServerRound, state: ServerState, sites: list[str], store: bool) -> TrainedRound:
-        """One round: the sites' steps, any exchanges in mid-round, and the server's step."""
-        method = self._study.method
-        current = self._equipped(current, sites)
-        needed = self._needed(len(sites))
-        requests = {site: self._train_request(current, state, site, store) for site in sites}
-        template = method.update_template(current, state)
-        updates: dict[str, tuple[Trained, Callable[[], Tensors]]] = {}
+    def train(
+        self, current: ServerRound, state: ServerState, sites: list[str], store: bool
+    ) -> tuple[ServerState, dict[str, Trained]]:
+        """One round: the sites' steps, any exchanges in mid-round, and the server's step on their sum."""
+        needed, requests = self._needed(len(sites)), {}
+        for site in sites:
+            common, best = self._common(site, current.number), self._ledger.best_state_ids.get(site)
+            numbers, tensors = self._broadcast(current, state, common["state_id"], trains=True)
+            requests[site] = Message(
+                Train(**common, best_state_id=best, store=store, numbers=numbers), tensors
+            )
+        updates: Updates = {}
         causes: dict[str, str] = {}
         for exchange in range(MAX_EXCHANGES):
-            check = partial(self._training_problem, current, template, exchange)
+            check = partial(self._training_problem, current, exchange)
             replies = self._ask(requests, check, needed - len(updates), "training")
-            self._ledger.exchanges += not method.pools_data
+            self._ledger.exchanges += self._is_federated
             causes |= replies.causes
             if len(updates) + len(replies.headers) < needed:
                 raise RoundFailed(f"Round {current.number}", causes, replies.diverged)
@@ -100,9 +103,10 @@ class Requester:
                     questions[site] = replies.loader(site)()
             if not questions:
                 break
-            state, answers = method.answer(current, state, questions)
+            assert isinstance(self._method, Exchanging)
+            state, answers = self._method.answer(current, state, questions)
             # Answered questions must not pile up on disk, but a finished site's update may be waiting there.
-            if not (updates and template.flat()):
+            if not (updates and (self._plan.sharing.leaves or self._plan.sends)):
                 self._spool.clear()
             requests = {
                 site: Message(Answer(**self._common(site, current.number), exchange=exchange), answers[site])
@@ -110,34 +114,42 @@ class Requester:
             }
         else:
             raise RunError(f"Round {current.number} did not end within {MAX_EXCHANGES:,} exchanges.")
-        trained = {site: updates[site][0] for site in sites if site in updates}
-        contributions = [
-            Contribution(site, current.weights[site], reply.scalars, partial(_load_update, *updates[site]))
-            for site, reply in trained.items()
-        ]
-        return TrainedRound(method.server_step(current, state, contributions), trained)
+        updates = {site: updates[site] for site in sites if site in updates}
+        state = self._method.server_step(current, state, self._total(current, updates))
+        return state, {site: header for site, (header, _) in updates.items()}
+
+    def _total(self, current: ServerRound, updates: Updates) -> Total[Any]:
+        """Added in the sites' fixed order, so that the order of their replies changes no rounding."""
+        kind, present = self._method.records.up, sum(current.weights[site] for site in updates)
+        terms = (
+            kind.from_flat(load(), header.numbers).as_term(current.setup, site)
+            for site, (header, load) in updates.items()
+        )
+        shares = [current.weights[site] / present for site in updates]
+        return Total(
+            add_up(kind, zip(shares, terms, strict=True)),
+            present,
+            everyone=len(updates) == len(current.weights),
+        )
 
     def evaluate(
-        self, setup: Setup, state: ServerState, state_ids: Mapping[str, str], round_number: int, split: Any
+        self, current: ServerRound, state: ServerState, state_ids: Mapping[str, str], split: Any
     ) -> dict[str, tuple[Scored, Tensors]]:
-        """Have the sites score the model of `round_number`. All sites take the test, to get their model."""
+        """Have the sites score the model of this round. All sites take the test, to get their model."""
         requests = {}
         for site, ready in self._ledger.roster.items():
             if split == "test" or sum(ready.class_counts[split]):
-                state_id = state_ids.get(site)
-                sent = self._study.method.evaluation_broadcast(
-                    setup, state, round_of(state_id) if state_id else None
-                )
-                common = self._common(site, round_number) | {"state_id": state_id}
-                requests[site] = Message(Evaluate(**common, split=split, scalars=sent.scalars), sent.flat())
+                common = self._common(site, current.number) | {"state_id": state_ids.get(site)}
+                numbers, tensors = self._broadcast(current, state, state_ids.get(site), trains=False)
+                requests[site] = Message(Evaluate(**common, split=split, numbers=numbers), tensors)
         if not requests:
             return {}
         replicates = self._study.evaluation.replicates if split == "test" else 0
         # Sites with nothing to score count as present.
         needed = self._needed(len(self._ledger.roster)) - (len(self._ledger.roster) - len(requests))
-        replies = self._ask(requests, partial(_scores_problem, setup.classes, replicates), needed, split)
+        replies = self._ask(requests, partial(_scores_problem, current.setup, replicates), needed, split)
         if len(replies.headers) < needed:
-            raise RoundFailed(f"The {split} of round {round_number}", replies.causes, replies.diverged)
+            raise RoundFailed(f"The {split} of round {current.number}", replies.causes, replies.diverged)
         return {
             site: (header, replies.loader(site)())
             for site, header in replies.headers.items()
@@ -147,41 +159,28 @@ class Requester:
     def release_replies(self) -> None:
         self._spool.clear()
 
-    def _equipped(self, current: ServerRound, sites: list[str]) -> ServerRound:
-        self._server = self._server or ServerWorkbench(self._study, current.setup)
-        self._server.start_round(current.number)
-        samples = sum(sum(self._ledger.roster[site].class_counts["train"]) for site in sites)
-        return replace(current, samples=samples, server=self._server)
+    def _broadcast(
+        self, current: ServerRound, state: ServerState, state_id: str | None, trains: bool
+    ) -> tuple[dict[str, float], Tensors]:
+        down = self._method.broadcast(current, state, Visit(round_of(state_id) if state_id else None, trains))
+        return down.numbers(), down.flat()
 
-    def _train_request(self, current: ServerRound, state: ServerState, site: str, store: bool) -> Message:
-        state_id = self._ledger.state_ids.get(site)
-        sent = self._study.method.broadcast(current, state, round_of(state_id) if state_id else None)
-        best = self._ledger.best_state_ids.get(site)
-        common = self._common(site, current.number)
-        return Message(Train(**common, best_state_id=best, store=store, scalars=sent.scalars), sent.flat())
-
-    def _training_problem(
-        self, current: ServerRound, template: Update, exchange: int, reply: Message
-    ) -> str | None:
-        header, method = reply.header, self._study.method
-        if isinstance(header, Question) and method.exchanges and header.exchange == exchange:
+    def _training_problem(self, current: ServerRound, exchange: int, reply: Message) -> str | None:
+        header, method = reply.header, self._method
+        if isinstance(header, Question) and isinstance(method, Exchanging) and header.exchange == exchange:
             return method.question_problem(current, exchange, reply.tensors)
         if not isinstance(header, Trained):
             return f"it is a {header.kind} message, not an update"
         if round_of(header.state_id) != current.number:
             return f"it is stale: it comes from round {round_of(header.state_id)}"
-        if header.scalars.keys() != template.scalars.keys():
-            return f"it has the scalars {sorted(header.scalars)}, not {sorted(template.scalars)}"
-        return layout_problem(reply.tensors, template.flat()) or method.scalar_problem(header.scalars)
+        return self._plan.update_problem(current.setup, reply.tensors, header.numbers)
 
     def _ask(self, requests: Mapping[str, Message], check: Check, needed: int, during: str) -> Replies:
         ledger, timeout = self._ledger, self._study.federation.round_timeout
         replies = Replies(requests, check, needed, self._spool)
         self._transport.ask(requests, replies, timeout)
         replies.close(timeout)
-        # Pooled training stands for one machine, where nothing would cross a wire.
-        federated = during == "training" and not self._study.method.pools_data
-        traffic = ledger.training_bytes if federated else ledger.other_bytes
+        traffic = ledger.training_bytes if during == "training" and self._is_federated else ledger.other_bytes
         traffic.up += replies.bytes
         traffic.down += sum(request.size for request in requests.values())
         number = next(iter(requests.values())).header.round
@@ -207,10 +206,6 @@ class Requester:
         }
 
 
-def _load_update(header: Trained, load: Callable[[], Tensors]) -> Update:
-    return Update.from_flat(load(), header.scalars)
-
-
 def _ready_problem(reply: Message) -> str | None:
     if not isinstance(reply.header, Ready):
         return f"it is a {reply.header.kind} message, not a description of the site"
@@ -221,9 +216,9 @@ def _ready_problem(reply: Message) -> str | None:
     return None if whole else "its class counts are incomplete"
 
 
-def _scores_problem(classes: int, replicates: int, reply: Message) -> str | None:
+def _scores_problem(setup: Setup, replicates: int, reply: Message) -> str | None:
     if not isinstance(reply.header, Scored):
         return f"it is a {reply.header.kind} message, not scores"
     own, cross_site = (in_group(reply.tensors, group) for group in ("own", "cross_site"))
-    tallies: Iterable[Tensors] = (own, cross_site) if cross_site else (own,)
-    return next(filter(None, (tally_problem(counts, classes, replicates) for counts in tallies)), None)
+    problem = partial(setup.task.counts_problem, classes=setup.classes, replicates=replicates)
+    return problem(own) or (problem(cross_site) if cross_site else None)

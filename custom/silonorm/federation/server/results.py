@@ -1,18 +1,14 @@
 """Turn the sites' counts into metrics, and write summary.json."""
 
 from collections.abc import Iterable
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from silonorm.core.files import read_json, write_json, write_tensors
-from silonorm.core.tensors import Tensors
+from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.server.checkpoint import Ledger, Tallies
-from silonorm.methods.state import in_group
 from silonorm.privacy.accounting import describe
 from silonorm.study import Study
-from silonorm.tasks.metrics import summarise
-from silonorm.tasks.tally import add_tallies
 from silonorm.version import VERSION
 
 SUMMARY_FORMAT = 1
@@ -25,7 +21,7 @@ def classes_of(ledger: Ledger) -> tuple[str, ...]:
 
 def pooled_metrics(study: Study, ledger: Ledger, tallies: Iterable[Tensors]) -> dict[str, dict[str, Any]]:
     counts = list(tallies)
-    return summarise(reduce(add_tallies, counts), classes_of(ledger), study.evaluation) if counts else {}
+    return study.task.metrics(study.task.total(counts), classes_of(ledger)) if counts else {}
 
 
 def metric_values(study: Study, ledger: Ledger, tallies: Iterable[Tensors]) -> dict[str, float | None]:
@@ -49,7 +45,7 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "silonorm": VERSION,
         "name": study.name,
         "method": study.method.name,
-        "settings": study.method.model_dump(mode="json", exclude={"name"}),
+        "settings": study.loaded_method.model_dump(mode="json", exclude={"name"}),
         "seed": study.seed,
         "rounds_completed": ledger.round,
         "error": None,
@@ -90,10 +86,10 @@ def add_test_results(
         summary["sites"][site]["cross_site"] = pooled_metrics(study, ledger, [counts])
     stored = dict(own)
     if study.simulate and (cross_site or not personal):
-        stored["cross_site"] = reduce(add_tallies, (cross_site or own).values())
+        stored["cross_site"] = study.task.total((cross_site or own).values())
         summary["cross_site"] = pooled_metrics(study, ledger, [stored["cross_site"]])
     tensors = {
-        f"{owner}/{name}": tensor for owner, counts in stored.items() for name, tensor in counts.items()
+        name: each for owner, counts in stored.items() for name, each in as_group(counts, owner).items()
     }
     write_tensors(folder / "test_counts.safetensors", tensors, {"format": COUNTS_FORMAT})
 

@@ -5,9 +5,7 @@ from collections.abc import Callable, Mapping
 from silonorm.core.errors import ConfigError
 from silonorm.federation.protocol.messages import Ready
 from silonorm.study import Study
-
-# BN needs two samples to have a variance.
-MIN_TRAINING_SAMPLES = 2
+from silonorm.study.preflight import size_problems
 
 _MUST_AGREE: dict[str, tuple[Callable[[Ready], object], str]] = {
     "classes": (
@@ -40,24 +38,9 @@ def require_agreement(roster: Mapping[str, Ready]) -> None:
         raise ConfigError(problems)
 
 
-def size_problems(training_samples: Mapping[str, int]) -> list[str]:
-    small = [
-        f"{name} has {count}" for name, count in training_samples.items() if count < MIN_TRAINING_SAMPLES
-    ]
-    if not small:
-        return []
-    listed = ", ".join(small[:10]) + (f", and {len(small) - 10} more sites" if len(small) > 10 else "")
-    return [
-        f"A site needs at least {MIN_TRAINING_SAMPLES} training images: {listed}. "
-        "Use fewer sites or more data."
-    ]
-
-
 def site_weights(study: Study, roster: Mapping[str, Ready]) -> dict[str, float]:
     """p_i"""
     by_samples = study.federation.weights == "samples"
-    sizes = {
-        name: sum(roster[name].class_counts["train"]) if by_samples else 1 for name in study.training_sites
-    }
+    sizes = {name: sum(roster[name].class_counts["train"]) if by_samples else 1 for name in study.trainers}
     total = sum(sizes.values())
     return {name: size / total for name, size in sizes.items()}

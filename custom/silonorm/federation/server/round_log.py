@@ -1,12 +1,9 @@
 """rounds.jsonl and the TensorBoard events, written as the rounds go."""
 
-import time
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from torch.utils.tensorboard import SummaryWriter
 
 from silonorm.core.files import append_json_line, write_text
 from silonorm.federation.protocol.messages import Trained
@@ -26,8 +23,7 @@ class RoundLog:
             self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
         )
         write_text(self._path, "".join(lines[:rounds_done]))
-        self._events = EventFileWriter(str(folder / "tensorboard"))
-        self._events.add_event(Event(step=rounds_done + 1, session_log=SessionLog(status=SessionLog.START)))
+        self._events = SummaryWriter(folder / "tensorboard", purge_step=rounds_done + 1)
 
     def add(self, record: dict[str, Any]) -> None:
         append_json_line(self._path, {"format": ROUNDS_FORMAT, **record})
@@ -39,12 +35,9 @@ class RoundLog:
         scalars |= {f"validation/{name}": value for name, value in record.get("validation", {}).items()}
         for site, values in record["by_site"].items():
             scalars |= {f"{name}/{site}": value for name, value in values.items()}
-        values = [
-            Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items() if value is not None
-        ]
-        self._events.add_event(
-            Event(wall_time=time.time(), step=record["round"], summary=Summary(value=values))
-        )
+        for tag, value in scalars.items():
+            if value is not None:
+                self._events.add_scalar(tag, value, record["round"])
         self._events.flush()
 
     def close(self) -> None:

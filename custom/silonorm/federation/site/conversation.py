@@ -12,8 +12,7 @@ import torch
 
 from silonorm.core.tensors import Tensors
 from silonorm.federation.protocol.messages import Message
-
-AskServer = Callable[[Tensors], Tensors]
+from silonorm.federation.site.step import AskServer
 
 
 class _Abandoned(BaseException):

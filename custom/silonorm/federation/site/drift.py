@@ -5,48 +5,55 @@
 It needs the pooled data, so only simulated studies measure it.
 """
 
+from typing import Any
+
 import torch
 
 from silonorm.core.seeds import random_stream
 from silonorm.data.dataset import Split
-from silonorm.federation.site.workbench import SiteWorkbench
-from silonorm.nn.norm.correction import CorrectedForward, Correction, Statistics
-from silonorm.nn.norm.overrides import forwards_replaced, override_problems
-from silonorm.nn.roles import batch_norm_layers
+from silonorm.federation.site.resources import SiteResources
+from silonorm.methods.bn_scaffold import BNScaffold
+from silonorm.methods.parts.needs import replaceable_statistics
+from silonorm.methods.parts.statistic_variates import Corrected
+from silonorm.methods.workbench import Workbench
+from silonorm.nn.norm.correction import Correction, Statistics
 from silonorm.training.schedule import cut_into_batches
 
 BATCHES = 4
+# Beyond this many, drift would cost more than it shows.
+MAX_SITES = 20
 
 
 def measure_drift(
-    bench: SiteWorkbench, own: Split, pooled: Split, corrections: dict[str, Correction]
+    bench: Workbench, resources: SiteResources, state: Any, down: Any
 ) -> dict[str, tuple[float, float]]:
     """The distance at each layer before and after correction. This changes the running statistics."""
-    if not bench.setup.roles.batch_norms or override_problems(bench.network, "") or len(own) < 2:
+    own, method, setup = resources.data.train, resources.method, bench.setup
+    if not resources.pooled or len(setup.sites) > MAX_SITES or replaceable_statistics(setup, bench.network):
         return {}
-    everyone = _statistics(bench, pooled, {})
+    corrections = method.corrections(bench.network, state, down) if isinstance(method, BNScaffold) else {}
+    everyone = _statistics(bench, resources.pooled.train, {})
     before = _statistics(bench, own, {})
     after = _statistics(bench, own, corrections) if corrections else before
     drift = {
-        name: (_distance(before[name], all_), _distance(after[name], all_)) for name, all_ in everyone.items()
+        name: (_distance(before[name], all_), _distance(after[name], all_))
+        for name, all_ in everyone.items()
+        if name in before and name in after
     }
     return {name: pair for name, pair in drift.items() if torch.tensor(pair).isfinite().all()}
 
 
 @torch.no_grad()
-def _statistics(
-    bench: SiteWorkbench, split: Split, corrections: dict[str, Correction]
-) -> dict[str, Statistics]:
-    layers = batch_norm_layers(bench.network)
-    chosen = {name: corrections.get(name, Correction()) for name in layers}
-    forwards = {name: CorrectedForward(layers[name], chosen[name], decay=1.0) for name in layers}
-    batch_size = max(bench.study.local.batch_size, 2)
+def _statistics(bench: Workbench, split: Split, corrections: dict[str, Correction]) -> dict[str, Statistics]:
+    batch_size = max(bench.setup.local.batch_size, 2)
     sample = random_stream("drift").permutation(len(split))[: BATCHES * batch_size]
-    bench.network.train()
-    with forwards_replaced({layers[name]: forward for name, forward in forwards.items()}):
+    normaliser = Corrected(corrections, decay=1.0)
+    with normaliser.over(bench.network.train()):
         for positions in cut_into_batches(sample, batch_size):
             bench.network(bench.batch(split, positions).inputs)
-    return {name: chosen[name].corrected(seen) for name in layers if (seen := forwards[name].finish())}
+    return {
+        name: corrections.get(name, Correction()).corrected(seen) for name, seen in normaliser.seen.items()
+    }
 
 
 def _distance(site: Statistics, everyone: Statistics) -> float:

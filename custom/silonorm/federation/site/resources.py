@@ -1,33 +1,41 @@
-"""What a site needs before it can work: its data, its device and a network."""
+"""What a site needs before it can work: leave from its policy, its data, its device and a network."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
+from torch import nn
 
 from silonorm.core.errors import ConfigError, SiteFileError
+from silonorm.core.plugins import Plugin, is_plugin
 from silonorm.core.progress import throttled
 from silonorm.core.seeds import derive_seed
 from silonorm.data.dataset import SiteData
+from silonorm.data.outside import load_outside
 from silonorm.data.simulation.sites import SimulatedSites, simulate_sites
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.site.permission import require_permission
-from silonorm.federation.site.protection import network_problems, protection_problems
-from silonorm.federation.site.workbench import SiteWorkbench
+from silonorm.federation.site.protection import DPSGDWorkbench
+from silonorm.methods.base import Method
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import Workbench
 from silonorm.privacy.policy import SitePolicy
 from silonorm.study import Study
-from silonorm.study.networks import NetworkPool, new_network
-from silonorm.training.devices import choose_device, keep_freed_memory, seed_device
+from silonorm.study.coverage import coverage_problems, dp_sgd_problems
+from silonorm.study.networks import new_network
+from silonorm.training.devices import Machine, choose_device
 
 
 class SharedResources:
-    """What the sites of one process have in common."""
+    """What the sites of one process have in common. Each loads its own tensors into any idle network."""
 
     def __init__(self, study: Study) -> None:
         self._study = study
-        self._pools: dict[tuple[int, tuple[int, ...]], NetworkPool] = {}
+        self._setups: dict[tuple[int, tuple[int, ...]], Setup] = {}
+        self.idle_networks: defaultdict[tuple[int, torch.device], list[nn.Module]] = defaultdict(list)
 
     @cached_property
     def simulation(self) -> SimulatedSites:
@@ -35,50 +43,51 @@ class SharedResources:
         assert study.simulate
         return simulate_sites(study.simulate, study.images, study.classes, study.seed)
 
-    def networks(self, data: SiteData) -> NetworkPool:
+    def setup(self, data: SiteData, machine: Machine) -> Setup:
         key = (len(data.classes), data.image_shape)
-        if key not in self._pools:
-            study = self._study
+        if key not in self._setups:
+            network, setup = new_network(self._study, *key)
             # A site does not take the server's word that its protection holds.
-            if study.privacy and (
-                problems := protection_problems(study) or network_problems(study, *new_network(study, *key))
-            ):
+            if problems := coverage_problems(self._study) or dp_sgd_problems(self._study, network, setup):
                 raise ConfigError(problems)
-            self._pools[key] = NetworkPool(study, *key)
-        return self._pools[key]
+            self._setups[key] = setup
+            self.idle_networks[id(setup), machine.device].append(machine.place(network))
+        return self._setups[key]
 
 
 @dataclass(frozen=True)
 class SiteResources:
     study: Study
+    method: Method
     name: str
     data: SiteData
     # All sites' samples, which only a simulation has.
     pooled: SiteData | None
-    device: torch.device
-    networks: NetworkPool
+    machine: Machine
+    setup: Setup
+    shared: SharedResources
     memory_mb: float | None = None
 
     @contextmanager
-    def workbench(
-        self, round_number: int, kind: type[SiteWorkbench] = SiteWorkbench
-    ) -> Iterator[SiteWorkbench]:
-        study = self.study
-        training = self.pooled if study.method.pools_data and self.pooled else self.data
-        with self.networks.borrow(self.device) as network:
-            # For what draws on the global stream, such as dropout.
-            seed_device(self.device, derive_seed(study.seed, "network", self.name, round_number))
+    def workbench(self, round_number: int, protected: bool = True) -> Iterator[Workbench]:
+        study, setup, machine = self.study, self.setup, self.machine
+        held = len(study.trainers.get(self.name, ()))
+        # A site that has the data of all sees as many samples in a step as they would together.
+        training, factor = (
+            (self.pooled, study.sites_per_round) if held > 1 and self.pooled else (self.data, 1)
+        )
+        private = protected and study.privacy and study.privacy.unit == "image"
+        kind = partial(DPSGDWorkbench, privacy=study.privacy) if private and study.privacy else Workbench
+        idle = self.shared.idle_networks[id(setup), machine.device]
+        network = idle.pop() if idle else machine.place(setup.new_network())
+        machine.seed(derive_seed(study.seed, "network", self.name, round_number))
+        data = training.train, self.data.validation, factor * study.local.batch_size
+        try:
             yield kind(
-                study,
-                self.networks.setup,
-                self.name,
-                round_number,
-                self.device,
-                network,
-                training.train,
-                self.data.validation,
-                self.memory_mb,
+                setup, self.method.plan(), self.name, round_number, machine, network, *data, self.memory_mb
             )
+        finally:
+            idle.append(network)
 
 
 def gather_resources(
@@ -87,21 +96,26 @@ def gather_resources(
     if site_file or not simulated:
         require_permission(study, site_file.policy if site_file else SitePolicy(), simulated=simulated)
     wanted = site_file.device if site_file and site_file.device else study.device
-    device = choose_device(wanted, study.site_names.index(name) if simulated else 0)
-    if device.type == "cpu":
-        keep_freed_memory()
+    machine = study.machine(choose_device(wanted, study.site_names.index(name) if simulated else 0))
     if study.simulate:
         data, pooled = shared.simulation.sites[name], shared.simulation.pooled
     elif site_file is None:
         raise SiteFileError(f"{name} has no site file.", "it has no site file")
     else:
-        from silonorm.data.site_data import load_site_data
-
-        data, pooled = load_site_data(site_file, study.images, study.classes, _progress_printer(name)), None
-    memory_mb = site_file.memory_mb if site_file else None
-    return SiteResources(study, name, data, pooled, device, shared.networks(data), memory_mb)
+        data, pooled = _own_data(study, name, site_file), None
+    setup, memory_mb = shared.setup(data, machine), site_file.memory_mb if site_file else None
+    return SiteResources(study, study.loaded_method, name, data, pooled, machine, setup, shared, memory_mb)
 
 
-def _progress_printer(site: str) -> Callable[[int, int], None]:
+def _own_data(study: Study, name: str, site_file: SiteFile) -> SiteData:
+    if study.dataset and is_plugin(study.dataset):
+        return load_outside(Plugin(name=study.dataset), "dataset", site_file.images, study.classes)
+    from silonorm.data.site_data import load_site_data
+
     say = throttled()
-    return lambda done, total: say(f"{site}: prepared {done:,} of {total:,} images")
+    return load_site_data(
+        site_file,
+        study.images,
+        study.classes,
+        lambda done, total: say(f"{name}: prepared {done:,} of {total:,} images"),
+    )

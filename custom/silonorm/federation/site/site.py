@@ -1,14 +1,18 @@
-"""One hospital's side of a study: a request comes in, a reply goes out, and its state is kept on disk."""
+"""One hospital's side of a study, in the order in which it happens.
 
+Every request comes in through `handle`, and every reply leaves through it, after it is logged. `resources`
+applies the site's policy and reads its data, `step` trains, `scoring` counts, and `store` keeps the state.
+"""
+
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from silonorm.core.errors import DataError, RunError, SilonormError
-from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
 from silonorm.data.site_file import SiteFile, read_site_file
 from silonorm.federation.protocol.messages import (
@@ -17,24 +21,23 @@ from silonorm.federation.protocol.messages import (
     Failed,
     Message,
     Prepare,
-    Question,
     Ready,
     Request,
     Scored,
     Train,
     Trained,
-    first_non_finite,
 )
 from silonorm.federation.site import scoring
-from silonorm.federation.site.conversation import AskServer, Conversation
-from silonorm.federation.site.protection import ProtectedWorkbench, training_workbench
+from silonorm.federation.site.drift import measure_drift
+from silonorm.federation.site.exchanges import Exchanges
+from silonorm.federation.site.protection import round_charge
 from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
+from silonorm.federation.site.step import AskServer, SiteStep
 from silonorm.federation.site.store import SiteStore
-from silonorm.methods.state import Broadcast
-from silonorm.nn.roles import layout_digest
+from silonorm.methods.base import Exchanging, Method
 from silonorm.privacy.budget import Budget
 from silonorm.study import Study
-from silonorm.training.devices import thread_count
+from silonorm.training.devices import threads
 from silonorm.training.loop import Diverged
 from silonorm.version import VERSION
 
@@ -49,6 +52,7 @@ class Site:
         site_file: Path | None = None,
         simulated: bool,
         shared: SharedResources | None = None,
+        check_engine: Callable[[Method], None] = lambda method: None,
     ) -> None:
         """`simulated` means the researcher's own machine. A real site's file may name another `folder`."""
         self._study = study
@@ -56,43 +60,44 @@ class Site:
         self._store = SiteStore(folder, name, remember=shared is None)
         self._site_file_path = site_file
         self._simulated = simulated
+        self._check_engine = check_engine
         self._shared = shared or SharedResources(study)
-        self._conversation: Conversation | None = None
-        self._records_round = True
+        self._fingerprint, self._threads = study.fingerprint(), study.threads
+        self._exchanges = Exchanges(self._train)
 
     def handle(self, request: Message) -> Message:
         """Never raises: an error is written to the site's own log, and the reply says what may be shared."""
         try:
-            reply = self._dispatch(request)
+            with threads(self._threads):
+                reply = self._dispatch(request)
             self._store.log_sent(reply)
         except Exception as error:
             self.abandon_round()
             self._store.log_error(error)
             cause = self._shareable_cause(error)
-            reply = Message(Failed(**_echo(request), cause=cause, diverged=isinstance(error, Diverged)))
+            reply = Message(Failed(**request.echo, cause=cause, diverged=isinstance(error, Diverged)))
             with suppress(SilonormError):
                 self._store.log_sent(reply)
         return reply
 
     def abandon_round(self) -> None:
-        if self._conversation:
-            self._conversation.abandon()
-        self._conversation = None
+        self._exchanges.abandon()
 
     def _dispatch(self, request: Message) -> Message:
         header = request.header
         if not isinstance(header, Prepare | Train | Answer | Evaluate):
             raise RunError(f"it was sent a {header.kind} message, which is not a request.")
         self._require_same_study(header)
-        torch.set_num_threads(thread_count(self._study))
         if isinstance(header, Answer):
-            return self._go_on_with_round(request, header)
+            return self._exchanges.go_on(request, header, self._store.folder / "round")
         self.abandon_round()
         if isinstance(header, Prepare):
             return self._prepare(request, header)
-        if isinstance(header, Train):
-            return self._start_round(request, header)
-        return self._evaluate(request, header)
+        if isinstance(header, Evaluate):
+            return self._evaluate(request, header)
+        if isinstance(self._resources.method, Exchanging):
+            return self._exchanges.start(request, header, self._store.folder / "round")
+        return self._train(request)
 
     def _require_same_study(self, request: Request) -> None:
         if self._site_file and self._site_file.output and not self._simulated:
@@ -105,100 +110,63 @@ class Site:
             raise RunError(f"the study has no site named {self._name}.")
 
     def _prepare(self, request: Message, header: Prepare) -> Message:
-        data = self._resources.data
+        resources, data = self._resources, self._resources.data
+        self._check_engine(resources.method)
         self._store.join(header)
-        self._store.load(header)
-        affordable, wanted = None, self._study.rounds - header.round
-        with self._resources.workbench(header.round + 1, training_workbench(self._study)) as bench:
-            layout = layout_digest(bench.network)
-            if isinstance(bench, ProtectedWorkbench):
-                affordable = self._budget(header).affordable_rounds(bench.round_charge(), wanted)
+        self._store.load(header, resources.method)
+        affordable = wanted = self._study.rounds - header.round
+        if privacy := self._study.privacy:
+            with resources.workbench(header.round + 1) as bench:
+                affordable = self._budget(header).affordable_rounds(round_charge(privacy, bench), wanted)
         splits: dict[Any, Split] = {"train": data.train, "validation": data.validation, "test": data.test}
         return Message(
             Ready(
-                **_echo(request),
+                **request.echo,
                 classes=list(data.classes),
                 image_shape=list(data.image_shape),
                 images=data.preprocessing or self._study.images,
-                model_layout=layout,
+                model_layout=resources.setup.roles.layout_digest,
                 class_counts={name: split.class_counts(len(data.classes)) for name, split in splits.items()},
                 epsilon=self._epsilon(header),
                 affordable_rounds=None if affordable == wanted else affordable,
             )
         )
 
-    def _start_round(self, request: Message, header: Train) -> Message:
-        if not self._study.method.exchanges:
-            return self._train(request, None)
-        self._records_round = header.store
-        if self._records_round:
-            self._store.record_request(0, request)
-        self._conversation = Conversation(partial(self._train, request))
-        return self._reply_in_round(request, self._conversation.start())
-
-    def _go_on_with_round(self, request: Message, header: Answer) -> Message:
-        if self._conversation is None or self._conversation.answers_given != header.exchange:
-            self._replay_round(header)
-        assert self._conversation
-        if self._records_round:
-            self._store.record_request(header.exchange + 1, request)
-        return self._reply_in_round(request, self._conversation.answer(request.tensors))
-
-    def _replay_round(self, header: Answer) -> None:
-        """This process did not start the round, so it takes the step again with the recorded answers."""
-        self.abandon_round()
-        start = self._store.recorded_request(0)
-        if start.header.round != header.round:
-            raise RunError(f"it was sent an answer for round {header.round}, which it did not start.")
-        self._conversation = Conversation(partial(self._train, start))
-        outcome = self._conversation.start()
-        for position in range(1, header.exchange + 1):
-            if not isinstance(outcome, Message):
-                outcome = self._conversation.answer(self._store.recorded_request(position).tensors)
-        if isinstance(outcome, Message):
-            raise RunError(f"it was sent answer {header.exchange}, but asked no such question.")
-
-    def _reply_in_round(self, request: Message, outcome: Tensors | Message) -> Message:
-        assert self._conversation
-        if isinstance(outcome, Message):
-            self.abandon_round()
-            self._store.forget_requests()
-            return Message(outcome.header.model_copy(update=_echo(request)), outcome.tensors)
-        if name := first_non_finite(outcome):
-            raise Diverged(name)
-        return Message(Question(**_echo(request), exchange=self._conversation.answers_given), outcome)
-
-    def _train(self, request: Message, ask_server: AskServer | None) -> Message:
-        header = request.header
+    def _train(self, request: Message, ask_server: AskServer | None = None) -> Message:
+        header, method, privacy = request.header, self._resources.method, self._study.privacy
         assert isinstance(header, Train)
-        with self._resources.workbench(header.round, training_workbench(self._study)) as bench:
-            state = self._store.load(header)
-            self._store.prune(header)
-            bench.ask_server = ask_server or bench.ask_server
-            if isinstance(bench, ProtectedWorkbench):
-                self._budget(header).spend(bench.round_charge())
-            state, update = bench.step(state, Broadcast.from_flat(request.tensors, header.scalars))
-        assert bench.training
-        if isinstance(bench, ProtectedWorkbench) and bench.diverged:
+        kept = self._store.load(header, method)
+        self._store.prune(header)
+        down = method.records.down.from_flat(request.tensors, header.numbers)
+        with self._resources.workbench(header.round) as bench:
+            if privacy:
+                self._budget(header).spend(round_charge(privacy, bench))
+            step = SiteStep(method, bench, privacy, kept, down, ask_server)
+            kept = step.take()
+        assert bench.training and step.outgoing
+        if step.diverged:
             self._store.log_error(Diverged(f"round {header.round}'s result, which was kept from the server,"))
         trained = Trained(
-            **_echo(request),
-            state_id=self._store.save(header, state),
+            **request.echo,
+            state_id=self._store.save(header, kept),
             steps=bench.training.steps,
-            loss=None if self._study.privacy else bench.training.mean_loss,
-            scalars=update.scalars,
+            loss=None if privacy else bench.training.mean_loss,
+            numbers=step.numbers,
             epsilon=self._epsilon(header),
         )
-        return Message(trained, update.flat())
+        return Message(trained, step.outgoing.wire)
 
     def _evaluate(self, request: Message, header: Evaluate) -> Message:
-        resources, state = self._resources, self._store.load(header)
-        broadcast = Broadcast.from_flat(request.tensors, header.scalars)
-        with resources.workbench(header.round) as bench:
+        resources, method = self._resources, self._resources.method
+        state = self._store.load(header, method).state
+        down = method.records.down.from_flat(request.tensors, header.numbers)
+        with resources.workbench(header.round, protected=False) as bench:
+            bench.load(method.site_model(bench.setup, state, down))
             if header.split == "validation":
-                return Message(Scored(**_echo(request)), scoring.validate(bench, state, broadcast))
-            counts, drift = scoring.conclude(bench, state, broadcast, resources, self._store.folder)
-        return Message(Scored(**_echo(request), drift=drift, epsilon=self._epsilon(header)), counts)
+                return Message(Scored(**request.echo), scoring.validate(bench))
+            counts = scoring.test(bench, resources, self._store.folder)
+            drift = measure_drift(bench, resources, state, down)
+        return Message(Scored(**request.echo, drift=drift, epsilon=self._epsilon(header)), counts)
 
     def _epsilon(self, request: Request) -> float | None:
         return self._budget(request).spent() if self._study.privacy else None
@@ -217,10 +185,6 @@ class Site:
         if request.state_id:
             budget.require_record()
         return budget
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return self._study.fingerprint()
 
     @cached_property
     def _site_file(self) -> SiteFile | None:
@@ -245,7 +209,3 @@ class Site:
         if isinstance(error, SilonormError):
             return str(error)
         return f"{type(error).__name__}. {where}" if private else f"{type(error).__name__}: {error}"
-
-
-def _echo(request: Message) -> dict[str, Any]:
-    return {"request_id": request.header.request_id, "round": request.header.round}

@@ -1,11 +1,10 @@
-"""A site's own folder: its state by round, the round in progress, and the log of what it sent.
+"""A site's own folder: its state by round, and the log of what it sent.
 
 A site cannot know whether the server accepted an update, so it never overwrites state. It stores each new
 state under a new id, and every request names the one to go on from.
 """
 
 import secrets
-import shutil
 import traceback
 from collections import Counter
 from contextlib import suppress
@@ -22,15 +21,15 @@ from silonorm.core.files import (
     write_json,
     write_tensors,
 )
-from silonorm.federation.protocol.messages import Message, Prepare, Request, Train
-from silonorm.methods.state import SiteState
+from silonorm.core.tensors import as_group, in_group
+from silonorm.federation.protocol.messages import Message, Prepare, Request, Train, round_of
+from silonorm.federation.site.step import Kept
+from silonorm.methods.base import Method
+from silonorm.methods.migration import from_format_1
 
-SITE_STATE_FORMAT = 1
+SITE_STATE_FORMAT = 2
+MARKER_FORMAT = 1
 SENT_LOG_FORMAT = 1
-
-
-def round_of(state_id: str) -> int:
-    return int(state_id.partition("-")[0])
 
 
 class SiteStore:
@@ -38,7 +37,7 @@ class SiteStore:
         """`remember` keeps the newest state in memory too, which suits a process with a single site."""
         self.folder = folder
         self._remember = remember
-        self._newest: dict[str, SiteState] = {}
+        self._newest: dict[str, Kept] = {}
         self._site = site
         self._logged_names: dict[str, list[str]] = {}
 
@@ -48,23 +47,23 @@ class SiteStore:
         if request.state_id is not None:
             return
         with suppress(StorageError):
-            if read_json(marker, SITE_STATE_FORMAT).get("run_id") == request.run_id:
+            if read_json(marker, MARKER_FORMAT).get("run_id") == request.run_id:
                 return
         if marker.exists() or (self.folder / "state").exists():
             move_aside(self.folder)
-        write_json(marker, {"format": SITE_STATE_FORMAT, "run_id": request.run_id, "site": self._site})
+        write_json(marker, {"format": MARKER_FORMAT, "run_id": request.run_id, "site": self._site})
 
-    def load(self, request: Request) -> SiteState:
+    def load(self, request: Request, method: Method) -> Kept:
         if request.state_id is None:
-            return SiteState()
+            return Kept(method.records.site(), {})
         # Prepare must find out whether the disk still has the state.
         remembered = None if isinstance(request, Prepare) else self._newest.get(request.state_id)
-        state = remembered or self._read(request, request.state_id)
-        if round_of(request.state_id) <= request.variates_since:
-            return SiteState(personal=state.personal, extra=state.extra, scalars=state.scalars)
-        return state
+        kept = remembered or self._read(request, request.state_id, method)
+        if round_of(request.state_id) <= request.variates_since and method.plan().has_variates:
+            return kept._replace(state=method.records.site(personal=kept.state.personal))
+        return kept
 
-    def _read(self, request: Request, state_id: str) -> SiteState:
+    def _read(self, request: Request, state_id: str, method: Method) -> Kept:
         path = self._state_path(state_id)
         try:
             tensors, header = read_tensors(path, SITE_STATE_FORMAT)
@@ -72,15 +71,19 @@ class SiteStore:
             raise self._refusal(request, self._what_is_wrong(request, path, error)) from error
         if (header["run_id"], header["site"], header["id"]) != (request.run_id, self._site, state_id):
             raise self._refusal(request, "is from another study or site")
-        return SiteState.from_flat(tensors, header["scalars"])
+        if header["format"] == 1:
+            tensors = from_format_1(method.name, tensors, header["scalars"])
+        return Kept(method.records.site.from_flat(tensors, header["scalars"]), in_group(tensors, "uplink"))
 
-    def save(self, request: Train, state: SiteState) -> str:
+    def save(self, request: Train, kept: Kept) -> str:
         state_id = f"{request.round:06d}-{secrets.token_hex(8)}"
         owner = {"run_id": request.run_id, "site": self._site, "id": state_id}
         if request.store:
-            header = {"format": SITE_STATE_FORMAT, **owner, "scalars": state.scalars}
-            write_tensors(self._state_path(state_id), state.flat(), header)
-        self._newest = {state_id: state} if self._remember or not request.store else {}
+            header = {"format": SITE_STATE_FORMAT, **owner, "scalars": kept.state.numbers()}
+            write_tensors(
+                self._state_path(state_id), kept.state.flat() | as_group(kept.uplink_memory, "uplink"), header
+            )
+        self._newest = {state_id: kept} if self._remember or not request.store else {}
         return state_id
 
     def prune(self, request: Train) -> None:
@@ -94,20 +97,6 @@ class SiteStore:
                 path.unlink(missing_ok=True)
         for left_by_a_crash in self.folder.glob("state/.*.tmp"):
             left_by_a_crash.unlink(missing_ok=True)
-
-    def record_request(self, position: int, message: Message) -> None:
-        """Keep a round's requests, so that a new process can replay the round up to the next exchange."""
-        if position == 0:
-            self.forget_requests()
-        header = {"format": SITE_STATE_FORMAT, "header": message.header_json}
-        write_tensors(self.folder / "round" / f"{position}.safetensors", message.tensors, header)
-
-    def recorded_request(self, position: int) -> Message:
-        tensors, header = read_tensors(self.folder / "round" / f"{position}.safetensors", SITE_STATE_FORMAT)
-        return Message.from_wire(header["header"], tensors)
-
-    def forget_requests(self) -> None:
-        shutil.rmtree(self.folder / "round", ignore_errors=True)
 
     def log_sent(self, reply: Message) -> None:
         """The header in full, and the tensors by group. Their names are listed whenever they change."""
@@ -133,7 +122,7 @@ class SiteStore:
         if path.exists():
             return f"cannot be read ({error.shareable})"
         with suppress(StorageError):
-            if read_json(self.folder / "run.json", SITE_STATE_FORMAT).get("run_id") != request.run_id:
+            if read_json(self.folder / "run.json", MARKER_FORMAT).get("run_id") != request.run_id:
                 return "is missing, and its folder is from another study or run"
         return "is missing"
 

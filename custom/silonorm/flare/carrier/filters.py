@@ -7,15 +7,14 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.utils.task_utils import get_filters
 
 from silonorm.core.errors import ConfigError
-from silonorm.methods.scaffold import GradientVariates
-from silonorm.study import Study
+from silonorm.methods.base import Method
 
 _PROBE = "model_change/probe"
 
 
-def refuse_filters_that_break_variates(study: Study, fl_ctx: FLContext) -> None:
+def refuse_filters_that_break_variates(method: Method, fl_ctx: FLContext) -> None:
     """Try each of the site's and the job's result filters on a made-up update, before any training."""
-    if not isinstance(study.method, GradientVariates):
+    if not method.plan().has_variates:
         return
     job_filters = fl_ctx.get_prop(FLContextKey.RUNNER).task_result_filters
     # From 1e-6 to 1e3, in both signs, so that clipping, rounding and thresholds all show.
@@ -27,6 +26,6 @@ def refuse_filters_that_break_variates(study: Study, fl_ctx: FLContext) -> None:
         if not np.array_equal(from_shareable(filtered).data.get(_PROBE), probe):
             raise ConfigError(
                 f"its FLARE filter {type(result_filter).__name__} changes updates, which would break the "
-                f"control variates of {study.method.name}. Use the study's `privacy:` settings in its place, "
+                f"control variates of {method.name}. Use the study's `privacy:` settings in its place, "
                 "or a method without variates"
             )

@@ -184,7 +184,7 @@ class _Average:
 
 
 class CorrectedForward:
-    """Stands in for one BN layer's forward pass, and records the uncorrected statistics that it sees."""
+    """Normalises one BN layer's training batches, and records the uncorrected statistics that it sees."""
 
     def __init__(self, layer: BatchNorm, correction: Correction, decay: float) -> None:
         self._layer = layer
@@ -194,8 +194,6 @@ class CorrectedForward:
         self._mean, self._var = _Average(decay), _Average(decay)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self._layer.training:
-            return BatchNorm.forward(self._layer, x)
         row = len(self._counts)
         if row == 0:
             dtype = torch.promote_types(x.dtype, torch.float32)

@@ -1,0 +1,80 @@
+"""A site's step in one round, and the only way by which anything of it leaves."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.tensors import Tensors, first_non_finite, pick
+from silonorm.federation.site.protection import uplink_stages
+from silonorm.methods.base import Method
+from silonorm.methods.records import Broadcast, SiteState, Up
+from silonorm.methods.workbench import Workbench
+from silonorm.privacy.settings import PrivacySettings
+from silonorm.training.loop import Diverged
+from silonorm.uplink.noise import Yardstick
+from silonorm.uplink.stages import Outgoing
+
+AskServer = Callable[[Tensors], Tensors]
+
+
+class Kept(NamedTuple):
+    """All that a site carries from round to round."""
+
+    state: SiteState
+    uplink_memory: Tensors
+
+
+@dataclass
+class SiteStep:
+    """The workbench's `Outbox`."""
+
+    method: Method
+    bench: Workbench
+    privacy: PrivacySettings | None
+    kept: Kept
+    down: Broadcast
+    ask_server: AskServer | None = None
+    # After `take`: what leaves, and the first of the round's own results that was not finite.
+    outgoing: Outgoing | None = None
+    numbers: dict[str, float] = field(default_factory=dict)
+    diverged: str | None = None
+
+    def take(self) -> Kept:
+        """Under `privacy:`, divergence is no failure, because it depends on the images."""
+        bench, before = self.bench, self.kept.state
+        bench.outbox = self
+        state = self.method.site_step(bench, before, self.down)
+        if self.outgoing is None or bench.training is None:
+            raise ConfigError(f"method {self.method.name} must train and call `send` in its site step.")
+        if name := first_non_finite(state.personal):
+            self.diverged = self.diverged or name
+            state = replace(
+                state, personal=pick(self.method.site_model(bench.setup, before, self.down), state.personal)
+            )
+        if not math.isfinite(bench.training.mean_loss):
+            self.diverged = "the loss"
+        if name := first_non_finite(self.outgoing.wire) if self.privacy else self.diverged:
+            raise Diverged(name)
+        return Kept(state, self.outgoing.memory)
+
+    def send(self, update: Up, yardsticks: Mapping[str, Yardstick]) -> Up:
+        setup, tensors, self.numbers = self.bench.setup, update.flat(), update.numbers()
+        problem = self.bench.plan.update_problem(setup, tensors, self.numbers)
+        if problem := "it is the round's second" if self.outgoing else problem:
+            raise ConfigError(
+                f"method {self.method.name} sends an update that is not in its plan: {problem}."
+            )
+        self.diverged = first_non_finite(tensors)
+        self.outgoing = Outgoing(tensors, tensors, self.kept.uplink_memory)
+        for stage in uplink_stages(self.privacy, setup.roles, self.down.model, yardsticks):
+            self.outgoing = stage(self.outgoing)
+        return update.from_flat(self.outgoing.as_decoded, self.numbers)
+
+    def exchange(self, tensors: Tensors) -> Tensors:
+        if self.ask_server is None or self.bench.plan.besides is None:
+            raise ConfigError(f"method {self.method.name} exchanges values that are not in its plan.")
+        if name := first_non_finite(tensors):
+            raise Diverged(name)
+        return self.ask_server(tensors)

@@ -1,0 +1,20 @@
+"""What several methods need of a study."""
+
+from torch import nn
+
+from silonorm.methods.setup import Setup
+from silonorm.nn.norm.normaliser import override_problem
+
+
+def batch_norm(setup: Setup, network: nn.Module) -> str | None:
+    if setup.roles.batch_norms:
+        return None
+    return (
+        f"works on BN layers, and {setup.model.name} with norm: {setup.model.norm} has none. "
+        "Choose a BN model, or another method."
+    )
+
+
+def replaceable_statistics(setup: Setup, network: nn.Module) -> str | None:
+    problem = override_problem(network, setup.example_inputs(network))
+    return f"changes how BN layers normalise, but {problem}" if problem else batch_norm(setup, network)

@@ -1,0 +1,225 @@
+"""What a site lends a method for one round: its network, its data, the training loop and the way out."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from silonorm.core.seeds import derive_seed, random_stream
+from silonorm.core.tensors import Tensors, difference
+from silonorm.data.dataset import Split
+from silonorm.methods.plan import Plan
+from silonorm.methods.records import Up
+from silonorm.methods.setup import Setup
+from silonorm.nn.models.zoo import network_input
+from silonorm.nn.norm.normaliser import Normaliser
+from silonorm.nn.roles import copy_tensors
+from silonorm.tasks.task import Loss
+from silonorm.training.augmentation import augment
+from silonorm.training.devices import Machine
+from silonorm.training.loading import read_ahead
+from silonorm.training.loop import Training, train_locally
+from silonorm.training.schedule import cut_into_batches, learning_rate, round_batches
+from silonorm.uplink.noise import Yardstick
+
+# Scoring keeps no activations, so it can take larger batches than training.
+SCORING_BATCH_FACTOR = 4
+
+
+class Batch(NamedTuple):
+    """Ready for the network, on its device. `positions` index the split."""
+
+    inputs: Tensor
+    labels: Tensor
+    positions: Tensor
+
+
+BatchLoss = Callable[[Batch], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steps:
+    """How a round's local steps depart from plain ones."""
+
+    # Terms that are added to each step's loss, and depend on no image.
+    penalties: tuple[Callable[[], Tensor], ...] = ()
+    # Added to each step's gradient.
+    gradient_offset: Tensors = field(default_factory=dict)
+    normaliser: Normaliser | None = None
+    batch_size: int | None = None
+    # Trained in place of the site's network, and in place of the task's loss on its outputs.
+    network: nn.Module | None = None
+    loss: BatchLoss | None = None
+
+
+class Outbox(Protocol):
+    def send(self, update: Up, yardsticks: Mapping[str, Yardstick]) -> Up: ...
+
+    def exchange(self, tensors: Tensors) -> Tensors: ...
+
+
+@dataclass
+class Workbench:
+    setup: Setup
+    plan: Plan
+    name: str
+    round: int
+    machine: Machine
+    network: nn.Module
+    training_split: Split
+    validation_split: Split
+    batch_size: int
+    # MiB for a training step, if the site's own file states it.
+    memory_mb: float | None = None
+    outbox: Outbox = field(init=False)
+    # For the audit: told the positions, images and labels of each batch that is trained on.
+    on_training_batch: Callable[[np.ndarray, Tensor, Tensor], None] | None = None
+    # What `train` last did.
+    training: Training | None = None
+
+    # The model
+
+    def load(self, tensors: Tensors) -> None:
+        self.network.load_state_dict(tensors)
+
+    def change_from(self, model: Tensors) -> Tensors:
+        """Δ of the tensors that the plan shares."""
+        return difference(copy_tensors(self.network, self.plan.shared(self.setup)), model)
+
+    def personal(self) -> Tensors:
+        return copy_tensors(self.network, sorted(self.plan.stays(self.setup)))
+
+    # The way out
+
+    def send(self, update: Up, yardsticks: Mapping[str, Yardstick] | None = None) -> Up:
+        """Returns the update as the server will read it. `yardsticks` are for BN statistics in it."""
+        return self.outbox.send(update, yardsticks or {})
+
+    def exchange(self, tensors: Tensors) -> Tensors:
+        """Send tensors in mid-round, and wait for the method's `answer`."""
+        return self.outbox.exchange(
+            {name: each.detach().cpu().contiguous() for name, each in tensors.items()}
+        )
+
+    # Training
+
+    @cached_property
+    def loss(self) -> Loss:
+        return self.setup.task.loss(self._class_weights if self.setup.local.balance == "weights" else None)
+
+    def train(self, steps: Steps) -> Training:
+        trained = self.network if steps.network is None else steps.network
+        planned = self.planned_batches(steps.batch_size)
+        generator = torch.Generator().manual_seed(
+            derive_seed(self.setup.seed, "augment", self.name, self.round)
+        )
+
+        def loss_of(batch: Batch, step: int) -> Tensor:
+            if steps.normaliser:
+                steps.normaliser.begin_step(step)
+            with self.machine.mixed_precision():
+                loss = steps.loss(batch) if steps.loss else self.loss(trained(batch.inputs), batch.labels)
+            return sum((penalty() for penalty in steps.penalties), loss)
+
+        batches, rates = self._batches(self.training_split, planned, generator), self.rates(len(planned))
+        with self._normalising(steps.normaliser):
+            self.training = train_locally(
+                trained, self.setup.local, batches, rates, loss_of, steps.gradient_offset
+            )
+        return self.training
+
+    def planned_batches(self, batch_size: int | None = None) -> list[np.ndarray]:
+        """The positions that each of this round's steps trains on."""
+        setup, size = self.setup, batch_size or self.batch_size
+        return round_batches(
+            setup.local, self.training_split.labels, size, self.round, setup.seed, "epoch", self.name
+        )
+
+    def rates(self, steps: int) -> list[float]:
+        local, rounds = self.setup.local, self.setup.rounds
+        return [learning_rate(local, rounds, self.round - 1 + (step + 1) / steps) for step in range(steps)]
+
+    def full_gradient(self, normaliser: Normaliser | None = None) -> Tensors:
+        """The gradient of the training objective, weight decay included, over all training samples."""
+        split, local = self.training_split, self.setup.local
+        order = random_stream(self.setup.seed, "full pass", self.name, self.round).permutation(len(split))
+        # Balanced sampling has the same expected gradient as class weights.
+        loss = self.setup.task.loss(None if local.balance == "none" else self._class_weights)
+        self.network.train().zero_grad()
+        with self._normalising(normaliser):
+            for batch in self._batches(split, cut_into_batches(order, self.batch_size)):
+                with self.machine.mixed_precision():
+                    mean = loss(self.network(batch.inputs), batch.labels)
+                (mean * (len(batch.labels) / len(split))).backward()
+        gradient = {}
+        for name, weight in self.network.named_parameters():
+            if weight.requires_grad:
+                decay = local.weight_decay * weight.detach()
+                gradient[name] = (decay if weight.grad is None else decay + weight.grad).cpu().contiguous()
+        self.network.zero_grad()
+        return gradient
+
+    def _normalising(self, normaliser: Normaliser | None) -> AbstractContextManager[None]:
+        return normaliser.over(self.network) if normaliser else nullcontext()
+
+    @cached_property
+    def _class_weights(self) -> Tensor:
+        """n / (classes held · n_c), so that each class that the site holds counts equally."""
+        counts = torch.tensor(self.training_split.class_counts(self.setup.classes))
+        return (counts.sum() / (counts.count_nonzero() * counts.clamp_min(1))).to(self._like)
+
+    # Data
+
+    def batches(
+        self, split: Literal["train", "validation"], batch_size: int | None = None, drawn: int | None = None
+    ) -> Iterator[Batch]:
+        """Each sample of the split once, not augmented: in stored order, or `drawn` at random."""
+        chosen = self.training_split if split == "train" else self.validation_split
+        order = np.arange(len(chosen))
+        if drawn is not None:
+            order = random_stream(self.setup.seed, "drawn", split, self.name, self.round).permutation(order)
+        return self._batches(chosen, cut_into_batches(order[:drawn], batch_size or self.batch_size))
+
+    def batch(self, split: Split, positions: np.ndarray, generator: torch.Generator | None = None) -> Batch:
+        """With a generator, the batch is augmented."""
+        return self._for_network(positions, self._read(split, positions), generator)
+
+    @torch.no_grad()
+    def predictions(self, split: Split) -> np.ndarray:
+        self.network.eval()
+        steps = cut_into_batches(np.arange(len(split)), SCORING_BATCH_FACTOR * self.setup.local.batch_size)
+        scores = [
+            self.setup.task.predictions(self.network(batch.inputs)) for batch in self._batches(split, steps)
+        ]
+        return torch.cat(scores).numpy() if scores else np.empty((0, self.setup.classes))
+
+    def _batches(
+        self, split: Split, steps: list[np.ndarray], generator: torch.Generator | None = None
+    ) -> Iterator[Batch]:
+        stored = read_ahead(partial(self._read, split), steps, self.machine.workers)
+        for positions, tensors in zip(steps, stored, strict=True):
+            yield self._for_network(positions, tensors, generator)
+
+    def _read(self, split: Split, positions: np.ndarray) -> list[Tensor]:
+        pinned = self.machine.device.type == "cuda"
+        return [tensor.pin_memory() if pinned else tensor for tensor in split.batch(positions)]
+
+    def _for_network(
+        self, positions: np.ndarray, tensors: list[Tensor], generator: torch.Generator | None
+    ) -> Batch:
+        images, labels = (tensor.to(self.machine.device, non_blocking=True) for tensor in tensors)
+        if generator is not None:
+            images = augment(images, self.setup.local.augment, generator)
+            if self.on_training_batch:
+                self.on_training_batch(positions, images, labels)
+        inputs = network_input(images, self.setup.model).to(self._like.dtype)
+        return Batch(self.machine.laid_out(inputs), labels, torch.from_numpy(positions))
+
+    @cached_property
+    def _like(self) -> Tensor:
+        return next(self.network.parameters())

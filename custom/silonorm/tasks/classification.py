@@ -1,0 +1,63 @@
+"""One class for each image."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from silonorm.core.plugins import Plugin
+from silonorm.core.tensors import Tensors
+from silonorm.data.dataset import Split
+from silonorm.tasks.metrics import summarise
+from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.tally import add_tallies, tally, tally_problem
+from silonorm.tasks.task import Loss
+
+
+@dataclass(frozen=True)
+class Classification:
+    evaluation: EvaluationSettings
+    # In place of cross-entropy.
+    own_loss: Plugin | None = None
+
+    def loss(self, class_weights: Tensor | None = None) -> Loss:
+        if self.own_loss:
+            own = self.own_loss.load("local.loss")
+            return partial(_any_loss, own, class_weights)
+        if class_weights is None:
+            return functional.cross_entropy
+        # PyTorch's own mean divides by the batch's weights, which undoes them in a batch without positives.
+        total = partial(functional.cross_entropy, weight=class_weights, reduction="sum")
+        return lambda logits, labels: total(logits, labels) / len(labels)
+
+    @staticmethod
+    def predictions(outputs: Tensor) -> Tensor:
+        return outputs.cpu().double().softmax(dim=1)
+
+    def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
+        return tally(predictions, split.labels, split.patients, replicates=replicates, seed=seed)
+
+    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:
+        return tally_problem(counts, classes, replicates)
+
+    def total(self, counts: Iterable[Tensors]) -> Tensors:
+        return reduce(add_tallies, counts)
+
+    def metrics(self, counts: Tensors, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
+        return summarise(counts, classes, self.evaluation)
+
+
+def _any_loss(loss: Loss, class_weights: Tensor | None, logits: Tensor, labels: Tensor) -> Tensor:
+    """A user's loss gives only its mean, so it is weighted one class at a time."""
+    if isinstance(loss, torch.nn.Module):
+        loss.to(logits.device)
+    if class_weights is None:
+        return loss(logits, labels)
+    members = {label: labels == label for label in labels.unique().tolist()}
+    terms = [class_weights[c] * rows.sum() * loss(logits[rows], labels[rows]) for c, rows in members.items()]
+    return torch.stack(terms).sum() / len(labels)

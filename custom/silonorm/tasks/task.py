@@ -1,0 +1,28 @@
+"""The seam for what is predicted. Methods, sites and the server know no more of it than this."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from silonorm.core.tensors import Tensors
+from silonorm.data.dataset import Split
+
+# The mean over a batch, from the network's outputs and the targets.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Task(Protocol):
+    def loss(self, class_weights: Tensor | None = None) -> Loss: ...
+
+    def predictions(self, outputs: Tensor) -> Tensor: ...
+
+    def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
+        """All that leaves a site of its predictions. Counts add up across sites."""
+
+    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None: ...
+
+    def total(self, counts: Iterable[Tensors]) -> Tensors: ...
+
+    def metrics(self, counts: Tensors, classes: Sequence[str]) -> dict[str, dict[str, Any]]: ...
