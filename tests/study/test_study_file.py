@@ -140,6 +140,14 @@ def test_paths_start_from_the_file_and_overrides_from_here(load, tmp_path, monke
     assert study.model.pretrained == tmp_path / "else where" / "w: 1.pth"
 
 
+def test_a_study_cannot_read_the_environment(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "secret")
+    assert load("model: {pretrained: $TOKEN/w.pth}").model.pretrained == tmp_path / "$TOKEN" / "w.pth"
+    with pytest.raises(ConfigError, match="take no variables") as caught:
+        load("model: {pretrained: $TOKEN/w.pth}", check=check_study)
+    assert "secret" not in str(caught.value)
+
+
 @pytest.mark.parametrize("pretrained", ["imagenet", "w.safetensors", "null"])
 def test_a_written_study_reads_back_the_same_from_another_folder(load, tmp_path, pretrained):
     study = load(

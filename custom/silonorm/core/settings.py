@@ -3,10 +3,11 @@
 import difflib
 import logging
 import os
+import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import ftfy
@@ -23,6 +24,7 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
 _LOG = logging.getLogger(__name__)
+_VARIABLE = re.compile(r"\$[A-Za-z_]\w*|\$\{[^/}]*\}|%[A-Za-z_]\w+%")
 # YAML 1.2 reads these as text, but people write them for switches.
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
@@ -46,11 +48,39 @@ def _forward_slashes(value: object) -> object:
 
 def _from_the_file(path: Path, info: ValidationInfo) -> Path:
     context = info.context or {}
+    typed = str(path)
     if context.get("base") is not None:
-        path = Path(os.path.normpath(Path(context["base"]).resolve() / path.expanduser()))
+        base = Path(context["base"]).resolve()
+        if context.get("variables") is not None:
+            path = _expanded(path, base, context["variables"])
+        try:
+            path = Path(os.path.normpath(base / path.expanduser()))
+        except RuntimeError:
+            raise ValueError(f"{path.parts[0]} is no user's home folder. Write the path in full.") from None
     if context.get("must_exist") and not path.exists():
-        raise ValueError(f"{path} does not exist. Paths are relative to the file that holds them.")
+        hint = ", and a study's paths take no variables" if _VARIABLE.search(typed) else ""
+        raise ValueError(f"{path} does not exist. Paths are relative to the file that holds them{hint}.")
     return path
+
+
+def _expanded(path: Path, base: Path, variables: Mapping[str, str]) -> Path:
+    """Nothing is written to a folder that is called `$HOME` or `D:` by mistake."""
+    exists = os.path.lexists(base / path)
+    if PureWindowsPath(path).drive.endswith(":") and not path.is_absolute() and not exists:
+        raise ValueError(f"{path} is a Windows path. Write it as this machine sees it.")
+
+    def value(match: re.Match[str]) -> str:
+        known = variables.get(match[0].strip("${}%"))
+        if known and exists:
+            raise ValueError(
+                f"{base / path} exists under that very name. Move it to where {match[0]} points."
+            )
+        folder = match.string[: match.end()] + match.string[match.end() :].partition("/")[0]
+        if not known and not os.path.lexists(base / folder):
+            raise ValueError(f"the variable {match[0]} is not set. Set it, or write the path in full.")
+        return known or match[0]
+
+    return Path(_VARIABLE.sub(value, str(path)))
 
 
 # A path as typed in a file: relative to that file.
@@ -133,8 +163,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         text, encoding = ftfy.guess_bytes(raw)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
-    # Text pasted from a page or a document often has no-break spaces where spaces were typed.
-    content = parse_yaml(text.rstrip("\x1a").replace("\xa0", " "), str(path))
+    # Text pasted from a page often has no-break spaces where spaces were typed, or Markdown's fences.
+    content = parse_yaml(re.sub(r"(?m)^```\w*", "", text.rstrip("\x1a").replace("\xa0", " ")), str(path))
     if not isinstance(content, dict | None):
         raise ConfigError(f"{path} must hold `key: value` lines.")
     if not encoding.startswith("utf") and not repr(content).isascii():
@@ -156,10 +186,16 @@ def validate(
     base: Path | None,
     source: str,
     must_exist: bool = False,
+    variables: Mapping[str, str] | None = None,
 ) -> SettingsT:
-    """Build settings, or raise a `ConfigError` with every problem. Relative paths start from `base`."""
+    """Build settings, or raise a `ConfigError` with every problem. Relative paths start from `base`.
+
+    Paths may use `variables`. Give none for a study: it comes from the server, which errors go back to.
+    """
     try:
-        return kind.model_validate(content, context={"base": base, "must_exist": must_exist})
+        return kind.model_validate(
+            content, context={"base": base, "must_exist": must_exist, "variables": variables}
+        )
     except ValidationError as error:
         problems = dict.fromkeys(f"{source}: {_explain(kind, problem)}" for problem in error.errors())
         keys = [(_locate(kind, e["loc"])[0], e["type"] == "extra_forbidden") for e in error.errors()]
@@ -189,6 +225,8 @@ def _explain(root: type[BaseModel], problem: ErrorDetails) -> str:
     expected = problem["msg"].removeprefix("Input ").split(", unable to")[0]
     if problem["type"] in ("model_type", "model_attributes_type", "dict_type"):
         expected = "should hold `key: value` pairs"
+    if problem["type"] == "tuple_type":
+        expected = "should be a list in brackets, as in [a, b]"
     found = "empty" if problem["input"] is None else repr(problem["input"])[:80]
     return f"{key} is {found}, but {'it ' if expected.startswith('should') else ''}{expected}."
 

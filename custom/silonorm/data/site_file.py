@@ -1,5 +1,7 @@
 """The file that one hospital fills in. It never leaves the site."""
 
+import os
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -71,11 +73,21 @@ class SiteFile(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _class_names_alone(cls, content: object) -> object:
+    def _classes_as_a_mapping(cls, content: object) -> object:
         """`classes: [benign, malignant]` is short for mapping each name to itself."""
-        if isinstance(content, dict) and isinstance(content.get("classes"), list):
-            return content | {"classes": {str(name): [name] for name in content["classes"]}}
-        return content
+        if not isinstance(content, dict):
+            return content
+        classes = content.get("classes")
+        if isinstance(classes, str) and "," in classes:
+            classes = classes.split(",")
+        if isinstance(classes, list):
+            entries = (entry if isinstance(entry, dict) else {str(entry): [entry]} for entry in classes)
+            classes = {name: labels for entry in entries for name, labels in entry.items()}
+        # To YAML, `{benign: 1, 2}` has a class called 2.
+        for (name, label), (number, none) in pairwise(classes.items() if isinstance(classes, dict) else ()):
+            if isinstance(label, str) and none is None and str(number)[:1].isdecimal():
+                raise ValueError(f"classes.{name} needs brackets around its labels: [{label}, {number}].")
+        return content | {"classes": classes}
 
     @model_validator(mode="after")
     def _one_meaning_for_each_label(self) -> Self:
@@ -96,6 +108,6 @@ class SiteFile(Settings):
 
 def read_site_file(path: Path) -> SiteFile:
     try:
-        return validate(SiteFile, read_yaml(path), path.absolute().parent, str(path))
+        return validate(SiteFile, read_yaml(path), path.absolute().parent, str(path), variables=os.environ)
     except ConfigError as error:
         raise SiteFileError(str(error)) from error
