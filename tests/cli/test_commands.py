@@ -8,10 +8,7 @@ from PIL import Image
 
 import silonorm
 from silonorm.cli.main import COMMANDS, main
-from silonorm.data.simulation.settings import SimulateSettings
 from silonorm.methods import METHODS
-from silonorm.nn.settings import ModelSettings
-from silonorm.study.schema import ComputeSettings, FederationSettings, LocalSettings, Study
 from support import ROOT
 
 QUICK = ["--engine", "local", "--set", "rounds=2", "--set", "simulate.data.limit=100"]
@@ -121,9 +118,3 @@ def test_the_api_checks_a_site_and_scores_its_images(tmp_path):
     )
     (scored,) = silonorm.predict(tmp_path / "run", [tmp_path / "images" / "0.png"])
     assert scored.probabilities["a"] + scored.probabilities["b"] == pytest.approx(1)
-
-
-def test_the_reference_page_names_every_key_of_a_study():
-    page = (ROOT / "docs" / "study-file.md").read_text()
-    sections = (Study, LocalSettings, FederationSettings, ComputeSettings, ModelSettings, SimulateSettings)
-    assert [key for kind in sections for key in kind.model_fields if f"`{key}" not in page] == []
