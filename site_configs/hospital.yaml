@@ -16,6 +16,7 @@ classes:
   malignant: [4, 4a, 4b, 4c, 5, 6]
 ignore: [0, 3]           # rows with these labels are not used
 
+# encoding: cp1250                       # of a CSV that is not UTF-8
 # shares: {validation: 0.1, test: 0.2}   # of patients
 # skip_unusable: true                    # leave out missing or unreadable images, and go on
 # cache: /scratch/silonorm               # holds patients' images; by default ~/.cache/silonorm

@@ -9,9 +9,12 @@ import pytest
 from hospital_exports import HEADER, contents, found, messages
 from silonorm.core.errors import SiteFileError
 from silonorm.data.images.names import FileIndex
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.sheets import tables
 from silonorm.data.sheets.label_sheet import read_sheets
+from silonorm.data.site_data import load_site_data
 from silonorm.data.site_file import read_site_file
+from silonorm.data.spelling import printable
 from support import ROOT
 
 GRADES = {"benign": [1, 2], "malignant": ["4a", "4b", "4c", 5, 6]}
@@ -75,7 +78,7 @@ def test_an_ordinary_variation_reads_as_the_clean_sheet(export, variation):
         ("image,patient,label\na,1,x", "no column 'patient_id' (did you mean 'patient'?)"),
         ("image,patient_id,label\na,Doe, Jane,x", "row 2 has 4 cells"),
         ('image,patient_id,label\na,1,x\nb,"2,x\nc,3,x\n', "row 3: a quote opens"),
-        ("image,patient_id,label,Label\na,1,x,y", "several columns are called 'label'"),
+        ("image,patient_id,label,label\na,1,x,y", "several columns are called 'label'"),
         ("image,patient_id,label\na,1.23457E+11,x", "rounded"),
         ("\0\1\2\0\0\3", "not a CSV"),
         ("PK\x03\x04 cut", "damaged"),
@@ -109,10 +112,97 @@ def test_stray_quotes_do_not_swallow_rows(export, notes):
 def test_another_code_page_is_named_and_then_read(export, encoding, classes):
     rows = [[name, patient, classes[label == "malignant"]] for name, patient, label in export.fill()]
     (export.folder / "labels.csv").write_bytes(as_text([HEADER, *rows]).encode(encoding))
-    assert "`encoding:`" in messages(export.inspect())
+    assert "`encoding:`" in export.inspect().errors[0].message()
     export.configure(encoding=encoding)
     inspection = export.inspect()
     assert (inspection.counts(), inspection.problems) == (dict.fromkeys(classes, 20), [])
+
+
+def test_a_guess_of_windows_1252_is_stated_until_something_proves_it(export, caplog):
+    rows = [[name, patient, label.replace("benign", "bénin")] for name, patient, label in export.fill()]
+    (export.folder / "labels.csv").write_bytes(as_text([HEADER, *rows]).encode("cp1252"))
+    assert found(export.inspect(), "warning") == ["1 value that may be garbled by a wrong encoding"]
+    assert load_site_data(export.site_file, ImageSettings(), None).classes == ("bénin", "malignant")
+    assert "`encoding:`" in caplog.text and "bénin" not in caplog.text
+    assert export.inspect(("bénin", "malignant")).problems == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_stray_byte_garbles_no_class(export, encoding):
+    rows = export.fill()
+    text, sheet = as_text([HEADER, *rows]), export.folder / "labels.csv"
+    sheet.write_bytes(text.encode(encoding) + b"# r\xe9vis\xe9\n")
+    assert export.inspect().problems == []
+    sheet.write_bytes(text.replace("benign", "bénin").encode(encoding) + b"# r\xe9vis\xe9\n")
+    assert found(export.inspect(), "error") == ["1 label garbled by a wrong encoding"]
+    export.configure(encoding="utf-8")
+    inspection = export.inspect()
+    assert (inspection.classes, inspection.problems) == (("bénin", "malignant"), [])
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [("Image", "b"), ("image", "b"), ("Image #", "a"), ("image#", "a"), ("ER+", "c"), ("er -", "d")],
+)
+def test_the_closest_spelling_of_a_heading_wins(export, wanted, expected):
+    header = ["Image #", "Image", "ER+", "ER-"]
+    export.write_sheet([list("abcd"), header[::-1], list("dcba")], header)
+    rows = read_sheets([export.folder / "labels.csv"], None, [wanted]).rows
+    assert [row.cells[wanted] for row in rows] == [expected, expected]
+
+
+def test_a_heading_of_the_other_sign_is_not_taken(export):
+    export.write_sheet(export.fill(), ["image", "patient_id", "ER-"])
+    export.configure(columns={"label": "ER+"})
+    assert "has no column 'ER+'" in messages(export.inspect())
+
+
+def test_a_failed_formula_is_no_patient(export):
+    rows = export.fill()
+    blanks = ["#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#N/A", "#NV", "#ЗНАЧ!", "####", "Err:502", "None"]
+    for row, patient in zip(rows, [*blanks, "#12", "#A"], strict=False):
+        row[1] = patient
+    export.write_sheet(rows)
+    assert found(export.inspect(), "error") == ["10 rows without a patient"]
+
+
+def test_labels_without_brackets_are_a_list_unless_the_sheet_has_them_whole(export):
+    labels = ["1", "2", "4a", "mass, spiculated", "0", "mass"]
+    export.write_sheet([[*row[:2], label] for row, label in zip(export.fill(3), labels, strict=True)])
+    export.configure(classes={"a": "1, 2,4A", "b": "Mass, spiculated"}, ignore="0; mass")
+    inspection = export.inspect()
+    assert (inspection.counts(), inspection.errors) == ({"a": 3, "b": 1}, [])
+    export.configure(classes={"a": "1, 2, 4a", "b": "Mass, spiculated"}, ignore="0, 2, mass")
+    assert "listed twice under `classes` or `ignore`: '2'" in messages(export.inspect())
+
+
+@pytest.mark.parametrize("text", ["classes: a, b", "classes:\n- a: a\n- b: [b]", "classes: [a, b]\n```"])
+def test_classes_as_people_type_them(export, text):
+    export.site_path.write_text(f"images: images\nlabels: labels.csv\n{text}")
+    assert export.site_file.classes == {"a": ("a",), "b": ("b",)}
+
+
+@pytest.mark.parametrize("variable", ["$SCRATCH", "${SCRATCH}", "%SCRATCH%"])
+def test_a_variable_in_a_site_files_path_is_never_made_a_folder(export, monkeypatch, variable):
+    export.configure(cache=f"{variable}/cache")
+    monkeypatch.delenv("SCRATCH", raising=False)
+    with pytest.raises(SiteFileError, match=r"SCRATCH.? is not set"):
+        read_site_file(export.site_path)
+    monkeypatch.setenv("SCRATCH", "/fast disk")
+    assert str(export.site_file.cache) == "/fast disk/cache"
+
+    # What is already stored under the literal name is not left behind in silence.
+    (export.folder / variable / "cache").mkdir(parents=True)
+    with pytest.raises(SiteFileError, match="exists under that very name"):
+        read_site_file(export.site_path)
+    monkeypatch.delenv("SCRATCH")
+    assert export.site_file.cache == export.folder / variable / "cache"
+
+
+def test_names_keep_their_spaces_and_lose_their_control_characters():
+    name = "検査\u3000a\u202fb\xa0می\u200cشود.png"
+    assert printable(name) == name
+    assert printable("a\x1b[2J\n\u202e\u2028\udcfc") == r"a\x1b[2J\n\u202e\u2028\udcfc"
 
 
 def test_a_sheet_past_the_limits_is_refused(export, monkeypatch):
@@ -338,6 +428,10 @@ def test_a_zip_reads_as_its_folder(export):
         ({"classes": GRADES, "ignore": ["4A"]}, "in both classes.malignant and ignore"),
         ({"shares": {"validation": 0.5, "test": 0.5}}, "nobody to train on"),
         ({"encoding": "ansi"}, "'ansi' is not an encoding"),
+        ({"classes": {"benign": 1, "2": None}}, r"needs brackets around its labels: \[1, 2\]"),
+        ({"policy": {"methods": "fedavg, silobn"}}, "a list in brackets"),
+        ({"cache": "~nobody-here/cache"}, "no user's home folder"),
+        ({"cache": "D:\\cache"}, "a Windows path"),
         ({"labels": []}, "labels is empty"),
     ],
 )

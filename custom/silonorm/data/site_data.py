@@ -1,11 +1,14 @@
 """A hospital's own data, checked and cached, in the form that training takes."""
 
+import logging
+
 import numpy as np
 
 from silonorm.core.errors import DataError
 from silonorm.data.checks.inspection import Inspection, Progress, inspect_site, passed
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.images.settings import ImageSettings
+from silonorm.data.sheets.tables import NAME_THE_ENCODING
 from silonorm.data.site_file import SiteFile
 from silonorm.data.spelling import fold
 from silonorm.data.splits import SPLITS
@@ -19,6 +22,10 @@ def load_site_data(
 ) -> SiteData:
     """Raises `DataError` if the check finds an error. `classes` are the study's, in label order."""
     inspection = passed(inspect_site(site_file, images, classes, progress))
+    for problem in inspection.problems:
+        if NAME_THE_ENCODING in (problem.remedy or ""):
+            # The log may be forwarded, so it gets the count and none of the values.
+            logging.getLogger(__name__).warning("The label sheet has %s. %s", problem.summary, problem.remedy)
     cached = inspection.images
     assert cached is not None
     if len(inspection.classes) < 2:

@@ -8,6 +8,11 @@ import ftfy
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u2060\ufeff"))
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _GRADE = re.compile(r"(bi[- _]?rads[- _:]*)?0*([0-6]) ?([abc]?)")
+# A formula that failed, in any language: #REF!, #NAME?, #N/A, #NV, ##### and LibreOffice's Err:502.
+_FORMULA_ERROR = re.compile(r"#\S+[!?]|#\w/\w|#nv|#+|err:\d+", re.IGNORECASE)
+_CONTROLS = ("Cc", "Cf", "Cs", "Zl", "Zp")
+# Persian words and emoji are spelt with these.
+_JOINERS = "\u200c\u200d"
 
 
 def decode_text(content: bytes) -> str:
@@ -53,9 +58,17 @@ def label_key(text: str) -> str:
 
 def is_blank(text: str) -> bool:
     """Empty, or what spreadsheets, pandas and databases write for empty."""
-    return text.casefold() in ("", "-", "–", "—", "?", "n/a", "#n/a", "na", "<na>", "nan", "null", "\\n")
+    blanks = ("", "-", "–", "—", "?", "n/a", "na", "<na>", "nan", "null", "\\n")
+    return text.casefold() in blanks or bool(_FORMULA_ERROR.fullmatch(text))
+
+
+def is_blank_id(text: str) -> bool:
+    """`None` can be a finding, but not a patient."""
+    return is_blank(text) or text.casefold() in ("none", "unknown", "missing")
 
 
 def printable(text: str) -> str:
-    """Names come from users' files, and must not steer a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    """Names come from users' files, and must not steer a terminal. Every kind of space stays as it is."""
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in _CONTROLS and c not in _JOINERS else c for c in text
+    )

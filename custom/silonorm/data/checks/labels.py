@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations
 
 from silonorm.data.checks import problems
 from silonorm.data.checks.problems import Findings
@@ -34,7 +34,7 @@ def read_labels(
 ) -> Labelling:
     """`classes` are the study's, and fix the order."""
     column = site_file.columns.label
-    ignored = set(map(label_key, site_file.ignore))
+    mapping, ignored = _entries(site_file, {label_key(row.cells[column]) for row in rows}, findings)
     first_rows: dict[str, Row] = {}
     counts: Counter[str] = Counter()
     for row in rows:
@@ -44,8 +44,8 @@ def read_labels(
             counts[key] += 1
     typed = {key: row.cells[column] for key, row in first_rows.items() if not is_blank(row.cells[column])}
 
-    if site_file.classes:
-        labelling = _mapped(site_file.classes, classes or tuple(site_file.classes), findings)
+    if mapping:
+        labelling = _mapped(mapping, classes or tuple(mapping), findings)
     elif _are_grades(column, typed) and not set(typed) <= set(map(label_key, classes or ())):
         findings.add(problems.UNMAPPED_GRADES, ", ".join(sorted(typed)[:_FEW_CLASSES]), len(typed))
         # Go on with the grades as classes, so that the other checks still see these rows.
@@ -68,21 +68,39 @@ def read_labels(
     return labelling
 
 
+def _entries(
+    site_file: SiteFile, in_sheet: set[str], findings: Findings
+) -> tuple[dict[str, set[str]], set[str]]:
+    """The keys of each class's labels, and of the ignored ones."""
+
+    def keys(labels: tuple[str, ...]) -> set[str]:
+        # To YAML `benign: 1, 2` is one label. Unless the sheet has that label, a list was meant.
+        is_list = len(labels) == 1 and labels[0] and label_key(labels[0]) not in in_sheet
+        return set(map(label_key, re.findall("[^,;]+", labels[0]) if is_list else labels))
+
+    mapping = {name: keys(labels) for name, labels in (site_file.classes or {}).items()}
+    ignored = keys(site_file.ignore)
+    for key, count in sorted(Counter(chain(ignored, *mapping.values())).items()):
+        if count > 1 and key in in_sheet:
+            findings.add(problems.LABEL_MAPPED_TWICE, repr(key))
+    return mapping, ignored
+
+
 def _named(classes: tuple[str, ...]) -> Labelling:
     return Labelling(classes, {label_key(name): index for index, name in enumerate(classes)})
 
 
-def _mapped(mapping: dict[str, tuple[str, ...]], classes: tuple[str, ...], findings: Findings) -> Labelling:
+def _mapped(mapping: dict[str, set[str]], classes: tuple[str, ...], findings: Findings) -> Labelling:
     by_name = _named(classes)
     # A class's own name needs no mapping, unless it could be a grade: class `0` is not BI-RADS 0.
     indices = {label_key(name): index for name in mapping if (index := by_name.index(name)) is not None}
     indices = {key: index for key, index in indices.items() if not _GRADE.fullmatch(key)}
-    for name, labels in mapping.items():
+    for name, keys in mapping.items():
         index = by_name.index(name)
         if index is None:
             findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(classes)}")
         else:
-            indices |= dict.fromkeys(map(label_key, labels or [name]), index)
+            indices |= dict.fromkeys(keys or [label_key(name)], index)
     return Labelling(classes, indices)
 
 

@@ -8,6 +8,7 @@ from silonorm.data.spelling import printable
 
 Severity = Literal["error", "warning"]
 EXAMPLES = 5
+MAX_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,19 @@ CONFLICTING_PIXELS = Kind(
 )
 SWALLOWED_ROW = Kind("error", "row{s} inside a quoted cell", "Remove the stray quote")
 GUESSED_ENCODING = Kind("warning", "value{s} that may be garbled by a wrong encoding", NAME_THE_ENCODING)
-UNMAPPED_LABEL = Kind("error", "label{s} without a class", "List each under `classes` or `ignore`")
+GARBLED_LABEL = Kind("error", "label{s} garbled by a wrong encoding", NAME_THE_ENCODING)
+UNMAPPED_LABEL = Kind(
+    "error", "label{s} without a class", "List each under `classes` or `ignore`, in brackets as in [4a, 4b]"
+)
+LABEL_MAPPED_TWICE = Kind("error", "label{s} listed twice under `classes` or `ignore`", "Keep one")
+PERSONAL_LABEL = Kind(
+    "error",
+    "label{s} too rare or too like a note to become a class name, which the server would see",
+    "Correct the cells or `columns.label`, or list the classes under `classes`",
+)
+TOO_MANY_CLASSES = Kind(
+    "error", f"classes, more than the limit of {MAX_CLASSES:,}", "Check that `columns.label` names the labels"
+)
 UNMAPPED_GRADES = Kind(
     "error",
     "label{s} in the form of BI-RADS grades, with no mapping",

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from silonorm.data.checks import problems
+from silonorm.data.checks.class_names import fit_to_send
 from silonorm.data.checks.labels import read_labels
 from silonorm.data.checks.problems import Findings
 from silonorm.data.images.names import FileIndex, ImagePattern, patient_in_name, shown
 from silonorm.data.images.store import ImageStore
 from silonorm.data.sheets.label_sheet import Row, Sheet, read_sheets
 from silonorm.data.site_file import SiteFile
-from silonorm.data.spelling import fold, heading_key, is_blank, without_leading_zeros
+from silonorm.data.spelling import fold, heading_key, is_blank, is_blank_id, without_leading_zeros
 from silonorm.data.splits import held_for_validation, named_split, split_of
 
 
@@ -21,6 +23,12 @@ class Sample:
     label: int
     split: str
     row: Row = field(compare=False)
+
+
+class _Located(NamedTuple):
+    row: Row
+    wanted: str
+    files: list[str]
 
 
 def read_sheet(site_file: SiteFile, extra_column: str | None = None) -> Sheet:
@@ -40,18 +48,15 @@ def find_samples(
 ) -> tuple[list[Sample], tuple[str, ...]]:
     """The samples in the order of their files' names, and the classes that their labels index."""
     columns = site_file.columns
-    labelling = read_labels(sheet.rows, site_file, classes, findings)
-    pattern = ImagePattern(columns.image)
-    requests = [pattern.fill(row.cells) for row in sheet.rows]
-    quoted = {pattern.fill(cells): row for row in sheet.rows for cells in row.inside}
-    index = FileIndex(store.names, [*requests, *quoted])
+    located = _locate(sheet, ImagePattern(columns.image), store, findings)
+    labelling = read_labels([row for row, _, _ in located], site_file, classes, findings)
+    if len(labelling.classes) > problems.MAX_CLASSES:
+        findings.add(problems.TOO_MANY_CLASSES, None, len(labelling.classes))
+        return [], ()
 
     by_file: dict[str, list[Sample]] = defaultdict(list)
-    listed: set[str] = set()
     unused: dict[str, Row] = {}
-    for row, wanted in zip(sheet.rows, requests, strict=True):
-        files = index.find(wanted) if wanted else []
-        listed.update(files)
+    for row, wanted, files in located:
         label = labelling.index(row.cells[columns.label])
         if label is None:
             if len(files) == 1 and not is_blank(row.cells[columns.label]):
@@ -65,21 +70,51 @@ def find_samples(
         elif sample := _sample(site_file, row, wanted, files[0], label, findings):
             by_file[sample.name].append(sample)
 
-    for wanted, row in quoted.items():
-        if wanted and set(index.find(wanted)) - listed:
-            findings.add(problems.SWALLOWED_ROW, f"{shown(wanted)} (the quote opens in {row.place})")
-    # A file that is found under a name outside ASCII proves the guess of its row's encoding.
-    proven = {sample.row.place for name in by_file if not name.isascii() for sample in by_file[name]}
-    for text in dict.fromkeys(text for row in sheet.rows if row.place not in proven for text in row.doubtful):
-        findings.add(problems.GUESSED_ENCODING, repr(text))
-    for name in store.names:
-        if name not in listed and store.holds_image(name):
-            findings.add(problems.NO_ROW, name)
     if columns.split is None and "split" in map(heading_key, sheet.headings):
         findings.add(problems.UNUSED_SPLIT, "'split'")
     _check_patients([sample for samples in by_file.values() for sample in samples], site_file, findings)
     samples = [same[0] for name, same in sorted(by_file.items()) if _agree(same, unused.get(name), findings)]
-    return _with_validation(samples, site_file), labelling.classes
+    samples = _with_validation(samples, site_file)
+    is_listed = bool(classes or site_file.classes)
+    _check_encoding(located, [s.row.cells[columns.label] for s in samples if is_listed], findings)
+    if is_listed:
+        return samples, labelling.classes
+
+    # The sheet's own labels make the classes, so a row that is left out must not add one.
+    fit = fit_to_send([(sample.patient, sample.row) for sample in samples], columns.label, findings)
+    kept = {old: new for new, old in enumerate(i for i, name in enumerate(labelling.classes) if name in fit)}
+    samples = [replace(sample, label=kept[sample.label]) for sample in samples if sample.label in kept]
+    return samples, tuple(labelling.classes[old] for old in kept)
+
+
+def _locate(sheet: Sheet, pattern: ImagePattern, store: ImageStore, findings: Findings) -> list[_Located]:
+    requests = [pattern.fill(row.cells) for row in sheet.rows]
+    quoted = {pattern.fill(cells): row for row in sheet.rows for cells in row.inside}
+    index = FileIndex(store.names, [*requests, *quoted])
+    located = [
+        _Located(row, wanted, index.find(wanted) if wanted else [])
+        for row, wanted in zip(sheet.rows, requests, strict=True)
+    ]
+    listed = {name for _, _, files in located for name in files}
+    for wanted, row in quoted.items():
+        if wanted and set(index.find(wanted)) - listed:
+            findings.add(problems.SWALLOWED_ROW, f"{shown(wanted)} (the quote opens in {row.place})")
+    for name in store.names:
+        if name not in listed and store.holds_image(name):
+            findings.add(problems.NO_ROW, name)
+    return [found for found in located if found.files or not found.row.may_be_total]
+
+
+def _check_encoding(located: list[_Located], matched_labels: list[str], findings: Findings) -> None:
+    """A row's guessed encoding is proven where text outside ASCII matches a file's name or a listed class."""
+    proven = {label for label in matched_labels if not label.isascii()}
+    unproven = (
+        row
+        for row, wanted, files in located
+        if proven.isdisjoint(row.doubtful) and (wanted.isascii() or not files)
+    )
+    for text in dict.fromkeys(text for row in unproven for text in row.doubtful):
+        findings.add(problems.GUESSED_ENCODING, repr(text))
 
 
 def _sample(
@@ -92,7 +127,7 @@ def _sample(
         patient = fold(row.cells[columns.patient])
     else:
         patient = patient_in_name(wanted, name)
-    if is_blank(patient):
+    if is_blank_id(patient):
         findings.add(problems.NO_PATIENT, row.place)
         return None
     if columns.split is None:

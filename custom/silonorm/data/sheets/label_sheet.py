@@ -8,11 +8,16 @@ from itertools import islice
 from pathlib import Path
 
 from silonorm.data.sheets.tables import NAME_THE_ENCODING, Reading, SheetError, readings
-from silonorm.data.spelling import fold, heading_key
+from silonorm.data.spelling import fold, heading_key, tidy
 
 # Titles and notes may fill this many rows above the header.
 _HEADER_DEPTH = 100
 _ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
+_TOTAL = re.compile(
+    r"(grand |sub-?)?(total\w*|sum|summe|gesamt\w*|count|итого|合計|合计|总计)\b", re.IGNORECASE
+)
+# The sign that tells `ER+` from `ER-`.
+_SIGN = re.compile(r"([-+])\)?$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +29,8 @@ class Row:
     doubtful: tuple[str, ...] = ()
     # The further lines of a quoted cell, read as rows. They are rows if the quote is a stray one.
     inside: tuple[dict[str, str], ...] = ()
+    # It starts with a word such as Total.
+    may_be_total: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,15 +96,30 @@ def _find_header(
 def _best_header(reading: Reading, required: Sequence[str]) -> list[_Header]:
     headers = []
     for number, cells, _ in islice(reading.lines(), _HEADER_DEPTH):
-        present = set(map(heading_key, cells))
-        header = _Header(
-            reading, number, cells, [name for name in required if heading_key(name) not in present]
-        )
+        header = _Header(reading, number, cells, [name for name in required if not _columns(name, cells)])
         if not header.missing:
             return [header]
         if any(cells):
             headers.append(header)
     return sorted(headers, key=_shortfall)[:1]
+
+
+def _columns(name: str, headings: list[str]) -> list[int]:
+    """The headings closest to `name` in spelling, so that `Image` is not taken for `Image #` beside it."""
+    key = heading_key(name)
+    alike = [
+        position
+        for position, heading in enumerate(headings)
+        if heading_key(heading) == key and len({*_SIGN.findall(name), *_SIGN.findall(heading)}) < 2
+    ]
+    for spelling in (tidy, _without_spacing):
+        if same := [position for position in alike if spelling(headings[position]) == spelling(name)]:
+            return same
+    return alike
+
+
+def _without_spacing(heading: str) -> str:
+    return re.sub(r"[ _]|-(?=\w)", "", fold(heading))
 
 
 def _shortfall(header: _Header) -> tuple[int, int]:
@@ -121,8 +143,7 @@ def _missing_columns(path: Path, header: _Header) -> SheetError:
 
 def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iterator[Row]:
     keys = [heading_key(heading) for heading in header.headings]
-    positions = {name: [i for i, key in enumerate(keys) if key == heading_key(name)] for name in names}
-    positions = {name: found for name, found in positions.items() if found}
+    positions = {name: found for name in names if (found := _columns(name, header.headings))}
     for number, cells, inside in header.reading.lines():
         filled = [cell for cell in cells if cell]
         if number <= header.number or not filled or (len(filled) == 1 and filled[0].startswith("#")):
@@ -130,9 +151,9 @@ def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iter
         where = f"{path}, row {number}"
         # Joined exports repeat the header, and not always in the same order.
         if len(filled) >= len(positions) and heading_key(filled[0]) in keys:
-            repeated = [heading_key(cell) for cell in cells]
-            if all(heading_key(name) in repeated for name in positions):
-                positions = {name: [repeated.index(heading_key(name))] for name in positions}
+            repeated = {name: _columns(name, cells) for name in positions}
+            if all(repeated.values()):
+                positions = repeated
                 continue
         if header.reading.worksheet is None and any(cells[len(keys) :]):
             raise SheetError(
@@ -144,14 +165,15 @@ def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iter
         guessed = header.reading.guessed
         doubtful = [text for text in values.values() if "\ufffd" in text or (guessed and not text.isascii())]
         quoted = [{name: "".join(line[at[0] :][:1]) for name, at in positions.items()} for line in inside]
-        yield Row(f"{place} {number}", values, tuple(doubtful), tuple(quoted))
+        yield Row(f"{place} {number}", values, tuple(doubtful), tuple(quoted), bool(_TOTAL.match(filled[0])))
 
 
 def _value(where: str, name: str, cells: list[str], positions: list[int]) -> str:
     value, *others = (cells[position] for position in positions)
     if any(fold(other) != fold(value) for other in others):
         raise SheetError(
-            f"{where}: several columns are called {name!r}, and they differ. Rename all but one."
+            f"{where}: several columns are called {name!r}, or nearly, and they differ. "
+            "Spell the right one's heading exactly under `columns`, or rename the others."
         )
     if _ROUNDED.fullmatch(value):
         raise SheetError(

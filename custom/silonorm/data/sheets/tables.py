@@ -1,5 +1,6 @@
 """Rows of text from a CSV, TSV or xlsx file, however it was saved."""
 
+import codecs
 import csv
 import datetime
 import io
@@ -22,7 +23,9 @@ from silonorm.data.spelling import tidy
 MAX_BYTES = 256 << 20
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 1000
-NAME_THE_ENCODING = "Save the sheet as UTF-8, or give its `encoding:` in the site file, such as cp1252 or gbk"
+NAME_THE_ENCODING = (
+    "Save the sheet as UTF-8, or give its `encoding:` in the site file, as in utf-8, cp1251 or gbk"
+)
 
 _DELIMITERS = ",;\t|"
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
@@ -59,6 +62,7 @@ def readings(path: Path, encoding: str | None = None) -> list[Reading]:
         raise SheetError(f"{path} is an old or password-protected Excel file. Save it as xlsx or CSV.")
     if content.startswith(b"PK\x03\x04"):
         return _worksheets(path, content)
+    content = content.removeprefix(codecs.BOM_UTF8)
     unreadable = SheetError(f"{path} is not a CSV, TSV or xlsx file, or is misread. {NAME_THE_ENCODING}.")
     try:
         text, guess = (content.decode(encoding, "replace"), None) if encoding else ftfy.guess_bytes(content)
