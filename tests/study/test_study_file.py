@@ -105,7 +105,7 @@ def test_merged_keys_and_python_tags_are_read(load):
 
 def test_arguments_take_yamls_types_and_quoted_ones_stay_text(load, tmp_path):
     typed = {"yes": True, "Off": False, "true": True, "3": 3, "1e-3": 0.001, "1.10": 1.1, "~": None, "y": "y"}
-    texts = ["off", "010", "08", "0o7", "1.10", "1e3", "1:30", "null", ""]
+    texts = ["off", "oFF", "010", "08", "0o7", "1.10", "1e3", "1:30", "null", ""]
     study = load(f"model: {{arguments: {{typed: [{', '.join(typed)}], 1: {{no: {texts}}}}}}}")
     write_study(study, tmp_path / "copy.yaml")
     for copy in (
@@ -146,6 +146,7 @@ def test_a_study_cannot_read_the_environment(load, tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="take no variables") as caught:
         load("model: {pretrained: $TOKEN/w.pth}", check=check_study)
     assert "secret" not in str(caught.value)
+    assert load("model: {pretrained: ~nobody-here/w}").model.pretrained == tmp_path / "~nobody-here" / "w"
 
 
 @pytest.mark.parametrize("pretrained", ["imagenet", "w.safetensors", "null"])

@@ -26,7 +26,11 @@ MAX_DEPTH = 32
 _LOG = logging.getLogger(__name__)
 _VARIABLE = re.compile(r"\$[A-Za-z_]\w*|\$\{[^/}]*\}|%[A-Za-z_]\w+%")
 # YAML 1.2 reads these as text, but people write them for switches.
-_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_SWITCHES = {
+    case(word): word in ("yes", "on")
+    for word in ("yes", "on", "no", "off")
+    for case in (str.lower, str.title, str.upper)
+}
 
 
 class Settings(BaseModel):
@@ -51,12 +55,11 @@ def _from_the_file(path: Path, info: ValidationInfo) -> Path:
     typed = str(path)
     if context.get("base") is not None:
         base = Path(context["base"]).resolve()
+        # Unlike pathlib's, this does not fail for an unknown user, which would tell a server who exists.
+        path = Path(os.path.expanduser(path))  # noqa: PTH111
         if context.get("variables") is not None:
             path = _expanded(path, base, context["variables"])
-        try:
-            path = Path(os.path.normpath(base / path.expanduser()))
-        except RuntimeError:
-            raise ValueError(f"{path.parts[0]} is no user's home folder. Write the path in full.") from None
+        path = Path(os.path.normpath(base / path))
     if context.get("must_exist") and not path.exists():
         hint = ", and a study's paths take no variables" if _VARIABLE.search(typed) else ""
         raise ValueError(f"{path} does not exist. Paths are relative to the file that holds them{hint}.")
@@ -66,6 +69,8 @@ def _from_the_file(path: Path, info: ValidationInfo) -> Path:
 def _expanded(path: Path, base: Path, variables: Mapping[str, str]) -> Path:
     """Nothing is written to a folder that is called `$HOME` or `D:` by mistake."""
     exists = os.path.lexists(base / path)
+    if str(path).startswith("~") and not exists:
+        raise ValueError(f"{path.parts[0]} is no user's home folder. Write the path in full.")
     if PureWindowsPath(path).drive.endswith(":") and not path.is_absolute() and not exists:
         raise ValueError(f"{path} is a Windows path. Write it as this machine sees it.")
 
@@ -98,7 +103,7 @@ class _AsTyped(SafeConstructor):
     yaml_constructors = {}
 
     def construct_scalar(self, node: Any) -> str | None:
-        is_switch = not node.style and node.value.lower() in _SWITCHES
+        is_switch = not node.style and node.value in _SWITCHES
         if is_switch or node.tag.endswith((":bool", ":int", ":float")):
             return _Unquoted(node.value)
         return None if node.tag.endswith(":null") else node.value
@@ -110,7 +115,7 @@ class _AsTyped(SafeConstructor):
 
 def _with_types(value: Any) -> Any:
     if isinstance(value, _Unquoted):
-        return _SWITCHES.get(value.lower(), YAML(typ="safe").load(value))
+        return _SWITCHES.get(value, YAML(typ="safe").load(value))
     if isinstance(value, dict):
         return {key: _with_types(item) for key, item in value.items()}
     return list(map(_with_types, value)) if isinstance(value, list) else value

@@ -72,7 +72,6 @@ def _apply(content: dict[str, Any], override: str) -> None:
         raise ConfigError(f"--set {override!r} is not KEY=VALUE, as in local.lr=0.1.")
     value: Any
     if key in _PATH_KEYS and text.lower() not in ("", "null", "imagenet", "true", "false"):
-        # Unlike pathlib's, this `expanduser` does not fail for an unknown user.
         value = str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
     else:
         value = parse_yaml(text, f"--set {key}")
