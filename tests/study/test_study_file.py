@@ -105,7 +105,7 @@ def test_merged_keys_and_python_tags_are_read(load):
 
 def test_arguments_take_yamls_types_and_quoted_ones_stay_text(load, tmp_path):
     typed = {"yes": True, "Off": False, "true": True, "3": 3, "1e-3": 0.001, "1.10": 1.1, "~": None, "y": "y"}
-    texts = ["off", "010", "08", "0o7", "1.10", "1e3", "1:30", "null", ""]
+    texts = ["off", "oFF", "010", "08", "0o7", "1.10", "1e3", "1:30", "null", ""]
     study = load(f"model: {{arguments: {{typed: [{', '.join(typed)}], 1: {{no: {texts}}}}}}}")
     write_study(study, tmp_path / "copy.yaml")
     for copy in (
@@ -138,6 +138,15 @@ def test_paths_start_from_the_file_and_overrides_from_here(load, tmp_path, monke
     study = load("simulate: {data: {kind: npz, path: my data\\a.npz}}", "model.pretrained=w: 1.pth")
     assert study.simulate.data.path == tmp_path / "my data" / "a.npz"
     assert study.model.pretrained == tmp_path / "else where" / "w: 1.pth"
+
+
+def test_a_study_cannot_read_the_environment(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "secret")
+    assert load("model: {pretrained: $TOKEN/w.pth}").model.pretrained == tmp_path / "$TOKEN" / "w.pth"
+    with pytest.raises(ConfigError, match="take no variables") as caught:
+        load("model: {pretrained: $TOKEN/w.pth}", check=check_study)
+    assert "secret" not in str(caught.value)
+    assert load("model: {pretrained: ~nobody-here/w}").model.pretrained == tmp_path / "~nobody-here" / "w"
 
 
 @pytest.mark.parametrize("pretrained", ["imagenet", "w.safetensors", "null"])
