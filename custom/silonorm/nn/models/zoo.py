@@ -2,12 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import resolve
@@ -15,6 +17,7 @@ from silonorm.core.settings import nearest_name
 from silonorm.nn.models.small_cnn import SmallCNN
 from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.settings import ModelSettings
+from silonorm.nn.tracing import undisturbed
 
 TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
 # Its functions are in lower case, and its classes are not.
@@ -30,6 +33,9 @@ def build_network(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = _construct(settings, classes, image_shape)
+        if not settings.is_built_in:
+            _size_lazy_layers(network, settings, image_shape)
+            _hide_further_outputs(network, settings, classes, image_shape)
         convert_normalisation(network, settings)
     for name in settings.freeze:
         if problem := module_problem(network, name):
@@ -45,6 +51,11 @@ def module_problem(network: nn.Module, name: str) -> str | None:
         return None
     as_deep = [path for path in known if path.count(".") <= name.count(".")]
     return f"has no module {name!r}. {nearest_name(name, as_deep)}"
+
+
+def library_of(settings: ModelSettings) -> str:
+    """The top package of a `package.module:Name`."""
+    return re.split("[.:]", settings.name)[0]
 
 
 def torchvision_function(settings: ModelSettings) -> str | None:
@@ -77,6 +88,19 @@ def example_inputs(network: nn.Module, settings: ModelSettings, image_shape: tup
     return network_input(images, settings).to(next(network.parameters(), images))
 
 
+def failure(
+    network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...], error: Exception
+) -> str:
+    """What to tell the user of an error in the network's forward pass."""
+    reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+    mode = " in training" if network.training else ""
+    other = "try model.stem: small" if settings.name in TORCHVISION_MODELS else "check model.arguments"
+    return (
+        f"model {settings.name} on images of {' × '.join(map(str, image_shape))} fails{mode}: {reason}. "
+        f"Change images.size or images.channels, or {other}."
+    )
+
+
 def _path(settings: ModelSettings) -> str:
     return f"torchvision.models:{settings.name}" if settings.name in TORCHVISION_MODELS else settings.name
 
@@ -84,7 +108,7 @@ def _path(settings: ModelSettings) -> str:
 def _construct(settings: ModelSettings, classes: int, image_shape: tuple[int, ...]) -> nn.Module:
     build = SmallCNN if settings.name == "small_cnn" else resolve(_path(settings), "model.name")
     try:
-        network = build(**(_data_arguments(build, settings.name, classes, image_shape) | settings.arguments))
+        network = build(**(_data_arguments(build, settings, classes, image_shape) | settings.arguments))
     except Exception as error:
         raise ConfigError(f"model: cannot build {settings.name}: {error}. Check model.arguments.") from error
     if not isinstance(network, nn.Module):
@@ -97,7 +121,7 @@ def _construct(settings: ModelSettings, classes: int, image_shape: tuple[int, ..
 
 
 def _data_arguments(
-    build: Callable[..., Any], name: str, classes: int, image_shape: tuple[int, ...]
+    build: Callable[..., Any], settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
 ) -> dict[str, Any]:
     """What `build` must be told of the data, in its own library's words."""
     channels, *sides = image_shape
@@ -105,8 +129,8 @@ def _data_arguments(
     parameters = inspect.signature(build).parameters
     accepted = set(parameters)
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    library = re.split("[.:]", name)[0]
-    if name == "small_cnn":
+    library = library_of(settings)
+    if settings.name == "small_cnn":
         offered["side"] = min(sides)
     elif library == "timm":
         offered["in_chans"] = channels
@@ -140,3 +164,49 @@ def _shrink_stem(network: nn.Module, settings: ModelSettings) -> None:
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
     network.set_submodule(first, convolution)
     network.set_submodule(pooling, nn.Identity())
+
+
+def _size_lazy_layers(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> None:
+    """A lazy layer makes its tensors when it first runs."""
+    if not _lazy_tensors(network):
+        return
+    try:
+        with torch.no_grad():
+            network.eval()(example_inputs(network, settings, image_shape))
+    except Exception as error:
+        raise ConfigError(failure(network, settings, image_shape, error)) from error
+    network.train()
+    if unsized := _lazy_tensors(network):
+        raise ConfigError(
+            f"model {settings.name} has a lazy layer that does not run in evaluation, so {unsized[0]} has no "
+            "shape. Give that layer its input size."
+        )
+
+
+def _lazy_tensors(network: nn.Module) -> list[str]:
+    return [name for name, tensor in network.state_dict(keep_vars=True).items() if is_lazy(tensor)]
+
+
+def _hide_further_outputs(
+    network: nn.Module, settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
+) -> None:
+    """Make a network that returns several things return its logits. Any other stays as its class made it."""
+    for training in (False, True):
+        # `network_problems` explains a failure.
+        with undisturbed(network), torch.no_grad(), suppress(Exception):
+            if not isinstance(
+                network.train(training)(example_inputs(network, settings, image_shape)), Tensor
+            ):
+                network.register_forward_hook(partial(_logits_among, classes))
+                return
+
+
+def _logits_among(classes: int, network: nn.Module, inputs: tuple[Tensor, ...], outputs: Any) -> Any:
+    named = outputs._asdict() if hasattr(outputs, "_asdict") else outputs
+    if isinstance(named, Mapping):
+        candidates = [named.get("logits"), named.get("out"), *named.values()]
+    else:
+        candidates = list(outputs) if isinstance(outputs, tuple | list) else []
+    return next(
+        (each for each in candidates if isinstance(each, Tensor) and each.shape[1:] == (classes,)), outputs
+    )

@@ -1,0 +1,161 @@
+"""Try a network on made-up images before any training, to refuse one whose scores would be wrong."""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from silonorm.nn.models.zoo import build_network, example_inputs, failure, library_of, network_input
+from silonorm.nn.roles import batch_norm_layers
+from silonorm.nn.settings import ModelSettings
+from silonorm.nn.tracing import feeding, find_head, graph_only, undisturbed
+
+_STAND_IN_SIZES = ((64, 64), (224, 224))
+# Autograd's steps that bound their result, and those that keep such a bound.
+_BOUNDING = re.compile(r"(Softmax|Sigmoid|Hardsigmoid|Tanh)Backward\d")
+_BOUND_KEEPING = re.compile(
+    r"(\w*View|Reshape\w*|Squeeze|Unsqueeze|Slice|Select|Cat|Clone|ToCopy|Mean|Max|Amax|\w*Pool\w*)Backward\d"
+)
+# Of each layer's output, so that large images need little memory.
+_VALUES_COMPARED = 4096
+
+
+def network_problems(
+    network: nn.Module, settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
+) -> list[str]:
+    """Why the network cannot be trained and scored. It and the random stream stay as they were."""
+    problems = [
+        f"model {settings.name} has a BN layer, {name}, that keeps no running statistics, so an image's "
+        "score would depend on the images scored with it. Give it track_running_stats=True."
+        for name, layer in batch_norm_layers(network).items()
+        if layer.running_mean is None
+    ][:1]
+    if problems:
+        return problems
+    with undisturbed(network):
+        try:
+            found = _logits_problem(network, example_inputs(network, settings, image_shape), classes)
+            found = found or _batch_problem(network, settings, image_shape)
+        # A user's code may raise anything.
+        except Exception as error:
+            return [failure(network, settings, image_shape, error)]
+    return [f"model {settings.name} {found}"] if found else []
+
+
+def problems_without_images(
+    settings: ModelSettings,
+    classes: int | None,
+    channels: int | None,
+    size: tuple[int, int] | None,
+    check: Callable[[int, tuple[int, ...]], list[str]],
+) -> list[str]:
+    """What `check(classes, image_shape)` finds whatever the sites' data turn out to be. None is unknown.
+
+    A model may take only the real images, or be installed only at the server and the sites. Neither is a
+    fault: the server checks it before round 1.
+    """
+    if not settings.is_built_in and find_spec(library_of(settings)) is None:
+        return []
+    of_running: list[list[str]] = []
+    of_failing: list[list[str]] = []
+    for count, sides in product([channels] if channels else [1, 3], [size] if size else _STAND_IN_SIZES):
+        width = _width_of_output(settings, classes or 2, (count, *sides))
+        problems = check(classes or max(width or 0, 2), (count, *sides))
+        if not problems:
+            return []
+        (of_failing if width is None else of_running).append(problems)
+    first, *others = of_running or of_failing
+    return [problem for problem in first if size or all(problem in other for other in others)]
+
+
+def _width_of_output(settings: ModelSettings, classes: int, image_shape: tuple[int, ...]) -> int | None:
+    """None if the model cannot take such images."""
+    try:
+        network = build_network(settings, classes, image_shape, seed=0)
+        with undisturbed(network), torch.no_grad():
+            output = network.eval()(example_inputs(network, settings, image_shape))
+        return output.shape[-1] if len(output) == 2 else None
+    except Exception:
+        return None
+
+
+def _logits_problem(network: nn.Module, inputs: Tensor, classes: int) -> str | None:
+    head = find_head(network, inputs.clone())
+    fed_by = {}
+    for mode, training in (("evaluation", False), ("training", True)):
+        with graph_only():
+            logits = network.train(training)(inputs.clone())
+        if not isinstance(logits, Tensor) or logits.shape != (2, classes):
+            found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            return f"returns {found} for 2 images in {mode}; it must return logits of shape (2, {classes})."
+        if function := _bounding_function(logits):
+            return (
+                f"ends in a {function} in {mode}. silonorm applies the softmax itself, so no score could "
+                "come near 0 or 1. Remove it, and return logits."
+            )
+        fed_by[mode] = feeding(network, logits) & head
+    if fed_by["evaluation"] and not fed_by["evaluation"] & fed_by["training"]:
+        return (
+            f"scores with {min(fed_by['evaluation'])}, which its logits do not use in training, so it would "
+            "never learn. In training, return the main logits before any auxiliary ones."
+        )
+    return None
+
+
+def _bounding_function(logits: Tensor) -> str | None:
+    step = logits.grad_fn
+    while step and _BOUND_KEEPING.fullmatch(step.name()):
+        step = step.next_functions[0][0]
+    if step and (found := _BOUNDING.fullmatch(step.name())):
+        return found[1].lower()
+    # One that is written out, or a mean of several.
+    return "softmax" if logits.min() >= 0 and (logits.sum(dim=1) - 1).abs().max() < 1e-5 else None
+
+
+def _batch_problem(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> str | None:
+    """Score one image in two batches. Every layer counts, since an untrained head may hide a difference."""
+    noise = torch.rand(3, *image_shape, generator=torch.Generator().manual_seed(0))
+    images = torch.stack([0.25 + noise[0] / 2, noise[1], 0.3 + noise[2] / 10])
+    inputs = network_input(images, settings).to(next(network.parameters(), images))
+    stream = torch.get_rng_state()
+    first = _outputs_for(0, network, inputs[[0, 1]])
+    if torch.equal(stream, torch.get_rng_state()):
+        second = _outputs_for(2, network, inputs[[2, 2, 0]])
+    else:
+        # Dropout that stays on repeats only at the same place in a batch of the same size.
+        torch.set_rng_state(stream)
+        second = {"": _outputs_for(0, network, inputs[[0, 2]])[""]}
+    for name, values in first.items():
+        if name in second and values.shape == second[name].shape:
+            rounding = max(1e-3, torch.finfo(values.dtype).eps ** 0.5)
+            if (values - second[name]).abs().max() > rounding * values.abs().max():
+                return (
+                    "gives an image a score that depends on the images scored with it, as first seen in the "
+                    f"output of {name or 'its forward pass'}. In evaluation, treat each image on its own."
+                )
+    return None
+
+
+@torch.no_grad()
+def _outputs_for(position: int, network: nn.Module, inputs: Tensor) -> dict[str, Tensor]:
+    """What each module, in the order in which they finish, makes of the image at `position`."""
+    outputs: dict[str, Tensor] = {}
+
+    def record(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point() and output.shape[:1] == inputs.shape[:1]:
+            values = output[position].flatten()
+            if len(values):
+                outputs.setdefault(name, values[:: 1 + len(values) // _VALUES_COMPARED].clone())
+
+    with ExitStack() as hooks:
+        for name, module in network.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(partial(record, name)))
+        record("", network, (), network.eval()(inputs))
+    return outputs
