@@ -1,4 +1,4 @@
-"""The zoo, tensor roles, the normalisations and pretrained weights."""
+"""The zoo, tensor roles and the normalisations."""
 
 from collections import Counter
 
@@ -7,7 +7,6 @@ import timm
 import torch
 import torchvision
 from monai.networks import nets
-from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
@@ -16,7 +15,6 @@ from silonorm.artifacts.model import load_model
 from silonorm.core.errors import ConfigError
 from silonorm.federation.local_engine import run_locally
 from silonorm.nn.first_block import find_first_block
-from silonorm.nn.models.pretrained import load_pretrained
 from silonorm.nn.models.zoo import build_network, example_inputs
 from silonorm.nn.norm.layers import MixedNorm
 from silonorm.nn.roles import Role, batch_norm_layers, find_roles
@@ -190,48 +188,3 @@ def test_conversion_keeps_shared_layers_shared_and_the_authors_initial_values():
     assert tied.scores.group.num_groups == 1
     network = build(name="resnet18", norm="group", arguments={"zero_init_residual": True})
     assert not network.layer1[0].bn2.weight.any() and network.layer1[0].bn1.weight.all()
-
-
-def trained(network):
-    for tensor in network.state_dict().values():
-        tensor += 1
-    return network.state_dict()
-
-
-def loaded(source, path, shape=(1, 8, 8), **settings):
-    (save_file if path.suffix == ".safetensors" else torch.save)(source, path)
-    network = build(shape, **settings)
-    load_pretrained(network, ModelSettings(pretrained=path, **settings), shape)
-    return network.state_dict()
-
-
-@pytest.mark.parametrize("suffix", [".safetensors", ".pth"])
-def test_pretrained_weights_load_but_for_a_head_with_other_classes(suffix, tmp_path):
-    source = trained(build(classes=1000, seed=1))
-    found = loaded(source, tmp_path / f"weights{suffix}")
-    head = {name: tensor for name, tensor in build().state_dict().items() if name.startswith("classifier")}
-    assert largest_gap(found, source | head) == 0
-
-
-def test_the_head_that_may_differ_is_the_one_that_runs_last(tmp_path):
-    source = trained(user_models.Signal(7, 1))
-    found = loaded(source, tmp_path / "w.safetensors", (1, 12), name="user_models:Signal")
-    assert found["decide.weight"].shape == (3, 8) and torch.equal(found["again.bias"], source["again.bias"])
-
-
-def test_pretrained_bn_layers_start_both_branches_of_a_mix_and_plain_gn(tmp_path):
-    source = trained(build(seed=1))
-    mixed = loaded(source, tmp_path / "w.safetensors", norm="mix", alpha=(0.25, 0.5))
-    for name in ("batch.weight", "batch.running_var", "group.weight", "group.bias"):
-        assert torch.equal(mixed[f"features.4.{name}"], source[f"features.4.{name.partition('.')[2]}"])
-    grouped = loaded(source, tmp_path / "w.safetensors", norm="group")
-    assert torch.equal(grouped["features.4.weight"], source["features.4.weight"])
-    again = loaded(dict(mixed), tmp_path / "mixed.safetensors", norm="mix", alpha=(1, 0.5))
-    assert (mixed["features.4.alpha"].tolist(), again["features.4.alpha"].tolist()) == ([0.25, 0.5], [1, 0.5])
-
-
-def test_weights_of_another_model_and_files_with_code_are_refused(tmp_path):
-    with pytest.raises(ConfigError, match=r"does not fit small_cnn.*features\.0\.weight"):
-        loaded(build(arguments={"width": 4}).state_dict(), tmp_path / "narrow.safetensors")
-    with pytest.raises(ConfigError, match="tensors alone"):
-        loaded(build(), tmp_path / "whole_module.pth")

@@ -1,71 +1,147 @@
 """Start a network from weights trained elsewhere."""
 
+import hashlib
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
+from silonorm.nn.models.weights_file import read_weights
 from silonorm.nn.models.zoo import example_inputs, torchvision_function
 from silonorm.nn.norm.layers import unmixed_names
 from silonorm.nn.roles import Role, find_roles
 from silonorm.nn.settings import ModelSettings
-from silonorm.nn.tracing import find_head
-
-# torchvision's DenseNet files were written when layer names could hold a dot: norm.1 is now norm1.
-_DOTTED_DENSENET_NAME = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
+from silonorm.nn.tracing import feeding, find_head, graph_only, undisturbed
 
 
-def load_pretrained(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> None:
+@dataclass(frozen=True)
+class WeightsFile:
+    """Which weights a study started from. The name is without its folder."""
+
+    name: str
+    sha256: str
+
+
+def load_pretrained(
+    network: nn.Module,
+    settings: ModelSettings,
+    image_shape: tuple[int, ...],
+    classes: Sequence[str] | None = None,
+) -> WeightsFile | None:
     """Load every tensor but the head's, if its classes differ, and a small stem's."""
     if settings.pretrained is None:
-        return
-    source = _read(settings.pretrained) if isinstance(settings.pretrained, Path) else _download(settings)
-    source = {_DOTTED_DENSENET_NAME.sub(r"\1\2", name): tensor for name, tensor in source.items()}
+        return None
+    path = settings.pretrained if isinstance(settings.pretrained, Path) else _download(settings)
     own = network.state_dict()
+    source, trained_classes = read_weights(path, own)
+    inputs = example_inputs(network, settings, image_shape)
+    head = find_head(network, inputs)
+    fitting = _fitting_tensors(network, settings, source, head, inputs)
+    wanted = list(classes) if classes and trained_classes else trained_classes
+    same_names = sorted(wanted) == sorted(trained_classes)
+    network.load_state_dict(own | {name: fitting[name] for name in fitting if same_names or name not in head})
+    if same_names and wanted != trained_classes:
+        _reorder_head(network, head, inputs, trained_classes, wanted)
+    with path.open("rb") as file:
+        return WeightsFile(path.name, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def _fitting_tensors(
+    network: nn.Module, settings: ModelSettings, source: Tensors, head: frozenset[str], inputs: Tensor
+) -> Tensors:
+    """The file's tensors by the network's names. Refuses a file with too few or too many layers."""
+    own, unmixed = network.state_dict(), unmixed_names(network)
+    found = dict(source)
     # Both branches of a mixed layer start from the BN layer that it replaced. Its α is the study's.
-    for name, before in unmixed_names(network).items():
-        if before in source:
-            source.setdefault(name, source[before])
-        elif before is None and (name not in source or settings.alpha != "learn"):
-            source[name] = own[name]
-    roles = find_roles(network)
-    replaceable = find_head(network, example_inputs(network, settings, image_shape))
+    for name, before in unmixed.items():
+        if before in found:
+            found.setdefault(name, found[before])
+        elif before is None and (name not in found or settings.alpha != "learn"):
+            found[name] = own[name]
+    for name, tensor in own.items():
+        # The sum of a kernel over red, green and blue does to a grey image what it did to three copies of it.
+        if name in found and tensor.dim() > 2 and (tensor.shape[1], *found[name].shape[1:2]) == (1, 3):
+            found[name] = found[name].sum(dim=1, keepdim=True)
+    fitting = {name: found[name] for name in own if name in found and found[name].shape == own[name].shape}
+    replaceable = head | find_roles(network).names(Role.COUNTER)
     if settings.stem == "small":
         replaceable |= {next(iter(own))}
-    fitting = {name: source[name] for name in own if name in source and source[name].shape == own[name].shape}
-    lacking = [
-        name
-        for name in own
-        if name not in fitting and roles.by_name[name] is not Role.COUNTER and name not in replaceable
-    ]
-    if lacking:
+    if (own.keys() & found.keys()) - fitting.keys() - replaceable:
+        # An auxiliary head has as many classes as the main one.
+        replaceable |= _without_effect(network, inputs) & found.keys()
+    misfit = f"model.pretrained: {settings.pretrained} does not fit {settings.name}"
+    if lacking := [name for name in own if name not in fitting and name not in replaceable]:
         raise ConfigError(
-            f"model.pretrained: {settings.pretrained} does not fit {settings.name}: {len(lacking)} tensors, "
-            f"such as {lacking[0]}, are missing or have another shape."
+            f"{misfit}: {len(lacking)} tensors, such as {lacking[0]}, are missing or have another shape. "
+            f"The file holds {len(source)}, starting with {next(iter(source), 'none')}."
         )
-    network.load_state_dict(own | fitting)
-
-
-def _read(path: Path) -> Tensors:
-    if not path.is_file():
-        raise ConfigError(f"model.pretrained: {path} is not a file.")
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        # weights_only admits tensors and plain containers, and runs no code from the file.
-        content = torch.load(path, map_location="cpu", weights_only=True)
-        return {name: tensor for name, tensor in content.items() if isinstance(tensor, torch.Tensor)}
-    except Exception as error:
+    unplaced = [name for name in source if name not in own and name not in unmixed.values()]
+    if surplus := _within_body(unplaced, own, head):
         raise ConfigError(
-            f"model.pretrained: {path} is neither a safetensors file nor a PyTorch file of tensors alone."
-        ) from error
+            f"{misfit}: it has layers that the model lacks, such as {surplus[0]}, so it is of a deeper or "
+            "another model. Name that model in model.name, or give weights for this one."
+        )
+    return fitting
 
 
-def _download(settings: ModelSettings) -> Tensors:
+def _within_body(unplaced: list[str], own: Tensors, head: frozenset[str]) -> list[str]:
+    """The weights that lie in, or continue the numbering of, a part of the network other than its head.
+
+    The others are heads under other names, or statistics that GN has no use for.
+    """
+    # A user's class may hold the whole network in one attribute.
+    depth = 0
+    while len({tuple(name.split(".")[: depth + 1]) for name in own}) == 1 < len(own):
+        depth += 1
+
+    def part(name: str) -> str:
+        return re.sub(r"\d+", "0", ".".join(name.split(".")[: depth + 1]))
+
+    body = {part(name) for name in own if name not in head}
+    in_head = tuple(f"{name.rpartition('.')[0]}." for name in head)
+    return [
+        name
+        for name in unplaced
+        if name.endswith((".weight", ".bias")) and part(name) in body and not name.startswith(in_head)
+    ]
+
+
+def _without_effect(network: nn.Module, inputs: Tensor) -> set[str]:
+    with graph_only():
+        logits = network.eval()(inputs)
+    return set(find_roles(network).trainable) - feeding(network, logits)
+
+
+@torch.no_grad()
+def _reorder_head(
+    network: nn.Module, head: frozenset[str], inputs: Tensor, trained: list[str], classes: Sequence[str]
+) -> None:
+    order = torch.tensor([trained.index(name) for name in classes])
+    with undisturbed(network):
+        expected = network.eval()(inputs)[:, order]
+    own = network.state_dict()
+    network.load_state_dict(
+        own
+        | {
+            name: own[name].index_select(own[name].shape.index(len(order)), order)
+            for name in head
+            if len(order) in own[name].shape
+        }
+    )
+    with undisturbed(network):
+        if not torch.allclose(network(inputs), expected, rtol=1e-4, atol=1e-5):
+            raise ConfigError(
+                f"model.pretrained: these weights have the classes in the order {', '.join(trained)}, and "
+                "this model's head cannot be reordered. List `classes` in that order."
+            )
+
+
+def _download(settings: ModelSettings) -> Path:
     if not (name := torchvision_function(settings)):
         raise ConfigError(
             f"model.pretrained: torchvision has no weights for {settings.name}. Give a weights file."
@@ -73,9 +149,11 @@ def _download(settings: ModelSettings) -> Tensors:
     from torchvision.models import get_model_weights
 
     try:
-        return dict(get_model_weights(name).DEFAULT.get_state_dict(check_hash=True, weights_only=True))
+        weights = get_model_weights(name).DEFAULT
+        weights.get_state_dict(check_hash=True, weights_only=True)
     except (OSError, RuntimeError, ValueError) as error:
         raise ConfigError(
             f"model.pretrained: could not download torchvision's {name} weights ({error}). "
             "Offline, give the path of a weights file."
         ) from error
+    return Path(torch.hub.get_dir(), "checkpoints", Path(weights.url).name)
