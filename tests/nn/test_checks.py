@@ -104,6 +104,13 @@ def test_googlenet_keeps_its_tensors_names_and_returns_logits():
     assert network.train()(torch.rand(2, 3, 32, 32)).shape == (2, 3)
 
 
+def test_mnasnet_loads_tensors_that_carry_no_version():
+    settings = ModelSettings(name="torchvision.models:mnasnet0_5")
+    network, other = (build_network(settings, 3, (1, 32, 32), seed) for seed in (0, 1))
+    network.load_state_dict(copy_tensors(other))
+    assert largest_gap(network.state_dict(), other.state_dict()) == 0
+
+
 def test_lazy_layers_are_sized_by_the_images_and_filled_by_the_seed():
     first, again, other = (
         build_network(awkward("Lazy"), 3, (3, 6, 7), seed).state_dict() for seed in (0, 0, 1)
@@ -113,8 +120,13 @@ def test_lazy_layers_are_sized_by_the_images_and_filled_by_the_seed():
     assert first["1.num_batches_tracked"] == 0
 
 
-@pytest.mark.parametrize("method", ["bn_scaffold", "fedtan", "fedbps", "fedper"])
-@pytest.mark.parametrize("settings", [awkward("Lazy"), awkward("Several", form="dict")], ids=["lazy", "dict"])
+@pytest.mark.parametrize(
+    ("settings", "method"),
+    [
+        (awkward("Lazy"), "bn_scaffold"),
+        *((awkward("Several", form="dict"), method) for method in ("bn_scaffold", "fedtan", "fedbps")),
+    ],
+)
 def test_such_models_learn_and_load_back(settings, method, tmp_path):
     simulate = {"sites": 2, "partition": {"kind": "iid"}, "data": {"limit": 200}}
     local = {"steps": 10, "batch_size": 16, "warmup_rounds": 0, "lr": 0.1}

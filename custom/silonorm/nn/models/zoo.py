@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
@@ -35,6 +36,7 @@ def build_network(
         network = _construct(settings, classes, image_shape)
         if not settings.is_built_in:
             _size_lazy_layers(network, settings, image_shape)
+            _accept_bare_tensors(network)
             _hide_further_outputs(network, settings, classes, image_shape)
         convert_normalisation(network, settings)
     for name in settings.freeze:
@@ -92,13 +94,16 @@ def failure(
     network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...], error: Exception
 ) -> str:
     """What to tell the user of an error in the network's forward pass."""
-    reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
     mode = " in training" if network.training else ""
     other = "try model.stem: small" if settings.name in TORCHVISION_MODELS else "check model.arguments"
     return (
-        f"model {settings.name} on images of {' × '.join(map(str, image_shape))} fails{mode}: {reason}. "
-        f"Change images.size or images.channels, or {other}."
+        f"model {settings.name} on images of {' × '.join(map(str, image_shape))} fails{mode}: "
+        f"{_reason(error)}. Change images.size or images.channels, or {other}."
     )
+
+
+def _reason(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def _path(settings: ModelSettings) -> str:
@@ -110,7 +115,9 @@ def _construct(settings: ModelSettings, classes: int, image_shape: tuple[int, ..
     try:
         network = build(**(_data_arguments(build, settings, classes, image_shape) | settings.arguments))
     except Exception as error:
-        raise ConfigError(f"model: cannot build {settings.name}: {error}. Check model.arguments.") from error
+        raise ConfigError(
+            f"model: cannot build {settings.name}: {_reason(error)}. Check model.arguments."
+        ) from error
     if not isinstance(network, nn.Module):
         raise ConfigError(
             f"model.name: {settings.name} gives a {type(network).__name__}, not a torch.nn.Module."
@@ -185,6 +192,20 @@ def _size_lazy_layers(network: nn.Module, settings: ModelSettings, image_shape: 
 
 def _lazy_tensors(network: nn.Module) -> list[str]:
     return [name for name, tensor in network.state_dict(keep_vars=True).items() if is_lazy(tensor)]
+
+
+def _accept_bare_tensors(network: nn.Module) -> None:
+    """Some classes, such as MNASNet, refuse tensors without the versions that `state_dict` attaches."""
+    try:
+        network.load_state_dict(dict(network.state_dict()))
+    except ValueError:
+        vars(network)["load_state_dict"] = partial(_load_with_versions, network)
+
+
+def _load_with_versions(network: nn.Module, tensors: Mapping[str, Tensor], **options: bool) -> Any:
+    versioned = OrderedDict(tensors)
+    vars(versioned).update(vars(network.state_dict()))
+    return type(network).load_state_dict(network, versioned, **options)
 
 
 def _hide_further_outputs(
