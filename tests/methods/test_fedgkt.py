@@ -50,7 +50,7 @@ def test_resnet50_makes_a_resnet8_and_a_resnet49():
         layers = [name for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
         return sum("downsample" not in name and "shortcut" not in name for name in layers)
 
-    network, setup = initial_network(make_study(method="fedgkt", model="resnet50"), 10, (3, 32, 32))
+    network, setup, _ = initial_network(make_study(method="fedgkt", model="resnet50"), 10, (3, 32, 32))
     at_the_site = depth(setup.first_block.of(network))
     assert at_the_site + depth(ResNet8Top(setup.first_block.feature_shape, 10)) == 8
     assert depth(network) - at_the_site == 49

@@ -13,7 +13,7 @@ from wiretap import Wiretap
 
 def staying(method, model, shape=(1, 8, 8)):
     study = make_study(method=method, model=model)
-    network, setup = initial_network(study, 10, shape)
+    network, setup, _ = initial_network(study, 10, shape)
     return study.method.plan().stays(setup), set(network.state_dict())
 
 

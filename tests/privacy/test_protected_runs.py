@@ -52,7 +52,7 @@ def first_round(study, site, run_id="a-run"):
     ready = site.handle(Message(Prepare(round=0, **common)))
     if isinstance(ready.header, Failed):
         return ready
-    network, _ = initial_network(study, len(ready.header.classes), tuple(ready.header.image_shape))
+    network, *_ = initial_network(study, len(ready.header.classes), tuple(ready.header.image_shape))
     return site.handle(Message(Train(round=1, **common), Broadcast(model=copy_tensors(network)).flat()))
 
 

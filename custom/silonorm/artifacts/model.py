@@ -12,6 +12,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.files import read_tensors, write_json, write_tensors
 from silonorm.core.tensors import Tensors
 from silonorm.data.images.settings import ImageSettings
+from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.nn.models.zoo import build_network, network_input
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks.classification import Classification
@@ -33,6 +34,8 @@ class ModelDescription(BaseModel):
     classes: tuple[str, ...]
     image_shape: tuple[int, ...]
     images: ImageSettings
+    # The file that training started from. Only the server knows it.
+    pretrained: WeightsFile | None = None
     # What never left the sites, and so still has its initial values in a global model.
     lacks: Literal["bn_statistics", "weights"] | None = None
 

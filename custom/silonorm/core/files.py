@@ -24,6 +24,10 @@ class StorageError(DataError):
     """A file that could not be written, or a stored one that cannot be read back."""
 
 
+class DamagedFile(StorageError):
+    pass
+
+
 def write_failure(path: Path, error: OSError) -> StorageError:
     if error.errno in _DISK_FULL:
         return StorageError(
@@ -147,7 +151,7 @@ def _checksum(tensors: Mapping[str, "Tensor"], header: str) -> str:
 def _read_failure(path: Path, error: Exception) -> StorageError:
     if isinstance(error, FileNotFoundError):
         return StorageError(f"{path} is missing.", "a stored file is missing")
-    return StorageError(f"{path} is damaged: {error}.", "a stored file is damaged")
+    return DamagedFile(f"{path} is damaged: {error}.", "a stored file is damaged")
 
 
 def _versioned(path: Path, content: object, newest_format: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What every reader returns, and all that training knows of data."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -47,6 +48,14 @@ class Split:
 
     def batch(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
         return self.images.take(self.rows[positions]), torch.from_numpy(self.labels[positions]).long()
+
+    def digest(self) -> str:
+        """Of the labelled images, in whatever order."""
+        samples = (
+            hashlib.sha256(self.images.take(self.rows[[position]]).numpy().tobytes() + b"%d" % label).digest()
+            for position, label in enumerate(self.labels.tolist())
+        )
+        return hashlib.sha256(b"".join(sorted(samples))).hexdigest()
 
     def class_counts(self, classes: int) -> list[int]:
         return np.bincount(self.labels, minlength=classes).tolist()

@@ -83,7 +83,7 @@ class Plan:
 
     def shared(self, setup: Setup) -> list[str]:
         """The tensors whose change is sent."""
-        left_out = self.stays(setup) | setup.roles.names(Role.CONSTANT)
+        left_out = self.stays(setup) | setup.roles.names(Role.CONSTANT) | setup.roles.frozen
         return [name for name in setup.roles.by_name if name not in left_out] if self.sharing.leaves else []
 
     def update_problem(self, setup: Setup, tensors: Tensors, numbers: Mapping[str, float]) -> str | None:

@@ -38,6 +38,8 @@ _BN_ROLES = {
 class Roles:
     by_name: dict[str, Role]
     trainable: tuple[str, ...]
+    # The parameters that are not trained, under all their names.
+    frozen: frozenset[str]
     # The channels of each BN layer.
     batch_norms: dict[str, int]
     mixed_norms: tuple[str, ...]
@@ -78,6 +80,9 @@ def find_roles(network: nn.Module) -> Roles:
     return Roles(
         by_name=by_name,
         trainable=tuple(name for name, tensor in network.named_parameters() if tensor.requires_grad),
+        frozen=frozenset(
+            name for name, each in network.named_parameters(remove_duplicate=False) if not each.requires_grad
+        ),
         batch_norms={name: layer.num_features for name, layer in batch_norm_layers(network).items()},
         mixed_norms=tuple(name for name, layer in modules.items() if isinstance(layer, MixedNorm)),
         aliases=aliases,

@@ -58,7 +58,7 @@ class ModelSettings(Settings):
         if name not in BUILT_IN_MODELS and not _CLASS_PATH.fullmatch(name):
             raise ValueError(
                 f"unknown model {name!r}. {nearest_name(name, list(BUILT_IN_MODELS))} "
-                "Name your own as package.module:Class."
+                "Name your own as package.module:Name."
             )
         return name
 

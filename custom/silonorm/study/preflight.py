@@ -1,47 +1,49 @@
 """Find all that is wrong with a study before any training."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.plugins import Plugin
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.data.simulation.sources import load_data_set
 from silonorm.methods.plan import Kind
+from silonorm.nn.models.checks import problems_without_images
 from silonorm.study import Study
 from silonorm.study.coverage import coverage_problems, dp_sgd_problems
 from silonorm.study.networks import initial_network
 from silonorm.training.settings import ServerSettings
 
-# For a real study's model, whose images the coordinator never sees.
-_STAND_IN_SIDE = 64
 # BN needs two samples to have a variance.
 MIN_TRAINING_SAMPLES = 2
 
 
 def check_study(study: Study) -> None:
-    problems = settings_problems(study)
-    classes = study.classes or ("0", "1")
-    shape: tuple[int, ...] = (study.images.channels or 1, _STAND_IN_SIDE, _STAND_IN_SIDE)
+    problems, data = settings_problems(study), None
     try:
         if study.simulate:
             data = load_data_set(study.simulate.data, study.images, study.classes)
-            classes, shape = data.classes, data.image_shape
             problems += _partition_problems(study)
-        if study.simulate or study.classes:
+        if classes := data.classes if data else study.classes:
             study.evaluation.positive_index(classes)
     except (ConfigError, DataError) as error:
         problems += getattr(error, "problems", [str(error)])
-        known = False
+    if data:
+        problems += _model_problems(study, len(data.classes), data.image_shape)
     else:
-        known = study.simulate is not None
-    # A user's module may take only the real images, which a stand-in would wrongly refuse.
-    if known or study.model.is_built_in:
-        try:
-            problems += dp_sgd_problems(study, *initial_network(study, len(classes), shape))
-        except ConfigError as error:
-            problems += error.problems
+        images, count = study.images, len(study.classes) if study.classes else None
+        check = partial(_model_problems, study)
+        problems += problems_without_images(study.model, count, images.channels, images.shape, check)
     if problems:
         raise ConfigError(problems)
+
+
+def _model_problems(study: Study, classes: int, image_shape: tuple[int, ...]) -> list[str]:
+    try:
+        start = initial_network(study, classes, image_shape)
+    except ConfigError as error:
+        return error.problems
+    return dp_sgd_problems(study, start.network, start.setup)
 
 
 def settings_problems(study: Study) -> list[str]:

@@ -40,6 +40,7 @@ _FREE_KEYS = (
     "compute.workers",
     "federation.round_timeout",
     "federation.min_sites",
+    "federation.allow_changed_data",
     "simulate.checkpoint_seconds",
 )
 
@@ -75,6 +76,8 @@ class FederationSettings(Settings):
     min_sites: int | None = Field(None, ge=1)
     # Seconds to wait for the replies to one request.
     round_timeout: float = Field(3600, gt=0)
+    # On resuming: go on although a site's images, labels or splits have changed. The results then say so.
+    allow_changed_data: bool = False
 
 
 class Study(Settings):

@@ -44,6 +44,8 @@ class _Request(_Header):
     state_id: StateId | None
     # The round after which the control variates last restarted from zero.
     variates_since: int = 0
+    # The site's `Ready.data`, as the server last heard it.
+    data: str | None = None
 
 
 class Prepare(_Request):
@@ -86,6 +88,8 @@ class Ready(_Accounted):
     model_layout: str
     # Samples of each class, by split.
     class_counts: dict[Literal["train", "validation", "test"], list[int]]
+    # One digest of all the site's images, labels and splits, and of the run's id. Format 1 has none.
+    data: str | None = None
     # How many more rounds the site's privacy budget allows, if that is fewer than the study has left.
     affordable_rounds: int | None = None
 

@@ -8,13 +8,14 @@ from typing import Any
 from pydantic import BaseModel
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import read_tensors, write_tensors
+from silonorm.core.files import DamagedFile, StorageError, read_tensors, write_tensors
 from silonorm.core.settings import nearest_name, validate
 from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.protocol.messages import Ready, Scored, Trained
 from silonorm.methods.base import Method
 from silonorm.methods.migration import from_format_1
 from silonorm.methods.records import ServerState
+from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.study import Study
 
 CHECKPOINT_FORMAT = 2
@@ -56,6 +57,8 @@ class Ledger(BaseModel):
     # The privacy that each site has spent on this run, as it last said.
     epsilons: dict[str, float] = {}
     readmissions: list[tuple[int, str]] = []
+    data_changes: list[tuple[int, str]] = []
+    pretrained: WeightsFile | None = None
 
     def note_privacy_spent(self, replies: Mapping[str, Ready | Trained | Scored]) -> None:
         self.epsilons |= {site: reply.epsilon for site, reply in replies.items() if reply.epsilon is not None}
@@ -69,6 +72,9 @@ class Checkpoint:
     # Of this round, if it was validated, and of the best round.
     validation: Tallies = field(default_factory=dict)
     best_validation: Tallies = field(default_factory=dict)
+
+    def forget_best_round(self) -> None:
+        self.ledger.best_round, self.ledger.best_state_ids, self.best_validation = None, {}, {}
 
 
 def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
@@ -98,7 +104,10 @@ def load_checkpoint(run_folder: Path, method: Method, round_number: int | None =
             f"Cannot resume: {run_folder} holds no checkpoint. Check --out, or start a new run."
         )
     path = _stored(run_folder)[-1] if round_number is None else _path(run_folder, round_number)
-    tensors, header = read_tensors(path, CHECKPOINT_FORMAT)
+    try:
+        tensors, header = read_tensors(path, CHECKPOINT_FORMAT)
+    except DamagedFile as error:
+        raise StorageError(f"{error} {_remedy(run_folder, path)}", error.shareable) from error
     if header["format"] == 1:
         tensors = from_format_1(method.name, tensors, header["scalars"])
     ledger = Ledger.model_validate(header)
@@ -144,6 +153,17 @@ def readmission_problems(study: Study, resume: bool, readmit: Sequence[str]) -> 
     if readmit and not resume:
         problems.append("--readmit goes with --resume. Add --resume to take a site back into its run.")
     return problems
+
+
+def _remedy(run_folder: Path, damaged: Path) -> str:
+    """An earlier checkpoint is the best round's, whose states the sites keep too."""
+    earlier = [path for path in _stored(run_folder) if path < damaged]
+    if not earlier:
+        return "Restore it from a backup, or start a new run."
+    number = int(earlier[-1].stem.removeprefix("round-"))
+    return (
+        f"Restore it from a backup. Or move it out of that folder and resume, to go on from round {number}."
+    )
 
 
 def _path(run_folder: Path, round_number: int) -> Path:

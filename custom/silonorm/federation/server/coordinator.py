@@ -30,7 +30,7 @@ from silonorm.federation.server.checkpoint import (
     save_checkpoint,
 )
 from silonorm.federation.server.requests import Requester, RoundFailed
-from silonorm.federation.server.roster import require_agreement, site_weights
+from silonorm.federation.server.roster import changed_sites, require_agreement, site_weights
 from silonorm.federation.server.round_log import RoundLog, round_record
 from silonorm.methods.server_round import ServerRound, ServerTrainer
 from silonorm.methods.setup import Setup
@@ -83,6 +83,8 @@ class Coordinator:
             self._rounds_saved = self._ledger.round
             self._sites = Requester(self._study, self._ledger, self._transport, self._folder, self._say)
             if checkpoint:
+                # A resumption that is refused leaves the folder as it was.
+                self._rejoin(checkpoint)
                 keep_finished_results(self._folder, self._ledger.round)
             try:
                 summary = self._run(checkpoint)
@@ -98,7 +100,8 @@ class Coordinator:
         write_study(self._study, self._folder / "study.yaml")
         if problems := settings_problems(self._study):
             raise ConfigError(problems)
-        checkpoint, setup = self._rejoin(checkpoint) if checkpoint else self._start()
+        checkpoint = checkpoint or self._start()
+        setup = self._setup
         for line in budget_warnings(self._study, self._ledger):
             self._say(line)
         optimizer = ServerOptimizer(self._study.server, setup.roles, checkpoint.optimizer)
@@ -112,7 +115,7 @@ class Coordinator:
                 self._play_round(checkpoint, log)
         return self._finish(checkpoint, setup)
 
-    def _start(self) -> tuple[Checkpoint, Setup]:
+    def _start(self) -> Checkpoint:
         study, ledger = self._study, self._ledger
         self._say(f"Preparing {len(study.site_names)} sites for {study.rounds} rounds of {study.method.name}")
         ledger.roster = self._sites.prepare(everyone=True)
@@ -120,16 +123,18 @@ class Coordinator:
         ledger.weights = site_weights(study, ledger.roster)
         name, first = next(iter(ledger.roster.items()))
         study.evaluation.positive_index(first.classes)
-        network, setup = initial_network(study, len(first.classes), tuple(first.image_shape))
+        shape = len(first.classes), tuple(first.image_shape)
+        network, setup, ledger.pretrained = initial_network(study, *shape, first.classes)
+        self._setup = setup
         if setup.roles.layout_digest != first.model_layout:
             raise ConfigError(
                 f"{name} and the server differ in their model's tensor shapes. Install the same code."
             )
         checkpoint = Checkpoint(ledger, self._method.init(setup, copy_tensors(network)))
         save_checkpoint(self._folder, checkpoint)
-        return checkpoint, setup
+        return checkpoint
 
-    def _rejoin(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Setup]:
+    def _rejoin(self, checkpoint: Checkpoint) -> None:
         study, ledger = self._study, self._ledger
         self._say(f"Resuming after round {ledger.round} of {study.rounds}")
         for site in self._readmit:
@@ -138,31 +143,41 @@ class Coordinator:
         present = self._sites.prepare(everyone=False)
         before = next(iter(ledger.roster.values()))
         require_agreement({"the checkpoint": before} | present)
-        for site, ready in present.items():
-            if ready.class_counts != ledger.roster[site].class_counts:
-                if study.simulate:
-                    raise ConfigError(
-                        f"Cannot resume: the data of {site} have changed. Restore them, or start anew."
-                    )
-                self._say(f"The data of {site} have changed; its weight stays as it was in round 1")
+        if changed := changed_sites(ledger.roster, present):
+            self._accept_changed_data(checkpoint, changed)
         ledger.roster |= present
         ledger.note_privacy_spent(present)
-        setup = new_network(study, len(before.classes), tuple(before.image_shape))[1]
+        self._setup = new_network(study, len(before.classes), tuple(before.image_shape))[1]
         if self._readmit:
-            self._restart_variates(checkpoint, setup)
-        return checkpoint, setup
+            self._restart_variates(checkpoint)
+        if changed or self._readmit:
+            save_checkpoint(self._folder, checkpoint)
 
-    def _restart_variates(self, checkpoint: Checkpoint, setup: Setup) -> None:
+    def _accept_changed_data(self, checkpoint: Checkpoint, sites: list[str]) -> None:
+        if not self._study.federation.allow_changed_data:
+            raise ConfigError(
+                f"Cannot resume: the images, labels or splits of {', '.join(sites)} have changed, so the test "
+                "images may have been trained on. Restore them, or start a new run. To go on all the same, set "
+                "federation.allow_changed_data=true, and the results will say so."
+            )
+        self._ledger.data_changes += [(self._ledger.round, site) for site in sites]
+        # Scores on other validation data cannot be compared.
+        checkpoint.validation = {}
+        checkpoint.forget_best_round()
+        self._say(
+            f"The data of {', '.join(sites)} have changed; the sites' weights stay as they were in round 1"
+        )
+
+    def _restart_variates(self, checkpoint: Checkpoint) -> None:
         """The server does not know a lost c_i, so c = Σ p_i·c_i is restored by zeroing every term."""
-        ledger = self._ledger
+        ledger, setup = self._ledger, self._setup
         if self._method.plan().has_variates:
             checkpoint.state = self._method.init(setup, checkpoint.state.model)
         ledger.variates_since = ledger.round
         ledger.readmissions += [(ledger.round, site) for site in self._readmit]
         if self._method.plan().is_personal(setup):
             # The readmitted site's model of the best round is gone.
-            ledger.best_round, ledger.best_state_ids, checkpoint.best_validation = None, {}, {}
-        save_checkpoint(self._folder, checkpoint)
+            checkpoint.forget_best_round()
         self._say(f"Readmitted {', '.join(self._readmit)}; any control variates restart from zero")
 
     def _play_round(self, checkpoint: Checkpoint, log: RoundLog) -> None:
@@ -231,11 +246,10 @@ class Coordinator:
     def _finish(self, checkpoint: Checkpoint, setup: Setup) -> dict[str, Any]:
         study, ledger = self._study, self._ledger
         state_ids = ledger.state_ids
-        if (
-            ledger.best_round not in (None, ledger.round)
-            and checkpoint.validation
-            and not self._improves(checkpoint)
-        ):
+        if study.evaluation.every and not checkpoint.validation:
+            # A resumed study can end on a round that was not due for validation.
+            checkpoint.validation = self._validate(checkpoint)
+        if ledger.best_round not in (None, ledger.round) and not self._improves(checkpoint):
             checkpoint, state_ids = (
                 load_checkpoint(self._folder, self._method, ledger.best_round),
                 ledger.best_state_ids,
@@ -253,6 +267,8 @@ class Coordinator:
         counts = {site: tensors for site, (_, tensors) in scored.items()}
         personal = self._method.plan().is_personal(setup)
         results.add_test_results(summary, study, ledger, self._folder, counts, personal=personal)
+        for site in self._sites.without_a_model(setup, state_ids):
+            summary["sites"][site]["untrained"] = True
         for site, (header, _) in scored.items():
             summary["sites"][site]["bn_drift"] = header.drift
         return summary
@@ -266,7 +282,11 @@ class Coordinator:
             "round": number,
             "lacks": lacks if stays else None,
         }
-        write_model(self._folder, model, ModelDescription(model=setup.model, **own, **about))
+        write_model(
+            self._folder,
+            model,
+            ModelDescription(model=setup.model, pretrained=self._ledger.pretrained, **own, **about),
+        )
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
         self._count_time()

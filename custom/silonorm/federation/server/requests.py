@@ -1,6 +1,7 @@
 """The server's side of each kind of request: what it sends, what it accepts, and who may be missing."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -62,6 +63,8 @@ class Requester:
         self._fingerprint = study.fingerprint()
         self._method = study.loaded_method
         self._plan = self._method.plan()
+        # By site, the frozen weights that it has stored since this process started.
+        self._delivered: defaultdict[str, set[str]] = defaultdict(set)
         # Pooled training stands for one machine, where nothing would cross a wire.
         self._is_federated = not self._plan.first_of(Kind.IMAGES)
 
@@ -79,10 +82,11 @@ class Requester:
         self, current: ServerRound, state: ServerState, sites: list[str], store: bool
     ) -> tuple[ServerState, dict[str, Trained]]:
         """One round: the sites' steps, any exchanges in mid-round, and the server's step on their sum."""
-        needed, requests = self._needed(len(sites)), {}
+        needed, requests, frozen = self._needed(len(sites)), {}, {}
         for site in sites:
             common, best = self._common(site, current.number), self._ledger.best_state_ids.get(site)
-            numbers, tensors = self._broadcast(current, state, common["state_id"], trains=True)
+            numbers, tensors = self._broadcast(current, state, site, common["state_id"], trains=True)
+            frozen[site] = tensors.keys() & {f"model/{name}" for name in current.setup.roles.frozen}
             requests[site] = Message(
                 Train(**common, best_state_id=best, store=store, numbers=numbers), tensors
             )
@@ -115,6 +119,8 @@ class Requester:
         else:
             raise RunError(f"Round {current.number} did not end within {MAX_EXCHANGES:,} exchanges.")
         updates = {site: updates[site] for site in sites if site in updates}
+        for site in updates:
+            self._delivered[site] |= frozen[site]
         state = self._method.server_step(current, state, self._total(current, updates))
         return state, {site: header for site, (header, _) in updates.items()}
 
@@ -136,11 +142,11 @@ class Requester:
         self, current: ServerRound, state: ServerState, state_ids: Mapping[str, str], split: Any
     ) -> dict[str, tuple[Scored, Tensors]]:
         """Have the sites score the model of this round. All sites take the test, to get their model."""
-        requests = {}
+        requests, left_out = {}, self.without_a_model(current.setup, state_ids)
         for site, ready in self._ledger.roster.items():
-            if split == "test" or sum(ready.class_counts[split]):
+            if site not in left_out and (split == "test" or sum(ready.class_counts[split])):
                 common = self._common(site, current.number) | {"state_id": state_ids.get(site)}
-                numbers, tensors = self._broadcast(current, state, state_ids.get(site), trains=False)
+                numbers, tensors = self._broadcast(current, state, site, state_ids.get(site), trains=False)
                 requests[site] = Message(Evaluate(**common, split=split, numbers=numbers), tensors)
         if not requests:
             return {}
@@ -156,14 +162,21 @@ class Requester:
             if isinstance(header, Scored)
         }
 
+    def without_a_model(self, setup: Setup, state_ids: Mapping[str, str]) -> list[str]:
+        """The sites that have not trained yet, if some weights are each site's own to train."""
+        has_own_weights = not self._plan.stays(setup).isdisjoint(setup.roles.trainable)
+        return [site for site in self._ledger.roster if has_own_weights and site not in state_ids]
+
     def release_replies(self) -> None:
         self._spool.clear()
 
     def _broadcast(
-        self, current: ServerRound, state: ServerState, state_id: str | None, trains: bool
+        self, current: ServerRound, state: ServerState, site: str, state_id: str | None, trains: bool
     ) -> tuple[dict[str, float], Tensors]:
         down = self._method.broadcast(current, state, Visit(round_of(state_id) if state_id else None, trains))
-        return down.numbers(), down.flat()
+        return down.numbers(), {
+            name: each for name, each in down.flat().items() if name not in self._delivered[site]
+        }
 
     def _training_problem(self, current: ServerRound, exchange: int, reply: Message) -> str | None:
         header, method = reply.header, self._method
@@ -202,6 +215,7 @@ class Requester:
             "version": VERSION,
             "fingerprint": self._fingerprint,
             "state_id": self._ledger.state_ids.get(site),
+            "data": self._ledger.roster[site].data if site in self._ledger.roster else None,
             "variates_since": self._ledger.variates_since,
         }
 

@@ -66,6 +66,7 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "seconds": round(ledger.seconds, 3),
         "absences": [absence.model_dump() for absence in ledger.absences],
         "readmissions": [{"after_round": number, "site": site} for number, site in ledger.readmissions],
+        "data_changes": [{"after_round": number, "site": site} for number, site in ledger.data_changes],
         "privacy": study.privacy and describe(study.privacy, max(ledger.epsilons.values(), default=0.0)),
         "details": {},
     }

@@ -38,6 +38,15 @@ def require_agreement(roster: Mapping[str, Ready]) -> None:
         raise ConfigError(problems)
 
 
+def changed_sites(before: Mapping[str, Ready], now: Mapping[str, Ready]) -> list[str]:
+    """A checkpoint of format 1 has only the class counts to tell by."""
+    return [
+        site
+        for site, ready in now.items()
+        if ready.class_counts != before[site].class_counts or before[site].data not in (None, ready.data)
+    ]
+
+
 def site_weights(study: Study, roster: Mapping[str, Ready]) -> dict[str, float]:
     """p_i"""
     by_samples = study.federation.weights == "samples"

@@ -68,6 +68,10 @@ class SiteResources:
     shared: SharedResources
     memory_mb: float | None = None
 
+    @cached_property
+    def data_digest(self) -> str:
+        return " ".join(split.digest() for split in (self.data.train, self.data.validation, self.data.test))
+
     @contextmanager
     def workbench(self, round_number: int, protected: bool = True) -> Iterator[Workbench]:
         study, setup, machine = self.study, self.setup, self.machine

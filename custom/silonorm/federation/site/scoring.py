@@ -9,8 +9,18 @@ from silonorm.core.tensors import Tensors, as_group
 from silonorm.data.dataset import Split
 from silonorm.federation.site.resources import SiteResources
 from silonorm.methods.workbench import Workbench
-from silonorm.nn.roles import copy_tensors
+from silonorm.nn.norm.adaptation import reestimate_statistics
+from silonorm.nn.roles import BN_STATISTICS, copy_tensors
 from silonorm.training.loop import Diverged
+
+IMAGES_FOR_STATISTICS = 1024
+
+
+def estimate_own_statistics(bench: Workbench) -> None:
+    """For a site that has not trained yet: BN statistics that stay there would still be the initial ones."""
+    if bench.plan.stays(bench.setup) & bench.setup.roles.names(*BN_STATISTICS):
+        batches = bench.batches("train", max(bench.batch_size, 2), drawn=IMAGES_FOR_STATISTICS)
+        reestimate_statistics(bench.network, (batch.inputs for batch in batches))
 
 
 def validate(bench: Workbench) -> Tensors:
@@ -42,6 +52,6 @@ def _score(bench: Workbench, split: Split, group: str, replicates: int) -> Tenso
     predictions = bench.predictions(split)
     if not math.isfinite(predictions.sum()):
         raise Diverged("the model's output")
-    # The resamples depend on whose patients they are, never on the model, so that methods pair.
-    seed = derive_seed(bench.setup.seed, "resamples", bench.name if group == "own" else "")
+    # The resamples depend on whose patients they are, never on the model or the seed, so that runs pair.
+    seed = derive_seed("resamples", bench.name if group == "own" else "")
     return as_group(bench.setup.task.counts(predictions, split, replicates, seed), group)

@@ -4,6 +4,7 @@ Every request comes in through `handle`, and every reply leaves through it, afte
 applies the site's policy and reads its data, `step` trains, `scoring` counts, and `store` keeps the state.
 """
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -35,6 +36,7 @@ from silonorm.federation.site.resources import SharedResources, SiteResources, g
 from silonorm.federation.site.step import AskServer, SiteStep
 from silonorm.federation.site.store import SiteStore
 from silonorm.methods.base import Exchanging, Method
+from silonorm.methods.records import Broadcast
 from silonorm.privacy.budget import Budget
 from silonorm.study import Study
 from silonorm.training.devices import threads
@@ -88,6 +90,8 @@ class Site:
         if not isinstance(header, Prepare | Train | Answer | Evaluate):
             raise RunError(f"it was sent a {header.kind} message, which is not a request.")
         self._require_same_study(header)
+        if not isinstance(header, Prepare) and header.data not in (None, self._data_digest(header)):
+            raise RunError("its data have changed since the study began. Stop the job, and resume it.")
         if isinstance(header, Answer):
             return self._exchanges.go_on(request, header, self._store.folder / "round")
         self.abandon_round()
@@ -127,6 +131,7 @@ class Site:
                 images=data.preprocessing or self._study.images,
                 model_layout=resources.setup.roles.layout_digest,
                 class_counts={name: split.class_counts(len(data.classes)) for name, split in splits.items()},
+                data=self._data_digest(header),
                 epsilon=self._epsilon(header),
                 affordable_rounds=None if affordable == wanted else affordable,
             )
@@ -137,7 +142,7 @@ class Site:
         assert isinstance(header, Train)
         kept = self._store.load(header, method)
         self._store.prune(header)
-        down = method.records.down.from_flat(request.tensors, header.numbers)
+        down = self._received(request, header)
         with self._resources.workbench(header.round) as bench:
             if privacy:
                 self._budget(header).spend(round_charge(privacy, bench))
@@ -159,14 +164,24 @@ class Site:
     def _evaluate(self, request: Message, header: Evaluate) -> Message:
         resources, method = self._resources, self._resources.method
         state = self._store.load(header, method).state
-        down = method.records.down.from_flat(request.tensors, header.numbers)
+        down = self._received(request, header)
         with resources.workbench(header.round, protected=False) as bench:
             bench.load(method.site_model(bench.setup, state, down))
+            if header.state_id is None:
+                scoring.estimate_own_statistics(bench)
             if header.split == "validation":
                 return Message(Scored(**request.echo), scoring.validate(bench))
             counts = scoring.test(bench, resources, self._store.folder)
             drift = measure_drift(bench, resources, state, down)
         return Message(Scored(**request.echo, drift=drift, epsilon=self._epsilon(header)), counts)
+
+    def _received(self, request: Message, header: Train | Evaluate) -> Broadcast:
+        resources = self._resources
+        tensors = self._store.with_frozen_weights(request, resources.setup.roles.frozen)
+        return resources.method.records.down.from_flat(tensors, header.numbers)
+
+    def _data_digest(self, request: Request) -> str:
+        return hashlib.sha256(f"{request.run_id} {self._resources.data_digest}".encode()).hexdigest()[:16]
 
     def _epsilon(self, request: Request) -> float | None:
         return self._budget(request).spent() if self._study.privacy else None

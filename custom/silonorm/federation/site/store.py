@@ -21,7 +21,7 @@ from silonorm.core.files import (
     write_json,
     write_tensors,
 )
-from silonorm.core.tensors import as_group, in_group
+from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.protocol.messages import Message, Prepare, Request, Train, round_of
 from silonorm.federation.site.step import Kept
 from silonorm.methods.base import Method
@@ -38,6 +38,7 @@ class SiteStore:
         self.folder = folder
         self._remember = remember
         self._newest: dict[str, Kept] = {}
+        self._frozen: Tensors = {}
         self._site = site
         self._logged_names: dict[str, list[str]] = {}
 
@@ -85,6 +86,17 @@ class SiteStore:
             )
         self._newest = {state_id: kept} if self._remember or not request.store else {}
         return state_id
+
+    def with_frozen_weights(self, request: Message, frozen: frozenset[str]) -> Tensors:
+        """The request's tensors. The server sends frozen weights only until a round with them has counted."""
+        path = self.folder / "state" / "frozen.safetensors"
+        if frozen and not self._frozen and path.exists():
+            self._frozen = read_tensors(path, SITE_STATE_FORMAT)[0]
+        arrived = {name: each for name, each in in_group(request.tensors, "model").items() if name in frozen}
+        if arrived and isinstance(request.header, Train):
+            self._frozen |= arrived
+            write_tensors(path, self._frozen, {"format": SITE_STATE_FORMAT})
+        return as_group(self._frozen, "model") | request.tensors
 
     def prune(self, request: Train) -> None:
         """Earlier rounds are closed, so the server can name no other state of theirs again."""
