@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,6 +88,19 @@ def test_verbose_shows_the_traceback(capsys):
     assert "Traceback" in capsys.readouterr().err
 
 
+def test_an_error_of_the_operating_system_is_put_in_words(monkeypatch, capsys):
+    monkeypatch.setattr("silonorm.reports.report.write_report", Path.read_text)
+    assert main(["report", "absent"]) == 1
+    assert capsys.readouterr().err == "silonorm: absent: No such file or directory.\n"
+
+
+def test_output_to_a_full_disk_fails_with_its_cause_and_nothing_else():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(["silonorm", "methods"], stdout=full, stderr=subprocess.PIPE, text=True)
+    said = "silonorm: No space left on device. Free space, then resume or repeat the command.\n"
+    assert (done.returncode, done.stderr) == (1, said)
+
+
 def test_the_python_api(tmp_path):
     summary = silonorm.run(overrides=["rounds=1"], engine="local", out=tmp_path)
     assert silonorm.load_model(summary["folder"]).description.classes == tuple("0123456789")
@@ -126,4 +141,6 @@ def test_the_api_checks_a_site_and_scores_its_images(tmp_path):
 def test_the_reference_page_names_every_key_of_a_study():
     page = (ROOT / "docs" / "study-file.md").read_text()
     sections = (Study, LocalSettings, FederationSettings, ComputeSettings, ModelSettings, SimulateSettings)
-    assert [key for kind in sections for key in kind.model_fields if f"`{key}" not in page] == []
+    assert [
+        key for kind in sections for key in kind.model_fields if not re.search(rf"`{key}[`.]", page)
+    ] == []

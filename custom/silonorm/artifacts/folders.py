@@ -1,7 +1,6 @@
 """Claim a folder for results without losing what is in it."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,33 +9,48 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import atomic_path, move_aside
+from silonorm.core.files import LOST_AND_FOUND, copy_file, move_aside
 
 Kind = Literal["run", "comparison", "audit"]
 _OWNERS = {"run": "a run's", "comparison": "a comparison's", "audit": "an audit's"}
-_SIGNS = {
-    "run": ("summary.json", "rounds.jsonl"),
-    "comparison": ("comparison.json",),
-    "audit": ("audit.json",),
-}
 _FINISHED_FILES = ("summary.json", "model.*", "test_counts.safetensors", "report.html", "sites/*/model.*")
 
 
-def check_folder(folder: Path, kind: Kind = "run") -> None:
-    if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{folder} is a file. Give a folder for the results.")
-    if folder.is_dir() and any(folder.iterdir()) and not _is_ours(folder, kind):
-        raise ConfigError(f"{folder} holds files that are not {_OWNERS[kind]}. Give a new or empty folder.")
+def check_folder(folder: Path, kind: Kind = "run", resume: bool = False) -> None:
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise ConfigError(f"{folder} is a file. Give a folder for the results.")
+        # A copy of a run may lack the hidden marker. Resuming it moves nothing.
+        is_resumable = resume and kind == "run" and any(folder.glob("checkpoint/round-*.safetensors"))
+        if _names(folder) and not _is_ours(folder, kind) and not is_resumable:
+            raise ConfigError(
+                f"{folder} holds files that are not {_OWNERS[kind]}. Give a new or empty folder."
+            )
+    except OSError as error:
+        raise ConfigError(f"Cannot write results to {folder}: {error.strerror}.") from error
+
+
+def _names(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()} - {LOST_AND_FOUND} if folder.exists() else set()
 
 
 def _is_ours(folder: Path, kind: Kind) -> bool:
-    return any((folder / name).exists() for name in (f".silonorm-{kind}", *_SIGNS[kind]))
+    """By its marker. A file such as summary.json may be anyone's, or a copy among the user's own files."""
+    names = _names(folder)
+    if f".silonorm-{kind}" in names:
+        return True
+    # Version 0.1 marked runs only.
+    if kind == "comparison" and "comparison.json" in names:
+        only_tables = names == {"comparison.json", "comparison.csv", "runs.csv", "report.html"}
+        return only_tables or any(folder.glob("runs/*/seed-*/.silonorm-run"))
+    only_an_audit = kind == "audit" and names == {"audit.json", "report.html"}
+    return only_an_audit and b'"silonorm"' in (folder / "audit.json").read_bytes()
 
 
 @contextmanager
 def claim(folder: Path, resume: bool, say: Callable[[str], None], kind: Kind = "run") -> Iterator[None]:
     """Hold the folder against others. Unless `resume`, earlier results are first moved aside."""
-    check_folder(folder, kind)
+    check_folder(folder, kind, resume)
     if not resume and _is_ours(folder, kind):
         with _locked(folder, kind):
             say(f"Moved the earlier results to {move_aside(folder)}")
@@ -72,5 +86,4 @@ def keep_finished_results(folder: Path, rounds: int) -> None:
         if json.loads((folder / "summary.json").read_text(encoding="utf-8")).get("status") != "finished":
             return
     for path in [path for pattern in _FINISHED_FILES for path in folder.glob(pattern)]:
-        with atomic_path(folder / "earlier" / f"round-{rounds}" / path.relative_to(folder)) as scratch:
-            shutil.copyfile(path, scratch)
+        copy_file(path, folder / "earlier" / f"round-{rounds}" / path.relative_to(folder))

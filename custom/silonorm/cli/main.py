@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Sequence
 
 from silonorm.core.errors import SilonormError
+from silonorm.core.files import DISK_FULL
 from silonorm.version import VERSION
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
@@ -35,28 +36,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = _parser(words).parse_args(words)
     try:
-        return arguments.run_command(arguments)
+        status = int(arguments.run_command(arguments))
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
-        # The reader, `head` say, has had enough; keep Python from complaining again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The reader, `head` say, has had enough.
         return 1
     except Exception as error:
         if getattr(arguments, "verbose", False):
             traceback.print_exc()
-        if isinstance(error, SilonormError):
-            print(f"silonorm: {error}", file=sys.stderr)
-            return error.exit_status
-        print(
-            f"silonorm: unexpected {type(error).__name__}: {error} (--verbose shows where)", file=sys.stderr
-        )
-        return 1
+        print(f"silonorm: {_in_words(error)}", file=sys.stderr)
+        return error.exit_status if isinstance(error, SilonormError) else 1
+
+
+def _in_words(error: Exception) -> str:
+    if isinstance(error, SilonormError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        where = f"{error.filename}: " if error.filename else ""
+        remedy = " Free space, then resume or repeat the command." if error.errno in DISK_FULL else ""
+        return f"{where}{error.strerror}.{remedy}"
+    return f"unexpected {type(error).__name__}: {error} (--verbose shows where)"
 
 
 def console() -> int:
     status = main()
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # `main` has dealt with it; keep Python from complaining again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     # Python's last search for garbage among torch's objects would take a second.
     gc.freeze()
     return status

@@ -2,12 +2,14 @@
 
 import errno
 import hashlib
+import itertools
 import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +19,9 @@ from silonorm.core.errors import DataError
 if TYPE_CHECKING:
     from torch import Tensor
 
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# A new volume holds this folder, and is empty all the same.
+LOST_AND_FOUND = "lost+found"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class StorageError(DataError):
@@ -25,19 +29,29 @@ class StorageError(DataError):
 
 
 def write_failure(path: Path, error: OSError) -> StorageError:
-    if error.errno in _DISK_FULL:
+    if error.errno in DISK_FULL:
         return StorageError(
-            f"Could not write {path}: the disk is full. Earlier files are intact; free space and resume.",
+            f"Could not write {path}: the disk is full. Earlier files are intact; free space, then "
+            "resume or repeat the command.",
             "its disk is full",
         )
     return StorageError(f"Could not write {path}: {error.strerror}.", f"a write failed ({error.strerror})")
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report the operating system's errors as a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise write_failure(path, error) from error
+
+
+@contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a scratch path to fill. `path` becomes that file, on the disk and whole, or stays as it was."""
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
@@ -46,8 +60,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
         finally:
             scratch.unlink(missing_ok=True)
         _sync(path.parent)
-    except OSError as error:
-        raise write_failure(path, error) from error
+
+
+def copy_file(source: Path | str, target: Path | str) -> None:
+    with atomic_path(Path(target)) as scratch:
+        shutil.copyfile(source, scratch)
 
 
 def _sync(path: Path) -> None:
@@ -68,12 +85,26 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def append_json_line(path: Path, content: Mapping[str, Any]) -> None:
-    try:
+    """The log holds whole lines only: a failed write is undone, and so is half a line left by a crash."""
+    line = (json.dumps(content, allow_nan=False) + "\n").encode()
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(content, allow_nan=False) + "\n")
-    except OSError as error:
-        raise write_failure(path, error) from error
+        path.touch()
+        _drop_half_line(path)
+        try:
+            with path.open("ab") as file:
+                file.write(line)
+        except OSError:
+            _drop_half_line(path)
+            raise
+
+
+def _drop_half_line(path: Path) -> None:
+    with path.open("r+b") as file:
+        file.seek(max(0, path.stat().st_size - 1))
+        if file.read(1) not in (b"", b"\n"):
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)
 
 
 def read_json(path: Path, newest_format: int) -> dict[str, Any]:
@@ -163,14 +194,27 @@ def _versioned(path: Path, content: object, newest_format: int) -> dict[str, Any
 
 
 def move_aside(folder: Path) -> Path | None:
-    """Rename a folder that holds anything, so that new results never overwrite it. Returns the new name."""
-    if not folder.is_dir() or not any(folder.iterdir()):
-        return None
-    stamp = datetime.fromtimestamp(folder.stat().st_mtime).strftime("%Y%m%d-%H%M%S")
-    target = folder.with_name(f"{folder.name}.{stamp}")
-    copy = 1
-    while target.exists():
-        copy += 1
-        target = folder.with_name(f"{folder.name}.{stamp}-{copy}")
-    folder.rename(target)
-    return target
+    """Rename a folder that holds anything, so that new results never overwrite it. Returns the new name.
+
+    One that cannot be renamed, such as a mount point, has its files moved into a subfolder instead.
+    """
+    with writing(folder):
+        if not folder.is_dir() or not any(folder.iterdir()):
+            return None
+        stamp = datetime.fromtimestamp(folder.stat().st_mtime).strftime("%Y%m%d-%H%M%S")
+        with suppress(OSError):
+            return folder.rename(_unused(folder.with_name(f"{folder.name}.{stamp}")))
+        target = _unused(folder / f"earlier-{stamp}")
+        target.mkdir()
+        for path in list(folder.iterdir()):
+            if path.match(".silonorm-*"):
+                # The marker is needed in both, and the lock must stay held.
+                (target / path.name).touch()
+            elif not path.match("earlier-*") and path.name != LOST_AND_FOUND:
+                path.rename(target / path.name)
+        return target
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_name(f"{path.name}-{copy}") for copy in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not each.exists())

@@ -17,7 +17,7 @@ from silonorm.training.devices import choose_device
 def check_start(study: Study, folder: Path, resume: bool, readmit: tuple[str, ...]) -> None:
     if problems := readmission_problems(study, resume, readmit):
         raise ConfigError(problems)
-    check_folder(folder)
+    check_folder(folder, "run", resume)
     if resume:
         resumable_checkpoint(folder, study)
 

@@ -20,6 +20,7 @@ from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
 
 from silonorm.artifacts.folders import claim
 from silonorm.core.errors import RunError
+from silonorm.core.files import copy_file, writing
 from silonorm.flare.layout import OUTCOME, RESULTS
 from silonorm.flare.outcome import summary_or_raise
 
@@ -51,8 +52,8 @@ class Administrator:
         try:
             workspace = download / "workspace"
             if (workspace / RESULTS).is_dir():
-                with claim(folder, False, say):
-                    shutil.copytree(workspace / RESULTS, folder, dirs_exist_ok=True)
+                with claim(folder, False, say), writing(folder):
+                    shutil.copytree(workspace / RESULTS, folder, copy_function=copy_file, dirs_exist_ok=True)
             if (workspace / OUTCOME).exists():
                 return summary_or_raise(workspace / OUTCOME)
         finally:
