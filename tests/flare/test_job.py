@@ -7,8 +7,10 @@ from nvflare.private.fed.server.job_meta_validator import JobMetaValidator
 from safetensors.torch import save_file
 
 from flare.site_models import TwoLayers
+from full_disk import files_of_at_most
 from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError
+from silonorm.core.files import StorageError
 from silonorm.flare.deploy.job import write_job
 from silonorm.methods import METHODS
 from silonorm.study import load_study
@@ -64,11 +66,25 @@ def test_only_the_server_gets_pretrained_weights_and_nobody_gets_code(tmp_path):
     on_server, at_site = (load_study(job / app / "config" / "study.yaml") for app in deployed)
     assert on_server.model.pretrained.is_relative_to(job / "app_server")
     assert on_server.model.pretrained.read_bytes() == weights.read_bytes()
+    assert on_server.model.pretrained.name == weights.name
     assert not list((job / "app").rglob("*.safetensors"))
     assert on_server.fingerprint() == at_site.fingerprint() == study.fingerprint()
 
     write_job(make_study(simulate=None, sites=["a", "b"]), job)
     assert not (job / "app_server").exists()
+
+
+@pytest.mark.parametrize("room", [100, 2000])
+def test_a_job_that_met_a_full_disk_cannot_be_run_and_can_be_written_again(tmp_path, room):
+    weights, job = tmp_path / "weights.safetensors", tmp_path / "job"
+    weights.write_bytes(bytes(5000))
+    study = make_study(simulate=None, sites=["a"], model={"pretrained": weights})
+    for _ in ("in a new folder", "over a whole job"):
+        with files_of_at_most(room), pytest.raises(StorageError, match="the disk is full"):
+            write_job(study, job)
+        assert not (job / "meta.json").exists()
+        write_job(study, job)
+        assert as_flare_reads_it(job)["name"] == study.name
 
 
 def test_all_problems_are_listed_and_the_folder_is_left_alone(tmp_path):

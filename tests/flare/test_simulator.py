@@ -11,12 +11,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import save_file
 
 from flare.real_system import PATIENCE, rounds_of, wait_until
 from silonorm.federation.local_engine import run_locally
 from silonorm.flare.deploy.demo_sites import write_digit_sites
 from silonorm.flare.deploy.job import write_job
-from silonorm.study import write_study
+from silonorm.study import load_study, write_study
+from silonorm.study.networks import new_network
 from support import final_model, largest_gap, make_study
 
 pytestmark = pytest.mark.flare
@@ -124,8 +126,14 @@ def test_a_simulated_site_that_is_killed_is_named_long_before_the_timeout(tmp_pa
 
 
 @pytest.mark.parametrize(("setting", "status"), [("rounds=2", 0), ("rounds=none", 2)])
-def test_silonorm_run_leaves_no_process_or_temporary_file(tmp_path, setting, status):
-    write_study(make_study(simulate=TWO_SITES), tmp_path / "study.yaml")
+def test_silonorm_run_leaves_no_process_and_neither_leaves_nor_names_a_temporary_file(
+    tmp_path, setting, status
+):
+    write_digit_sites(tmp_path / "site_configs", ["north"], every=20)
+    weights = tmp_path / "weights.safetensors"
+    save_file(new_network(make_study(), 10, (1, 8, 8))[0].state_dict(), weights)
+    study = make_study(simulate=None, sites=["north"], model={"pretrained": weights})
+    write_study(study, tmp_path / "study.yaml")
     with tempfile.TemporaryDirectory() as scratch:
         command = ["silonorm", "run", "study.yaml", "--set", setting]
         run = subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"TMPDIR": scratch})
@@ -136,6 +144,8 @@ def test_silonorm_run_leaves_no_process_or_temporary_file(tmp_path, setting, sta
             time.sleep(0.1)
         assert (run.returncode, list(Path(scratch).iterdir())) == (status, [])
     assert started
+    if status == 0:
+        assert load_study(tmp_path / "results/bn_scaffold/study.yaml").model.pretrained.samefile(weights)
     wait_until(lambda: not any(map(is_alive, started)), "the simulator has ended")
 
 

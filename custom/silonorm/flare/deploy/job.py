@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import atomic_path, write_json, write_text
+from silonorm.core.files import copy_file, write_json, write_text, writing
 from silonorm.federation.server.checkpoint import readmission_problems
 from silonorm.flare.layout import AGGREGATOR, CONFIG, CONTROLLER, EXECUTOR, STUDY_FILE
 from silonorm.study import Study, write_study
@@ -36,22 +36,26 @@ Written by `silonorm job`. It holds no code: the study is `app/config/study.yaml
 """
 
 
-def write_job(study: Study, folder: Path, *, resume: bool = False, readmit: Sequence[str] = ()) -> None:
-    """Write the job, over an earlier one if `folder` holds that."""
-    _check(study, folder, resume, readmit)
+def write_job(
+    study: Study, folder: Path, *, resume: bool = False, readmit: Sequence[str] = (), portable: bool = True
+) -> None:
+    """Write the job, over an earlier one if `folder` holds that. A `portable` one brings its own weights."""
+    with writing(folder):
+        _check(study, folder, resume, readmit)
+        # FLARE runs no job without meta.json, which comes last. The study marks the folder, and comes first.
+        (folder / "meta.json").unlink(missing_ok=True)
+        write_study(study, folder / CONFIG / STUDY_FILE)
+        (folder / CONFIG / _SERVER_CONFIG).unlink(missing_ok=True)
     sites = list(study.site_names)
     deploy_map = {CONFIG.parent.name: ["server", *sites]}
     server_config = folder / CONFIG
-    if study.simulate is None and isinstance(study.model.pretrained, Path):
+    if portable and study.simulate is None and isinstance(study.model.pretrained, Path):
         # Only the server reads the weights, so only its app carries them.
         deploy_map = {_SERVER_APP: ["server"], CONFIG.parent.name: sites}
         server_config = folder / _SERVER_APP / CONFIG.name
-        study = _with_own_weights(study, study.model.pretrained, server_config)
-        write_study(study, server_config / STUDY_FILE)
-        (folder / CONFIG / _SERVER_CONFIG).unlink(missing_ok=True)
+        write_study(write_study_with_weights(study, server_config), folder / CONFIG / STUDY_FILE)
     else:
         shutil.rmtree(folder / _SERVER_APP, ignore_errors=True)
-    write_study(study, folder / CONFIG / STUDY_FILE)
     write_json(server_config / _SERVER_CONFIG, _server_config(resume, readmit))
     write_json(folder / CONFIG / "config_fed_client.json", _client_config())
     # FLARE wants both folders of every app, and git keeps no empty one.
@@ -69,18 +73,27 @@ def write_job(study: Study, folder: Path, *, resume: bool = False, readmit: Sequ
 
 def _check(study: Study, folder: Path, resume: bool, readmit: Sequence[str]) -> None:
     problems = readmission_problems(study, resume, readmit)
-    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    # A job whose first write failed has left folders, but no file.
+    is_free = not folder.is_file() and all(
+        path.is_dir() or path.match(".*.tmp") for path in folder.rglob("*")
+    )
     if not is_free and not (folder / CONFIG / STUDY_FILE).exists():
         problems.append(f"{folder} holds something other than a silonorm job. Choose another folder.")
     if problems:
         raise ConfigError(problems)
 
 
-def _with_own_weights(study: Study, weights: Path, config: Path) -> Study:
-    copy = (config / f"pretrained{weights.suffix}").absolute()
-    with atomic_path(copy) as scratch:
-        shutil.copyfile(weights, scratch)
-    return study.model_copy(update={"model": study.model.model_copy(update={"pretrained": copy})})
+def write_study_with_weights(study: Study, folder: Path) -> Study:
+    """Write the study into `folder`, with its own copy of any file of pretrained weights. Returns it."""
+    if isinstance(weights := study.model.pretrained, Path):
+        copy = (folder / "pretrained" / weights.name).absolute()
+        copy_file(weights, copy)
+        with writing(copy.parent):
+            for earlier in set(copy.parent.iterdir()) - {copy}:
+                earlier.unlink()
+        study = study.model_copy(update={"model": study.model.model_copy(update={"pretrained": copy})})
+    write_study(study, folder / STUDY_FILE)
+    return study
 
 
 def _server_config(resume: bool, readmit: Sequence[str]) -> dict[str, Any]:

@@ -58,7 +58,8 @@ def run_in_simulator(
             owner_pid=os.getpid(),
         )
         job, workspace, logs = scratch / "study", scratch / "workspace", scratch / "log_config.json"
-        write_job(study, job, resume=resume, readmit=readmit)
+        # The run's study.yaml must name the user's weights, not a copy that is deleted with this job.
+        write_job(study, job, resume=resume, readmit=readmit, portable=False)
         write_text(job / CONFIG / LAUNCH_FILE, launch.model_dump_json())
         write_json(logs, _LOG_CONFIG)
         options = {"job_folder": str(job), "workspace": str(workspace), "log_config": str(logs)}
