@@ -8,18 +8,21 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 
 from silonorm.artifacts.folders import claim
 from silonorm.cli.main import main
+from silonorm.comparing.inputs import Inputs
 from silonorm.comparing.plan import plan_comparison
 from silonorm.comparing.runner import run_comparison
 from silonorm.core.errors import ConfigError
 from silonorm.federation.local_engine import run_locally
+from silonorm.flare.deploy.demo_sites import write_digit_sites
 from silonorm.study import load_study
 from silonorm.training.devices import available_cores
-from support import final_model, largest_gap
+from support import ROOT, final_model, largest_gap
 
 STUDY = """
 rounds: 2
@@ -112,6 +115,79 @@ def test_resuming_refuses_a_changed_study(study, earlier, capsys):
     assert compare(study, earlier, *METHODS, "--set", "scaffold:local.lr=0.3", "--resume") == 2
     assert "scaffold was run with local.lr = 0.05, and now has 0.3" in capsys.readouterr().err
     assert read(earlier) == before
+
+
+def test_resuming_refuses_more_rounds(study, earlier, capsys):
+    assert compare(study, earlier, *METHODS, "--set", "rounds=3", "--resume") == 2
+    assert "was run with rounds = 2, and now has 3" in capsys.readouterr().err
+
+
+def write_arrays(path, seed):
+    pixels = np.random.default_rng(seed).integers(256, size=(40, 8, 8), dtype=np.uint8)
+    np.savez(path, train_images=pixels, train_labels=np.arange(40) % 2)
+
+
+def on_arrays(study, folder, path, method, *words):
+    data = ["--set", "simulate.data.kind=npz", "--set", f"simulate.data.path={path}", "--set", "rounds=1"]
+    return compare(study, folder, "--methods", method, "--seeds", "1", *data, *words)
+
+
+def test_resuming_refuses_rewritten_data_even_for_a_run_that_was_left_out(study, tmp_path, capsys):
+    folder, data = tmp_path / "out", tmp_path / "data.npz"
+    write_arrays(data, seed=0)
+    assert on_arrays(study, folder, data, "fedavg") == 0
+    write_arrays(data, seed=1)
+    assert on_arrays(study, folder, data, "fedavg,scaffold", "--resume") == 2
+    assert "fedavg was run on other data" in capsys.readouterr().err
+    assert on_arrays(study, folder, data, "scaffold", "--resume") == 0
+    assert on_arrays(study, folder, data, "fedavg,scaffold", "--resume") == 2
+
+    write_arrays(tmp_path / "moved.npz", seed=0)
+    assert on_arrays(study, folder, tmp_path / "moved.npz", "fedavg", "--resume") == 0
+
+
+def test_a_comparison_without_digests_still_refuses_another_file(study, tmp_path):
+    folder = tmp_path / "out"
+    for seed in (0, 1):
+        write_arrays(tmp_path / f"{seed}.npz", seed)
+    assert on_arrays(study, folder, tmp_path / "0.npz", "fedavg") == 0
+    (folder / "comparison.json").write_text(json.dumps(read(folder) | {"inputs": {}}))
+    assert on_arrays(study, folder, tmp_path / "1.npz", "fedavg", "--resume") == 2
+    moved = (tmp_path / "0.npz").rename(tmp_path / "moved.npz")
+    assert on_arrays(study, folder, moved, "fedavg", "--resume") == 0
+
+
+def test_the_first_releases_comparison_resumes(tmp_path, capsys):
+    folder = shutil.copytree(ROOT / "tests/formats/v1/comparison", tmp_path / "out")
+    before = read(folder)["arms"][0]["runs"][0]["metrics"]
+    assert compare(folder / "runs/bn_scaffold/seed-0/study.yaml", folder, "--seeds", "2", "--resume") == 0
+    assert "1 of 2 runs were already done" in capsys.readouterr().err
+    assert read(folder)["arms"][0]["runs"][0]["metrics"] == before
+
+
+def test_the_digest_follows_labels_splits_sites_and_weights_but_not_the_seed(tmp_path):
+    write_digit_sites(tmp_path, ["all"], every=30)
+    site, sheet, weights = tmp_path / "all.yaml", tmp_path / "all/labels.csv", tmp_path / "w.safetensors"
+    header, *rows = sheet.read_text().splitlines()
+    sheet.write_text("\n".join([f"{header},ward", *(f"{row},{'ab'[n % 2]}" for n, row in enumerate(rows))]))
+    weights.write_bytes(b"one")
+    simulate = f"{{data: {{kind: sheet, path: '{site}'}}, partition: {{kind: column, column: ward}}}}"
+    (tmp_path / "study.yaml").write_text(f"simulate: {simulate}\nmodel: {{pretrained: '{weights}'}}")
+
+    def digest(*overrides):
+        return Inputs().digest(load_study(tmp_path / "study.yaml", overrides))
+
+    seen = [digest()]
+    assert digest("seed=5", "method.name=fedavg") == seen[0]
+    for path, old, new in [
+        (sheet, "person-0000,0,a", "person-0000,1,a"),
+        (sheet, "person-0000,1,a", "person-0000,1,b"),
+        (site, "images:", "shares: {test: 0.4}\nimages:"),
+        (weights, "one", "two"),
+    ]:
+        path.write_text(path.read_text().replace(old, new))
+        assert digest() not in seen, new
+        seen.append(digest())
 
 
 def test_earlier_results_are_never_overwritten(study, earlier, capsys):

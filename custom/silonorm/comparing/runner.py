@@ -1,21 +1,21 @@
 """Carries out a planned comparison, and writes its tables and report."""
 
-import shutil
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Protocol
 
 from silonorm.artifacts.folders import claim
 from silonorm.artifacts.run import RunFolder
+from silonorm.comparing.inputs import Inputs
 from silonorm.comparing.plan import Plan, PlannedRun
 from silonorm.comparing.workers import run_jobs
-from silonorm.core.errors import ConfigError
-from silonorm.core.files import atomic_path, read_json, write_json
+from silonorm.core.errors import ConfigError, SilonormError
+from silonorm.core.files import copy_file, read_json, write_json
 from silonorm.reports.comparison import FILE_NAME, FORMAT, Arm, Record, best_arms, compare_arms, describe_run
 from silonorm.reports.comparison_tables import write_csv
 from silonorm.reports.report import write_report
-from silonorm.study import load_study
+from silonorm.study import Study, load_study
 from silonorm.training.devices import available_cores
 
 _RESULTS = ("finished", "diverged")
@@ -59,13 +59,14 @@ class _Comparison:
         self._tuning = [run for run in plan.runs if run.study.seed in plan.tuning_seeds]
         # By run's folder, filled as the runs end, so that an interruption loses none.
         self._errors: dict[str, str | None] = {}
+        self._inputs = Inputs()
+        # By run's folder, a digest of the data and weights that it reads.
+        self._digests = {run.folder: self._inputs.digest(run.study) for run in plan.runs}
 
     def carry_out(self) -> Record:
         if (self._folder / FILE_NAME).exists():
-            self._refuse_changed_studies()
-            self._keep_tables_of_dropped_runs()
-        else:
-            self._write_results()
+            self._go_on_from(read_json(self._folder / FILE_NAME, FORMAT))
+        self._write_results()
         wanted = self._wanted()
         if done := len(wanted) - len(self._waiting(wanted)):
             self._progress.note(f"{done} of {len(wanted)} runs were already done.")
@@ -88,30 +89,42 @@ class _Comparison:
         untried = (run for run in runs if run.folder not in self._errors)
         return [run for run in untried if self._outcome(run)["status"] not in _RESULTS]
 
-    def _refuse_changed_studies(self) -> None:
+    def _go_on_from(self, earlier: Record) -> None:
+        recorded, unrecorded = earlier.get("inputs", {}), 0
         for run in self._plan.runs:
-            if not (stored := self._folder / run.folder / "study.yaml").exists():
+            if not (path := self._folder / run.folder / "study.yaml").exists():
                 continue
-            before, now = (
-                each.identity() | {"rounds": each.rounds} for each in (load_study(stored), run.study)
-            )
-            if changed := [key for key in now | before if before.get(key) != now.get(key)]:
-                key = changed[0]
+            stored = load_study(path)
+            _refuse_changed_study(run, stored)
+            unrecorded += run.folder not in recorded
+            if (recorded.get(run.folder) or self._digest_today(stored)) not in (
+                None,
+                self._digests[run.folder],
+            ):
                 raise ConfigError(
-                    f"Cannot resume: {run.arm.label} was run with {key} = {before.get(key)}, and now has "
-                    f"{now.get(key)}. Restore it, give the changed method a new name, or leave out --resume."
+                    f"Cannot resume: {run.arm.label} was run on other data, splits or pretrained weights than "
+                    "the study's files now hold. Restore them, or leave out --resume."
                 )
+        if unrecorded:
+            self._progress.note(
+                f"{unrecorded} earlier runs recorded no digest. Their data are taken as unchanged."
+            )
+        # A run that is left out now may be asked for again.
+        self._digests = recorded | self._digests
+        folders = {run["folder"] for arm in earlier["arms"] for run in arm["runs"]}
+        if folders - {run.folder for run in self._plan.runs}:
+            self._keep_tables()
 
-    def _keep_tables_of_dropped_runs(self) -> None:
+    def _digest_today(self, stored: Study) -> str | None:
+        """For a run without a digest: that of the files which it names, if they are still there."""
+        with suppress(SilonormError, OSError):
+            return self._inputs.digest(stored)
+        return None
+
+    def _keep_tables(self) -> None:
         folder, stamp = self._folder, time.strftime("%Y%m%d-%H%M%S")
-        earlier = {
-            run["folder"] for arm in read_json(folder / FILE_NAME, FORMAT)["arms"] for run in arm["runs"]
-        }
-        if earlier <= {run.folder for run in self._plan.runs}:
-            return
         for path in (folder / name for name in _TABLES if (folder / name).exists()):
-            with atomic_path(path.with_stem(f"{path.stem}.{stamp}")) as scratch:
-                shutil.copy2(path, scratch)
+            copy_file(path, path.with_stem(f"{path.stem}.{stamp}"))
         self._progress.note(
             f"Some earlier runs are left out now. Their tables are kept as {folder}/*.{stamp}.*"
         )
@@ -152,9 +165,20 @@ class _Comparison:
             "baseline": plan.baseline,
             "seeds": plan.seeds,
             "tuning_seeds": plan.tuning_seeds,
+            "inputs": self._digests,
             "arms": compare_arms(folder, runs, plan.metric, plan.baseline),
         }
         write_json(folder / FILE_NAME, comparison)
         write_csv(folder, comparison)
         write_report(folder)
         return comparison
+
+
+def _refuse_changed_study(run: PlannedRun, stored: Study) -> None:
+    before, now = (study.identity() | {"rounds": study.rounds} for study in (stored, run.study))
+    for key in now | before:
+        if before.get(key) != now.get(key):
+            raise ConfigError(
+                f"Cannot resume: {run.arm.label} was run with {key} = {before.get(key)}, and now has "
+                f"{now.get(key)}. Restore it, give the changed method a new name, or leave out --resume."
+            )
