@@ -97,13 +97,11 @@ class _Comparison:
             stored = load_study(path)
             _refuse_changed_study(run, stored)
             unrecorded += run.folder not in recorded
-            if (recorded.get(run.folder) or self._digest_today(stored)) not in (
-                None,
-                self._digests[run.folder],
-            ):
+            before = recorded.get(run.folder) or self._digest_today(stored)
+            if before not in (None, self._digests[run.folder]):
                 raise ConfigError(
-                    f"Cannot resume: {run.arm.label} was run on other data, splits or pretrained weights than "
-                    "the study's files now hold. Restore them, or leave out --resume."
+                    f"Cannot resume: {run.arm.label} was run on other data, splits or pretrained weights "
+                    "than the study's files now hold. Restore them, or leave out --resume."
                 )
         if unrecorded:
             self._progress.note(
