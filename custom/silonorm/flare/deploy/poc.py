@@ -26,6 +26,7 @@ SERVER = "localhost"
 ADMIN = "admin@example.org"
 _PROJECT = "poc"
 _START_SECONDS = 300
+_GRACE_SECONDS = 60
 
 
 def loopback_project(sites: Sequence[str], port: int) -> dict[str, Any]:
@@ -201,7 +202,8 @@ class Poc:
     def _nvflare_poc(self, *arguments: str, **variables: str) -> None:
         environment = os.environ | variables | {"NVFLARE_POC_WORKSPACE": str(self._workspace / "flare")}
         log = self._workspace / f"{arguments[0]}.log"
-        with log.open("w") as output:
+        status = 1
+        with log.open("w") as output, suppress(subprocess.TimeoutExpired):
             status = subprocess.call(
                 [sys.executable, "-m", "nvflare.cli", "poc", *arguments],
                 env=environment,
@@ -211,6 +213,8 @@ class Poc:
                 stderr=subprocess.STDOUT,
                 # The services outlive this command, and Ctrl-C must leave them to an orderly stop.
                 start_new_session=True,
+                # FLARE's wait for a starting server can hang past its own timeout.
+                timeout=_START_SECONDS + _GRACE_SECONDS,
             )
         if status:
             raise RunError(f"`nvflare poc {arguments[0]}` failed; see {log} and each kit's poc_console.log.")
