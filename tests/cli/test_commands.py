@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,6 +82,19 @@ def test_a_failure_has_its_status_and_cause_and_no_traceback(
 def test_verbose_shows_the_traceback(capsys):
     assert main(["run", "missing.yaml", "--verbose"]) == 2
     assert "Traceback" in capsys.readouterr().err
+
+
+def test_an_error_of_the_operating_system_is_put_in_words(monkeypatch, capsys):
+    monkeypatch.setattr("silonorm.reports.report.write_report", Path.read_text)
+    assert main(["report", "absent"]) == 1
+    assert capsys.readouterr().err == "silonorm: absent: No such file or directory.\n"
+
+
+def test_output_to_a_full_disk_fails_with_its_cause_and_nothing_else():
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(["silonorm", "methods"], stdout=full, stderr=subprocess.PIPE, text=True)
+    said = "silonorm: No space left on device. Free space, then resume or repeat the command.\n"
+    assert (done.returncode, done.stderr) == (1, said)
 
 
 def test_the_python_api(tmp_path):

@@ -279,3 +279,14 @@ def test_a_bn_layer_whose_statistics_cannot_be_reached_is_refused_by_name():
     study = make_study(model={"name": "user_models:Fused", "arguments": {"kind": "by hand"}})
     with pytest.raises(ConfigError, match="1 is a HandWritten"):
         initial_network(study, 10, (1, 8, 8))
+
+
+def test_on_sites_of_disjoint_classes_it_beats_fedavg(tmp_path):
+    keys = {"rounds": 12, "local": {"steps": 5, "batch_size": 16}, "model": {"arguments": {"width": 8}}}
+    ours, fedavg = (
+        run_locally(make_study(**keys, method=name, simulate={"sites": 5}), tmp_path / name)["metrics"][
+            "accuracy"
+        ]["value"]
+        for name in ("bn_scaffold", "fedavg")
+    )
+    assert ours > fedavg + 0.05

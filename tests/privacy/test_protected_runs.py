@@ -127,7 +127,8 @@ def test_every_tensor_gets_fresh_noise_whatever_the_seed(option, tmp_path):
 def test_frozen_weights_get_no_noise(tmp_path):
     study = make_study(method="fedavg", model={"freeze": ["features.0"]}, privacy=NOISE)
     sent = first_round(study, Site(study, "site-1", tmp_path / "site-1", simulated=True)).tensors
-    assert not sent.get("model_change/features.0.weight", torch.zeros(1)).any()
+    assert "features.0.weight" in initial_network(study, 10, (1, 8, 8)).network.state_dict()
+    assert not [name for name in sent if name.endswith("features.0.weight")]
     assert sent["model_change/features.3.weight"].all()
 
 

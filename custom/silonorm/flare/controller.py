@@ -21,6 +21,7 @@ from silonorm.federation.server.coordinator import Coordinator
 from silonorm.flare import layout
 from silonorm.flare.carrier.transport import FlareTransport
 from silonorm.flare.carrier.turns import TRANSFERS_AT_ONCE, Turns
+from silonorm.flare.deploy.job import write_study_with_weights
 from silonorm.flare.outcome import record_failure, record_success
 from silonorm.flare.simulator.simulation import join_simulator
 from silonorm.reports.console import closing_table
@@ -108,7 +109,9 @@ class StudyController(Controller):
         finally:
             # A job that was refused at once must not hand back an earlier job's results.
             if not self._simulation and _version(folder / "summary.json") != earlier_summary:
-                with suppress(OSError):
+                with suppress(OSError, SilonormError):
+                    # FLARE deletes the job's own copy of any pretrained weights.
+                    write_study_with_weights(study, folder)
                     left_out = shutil.ignore_patterns("checkpoint", "earlier", ".*")
                     shutil.copytree(folder, self._workspace / layout.RESULTS, ignore=left_out)
 

@@ -156,9 +156,9 @@ class Coordinator:
     def _accept_changed_data(self, checkpoint: Checkpoint, sites: list[str]) -> None:
         if not self._study.federation.allow_changed_data:
             raise ConfigError(
-                f"Cannot resume: the images, labels or splits of {', '.join(sites)} have changed, so the test "
-                "images may have been trained on. Restore them, or start a new run. To go on all the same, set "
-                "federation.allow_changed_data=true, and the results will say so."
+                f"Cannot resume: the images, labels or splits of {', '.join(sites)} have changed, so "
+                "test images may have been trained on. Restore them, or start a new run. To go on all the "
+                "same, set federation.allow_changed_data=true, and the results will say so."
             )
         self._ledger.data_changes += [(self._ledger.round, site) for site in sites]
         # Scores on other validation data cannot be compared.

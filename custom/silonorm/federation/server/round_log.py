@@ -1,11 +1,12 @@
 """rounds.jsonl and the TensorBoard events, written as the rounds go."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from silonorm.core.files import append_json_line, write_text
+from silonorm.core.files import append_json_line, write_text, writing
 from silonorm.federation.protocol.messages import Trained
 from silonorm.federation.server.checkpoint import Ledger, Tallies
 from silonorm.federation.server.results import metric_values
@@ -23,7 +24,9 @@ class RoundLog:
             self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
         )
         write_text(self._path, "".join(lines[:rounds_done]))
-        self._events = SummaryWriter(folder / "tensorboard", purge_step=rounds_done + 1)
+        self._board = folder / "tensorboard"
+        with writing(self._board):
+            self._events = SummaryWriter(self._board, purge_step=rounds_done + 1)
 
     def add(self, record: dict[str, Any]) -> None:
         append_json_line(self._path, {"format": ROUNDS_FORMAT, **record})
@@ -35,13 +38,16 @@ class RoundLog:
         scalars |= {f"validation/{name}": value for name, value in record.get("validation", {}).items()}
         for site, values in record["by_site"].items():
             scalars |= {f"{name}/{site}": value for name, value in values.items()}
-        for tag, value in scalars.items():
-            if value is not None:
-                self._events.add_scalar(tag, value, record["round"])
-        self._events.flush()
+        with writing(self._board):
+            for tag, value in scalars.items():
+                if value is not None:
+                    self._events.add_scalar(tag, value, record["round"])
+            self._events.flush()
 
     def close(self) -> None:
-        self._events.close()
+        # After a failed write, which `add` has reported, the writer raises its error again.
+        with suppress(OSError):
+            self._events.close()
 
 
 def round_record(

@@ -118,8 +118,9 @@ class SiteStore:
         line = {"format": SENT_LOG_FORMAT, "time": _now(), "header": reply.header.model_dump(mode="json")}
         line |= {"bytes": reply.size, "values": values}
         if self._logged_names.get(reply.header.kind) != list(reply.tensors):
-            line["tensors"] = self._logged_names[reply.header.kind] = list(reply.tensors)
+            line["tensors"] = list(reply.tensors)
         append_json_line(self.folder / "sent.jsonl", line)
+        self._logged_names[reply.header.kind] = list(reply.tensors)
 
     def log_error(self, error: BaseException) -> None:
         with suppress(OSError):
