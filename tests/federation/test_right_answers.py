@@ -137,7 +137,7 @@ def test_a_damaged_checkpoint_names_the_earlier_one_from_which_the_run_can_go_on
     newest = tmp_path / "run" / "checkpoint" / "round-000003.safetensors"
     os.truncate(newest, 1000)
     with pytest.raises(
-        DataError, match="is damaged.*move it out of that folder and resume, to go on from round 2"
+        DataError, match=r"is damaged.*move it out of that folder and resume, to go on from round 2"
     ):
         run_locally(study, tmp_path / "run", resume=True)
     newest.unlink()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from silonorm.core.errors import ConfigError
+from silonorm.core.errors import ConfigError, RunError
 from silonorm.federation.local_engine import run_locally
 from silonorm.study.networks import initial_network
 from support import final_model, largest_gap, make_study
@@ -107,3 +107,11 @@ def test_with_frozen_statistics_one_step_of_all_sites_is_the_centralised_step(tm
         )
         run_locally(study, tmp_path / str(sites))
     assert largest_gap(final_model(tmp_path / "1"), final_model(tmp_path / "3")) < 1e-12
+
+
+def test_fixbn_survives_its_switch_on_sites_of_disjoint_classes(tmp_path, monkeypatch):
+    study = make_study(method="fixbn", rounds=4, local={"lr": 0.2, "warmup_rounds": 0}, simulate={"sites": 5})
+    assert run_locally(study, tmp_path / "clipped")["status"] == "finished"
+    monkeypatch.setattr("silonorm.methods.fixbn.CLIP", None)
+    with pytest.raises(RunError, match=r"Round 3 .* diverged"):
+        run_locally(study, tmp_path / "as published")

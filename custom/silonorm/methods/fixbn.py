@@ -1,6 +1,9 @@
 """FixBN (Zhong et al. 2023): FedAvg up to a switch round, then training with frozen global statistics.
 
 after the switch    y = γ·(x − running mean)/√(running variance + ε) + β
+
+Our addition: gradients are then clipped. Frozen statistics no longer undo a growth of the weights, and where
+classes differ they describe no site's images, so the first steps can otherwise overflow.
 """
 
 from dataclasses import replace
@@ -19,6 +22,9 @@ from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.roles import BN_STATISTICS
 from silonorm.training.loop import Training
+
+# Gradients of runs that stay stable are mostly shorter, so it leaves those as the paper has them.
+CLIP = 25.0
 
 
 class FixBN(Method):
@@ -41,7 +47,7 @@ class FixBN(Method):
 
     def train(self, site: Workbench, steps: Steps) -> Training:
         switched = site.round > self.last_plain_round(site.setup)
-        return super().train(site, replace(steps, normaliser=Frozen()) if switched else steps)
+        return super().train(site, replace(steps, normaliser=Frozen(), clip=CLIP) if switched else steps)
 
     def server_step(self, current: ServerRound, state: ServerState, total: Total[Update]) -> ServerState:
         change = total.mean.model_change

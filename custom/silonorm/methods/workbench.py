@@ -52,6 +52,8 @@ class Steps:
     gradient_offset: Tensors = field(default_factory=dict)
     normaliser: Normaliser | None = None
     batch_size: int | None = None
+    # The largest norm of a step's gradient, where the study sets none.
+    clip: float | None = None
     # Trained in place of the site's network, and in place of the task's loss on its outputs.
     network: nn.Module | None = None
     loss: BatchLoss | None = None
@@ -127,9 +129,10 @@ class Workbench:
             return sum((penalty() for penalty in steps.penalties), loss)
 
         batches, rates = self._batches(self.training_split, planned, generator), self.rates(len(planned))
+        local = self.setup.local.model_copy(update={"clip": self.setup.local.clip or steps.clip})
         with self._normalising(steps.normaliser):
             self.training = train_locally(
-                trained, self.setup.local, batches, rates, loss_of, steps.gradient_offset
+                trained, local, batches, rates, loss_of, steps.gradient_offset
             )
         return self.training
 
