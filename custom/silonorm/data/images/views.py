@@ -1,0 +1,3 @@
+"""Kinds of image that are not standard screening views."""
+
+LeftOutKinds = tuple[str, ...]
