@@ -62,7 +62,7 @@ def noise(seed, side=8):
 
 
 def load_image(source, images):
-    prepared, settled = prepare_file(source, images)
+    prepared, settled, _ = prepare_file(source, images)
     return torch.from_numpy(model_input(prepared.pixels, settled))
 
 

@@ -11,6 +11,7 @@ import pydicom
 import pytest
 import torch
 from PIL import Image
+from PIL.TiffImagePlugin import AppendingTiffWriter
 from pydicom import uid
 from pydicom.encaps import encapsulate, get_frame
 from pydicom.pixels import apply_modality_lut, apply_voi_lut, get_decoder, pixel_array
@@ -40,10 +41,10 @@ def row(*values, dtype=np.uint16):
     return np.array([values], dtype)
 
 
-def table(descriptor, values):
+def table(descriptor, values, dtype="<u2"):
     item = pydicom.Dataset()
-    item.add_new("LUTDescriptor", "US", descriptor)
-    item.add_new("LUTData", "OW", np.array(values, "<u2").tobytes())
+    item.add_new("LUTDescriptor", "US" if descriptor[1] >= 0 else "SS", descriptor)
+    item.add_new("LUTData", "OW", np.array(values, dtype).tobytes())
     return [item]
 
 
@@ -139,6 +140,76 @@ def test_a_long_voi_table_of_eight_bits_does_not_wrap():
     np.testing.assert_allclose(shades(content), [[0, 16 / 255, 1]], atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("descriptor", "values", "dtype"),
+    [
+        pytest.param([4096, 0, 16], np.arange(4096), "<u2", id="narrower than stated"),
+        pytest.param([4096, 0, 8], np.arange(4096), "<u2", id="wider than stated"),
+        pytest.param([4096, 0, 12], np.arange(4095), "<u2", id="an entry short"),
+        pytest.param([4095, 0, 12], np.arange(4096), "<u2", id="an entry long"),
+        pytest.param([0, 0, 16], (16 * np.arange(65535)).clip(0, 65535), "<u2", id="65,535 of 65,536"),
+        pytest.param([4096, 0, 8], np.arange(4096) // 16, "u1", id="bytes"),
+        pytest.param([4096, 0, 8], np.arange(4094) // 16, "u1", id="bytes, two short"),
+    ],
+)
+def test_a_voi_table_at_odds_with_its_descriptor_gives_the_right_shades(descriptor, values, dtype):
+    content = dicom(row(0, 1024, 2048, 4095), VOILUTSequence=table(descriptor, values, dtype))
+    np.testing.assert_allclose(shades(content), [[0, 0.25, 0.5, 1]], atol=0.003)
+
+
+def test_a_voi_table_that_stops_short_of_white_is_not_brightened():
+    content = dicom(row(0, 1), VOILUTSequence=table([2, 0, 12], [0, 2457]))
+    np.testing.assert_allclose(shades(content), [[0, 0.6]], atol=1e-6)
+
+
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+def test_a_voi_table_may_start_below_zero(syntax):
+    voi = table([3, -1024, 8], [0, 51, 255])
+    source = dataset(row(0, 1, 2), RescaleSlope=1, RescaleIntercept=-1024, VOILUTSequence=voi)
+    source.file_meta.TransferSyntaxUID = syntax
+    np.testing.assert_allclose(shades(encoded(source)), [[0, 0.2, 1]], atol=1e-6)
+
+
+def test_a_modality_table_may_hold_bytes():
+    content = dicom(row(0, 1, 2, 3), ModalityLUTSequence=table([4, 0, 8], [0, 10, 50, 100], "u1"))
+    np.testing.assert_allclose(shades(content), [[0, 0.1, 0.5, 1]], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"WindowCenter": [0, 200.5], "WindowWidth": [0, 401]},
+        {"WindowCenter": [0, 200.5], "WindowWidth": [1, 401]},
+        {"WindowCenter": [9.75, 200.5], "WindowWidth": [50, 401]},
+        {"WindowCenter": [4000, 200.5], "WindowWidth": [10, 401]},
+        {"WindowCenter": 200.5, "WindowWidth": 401, "VOILUTSequence": table([4096, 0, 12], range(100))},
+        {"WindowCenter": 200.5, "WindowWidth": 401, "VOILUTSequence": table([4, 0, 12], [0] * 4)},
+    ],
+    ids=["width 0", "width 1", "no number", "above all pixels", "half a table", "a table of zeros"],
+)
+def test_an_unusable_window_or_table_gives_way_to_the_next(tags):
+    content = dicom(row(0, 100, 200), **tags).replace(b"9.75", b"auto")
+    np.testing.assert_allclose(shades(content), [[0, 0.25, 0.5]], atol=1e-6)
+
+
+def test_an_image_without_a_usable_window_is_stretched():
+    np.testing.assert_allclose(
+        shades(dicom(row(50, 100, 250), WindowCenter=0, WindowWidth=0)), [[0, 0.25, 1]]
+    )
+
+
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+def test_numbers_may_have_a_decimal_comma(syntax):
+    tags = {"WindowCenter": ["100.25", "7.5"], "WindowWidth": ["200.50", "9.5"], "RescaleSlope": "0.50125"}
+    source = dataset(row(0, 100, 200), RescaleIntercept=0, VOILUTFunction="LINEAR_EXACT", **tags)
+    source.file_meta.TransferSyntaxUID = syntax
+    content = encoded(source)
+    for number in (b"100.25", b"200.50", b"0.50125"):
+        assert number in content
+        content = content.replace(number, number.replace(b".", b","))
+    np.testing.assert_allclose(shades(content), [[0, 0.25, 0.5]], atol=1e-6)
+
+
 def test_the_modality_transform_comes_before_the_window():
     window = {"WindowCenter": 0, "WindowWidth": 400, "VOILUTFunction": "LINEAR_EXACT"}
     signed = dicom(row(-100, 0, 50, 100, dtype=np.int16), RescaleSlope=2, RescaleIntercept=-100, **window)
@@ -185,6 +256,49 @@ def test_one_ramp_gives_one_tensor_at_any_depth():
         white_is_zero,
     ):
         torch.testing.assert_close(load_image(other, PLAIN), twelve_bits, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_a_png_of_16_bits_keeps_its_depth_in_several_channels(channels):
+    pixels, opaque = breast(), np.full_like(breast(), 65535)
+    planes = [pixels, opaque] if channels == 2 else [pixels, pixels, pixels, opaque][:channels]
+    picture = read_picture(imagecodecs.png_encode(np.dstack(planes)))
+    np.testing.assert_allclose(picture.pixels, [pixels / 2000], atol=1e-6)
+    assert picture.stored_digest == read_picture(raster(pixels)).stored_digest
+
+
+def test_colour_of_16_bits_keeps_its_depth_and_its_exif_turn():
+    planes = np.stack([breast(30, 24, seed) for seed in range(3)])
+    pixels = np.dstack(planes)
+    png = imagecodecs.png_encode(pixels)
+    for content in (
+        png,
+        imagecodecs.tiff_encode(pixels, photometric="rgb"),
+        imagecodecs.tiff_encode(planes, photometric="rgb", planarconfig="separate"),
+    ):
+        np.testing.assert_allclose(read_picture(content).pixels, planes / 2000, atol=1e-6)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    chunk = b"eXIf" + exif.tobytes()[6:]
+    turned = (
+        png[:33] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[33:]
+    )
+    np.testing.assert_allclose(read_picture(turned).pixels, np.rot90(planes, -1, (1, 2)) / 2000, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("steps", "marked"), [([1, 8], True), ([8, 1], True), ([1, 2, 4], True), ([1, 8], False)], ids=str
+)
+def test_a_tiffs_thumbnails_are_passed_over(steps, marked):
+    file = io.BytesIO()
+    with AppendingTiffWriter(file, True) as pages:
+        for step in steps:
+            kind = {254: int(marked and step > 1)}
+            Image.fromarray(breast()[::step, ::step]).save(pages, "TIFF", tiffinfo=kind)
+            pages.newFrame()
+        content = file.getvalue()
+    assert read_header(content).height == 300
+    np.testing.assert_allclose(shades(content), breast() / 2000, atol=1e-6)
 
 
 def test_eight_bits_are_not_stretched():
@@ -251,9 +365,11 @@ def test_cut_off_compressed_data_are_refused_not_filled_in(tmp_path, syntax):
         (raster(breast())[:5000], "damaged"),
         (raster(noise(0, 64), "JPEG")[:1500], "damaged"),
         (raster(np.array([[0, np.nan]], np.float32), "TIFF"), "not finite"),
-        (dicom(breast(), WindowCenter=100, WindowWidth=0), "Window Width"),
+        (imagecodecs.png_encode(np.dstack([breast()] * 3))[:5000], "damaged"),
+        (dicom(breast(), RescaleSlope="1.25", RescaleIntercept=0).replace(b"1.25", b"none"), "Rescale Slope"),
+        (dicom(breast(), ModalityLUTSequence=table([4096, 0, 16], range(100))), "Modality LUT"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused_with_its_cause(content, cause):
     with pytest.raises(ImageError, match=cause):

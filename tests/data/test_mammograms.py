@@ -5,6 +5,7 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
 from hospital_exports import breast, dicom, load_image, noise, raster, real_mammograms
+from silonorm.data.checks.doubts import remarks
 from silonorm.data.images.picture import Header
 from silonorm.data.images.preprocessing import prepare_file, settle
 from silonorm.data.images.settings import ImageSettings
@@ -51,6 +52,29 @@ def test_the_breast_fills_the_image_with_its_aspect_ratio_kept(size):
     assert max(height / size[0], width / size[1]) > 0.95
 
 
+@pytest.mark.parametrize(
+    ("side", "down", "up"), [("L", "FR", "HL"), ("R", "FL", "HR"), ("L", "R", "L"), ("R", "L", "R")]
+)
+def test_all_eight_layouts_of_a_view_are_turned_upright(side, down, up):
+    pixels = breast(75, 60)
+    pixels[10:25, :8] = 2600
+    settings = ImageSettings(kind="mammogram", size=32)
+    upright = load_image(dicom(pixels), settings)
+    assert (upright - upright.flip(1)).abs().max() > 0.3
+    for across, row_step in (("A", 1), ("P", -1)):
+        for along, column_step in ((down, 1), (up, -1)):
+            stored = pixels[::column_step, ::row_step]
+            for layout, orientation in ((stored, [across, along]), (stored.T, [along, across])):
+                content = dicom(layout, PatientOrientation=orientation, ImageLaterality=side)
+                assert torch.equal(load_image(content, settings), upright), orientation
+
+
+@pytest.mark.parametrize("orientation", ["MLO", "", ["L", "F"], ["A", "P"], ["A", "L"]], ids=str)
+def test_an_orientation_that_does_not_say_where_the_top_is_turns_nothing(orientation):
+    turned = load_image(dicom(breast(), PatientOrientation=orientation), MAMMOGRAM)
+    assert torch.equal(turned, load_image(dicom(breast()), MAMMOGRAM))
+
+
 def test_a_plain_image_is_neither_cropped_nor_turned():
     pixels = with_label(breast(), (180, 5))[:, ::-1]
     np.testing.assert_allclose(
@@ -60,10 +84,10 @@ def test_a_plain_image_is_neither_cropped_nor_turned():
 
 def test_an_image_without_a_breast_is_kept_whole_and_reported():
     patch = noise(0, 128)
-    prepared, _ = prepare_file(raster(patch), MAMMOGRAM)
-    assert prepared.breast_missed
+    prepared = prepare_file(raster(patch), MAMMOGRAM)[0]
+    assert prepared.flaws.breast_missed
     np.testing.assert_array_equal(prepared.pixels[0], patch.astype(np.uint16) * 257)
-    assert not prepare_file(dicom(breast()), MAMMOGRAM)[0].breast_missed
+    assert not prepare_file(dicom(breast()), MAMMOGRAM)[0].flaws.breast_missed
 
 
 def test_shrinking_averages_every_pixel():
@@ -101,7 +125,9 @@ def test_real_mammograms_are_cropped_face_right_and_lose_their_labels():
     paths = real_mammograms()
     assert len(paths) == 8
     for path in paths:
-        image = load_image(path, ImageSettings(size=(256, 256)))[0].numpy()
+        prepared, settled, header = prepare_file(path, ImageSettings(size=(256, 256)))
+        assert remarks(header, prepared.flaws, settled) is None
+        image = prepared.pixels[0] / 65535
         tissue = image > 0.1
         rows, columns = ndimage.find_objects(tissue.astype(np.int8))[0]
         heights = tissue.sum(0)

@@ -2,6 +2,8 @@ import csv
 import io
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,6 +122,47 @@ def test_a_bad_file_is_named_and_the_others_are_scored(fedavg, tmp_path, capsys,
     assert "absent.dcm was not scored: it cannot be opened" in err
     assert "=1+1,.dcm: its modality is not MG" in err
     assert "patch.png: no clear breast" in err
+
+
+def test_a_black_image_and_a_biopsy_image_get_a_remark(fedavg, tmp_path, capsys):
+    (tmp_path / "dark").write_bytes(dicom(phantom(0, True), WindowCenter=32768, WindowWidth=65536))
+    (tmp_path / "biopsy").write_bytes(
+        dicom(phantom(0, True), ImageType=["ORIGINAL", "PRIMARY", "POSTBIOPSY"])
+    )
+    rows, err = predicted(capsys, fedavg, tmp_path)
+    assert (
+        len(rows) == 2 and "dark: it came out nearly black" in err and "biopsy: it is a biopsy image" in err
+    )
+
+
+def test_a_model_of_plain_images_does_not_doubt_its_training_files(hospitals, tmp_path, capsys):
+    overrides = ["images.kind=plain", "rounds=1", "local.steps=1"]
+    run(
+        hospitals / "study.yaml",
+        overrides=overrides,
+        engine="local",
+        out=tmp_path / "run",
+        site_configs=hospitals,
+    )
+    rows, err = predicted(capsys, tmp_path / "run", hospitals / "north" / "images")
+    assert (len(rows), err) == (40, "")
+
+
+def test_names_are_written_as_they_are(fedavg, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = ["検査\u3000001.dcm", "scan 10.15\u202fAM.dcm", "a\xa0b.dcm"]
+    for name in names:
+        (tmp_path / name).write_bytes(dicom(phantom(0, True)))
+    assert [row["image"] for row in predicted(capsys, fedavg, *names)[0]] == names
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_named_and_nothing_is_left_to_fail_at_exit(hospitals, fedavg, capsys, monkeypatch):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert main(["predict", str(fedavg), str(hospitals / "north" / "images")]) == 1
+        assert full.closed
+    assert "Could not write the scores: No space left on device" in capsys.readouterr().err
 
 
 def test_a_model_that_is_not_whole_is_refused(hospitals, silobn, capsys):

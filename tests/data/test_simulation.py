@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from hospital_exports import breast, load_image, raster
 from silonorm.core.errors import ConfigError
 from silonorm.data.dataset import Split
 from silonorm.data.images.settings import ImageSettings
@@ -156,6 +158,49 @@ def test_every_unreadable_image_of_a_folder_is_named(tmp_path):
         (tmp_path / name).write_text("not an image")
     with pytest.raises(ConfigError, match=r"(?s)2 problems.*a/01.png.*c/09.png"):
         load("folder", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "images",
+    [{"size": 20}, {"size": 50, "channels": 1}, {"size": 100}, {"kind": "mammogram", "size": (48, 32)}],
+    ids=str,
+)
+@pytest.mark.parametrize("colour", [False, True])
+def test_an_array_and_its_file_give_the_model_one_input(tmp_path, images, colour):
+    pixels = np.stack([breast(75, 60, seed)[:, :: 1 - seed % 2 * 2] // 8 for seed in range(4)]).astype(
+        np.uint8
+    )
+    pixels = np.stack([pixels, pixels // 2, pixels // 3], -1) if colour else pixels
+    np.savez(tmp_path / "set.npz", train_images=pixels, train_labels=[0, 1, 0, 1])
+    data = load("npz", tmp_path / "set.npz", images=images)
+    from_files = torch.stack([load_image(raster(image), data.preprocessing) for image in pixels])
+    torch.testing.assert_close(whole(data.train)[0], from_files, atol=1e-5, rtol=0)
+    assert whole(data.test)[0].shape == (0, *data.image_shape)
+
+
+def test_arrays_are_resized_a_batch_at_a_time(tmp_path):
+    np.savez(
+        tmp_path / "set.npz", train_images=np.tile(PIXELS, (5000, 1, 1)), train_labels=np.tile(LABELS, 5000)
+    )
+    tracemalloc.start()
+    try:
+        data = load("npz", tmp_path / "set.npz", images={"size": 2048})
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+    assert (len(data.train), data.train.batch(np.array([59_999]))[0].shape) == (60_000, (1, 1, 2048, 2048))
+
+
+def test_a_folder_is_limited_before_it_is_read_and_refused_if_too_large(tmp_path, monkeypatch):
+    write_images(tmp_path)
+    # Room for five images of 6 × 5 at two bytes a pixel.
+    monkeypatch.setattr("silonorm.data.simulation.arrays.MAX_BYTES", 300)
+    with pytest.raises(ConfigError, match=r"GiB.*data.limit"):
+        load("folder", tmp_path)
+    few = load("folder", tmp_path, limit=5).train
+    images, labels = whole(few)
+    np.testing.assert_allclose(images[:, 0], PIXELS[few.rows] / 255, atol=1e-6)
+    assert len(few) == 5 and labels.tolist() == LABELS[few.rows].tolist()
 
 
 def test_the_real_mnist(shared_data):

@@ -3,9 +3,12 @@
 import csv
 import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from silonorm.core.errors import ConfigError
+from silonorm.core.files import StorageError
+from silonorm.core.text import as_cell
 from silonorm.data.spelling import printable
 
 
@@ -31,14 +34,13 @@ def run(arguments: Namespace) -> int:
     if arguments.save:
         keep_model(model, arguments.save)
     predictions = predict(model, arguments.images)
-    table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(["image", "prediction", *(_text(f"p_{name}") for name in model.description.classes)])
+    _write_row(["image", "prediction", *(f"p_{name}" for name in model.description.classes)])
     failed = False
     for prediction in predictions:
         scores = prediction.probabilities
         if scores:
             best = max(scores, key=scores.__getitem__)
-            table.writerow([_text(prediction.image), _text(best), *(f"{p:.6f}" for p in scores.values())])
+            _write_row([prediction.image, best, *(f"{p:.6f}" for p in scores.values())])
         if prediction.remark:
             _say(f"{prediction.image}{'' if scores else ' was not scored'}: {prediction.remark}.")
         failed |= not scores
@@ -49,6 +51,17 @@ def _say(line: str) -> None:
     print(printable(line), file=sys.stderr)
 
 
-def _text(name: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return ("'" if name.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(name)
+def _write_row(cells: list[str]) -> None:
+    try:
+        csv.writer(sys.stdout, lineterminator="\n").writerow(as_cell(printable(cell)) for cell in cells)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        # Left open, it would fail once more when Python exits.
+        with suppress(OSError):
+            sys.stdout.close()
+        raise StorageError(
+            f"Could not write the scores: {error.strerror}. The table is incomplete, so free some space "
+            "or send it elsewhere, and run the command again."
+        ) from error

@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from silonorm.data.checks.doubts import remarks
     from silonorm.data.checks.inspection import passed
     from silonorm.data.checks.preview import as_image, contact_sheet, save_png
     from silonorm.data.images.preprocessing import model_input, prepare_file
@@ -39,9 +40,9 @@ def run(arguments: Namespace) -> int:
         assert inspection.images is not None
         picture, settled = contact_sheet(inspection), inspection.images.settled
     else:
-        prepared, settled = prepare_file(source, study_settings(arguments.study)[0])
-        if prepared.breast_missed:
-            print("No clear breast was found, so the image is used whole.", file=sys.stderr)
+        prepared, settled, header = prepare_file(source, study_settings(arguments.study)[0])
+        if remark := remarks(header, prepared.flaws, settled):
+            print(f"{remark[0].upper()}{remark[1:]}.", file=sys.stderr)
         picture = as_image(model_input(prepared.pixels, settled))
     save_png(picture, out)
     print(f"Prepared as {describe(settled)}.", file=sys.stderr)

@@ -13,6 +13,7 @@ from torch import Tensor
 from silonorm.artifacts.model import WEIGHTS_FILE, ModelDescription, TrainedModel, load_model, write_model
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.seeds import random_stream
+from silonorm.data.checks.doubts import remarks
 from silonorm.data.images.files import read_content, read_header
 from silonorm.data.images.picture import ImageError
 from silonorm.data.images.preprocessing import model_input, prepare
@@ -122,14 +123,7 @@ def _load(file: ImageFile, settled: ImageSettings) -> tuple[np.ndarray | None, s
             prepared = prepare(read_content(stream), settled)
     except ImageError as error:
         return None, str(error)
-    doubts = {
-        "no clear breast was found, so it was used whole": prepared.breast_missed,
-        "its modality is not MG": header.other_modality and settled.kind == "mammogram",
-        "it is a raw image (FOR PROCESSING)": header.for_processing,
-        "it is a mammogram, and this model takes plain images": header.is_mammogram
-        and settled.kind == "plain",
-    }
-    return model_input(prepared.pixels, settled), "; ".join(text for text in doubts if doubts[text]) or None
+    return model_input(prepared.pixels, settled), remarks(header, prepared.flaws, settled)
 
 
 def _adaptation_batches(path: Path, settled: ImageSettings, say: Callable[[str], None]) -> Iterator[Tensor]:

@@ -10,9 +10,11 @@ from silonorm.core.cores import available_cores
 from silonorm.core.errors import DataError
 from silonorm.core.files import StorageError
 from silonorm.data.checks import problems
+from silonorm.data.checks.doubts import doubts, left_out, special_view
+from silonorm.data.checks.identities import with_own_files
 from silonorm.data.checks.problems import Findings, Problem
 from silonorm.data.checks.samples import Sample, find_samples, read_sheet
-from silonorm.data.images.cache import CachedImages, Entry, ImageCache
+from silonorm.data.images.cache import CachedImages, Entry, ImageCache, Sighting
 from silonorm.data.images.picture import ConstantImageError, ImageError
 from silonorm.data.images.preprocessing import settle
 from silonorm.data.images.settings import ImageSettings
@@ -78,7 +80,11 @@ def inspect_site(
     findings = Findings(site_file.skip_unusable)
     samples, classes = find_samples(site_file, sheet, store, classes, findings)
     cache = ImageCache(store, site_file.cache)
-    entries, settled = _fill(cache, [sample.name for sample in samples], images, findings, progress)
+    sightings = _look(cache, [sample.name for sample in samples], site_file, findings)
+    headers = {name: sighting.header for name, sighting in sightings.items()}
+    samples = with_own_files([sample for sample in samples if sample.name in headers], headers, findings)
+    settled = settle(images, list(headers.values()))
+    entries = _fill(cache, {s.name: sightings[s.name] for s in samples}, settled, findings, progress)
     samples = _without_conflicting_copies([s for s in samples if s.name in entries], entries, findings)
     if samples:
         _check_coverage(samples, classes, site_file, findings)
@@ -112,13 +118,29 @@ def _attempt(action: Callable[[], Result], fatal: list[Problem]) -> Result | Non
         return None
 
 
-def _fill(
-    cache: ImageCache, names: list[str], images: ImageSettings, findings: Findings, progress: Progress | None
-) -> tuple[dict[str, Entry], ImageSettings]:
-    sightings = {name: seen for name, seen in _each(cache.look, names, findings) if seen}
-    settled = settle(images, [seen.header for seen in sightings.values()])
-    filled = _each(lambda name: cache.fill(sightings[name], settled), list(sightings), findings)
+def _look(
+    cache: ImageCache, names: list[str], site_file: SiteFile, findings: Findings
+) -> dict[str, Sighting]:
+    """The files that have a header and are of no kind that the site leaves out."""
+    sightings = {}
+    for name, sighting in _each(cache.look, names, findings):
+        if sighting is None:
+            continue
+        if unwanted := [special for special in sighting.header.special if special in site_file.leave_out]:
+            findings.add(left_out(unwanted[0]), name)
+        else:
+            sightings[name] = sighting
+    return sightings
 
+
+def _fill(
+    cache: ImageCache,
+    sightings: dict[str, Sighting],
+    settled: ImageSettings,
+    findings: Findings,
+    progress: Progress | None,
+) -> dict[str, Entry]:
+    filled = _each(lambda name: cache.fill(sightings[name], settled), list(sightings), findings)
     entries = {}
     for done, (name, entry) in enumerate(filled, 1):
         if progress:
@@ -126,15 +148,11 @@ def _fill(
         if entry is None:
             continue
         entries[name], header = entry, sightings[name].header
-        for kind, applies in (
-            (problems.NO_BREAST, entry.breast_missed),
-            (problems.FOR_PROCESSING, header.for_processing),
-            (problems.UNCROPPED, header.is_mammogram and settled.kind == "plain"),
-            (problems.OTHER_MODALITY, header.other_modality and settled.kind == "mammogram"),
-        ):
-            if applies:
-                findings.add(kind, name)
-    return entries, settled
+        for doubt in (*doubts(header, entry.flaws, settled), *map(special_view, header.special)):
+            findings.add(doubt.kind, name)
+        if header.is_mammogram and settled.kind == "plain":
+            findings.add(problems.UNCROPPED, name)
+    return entries
 
 
 def _each(

@@ -44,22 +44,23 @@ def contact_sheet(inspection: Inspection) -> Image.Image:
         left, top = _GAP + place % _COLUMNS * across, _GAP + place // _COLUMNS * down
         resampling = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS
         sheet.paste(as_image(images.image(row)).resize(size, resampling), (left, top))
-        sample, missed = inspection.samples[row], images.entries[row].breast_missed
-        facts = f"{inspection.classes[sample.label]}, {sample.split}{', no clear breast' if missed else ''}"
+        sample, flaws = inspection.samples[row], images.entries[row].flaws
+        flaw = ", poor shades" if flaws.shades else ", no clear breast" if flaws.breast_missed else ""
+        facts = f"{inspection.classes[sample.label]}, {sample.split}{flaw}"
         for line, text in enumerate([sample.name, facts]):
             text = printable(text[-80:])
             while font.getlength(text) > _TILE:
                 text = "…" + text[2:]
-            draw.text((left, top + size[1] + 2 + line * _LINE), text, "orange" if missed else "white", font)
+            draw.text((left, top + size[1] + 2 + line * _LINE), text, "orange" if flaw else "white", font)
     return sheet
 
 
 def _choose(inspection: Inspection) -> list[int]:
-    """Every class in turn, and doubtful crops as one more, each drawn from all over the export."""
+    """Every class in turn, and images with flaws as one more, each drawn from all over the export."""
     assert inspection.images is not None
     groups: dict[int, list[int]] = defaultdict(list)
     for row, (sample, entry) in enumerate(zip(inspection.samples, inspection.images.entries, strict=True)):
-        groups[-1 if entry.breast_missed else sample.label].append(row)
+        groups[-1 if any(entry.flaws) else sample.label].append(row)
     spread = [random_stream("preview").permutation(rows).tolist() for rows in groups.values()]
     chosen = set([row for row in chain.from_iterable(zip_longest(*spread)) if row is not None][:MOST_TILES])
     return [row for group in sorted(groups) for row in groups[group] if row in chosen]

@@ -52,7 +52,7 @@ class Entry:
     name: str
     content: str
     stored_digest: str
-    breast_missed: bool
+    flaws: preprocessing.Flaws
 
 
 def default_folder() -> Path:
@@ -113,7 +113,7 @@ class ImageCache:
         if entry := self._find(name, digest, settled):
             return entry
         prepared = self._add(content, digest, settled)
-        return Entry(name, digest, prepared.stored_digest, prepared.breast_missed)
+        return Entry(name, digest, prepared.stored_digest, prepared.flaws)
 
     def pixels(self, entry: Entry, settled: ImageSettings) -> np.ndarray:
         try:
@@ -142,13 +142,14 @@ class ImageCache:
     def _find(self, name: str, digest: str, settled: ImageSettings) -> Entry | None:
         try:
             with zipfile.ZipFile(self._image_path(digest, settled)) as archive:
-                return Entry(name, digest, **json.loads(archive.read("notes.json")))
+                notes = json.loads(archive.read("notes.json"))
+            return Entry(name, digest, notes["stored_digest"], preprocessing.Flaws(*notes["flaws"]))
         except _MISSING_OR_DAMAGED:
             return None
 
     def _add(self, content: bytes, digest: str, settled: ImageSettings) -> preprocessing.Prepared:
         prepared = preprocessing.prepare(content, settled)
-        notes = {"stored_digest": prepared.stored_digest, "breast_missed": prepared.breast_missed}
+        notes = {"stored_digest": prepared.stored_digest, "flaws": prepared.flaws}
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
             archive.writestr("notes.json", json.dumps(notes))

@@ -9,28 +9,16 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import IO
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from silonorm.data.images.picture import (
-    MAX_FILE_BYTES,
-    MAX_PIXELS,
-    ConstantImageError,
-    Header,
-    ImageError,
-    Picture,
-    channels_first,
-    digest_pixels,
-    multi_frame_error,
-    stretch,
-)
+from silonorm.data.images import raster
+from silonorm.data.images.picture import MAX_FILE_BYTES, MAX_PIXELS, Header, ImageError, Picture
 
 SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
 
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # A DICOM file without its preamble opens with an element of group 2 or 8.
 _BARE_DICOM = (b"\x02\0", b"\x08\0", b"\0\x08")
-_TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
 
 # Heavy packages load on first use, which may be in several threads at once.
 IMPORTING = threading.Lock()
@@ -49,9 +37,7 @@ def read_header(source: IO[bytes] | bytes) -> Header:
     """Refuses what is too large or has several frames, without decoding a pixel."""
     file = io.BytesIO(source) if isinstance(source, bytes) else source
     with _named_cause():
-        if _is_dicom(file):
-            return _dicom().read_header(file)
-        return _raster_header(_open_raster(file))
+        return _reader(file).read_header(file)
 
 
 def read_content(file: IO[bytes]) -> bytes:
@@ -69,14 +55,14 @@ def read_content(file: IO[bytes]) -> bytes:
 def read_picture(content: bytes) -> Picture:
     file = io.BytesIO(content)
     with _named_cause():
-        return _dicom().read_picture(file) if _is_dicom(file) else _raster_picture(_open_raster(file))
+        return _reader(file).read_picture(file)
 
 
-def _is_dicom(file: IO[bytes]) -> bool:
+def _reader(file: IO[bytes]) -> ModuleType:
     kind = file_format(file)
     if kind is None:
         raise ImageError("it is not a DICOM, PNG, JPEG or TIFF file" if file.read(1) else "it is empty")
-    return kind == "dicom"
+    return _dicom() if kind == "dicom" else raster
 
 
 def _dicom() -> ModuleType:
@@ -104,29 +90,3 @@ def _named_cause() -> Iterator[None]:
     except Exception as error:
         detail = " ".join(str(error).split())[:200] or type(error).__name__
         raise ImageError(f"it is damaged ({detail})") from error
-
-
-def _open_raster(file: IO[bytes]) -> Image.Image:
-    return Image.open(file, formats=("PNG", "JPEG", "TIFF"))
-
-
-def _raster_header(image: Image.Image) -> Header:
-    header = Header(image.height, image.width, colour=Image.getmodebase(image.mode) != "L")
-    # The further frames of a camera's JPEG are its thumbnails.
-    if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:
-        raise multi_frame_error(frames)
-    return header
-
-
-def _raster_picture(image: Image.Image) -> Picture:
-    colour = _raster_header(image).colour
-    deep = image.mode.startswith(("I", "F"))
-    # Pillow inverts such a TIFF only at 8 bits.
-    inverted = deep and getattr(image, "tag_v2", {}).get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO
-    ImageOps.exif_transpose(image, in_place=True)
-    stored = np.asarray(image if deep else image.convert("RGB" if colour else "L"))
-    if (stored == stored[0, 0]).all():
-        raise ConstantImageError
-    # Nothing says how many of 16 bits are in use, so such an image is stretched to its own range.
-    shades = stretch(stored, stored.min(), stored.max()) if deep else stretch(stored, 0, 255)
-    return Picture(channels_first(1 - shades if inverted else shades), deep, digest_pixels(stored))

@@ -1,11 +1,13 @@
 """What the image readers return, and the limits that they share."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from silonorm.core.errors import DataError
+from silonorm.data.images.views import SpecialKind
 
 # Twice the largest scanned films, which have about 40 million.
 MAX_PIXELS = 80_000_000
@@ -36,6 +38,10 @@ class Header:
     for_processing: bool = False
     # The file says that it is something else, such as an ultrasound image from the same visit.
     other_modality: bool = False
+    special: Sequence[SpecialKind] = ()
+    # As `id_digest` gives them: the Patient ID, and the ids of the visit, such as its accession number.
+    patient: str | None = None
+    examination: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1 or self.height * self.width > MAX_PIXELS:
@@ -53,6 +59,8 @@ class Picture:
     stretched: bool
     # Equal for two files that store the same pixel values, whatever their encoding.
     stored_digest: str
+    # Anticlockwise, to stand it upright if it is a mammogram.
+    quarter_turns: int = 0
 
 
 def digest_pixels(stored: np.ndarray) -> str:

@@ -1,9 +1,10 @@
-"""The one way from an image file to the model's input. Training, preview and prediction all take it."""
+"""The one way from a file or an array to the model's input. Training, preview and prediction all take it."""
 
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,19 @@ from silonorm.core.errors import DataError
 from silonorm.data.images.files import IMPORTING, read_content, read_header, read_picture
 from silonorm.data.images.picture import Header, ImageError
 from silonorm.data.images.settings import MAMMOGRAM_SHAPE, MAX_NATIVE_SIDE, PLAIN_SHAPE, ImageSettings
+from silonorm.data.images.shades import ShadeFault, shade_fault
 from silonorm.data.images.store import open_file
 
-# Raise this with any change to the pixels that a file gives: it is part of every cache key.
-VERSION = 1
+# Raise this with any change to the pixels or the header that a file gives: it is part of every cache key.
+VERSION = 2
 WHITE = 65535
+# ITU-R BT.601.
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+class Flaws(NamedTuple):
+    breast_missed: bool
+    shades: ShadeFault | None
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,7 @@ class Prepared:
     # uint16, C × H × W. Grey images have one channel, however many the model takes.
     pixels: np.ndarray
     stored_digest: str
-    breast_missed: bool
+    flaws: Flaws
 
 
 def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
@@ -42,33 +51,39 @@ def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
     )
 
 
-def prepare_file(source: Path | bytes, images: ImageSettings) -> tuple[Prepared, ImageSettings]:
-    """One image on its own, and the settings as settled for it."""
+def prepare_file(source: Path | bytes, images: ImageSettings) -> tuple[Prepared, ImageSettings, Header]:
+    """One image on its own, the settings as settled for it, and its header."""
     name = source if isinstance(source, Path) else "An image"
     try:
         with open_file(source) if isinstance(source, Path) else io.BytesIO(source) as file:
-            settled = settle(images, [read_header(file)])
-            return prepare(read_content(file), settled), settled
+            header = read_header(file)
+            settled = settle(images, [header])
+            return prepare(read_content(file), settled), settled, header
     except ImageError as error:
         raise DataError(f"{name} cannot be used: {error}.", "an image could not be used") from error
 
 
 def prepare(content: bytes, settled: ImageSettings) -> Prepared:
-    assert settled.shape is not None
     picture = read_picture(content)
-    pixels, found = picture.pixels, True
-    if len(pixels) == 3 and (settled.kind == "mammogram" or settled.channels == 1):
-        pixels = luma(pixels)
-    if settled.kind == "mammogram":
-        with IMPORTING:
-            from silonorm.data.images.breast import isolate_breast
+    turns = picture.quarter_turns if settled.kind == "mammogram" else 0
+    pixels, found = _cut_out(np.rot90(picture.pixels, turns, (1, 2)), settled, picture.stretched)
+    flaws = Flaws(not found, shade_fault(pixels))
+    pixels = _to_size(pixels, settled)
+    return Prepared(np.rint(pixels.clip(0, 1) * WHITE).astype(np.uint16), picture.stored_digest, flaws)
 
-        breast, found = isolate_breast(pixels[0])
-        # A burned-in label may have been the brightest thing, and must not decide how bright tissue is.
-        pixels = _fit((breast / breast.max() if picture.stretched else breast)[None], settled.shape)
-    else:
-        pixels = _resize(pixels, settled.shape)
-    return Prepared(np.rint(pixels.clip(0, 1) * WHITE).astype(np.uint16), picture.stored_digest, not found)
+
+def prepare_arrays(batch: np.ndarray, settled: ImageSettings, stretched: bool) -> np.ndarray:
+    """The model's input from N × C × ... shades: what `prepare` makes of them in a file, without rounding."""
+    assert settled.channels is not None
+    prepared = np.empty((len(batch), settled.channels, *(settled.shape or batch.shape[2:])), np.float32)
+    images = [_cut_out(image, settled, stretched)[0] for image in batch]
+    if settled.kind == "mammogram":
+        for place, image in enumerate(images):
+            prepared[place] = _to_size(image, settled)
+    elif images:
+        # They still share one shape, so one call resizes them all, as channels.
+        prepared[:] = _to_size(np.concatenate(images), settled).reshape(len(batch), -1, *prepared.shape[2:])
+    return prepared
 
 
 def model_input(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
@@ -76,9 +91,24 @@ def model_input(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
     return shades.repeat(3, 0) if settled.channels == 3 and len(shades) == 1 else shades
 
 
-def luma(colours: np.ndarray) -> np.ndarray:
-    """From 3 × ... to 1 × ..., by ITU-R BT.601."""
-    return np.einsum("c...,c->...", colours, np.array([0.299, 0.587, 0.114], np.float32))[None]
+def _cut_out(pixels: np.ndarray, settled: ImageSettings, stretched: bool) -> tuple[np.ndarray, bool]:
+    """The part that the model is to see, and False if that should be a breast and none was found."""
+    if len(pixels) == 3 and (settled.kind == "mammogram" or settled.channels == 1):
+        pixels = np.einsum("c...,c->...", pixels, _LUMA)[None]
+    if settled.kind != "mammogram":
+        return pixels, True
+    with IMPORTING:
+        from silonorm.data.images.breast import isolate_breast
+
+    breast, found = isolate_breast(pixels[0].clip(0, 1))
+    # A burned-in label may have been the brightest thing, and must not decide how bright tissue is.
+    return (breast / (breast.max() or 1) if stretched else breast)[None], found
+
+
+def _to_size(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
+    if settled.shape is None:
+        return pixels
+    return (_fit if settled.kind == "mammogram" else _resize)(pixels, settled.shape)
 
 
 def _fit(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:

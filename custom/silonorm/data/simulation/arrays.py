@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from silonorm.core.errors import ConfigError
 
@@ -107,9 +108,10 @@ def read_torchvision(name: str, folder: Path | None) -> LabelledArrays:
     return LabelledArrays(splits)
 
 
-def check_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
+def check_size(path: Path, size: int, remedy: str = "Use") -> None:
+    most = min(MAX_BYTES, psutil.virtual_memory().total)
+    if size > most:
         raise ConfigError(
-            f"{path} unpacks to {size >> 30} GiB, and arrays are held in memory up to {MAX_BYTES >> 30} GiB. "
-            "Use kind sheet, which reads from disk."
+            f"{path} would take {size / 2**30:,.1f} GiB of memory, and the limit on this machine is "
+            f"{most / 2**30:.1f} GiB. {remedy} kind sheet, which reads from disk."
         )

@@ -24,7 +24,7 @@ def simulate_sites(
     settings: SimulateSettings, images: ImageSettings, classes: tuple[str, ...] | None, seed: int
 ) -> SimulatedSites:
     data = load_data_set(settings.data, images, classes)
-    kept = {name: limited(getattr(data, name), settings.data.limit) for name in SPLITS}
+    kept = {name: limited(len(getattr(data, name)), settings.data.limit) for name in SPLITS}
     splits: dict[str, Split] = {name: getattr(data, name).subset(kept[name]) for name in SPLITS}
     if settings.partition.kind == "column":
         values = _column_values(settings, images, classes)

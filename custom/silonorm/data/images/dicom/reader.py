@@ -9,7 +9,10 @@ from pydicom.filereader import _read_file_meta_info, read_preamble
 from pydicom.pixels import apply_color_lut
 
 from silonorm.data.images.dicom.codecs import stored_pixels
+from silonorm.data.images.dicom.mammography import quarter_turns, special_kinds
+from silonorm.data.images.dicom.tags import text
 from silonorm.data.images.dicom.tones import grey_levels
+from silonorm.data.images.identifiers import id_digest
 from silonorm.data.images.picture import (
     MAX_FILE_BYTES,
     Header,
@@ -22,6 +25,7 @@ from silonorm.data.images.picture import (
 )
 
 _GREY = ("MONOCHROME1", "MONOCHROME2")
+_EXAMINATION_IDS = ("AccessionNumber", "StudyID", "StudyInstanceUID")
 # Deflate packs at most about 1,000 bytes into one, so a chunk this small unpacks to 64 MiB at most.
 _DEFLATED_CHUNK = 1 << 16
 
@@ -39,12 +43,14 @@ def read_picture(file: IO[bytes]) -> Picture:
     stored = stored_pixels(dataset)
     if not colour:
         shades, stretched = grey_levels(stored, dataset)
-        return Picture(shades[None], stretched, digest_pixels(stored))
+        return Picture(shades[None], stretched, digest_pixels(stored), quarter_turns(dataset))
     bits = dataset.BitsStored
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         stored = apply_color_lut(stored, dataset)[..., :3]
         bits = 8 * stored.itemsize
-    return Picture(channels_first(stretch(stored, 0, 2**bits - 1)), False, digest_pixels(stored))
+    return Picture(
+        channels_first(stretch(stored, 0, 2**bits - 1)), False, digest_pixels(stored), quarter_turns(dataset)
+    )
 
 
 def _read(file: IO[bytes], stop_before_pixels: bool) -> Dataset:
@@ -83,8 +89,12 @@ def _header(dataset: Dataset) -> Header:
         dataset.Columns,
         colour=dataset.PhotometricInterpretation not in _GREY,
         is_mammogram=dataset.get("Modality") == "MG",
-        for_processing=dataset.get("PresentationIntentType") == "FOR PROCESSING",
+        for_processing=dataset.get("PresentationIntentType") == "FOR PROCESSING"
+        or "For Processing" in uid.UID(text(dataset, "SOPClassUID")).name,
         other_modality=dataset.get("Modality") not in ("MG", "OT", "", None),
+        special=special_kinds(dataset),
+        patient=id_digest(text(dataset, "PatientID")),
+        examination=[digest for keyword in _EXAMINATION_IDS if (digest := id_digest(text(dataset, keyword)))],
     )
 
 

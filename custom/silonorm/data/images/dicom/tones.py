@@ -1,10 +1,15 @@
 """From stored values to shades of grey, in the order of DICOM PS3.3 C.11: modality, VOI, presentation."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from pydicom import Dataset
-from pydicom.pixels import apply_modality_lut, apply_windowing
 
+from silonorm.data.images.dicom.tags import numbers, text
 from silonorm.data.images.picture import ConstantImageError, ImageError, stretch
+
+# A table may be a few entries short. Below this share of the length that it claims, it was cut off.
+_WHOLE_TABLE = 0.95
 
 
 def grey_levels(stored: np.ndarray, dataset: Dataset) -> tuple[np.ndarray, bool]:
@@ -28,58 +33,72 @@ def grey_levels(stored: np.ndarray, dataset: Dataset) -> tuple[np.ndarray, bool]
 
 
 def _transform(stored: np.ndarray, dataset: Dataset) -> tuple[np.ndarray, bool]:
-    values = apply_modality_lut(stored, _only_filled(dataset))
-    stretched = False
-    if _has_table(dataset):
-        shades = _look_up(values, dataset)
-    elif dataset.get("WindowCenter") is not None and dataset.get("WindowWidth") is not None:
-        shades = _window(values, dataset)
-    elif (
-        dataset.get("BitsStored") == 8 and dataset.PixelRepresentation == 0 and np.array_equal(values, stored)
-    ):
-        shades = stretch(values, 0, 255)
-    else:
-        shades, stretched = stretch(values, values.min(), values.max()), True
+    values = _modality_values(stored, dataset)
+    shades, stretched = None, False
+    for shades in _stated_shades(values, dataset):
+        if shades.min() < shades.max():
+            break
+    if shades is None:
+        unsigned_byte = dataset.get("BitsStored") == 8 and dataset.PixelRepresentation == 0
+        stretched = not (unsigned_byte and np.array_equal(values, stored))
+        shades = stretch(values, values.min(), values.max()) if stretched else stretch(values, 0, 255)
     # MONOCHROME1 and INVERSE state the same fact (PS3.3 C.8.11.3.1.2), so together they invert once.
-    shape = str(dataset.get("PresentationLUTShape") or "").strip().upper()
-    inverted = dataset.PhotometricInterpretation == "MONOCHROME1" or shape == "INVERSE"
-    return 1 - shades if inverted else shades, stretched
+    inverse = text(dataset, "PresentationLUTShape") == "INVERSE"
+    return 1 - shades if inverse or dataset.PhotometricInterpretation == "MONOCHROME1" else shades, stretched
 
 
-def _only_filled(dataset: Dataset) -> Dataset:
-    """Anonymisers leave tags present but empty, which pydicom's functions take for values."""
-    for keyword in ("RescaleSlope", "RescaleIntercept", "VOILUTFunction"):
-        if keyword in dataset and dataset[keyword].is_empty:
-            del dataset[keyword]
-    return dataset
+def _modality_values(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
+    if items := dataset.get("ModalityLUTSequence"):
+        table = _table(items[0], dataset)
+        if table is None:
+            raise ImageError("its Modality LUT Sequence is incomplete")
+        return _look_up(stored, table, items[0])
+    slope, intercept = numbers(dataset, "RescaleSlope") or [1], numbers(dataset, "RescaleIntercept") or [0]
+    if not np.isfinite([slope[0], intercept[0]]).all():
+        raise ImageError("its Rescale Slope or Rescale Intercept is not a number")
+    return stored.astype(np.float64) * (slope[0] or 1) + intercept[0]
 
 
-def _has_table(dataset: Dataset) -> bool:
-    tables = dataset.get("VOILUTSequence")
-    return bool(tables) and all(tables[0].get(keyword) for keyword in ("LUTDescriptor", "LUTData"))
+def _stated_shades(values: np.ndarray, dataset: Dataset) -> Iterator[np.ndarray]:
+    """By each usable VOI table, then each usable window. pydicom's functions refuse many real files."""
+    for item in dataset.get("VOILUTSequence") or ():
+        if (table := _table(item, dataset)) is not None and table.any():
+            # The descriptor often states more bits than the entries use, and sometimes fewer.
+            top = int(table.max())
+            bits = min(item.LUTDescriptor[2], (top - 1).bit_length())
+            yield stretch(_look_up(values, table, item), 0, max(top, 2**bits - 1))
+    function = text(dataset, "VOILUTFunction")
+    for centre, width in zip(numbers(dataset, "WindowCenter"), numbers(dataset, "WindowWidth"), strict=False):
+        if function not in ("SIGMOID", "LINEAR_EXACT"):
+            centre, width = centre - 0.5, width - 1
+        if np.isfinite([centre, width]).all() and width > 0:
+            # PS3.3 C.11.2.1.2 and C.11.2.1.3, with 1 / (1 + exp(-4 x)) = (1 + tanh(2 x)) / 2.
+            x = (values - centre) / width
+            yield stretch(np.tanh(2 * x), -1, 1) if function == "SIGMOID" else stretch(x, -0.5, 0.5)
 
 
-def _look_up(values: np.ndarray, dataset: Dataset) -> np.ndarray:
-    """pydicom's `apply_voi` keeps the index in the table's type, so it wraps in a long table of 8 bits."""
-    item = dataset.VOILUTSequence[0]
-    entries, first, bits = item.LUTDescriptor
-    entries = entries % 2**16 or 2**16
-    if isinstance(item.LUTData, bytes):
+def _table(item: Dataset, dataset: Dataset) -> np.ndarray | None:
+    """A LUT's entries, or None if too many are missing."""
+    descriptor, content = numbers(item, "LUTDescriptor"), item.get("LUTData")
+    if len(descriptor) != 3 or not content:
+        return None
+    if isinstance(content, bytes):
         word = "<u2" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">u2"
-        table = np.frombuffer(item.LUTData, word if len(item.LUTData) >= 2 * entries else "u1")
-    else:
-        table = np.asarray(item.LUTData)
-    if len(table) < entries:
-        raise ImageError(f"its VOI table has {len(table):,} entries, but claims {entries:,}")
-    index = (np.rint(values).astype(np.int64) - first).clip(0, entries - 1)
-    return stretch(table[index], 0, max(2**bits - 1, int(table.max())))
+        content = np.frombuffer(content, word, len(content) // 2)
+    table = np.array(content, ndmin=1).astype("<u2")
+    entries = int(descriptor[0]) % 2**16 or 2**16
+    # Entries of 8 bits should share a word in pairs, but many writers give each its own.
+    if descriptor[2] <= 8 and len(table) < 0.75 * entries:
+        table = table.view("u1")
+    return table[:entries] if len(table) >= _WHOLE_TABLE * entries else None
 
 
-def _window(values: np.ndarray, dataset: Dataset) -> np.ndarray:
-    """The first window, linear or sigmoid. pydicom's output range varies, so ask it for black and white."""
-    with np.errstate(over="ignore"):
-        black, white = apply_windowing(np.array([-1e30, 1e30]), dataset)
-        return stretch(apply_windowing(values, dataset), black, white)
+def _look_up(values: np.ndarray, table: np.ndarray, item: Dataset) -> np.ndarray:
+    first = item.LUTDescriptor[1]
+    # An implicit VR does not say whether this is signed. If unsigned it would lie above every value, it is.
+    if first >= 2**15 and first > values.max():
+        first -= 2**16
+    return table.take(np.rint(values).astype(np.int64) - first, mode="clip")
 
 
 def _padding(stored: np.ndarray, dataset: Dataset) -> np.ndarray | None:
