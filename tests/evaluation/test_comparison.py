@@ -1,17 +1,18 @@
 """The statistics of a comparison, on runs whose every prediction is set here."""
 
 import csv
+from functools import reduce
 
 import numpy as np
 import pytest
 from scipy import stats
 
 from silonorm.core.files import write_json, write_tensors
-from silonorm.reports.comparison import Arm, compare_arms, describe_run
+from silonorm.reports.comparison import Arm, best_arms, compare_arms, describe_run, paired_difference
 from silonorm.reports.comparison_tables import answer, tables, verdict, write_csv
-from silonorm.tasks.metrics import summarise
+from silonorm.tasks.metrics import resampled_metrics, summarise
 from silonorm.tasks.settings import EvaluationSettings
-from silonorm.tasks.tally import tally
+from silonorm.tasks.tally import add_tallies, tally
 
 CLASSES = ["benign", "malignant"]
 LABELS = np.arange(400) % 2
@@ -75,6 +76,51 @@ def test_more_seeds_do_not_shrink_the_doubt_about_the_test_set(tmp_path):
     accuracy = record["metrics"]["accuracy"]
     assert accuracy["ci95"] == pytest.approx(np.array(stats.binom.interval(0.95, 400, 0.75)) / 400, abs=0.004)
     assert accuracy["seed_sd"] == 0
+
+
+@pytest.mark.parametrize("same_draws", [True, False])
+def test_a_difference_over_seeds_has_the_width_of_the_mean_difference(same_draws):
+    rng, seeds = np.random.default_rng(0), []
+    right = rng.random((5, 2, 400)) < 0.8
+    for seed, arms in enumerate(right):
+        deal, pair = np.split(rng.permutation(400), [150]), []
+        for correct in arms:
+            scores = 0.1 + 0.8 * np.eye(2)[np.where(correct, LABELS, 1 - LABELS)]
+            draws = {"replicates": 1000, "seed": 0 if same_draws else seed, "simulated": True}
+            counts = reduce(add_tallies, (tally(scores[own], LABELS[own], own, **draws) for own in deal))
+            images = counts["confusion"].sum(dim=1).numpy()
+            pair.append(resampled_metrics(counts, CLASSES, EvaluationSettings()) | {"images": images})
+        seeds.append(pair)
+    found = paired_difference(seeds, "accuracy")
+    by_patient = (right[:, 0].astype(float) - right[:, 1]).mean(axis=0)
+    width = np.ptp(stats.ttest_1samp(by_patient, 0).confidence_interval())
+    # Without the same draws, the width is that of one seed's difference.
+    assert np.ptp(found["ci95"]) == pytest.approx(width if same_draws else width * np.sqrt(5), rel=0.12)
+    assert ("caution" in found) != same_draws
+
+
+def test_resamples_of_a_fixed_size_are_not_taken_for_the_same_draws():
+    rng = np.random.default_rng(0)
+    seeds = [
+        [{"accuracy": rng.binomial(400, 0.5, 1001) / 400, "images": np.full(1001, 400)} for _ in range(2)]
+        for _ in range(5)
+    ]
+    assert np.ptp(paired_difference(seeds, "accuracy")["ci95"]) == pytest.approx(
+        3.92 * np.sqrt(0.5 / 400), rel=0.1
+    )
+
+
+@pytest.mark.parametrize(("within", "chosen"), [(0.5, "skilled"), (None, "shortcut")])
+def test_tuning_by_auc_goes_within_sites_unless_a_run_lacks_that_figure(within, chosen):
+    def tuned(name, **figures):
+        run = {"status": "finished", "validation": {key: {"value": value} for key, value in figures.items()}}
+        return Arm("m", "m", {}, {}, {"lr": name}), [run]
+
+    runs = [
+        tuned("skilled", auc=0.7, within_site_auc=0.9),
+        tuned("shortcut", auc=0.8, within_site_auc=within),
+    ]
+    assert [each.tuned["lr"] for each in best_arms(runs, "auc")] == [chosen]
 
 
 def test_the_interval_over_seeds_is_the_paired_t_interval(tmp_path):

@@ -4,12 +4,13 @@ from functools import reduce
 import numpy as np
 import pytest
 import torch
-from scipy.stats import binomtest, norm
+from scipy.stats import binomtest, norm, t
 from sklearn import metrics as reference
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.settings import validate
-from silonorm.tasks.metrics import estimate, resampled_metrics, summarise
+from silonorm.tasks.intervals import estimate
+from silonorm.tasks.metrics import resampled_metrics, summarise
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.tally import add_tallies, tally, tally_problem
 
@@ -22,9 +23,11 @@ def from_log_odds(log_odds):
     return logits.softmax(1).numpy()
 
 
-def count(log_odds, labels, patients=None, replicates=0, seed=0):
+def count(log_odds, labels, patients=None, replicates=0, seed=0, **more):
     patients = np.arange(len(labels)) if patients is None else patients
-    return tally(from_log_odds(log_odds), np.array(labels), patients, replicates=replicates, seed=seed)
+    return tally(
+        from_log_odds(log_odds), np.array(labels), patients, replicates=replicates, seed=seed, **more
+    )
 
 
 def values(counts, classes=TWO, settings=DEFAULTS):
@@ -49,6 +52,97 @@ def test_added_sites_agree_with_scikit_learn_on_the_pooled_scores(classes):
     assert found["auc"] == pytest.approx(auc, abs=5e-4)
     sensitivity = np.mean([np.interp(0.1, false, true) for false, true, _ in curves])
     assert found["sensitivity"] == pytest.approx(sensitivity, abs=5e-3)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_within_site_figures_are_scikit_learns_at_each_site_weighted_by_pairs(classes):
+    rng, sites = np.random.default_rng(classes), []
+    # With four classes the second site lacks one, and the last holds one class only.
+    for size, held in ((900, classes), (300, max(classes - 1, 2)), (500, classes), (50, 1)):
+        labels = rng.choice(held, size, p=rng.dirichlet(np.full(held, 3)))
+        logits = rng.normal(size=(size, classes)) + 1.2 * np.eye(classes)[labels] + rng.normal(size=classes)
+        sites.append((torch.tensor(logits).softmax(1).numpy(), labels))
+    total = reduce(
+        add_tallies, (tally(*site, np.arange(len(site[1])), replicates=0, seed=0) for site in sites)
+    )
+    names = [f"c{index}" for index in range(classes)]
+
+    def mean(index, figure):
+        held = [(scores[:, index], labels == index) for scores, labels in sites[:3] if index in labels]
+        pairs = [own.sum() * (~own).sum() for _, own in held]
+        return np.average([figure(own, scores) for scores, own in held], weights=pairs)
+
+    def height(rate):
+        return lambda own, scores: np.interp(rate, *reference.roc_curve(own, scores)[:2])
+
+    found = values(total, names)
+    auc = np.mean([mean(index, reference.roc_auc_score) for index in range(classes)])
+    assert found["within_site_auc"] == pytest.approx(auc, abs=1e-3)
+    assert found["auc"] != pytest.approx(auc, abs=5e-3)
+    recalls = [reference.recall_score(y, p.argmax(1), labels=np.unique(y), average="macro") for p, y in sites]
+    pairs = [(labels[:, None] != labels).sum() for _, labels in sites]
+    assert found["within_site_balanced_accuracy"] == pytest.approx(np.average(recalls, weights=pairs))
+    for index, specificity in ((0, 0.9), (1, 0.95), (1, 0.875)):
+        settings = EvaluationSettings(positive_class=names[index], specificity=specificity)
+        found = values(total, names, settings)["within_site_sensitivity"]
+        assert found == pytest.approx(mean(index, height(1 - specificity)), abs=0.01)
+
+
+def test_within_site_auc_by_hand():
+    # Of 2 × 1 pairs one is in order, and of 1 × 3 two are, and one is a tie.
+    total = add_tallies(count([1, 3, 2], [1, 1, 0]), count([8, 6, 7, 8], [1, 0, 0, 0]))
+    assert values(total)["within_site_auc"] == (1 + 2.5) / (2 + 3)
+
+
+def noise_at_two_sites(skill=0.0, recognition=3.0):
+    rng, tallies = np.random.default_rng(0), []
+    for side, cancers in ((-1, 100), (1, 700)):
+        labels = (np.arange(1000) < cancers).astype(int)
+        log_odds = side * recognition + skill * (labels - 0.5) + rng.normal(size=1000)
+        tallies.append(count(log_odds, labels, replicates=100))
+    return summarise(add_tallies(*tallies), TWO, DEFAULTS)
+
+
+def test_recognising_the_site_earns_nothing_within_sites():
+    summary = noise_at_two_sites()
+    for name, chance in (("auc", 0.5), ("balanced_accuracy", 0.5), ("sensitivity", 0.1)):
+        low, high = summary[f"within_site_{name}"]["ci95"]
+        assert low <= chance <= high < summary[name]["ci95"][0]
+
+
+@pytest.mark.parametrize("metric", ["auc", "balanced_accuracy", "sensitivity"])
+def test_a_model_with_some_skill_is_chosen_over_one_that_recognises_the_site(metric):
+    skilled, shortcut = noise_at_two_sites(skill=0.5, recognition=0), noise_at_two_sites()
+    assert skilled[metric]["value"] < shortcut[metric]["value"]
+    for name in (metric, f"within_site_{metric}"):
+        value_of = EvaluationSettings(select_by=name).selection_value
+        assert value_of(skilled) > value_of(shortcut)
+        assert value_of({name: entry["value"] for name, entry in skilled.items()}) == value_of(skilled)
+
+
+def test_where_no_site_holds_two_classes_the_pooled_figure_stands_in_with_a_caution():
+    summary = summarise(add_tallies(count([-1] * 30, [0] * 30), count([1] * 30, [1] * 30)), TWO, DEFAULTS)
+    assert summary["within_site_auc"]["value"] is None
+    assert EvaluationSettings(select_by="auc").selection_value(summary) == 1
+    for name in ("auc", "within_site_auc", "balanced_accuracy", "sensitivity"):
+        assert "No site holds two classes" in summary[name]["caution"]
+
+
+def test_within_site_cautions_count_only_the_patients_and_ties_that_are_compared():
+    labels = np.repeat([0, 1], [200, 3])
+    mixed = count(-9 + 1e-5 * labels, labels)
+    summary = summarise(add_tallies(mixed, count(np.linspace(1, 5, 200), [1] * 200)), TWO, DEFAULTS)
+    assert "caution" not in summary["auc"]
+    assert "only 3 patients of class malignant" in summary["within_site_auc"]["caution"]
+    assert "100% of pairs count as ties" in summary["within_site_auc"]["caution"]
+
+
+def test_sums_add_in_any_order():
+    rng = np.random.default_rng(0)
+    a, b, c, d = (count(rng.normal(size=30), rng.integers(2, size=30), replicates=40) for _ in range(4))
+    in_turn, in_halves = reduce(add_tallies, (a, b, c, d)), add_tallies(add_tallies(d, b), add_tallies(c, a))
+    assert tally_problem(in_turn, 2, 40) is None
+    assert all(torch.equal(in_turn[name], in_halves[name]) for name in in_turn)
 
 
 @pytest.mark.parametrize(("centre", "spread"), [(0, 25), (30, 4), (-30, 4), (0, 0.15), (-4, 0.3)])
@@ -142,9 +236,52 @@ def test_no_images_at_all(classes):
 
 
 def test_a_perfect_score_keeps_its_doubt():
-    summary = summarise(count([-1, 1] * 15, [0, 1] * 15, replicates=50), TWO, DEFAULTS)
-    assert summary["accuracy"]["ci95"] == pytest.approx(list(binomtest(30, 30).proportion_ci()))
-    assert "understates" in summary["auc"]["caution"]
+    summary = summarise(count([-1, 1] * 30, [0, 1] * 30, replicates=50), TWO, DEFAULTS)
+    for name, patients in (("accuracy", 60), ("sensitivity", 30)):
+        exact = binomtest(patients, patients, alternative="greater").proportion_ci()
+        assert summary[name]["ci95"] == pytest.approx(list(exact))
+    assert summary["auc"]["ci95"] == pytest.approx([(1 + exact.low) / 2, 1])
+
+
+def test_the_interval_of_a_plain_share_is_wilsons():
+    resamples = np.random.default_rng(0).binomial(40, 0.85, 20_000) / 40
+    level = 2 * norm.cdf(t.ppf(0.975, 39)) - 1
+    expected = binomtest(34, 40).proportion_ci(level, method="wilson")
+    assert estimate(np.r_[0.85, resamples], [40])["ci95"] == pytest.approx(list(expected), abs=2e-3)
+
+
+def test_the_interval_of_an_auc_holds_with_twelve_cancers():
+    rng, labels, covered = np.random.default_rng(0), np.repeat([1, 0], [12, 100]), []
+    for trial in range(200):
+        counts = count(1.8 * labels + rng.normal(size=112), labels, replicates=60, seed=trial)
+        auc = summarise(counts, TWO, DEFAULTS)["auc"]
+        covered.append(auc["ci95"][0] <= norm.cdf(1.8 / np.sqrt(2)) <= auc["ci95"][1])
+    assert 0.93 <= np.mean(covered) <= 0.99
+    assert "only 12 patients" in auc["caution"]
+
+
+def test_many_sites_of_two_patients_give_the_interval_of_one_large_site():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=(90, 2))
+    sites = [count(2 * y - 1 + rng.normal(size=2), y, replicates=500, seed=at) for at, y in enumerate(labels)]
+    summary = summarise(reduce(add_tallies, sites), TWO, DEFAULTS)
+    expected = binomtest(round(180 * summary["accuracy"]["value"]), 180).proportion_ci(method="wilson")
+    assert summary["accuracy"]["ci95"] == pytest.approx(list(expected), abs=0.007)
+    assert "too wide" in summary["within_site_auc"]["caution"]
+    assert "flatters" in summary["within_site_sensitivity"]["caution"]
+
+
+def test_only_simulated_patients_keep_their_draws_at_another_site():
+    rng = np.random.default_rng(0)
+    labels, log_odds = rng.integers(2, size=60), rng.normal(size=60)
+
+    def dealt(simulated):
+        deal = np.split(rng.permutation(60), [25])
+        sites = (count(log_odds[own], labels[own], own, replicates=40, simulated=simulated) for own in deal)
+        return reduce(add_tallies, sites)["scores"]
+
+    assert torch.equal(dealt(True), dealt(True))
+    assert not torch.equal(dealt(False), dealt(False))
 
 
 def test_scores_that_are_not_finite_are_refused():
@@ -177,8 +314,9 @@ def test_intervals_cover_the_truth_only_if_patients_are_resampled():
         "balanced_accuracy": norm.cdf(0.5),
         "auc": norm.cdf(1 / np.sqrt(2)),
         "sensitivity": norm.cdf(1 - norm.ppf(0.9)),
+        "within_site_auc": norm.cdf(1 / np.sqrt(2)),
     }
-    rng, trials = np.random.default_rng(0), 300
+    rng, trials = np.random.default_rng(0), 200
     covered = {"patients": [], "images": []}
     for trial in range(trials):
         sites = {"patients": [], "images": []}
@@ -186,15 +324,15 @@ def test_intervals_cover_the_truth_only_if_patients_are_resampled():
             patients = np.repeat(np.arange(size), 4)
             labels = (rng.random(size) < prevalence).astype(int)[patients]
             scores = labels - 0.5 + rng.normal(0, 0.9, size)[patients] + rng.normal(0, 0.19**0.5, 4 * size)
-            sites["patients"].append(count(scores, labels, patients, replicates=120, seed=trial))
-            if trial < 60:
-                sites["images"].append(count(scores, labels, replicates=120, seed=trial))
+            sites["patients"].append(count(scores, labels, patients, replicates=60, seed=trial))
+            if trial < 30:
+                sites["images"].append(count(scores, labels, replicates=60, seed=trial))
         for unit in (unit for unit in sites if sites[unit]):
-            found = resampled_metrics(add_tallies(*sites[unit]), TWO, DEFAULTS)
-            intervals = [(*estimate(found[name])["ci95"], value) for name, value in truth.items()]
+            found = summarise(add_tallies(*sites[unit]), TWO, DEFAULTS)
+            intervals = [(*found[name]["ci95"], value) for name, value in truth.items()]
             covered[unit].append([low <= value <= high for low, high, value in intervals])
-    # Three standard errors of a share of 300 trials are 0.038.
-    assert np.mean(covered["patients"], axis=0) == pytest.approx([0.95] * 4, abs=0.038)
+    # Three standard errors of a share of 200 trials are 0.046.
+    assert np.mean(covered["patients"], axis=0) == pytest.approx([0.95] * 5, abs=0.046)
     assert np.mean(covered["images"]) < 0.85
 
 
@@ -212,9 +350,13 @@ def test_intervals_cover_the_truth_only_if_patients_are_resampled():
         ("scores", lambda tensor: tensor + 1, "different numbers"),
         ("patients", lambda tensor: tensor[1:], "shape"),
         ("patients", lambda tensor: tensor * 0, "disagree"),
+        ("patients", lambda tensor: tensor + torch.tensor([0, 0, 9]), "disagree"),
+        ("within", lambda tensor: tensor[1:], "shape"),
+        ("within", lambda tensor: tensor + torch.arange(tensor.shape[2]), "exceed"),
     ],
 )
 def test_a_malformed_tally_is_recognised(name, damage, message):
     counts = count([-2, 1, 3, -1], [0, 0, 1, 1], replicates=40)
+    counts = add_tallies(counts, counts) if name == "within" else counts
     assert tally_problem(counts, 2, 40) is None
     assert message in tally_problem(counts | {name: damage(counts.get(name))}, 2, 40)

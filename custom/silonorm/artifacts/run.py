@@ -10,8 +10,10 @@ from torch import Tensor
 
 from silonorm.core.files import read_json, read_tensors
 from silonorm.core.settings import read_yaml
-from silonorm.tasks.settings import EvaluationSettings
-from silonorm.tasks.tally import Tally, add_tallies
+from silonorm.tasks.counts import Tally
+from silonorm.tasks.metrics import summarise
+from silonorm.tasks.settings import WITHIN_SITE, EvaluationSettings
+from silonorm.tasks.tally import add_tallies
 
 _NEWEST_FORMAT = 1
 _CROSS_SITE = "cross_site"
@@ -22,8 +24,21 @@ class RunFolder:
     path: Path
 
     @cached_property
-    def summary(self) -> dict[str, Any]:
+    def _stored(self) -> dict[str, Any]:
         return read_json(self.path / "summary.json", _NEWEST_FORMAT)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Where an earlier release stored no within-site test figures, the sites' counts give them."""
+        stored = self._stored
+        if not stored.get("metrics") or WITHIN_SITE["auc"] in stored["metrics"]:
+            return stored
+        metrics = summarise(self.pooled_tally, stored["classes"], self.evaluation) | stored["metrics"]
+        return stored | {"metrics": metrics} | ({"cross_site": metrics} if self._has_one_model else {})
+
+    @property
+    def _has_one_model(self) -> bool:
+        return self._stored["cross_site"] == self._stored["metrics"]
 
     @cached_property
     def rounds(self) -> list[dict[str, Any]]:
@@ -52,7 +67,7 @@ class RunFolder:
     @property
     def evaluation(self) -> EvaluationSettings:
         """The settings that the test metrics were worked out with."""
-        sensitivity = self.summary["metrics"]["sensitivity"]
+        sensitivity = self._stored["metrics"]["sensitivity"]
         return EvaluationSettings(
             specificity=sensitivity["specificity"], positive_class=sensitivity["positive_class"]
         )
@@ -68,7 +83,7 @@ class RunFolder:
 
     @property
     def site_tallies(self) -> dict[str, Tally]:
-        return {site: self._tallies[site] for site in self.summary["sites"] if site in self._tallies}
+        return {site: self._tallies[site] for site in self._stored["sites"] if site in self._tallies}
 
     @cached_property
     def pooled_tally(self) -> Tally:
@@ -76,4 +91,4 @@ class RunFolder:
 
     @property
     def cross_site_tally(self) -> Tally | None:
-        return self._tallies.get(_CROSS_SITE)
+        return self.pooled_tally if self._has_one_model else self._tallies.get(_CROSS_SITE)

@@ -7,8 +7,6 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from silonorm.reports import figures
-
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
@@ -50,6 +48,7 @@ def run(arguments: Namespace) -> int:
 
     from silonorm.comparing.plan import plan_comparison
     from silonorm.comparing.runner import run_comparison
+    from silonorm.data.spelling import printable
     from silonorm.reports.comparison_tables import answer, tables
 
     plan = plan_comparison(
@@ -71,7 +70,7 @@ def run(arguments: Namespace) -> int:
             workers=arguments.workers,
             progress=_Printer(bar, plan.metric),
         )
-    print(textwrap.fill(" ".join(answer(comparison)), shutil.get_terminal_size((110, 0)).columns))
+    print(textwrap.fill(printable(" ".join(answer(comparison))), shutil.get_terminal_size((110, 0)).columns))
     for table in tables(comparison):
         print(f"\n{table.text()}")
     print(f"\nReport: {folder / 'report.html'}")
@@ -92,10 +91,14 @@ class _Printer:
         self._bar.update(self._task, completed=share)
 
     def ended(self, label: str, run: dict[str, Any], done: int, total: int) -> None:
+        from silonorm.reports import figures
+        from silonorm.tasks.settings import ranking_form
+
         outcome = f"{run['status']}: {run['error']}"
         if run["status"] == "finished":
             outcome = f"finished in {figures.duration(run['seconds'])}"
-            if validation := (run["validation"] or {}).get(self._metric):
-                name = figures.METRIC_NAMES[self._metric]
-                outcome += f", validation {name} {figures.with_unit(self._metric, validation['value'])}"
+            metric = ranking_form(self._metric, [run["validation"] or {}])
+            if validation := (run["validation"] or {}).get(metric):
+                name = figures.METRIC_NAMES[metric]
+                outcome += f", validation {name} {figures.with_unit(metric, validation['value'])}"
         self.note(f"[{done}/{total}] {label}, seed {run['seed']}: {outcome}")

@@ -4,7 +4,7 @@ Two kinds of doubt are kept apart. `ci95` comes from resampling test patients. `
 from training again with other seeds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from silonorm.artifacts.run import RunFolder
-from silonorm.tasks.metrics import estimate, resampled_metrics
-from silonorm.tasks.settings import METRICS
+from silonorm.tasks.intervals import estimate
+from silonorm.tasks.metrics import resampled_metrics
+from silonorm.tasks.settings import ALL_METRICS, ranking_form
 
 FORMAT = 1
 FILE_NAME = "comparison.json"
@@ -22,7 +23,9 @@ FILE_NAME = "comparison.json"
 VIEWS = {"metrics": "test", "cross_site": "cross-site"}
 
 Record = dict[str, Any]
-Resamples = dict[tuple[str, str], np.ndarray]
+# By view and then by metric, with the number of `images` in each resample.
+Resamples = dict[str, dict[str, np.ndarray]]
+_RESAMPLED_APART = "The seeds' test patients were resampled apart, so the difference's interval is too wide."
 
 
 @dataclass(frozen=True)
@@ -71,15 +74,21 @@ def compare_arms(
 
 def best_arms(runs: Sequence[tuple[Arm, list[Record]]], metric: str) -> list[Arm]:
     """Among arms that differ only in tuned settings: the most finished seeds, then the best validation."""
+    form = form_in(metric, "validation", (run for _, arm_runs in runs for run in arm_runs))
 
     def merit(entry: tuple[Arm, list[Record]]) -> tuple[int, float]:
         finished = [run for run in entry[1] if run["status"] == "finished"]
-        return len(finished), mean_of(finished, "validation", metric)["value"] or 0
+        return len(finished), mean_of(finished, "validation", form)["value"] or 0
 
     rivals: dict[tuple, list[tuple[Arm, list[Record]]]] = {}
     for arm, arm_runs in runs:
         rivals.setdefault((arm.name, *arm.swept.items()), []).append((arm, arm_runs))
     return [max(group, key=merit)[0] for group in rivals.values()]
+
+
+def form_in(metric: str, part: str, runs: Iterable[Record]) -> str:
+    """The one form of the metric by which these runs' validation or test figures are ranked."""
+    return ranking_form(metric, filter(None, (run.get(part) for run in runs)))
 
 
 def mean_of(runs: Sequence[Record], part: str, metric: str) -> Record:
@@ -92,7 +101,7 @@ def _summarise_arm(arm: Arm, runs: list[Record], chosen: bool) -> Record:
     for status in ("finished", "diverged", "failed", "pending"):
         record[status] = sum(run["status"] == status for run in runs)
     for part in ("validation", *VIEWS):
-        record[part] = {name: mean_of(finished, part, name) for name in METRICS}
+        record[part] = {name: mean_of(finished, part, name) for name in ALL_METRICS}
     record["bytes"] = {way: _mean([run["bytes"][way] for run in finished]) for way in ("up", "down")}
     for cost in ("exchanges", "seconds"):
         record[cost] = _mean([run[cost] for run in finished])
@@ -146,29 +155,38 @@ def _resamples_by_seed(root: Path, record: Record) -> dict[int, Resamples]:
         if outcome["status"] != "finished":
             continue
         run = RunFolder(root / outcome["folder"])
-        by_seed[outcome["seed"]] = {
-            (view, name): rows
-            for view, counts in zip(VIEWS, (run.pooled_tally, run.cross_site_tally), strict=True)
-            if counts is not None
-            for name, rows in resampled_metrics(counts, run.summary["classes"], run.evaluation).items()
-        }
+        by_seed[outcome["seed"]] = {view: {} for view in VIEWS}
+        for view, counts in zip(VIEWS, (run.pooled_tally, run.cross_site_tally), strict=True):
+            if counts is not None:
+                rows = resampled_metrics(counts, run.summary["classes"], run.evaluation)
+                found = {name: rows[name] for name in outcome[view]}
+                by_seed[outcome["seed"]][view] = found | {"images": counts["confusion"].sum(dim=1).numpy()}
     return by_seed
 
 
 def _differences(ours: dict[int, Resamples], theirs: dict[int, Resamples]) -> Record:
-    """Seed by seed and resample by resample, over the seeds that both arms finished."""
+    """Over the seeds that both arms finished."""
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
     return {
-        view: {
-            name: over_seeds([_difference(a.get((view, name)), b.get((view, name))) for a, b in pairs])
-            for name in METRICS
-        }
+        view: {name: paired_difference([(a[view], b[view]) for a, b in pairs], name) for name in ALL_METRICS}
         for view in VIEWS
     }
 
 
-def _difference(ours: np.ndarray | None, theirs: np.ndarray | None) -> Record | None:
-    if ours is None or theirs is None:
-        return None
-    rows = min(len(ours), len(theirs))
-    return estimate(ours[:rows] - theirs[:rows])
+def paired_difference(seeds: Sequence[tuple[dict[str, np.ndarray], ...]], metric: str) -> Record:
+    """Two arms' resampled metrics for each seed give the mean difference, resample by resample.
+
+    The seeds' chance errors on a patient partly cancel in that mean. It holds only if every seed drew the
+    same patients in each resample: otherwise the doubt about the test set would cancel too.
+    """
+    seeds = [pair for pair in seeds if all(metric in arm and not np.isnan(arm[metric][0]) for arm in pair)]
+    length = min((len(arm[metric]) for pair in seeds for arm in pair), default=0)
+    differences = [ours[metric][:length] - theirs[metric][:length] for ours, theirs in seeds]
+    result = over_seeds([estimate(rows) for rows in differences])
+    if result["ci95"] is None or len(seeds) == 1:
+        return result
+    drawn = np.array([[arm["images"][:length] for arm in pair] for pair in seeds])
+    # An earlier release drew n of n patients, anew for each seed. Sizes that never vary tell nothing.
+    if (drawn != drawn[0]).any() or not np.ptp(drawn, axis=-1).all():
+        return result | {"caution": _RESAMPLED_APART}
+    return result | {"ci95": estimate(np.mean(differences, axis=0))["ci95"]}

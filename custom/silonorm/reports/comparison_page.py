@@ -7,16 +7,17 @@ from typing import Any
 from silonorm.artifacts.run import RunFolder
 from silonorm.reports import comparison_tables, figures, parts
 from silonorm.reports.charts import Axis, Forest, ForestRow, Line, Plot, colour, plot, style
+from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.comparison import VIEWS, Record
 from silonorm.reports.parts import Series
 from silonorm.reports.table import Table
-from silonorm.tasks.settings import METRICS
+from silonorm.tasks.settings import METRICS, WITHIN_SITE, pooled_form
 
 _MOST_SITE_ROWS = 400
 
 
 def comparison_page(folder: Path, comparison: Record) -> dict[str, Any]:
-    metric, arms = comparison["metric"], comparison_tables.chosen_arms(comparison)
+    metric, arms = comparison_tables.shown_metric(comparison), comparison_tables.chosen_arms(comparison)
     scored = [
         Series([RunFolder(folder / run["folder"]) for run in _finished(arm)], arm["label"], *style(index))
         for index, arm in enumerate(arms)
@@ -27,20 +28,21 @@ def comparison_page(folder: Path, comparison: Record) -> dict[str, Any]:
         [each.mean_line(partial(parts.drift_points, corrected=corrected)) for each in scored]
         for corrected in (False, True)
     )
+    warnings = [shortcut(each.runs[0].summary) for each in scored[:1]]
     personal = any(map(comparison_tables.is_personal, arms))
     views = {view: f"{word} " for view, word in VIEWS.items() if personal or view == "metrics"}
     return {
         "comparison": comparison,
-        "answer": comparison_tables.answer(comparison),
+        "answer": [*comparison_tables.answer(comparison), *filter(None, warnings)],
         "forests": [_scores(arms, metric, *view) for view in views.items()],
         "differences": [_differences(arms, metric, *view) for view in views.items()],
         "sweeps": [
             _sweep(arms, metric, key) for key in dict.fromkeys(key for arm in arms for key in arm["swept"])
         ],
-        "tables": [*comparison_tables.tables(comparison), _all_metrics(arms)],
-        **parts.learning_plots(scored, metric),
+        "tables": [*comparison_tables.tables(comparison), *_all_metrics(arms)],
+        **parts.learning_plots(scored, comparison["metric"]),
         "roc": _roc(scored) if scored else None,
-        "sites": _by_site([each for each in scored if each.label in first_seeds], metric),
+        "sites": _by_site([each for each in scored if each.label in first_seeds], comparison["metric"]),
         "mix": parts.class_mix(scored[0].runs[0].summary) if scored else None,
         "mix_of": scored[0].label if scored else None,
         "drift": [
@@ -57,7 +59,7 @@ def _finished(arm: Record) -> list[Record]:
 def _scores(arms: list[Record], metric: str, view: str, prefix: str) -> Forest:
     rows = []
     for index, arm in enumerate(arms):
-        values = [run[view][metric]["value"] for run in _finished(arm) if run[view]]
+        values = [run[view][metric]["value"] for run in _finished(arm) if metric in (run[view] or ())]
         marks = [value for value in values if value is not None]
         row = parts.forest_row(arm["label"], metric, arm[view][metric], colour=colour(index), marks=marks)
         rows.append(
@@ -93,23 +95,42 @@ def _sweep(arms: list[Record], metric: str, key: str) -> Plot | None:
     return plot(title, lines, lambda _: x, partial(parts.metric_axis, metric))
 
 
-def _all_metrics(arms: list[Record]) -> Table:
-    rows = [
-        [arm["label"], *(figures.with_interval(name, arm["metrics"][name]) for name in METRICS)]
-        for arm in arms
+def _all_metrics(arms: list[Record]) -> list[Table]:
+    forms = {
+        "Every test metric, pooled": METRICS,
+        "Every test metric, within sites": (*WITHIN_SITE.values(),),
+    }
+    return [
+        Table(
+            f"{title} (95%, patients)",
+            ["Method", *(parts.axis_title(pooled_form(name)) for name in names)],
+            [
+                [arm["label"], *(figures.with_interval(name, arm["metrics"][name]) for name in names)]
+                for arm in arms
+            ],
+        )
+        for title, names in forms.items()
+        if names[0] in arms[0]["metrics"]
     ]
-    return Table("Every test metric (95%, patients)", ["Method", *map(parts.axis_title, METRICS)], rows)
 
 
 def _roc(scored: list[Series]) -> Plot | None:
-    lines = []
-    for each in scored:
-        run, classes = each.runs[0], each.runs[0].summary["classes"]
-        positive = run.evaluation.positive_index(classes)
-        lines.append(each.line(parts.roc_points(run.pooled_tally, len(classes), positive)))
-    found = scored[0].runs[0].summary["metrics"]["sensitivity"]
+    runs = [each.runs[0] for each in scored]
+    positives = [run.evaluation.positive_index(run.summary["classes"]) for run in runs]
+    both = list(zip(runs, positives, strict=True))
+    curves = [parts.within_site_roc_points(run.pooled_tally, positive) for run, positive in both]
+    within = all(curves) and any(shortcut(run.summary) for run in runs)
+    if not within:
+        curves = [
+            parts.roc_points(run.pooled_tally, len(run.summary["classes"]), positive)
+            for run, positive in both
+        ]
+    found = runs[0].summary["metrics"]["sensitivity"]
     subject = f"finding {found['positive_class']}" if found["positive_class"] else "mean of classes"
-    return parts.roc_plot(f"ROC, first seed: {subject}", lines, found["specificity"])
+    lines = [each.line(points) for each, points in zip(scored, curves, strict=True)]
+    return parts.roc_plot(
+        f"ROC{' within sites' * within}, first seed: {subject}", lines, found["specificity"]
+    )
 
 
 def _by_site(scored: list[Series], metric: str) -> Forest | None:

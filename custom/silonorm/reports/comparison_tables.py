@@ -10,13 +10,18 @@ from typing import Any
 from silonorm.core.files import write_text
 from silonorm.core.text import as_cell
 from silonorm.reports import figures
-from silonorm.reports.comparison import VIEWS, Record, mean_of
+from silonorm.reports.comparison import VIEWS, Record, form_in, mean_of
 from silonorm.reports.table import Table
-from silonorm.tasks.settings import METRICS
+from silonorm.tasks.settings import ALL_METRICS, METRICS, WITHIN_SITE
 
 
 def chosen_arms(comparison: Record) -> list[Record]:
     return [arm for arm in comparison["arms"] if arm["chosen"]]
+
+
+def shown_metric(comparison: Record, part: str = "metrics") -> str:
+    runs = [run for arm in comparison["arms"] for run in arm["runs"] if run.get(part)]
+    return form_in(comparison["metric"], part, runs) if runs else comparison["metric"]
 
 
 def traffic(record: Mapping[str, Any]) -> float | None:
@@ -30,7 +35,8 @@ def is_personal(record: Mapping[str, Any]) -> bool:
     own, across = (record.get(view) or {} for view in VIEWS)
     return any(
         across[name]["value"] is not None and abs(across[name]["value"] - (own[name]["value"] or 0)) > 1e-9
-        for name in across
+        for name in METRICS
+        if name in across
     )
 
 
@@ -46,13 +52,24 @@ def verdict(difference: Record) -> str:
 
 def answer(comparison: Record) -> list[str]:
     """The result in a few sentences, the most important first."""
-    metric, arms = comparison["metric"], chosen_arms(comparison)
+    metric, arms = shown_metric(comparison), chosen_arms(comparison)
     name = figures.METRIC_NAMES[metric]
     findings = _across_settings if any(arm["swept"] for arm in arms) else _findings
     sentences = findings(arms, metric) or [f"No run gave a test {name}."]
+    if metric in WITHIN_SITE and any(arm["finished"] for arm in arms):
+        sentences.append(
+            f"Some runs have no {name} within sites. The pooled one also rewards recognising the site."
+        )
+    tuned_by = shown_metric(comparison, "validation")
+    if (
+        metric not in METRICS
+        and tuned_by in METRICS
+        and any(arm["validation"][tuned_by]["seeds"] for arm in arms)
+    ):
+        sentences.append(f"Some runs have no validation {name}, so the validation figures are pooled.")
     if len(comparison["seeds"]) == 1:
         sentences.append("With one seed, the variation between trainings is unknown.")
-    if any(arm["tuned"] and arm["finished"] and not arm["validation"][metric]["seeds"] for arm in arms):
+    if any(arm["tuned"] and arm["finished"] and not arm["validation"][tuned_by]["seeds"] for arm in arms):
         sentences.append(f"There is no validation {name} to tune by, so the first values were taken.")
     total = sum(len(arm["runs"]) for arm in comparison["arms"])
     for status, words in {
@@ -62,7 +79,8 @@ def answer(comparison: Record) -> list[str]:
     }.items():
         if count := sum(arm[status] for arm in comparison["arms"]):
             sentences.append(f"{count} of {figures.counted(total, 'run')} {words}; the means leave them out.")
-    cautions = (arm["metrics"][metric].get("caution") for arm in arms)
+    entries = (part["metrics"][metric] for arm in arms for part in (arm, arm["difference"]) if part)
+    cautions = (entry.get("caution") for entry in entries)
     return sentences + list(dict.fromkeys(filter(None, cautions)))
 
 
@@ -141,14 +159,18 @@ def _standing(arm: Record, metric: str, view: str) -> list[str]:
 
 
 def tables(comparison: Record) -> list[Table]:
-    metric, arms = comparison["metric"], chosen_arms(comparison)
-    name = figures.METRIC_NAMES[metric] + figures.unit(metric, ", %")
+    metric, tuned_by, arms = (
+        shown_metric(comparison),
+        shown_metric(comparison, "validation"),
+        chosen_arms(comparison),
+    )
+    name, tuned_name = (figures.METRIC_NAMES[form] + figures.unit(form, ", %") for form in (metric, tuned_by))
     personal = any(map(is_personal, arms))
     found = [
-        _scores(f"Mean {name}", arms, metric, personal),
+        _scores(f"Mean {name}", arms, metric, tuned_by, personal),
         _differences(f"Paired difference in test {name}", arms, metric, "metrics"),
         _differences(f"Paired difference in cross-site {name}", arms * personal, metric, "cross_site"),
-        _tuning(f"Tuning, by validation {name}", comparison, metric),
+        _tuning(f"Tuning, by validation {tuned_name}", comparison, tuned_by),
     ]
     return [table for table in found if table.rows]
 
@@ -159,13 +181,13 @@ def _tally(runs: list[Record]) -> str:
     return ", ".join([f"{counts['finished']}/{len(runs)}", *lost])
 
 
-def _scores(title: str, arms: list[Record], metric: str, personal: bool) -> Table:
+def _scores(title: str, arms: list[Record], metric: str, tuned_by: str, personal: bool) -> Table:
     header = ["Method", "Seeds", "Validation", "Test (95%, patients)", "SD, seeds"]
     rows = [
         [
             arm["label"],
             _tally(arm["runs"]),
-            figures.number(metric, arm["validation"][metric]["value"]),
+            figures.number(metric, arm["validation"][tuned_by]["value"]),
             figures.with_interval(metric, arm["metrics"][metric]),
             figures.number(metric, arm["metrics"][metric]["seed_sd"]),
             *[figures.number(metric, arm["cross_site"][metric]["value"])] * personal,
@@ -235,7 +257,7 @@ def _figure_columns(
 ) -> Record:
     columns: Record = {}
     for part in parts:
-        for metric in METRICS:
+        for metric in ALL_METRICS:
             entry = (record.get(part) or {}).get(metric) or {}
             stem = f"{prefix}{'test' if part == 'metrics' else part}_{metric}"
             columns[stem] = entry.get("value")

@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from silonorm.data.spelling import printable
 from silonorm.reports import figures
+from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.table import Table
+from silonorm.tasks.settings import METRICS, WITHIN_SITE, ranking_form
 
 # These import torch, and `silonorm run` starts the simulator's process before it does that.
 if TYPE_CHECKING:
@@ -29,8 +32,9 @@ def round_line(record: dict[str, Any], study: "Study") -> str:
     parts = [f"Round {record['round']:>{len(str(study.rounds))}}/{study.rounds}"]
     if record["loss"] is not None:
         parts.append(f"loss {record['loss']:.4f}")
-    if (value := record.get("validation", {}).get(study.evaluation.select_by)) is not None:
-        parts.append(f"validation {study.evaluation.select_by} {value:.4f}")
+    metric = ranking_form(study.evaluation.select_by, [validation := record.get("validation", {})])
+    if validation.get(metric) is not None:
+        parts.append(f"validation {metric} {validation[metric]:.4f}")
     if record["absent"]:
         parts.append(f"without {', '.join(record['absent'])}")
     return "  ".join(parts)
@@ -41,26 +45,12 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
     form = ", ".join(
         f"{key} {summary['settings'][key]}" for key in _FORM_SETTINGS if key in summary["settings"]
     )
-    shown = [
-        name for name in figures.METRIC_NAMES if name in ("accuracy", "auc") or len(summary["classes"]) == 2
-    ]
-    sites = summary["sites"]
-    tested = {name: sum(site["class_counts"]["test"]) for name, site in sites.items() if site["metrics"]}
-    scored = [("all sites", sum(tested.values()), summary["metrics"])]
-    if summary["cross_site"] and any("cross_site" in site for site in sites.values()):
-        scored.append(("cross-site", sum(tested.values()), summary["cross_site"]))
-    scored += [(name, tested.get(name, 0), sites[name]["metrics"]) for name in list(sites)[:MAX_SITE_ROWS]]
-    rows = [
-        [label, f"{images:,}", *(_cell(name, found) for name in shown)] for label, images, found in scored
-    ]
     lines = [
         f"{summary['method']}{f' ({form})' if form else ''}: {summary['rounds_completed']} rounds in "
         f"{summary['seconds']:.0f} s; the model of round {summary['selected_round']}, with 95% intervals",
         "",
-        Table("", ["", "test images", *(figures.METRIC_NAMES[name] for name in shown)], rows).text(),
+        *_scores(summary),
     ]
-    if len(sites) > MAX_SITE_ROWS:
-        lines.append(f"and {len(sites) - MAX_SITE_ROWS} more sites in summary.json")
     if absent := sorted({absence["site"] for absence in summary["absences"]}):
         lines.append(f"Absent at times: {', '.join(absent)}")
     if summary.get("privacy"):
@@ -68,8 +58,42 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
     return "\n".join([*lines, "", f"Results: {folder}"])
 
 
-def _cell(name: str, metrics: dict[str, Any]) -> str:
-    if name not in metrics:
-        return "absent"
-    value, bounds = (metrics[name][key] for key in ("value", "ci95"))
-    return figures.with_unit(name, value) + (f" ({figures.interval(name, bounds)})" if bounds else "")
+def _scores(summary: dict[str, Any]) -> list[str]:
+    """The table, and beneath it the cautions about all sites together. A site's own are only marked."""
+    shown = [name for name in METRICS if name in ("accuracy", "auc") or len(summary["classes"]) == 2]
+    sites, warning = summary["sites"], shortcut(summary)
+    tested = {name: sum(site["class_counts"]["test"]) for name, site in sites.items() if site["metrics"]}
+    together = _both_forms("all sites", "within sites", summary["metrics"])[: min(len(sites), 2)]
+    if warning:
+        together.reverse()
+    if summary["cross_site"] and any("cross_site" in site for site in sites.values()):
+        together += _both_forms("cross-site", "  within sites", summary["cross_site"])
+    cautions = ((metrics.get(name) or {}).get("caution") for _, metrics in together for name in shown)
+    marks = {text: f"[{number}]" for number, text in enumerate(dict.fromkeys(filter(None, cautions)), 1)}
+
+    def row(label: str, images: int, metrics: dict[str, Any]) -> list[str]:
+        return [label, f"{images:,}", *(_cell(name, metrics.get(name), marks) for name in shown)]
+
+    rows = [row(label, sum(tested.values()), metrics) for label, metrics in together]
+    rows += [row(name, tested.get(name, 0), sites[name]["metrics"]) for name in list(sites)[:MAX_SITE_ROWS]]
+    lines = [Table("", ["", "test images", *(figures.METRIC_NAMES[name] for name in shown)], rows).text()]
+    if len(sites) > MAX_SITE_ROWS:
+        lines.append(f"and {len(sites) - MAX_SITE_ROWS} more sites in summary.json")
+    notes = [warning] if warning else []
+    notes += [f"{mark} {printable(text)}" for text, mark in marks.items()]
+    if any(cell.endswith("*") for cells in rows for cell in cells[2:]):
+        notes.append("* Has a caution, such as too few patients; summary.json gives it.")
+    return [*lines, "", *notes] if notes else lines
+
+
+def _both_forms(pooled: str, within: str, metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    forms = {name: metrics.get(form) for name, form in WITHIN_SITE.items()}
+    return [(pooled, metrics), (within, forms | {"accuracy": {}})]
+
+
+def _cell(name: str, entry: dict[str, Any] | None, marks: dict[str, str]) -> str:
+    if not entry:
+        return "absent" if entry is None else figures.MISSING
+    bounds = f" ({figures.interval(name, entry['ci95'])})" if entry["ci95"] else ""
+    mark = f" {marks.get(entry['caution'], '*')}" if "caution" in entry else ""
+    return figures.with_unit(name, entry["value"]) + bounds + mark

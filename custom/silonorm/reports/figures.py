@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from silonorm.tasks.settings import WITHIN_SITE, pooled_form
+
 MISSING = "–"
 METRIC_NAMES = {
     "accuracy": "accuracy",
@@ -11,13 +13,14 @@ METRIC_NAMES = {
     "auc": "AUC",
     "sensitivity": "sensitivity",
 }
+METRIC_NAMES |= {form: f"{METRIC_NAMES[name]} (within sites)" for name, form in WITHIN_SITE.items()}
 # The guarantee bounds a ratio of probabilities by e^ε.
 _MEANINGLESS_EPSILON = 50
 
 
 def unit(metric: str, per_cent: str = "%") -> str:
     """AUC is a fraction, and the others are in per cent."""
-    return "" if metric == "auc" else per_cent
+    return "" if pooled_form(metric) == "auc" else per_cent
 
 
 def scale(metric: str) -> int:

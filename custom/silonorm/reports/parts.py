@@ -12,8 +12,9 @@ import numpy as np
 from silonorm.artifacts.run import RunFolder
 from silonorm.reports import figures
 from silonorm.reports.charts import Axis, ForestRow, Line, Plot, colour, linear_axis, log_axis, plot
-from silonorm.tasks.metrics import roc
-from silonorm.tasks.tally import Tally
+from silonorm.tasks import within_site
+from silonorm.tasks.counts import Tally, roc
+from silonorm.tasks.settings import ranking_form
 
 Points = list[tuple[float, float]]
 
@@ -55,6 +56,8 @@ def forest_row(
 
 def learning_plots(series: Sequence[Series], metric: str, kept: int | None = None) -> dict[str, Any]:
     """Loss and validation by round, and validation against bytes."""
+    records = (record for each in series for run in each.runs for record in run.rounds)
+    metric = ranking_form(metric, filter(None, (record.get("validation") for record in records)))
 
     def validation(against_bytes: bool) -> list[Line]:
         return [each.mean_line(lambda run: _validation_points(run, metric, against_bytes)) for each in series]
@@ -107,6 +110,12 @@ def roc_points(counts: Tally, classes: int, positive: int | None) -> Points:
         grid = np.linspace(0, 1, 101) ** 2
         rates = [(np.r_[0, grid], np.r_[0, np.mean([np.interp(grid, *rate) for rate in rates], axis=0)])]
     return list(zip(*(rate.tolist() for rate in rates[0]), strict=True)) if rates else []
+
+
+def within_site_roc_points(counts: Tally, positive: int | None) -> Points:
+    heights = within_site.curves(counts, positive)[0].tolist()
+    points = zip(within_site.FALSE_POSITIVE_RATES.tolist(), heights, strict=True)
+    return [] if np.isnan(heights[0]) else [(0, 0), *points]
 
 
 def roc_plot(title: str, lines: Sequence[Line], specificity: float) -> Plot | None:

@@ -6,9 +6,10 @@ from typing import Any
 from silonorm.artifacts.run import RunFolder
 from silonorm.reports import figures, parts
 from silonorm.reports.charts import INK, Forest, Line, Plot, style
+from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.comparison_tables import is_personal, traffic
 from silonorm.reports.table import Table
-from silonorm.tasks.settings import METRICS
+from silonorm.tasks.settings import METRICS, WITHIN_SITE, ranking_form
 
 _MOST_CURVES = 20
 
@@ -31,7 +32,15 @@ def run_page(run: RunFolder) -> dict[str, Any]:
     }
 
 
+def _leading_form(summary: Mapping[str, Any], metric: str) -> str:
+    return ranking_form(metric, [summary["metrics"]]) if shortcut(summary) else metric
+
+
 def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
+    # Of two classes, naming each site's commoner one can earn a high accuracy.
+    if metric == "accuracy" and len(summary["classes"]) == 2 and _leading_form(summary, "auc") != "auc":
+        metric = "auc"
+    metric = _leading_form(summary, metric)
     entry, name = summary["metrics"][metric], figures.METRIC_NAMES[metric]
     if entry["value"] is None:
         return [f"{summary['method']} finished, but its test {name} is undefined.", entry.get("caution", "")]
@@ -43,10 +52,10 @@ def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
         if entry["ci95"]
         else f"That is from {data}.",
     ]
-    if is_personal(summary):
+    if is_personal(summary) and metric in summary["cross_site"]:
         across = figures.with_unit(metric, summary["cross_site"][metric]["value"])
         sentences.append(f"Each site has its own model; on all sites' test data, those reach {across}.")
-    return sentences
+    return [*sentences, *filter(None, [entry.get("caution"), shortcut(summary)])]
 
 
 def _failure(summary: Mapping[str, Any]) -> list[str]:
@@ -56,17 +65,23 @@ def _failure(summary: Mapping[str, Any]) -> list[str]:
 
 
 def _cards(summary: Mapping[str, Any]) -> list[dict[str, str]]:
-    cards = []
-    for metric in METRICS:
-        entry, title = summary["metrics"][metric], figures.METRIC_NAMES[metric]
+    """One for each metric, with its other form in small print."""
+    cards, metrics = [], summary["metrics"]
+    for metric in dict.fromkeys(["auc", *METRICS]) if shortcut(summary) else METRICS:
+        form = _leading_form(summary, metric)
+        entry, title = metrics[form], figures.METRIC_NAMES[form]
         if metric == "sensitivity":
             found = entry["positive_class"] or "mean of classes"
-            title += f" ({found}) at {100 * entry['specificity']:g}% specificity"
+            title += f" for {found}, at {100 * entry['specificity']:g}% specificity"
+        lines = [f"95%: {figures.interval(metric, entry['ci95'])}"] if entry["ci95"] else []
+        if metric in WITHIN_SITE and len(summary["sites"]) > 1:
+            label, other = ("Within sites", WITHIN_SITE[metric]) if form == metric else ("Pooled", metric)
+            lines.append(f"{label}: {figures.with_interval(metric, metrics[other])}")
         cards.append(
             {
                 "title": title[0].upper() + title[1:],
                 "value": figures.with_unit(metric, entry["value"]),
-                "interval": f"95%: {figures.interval(metric, entry['ci95'])}" if entry["ci95"] else "",
+                "lines": "\n".join(lines),
                 "caution": entry.get("caution", ""),
             }
         )
@@ -94,10 +109,15 @@ def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
             parts.forest_row(site, name, (results.get(view) or {}).get(name, {}))
             for site, results in summary["sites"].items()
         ]
-        pooled = parts.forest_row("All sites", name, summary[view][name], colour=INK, strong=True)
-        forests.append(
-            Forest(parts.axis_title(name, prefix), [*rows, pooled], figures.scale(name), pooled.value)
-        )
+        together = {name: "All sites"}
+        if len(rows) > 1 and WITHIN_SITE.get(name) in summary[view]:
+            together = {WITHIN_SITE[name]: "Within sites"} | together
+        rows += [
+            parts.forest_row(label, form, summary[view][form], colour=INK, strong=True)
+            for form, label in together.items()
+        ]
+        rule = summary[view].get(_leading_form(summary, name), {}).get("value")
+        forests.append(Forest(parts.axis_title(name, prefix), rows, figures.scale(name), rule))
     return forests
 
 
@@ -114,7 +134,14 @@ def _roc(run: RunFolder) -> Plot | None:
         Line(label, parts.roc_points(counts, len(classes), found), *style(index), width=1.2)
         for index, (label, counts, found) in enumerate(curves if len(curves) <= _MOST_CURVES else [])
     ]
-    lines.append(Line(whole, parts.roc_points(run.pooled_tally, len(classes), positive), INK, width=2.4))
+    pooled = parts.roc_points(run.pooled_tally, len(classes), positive)
+    if shortcut(run.summary) and (within := parts.within_site_roc_points(run.pooled_tally, positive)):
+        lines += [
+            Line(f"{whole}, pooled", pooled, INK, "7 4", width=1.2),
+            Line("within sites", within, INK, width=2.4),
+        ]
+    else:
+        lines.append(Line(whole, pooled, INK, width=2.4))
     return parts.roc_plot(title, lines, settings.specificity)
 
 

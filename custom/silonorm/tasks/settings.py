@@ -1,7 +1,7 @@
 """A study's `evaluation:` key."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -9,10 +9,29 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.settings import Settings, nearest_name
 
 METRICS = ("accuracy", "balanced_accuracy", "auc", "sensitivity")
+# Accuracy compares no two images, so it has one form.
+WITHIN_SITE = {name: f"within_site_{name}" for name in METRICS[1:]}
+ALL_METRICS = (*METRICS, *WITHIN_SITE.values())
 MAX_REPLICATES = 5000
 
 _FINDINGS = {"malignant", "cancer", "positive", "abnormal", "disease", "tumor", "tumour", "yes", "true", "1"}
 _NO_FINDINGS = {"benign", "normal", "negative", "healthy", "control", "no", "false", "0"}
+
+
+def pooled_form(metric: str) -> str:
+    return metric.removeprefix("within_site_")
+
+
+def ranking_form(metric: str, results: Iterable[Mapping[str, Any]]) -> str:
+    """The metric's within-site form; if any of the results lacks it, the pooled one stands in for all."""
+    form = WITHIN_SITE.get(metric, metric)
+    return form if all(_value(result, form) is not None for result in results) else metric
+
+
+def _value(metrics: Mapping[str, Any], name: str) -> float | None:
+    """summary.json holds a record for each metric, and rounds.jsonl the bare value."""
+    entry = metrics.get(name)
+    return entry["value"] if isinstance(entry, Mapping) else entry
 
 
 class EvaluationSettings(Settings):
@@ -29,9 +48,9 @@ class EvaluationSettings(Settings):
     @field_validator("select_by")
     @classmethod
     def _is_a_metric(cls, name: str) -> str:
-        if name not in METRICS:
+        if name not in ALL_METRICS:
             raise ValueError(f"unknown metric {name!r}. {nearest_name(name, list(METRICS))}")
-        return name
+        return pooled_form(name)
 
     @field_validator("replicates")
     @classmethod
@@ -39,6 +58,10 @@ class EvaluationSettings(Settings):
         if 0 < replicates < 40:
             raise ValueError(f"{replicates} is too few for a 95% interval. Give 40 or more, or 0 for none.")
         return replicates
+
+    def selection_value(self, metrics: Mapping[str, Any]) -> float | None:
+        """The figure that chooses the kept round, from `summarise`'s result or from its bare values."""
+        return _value(metrics, ranking_form(self.select_by, [metrics]))
 
     def positive_index(self, classes: Sequence[str]) -> int | None:
         """The class whose sensitivity is reported, or None for the mean over classes."""

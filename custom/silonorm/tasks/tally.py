@@ -2,7 +2,7 @@
 
 The site resamples its own patients, and counts a confusion matrix and score histograms for the data as they
 are (row 0) and for each resample (rows 1 to R). Adding the sites' rows gives a bootstrap of the pooled data,
-clustered by patient and stratified by site. Only occupied cells are held:
+clustered by patient. Only occupied cells are held:
 
     confusion_cells  K            true class · C + predicted class, ascending
     confusion        (1 + R) × K  images in each
@@ -10,32 +10,27 @@ clustered by patient and stratified by site. Only occupied cells are held:
     scores           (1 + R) × L  images in each
     patients         1 + C        patients in all, then those with an image of each class
 
-docs/evaluation.md says what these counts reveal.
+A sum also holds the counts of `within_site`. docs/evaluation.md says what these counts reveal.
 """
 
 import hashlib
-from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from silonorm.core.errors import RunError
-from silonorm.core.seeds import random_stream
+from silonorm.tasks import within_site
+from silonorm.tasks.counts import TABLES, Tally, images_by_class, score_bins, table
 
-Tally = Mapping[str, Tensor]
-
-_TABLES = {"confusion": "confusion_cells", "scores": "score_cells"}
-_KEYS = {"patients", *_TABLES, *_TABLES.values()}
+_KEYS = {"patients", *TABLES, *TABLES.values()}
 _COUNT_TYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
 _MAX_COUNT = 1 << 40
+_MAX_WITHIN_COUNT = 1 << 54
 # float32 holds no probability below e^−104.
 _MAX_LOG_ODDS = 104.0
 _WEIGHTS_AT_ONCE = 1 << 21
-
-
-def score_bins(classes: int) -> int:
-    return 512 if classes == 2 else 128
 
 
 def scored_classes(classes: int) -> range:
@@ -44,14 +39,23 @@ def scored_classes(classes: int) -> range:
 
 
 def tally(
-    probabilities: np.ndarray, labels: np.ndarray, patients: np.ndarray, *, replicates: int, seed: int
+    probabilities: np.ndarray,
+    labels: np.ndarray,
+    patients: np.ndarray,
+    *,
+    replicates: int,
+    seed: int,
+    simulated: bool = False,
 ) -> dict[str, Tensor]:
-    """Count N × C probabilities. The resamples depend on the seed, patients and labels, not on the scores."""
+    """Count N × C probabilities. The resamples depend on the seed, patients and labels, not on the scores.
+
+    If `simulated`, a patient's draws depend on the seed and their number alone, whichever site holds them.
+    """
     probabilities = np.asarray(probabilities, dtype=np.float64)
     if not np.isfinite(probabilities).all():
         raise RunError("The model's scores are not finite. Training has diverged; lower the learning rate.")
     labels = np.asarray(labels, dtype=np.int64)
-    owners = np.unique(patients, return_inverse=True)[1].astype(np.int64)
+    names, owners = np.unique(patients, return_inverse=True)
     classes = probabilities.shape[1]
     scored = np.array(scored_classes(classes))
     score_cells = (scored * score_bins(classes) + _bins(probabilities)[:, scored]) * 2
@@ -65,8 +69,9 @@ def tally(
     counts[0] = np.bincount(columns.ravel(), minlength=len(cells))
     if replicates and len(labels):
         # The server knows the seed. With the seed alone it could solve for each patient's place in the sheet.
-        secret = hashlib.sha256(owners.tobytes() + labels.tobytes()).hexdigest()
-        _resample(counts[1:], columns.reshape(all_cells.shape), owners, random_stream(seed, secret))
+        secret = "" if simulated else hashlib.sha256(owners.tobytes() + labels.tobytes()).hexdigest()
+        keys = [f"{seed} {secret} {name}".encode() for name in names.tolist()]
+        _resample(counts[1:], columns.reshape(all_cells.shape), owners, keys)
 
     first_score = np.searchsorted(cells, classes**2)
     patients_by_class = np.bincount(np.unique(owners * classes + labels) % classes, minlength=classes)
@@ -75,7 +80,7 @@ def tally(
         "confusion": _narrow(counts[:, :first_score]),
         "score_cells": _narrow(cells[first_score:] - classes**2),
         "scores": _narrow(counts[:, first_score:]),
-        "patients": _narrow(np.array([owners.max(initial=-1) + 1, *patients_by_class])),
+        "patients": _narrow(np.array([len(names), *patients_by_class])),
     }
 
 
@@ -94,19 +99,29 @@ def _bins(probabilities: np.ndarray) -> np.ndarray:
     return np.clip((position + 1) / 2 * bins, 0, bins - 1).astype(np.int64)
 
 
-def _resample(counts: np.ndarray, columns: np.ndarray, owners: np.ndarray, rng: np.random.Generator) -> None:
-    """Fill each row of `counts` from as many patients as there are, drawn with replacement."""
+def _resample(counts: np.ndarray, columns: np.ndarray, owners: np.ndarray, keys: list[bytes]) -> None:
+    """Fill each row of `counts` with each patient taken a Poisson(1) number of times, drawn from their key.
+
+    Drawing n of a site's n patients would shrink the variance by (n − 1)/n, and tie the draws to the site.
+    """
     from scipy.sparse import csr_array
 
-    patients = int(owners.max()) + 1
-    entries = (columns.ravel(), np.repeat(owners, columns.shape[1]))
-    by_patient = csr_array((np.ones(columns.size, np.int32), entries), shape=(counts.shape[1], patients))
-    rows_at_once = max(1, _WEIGHTS_AT_ONCE // patients)
-    for start in range(0, len(counts), rows_at_once):
-        rows = counts[start : start + rows_at_once]
-        draws = rng.integers(patients, size=(len(rows), patients), dtype=np.int32)
-        weights = np.array([np.bincount(draw, minlength=patients) for draw in draws], dtype=np.int32)
-        rows[:] = (by_patient @ weights.T).T
+    entries = (np.repeat(owners, columns.shape[1]), columns.ravel())
+    by_patient = csr_array((np.ones(columns.size, np.int32), entries), shape=(len(keys), counts.shape[1]))
+    at_once = max(1, _WEIGHTS_AT_ONCE // len(counts))
+    for start in range(0, len(keys), at_once):
+        bits = b"".join(
+            hashlib.shake_128(key).digest(2 * len(counts)) for key in keys[start : start + at_once]
+        )
+        times = _poisson_quantiles()[np.frombuffer(bits, "<u2")].reshape(-1, len(counts))
+        counts += (by_patient[start : start + at_once].T @ times).T
+
+
+@cache
+def _poisson_quantiles() -> np.ndarray:
+    from scipy.special import pdtr
+
+    return np.searchsorted(pdtr(np.arange(12), 1), (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.int32)
 
 
 def _narrow(counts: np.ndarray) -> Tensor:
@@ -115,14 +130,9 @@ def _narrow(counts: np.ndarray) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(counts)).to(dtype)
 
 
-def table(counts: Tally, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The cells of "confusion" or "scores", and their (1 + R) rows of counts."""
-    return counts[_TABLES[name]].numpy().astype(np.int64), counts[name].numpy()
-
-
 def add_tallies(a: Tally, b: Tally) -> dict[str, Tensor]:
     total = {"patients": _narrow((a["patients"].long() + b["patients"].long()).numpy())}
-    for name, cells_name in _TABLES.items():
+    for name, cells_name in TABLES.items():
         (cells_a, counts_a), (cells_b, counts_b) = table(a, name), table(b, name)
         cells = np.union1d(cells_a, cells_b)
         # Cells first, so that each addition runs along memory.
@@ -130,17 +140,26 @@ def add_tallies(a: Tally, b: Tally) -> dict[str, Tensor]:
         counts[np.searchsorted(cells, cells_a)] = counts_a.T
         counts[np.searchsorted(cells, cells_b)] += counts_b.T
         total |= {cells_name: _narrow(cells), name: _narrow(counts.T)}
-    return total
+    within_a, within_b = within_site.within_counts(a), within_site.within_counts(b)
+    return total | {name: _narrow(within_a[name] + within_b[name]) for name in within_a}
 
 
 def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:
     """Why these tensors cannot have come from `tally`, or None if they can."""
-    if set(tally) != _KEYS:
-        return f"its counts should be exactly {', '.join(sorted(_KEYS))}"
+    within = within_site.shapes(classes, 1 + replicates) if within_site.is_sum(tally) else {}
+    if set(tally) != {*_KEYS, *within}:
+        return f"its counts should be exactly {', '.join(sorted({*_KEYS, *within}))}"
     for name, tensor in tally.items():
         values = tensor.numpy() if tensor.dtype in _COUNT_TYPES else None
-        if values is None or values.min(initial=0) < 0 or int(values.max(initial=0)) > _MAX_COUNT:
+        largest = _MAX_WITHIN_COUNT if name in within else _MAX_COUNT
+        if values is None or values.min(initial=0) < 0 or int(values.max(initial=0)) > largest:
             return f"{name} holds values that are not counts"
+    if any(tally[name].shape != shape for name, shape in within.items()):
+        return (
+            f"its within-site counts do not have the shape for {classes} classes and {replicates} resamples"
+        )
+    if within and (tally["within"] > tally["within"][..., :1]).any():
+        return "its within-site counts exceed its pairs"
     if tally["patients"].shape != (1 + classes,):
         return f"patients does not have the shape for {classes} classes"
 
@@ -158,6 +177,7 @@ def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:
     images = tally["confusion"].sum(dim=1)
     if not torch.equal(tally["scores"].sum(dim=1), images * len(scored)):
         return "its scores and its confusion matrix count different numbers of images"
-    if not min(int(images[0]), 1) <= int(tally["patients"][0]) <= int(images[0]):
+    held = np.r_[int(images[0]), images_by_class(tally, classes)[0][0]]
+    if not ((np.minimum(held, 1) <= tally["patients"].numpy()) & (tally["patients"].numpy() <= held)).all():
         return "its counts of patients and of images disagree"
     return None

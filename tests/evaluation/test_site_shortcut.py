@@ -1,0 +1,130 @@
+"""Noise images at two sites that differ in brightness and in their share of cancers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import silonorm
+from silonorm.artifacts.run import RunFolder
+from silonorm.core.files import write_json
+from silonorm.reports.class_mixes import shortcut, site_only_auc
+from silonorm.reports.comparison import Arm, compare_arms, describe_run
+from silonorm.reports.comparison_tables import answer, tables
+from silonorm.reports.console import closing_table
+from silonorm.tasks.metrics import summarise
+from silonorm.tasks.settings import WITHIN_SITE
+
+STUDY = """
+sites: [screening, referral]
+classes: [benign, malignant]
+rounds: 6
+local: {steps: 5, warmup_rounds: 0}
+evaluation: {select_by: auc, every: 3, replicates: 50}
+"""
+RELEASED = Path(__file__).parents[1] / "formats/v1/comparison"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    root, rng = tmp_path_factory.mktemp("shortcut"), np.random.default_rng(0)
+    for site, brightness, cancers in (("screening", 70, 20), ("referral", 150, 140)):
+        (root / site).mkdir()
+        rows = ["image,patient_id,label"]
+        for index in range(200):
+            pixels = rng.normal(brightness, 25, (16, 16)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(root / site / f"{index}.png")
+            rows.append(f"{index}.png,{site}{index},{'malignant' if index < cancers else 'benign'}")
+        (root / f"{site}.csv").write_text("\n".join(rows))
+        (root / f"{site}.yaml").write_text(
+            f"images: {site}\nlabels: {site}.csv\ncache: cache\nshares: {{validation: 0.2, test: 0.4}}\n"
+        )
+    (root / "study.yaml").write_text(STUDY)
+    silonorm.run(root / "study.yaml", engine="local", site_configs=root, out=root / "run")
+    return RunFolder(root / "run")
+
+
+def test_only_the_pooled_auc_is_above_chance(run):
+    pooled, within = (run.summary["metrics"][name]["ci95"] for name in ("auc", "within_site_auc"))
+    assert within[0] < 0.5 < min(within[1], pooled[0] - 0.1)
+    kept = run.rounds[run.summary["selected_round"] - 1]["validation"]
+    assert kept["within_site_auc"] == run.summary["validation"]["within_site_auc"]["value"]
+
+
+@pytest.mark.parametrize("select_by", ["auc", "accuracy"])
+def test_the_within_site_auc_leads_the_report(run, tmp_path, select_by):
+    folder = shutil.copytree(run.path, tmp_path / "run")
+    (folder / "study.yaml").write_text(f"evaluation: {{select_by: {select_by}}}")
+    page, metrics = silonorm.report(folder).read_text(), run.summary["metrics"]
+    assert f"test AUC (within sites) of {metrics['within_site_auc']['value']:.3f}.</h1>" in page
+    assert f"Pooled: {metrics['auc']['value']:.3f}" in page
+
+
+def test_the_console_leads_with_it_and_shows_the_cautions(run):
+    text = closing_table(run.summary, run.path)
+    first, second = text.splitlines()[3:5]
+    assert first.startswith("within sites") and second.startswith("all sites")
+    assert f"{run.summary['metrics']['within_site_auc']['value']:.3f}" in first
+    assert "class mixes differ" in text
+    assert f"] {run.summary['metrics']['within_site_sensitivity']['caution']}" in text
+
+
+def test_a_comparison_ranks_by_it_and_says_so_where_it_cannot(run):
+    runs = [(Arm("m", "m", {}, {}, {}), [describe_run(run.path.parent, "run", 0)])]
+    comparison = {"metric": "auc", "seeds": [0], "arms": compare_arms(run.path.parent, runs, "auc", "m")}
+    within = f"{run.summary['metrics']['within_site_auc']['value']:.3f}"
+    assert answer(comparison)[0] == f"m reaches a test AUC (within sites) of {within}."
+    assert tables(comparison)[0].rows[0][3].startswith(within)
+
+    comparison = json.loads((RELEASED / "comparison.json").read_text()) | {"metric": "auc"}
+    assert "The pooled one also rewards recognising the site." in " ".join(answer(comparison))
+
+
+def test_a_summary_without_within_site_figures_gets_them_from_its_counts(run, tmp_path):
+    folder = shutil.copytree(run.path, tmp_path / "run")
+    metrics = {
+        name: entry for name, entry in run.summary["metrics"].items() if name not in WITHIN_SITE.values()
+    }
+    write_json(folder / "summary.json", run.summary | {"metrics": metrics})
+    assert RunFolder(folder).summary["metrics"] == run.summary["metrics"]
+
+
+def test_a_released_run_is_compared_by_the_within_site_auc():
+    runs = [
+        (Arm(name, name, {}, {}, {}), [describe_run(RELEASED, "runs/bn_scaffold/seed-0", 0)]) for name in "ab"
+    ]
+    first, second = compare_arms(RELEASED, runs, "auc", "a")
+    assert first["metrics"]["within_site_auc"]["seeds"] == 1
+    assert second["difference"]["metrics"]["within_site_auc"]["value"] == 0
+
+
+def test_a_released_shared_model_has_the_same_figures_across_sites():
+    run = RunFolder(RELEASED / "runs/bn_scaffold/seed-0")
+    across = summarise(run.cross_site_tally, run.summary["classes"], run.evaluation)
+    for metrics in (across, run.summary["cross_site"]):
+        assert metrics["within_site_auc"] == run.summary["metrics"]["within_site_auc"]
+
+
+def test_what_the_site_alone_earns_is_scikit_learns_auc_of_its_class_shares():
+    counts = np.array([[50, 5, 0], [10, 30, 7], [3, 3, 20]])
+    sites, labels = np.divmod(np.repeat(np.arange(9), counts.ravel()), 3)
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    assert site_only_auc(counts) == pytest.approx(roc_auc_score(labels, shares[sites], multi_class="ovr"))
+
+
+@pytest.mark.parametrize(
+    ("mixes", "differ"),
+    [
+        ([[70, 30], [138, 62]], False),
+        ([[70, 30]], False),
+        ([[70, 30], [0, 0]], False),
+        ([[995, 5], [980, 20]], True),
+    ],
+)
+def test_when_class_mixes_count_as_different(mixes, differ):
+    sites = {str(index): {"class_counts": {"train": mix}} for index, mix in enumerate(mixes)}
+    assert bool(shortcut({"sites": sites})) == differ
