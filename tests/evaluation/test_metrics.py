@@ -352,11 +352,12 @@ def test_intervals_cover_the_truth_only_if_patients_are_resampled():
         ("patients", lambda tensor: tensor * 0, "disagree"),
         ("patients", lambda tensor: tensor + torch.tensor([0, 0, 9]), "disagree"),
         ("within", lambda tensor: tensor[1:], "shape"),
-        ("within", lambda tensor: tensor + torch.arange(tensor.shape[2]), "exceed"),
+        ("within", lambda tensor: tensor + torch.arange(tensor.shape[2]), "disagree"),
+        ("within_patients", lambda tensor: tensor * 0, "disagree"),
     ],
 )
 def test_a_malformed_tally_is_recognised(name, damage, message):
     counts = count([-2, 1, 3, -1], [0, 0, 1, 1], replicates=40)
-    counts = add_tallies(counts, counts) if name == "within" else counts
+    counts = add_tallies(counts, counts) if name.startswith("within") else counts
     assert tally_problem(counts, 2, 40) is None
     assert message in tally_problem(counts | {name: damage(counts.get(name))}, 2, 40)

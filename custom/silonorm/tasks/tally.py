@@ -146,7 +146,7 @@ def add_tallies(a: Tally, b: Tally) -> dict[str, Tensor]:
 
 def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:
     """Why these tensors cannot have come from `tally`, or None if they can."""
-    within = within_site.shapes(classes, 1 + replicates) if within_site.is_sum(tally) else {}
+    within = within_site.KEYS if within_site.is_sum(tally) else ()
     if set(tally) != {*_KEYS, *within}:
         return f"its counts should be exactly {', '.join(sorted({*_KEYS, *within}))}"
     for name, tensor in tally.items():
@@ -154,12 +154,6 @@ def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:
         largest = _MAX_WITHIN_COUNT if name in within else _MAX_COUNT
         if values is None or values.min(initial=0) < 0 or int(values.max(initial=0)) > largest:
             return f"{name} holds values that are not counts"
-    if any(tally[name].shape != shape for name, shape in within.items()):
-        return (
-            f"its within-site counts do not have the shape for {classes} classes and {replicates} resamples"
-        )
-    if within and (tally["within"] > tally["within"][..., :1]).any():
-        return "its within-site counts exceed its pairs"
     if tally["patients"].shape != (1 + classes,):
         return f"patients does not have the shape for {classes} classes"
 
@@ -180,4 +174,4 @@ def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:
     held = np.r_[int(images[0]), images_by_class(tally, classes)[0][0]]
     if not ((np.minimum(held, 1) <= tally["patients"].numpy()) & (tally["patients"].numpy() <= held)).all():
         return "its counts of patients and of images disagree"
-    return None
+    return within_site.problem(tally, classes, replicates) if within else None

@@ -15,12 +15,9 @@ from silonorm.tasks.counts import Tally, balanced_accuracy, images_by_class, mea
 # Counts are added without knowing the study's specificity, so they hold a whole curve.
 FALSE_POSITIVE_RATES = np.array(sorted([*range(21), 0.1, 0.5, 2.5, 25, *range(30, 101, 10)])) / 100
 _FIRST_HEIGHT = 4
+_FIGURES = _FIRST_HEIGHT + len(FALSE_POSITIVE_RATES)
 _PARTS_OF_A_PAIR = 256
-
-
-def shapes(classes: int, rows: int) -> dict[str, tuple[int, ...]]:
-    figures = _FIRST_HEIGHT + len(FALSE_POSITIVE_RATES)
-    return {"within": (rows, classes, figures), "within_patients": (classes, 3)}
+KEYS = ("within", "within_patients")
 
 
 def is_sum(tally: Tally) -> bool:
@@ -30,11 +27,11 @@ def is_sum(tally: Tally) -> bool:
 
 def within_counts(tally: Tally) -> dict[str, np.ndarray]:
     if is_sum(tally):
-        return {name: tally[name].long().numpy() for name in ("within", "within_patients")}
+        return {name: tally[name].long().numpy() for name in KEYS}
     own = tally["patients"][1:].long().numpy()
     rest = own.sum() - own
     balanced = balanced_accuracy(*images_by_class(tally, len(own)))
-    within = np.zeros(shapes(len(own), len(balanced))["within"], dtype=np.int64)
+    within = np.zeros((len(balanced), len(own), _FIGURES), dtype=np.int64)
     for index in np.flatnonzero(own * rest).tolist():
         curve = roc(tally, len(own), index)
         heights = curve.heights(FALSE_POSITIVE_RATES)
@@ -42,6 +39,17 @@ def within_counts(tally: Tally) -> dict[str, np.ndarray]:
         figures = np.c_[ones, curve.area(), ones * curve.tied_share(), balanced, heights]
         within[:, index] = np.rint(_PARTS_OF_A_PAIR * curve.pairs()[:, None] * np.nan_to_num(figures))
     return {"within": within, "within_patients": (own * rest)[:, None] * np.c_[np.ones_like(own), own, rest]}
+
+
+def problem(tally: Tally, classes: int, replicates: int) -> str | None:
+    within, patients = within_counts(tally).values()
+    if (within.shape, patients.shape) != ((1 + replicates, classes, _FIGURES), (classes, 3)):
+        return (
+            f"its within-site counts do not have the shape for {classes} classes and {replicates} resamples"
+        )
+    if (within > within[..., :1]).any() or ((patients > 0) != (within[0, :, :1] > 0)).any():
+        return "its within-site counts disagree with its pairs"
+    return None
 
 
 def curves(tally: Tally, positive: int | None) -> np.ndarray:
