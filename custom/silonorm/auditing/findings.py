@@ -42,7 +42,7 @@ class Finding:
     privacy: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
-    not_audited_because: str | None = None
+    not_audited_because: str | None = "The audit ended first."
 
     def scores(self, which: str, measure: str) -> Tensor:
         return torch.cat([getattr(getattr(trial, which), measure) for trial in self.trials])

@@ -9,15 +9,11 @@ zero. The derivative leaves out how one step's images move the weights of later 
 one batch, however many steps there are.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call
+from torch import Tensor
 
 from silonorm.auditing.observation import Observation
 
@@ -31,30 +27,20 @@ _FINAL_RATE_SHARE = 0.01
 _EPSILON = 1e-5
 
 
-@dataclass(frozen=True)
-class Reconstruction:
-    images: Tensor
-    # 1 − cos. The attacker can see it, so it may choose among restarts by it.
-    distance: float
-    iterations: int
-
-
 class Matcher:
     """How far the update that some images would cause lies from the one that was seen."""
 
     def __init__(self, seen: Observation, labels: Tensor, use_statistics: bool = True) -> None:
         self.smoothing = TOTAL_VARIATION_WEIGHT_UNDER_NOISE if seen.protected else TOTAL_VARIATION_WEIGHT
         self._seen = seen
-        self._labels = labels.split(seen.batch_sizes)
-        self._start: dict[str, Tensor] = {
-            name: tensor for name, tensor in seen.network.named_parameters() if tensor.requires_grad
-        }
+        self._like = next(seen.network.parameters())
+        self._labels = labels.to(self._like.device).split(seen.batch_sizes)
         self._target = seen.mean_gradient()
         self._target_norm = _norm(list(self._target.values())).clamp_min(1e-30)
         self._statistics = seen.statistics if use_statistics else {}
 
     def distance(self, images: Tensor) -> float:
-        return float(self._mismatch(self._summed(images))[0])
+        return float(self._mismatch(self._summed(images.to(self._like)))[0])
 
     def descend(self, images: Tensor) -> tuple[float, Tensor]:
         """The distance, and the derivative of the distance and the statistics' term by the images."""
@@ -79,57 +65,36 @@ class Matcher:
 
     def _steps(self, images: Tensor, differentiable: bool) -> Iterator[list[Tensor]]:
         """Each step's share of the update: the gradients, then each layer's mean and variance."""
-        seen, weights = self._seen, self._start
-        velocity: dict[str, Tensor] = {}
-        step_weights, end = seen.step_weights, 0
-        for step, labels in enumerate(self._labels):
-            batch = images[end : (end := end + len(labels))]
-            with self._watching(step) as statistics:
-                loss = seen.loss(functional_call(seen.network, weights, seen.to_input(batch)), labels)
+        seen, local, step_weights = self._seen, self._seen.local, self._seen.step_weights
+        weights = {name: each for name, each in seen.network.named_parameters() if each.requires_grad}
+        velocity = dict.fromkeys(weights, 0.0)
+        for step, (batch, labels) in enumerate(
+            zip(images.split(seen.batch_sizes), self._labels, strict=True)
+        ):
+            logits, inputs = seen.forward(batch, weights, self._statistics)
+            loss = seen.loss(logits, labels)
             gradient = torch.autograd.grad(loss, weights, create_graph=differentiable, materialize_grads=True)
             shrink = 1.0
-            if seen.gradient_clip:
+            if local.clip:
                 norm = float(_norm([each.detach() for each in gradient.values()]))
-                shrink = seen.gradient_clip / max(norm, seen.gradient_clip)
+                shrink = local.clip / max(norm, local.clip)
             share = shrink * step_weights[step] / sum(step_weights)
-            yield [gradient[name] * share for name in self._target] + [
-                moment for layer in self._statistics for moment in statistics[layer]
-            ]
+            terms = [gradient[name] * share for name in self._target]
+            for name, shared in self._statistics.items():
+                x = inputs[name]
+                var, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=int(shared.unbiased))
+                terms += [mean * shared.step_weights[step], var * shared.step_weights[step]]
+            yield terms
             with torch.no_grad():
                 for name, weight in weights.items():
-                    pull = shrink * gradient[name] + seen.weight_decay * weight
-                    velocity[name] = pull + seen.momentum * velocity[name] if step else pull
-                weights = {
-                    name: weight - seen.rates[step] * velocity[name] for name, weight in weights.items()
-                }
-            weights = {name: weight.requires_grad_() for name, weight in weights.items()}
-
-    @contextmanager
-    def _watching(self, step: int) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
-        found: dict[str, tuple[Tensor, Tensor]] = {}
-
-        def watcher(name: str) -> Callable[[nn.Module, tuple[Tensor, ...]], None]:
-            def record(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-                shared, x = self._statistics[name], inputs[0]
-                var, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=int(shared.unbiased))
-                found[name] = (mean * shared.step_weights[step], var * shared.step_weights[step])
-
-            return record
-
-        network = self._seen.network
-        hooks = [
-            network.get_submodule(name).register_forward_pre_hook(watcher(name)) for name in self._statistics
-        ]
-        try:
-            yield found
-        finally:
-            for hook in hooks:
-                hook.remove()
+                    pull = shrink * gradient[name] + local.weight_decay * weight
+                    velocity[name] = pull + local.momentum * velocity[name]
+                    weights[name] = (weight - seen.rates[step] * velocity[name]).requires_grad_()
 
     def _mismatch(self, total: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The cosine distance, and the same with the statistics' term added."""
         gradient, moments = total[: len(self._target)], total[len(self._target) :]
-        if self._seen.adam:
+        if self._seen.local.optimizer == "adam":
             # Adam's first steps follow the gradient's sign, for which this stands in smoothly.
             gradient = [each / (each.abs() + each.detach().abs().mean() + 1e-30) for each in gradient]
         cosine = _dot(gradient, list(self._target.values())) / _norm(gradient) / self._target_norm
@@ -142,13 +107,9 @@ class Matcher:
 
 
 def invert(
-    matcher: Matcher,
-    start: Tensor,
-    iterations: int,
-    seconds: float = math.inf,
-    progress: Callable[[int, float], None] = lambda iteration, distance: None,
-) -> Reconstruction:
-    """Descend from `start`. The rate falls with whichever is running out sooner, iterations or time."""
+    matcher: Matcher, start: Tensor, iterations: int, seconds: float, progress: Callable[[int, float], None]
+) -> tuple[Tensor, int]:
+    """The images, and the iterations taken. The rate falls with whichever runs out sooner, those or time."""
     images = start.clone().requires_grad_()
     optimizer = torch.optim.Adam([images], LEARNING_RATE)
     began, done, spent = time.monotonic(), 0, 0.0
@@ -163,7 +124,7 @@ def invert(
         done += 1
         spent = max(done / iterations, (time.monotonic() - began) / seconds)
         progress(done, distance)
-    return Reconstruction(images.detach(), matcher.distance(images), done)
+    return images.detach(), done
 
 
 def total_variation(images: Tensor) -> Tensor:

@@ -35,19 +35,10 @@ def recover_labels(seen: Observation, generator: torch.Generator) -> tuple[Tenso
 @torch.no_grad()
 def _probe(seen: Observation, generator: torch.Generator) -> tuple[str, Tensor, Tensor]:
     """The name of the last linear layer that runs, its mean input, and the mean prediction."""
-    calls: list[tuple[str, Tensor]] = []
-    hooks = [
-        layer.register_forward_pre_hook(lambda _, inputs, name=name: calls.append((name, inputs[0])))
-        for name, layer in seen.network.named_modules()
-        if isinstance(layer, nn.Linear)
-    ]
+    linear = [name for name, layer in seen.network.named_modules() if isinstance(layer, nn.Linear)]
     images = torch.rand(min(seen.batch_sizes[0], _MAX_PROBE_IMAGES), *seen.image_shape, generator=generator)
-    try:
-        logits = seen.network(seen.to_input(images.to(next(seen.network.parameters()))))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    name, features = calls[-1] if calls else ("no linear layer", logits)
+    logits, inputs = seen.forward(images.to(next(seen.network.parameters())), {}, linear)
+    name, features = inputs.popitem() if inputs else ("no linear layer", logits)
     return name, features.flatten(0, -2).mean(0), logits.softmax(1).mean(0)
 
 

@@ -1,9 +1,15 @@
 """What a server knows of one site's round. The attack is given this and nothing else."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor, nn
+from torch.func import functional_call
+
+from silonorm.core.tensors import Tensors
+from silonorm.training.settings import LocalSettings
 
 
 @dataclass(frozen=True)
@@ -26,31 +32,40 @@ class Observation:
     # From logits and labels.
     loss: Callable[[Tensor, Tensor], Tensor]
     image_shape: tuple[int, ...]
+    local: LocalSettings
     # For each local step.
     batch_sizes: list[int]
     rates: list[float]
     # w_E − w₀ as it was sent, for the trainable tensors that leave the site.
-    change: dict[str, Tensor]
-    statistics: dict[str, SharedStatistics] = field(default_factory=dict)
-    momentum: float = 0.0
-    weight_decay: float = 0.0
-    gradient_clip: float | None = None
-    adam: bool = False
+    change: Tensors
+    statistics: dict[str, SharedStatistics]
     # Clipping or noise came between the training and `change`.
-    protected: bool = False
+    protected: bool
 
     @property
     def step_weights(self) -> list[float]:
         """a_t in w₀ − w_E = Σ a_t·g_t: a step's gradient also acts on the later steps, through momentum."""
         weights, later = [], 0.0
         for rate in reversed(self.rates):
-            later = rate + self.momentum * later
+            later = rate + self.local.momentum * later
             weights.append(later)
         return weights[::-1]
 
-    def mean_gradient(self) -> dict[str, Tensor]:
+    def mean_gradient(self) -> Tensors:
         """Σ a_t·g_t / Σ a_t without the weight decay, up to any clipping and noise."""
-        total, start = sum(self.step_weights), self.network.state_dict()
-        return {
-            name: -change / total - self.weight_decay * start[name] for name, change in self.change.items()
-        }
+        total, decay, start = sum(self.step_weights), self.local.weight_decay, self.network.state_dict()
+        return {name: -change / total - decay * start[name] for name, change in self.change.items()}
+
+    def forward(self, images: Tensor, weights: Tensors, watched: Iterable[str]) -> tuple[Tensor, Tensors]:
+        """The logits, and the last input of each `watched` layer, in the order in which those came."""
+        inputs: Tensors = {}
+
+        def record(name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            inputs.pop(name, None)
+            inputs[name] = arguments[0]
+
+        with ExitStack() as hooks:
+            for name in watched:
+                layer = self.network.get_submodule(name)
+                hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
+            return functional_call(self.network, weights, self.to_input(images)), inputs

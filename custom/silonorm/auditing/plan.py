@@ -1,10 +1,11 @@
 """Which settings an audit tries, and what each of them needs: the site's data and the starting weights."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
 from silonorm.artifacts.model import WEIGHTS_FILE
+from silonorm.auditing.findings import Finding
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import is_plugin
 from silonorm.core.tensors import Tensors
@@ -24,40 +25,40 @@ _ONE_STEP = ["local.steps=1"]
 _ONE_IMAGE = [*_ONE_STEP, "local.batch_size=1"]
 
 
-@dataclass(frozen=True)
-class Setting:
-    title: str
-    overrides: list[str]
-    study: Study
-
-
 def plan(
-    path: Path | None,
+    path: Path | str | None,
     overrides: Sequence[str],
     compare: Iterable[Sequence[str]] | None,
     site_file: SiteFile | None,
-) -> list[Setting]:
-    """The study's own settings, then those to compare with. None compares with the usual ones."""
+) -> list[tuple[Study, Finding]]:
+    """The study's own settings, then those to compare with, each with a finding to fill in.
 
-    def setting(title: str, changes: Sequence[str]) -> Setting:
+    None compares with the usual ones.
+    """
+
+    def setting(title: str, changes: Sequence[str]) -> tuple[Study, Finding]:
         study = load_study(path, [*overrides, *changes])
         if site_file:
             require_permission(study, site_file.policy, simulated=True)
-        if problems := settings_problems(study) + _unfit_for_audit(study):
+        problems = settings_problems(study)
+        if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
+            problems.append(
+                f"method {study.method.name} sends {sent.what}. There is no update to attack: "
+                "treat the images as disclosed."
+            )
+        if problems:
             raise ConfigError(problems)
-        return Setting(title, list(changes), study)
+        return study, Finding(title, list(changes), study.method.name)
 
     settings = [setting("The study's settings", [])]
     if compare is not None:
         return settings + [setting(" ".join(changes), changes) for changes in compare]
-    for title, changes in _usual_comparisons(settings[0].study).items():
-        try:
-            candidate = setting(title, changes)
-        except ConfigError:
-            # Noise for a method that cannot take it, say.
-            continue
-        if all(candidate.study.identity() != earlier.study.identity() for earlier in settings):
-            settings.append(candidate)
+    for title, changes in _usual_comparisons(settings[0][0]).items():
+        # Noise for a method that cannot take it, say.
+        with suppress(ConfigError):
+            study, finding = setting(title, changes)
+            if all(study.identity() != earlier.identity() for earlier, _ in settings):
+                settings.append((study, finding))
     return settings
 
 
@@ -71,15 +72,6 @@ def _usual_comparisons(study: Study) -> dict[str, list[str]]:
     if study.privacy:
         return comparisons | {"One image, no protection": [*_ONE_IMAGE, "privacy=null"]}
     return comparisons | {"One image, with noise": [*_ONE_IMAGE, "privacy.noise_multiplier=1"]}
-
-
-def _unfit_for_audit(study: Study) -> list[str]:
-    if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
-        return [
-            f"method {study.method.name} sends {sent.what}. There is no update to attack: "
-            "treat the images as disclosed."
-        ]
-    return []
 
 
 def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple[str, SiteFile | None]:
@@ -112,19 +104,22 @@ def prepare(
     setup = resources.setup
     if len(setup.image_shape) != 3:
         raise ConfigError(f"The audit takes 2-D images, and these are {len(setup.image_shape) - 1}-D.")
-    if weights is not None and has_checkpoint(weights):
-        network = initial_network(_starting_from(study, None), setup.classes, setup.image_shape)[0]
+    if weights is None:
+        return resources, copy_tensors(initial_network(study, setup.classes, setup.image_shape)[0])
+    # A checkpoint takes the place of any pretrained weights, and is loaded below.
+    file = None
+    if not has_checkpoint(weights):
+        file = weights / WEIGHTS_FILE if weights.is_dir() else weights
+        if not file.is_file():
+            raise ConfigError(f"--weights: {file} does not exist. Give a run's folder, or a weights file.")
+    started = study.model_copy(update={"model": study.model.model_copy(update={"pretrained": file})})
+    network = initial_network(started, setup.classes, setup.image_shape)[0]
+    if file is None:
         try:
             network.load_state_dict(load_checkpoint(weights, Method()).state.model)
         except RuntimeError as error:
             raise ConfigError(f"--weights: the checkpoint in {weights} is of another model.") from error
-        return resources, copy_tensors(network)
-    if weights is not None and weights.is_dir():
-        weights = weights / WEIGHTS_FILE
-    if weights is not None and not weights.is_file():
-        raise ConfigError(f"--weights: {weights} does not exist. Give a run's folder, or a weights file.")
-    started = study if weights is None else _starting_from(study, weights)
-    return resources, copy_tensors(initial_network(started, setup.classes, setup.image_shape)[0])
+    return resources, copy_tensors(network)
 
 
 def describe_weights(study: Study, weights: Path | None) -> str:
@@ -132,7 +127,3 @@ def describe_weights(study: Study, weights: Path | None) -> str:
         return f"the checkpoint of {weights.resolve().name}" if has_checkpoint(weights) else weights.name
     pretrained = study.model.pretrained
     return "initial" if pretrained is None else f"pretrained ({Path(pretrained).name})"
-
-
-def _starting_from(study: Study, weights: Path | None) -> Study:
-    return study.model_copy(update={"model": study.model.model_copy(update={"pretrained": weights})})

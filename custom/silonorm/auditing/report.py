@@ -9,7 +9,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader
 from PIL import Image
 from torch import Tensor
 
-from silonorm.auditing.findings import FAIR_ITERATIONS, VERDICT_GAINS, Finding
+from silonorm.auditing.findings import FAIR_ITERATIONS, VERDICT_GAINS, Finding, Trial
 from silonorm.core.files import write_json, write_text
 from silonorm.privacy.accounting import format_epsilon
 from silonorm.version import VERSION
@@ -47,7 +47,7 @@ def write_audit(folder: Path, facts: dict[str, Any], findings: list[Finding]) ->
     # The style sheet is that of a run's report.
     loader = ChoiceLoader([PackageLoader("silonorm.auditing"), PackageLoader("silonorm.reports")])
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["protection"] = protection_in_words
+    environment.filters.update(protection=protection_in_words, data_url=_data_url)
     page = environment.get_template("audit.html").render(
         audit=content,
         galleries=[_gallery(finding) for finding in findings],
@@ -63,27 +63,15 @@ def protection_in_words(privacy: dict[str, Any] | None) -> str:
         return "none"
     if privacy["epsilon"] is None:
         return "clipping only"
-    return (
-        f"noise {privacy['noise_multiplier']:g}, ε {format_epsilon(privacy['epsilon'])} per {privacy['unit']}"
-    )
+    spent = f"ε {format_epsilon(privacy['epsilon'])} per {privacy['unit']}"
+    return f"noise {privacy['noise_multiplier']:g}, {spent}"
 
 
-def _gallery(finding: Finding) -> list[dict[str, Any]]:
-    """The images that stand out most from their control."""
+def _gallery(finding: Finding) -> list[tuple[Trial, int]]:
+    """The images that stand out most from their control, each by its place in its trial."""
     places = [(trial, place) for trial in finding.trials for place in range(len(trial.originals))]
     places.sort(key=lambda at: float(at[0].control.psnr[at[1]] - at[0].rebuilt.psnr[at[1]]))
-    return [
-        {"label": trial.class_names[place], "original": _data_url(trial.originals[place])}
-        | {
-            name: {
-                "image": _data_url(pairing.images[place]),
-                "psnr": float(pairing.psnr[place]),
-                "ssim": float(pairing.ssim[place]),
-            }
-            for name, pairing in (("rebuilt", trial.rebuilt), ("control", trial.control))
-        }
-        for trial, place in places[:MAX_IMAGES_SHOWN]
-    ]
+    return places[:MAX_IMAGES_SHOWN]
 
 
 def _data_url(image: Tensor) -> str:

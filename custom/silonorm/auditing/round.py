@@ -43,6 +43,11 @@ def audited_round(study: Study) -> int:
     return min(study.local.warmup_rounds + 1, study.rounds)
 
 
+def planned_positions(resources: SiteResources) -> list[int]:
+    with resources.workbench(audited_round(resources.study)) as bench:
+        return np.concatenate(bench.planned_batches()).tolist()
+
+
 def arranged(resources: SiteResources, classes: Sequence[str], trial: int) -> Split:
     """The training split, reordered so that the round starts with the same images under any settings."""
     split, names = resources.data.train, resources.data.classes
@@ -54,9 +59,7 @@ def arranged(resources: SiteResources, classes: Sequence[str], trial: int) -> Sp
             raise ConfigError(f"--classes: {resources.name} has too few images of {name!r}. It has: {held}.")
         order.remove(fitting[0])
         order.insert(place, fitting[0])
-    with resources.workbench(audited_round(resources.study)) as bench:
-        planned = np.concatenate(bench.planned_batches())
-    places = list(dict.fromkeys([*planned.tolist(), *range(len(split))]))
+    places = list(dict.fromkeys([*planned_positions(resources), *range(len(split))]))
     return split.subset(np.array(order)[np.argsort(places)])
 
 
@@ -91,10 +94,8 @@ def with_other_images(split: Split, used: np.ndarray, data: SiteData) -> Split:
 def play_round(resources: SiteResources, split: Split, weights: Tensors) -> PlayedRound:
     """The site's first round from `weights`, by the code that a real one runs. Nothing is sent or charged."""
     study, method, name, setup = resources.study, resources.method, resources.name, resources.setup
-    optimizer, trainer = (
-        ServerOptimizer(study.server, setup.roles, {}),
-        ServerTrainer(setup, lambda: resources.machine),
-    )
+    optimizer = ServerOptimizer(study.server, setup.roles, {})
+    trainer = ServerTrainer(setup, lambda: resources.machine)
     current = ServerRound(setup, audited_round(study), {name: 1.0}, optimizer, trainer)
     server = method.init(setup, weights)
     down = method.broadcast(current, server, Visit(last_round=None, trains=True))
@@ -123,10 +124,8 @@ def play_round(resources: SiteResources, split: Split, weights: Tensors) -> Play
         for field, sent in (*bench.plan.sends.items(), ("", bench.plan.besides))
         if sent and sent.kind is not Kind.BOOKKEEPING and field != "statistic_variate_change"
     ]
-    seen = _observe(step, replica, sizes)
-    return PlayedRound(
-        seen, unused, torch.cat(images).cpu(), torch.cat(labels).cpu(), np.concatenate(positions)
-    )
+    truth = torch.cat(images).cpu(), torch.cat(labels).cpu(), np.concatenate(positions)
+    return PlayedRound(_observe(step, replica, sizes), unused, *truth)
 
 
 def _replica(bench: Workbench, weights: Tensors) -> nn.Module:
@@ -141,7 +140,7 @@ def _replica(bench: Workbench, weights: Tensors) -> nn.Module:
 
 def _observe(step: SiteStep, network: nn.Module, sizes: list[int]) -> Observation:
     assert step.outgoing
-    bench, setup, local = step.bench, step.bench.setup, step.bench.setup.local
+    bench, setup = step.bench, step.bench.setup
     sent = {name: each.to(bench.machine.device) for name, each in step.outgoing.wire.items()}
     change = in_group(sent, "model_change")
     return Observation(
@@ -150,14 +149,11 @@ def _observe(step: SiteStep, network: nn.Module, sizes: list[int]) -> Observatio
         # Any class weights follow from the class counts, which the server has.
         loss=bench.loss,
         image_shape=setup.image_shape,
+        local=setup.local,
         batch_sizes=sizes,
         rates=bench.rates(len(sizes)),
         change={name: each for name, each in change.items() if name in setup.roles.trainable},
         statistics=_shared_statistics(step.method, network, sent, len(sizes)),
-        momentum=local.momentum,
-        weight_decay=local.weight_decay,
-        gradient_clip=local.clip,
-        adam=local.optimizer == "adam",
         protected=step.privacy is not None,
     )
 

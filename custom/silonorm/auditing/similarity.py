@@ -17,6 +17,7 @@ class Pairing:
     """Row j of `images` is the reconstruction that goes with original j."""
 
     images: Tensor
+    # In dB, for images in [0, 1].
     psnr: Tensor
     ssim: Tensor
 
@@ -28,12 +29,8 @@ def pair(originals: Tensor, reconstructions: Tensor) -> Pairing:
     rows, columns = linear_sum_assignment(errors.numpy())
     partners[rows] = torch.from_numpy(columns)
     paired = reconstructions[partners]
-    return Pairing(paired, psnr(originals, paired), ssim(originals, paired))
-
-
-def psnr(first: Tensor, second: Tensor) -> Tensor:
-    """In dB, for each image in [0, 1]."""
-    return (-10 * (first - second).double().square().flatten(1).mean(1).log10()).clamp_max(MAX_PSNR)
+    psnr = -10 * (originals - paired).double().square().flatten(1).mean(1).log10()
+    return Pairing(paired, psnr.clamp_max(MAX_PSNR), ssim(originals, paired))
 
 
 def ssim(first: Tensor, second: Tensor) -> Tensor:

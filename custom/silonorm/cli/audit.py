@@ -4,12 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from silonorm.cli.options import add_overrides, keywords
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("study", type=Path, nargs="?", help="a study file (default: the built-in digits)")
     add("--out", type=Path, metavar="DIR", help="default: results/<the study's name>-audit")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as local.batch_size=8")
+    add_overrides(parser, "local.batch_size=8")
     add("--site", metavar="NAME", help="default: the study's first")
     add("--site-file", type=Path, metavar="FILE", help="your site file, for a study with `sites:`")
     add("--weights", type=Path, metavar="PATH", help="a run's folder or a weights file to start from")
@@ -31,26 +33,10 @@ def run(arguments: argparse.Namespace) -> int:
     from silonorm.core.progress import print_progress
     from silonorm.workflows.audit import audit
 
-    compare = arguments.compare and [
-        text.split() for text in arguments.compare if text.strip() not in ("none", "")
-    ]
-    found = audit(
-        arguments.study,
-        out=arguments.out,
-        overrides=arguments.set,
-        site=arguments.site,
-        site_file=arguments.site_file,
-        weights=arguments.weights,
-        compare=compare,
-        classes=[name.strip() for name in arguments.classes.split(",") if name.strip()],
-        iterations=arguments.iterations,
-        restarts=arguments.restarts,
-        trials=arguments.trials,
-        minutes=arguments.minutes,
-        grant_labels=arguments.grant_labels,
-        progress=print_progress,
-    )
-    print(_closing_text(found))
+    if arguments.compare:
+        arguments.compare = [text.split() for text in arguments.compare if text.strip() not in ("none", "")]
+    arguments.classes = [name.strip() for name in arguments.classes.split(",") if name.strip()]
+    print(_closing_text(audit(**keywords(arguments), progress=print_progress)))
     return 0
 
 
@@ -69,8 +55,8 @@ def _closing_text(found: dict[str, Any]) -> str:
                 f"{figures['ssim']:.2f} ({figures['control_ssim']:.2f})",
             ]
         table.rows.append([setting["title"], *cells, setting["verdict"]])
-    granted = (
-        ["The attack was given the true labels, which a server lacks."] if found["labels_granted"] else []
-    )
+    lines = [found["answer"], "", table.text(), ""]
+    if found["labels_granted"]:
+        lines.append("The attack was given the true labels, which a server lacks.")
     report = f"Report: {Path(found['folder']) / 'report.html'}"
-    return "\n".join([found["answer"], "", table.text(), "", *granted, found["caution"], STAYS_HERE, report])
+    return "\n".join([*lines, found["caution"], STAYS_HERE, report])

@@ -2,7 +2,6 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,12 +51,9 @@ def inspect(site_file: Path, study: Path | None) -> "Inspection":
     from silonorm.data.checks.inspection import inspect_site
     from silonorm.data.site_file import read_site_file
 
-    return inspect_site(read_site_file(site_file), *study_settings(study), image_progress())
-
-
-def image_progress() -> Callable[[int, int], None]:
-    say = throttled()
-    return lambda done, total: say(f"Read {done:,} of {total:,} images.")
+    site, say = read_site_file(site_file), throttled()
+    images, classes = study_settings(study)
+    return inspect_site(site, images, classes, lambda done, total: say(f"Read {done:,} of {total:,} images."))
 
 
 def describe(settled: "ImageSettings") -> str:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from silonorm.cli.job import add_job_options
+from silonorm.cli.options import add_job_options, keywords
 
 _STEPS = ("prepare", "start", "submit", "follow", "fetch", "stop")
 
@@ -32,16 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     from silonorm.reports.console import closing_table
     from silonorm.workflows.poc import PocRun
 
-    poc = PocRun(
-        system=Poc(arguments.workspace, print_progress),
-        port=arguments.port,
-        study_file=arguments.study,
-        overrides=arguments.set,
-        site_configs=arguments.site_configs,
-        out=arguments.out,
-        resume=arguments.resume,
-        readmit=arguments.readmit,
-    )
+    poc = PocRun(system=Poc(arguments.workspace, print_progress), **keywords(arguments, "step", "workspace"))
     if summary := poc.carry_out(arguments.step):
         print(closing_table(summary, Path(summary["folder"])))
     return 0

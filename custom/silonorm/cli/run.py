@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from silonorm.cli.job import add_job_options
+from silonorm.cli.options import add_job_options, keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,15 +24,6 @@ def run(arguments: argparse.Namespace) -> int:
     from silonorm.reports.console import closing_table
     from silonorm.workflows.run import run as run_study
 
-    summary = run_study(
-        arguments.study,
-        overrides=arguments.set,
-        engine=arguments.engine,
-        out=arguments.out,
-        resume=arguments.resume,
-        readmit=arguments.readmit,
-        site_configs=arguments.site_configs,
-        progress=print_progress,
-    )
+    summary = run_study(**keywords(arguments), progress=print_progress)
     print(closing_table(summary, Path(summary["folder"])))
     return 0

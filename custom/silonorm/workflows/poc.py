@@ -19,7 +19,7 @@ from silonorm.study.site_files import site_configs_folder
 class PocRun:
     system: Poc
     port: int
-    study_file: Path | None
+    study: Path | None
     overrides: Sequence[str]
     site_configs: Path | None
     out: Path | None
@@ -45,7 +45,7 @@ class PocRun:
 
     def prepare(self) -> None:
         # Digits stand in only for the demonstration, never for the data of a user's study.
-        has_own_data = self.site_configs or (self.study_file and self._study.sites)
+        has_own_data = self.site_configs or (self.study and self._study.sites)
         site_configs = site_configs_folder(self.site_configs) if has_own_data else None
         self.system.prepare(self._study.site_names, self.port, site_configs)
 
@@ -61,7 +61,7 @@ class PocRun:
 
     @cached_property
     def _study(self) -> Study:
-        return load_study(self.study_file or DEMO_STUDY, self.overrides, check=check_study)
+        return load_study(self.study or DEMO_STUDY, self.overrides, check=check_study)
 
     def _write_job(self) -> None:
         write_job(self._study, self.system.job_folder, resume=self.resume, readmit=self.readmit)
