@@ -75,22 +75,13 @@ def plan_comparison(
 
     arms = _arms(entries, overrides, sweeps, tunes, seeds)
     studies = _check(study_path, arms)
-    first = studies[0]
-    seed_values = list(range(first.seed, first.seed + seeds))
+    metric, seed_values = studies[0].evaluation.select_by, [studies[0].seed + each for each in range(seeds)]
     runs = [
         PlannedRun(arm, study.model_copy(update={"seed": seed}))
         for seed in seed_values
         for arm, study in zip(arms, studies, strict=True)
     ]
-    return Plan(
-        study_path.stem,
-        first.evaluation.select_by,
-        baseline,
-        seed_values,
-        arms,
-        runs,
-        seed_values[:tune_seeds],
-    )
+    return Plan(study_path.stem, metric, baseline, seed_values, arms, runs, seed_values[:tune_seeds])
 
 
 def _entries(methods: Sequence[str]) -> dict[str, str]:
@@ -114,13 +105,8 @@ def _arms(
     arms: list[Arm] = []
     for name, method in entries.items():
         fixed = _assignments("--set", overrides, name, list(entries))
-        swept, tuned = (
-            {
-                key: _values(flag, key, text)
-                for key, text in _assignments(flag, given, name, list(entries)).items()
-            }
-            for flag, given in (("--sweep", sweeps), ("--tune", tunes))
-        )
+        swept = _choices("--sweep", sweeps, name, list(entries))
+        tuned = _choices("--tune", tunes, name, list(entries))
         if both := swept.keys() & tuned.keys():
             raise ConfigError(f"{min(both)} is given to both --sweep and --tune. Keep one.")
         if (len(arms) + math.prod(map(len, (swept | tuned).values()))) * seeds > MAX_RUNS:
@@ -155,19 +141,21 @@ def _assignments(flag: str, given: Sequence[str], name: str, names: list[str]) -
     return for_all | own
 
 
-def _values(flag: str, key: str, text: str) -> list[str]:
-    """Split at the commas that are outside brackets, so that a value may be a list."""
-    values, depth = [""], 0
-    for character in text:
-        depth += (character in "[{") - (character in "]}")
-        if character == "," and depth == 0:
-            values.append("")
-        else:
-            values[-1] += character
-    values = [value.strip() for value in values]
-    if "" in values or len(set(values)) < len(values):
-        raise ConfigError(f"{flag} {key}={text} has an empty or repeated value. Give KEY=A,B,...")
-    return values
+def _choices(flag: str, given: Sequence[str], name: str, names: list[str]) -> dict[str, list[str]]:
+    """Each key's values, split at the commas that are outside brackets, so that a value may be a list."""
+    choices = {}
+    for key, text in _assignments(flag, given, name, names).items():
+        values, depth = [""], 0
+        for character in text:
+            depth += (character in "[{") - (character in "]}")
+            if character == "," and depth == 0:
+                values.append("")
+            else:
+                values[-1] += character
+        choices[key] = values = [value.strip() for value in values]
+        if "" in values or len(set(values)) < len(values):
+            raise ConfigError(f"{flag} {key}={text} has an empty or repeated value. Give KEY=A,B,...")
+    return choices
 
 
 def _grid(values: dict[str, list[str]]) -> list[dict[str, str]]:
@@ -180,9 +168,7 @@ def _check(study_path: Path, arms: list[Arm]) -> list[Study]:
     for arm in arms:
         settings = {"method.name": arm.method} | arm.fixed | arm.swept | arm.tuned
         try:
-            study = load_study(
-                study_path, overrides=[f"{key}={value}" for key, value in settings.items()], check=check_study
-            )
+            study = load_study(study_path, map("=".join, settings.items()), check=check_study)
             if study.simulate is None:
                 raise ConfigError(
                     f"{study_path} has no `simulate:` key, and compare runs only simulated sites."

@@ -1,6 +1,7 @@
 """The local engine: every site in this process, one after another."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +54,5 @@ def run_locally(
     site_configs: Path | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
-    transport = LocalTransport(study, folder, site_configs)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return Coordinator(
-                study, folder, transport, resume=resume, readmit=readmit, progress=progress
-            ).run()
-    finally:
-        transport.close()
+    with closing(LocalTransport(study, folder, site_configs)) as transport, torch.random.fork_rng(devices=[]):
+        return Coordinator(study, folder, transport, resume=resume, readmit=readmit, progress=progress).run()

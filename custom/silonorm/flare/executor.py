@@ -20,13 +20,7 @@ from silonorm.federation.site.site import Site
 from silonorm.flare import layout
 from silonorm.flare.carrier.filters import refuse_filters_that_break_variates
 from silonorm.flare.carrier.turns import LARGE_BYTES, await_turn, end_turn
-from silonorm.flare.carrier.wire import (
-    TAKE_TURNS,
-    TASK_BYTES,
-    TASK_IS_READY,
-    from_shareable,
-    to_shareable,
-)
+from silonorm.flare.carrier.wire import TAKE_TURNS, TASK_BYTES, TASK_IS_READY, from_shareable, to_shareable
 from silonorm.flare.simulator.simulation import Simulation
 from silonorm.study import Study, load_study
 from silonorm.study.site_files import find_site_file

@@ -29,7 +29,7 @@ class FirstBlock:
 
     def skipped(self, network: nn.Module) -> AbstractContextManager[None]:
         """Meanwhile, the network takes the block's features in place of images."""
-        return forwards_replaced({network.get_submodule(layer): _unchanged for layer in self.layers})
+        return forwards_replaced(dict.fromkeys(self.of(network).children(), lambda features: features))
 
     def holds(self, tensor_name: str) -> bool:
         return tensor_name.startswith(tuple(f"{layer}." for layer in self.layers))
@@ -79,7 +79,3 @@ def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
             yield prefix + name, child
         else:
             yield from _layers(child, f"{prefix}{name}.")
-
-
-def _unchanged(features: Tensor) -> Tensor:
-    return features

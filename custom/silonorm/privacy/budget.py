@@ -5,8 +5,8 @@ and a kill can only overcharge. The file lies outside any run's folder and is ne
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,10 +20,6 @@ from silonorm.privacy.settings import PrivacyPolicy, PrivacySettings
 LEDGER_FORMAT = 1
 
 
-class BudgetSpent(RunError):
-    """The next round would take a site past a limit on ε."""
-
-
 class _Entry(BaseModel):
     study: str
     run_id: str
@@ -35,58 +31,54 @@ class _Ledger(BaseModel):
     entries: list[_Entry]
 
 
+@dataclass(frozen=True)
 class Budget:
     """One run's view of the ledger."""
 
-    def __init__(
-        self, path: Path, study: str, run_id: str, settings: PrivacySettings, policy: PrivacyPolicy | None
-    ) -> None:
-        self._path = path
-        self._study = study
-        self._run_id = run_id
-        self._settings = settings
-        self._policy = policy
+    path: Path
+    study: str
+    run_id: str
+    settings: PrivacySettings
+    policy: PrivacyPolicy | None
 
     def spent(self) -> float | None:
         """This run's ε so far, or None if it adds no noise."""
-        if not self._settings.noise_multiplier:
+        if not self.settings.noise_multiplier:
             return None
-        return epsilon(self._of_this_run(self._read()), self._settings.delta)
+        return epsilon(self._of_this_run(self._read()), self.settings.delta)
 
     def require_record(self) -> None:
         """For a site that is known to have trained in this run."""
         if not self._of_this_run(self._read()):
             raise StorageError(
-                f"The privacy ledger {self._path} lacks the rounds that this run has trained. Restore it.",
+                f"The privacy ledger {self.path} lacks the rounds that this run has trained. Restore it.",
                 "its privacy ledger lacks the rounds that it has trained, and must be restored",
             )
 
     def affordable_rounds(self, per_round: Charge, wanted: int) -> int:
         """How many of `wanted` further rounds the limits allow."""
-        entries = self._read()
+        entries, counts = self._read(), range(1, wanted + 1)
         return bisect_left(
-            range(1, wanted + 1),
-            True,
-            key=lambda rounds: bool(self._excess(entries, per_round.times(rounds))),
+            counts, True, key=lambda count: bool(self._excess(entries, per_round.times(count)))
         )
 
     def spend(self, charge: Charge) -> None:
         with self._locked():
             entries = self._read()
             if excess := self._excess(entries, charge):
-                raise BudgetSpent(
+                raise RunError(
                     f"its privacy budget is spent: this round would bring {excess}. To finish with the "
                     "rounds that are done, resume with `rounds` set to their number."
                 )
-            entry = _Entry(study=self._study, run_id=self._run_id, charge=charge.times(0))
+            entry = _Entry(study=self.study, run_id=self.run_id, charge=charge.times(0))
             same = next((old for old in entries if _without_steps(old) == entry), None)
             if same is None:
                 entries.append(same := entry)
             same.charge = charge.model_copy(update={"steps": same.charge.steps + charge.steps})
-            write_json(self._path, _Ledger(entries=entries).model_dump(mode="json"))
+            write_json(self.path, _Ledger(entries=entries).model_dump(mode="json"))
 
     def _excess(self, entries: list[_Entry], charge: Charge) -> str | None:
-        settings, policy = self._settings, self._policy
+        settings, policy = self.settings, self.policy
         if policy and policy.max_epsilon:
             total = epsilon([*(entry.charge for entry in entries), charge], policy.delta, policy.unit)
             if total > policy.max_epsilon:
@@ -101,35 +93,28 @@ class Budget:
         return None
 
     def _of_this_run(self, entries: list[_Entry]) -> list[Charge]:
-        return [entry.charge for entry in entries if entry.run_id == self._run_id]
+        return [entry.charge for entry in entries if entry.run_id == self.run_id]
 
     def _read(self) -> list[_Entry]:
-        if not self._path.exists():
+        if not self.path.exists():
             return []
         try:
-            return _Ledger.model_validate(read_json(self._path, LEDGER_FORMAT)).entries
+            return _Ledger.model_validate(read_json(self.path, LEDGER_FORMAT)).entries
         except (ValidationError, StorageError) as error:
             raise StorageError(
-                f"The privacy ledger {self._path} cannot be read. Restore it: without it, ε is unknown.",
+                f"The privacy ledger {self.path} cannot be read. Restore it: without it, ε is unknown.",
                 "its privacy ledger cannot be read, and must be restored",
             ) from error
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> AbstractContextManager[object]:
         """Two jobs may train on one site's data at once."""
-        lock = FileLock(self._path.with_name(f".{self._path.name}.lock"))
         try:
-            lock.acquire()
+            return FileLock(self.path.with_name(f".{self.path.name}.lock")).acquire()
         except OSError as error:
-            failure = write_failure(self._path, error)
             raise StorageError(
-                f"{failure} Set policy.privacy.ledger to a file that can be written.",
+                f"{write_failure(self.path, error)} Set policy.privacy.ledger to a file that can be written.",
                 "its privacy ledger cannot be written",
             ) from error
-        try:
-            yield
-        finally:
-            lock.release()
 
 
 def _without_steps(entry: _Entry) -> _Entry:

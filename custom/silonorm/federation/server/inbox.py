@@ -70,7 +70,8 @@ class Replies:
 
     @property
     def waiting_for(self) -> set[str]:
-        return set() if self._hopeless else set(self._pending)
+        is_hopeless = self._own_error or len(self._headers) + len(self._pending) < self._needed
+        return set() if is_hopeless else set(self._pending)
 
     @property
     def headers(self) -> dict[str, Request | Reply]:
@@ -114,10 +115,6 @@ class Replies:
         for site in sorted(self.waiting_for):
             self.fail(site, self.stale.get(site, f"no reply within {timeout:g} s (federation.round_timeout)"))
         self._pending.clear()
-
-    @property
-    def _hopeless(self) -> bool:
-        return self._own_error is not None or len(self._headers) + len(self._pending) < self._needed
 
     def _cause_against(self, reply: Message) -> str | None:
         if isinstance(reply.header, Failed):

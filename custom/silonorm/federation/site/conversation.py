@@ -39,17 +39,16 @@ def _serve(tasks: queue.SimpleQueue[Callable[[], None]]) -> None:
 
 
 class Conversation:
-    def __init__(self, step: Callable[[AskServer], Message]) -> None:
+    def __init__(self) -> None:
+        self.is_running = False
         self.answers_given = 0
         self._answers: queue.SimpleQueue[Tensors | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[Tensors | Message | BaseException] = queue.SimpleQueue()
-        self._step = step
-        self._is_running = False
 
-    def start(self) -> Tensors | Message:
+    def start(self, step: Callable[[AskServer], Message]) -> Tensors | Message:
         """The step's first question, or its result."""
-        self._is_running = True
-        _in_a_thread(partial(self._run, self._step, torch.get_num_threads()))
+        self.is_running = True
+        _in_a_thread(partial(self._run, step, torch.get_num_threads()))
         return self._next()
 
     def answer(self, tensors: Tensors) -> Tensors | Message:
@@ -58,13 +57,13 @@ class Conversation:
         return self._next()
 
     def abandon(self) -> None:
-        while self._is_running:
+        while self.is_running:
             self._answers.put(None)
-            self._is_running = isinstance(self._outcomes.get(), dict)
+            self.is_running = isinstance(self._outcomes.get(), dict)
 
     def _next(self) -> Tensors | Message:
         outcome = self._outcomes.get()
-        self._is_running = isinstance(outcome, dict)
+        self.is_running = isinstance(outcome, dict)
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome

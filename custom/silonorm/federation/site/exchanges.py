@@ -18,7 +18,7 @@ RECORD_FORMAT = 1
 class Exchanges:
     def __init__(self, train: Callable[[Message, AskServer], Message]) -> None:
         self._train = train
-        self._conversation: Conversation | None = None
+        self._conversation = Conversation()
         self._records = True
 
     def start(self, request: Message, header: Train, folder: Path) -> Message:
@@ -26,28 +26,27 @@ class Exchanges:
         shutil.rmtree(folder, ignore_errors=True)
         self._records = header.store
         self._record(request, 0, folder)
-        self._conversation = Conversation(partial(self._train, request))
-        return self._reply(request, self._conversation.start(), folder)
+        return self._reply(request, self._begin(request), folder)
 
     def go_on(self, request: Message, header: Answer, folder: Path) -> Message:
-        if self._conversation is None or self._conversation.answers_given != header.exchange:
+        if not self._conversation.is_running or self._conversation.answers_given != header.exchange:
             self._replay(header, folder)
-        assert self._conversation
         self._record(request, header.exchange + 1, folder)
         return self._reply(request, self._conversation.answer(request.tensors), folder)
 
     def abandon(self) -> None:
-        if self._conversation:
-            self._conversation.abandon()
-        self._conversation = None
+        self._conversation.abandon()
+
+    def _begin(self, request: Message) -> Tensors | Message:
+        self.abandon()
+        self._conversation = Conversation()
+        return self._conversation.start(partial(self._train, request))
 
     def _replay(self, header: Answer, folder: Path) -> None:
-        self.abandon()
         start = _recorded(0, folder)
         if start.header.round != header.round:
             raise RunError(f"it was sent an answer for round {header.round}, which it did not start.")
-        self._conversation = Conversation(partial(self._train, start))
-        outcome = self._conversation.start()
+        outcome = self._begin(start)
         for position in range(1, header.exchange + 1):
             if not isinstance(outcome, Message):
                 outcome = self._conversation.answer(_recorded(position, folder).tensors)
@@ -55,10 +54,8 @@ class Exchanges:
             raise RunError(f"it was sent answer {header.exchange}, but asked no such question.")
 
     def _reply(self, request: Message, outcome: Tensors | Message, folder: Path) -> Message:
-        assert self._conversation
         if not isinstance(outcome, Message):
             return Message(Question(**request.echo, exchange=self._conversation.answers_given), outcome)
-        self.abandon()
         shutil.rmtree(folder, ignore_errors=True)
         return Message(outcome.header.model_copy(update=request.echo), outcome.tensors)
 

@@ -4,6 +4,7 @@ import math
 import queue
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from nvflare.apis.controller_spec import ClientTask, Task
 from nvflare.apis.fl_context import FLContext
@@ -31,41 +32,33 @@ START_UP_SECONDS = 120.0
 _Results = queue.SimpleQueue[tuple[str, Shareable]]
 
 
+@dataclass
 class FlareTransport:
-    def __init__(
-        self,
-        controller: Controller,
-        aggregator: ReplyAggregator,
-        abort_signal: Signal,
-        fl_ctx: FLContext,
-        *,
-        min_sites: int,
-        turns: Turns,
-        simulation: Simulation | None,
-    ) -> None:
-        self._controller = controller
-        self._aggregator = aggregator
-        self._abort_signal = abort_signal
-        self._fl_ctx = fl_ctx
-        self._min_sites = min_sites
-        self._turns = turns
-        self._simulation = simulation
-        self.sites_stay_up = bool(simulation and simulation.sites_stay_up)
-        self._in_job = {client.name for client in fl_ctx.get_engine().get_clients()}
+    controller: Controller
+    aggregator: ReplyAggregator
+    abort_signal: Signal
+    fl_ctx: FLContext
+    min_sites: int
+    turns: Turns
+    simulation: Simulation | None
+
+    def __post_init__(self) -> None:
+        self.sites_stay_up = bool(self.simulation and self.simulation.sites_stay_up)
+        self._in_job = {client.name for client in self.fl_ctx.get_engine().get_clients()}
         self._started: set[str] = set()
         self._silent_since: dict[str, float] = {}
 
     def ask(self, requests: Mapping[str, Message], inbox: Inbox, timeout: float) -> None:
         deadline = time.monotonic() + timeout + (0 if self._started else START_UP_SECONDS)
-        self._fl_ctx.set_prop(INBOX, inbox, private=True, sticky=False)
-        self._aggregator.reset(self._fl_ctx)
+        self.fl_ctx.set_prop(INBOX, inbox, private=True, sticky=False)
+        self.aggregator.reset(self.fl_ctx)
         for site in sorted(requests.keys() - self._in_job):
             inbox.fail(site, "it was not connected when the job started")
-        may_close_early = not self._simulation and not any(map(_must_reach, requests.values()))
+        may_close_early = not self.simulation and not any(map(_must_reach, requests.values()))
         results: _Results = queue.SimpleQueue()
         tasks = {site: self._send(site, requests[site], results) for site in requests if site in self._in_job}
         try:
-            crowded = len(tasks) > self._turns.at_once
+            crowded = len(tasks) > self.turns.at_once
             self.wake(tasks, crowded, max(request.size for request in requests.values()) if crowded else 0)
             while inbox.waiting_for and (left := deadline - time.monotonic()) > 0:
                 self._stop_if_told(inbox)
@@ -80,27 +73,27 @@ class FlareTransport:
             # Later requests do not wait for a site that has let the time run out, unless it fetches them.
             self._silent_since |= dict.fromkeys(inbox.waiting_for, -math.inf)
         finally:
-            self._fl_ctx.remove_prop(INBOX)
+            self.fl_ctx.remove_prop(INBOX)
             for task in tasks.values():
                 self._withdraw(task)
 
     def wake(self, sites: Iterable[str], take_turns: bool = False, task_bytes: int = 0) -> None:
         """Make the sites fetch a task now. They also poll, slowly, in case this is lost."""
         if listening := self._listening(sites):
-            word, fl_ctx = Shareable({TAKE_TURNS: take_turns, TASK_BYTES: task_bytes}), self._fl_ctx
+            word, fl_ctx = Shareable({TAKE_TURNS: take_turns, TASK_BYTES: task_bytes}), self.fl_ctx
             fl_ctx.get_engine().send_aux_request(listening, TASK_IS_READY, word, 0, fl_ctx, optional=True)
 
     def _take(self, site: str, result: Shareable) -> None:
-        self._fl_ctx.set_prop(SITE, site, private=True, sticky=False)
-        self._aggregator.accept(result, self._fl_ctx)
-        if self._turns.is_held_by(site):
+        self.fl_ctx.set_prop(SITE, site, private=True, sticky=False)
+        self.aggregator.accept(result, self.fl_ctx)
+        if self.turns.is_held_by(site):
             # FLARE keeps what it downloaded in reference cycles, and malloc keeps what each thread freed.
             cleanup_memory()
-            self._turns.end(site)
+            self.turns.end(site)
 
     def _listening(self, sites: Iterable[str]) -> list[str]:
         """A site listens from its first task on, unless it shares a simulator thread with others."""
-        if self._simulation and not self.sites_stay_up:
+        if self.simulation and not self.sites_stay_up:
             return []
         return sorted(self._started.intersection(sites))
 
@@ -119,38 +112,36 @@ class FlareTransport:
         )
         self._silent_since.setdefault(site, time.monotonic())
         # Not `broadcast`, which copies the model and gives every site the same message.
-        self._controller.send(task, self._fl_ctx, targets=[site])
+        self.controller.send(task, self.fl_ctx, targets=[site])
         return task
 
     def _withdraw(self, task: Task) -> None:
         with task.cb_lock:
             forget_resends(task)
             if task.completion_status is None:
-                self._controller.cancel_task(task)
+                self.controller.cancel_task(task)
             # A task is part of a reference cycle, and would hold its model until the next collection.
             task.data = Shareable()
 
     def _stop_if_told(self, inbox: Inbox) -> None:
-        if self._simulation and self._simulation.is_interrupted():
+        if self.simulation and self.simulation.is_interrupted():
             raise RunError("Interrupted.")
-        if self._abort_signal.triggered:
+        if self.abort_signal.triggered:
             waiting = ", ".join(sorted(inbox.waiting_for))
             raise RunError(
                 f"FLARE stopped the job while waiting for {waiting}: an abort, or a site's process ended."
             )
 
     def _give_up_on_dead_processes(self, inbox: Inbox) -> None:
-        if self._simulation:
+        if self.simulation:
             for site in sorted(set(self._listening(inbox.waiting_for)) - simulated_sites_running()):
                 inbox.fail(site, "its process ended. It may have run out of memory")
 
     def _give_up_on_offline_sites(self, inbox: Inbox) -> None:
         """Only once the round has enough replies: a site that it needs has the whole timeout to come back."""
         waiting, now = sorted(inbox.waiting_for), time.monotonic()
-        last_signs = (
-            max(self._silent_since.get(site, now), self._turns.last_asked(site)) for site in waiting
-        )
-        enough = len(self._aggregator.aggregate(self._fl_ctx)["sites"]) >= self._min_sites
+        last_signs = (max(self._silent_since.get(site, now), self.turns.last_asked(site)) for site in waiting)
+        enough = len(self.aggregator.aggregate(self.fl_ctx)["sites"]) >= self.min_sites
         if enough and all(now - sign > OFFLINE_SECONDS for sign in last_signs):
             for site in waiting:
                 inbox.fail(site, "it did not fetch its task: it is offline, or busy with an earlier one")
