@@ -235,4 +235,4 @@ def test_bad_arguments_are_refused_before_anything_is_written(words, problem, tm
 def test_the_shipped_studies_can_be_planned():
     studies = [path for path in (ROOT / "studies" / "privacy").glob("*.yaml") if "site" not in path.stem]
     assert len(studies) == 4
-    assert all(len(plan(path, [], None)) >= 3 for path in studies)
+    assert all(len(plan(path, [], None, None)) >= 3 for path in studies)

@@ -48,7 +48,7 @@ class SharedResources:
         if key not in self._setups:
             network, setup = new_network(self._study, *key)
             # A site does not take the server's word that its protection holds.
-            if problems := coverage_problems(self._study) or dp_sgd_problems(self._study, network, setup):
+            if problems := coverage_problems(self._study) + dp_sgd_problems(self._study, network, setup):
                 raise ConfigError(problems)
             self._setups[key] = setup
             self.idle_networks[id(setup), machine.device].append(machine.place(network))

@@ -45,7 +45,11 @@ class SiteStep:
         """Under `privacy:`, divergence is no failure, because it depends on the images."""
         bench, before = self.bench, self.kept.state
         bench.outbox = self
-        state = self.method.site_step(bench, before, self.down)
+        try:
+            state = self.method.site_step(bench, before, self.down)
+        finally:
+            # The cycle would keep each site's tensors alive until the collector runs.
+            del bench.outbox
         if self.outgoing is None or bench.training is None:
             raise ConfigError(f"method {self.method.name} must train and call `send` in its site step.")
         if name := first_non_finite(state.personal):
