@@ -4,6 +4,7 @@ method:
   name: bn_scaffold
   option: II
   server_rate: 1.0
+  personal: none
   correction: renormalised
   variance_floor: 0.3
   statistics_decay: 0.9
@@ -30,8 +31,14 @@ local:
   warmup_rounds: 5
   schedule: cosine
   clip: null
+  loss: cross_entropy
   augment: none
   balance: none
+server:
+  optimizer: sgd
+  lr: null
+  momentum: null
+  weight_decay: 0.0
 seed: 0
 simulate:
   data:
@@ -66,6 +73,7 @@ federation:
   weights: samples
   min_sites: null
   round_timeout: 3600
+  allow_changed_data: false
 evaluation:
   every: 5
   select_by: accuracy

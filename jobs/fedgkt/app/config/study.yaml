@@ -26,8 +26,14 @@ local:
   warmup_rounds: 5
   schedule: cosine
   clip: null
+  loss: cross_entropy
   augment: none
   balance: none
+server:
+  optimizer: sgd
+  lr: null
+  momentum: null
+  weight_decay: 0.0
 seed: 0
 simulate:
   data:
@@ -62,6 +68,7 @@ federation:
   weights: samples
   min_sites: null
   round_timeout: 3600
+  allow_changed_data: false
 evaluation:
   every: 5
   select_by: accuracy

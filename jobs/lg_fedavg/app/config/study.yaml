@@ -24,8 +24,14 @@ local:
   warmup_rounds: 5
   schedule: cosine
   clip: null
+  loss: cross_entropy
   augment: none
   balance: none
+server:
+  optimizer: sgd
+  lr: null
+  momentum: null
+  weight_decay: 0.0
 seed: 0
 simulate:
   data:
@@ -60,6 +66,7 @@ federation:
   weights: samples
   min_sites: null
   round_timeout: 3600
+  allow_changed_data: false
 evaluation:
   every: 5
   select_by: accuracy
