@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEV_INSTALLED := $(VENV)/.dev-installed
 
-.PHONY: demo install test lint jobs
+.PHONY: demo install test lint jobs docs
 
 demo: $(INSTALLED)
 	$(BIN)/nvflare simulator jobs/bn_scaffold
@@ -22,6 +22,9 @@ lint: $(DEV_INSTALLED)
 
 jobs: $(INSTALLED)
 	$(BIN)/python jobs/regenerate.py
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/regenerate.py
 
 $(INSTALLED): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("silonorm needs Python 3.11 or later: make PYTHON=python3.11")'

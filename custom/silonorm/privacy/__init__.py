@@ -1,1 +1,1 @@
-"""Clipping, noise and accounting for what a site sends, and the gradient-inversion audit."""
+"""A site's policy, privacy accounting and budgets, and DP-SGD."""
