@@ -72,7 +72,16 @@ def split_of(pixels, labels):
 def workbench(study, network, split, name="site-1", round_number=1, classes=2):
     shape, roles = split.images.pixels.shape[1:], find_roles(network)
     setup = Setup(
-        study.model, study.local, study.task, roles, classes, shape, study.rounds, 0, study.site_names
+        study.model,
+        study.local,
+        study.task,
+        roles,
+        classes,
+        shape,
+        study.rounds,
+        0,
+        study.site_names,
+        study.optimizer,
     )
     machine, plan = study.machine(torch.device("cpu")), study.method.plan()
     return Workbench(setup, plan, name, round_number, machine, network, split, split, study.local.batch_size)

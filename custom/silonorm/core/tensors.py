@@ -12,6 +12,11 @@ def pick(tensors: Tensors, names: Iterable[str]) -> Tensors:
     return {name: tensors[name] for name in names}
 
 
+def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, in the standard memory layout."""
+    return tensor.new_empty(tensor.shape, device="cpu").copy_(tensor)
+
+
 def add(left: Tensors, right: Tensors, scale: float = 1.0) -> Tensors:
     """left + scale·right, where a name that one side lacks counts as zero."""
     result = dict(left)

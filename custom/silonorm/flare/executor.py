@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -42,6 +43,9 @@ class SiteExecutor(Executor):
         self._poll_seconds = FIRST_POLL_SECONDS
         self._word = Shareable()
         self._is_fetching_in_turn = False
+        # Direct calls arrive on many threads, and may overlap with a task. torch keeps its caches by thread.
+        self._worker = ThreadPoolExecutor(1)
+        self._last_small_reply: Message | None = None
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
@@ -55,25 +59,32 @@ class SiteExecutor(Executor):
             self._is_fetching_in_turn = False
             end_turn(fl_ctx)
         elif event_type == EventType.END_RUN and self._site:
-            self._site.abandon_round()
+            self._worker.submit(self._site.abandon_round)
 
     def execute(
         self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
     ) -> Shareable:
         self._poll_seconds = POLL_SECONDS
-        request = from_shareable(shareable)
-        try:
-            if self._site is None or isinstance(request.header, Prepare):
-                self._site = _open_site(fl_ctx)
-            reply = self._site.handle(request)
-        except SilonormError as error:
-            reply = Message(Failed(**request.echo, cause=error.shareable))
+        reply = self._worker.submit(self._reply_to, from_shareable(shareable), fl_ctx).result()
         if isinstance(reply.header, Failed) and not _is_simulated(fl_ctx):
             # FLARE can forward this log to the server, so it gets only what the server is told anyway.
             self.log_error(fl_ctx, f"The task {task_name} failed: {reply.header.cause}")
         if self._word.get(TAKE_TURNS) and reply.size > LARGE_BYTES:
             await_turn(fl_ctx, abort_signal)
         return to_shareable(reply)
+
+    def _reply_to(self, request: Message, fl_ctx: FLContext) -> Message:
+        """A request comes twice if the answer to its direct call was slow or lost."""
+        if self._last_small_reply and self._last_small_reply.echo == request.echo:
+            return self._last_small_reply
+        try:
+            if self._site is None or isinstance(request.header, Prepare):
+                self._site = _open_site(fl_ctx)
+            reply = self._site.handle(request)
+        except SilonormError as error:
+            reply = Message(Failed(**request.echo, cause=error.shareable))
+        self._last_small_reply = reply if reply.size <= LARGE_BYTES else None
+        return reply
 
     def _hear(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         self._word = request

@@ -2,17 +2,20 @@
 
 from silonorm.methods.base import Method
 from silonorm.methods.bn_scaffold import BNScaffold
+from silonorm.methods.centralized import Centralized
 from silonorm.methods.fedbps import FedBPS
 from silonorm.methods.fedgkt import FedGKT
 from silonorm.methods.fedmix import FedAdp, FedMix
 from silonorm.methods.fedtan import FedTAN
 from silonorm.methods.fixbn import FixBN
+from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.scaffold import Scaffold
-from silonorm.methods.sharing import Centralized, FedAvg, FedBN, FedPer, LGFedAvg, LocalOnly, SiloBN
+from silonorm.methods.sharing import FedAvg, FedBN, FedPer, LGFedAvg, LocalOnly, SiloBN
 
 METHODS: dict[str, type[Method]] = {
     method.model_fields["name"].default: method
     for method in (
+        Lockstep,
         BNScaffold,
         Scaffold,
         FedAvg,

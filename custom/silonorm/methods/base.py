@@ -9,7 +9,7 @@ The steps here are FedAvg's (McMahan et al. 2017) over whatever does not stay at
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from silonorm.core.settings import Settings
 from silonorm.core.tensors import Tensors, weighted_sum
@@ -18,6 +18,7 @@ from silonorm.methods.records import Broadcast, Records, ServerState, SiteState,
 from silonorm.methods.server_round import ServerRound
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import Steps, Workbench
+from silonorm.nn.settings import ModelSettings
 from silonorm.training.loop import Training
 
 
@@ -38,6 +39,15 @@ class Method(Settings):
     choose_when: ClassVar[str] = ""
     # What the method turns the model's BN layers into, as `model.norm` would.
     norm: ClassVar[str | None] = None
+
+    @classmethod
+    def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
+        """Values, by `section.key`, for what the study file leaves out. Only built-in methods are asked."""
+        return {}
+
+    def fitted(self, model: ModelSettings) -> Self:
+        """The form that runs, for a method whose plan depends on the study's model."""
+        return self
 
     def plan(self) -> Plan:
         return Plan()

@@ -20,7 +20,7 @@ from pydantic import Field, field_validator
 
 from silonorm.core.tensors import Tensors, pick
 from silonorm.methods.base import Method, Visit
-from silonorm.methods.parts import sharing
+from silonorm.methods.parts import needs, sharing
 from silonorm.methods.plan import Kind, Plan, Sent
 from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total, Update, tensors
 from silonorm.methods.server_round import ServerRound
@@ -105,7 +105,10 @@ class FedBPS(Method):
             {"validation": _VALIDATION} if self.share == "auto" else {}
         )
         return Plan(
-            _LOCAL_STATISTICS if local else sharing.EVERYTHING, sends, personal_weights=self.share != 0
+            _LOCAL_STATISTICS if local else sharing.EVERYTHING,
+            sends,
+            needs=(needs.ordinary_layers,),
+            personal_weights=self.share != 0,
         )
 
     # At a site

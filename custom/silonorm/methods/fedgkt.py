@@ -25,6 +25,7 @@ from torch.nn import functional
 from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors, layout_problem, pick
 from silonorm.methods.base import Exchanging, Visit
+from silonorm.methods.parts import needs
 from silonorm.methods.plan import Kind, Plan, Sent, Sharing
 from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Update, tensors
 from silonorm.methods.server_round import ServerRound
@@ -67,7 +68,9 @@ class FedGKT(Exchanging):
 
     def plan(self) -> Plan:
         sent = Sent("each training image's feature map, logits and label", Kind.PER_IMAGE)
-        return Plan(Sharing(None, _in_first_block), besides=sent, needs=(_a_first_block,))
+        return Plan(
+            Sharing(None, _in_first_block), besides=sent, needs=(_a_first_block, needs.ordinary_layers)
+        )
 
     def distillation_loss(self, logits: Tensor, teacher: Tensor) -> Tensor:
         own, taught = (

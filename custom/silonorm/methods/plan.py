@@ -41,12 +41,16 @@ class Sent:
     like: Callable[[Setup], Tensors] | None = None
     # For a number: whether a value can be right.
     accepts: Callable[[float], bool] = lambda value: True
+    # For a field of tensors: whether it is sent in a round.
+    in_round: Callable[[int], bool] = lambda number: True
 
 
 class Sharing(NamedTuple):
     # Completes "it sends the change in …". None if no part of the model leaves.
     leaves: str | None = "all weights and BN statistics"
     stays: Callable[[Setup], frozenset[str]] = lambda setup: frozenset()
+    # Tensors that all sites have alike, but whose change the server finds in another way.
+    unsent: Callable[[Setup], frozenset[str]] = lambda setup: frozenset()
 
 
 # What a method lacks to train this network, if anything. It completes "method NAME …".
@@ -65,6 +69,10 @@ class Plan:
     personal_weights: bool = False
     # The server's state is a sum of the sites', so nothing may change an update after it has left.
     has_variates: bool = False
+    # All steps are taken by `Setup.optimizer`, whose state lasts, and not by the sites' and the server's.
+    one_optimizer: bool = False
+    # A round is one step, so few are saved, and a site that misses one can start afresh.
+    one_step: bool = False
 
     @property
     def leaving(self) -> list[Sent]:
@@ -84,13 +92,16 @@ class Plan:
     def shared(self, setup: Setup) -> list[str]:
         """The tensors whose change is sent."""
         left_out = self.stays(setup) | setup.roles.names(Role.CONSTANT) | setup.roles.frozen
+        left_out |= self.sharing.unsent(setup)
         return [name for name in setup.roles.by_name if name not in left_out] if self.sharing.leaves else []
 
-    def update_problem(self, setup: Setup, tensors: Tensors, numbers: Mapping[str, float]) -> str | None:
+    def update_problem(
+        self, setup: Setup, round_number: int, tensors: Tensors, numbers: Mapping[str, float]
+    ) -> str | None:
         """How an update differs from what is declared."""
         expected = as_group(pick(setup.roles.layout, self.shared(setup)), "model_change")
         for name, sent in self.sends.items():
-            expected |= as_group(sent.like(setup), name) if sent.like else {}
+            expected |= as_group(sent.like(setup), name) if sent.like and sent.in_round(round_number) else {}
         declared = sorted(name for name, sent in self.sends.items() if not sent.like)
         if sorted(numbers) != declared:
             return f"it has the numbers {sorted(numbers)}, not {declared}"

@@ -5,13 +5,17 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
+from silonorm.core.seeds import derive_seed
 from silonorm.nn.first_block import FirstBlock, find_first_block
-from silonorm.nn.models.zoo import build_network, example_inputs
+from silonorm.nn.models.zoo import build_network, example_inputs, network_input
+from silonorm.nn.norm import reference
+from silonorm.nn.norm.normaliser import Frozen, Normaliser
+from silonorm.nn.norm.reference_images import reference_images
 from silonorm.nn.roles import Roles
 from silonorm.nn.settings import ModelSettings
 from silonorm.nn.tracing import find_head
 from silonorm.tasks.task import Task
-from silonorm.training.settings import LocalSettings
+from silonorm.training.settings import LocalSettings, Recipe
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Setup:
     rounds: int
     seed: int
     sites: tuple[str, ...]
+    # For a method whose plan says `one_optimizer`.
+    optimizer: Recipe
 
     def new_network(self) -> nn.Module:
         """The study's network, for weights to be loaded into."""
@@ -32,6 +38,26 @@ class Setup:
 
     def example_inputs(self, network: nn.Module) -> Tensor:
         return example_inputs(network, self.model, self.image_shape)
+
+    def normaliser(self, network: nn.Module) -> Normaliser | None:
+        """How `model.norm` has the BN layers normalise in training, if not by their batch."""
+        if self.model.norm == "reference":
+            return reference.Reference(self.reference_inputs(network))
+        return Frozen() if self.model.norm == "frozen" else None
+
+    def finalise(self, network: nn.Module) -> None:
+        """Give the network the running statistics with which it is scored and exported."""
+        if self.model.norm == "reference":
+            reference.write_statistics(network, self.reference_inputs(network))
+
+    def reference_inputs(self, network: nn.Module) -> Tensor:
+        return network_input(self._reference_images, self.model).to(next(network.parameters()))
+
+    @cached_property
+    def _reference_images(self) -> Tensor:
+        count = self.model.reference_images
+        count = count or reference.images_needed(network := self.new_network(), self.example_inputs(network))
+        return reference_images(count, self.image_shape, derive_seed(self.seed, "reference images"))
 
     @cached_property
     def head(self) -> frozenset[str]:

@@ -8,7 +8,7 @@ from torch import nn
 from silonorm.core.settings import one_or_many
 from silonorm.methods.base import Method
 from silonorm.methods.parts import needs, sharing
-from silonorm.methods.plan import Kind, Plan, Sent, Sharing
+from silonorm.methods.plan import Plan, Sharing
 from silonorm.methods.setup import Setup
 from silonorm.nn.models.zoo import module_problem
 
@@ -93,13 +93,3 @@ class LocalOnly(Method):
 
     def plan(self) -> Plan:
         return Plan(sharing.NOTHING)
-
-
-class Centralized(Method):
-    """FedAvg with one site, to which the simulation gives all the data: see `Study.trainers`."""
-
-    name: Literal["centralized"] = "centralized"
-    choose_when = "as a baseline of what pooling the data reaches"
-
-    def plan(self) -> Plan:
-        return Plan(besides=Sent("the images themselves, which only a simulation can", Kind.IMAGES))

@@ -1,7 +1,7 @@
 """What a site lends a method for one round: its network, its data, the training loop and the way out."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Literal, NamedTuple, Protocol
@@ -24,8 +24,10 @@ from silonorm.training.augmentation import augment
 from silonorm.training.devices import Machine
 from silonorm.training.loading import read_ahead
 from silonorm.training.loop import Training, train_locally
+from silonorm.training.optimizers import Stepper
 from silonorm.training.schedule import cut_into_batches, learning_rate, round_batches
 from silonorm.uplink.noise import Yardstick
+from silonorm.uplink.stages import Stage
 
 # Scoring keeps no activations, so it can take larger batches than training.
 SCORING_BATCH_FACTOR = 4
@@ -51,6 +53,8 @@ class Steps:
     # Added to each step's gradient.
     gradient_offset: Tensors = field(default_factory=dict)
     normaliser: Normaliser | None = None
+    # In place of the study's `local` one, which starts anew in each round.
+    optimizer: Stepper | None = None
     batch_size: int | None = None
     # The largest norm of a step's gradient, where the study sets none.
     clip: float | None = None
@@ -60,7 +64,7 @@ class Steps:
 
 
 class Outbox(Protocol):
-    def send(self, update: Up, yardsticks: Mapping[str, Yardstick]) -> Up: ...
+    def send(self, update: Up, yardsticks: Mapping[str, Yardstick], stages: Sequence[Stage]) -> Up: ...
 
     def exchange(self, tensors: Tensors) -> Tensors: ...
 
@@ -98,9 +102,14 @@ class Workbench:
 
     # The way out
 
-    def send(self, update: Up, yardsticks: Mapping[str, Yardstick] | None = None) -> Up:
-        """Returns the update as the server will read it. `yardsticks` are for BN statistics in it."""
-        return self.outbox.send(update, yardsticks or {})
+    def send(
+        self, update: Up, yardsticks: Mapping[str, Yardstick] | None = None, stages: Sequence[Stage] = ()
+    ) -> Up:
+        """Returns the update as the server will read it.
+
+        `yardsticks` are for BN statistics in it. `stages` run before those of the study's `privacy:`.
+        """
+        return self.outbox.send(update, yardsticks or {}, stages)
 
     def exchange(self, tensors: Tensors) -> Tensors:
         """Send tensors in mid-round, and wait for the method's `answer`."""
@@ -132,7 +141,7 @@ class Workbench:
         local = self.setup.local.model_copy(update={"clip": self.setup.local.clip or steps.clip})
         with self._normalising(steps.normaliser):
             self.training = train_locally(
-                trained, local, batches, rates, loss_of, steps.gradient_offset
+                trained, local, batches, rates, loss_of, steps.gradient_offset, steps.optimizer
             )
         return self.training
 
@@ -167,8 +176,12 @@ class Workbench:
         self.network.zero_grad()
         return gradient
 
-    def _normalising(self, normaliser: Normaliser | None) -> AbstractContextManager[None]:
-        return normaliser.over(self.network) if normaliser else nullcontext()
+    @contextmanager
+    def _normalising(self, of_method: Normaliser | None) -> Iterator[None]:
+        with ExitStack() as nested:
+            for normaliser in filter(None, (self.setup.normaliser(self.network), of_method)):
+                nested.enter_context(normaliser.over(self.network))
+            yield
 
     @cached_property
     def _class_weights(self) -> Tensor:

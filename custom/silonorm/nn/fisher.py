@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from silonorm.core.tensors import Tensors
 from silonorm.nn.memory import MIB, measure_memory
-from silonorm.nn.per_sample import Loss, per_sample_gradients, trainable
+from silonorm.nn.per_sample import Loss, per_sample_gradients
+from silonorm.nn.roles import trainable_weights
 
 # For the gradients and activations of the samples that are in flight together.
 MEMORY_BUDGET = 256 * MIB
@@ -31,7 +32,7 @@ def diagonal_fisher(
     BN uses its running statistics.
     """
     network.eval()
-    totals = {name: tensor.new_zeros(tensor.shape) for name, tensor in trainable(network).items()}
+    totals = {name: tensor.new_zeros(tensor.shape) for name, tensor in trainable_weights(network).items()}
     samples = (sample for batch in batches for sample in zip(*batch, strict=True))
     seen = at_once = 0
     for first in samples:

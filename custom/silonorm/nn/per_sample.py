@@ -6,18 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors
+from silonorm.nn.roles import trainable_weights
 
 # The mean loss of logits and labels.
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def trainable(network: nn.Module) -> Tensors:
-    return {name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad}
-
-
 def per_sample_gradients(network: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss) -> Tensors:
     """By trainable parameter, one row for each sample. The network sees each sample as a batch of one."""
-    own = trainable(network)
+    own = trainable_weights(network)
     # Each place once: functional_call does not restore a module that it reaches by two paths.
     first_names = {parameter: name for name, parameter in own.items()}
     places = {

@@ -9,7 +9,7 @@ from enum import Enum
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from silonorm.core.tensors import Tensors
+from silonorm.core.tensors import Tensors, plain_copy
 from silonorm.nn.norm.layers import FixedMix, MixedNorm
 
 
@@ -51,6 +51,9 @@ class Roles:
     def names(self, *roles: Role) -> frozenset[str]:
         return frozenset(name for name, role in self.by_name.items() if role in roles)
 
+    def with_aliases(self, tensors: Tensors) -> Tensors:
+        return tensors | {alias: tensors[name] for alias, name in self.aliases.items() if name in tensors}
+
     @property
     def layout_digest(self) -> str:
         layout = [(name, list(tensor.shape), str(tensor.dtype)) for name, tensor in self.layout.items()]
@@ -59,6 +62,10 @@ class Roles:
 
 def batch_norm_layers(network: nn.Module) -> dict[str, BatchNorm]:
     return {name: layer for name, layer in network.named_modules() if isinstance(layer, BatchNorm)}
+
+
+def trainable_weights(network: nn.Module) -> Tensors:
+    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
 
 
 def find_roles(network: nn.Module) -> Roles:
@@ -79,7 +86,7 @@ def find_roles(network: nn.Module) -> Roles:
             by_name[name] = Role.BUFFER if learned else Role.CONSTANT
     return Roles(
         by_name=by_name,
-        trainable=tuple(name for name, tensor in network.named_parameters() if tensor.requires_grad),
+        trainable=tuple(trainable_weights(network)),
         frozen=frozenset(
             name for name, each in network.named_parameters(remove_duplicate=False) if not each.requires_grad
         ),
@@ -93,7 +100,4 @@ def find_roles(network: nn.Module) -> Roles:
 def copy_tensors(network: nn.Module, names: Iterable[str] | None = None) -> Tensors:
     """The network's state, on the CPU, in the standard memory layout, sharing nothing with it."""
     state = network.state_dict()
-    return {
-        name: state[name].new_empty(state[name].shape, device="cpu").copy_(state[name])
-        for name in (state if names is None else names)
-    }
+    return {name: plain_copy(state[name]) for name in (state if names is None else names)}

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     PlainSerializer,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     field_validator,
@@ -19,29 +20,41 @@ from silonorm.core.settings import Arguments, FilePath, Settings, nearest_name, 
 
 BUILT_IN_MODELS = ("small_cnn", "resnet18", "resnet50", "densenet121")
 _CLASS_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
 
 
-def _imagenet_or_file(value: Any, as_file: ValidatorFunctionWrapHandler) -> Any:
+def is_hub_name(text: str, base: Path) -> bool:
+    """`owner/model`, unless it is a file. A job keeps its copy of a file under `pretrained/`."""
+    looks_like_a_file = text.lower().endswith(_WEIGHTS_SUFFIXES) or text.startswith("pretrained/")
+    return bool(_HUB_NAME.fullmatch(text)) and not looks_like_a_file and not (base / text).is_file()
+
+
+def _name_or_file(value: Any, as_file: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
     word = str(value).lower()
     if word in ("imagenet", "true", "yes"):
         return "imagenet"
+    if isinstance(value, str) and is_hub_name(value.strip(), Path((info.context or {}).get("base") or "")):
+        return value.strip()
     return None if word in ("false", "no") else as_file(value)
 
 
 if TYPE_CHECKING:
-    Pretrained = Path | Literal["imagenet"]
+    Pretrained = Path | str
 else:
-    Pretrained = Annotated[FilePath, WrapValidator(_imagenet_or_file), PlainSerializer(lambda value: value)]
+    Pretrained = Annotated[FilePath, WrapValidator(_name_or_file), PlainSerializer(lambda value: value)]
 
 
 class ModelSettings(Settings):
     name: str = "small_cnn"
-    norm: Literal["batch", "group", "mix"] = "batch"
+    norm: Literal["batch", "reference", "frozen", "group", "mix"] = "batch"
+    # For `norm: reference`. None: from 2 to 32, the more the smaller the network's smallest map.
+    reference_images: int | None = Field(None, ge=2, le=1024)
     groups: int = Field(2, ge=1)
     # (α_b, α_g) for `norm: mix`. auto: (0.1, 0.9), or what fedadp makes of the sites' batch sizes.
     alpha: tuple[float, float] | Literal["auto", "learn"] = "auto"
     stem: Literal["standard", "small"] = "standard"
-    # A weights file, which only the server reads, or `imagenet` for torchvision's download.
+    # A file, a model's name on Hugging Face, or `imagenet` for torchvision's. Only the server reads it.
     pretrained: Pretrained | None = None
     # Modules whose parameters are not trained. Their BN statistics still follow the data.
     freeze: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
@@ -51,6 +64,15 @@ class ModelSettings(Settings):
     @property
     def is_built_in(self) -> bool:
         return self.name in BUILT_IN_MODELS
+
+    @property
+    def hub_name(self) -> str | None:
+        return self.pretrained if isinstance(self.pretrained, str) and self.pretrained != "imagenet" else None
+
+    @property
+    def has_batch_statistics(self) -> bool:
+        """Whether any BN layer ties an image to its batch."""
+        return self.norm in ("batch", "mix")
 
     @field_validator("name")
     @classmethod

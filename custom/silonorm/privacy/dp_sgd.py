@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from silonorm.nn.per_sample import Loss, per_sample_gradients, trainable
+from silonorm.nn.per_sample import Loss, per_sample_gradients
+from silonorm.nn.roles import trainable_weights
 from silonorm.privacy.randomness import with_noise
 from silonorm.privacy.settings import PrivacySettings
 
@@ -34,7 +35,7 @@ def private_gradient(
     settings: PrivacySettings,
 ) -> dict[str, Tensor]:
     """`pieces` are the inputs and labels of one sample, which may be empty."""
-    total = {name: torch.zeros_like(tensor) for name, tensor in trainable(network).items()}
+    total = {name: torch.zeros_like(tensor) for name, tensor in trainable_weights(network).items()}
     for inputs, labels in pieces:
         gradients = per_sample_gradients(network, inputs, labels, loss)
         norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]).norm(

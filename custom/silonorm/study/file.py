@@ -13,6 +13,7 @@ import yaml
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_text
 from silonorm.core.settings import InvalidSettings, parse_yaml, read_yaml, validate
+from silonorm.nn.settings import is_hub_name
 from silonorm.study.schema import DEFAULT_METHOD, Study
 
 _PATH_KEYS = ("simulate.data.path", "model.pretrained")
@@ -72,7 +73,8 @@ def _apply(content: dict[str, Any], override: str) -> None:
         raise ConfigError(f"--set {override!r} is not KEY=VALUE, as in local.lr=0.1.")
     value: Any
     if key in _PATH_KEYS and text.lower() not in ("", "null", "imagenet", "true", "false"):
-        value = str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
+        is_name = key == "model.pretrained" and is_hub_name(text, Path())
+        value = text if is_name else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
     else:
         value = parse_yaml(text, f"--set {key}")
     *parents, last = key.split(".")

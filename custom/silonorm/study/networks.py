@@ -10,8 +10,11 @@ from silonorm.core.seeds import derive_seed
 from silonorm.methods.setup import Setup
 from silonorm.nn.models.checks import network_problems
 from silonorm.nn.models.pretrained import WeightsFile, load_pretrained
+from silonorm.nn.models.rescaling import rescale_convolutions
 from silonorm.nn.models.zoo import build_network
+from silonorm.nn.norm.reference import keep_function
 from silonorm.nn.roles import find_roles
+from silonorm.nn.tracing import undisturbed
 from silonorm.study.schema import Study
 
 
@@ -19,7 +22,7 @@ def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tup
     network = build_network(study.model, classes, image_shape, derive_seed(study.seed, "initial weights"))
     return network, Setup(
         study.model,
-        study.local,
+        study.local_as_run,
         study.task,
         find_roles(network),
         classes,
@@ -27,6 +30,7 @@ def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tup
         study.rounds,
         study.seed,
         study.site_names,
+        study.optimizer,
     )
 
 
@@ -56,6 +60,25 @@ def initial_network(
         pretrained = load_pretrained(network, study.model, image_shape, class_names)
     except ConfigError as error:
         problems += error.problems
-    if problems:
+    if problems := problems or _normaliser_problems(network, setup):
         raise ConfigError(problems)
+    if study.model.hub_name and study.optimizer.kind == "sgd":
+        rescale_convolutions(network, setup.example_inputs(network))
+    if pretrained and study.model.norm == "reference":
+        keep_function(network, setup.reference_inputs(network))
     return Start(network, setup, pretrained)
+
+
+def _normaliser_problems(network: nn.Module, setup: Setup) -> list[str]:
+    if not (normaliser := setup.normaliser(network)):
+        return []
+    with undisturbed(network):
+        try:
+            with normaliser.over(network.train()):
+                network(setup.example_inputs(network)).sum().backward()
+        except (ConfigError, RuntimeError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            return [f"model.norm: {setup.model.norm} cannot train {setup.model.name}: {reason}."]
+        finally:
+            network.zero_grad()
+    return []

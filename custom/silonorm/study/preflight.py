@@ -7,6 +7,7 @@ from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.plugins import Plugin
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.data.simulation.sources import load_data_set
+from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.plan import Kind
 from silonorm.nn.models.checks import problems_without_images
 from silonorm.study import Study
@@ -54,6 +55,19 @@ def settings_problems(study: Study) -> list[str]:
     if study.server != ServerSettings() and not plan.sharing.leaves:
         problems.append(
             f"`server:` would have no effect, because method {name} sends no weights. Leave it out."
+        )
+    if plan.one_step and study.local.steps != 1:
+        steps = study.rounds * study.local.steps if study.local.steps else "the number of steps"
+        problems.append(
+            f"method {name} takes one step a round. Set local.steps to 1 and rounds to {steps}, and scale "
+            "local.warmup_rounds and evaluation.every alike."
+        )
+    if study.compression and not isinstance(study.method, Lockstep):
+        problems.append(f"`compression:` is for method lockstep, not {name}. Leave it out.")
+    if study.compression and study.sites_per_round < len(study.site_names):
+        problems.append(
+            "`compression:` needs federation.participation: 1, because a site that sat out a round must be "
+            "sent the whole model and optimiser."
         )
     for key, choice in (("local.loss", study.local.loss), ("local.augment", study.local.augment)):
         if isinstance(choice, Plugin):

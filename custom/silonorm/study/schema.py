@@ -17,15 +17,18 @@ from silonorm.core.settings import Settings
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.settings import MAX_SITES, SimulateSettings
 from silonorm.methods import METHODS, Method
+from silonorm.methods.centralized import Centralized
+from silonorm.methods.lockstep import Lockstep
+from silonorm.methods.lockstep_low_rank import LowRankLockstep
 from silonorm.methods.outside import OutsideMethod
-from silonorm.methods.sharing import Centralized
 from silonorm.nn.settings import ModelSettings
 from silonorm.privacy.settings import PrivacySettings
 from silonorm.tasks.classification import Classification
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.task import Task
 from silonorm.training.devices import Machine
-from silonorm.training.settings import ComputeSettings, LocalSettings, ServerSettings
+from silonorm.training.settings import ComputeSettings, LocalSettings, Recipe, ServerSettings
+from silonorm.uplink.low_rank import CompressionSettings
 
 STUDY_FORMAT = 1
 DEFAULT_METHOD = "bn_scaffold"
@@ -88,6 +91,7 @@ class Study(Settings):
     rounds: int = Field(60, ge=1, le=999_999)
     local: LocalSettings = LocalSettings()
     server: ServerSettings = ServerSettings()
+    compression: CompressionSettings | None = None
     seed: int = Field(0, ge=0)
     simulate: SimulateSettings | None = None
     sites: tuple[Annotated[Name, AfterValidator(_not_reserved)], ...] | None = Field(
@@ -129,7 +133,21 @@ class Study(Settings):
     @property
     def loaded_method(self) -> Method:
         """This imports a method from another package, so a site asks for it only if its policy allows."""
-        return self.method.load() if isinstance(self.method, OutsideMethod) else self.method
+        method = self.method.load() if isinstance(self.method, OutsideMethod) else self.method
+        if self.compression and isinstance(self.method, Lockstep):
+            method = LowRankLockstep.of_rank(self.compression.rank)
+        return method.fitted(self.model)
+
+    @property
+    def optimizer(self) -> Recipe:
+        """Of a method that has only one."""
+        return self.server.over(self.local.recipe)
+
+    @property
+    def local_as_run(self) -> LocalSettings:
+        """Where there is one optimiser, the schedule is of its rate."""
+        has_one = self.loaded_method.plan().one_optimizer
+        return self.local.model_copy(update={"lr": self.optimizer.lr}) if has_one else self.local
 
     @property
     def task(self) -> Task:
@@ -166,6 +184,8 @@ class Study(Settings):
             "name",
             re.sub(r".*:_*", "", name).lower() if name in METHODS or is_plugin(name) else DEFAULT_METHOD,
         )
+        if name in METHODS:
+            content = _with_defaults(content, METHODS[name].defaults(content))
         if name in METHODS and METHODS[name].norm:
             content["model"] = _with_norm(content.get("model", {}), METHODS[name].norm)
         if isinstance(method, dict) and "alpha" in method and name in METHODS and METHODS[name].norm:
@@ -216,6 +236,17 @@ _SECTIONS = (
     "evaluation",
     "compute",
 )
+
+
+def _with_defaults(content: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    content = dict(content)
+    for path, value in defaults.items():
+        key, _, inner = path.partition(".")
+        if not inner:
+            content.setdefault(key, value)
+        elif isinstance(section := content.get(key, {}), dict) and section.get(inner) is None:
+            content[key] = section | {inner: value}
+    return content
 
 
 def _with_norm(model: Any, norm: str | None) -> Any:

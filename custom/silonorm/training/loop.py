@@ -1,9 +1,4 @@
-"""The one training loop.
-
-g = ∇loss + offset,  scaled down to norm `clip` if it is longer
-v ← momentum·v + g + weight_decay·w          v starts each round at zero
-w ← w − lr_t·v
-"""
+"""The one training loop. Each step's gradient is ∇loss + offset."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
@@ -13,6 +8,8 @@ from torch import Tensor, nn
 
 from silonorm.core.errors import RunError
 from silonorm.core.tensors import Tensors
+from silonorm.nn.roles import trainable_weights
+from silonorm.training.optimizers import Optimizer, Stepper
 from silonorm.training.schedule import rate_sum
 from silonorm.training.settings import LocalSettings
 
@@ -21,7 +18,9 @@ AnyBatch = TypeVar("AnyBatch")
 
 class Diverged(RunError):
     def __init__(self, what: str) -> None:
-        super().__init__(f"training diverged ({what} is not finite). Lower local.lr, or set local.clip.")
+        super().__init__(
+            f"training diverged ({what} is not finite). Lower local.lr or server.lr, or set local.clip."
+        )
 
 
 class Training(NamedTuple):
@@ -38,13 +37,10 @@ def train_locally(
     rates: Sequence[float],
     loss_of: Callable[[AnyBatch, int], Tensor],
     gradient_offset: Tensors,
+    optimizer: Stepper | None = None,
 ) -> Training:
-    trained = [tensor for tensor in network.parameters() if tensor.requires_grad]
-    optimizer = (
-        torch.optim.AdamW(trained, weight_decay=local.weight_decay)
-        if local.optimizer == "adam"
-        else torch.optim.SGD(trained, momentum=local.momentum, weight_decay=local.weight_decay)
-    )
+    """Without an `optimizer`, a new one starts with no momentum."""
+    optimizer = optimizer or Optimizer(local.recipe, trainable_weights(network))
     shift_gradients = gradient_shift(network, gradient_offset)
     losses = []
     network.train().zero_grad()
@@ -52,11 +48,7 @@ def train_locally(
         loss = loss_of(batch, step)
         loss.backward()
         shift_gradients()
-        if local.clip:
-            nn.utils.clip_grad_norm_(trained, local.clip, foreach=True)
-        optimizer.param_groups[0]["lr"] = rate
-        optimizer.step()
-        optimizer.zero_grad()
+        optimizer.step(rate)
         losses.append(loss.detach())
     return Training(len(rates), float(torch.stack(losses).mean()), rate_sum(rates, local.momentum))
 

@@ -6,48 +6,42 @@ BN statistics, is an estimate and no step, so its Δ is added as it is.
 
 import torch
 
-from silonorm.core.tensors import Tensors, in_group
+from silonorm.core.tensors import Tensors
 from silonorm.nn.roles import Role, Roles
+from silonorm.training.optimizers import stepped
 from silonorm.training.settings import ServerSettings
 
 
 class ServerOptimizer:
     def __init__(self, settings: ServerSettings, roles: Roles, state: Tensors) -> None:
-        self._settings = settings
+        self._recipe = settings.recipe
         self._roles = roles
         # The optimiser's own, as `weight's name/entry`. It is part of the checkpoint.
         self.state = state
 
     @property
     def only_adds(self) -> bool:
-        return self._settings == ServerSettings()
+        return self._recipe == ServerSettings().recipe
 
     def apply(self, model: Tensors, change: Tensors) -> Tensors:
-        result = dict(model)
-        for name, step in change.items():
-            old = model[name]
-            result[name] = old + (step if old.is_floating_point() else step.round().to(old.dtype))
-            if self._roles.by_name[name] is Role.BN_VARIANCE:
-                # Rounding, or a site's noise, can carry a small variance below zero.
-                result[name].clamp_min_(torch.finfo(old.dtype).tiny)
-        return result if self.only_adds else result | self._stepped(model, change)
+        result = added(self._roles, model, change)
+        descent = {
+            name: -change[name] for name in self._roles.trainable if name in change and not self.only_adds
+        }
+        if descent:
+            weights, state = stepped(self._recipe, model, descent, self.state, self._recipe.lr)
+            self.state |= state
+            result |= self._roles.with_aliases(weights)
+        return result
 
-    def _stepped(self, model: Tensors, change: Tensors) -> Tensors:
-        weights = {name: model[name].clone() for name in self._roles.trainable if name in change}
-        optimizer = self._new(list(weights.values()))
-        for name, weight in weights.items():
-            weight.grad = -change[name]
-            optimizer.state[weight] = in_group(self.state, name)
-        optimizer.step()
-        optimizer.zero_grad()
-        for name, weight in weights.items():
-            self.state |= {f"{name}/{entry}": value for entry, value in optimizer.state[weight].items()}
-        tied = {alias: weights[name] for alias, name in self._roles.aliases.items() if name in weights}
-        return weights | tied
 
-    def _new(self, weights: list[torch.Tensor]) -> torch.optim.Optimizer:
-        lr, momentum, decay = self._settings.lr, self._settings.momentum, self._settings.weight_decay
-        if self._settings.optimizer == "sgd":
-            return torch.optim.SGD(weights, lr or 1.0, momentum or 0.0, weight_decay=decay)
-        betas = (0.9 if momentum is None else momentum, 0.999)
-        return torch.optim.AdamW(weights, lr or 0.001, betas, weight_decay=decay)
+def added(roles: Roles, model: Tensors, change: Tensors) -> Tensors:
+    """w + Δ"""
+    result = dict(model)
+    for name, step in change.items():
+        old = model[name]
+        result[name] = old + (step if old.is_floating_point() else step.round().to(old.dtype))
+        if roles.by_name[name] is Role.BN_VARIANCE:
+            # Rounding, or a site's noise, can carry a small variance below zero.
+            result[name].clamp_min_(torch.finfo(old.dtype).tiny)
+    return result

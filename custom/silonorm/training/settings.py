@@ -1,6 +1,6 @@
 """The study's `local:`, `server:` and `compute:` keys."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,8 @@ from silonorm.core.plugins import Plugin, or_plugin
 from silonorm.core.settings import Settings
 
 DEFAULT_STEPS = 10
+ADAMW_RATE = 0.001
+ADAMW_MOMENTUM = 0.9
 
 if TYPE_CHECKING:
     LossChoice = str | Plugin
@@ -15,6 +17,16 @@ if TYPE_CHECKING:
 else:
     LossChoice = Annotated[Literal["cross_entropy"], *or_plugin(Plugin)]
     Augmentation = Annotated[Literal["none", "shift", "natural", "medical"], *or_plugin(Plugin)]
+
+
+class Recipe(NamedTuple):
+    """An optimiser, with nothing left to choose."""
+
+    kind: Literal["sgd", "adamw"]
+    lr: float
+    momentum: float
+    weight_decay: float
+    clip: float | None = None
 
 
 class LocalSettings(Settings):
@@ -34,6 +46,12 @@ class LocalSettings(Settings):
     loss: LossChoice = "cross_entropy"
     augment: Augmentation = "none"
     balance: Literal["none", "weights", "sampling"] = "none"
+
+    @property
+    def recipe(self) -> Recipe:
+        if self.optimizer == "adam":
+            return Recipe("adamw", self.lr, ADAMW_MOMENTUM, self.weight_decay, self.clip)
+        return Recipe("sgd", self.lr, self.momentum, self.weight_decay, self.clip)
 
     @model_validator(mode="before")
     @classmethod
@@ -60,6 +78,20 @@ class ServerSettings(Settings):
     # For adamw, β₁. None: 0 for sgd, and 0.9 for adamw.
     momentum: float | None = Field(None, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.over(Recipe("sgd", 1.0, 0.0, 0.0))
+
+    def over(self, other: Recipe) -> Recipe:
+        """These settings where they are given, and the other's where they are not."""
+        if self.optimizer == "adamw" != other.kind:
+            other = other._replace(kind="adamw", lr=ADAMW_RATE, momentum=ADAMW_MOMENTUM)
+        return other._replace(
+            lr=self.lr or other.lr,
+            momentum=other.momentum if self.momentum is None else self.momentum,
+            weight_decay=self.weight_decay or other.weight_decay,
+        )
 
 
 class ComputeSettings(Settings):

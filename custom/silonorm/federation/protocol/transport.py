@@ -21,7 +21,7 @@ class Inbox(Protocol):
 
 
 class Transport(Protocol):
-    # The sites are simulated, and each keeps one process for the whole run.
+    # Each site keeps one process for the whole run.
     sites_stay_up: bool
 
     def ask(self, requests: Mapping[str, Message], inbox: Inbox, timeout: float) -> None:

@@ -38,12 +38,15 @@ from silonorm.nn.roles import BN_STATISTICS, copy_tensors
 from silonorm.reports.console import budget_warnings, round_line
 from silonorm.reports.report import write_report
 from silonorm.study import Study, write_study
+from silonorm.study.idle_settings import idle_settings
 from silonorm.study.networks import initial_network, new_network
 from silonorm.study.preflight import settings_problems
 from silonorm.training.devices import choose_device
 from silonorm.training.server_optimizer import ServerOptimizer
 
 PROGRESS_SECONDS = 3
+# Between checkpoints at real sites, where a round is one step.
+CHECKPOINT_SECONDS = 10
 # Simulated sites that go without a checkpoint hold their states in memory, of up to two models each.
 MAX_HELD_MODEL_BYTES = 1 << 30
 
@@ -69,6 +72,7 @@ class Coordinator:
         self._say = progress or (lambda line: None)
         self._say_sometimes = throttled(self._say, PROGRESS_SECONDS)
         self._last_saved = self._clock = time.monotonic()
+        self._unsaved: set[str] = set()
 
     def run(self) -> dict[str, Any]:
         """Returns the summary. A failure leaves `status: failed` and the last checkpoint, and is raised."""
@@ -100,6 +104,8 @@ class Coordinator:
         write_study(self._study, self._folder / "study.yaml")
         if problems := settings_problems(self._study):
             raise ConfigError(problems)
+        for line in idle_settings(self._study):
+            self._say(line)
         checkpoint = checkpoint or self._start()
         setup = self._setup
         for line in budget_warnings(self._study, self._ledger):
@@ -198,6 +204,10 @@ class Coordinator:
         checkpoint.state, checkpoint.validation = state, {}
         ledger.round = number
         ledger.state_ids |= {site: reply.state_id for site, reply in replies.items()}
+        # A checkpoint must name no state that an absent site holds only in memory.
+        for site in self._unsaved - replies.keys():
+            del ledger.state_ids[site]
+        self._unsaved = set() if saves else set(replies)
         ledger.note_privacy_spent(replies)
         if validates:
             checkpoint.validation = self._validate(checkpoint)
@@ -216,16 +226,19 @@ class Coordinator:
         )
 
     def _may_skip_checkpoint(self, checkpoint: Checkpoint) -> bool:
-        """Only where every site takes part in the round that is saved, and repeating a round is free."""
+        """Only where repeating a round is free, and a site that misses the saved one loses nothing."""
         study, sites = self._study, len(self._study.trainers)
+        needs_all = min(study.sites_per_round, study.federation.min_sites or sites) >= sites
+        held = (
+            sites * sum(tensor.nbytes for tensor in checkpoint.state.model.values()) if study.simulate else 0
+        )
+        seconds = study.simulate.checkpoint_seconds if study.simulate else CHECKPOINT_SECONDS
         return bool(
-            study.simulate
-            and time.monotonic() - self._last_saved < study.simulate.checkpoint_seconds
+            (self._method.plan().one_step or (study.simulate and needs_all))
+            and time.monotonic() - self._last_saved < seconds
             and self._transport.sites_stay_up
-            and min(study.sites_per_round, study.federation.min_sites or sites) >= sites
             and not study.privacy
-            and sites * sum(tensor.nbytes for tensor in checkpoint.state.model.values())
-            <= MAX_HELD_MODEL_BYTES
+            and held <= MAX_HELD_MODEL_BYTES
         )
 
     def _draw_sites(self, number: int) -> list[str]:
@@ -275,7 +288,11 @@ class Coordinator:
 
     def _export(self, model: Tensors, setup: Setup, number: int) -> None:
         first, stays = next(iter(self._ledger.roster.values())), self._method.plan().stays(setup)
+        if not setup.model.has_batch_statistics:
+            stays -= setup.roles.names(*BN_STATISTICS)
         lacks = "bn_statistics" if stays <= setup.roles.names(*BN_STATISTICS) else "weights"
+        (network := setup.new_network()).load_state_dict(model)
+        setup.finalise(network)
         own = first.model_dump(include={"classes", "image_shape", "images"})
         about: dict[str, Any] = {
             "method": self._method.name,
@@ -284,7 +301,7 @@ class Coordinator:
         }
         write_model(
             self._folder,
-            model,
+            copy_tensors(network),
             ModelDescription(model=setup.model, pretrained=self._ledger.pretrained, **own, **about),
         )
 

@@ -180,13 +180,18 @@ class Requester:
 
     def _training_problem(self, current: ServerRound, exchange: int, reply: Message) -> str | None:
         header, method = reply.header, self._method
-        if isinstance(header, Question) and isinstance(method, Exchanging) and header.exchange == exchange:
+        if (
+            isinstance(header, Question)
+            and isinstance(method, Exchanging)
+            and self._plan.besides
+            and header.exchange == exchange
+        ):
             return method.question_problem(current, exchange, reply.tensors)
         if not isinstance(header, Trained):
             return f"it is a {header.kind} message, not an update"
         if round_of(header.state_id) != current.number:
             return f"it is stale: it comes from round {round_of(header.state_id)}"
-        return self._plan.update_problem(current.setup, reply.tensors, header.numbers)
+        return self._plan.update_problem(current.setup, current.number, reply.tensors, header.numbers)
 
     def _ask(self, requests: Mapping[str, Message], check: Check, needed: int, during: str) -> Replies:
         ledger, timeout = self._ledger, self._study.federation.round_timeout

@@ -69,7 +69,7 @@ def round_record(
         by_site.setdefault(site, {}).update({f"validation_{name}": value for name, value in values.items()})
     record = {
         "round": ledger.round,
-        "lr": learning_rate(study.local, study.rounds, ledger.round),
+        "lr": learning_rate(study.local_as_run, study.rounds, ledger.round),
         "loss": sum(ledger.weights[site] * loss for site, loss in losses.items()) / weight
         if losses
         else None,

@@ -69,7 +69,7 @@ class DPSGDWorkbench(Workbench):
 
         rates, local = self.rates(charge.steps), self.setup.local
         self.training = train_locally(
-            self.network, local, samples, rates, stand_in_loss, steps.gradient_offset
+            self.network, local, samples, rates, stand_in_loss, steps.gradient_offset, steps.optimizer
         )
         return self.training
 

@@ -18,7 +18,8 @@ IMAGES_FOR_STATISTICS = 1024
 
 def estimate_own_statistics(bench: Workbench) -> None:
     """For a site that has not trained yet: BN statistics that stay there would still be the initial ones."""
-    if bench.plan.stays(bench.setup) & bench.setup.roles.names(*BN_STATISTICS):
+    setup = bench.setup
+    if setup.model.has_batch_statistics and bench.plan.stays(setup) & setup.roles.names(*BN_STATISTICS):
         batches = bench.batches("train", max(bench.batch_size, 2), drawn=IMAGES_FOR_STATISTICS)
         reestimate_statistics(bench.network, (batch.inputs for batch in batches))
 

@@ -99,7 +99,7 @@ class Site:
             return self._prepare(request, header)
         if isinstance(header, Evaluate):
             return self._evaluate(request, header)
-        if isinstance(self._resources.method, Exchanging):
+        if isinstance(self._resources.method, Exchanging) and self._resources.method.plan().besides:
             return self._exchanges.start(request, header, self._store.folder / "round")
         return self._train(request)
 
@@ -169,6 +169,7 @@ class Site:
             bench.load(method.site_model(bench.setup, state, down))
             if header.state_id is None:
                 scoring.estimate_own_statistics(bench)
+            bench.setup.finalise(bench.network)
             if header.split == "validation":
                 return Message(Scored(**request.echo), scoring.validate(bench))
             counts = scoring.test(bench, resources, self._store.folder)

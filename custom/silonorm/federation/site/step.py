@@ -1,7 +1,7 @@
 """A site's step in one round, and the only way by which anything of it leaves."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from silonorm.methods.workbench import Workbench
 from silonorm.privacy.settings import PrivacySettings
 from silonorm.training.loop import Diverged
 from silonorm.uplink.noise import Yardstick
-from silonorm.uplink.stages import Outgoing
+from silonorm.uplink.stages import Outgoing, Stage
 
 AskServer = Callable[[Tensors], Tensors]
 
@@ -63,18 +63,21 @@ class SiteStep:
             raise Diverged(name)
         return Kept(state, self.outgoing.memory)
 
-    def send(self, update: Up, yardsticks: Mapping[str, Yardstick]) -> Up:
-        setup, tensors, self.numbers = self.bench.setup, update.flat(), update.numbers()
-        problem = self.bench.plan.update_problem(setup, tensors, self.numbers)
+    def send(self, update: Up, yardsticks: Mapping[str, Yardstick], stages: Sequence[Stage]) -> Up:
+        bench, tensors, self.numbers = self.bench, update.flat(), update.numbers()
+        outgoing = Outgoing(tensors, tensors, self.kept.uplink_memory)
+        for stage in stages:
+            outgoing = stage(outgoing)
+        problem = bench.plan.update_problem(bench.setup, bench.round, outgoing.wire, self.numbers)
         if problem := "it is the round's second" if self.outgoing else problem:
             raise ConfigError(
                 f"method {self.method.name} sends an update that is not in its plan: {problem}."
             )
-        self.diverged = first_non_finite(tensors)
-        self.outgoing = Outgoing(tensors, tensors, self.kept.uplink_memory)
-        for stage in uplink_stages(self.privacy, setup.roles, self.down.model, yardsticks):
-            self.outgoing = stage(self.outgoing)
-        return update.from_flat(self.outgoing.as_decoded, self.numbers)
+        self.diverged = first_non_finite(outgoing.wire)
+        for stage in uplink_stages(self.privacy, bench.setup.roles, self.down.model, yardsticks):
+            outgoing = stage(outgoing)
+        self.outgoing = outgoing
+        return update.from_flat(outgoing.as_decoded, self.numbers)
 
     def exchange(self, tensors: Tensors) -> Tensors:
         if self.ask_server is None or self.bench.plan.besides is None:

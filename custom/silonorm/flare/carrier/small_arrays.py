@@ -1,4 +1,4 @@
-"""Small arrays travel inside their message. FLARE has the receiver fetch every other array in chunks.
+"""Small arrays, and all of a small message, travel inside it. FLARE has the receiver fetch others in chunks.
 
 Chunks keep memory low for a large model, but their round trips would double the time of a small one's round.
 """
@@ -27,8 +27,8 @@ class SmallArrayDecomposer(fobs.Decomposer):
         return np.frombuffer(bytearray(values), dtype).reshape(shape)
 
 
-def marked_if_small(array: np.ndarray) -> np.ndarray:
-    return array.view(SmallArray) if array.nbytes <= MAX_BYTES else array
+def marked_if_small(array: np.ndarray, in_small_message: bool) -> np.ndarray:
+    return array.view(SmallArray) if in_small_message or array.nbytes <= MAX_BYTES else array
 
 
 fobs.register(SmallArrayDecomposer)

@@ -1,9 +1,10 @@
-"""The coordinator's requests as FLARE tasks, one for each site."""
+"""The coordinator's requests as FLARE tasks, one for each site, or as direct calls where those are quick."""
 
 import math
 import queue
 import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from nvflare.apis.controller_spec import ClientTask, Task
@@ -17,7 +18,8 @@ from silonorm.core.errors import RunError
 from silonorm.federation.protocol.messages import Evaluate, Message, Prepare
 from silonorm.federation.protocol.transport import Inbox
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
-from silonorm.flare.carrier.turns import Turns
+from silonorm.flare.carrier import direct
+from silonorm.flare.carrier.turns import LARGE_BYTES, Turns
 from silonorm.flare.carrier.wire import TAKE_TURNS, TASK_BYTES, TASK_IS_READY, to_shareable
 from silonorm.flare.internals import forget_resends, simulated_sites_running
 from silonorm.flare.simulator.simulation import Simulation
@@ -29,7 +31,8 @@ OFFLINE_SECONDS = 20.0
 # Added to the timeout of a job's first request, which also waits for the sites' processes to start.
 START_UP_SECONDS = 120.0
 
-_Results = queue.SimpleQueue[tuple[str, Shareable]]
+# None stands for a direct call that got no answer.
+_Results = queue.SimpleQueue[tuple[str, Shareable | None]]
 
 
 @dataclass
@@ -43,20 +46,30 @@ class FlareTransport:
     simulation: Simulation | None
 
     def __post_init__(self) -> None:
-        self.sites_stay_up = bool(self.simulation and self.simulation.sites_stay_up)
+        self.sites_stay_up = not self.simulation or self.simulation.sites_stay_up
         self._in_job = {client.name for client in self.fl_ctx.get_engine().get_clients()}
         self._started: set[str] = set()
         self._silent_since: dict[str, float] = {}
+        # Each site and kind of request whose last reply was small and came soon.
+        self._quick: set[tuple[str, str]] = set()
+        self._callers = ThreadPoolExecutor(max(len(self._in_job), 1))
 
     def ask(self, requests: Mapping[str, Message], inbox: Inbox, timeout: float) -> None:
-        deadline = time.monotonic() + timeout + (0 if self._started else START_UP_SECONDS)
+        start = time.monotonic()
+        deadline = start + timeout + (0 if self._started else START_UP_SECONDS)
         self.fl_ctx.set_prop(INBOX, inbox, private=True, sticky=False)
         self.aggregator.reset(self.fl_ctx)
         for site in sorted(requests.keys() - self._in_job):
             inbox.fail(site, "it was not connected when the job started")
         may_close_early = not self.simulation and not any(map(_must_reach, requests.values()))
         results: _Results = queue.SimpleQueue()
-        tasks = {site: self._send(site, requests[site], results) for site in requests if site in self._in_job}
+        tasks = {}
+        for site in filter(self._in_job.__contains__, requests):
+            if self._may_call(site, requests[site]):
+                self._call(site, requests[site], results)
+            else:
+                tasks[site] = self._send(site, requests[site], results)
+            self._quick.discard((site, requests[site].header.kind))
         try:
             crowded = len(tasks) > self.turns.at_once
             self.wake(tasks, crowded, max(request.size for request in requests.values()) if crowded else 0)
@@ -67,6 +80,12 @@ class FlareTransport:
                 except queue.Empty:
                     self._give_up_on_dead_processes(inbox)
                 else:
+                    if result is None:
+                        tasks[site] = self._send(site, requests[site], results)
+                        self.wake([site])
+                        continue
+                    if _is_small(result) and time.monotonic() - start < direct.PATIENCE_SECONDS / 2:
+                        self._quick.add((site, requests[site].header.kind))
                     self._take(site, result)
                 if may_close_early:
                     self._give_up_on_offline_sites(inbox)
@@ -93,9 +112,22 @@ class FlareTransport:
 
     def _listening(self, sites: Iterable[str]) -> list[str]:
         """A site listens from its first task on, unless it shares a simulator thread with others."""
-        if self.simulation and not self.sites_stay_up:
-            return []
-        return sorted(self._started.intersection(sites))
+        return sorted(self._started.intersection(sites)) if self.sites_stay_up else []
+
+    def _may_call(self, site: str, request: Message) -> bool:
+        kind = request.header.kind
+        is_quick = (site, kind) in self._quick and request.size <= LARGE_BYTES and not _must_reach(request)
+        return is_quick and self.sites_stay_up and not direct.server_has_filters(kind, self.fl_ctx)
+
+    def _call(self, site: str, request: Message, results: _Results) -> None:
+        def call() -> None:
+            reply = None
+            try:
+                reply = direct.call(site, request.header.kind, to_shareable(request), self.fl_ctx)
+            finally:
+                results.put((site, reply))
+
+        self._callers.submit(call)
 
     def _send(self, site: str, request: Message, results: _Results) -> Task:
         def sent(client_task: ClientTask, fl_ctx: FLContext) -> None:
@@ -145,6 +177,11 @@ class FlareTransport:
         if enough and all(now - sign > OFFLINE_SECONDS for sign in last_signs):
             for site in waiting:
                 inbox.fail(site, "it did not fetch its task: it is offline, or busy with an earlier one")
+
+
+def _is_small(result: Shareable) -> bool:
+    arrays = result.get("DXO", {}).get("data") or {}
+    return sum(getattr(array, "nbytes", 0) for array in arrays.values()) <= LARGE_BYTES
 
 
 def _must_reach(request: Message) -> bool:

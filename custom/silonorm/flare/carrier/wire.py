@@ -9,6 +9,7 @@ from nvflare.apis.shareable import Shareable
 from silonorm.core.errors import RunError
 from silonorm.federation.protocol.messages import Message
 from silonorm.flare.carrier.small_arrays import marked_if_small
+from silonorm.flare.carrier.turns import LARGE_BYTES
 
 # An auxiliary message from the server.
 TASK_IS_READY = "silonorm.task_is_ready"
@@ -31,7 +32,10 @@ _DATA_KINDS = {
 
 def to_shareable(message: Message) -> Shareable:
     # NumPy, because FLARE's stock filters expect it. FLARE serialises arrays without pickle.
-    arrays = {name: marked_if_small(tensor.numpy(force=True)) for name, tensor in message.tensors.items()}
+    small = message.size <= LARGE_BYTES
+    arrays = {
+        name: marked_if_small(tensor.numpy(force=True), small) for name, tensor in message.tensors.items()
+    }
     kind = _DATA_KINDS.get(message.header.kind, DataKind.APP_DEFINED)
     types = {name: array.dtype.name for name, array in arrays.items() if array.dtype != np.float32}
     return DXO(kind, arrays, {_HEADER: message.header_json, _TYPES: types}).to_shareable()

@@ -6,9 +6,15 @@ from silonorm.methods.setup import Setup
 from silonorm.nn.norm.normaliser import override_problem
 
 
+def ordinary_layers(setup: Setup, network: nn.Module) -> str | None:
+    if setup.model.has_batch_statistics or not setup.roles.batch_norms:
+        return None
+    return f"needs BN layers that follow their batch, so it cannot take model.norm: {setup.model.norm}."
+
+
 def batch_norm(setup: Setup, network: nn.Module) -> str | None:
     if setup.roles.batch_norms:
-        return None
+        return ordinary_layers(setup, network)
     return (
         f"works on BN layers, and {setup.model.name} with norm: {setup.model.norm} has none. "
         "Choose a BN model, or another method."

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
+from silonorm.nn.models.downloads import download
 from silonorm.nn.models.weights_file import read_weights
-from silonorm.nn.models.zoo import example_inputs, torchvision_function
+from silonorm.nn.models.zoo import example_inputs
 from silonorm.nn.norm.layers import unmixed_names
 from silonorm.nn.roles import Role, find_roles
 from silonorm.nn.settings import ModelSettings
@@ -21,7 +22,7 @@ from silonorm.nn.tracing import feeding, find_head, graph_only, undisturbed
 
 @dataclass(frozen=True)
 class WeightsFile:
-    """Which weights a study started from. The name is without its folder."""
+    """Which weights a study started from. The name is a file's, without its folder, or the hub's."""
 
     name: str
     sha256: str
@@ -36,7 +37,7 @@ def load_pretrained(
     """Load every tensor but the head's, if its classes differ, and a small stem's."""
     if settings.pretrained is None:
         return None
-    path = settings.pretrained if isinstance(settings.pretrained, Path) else _download(settings)
+    path = settings.pretrained if isinstance(settings.pretrained, Path) else download(settings)
     own = network.state_dict()
     source, trained_classes = read_weights(path, own)
     inputs = example_inputs(network, settings, image_shape)
@@ -48,7 +49,7 @@ def load_pretrained(
     if same_names and wanted != trained_classes:
         _reorder_head(network, head, inputs, trained_classes, wanted)
     with path.open("rb") as file:
-        return WeightsFile(path.name, hashlib.file_digest(file, "sha256").hexdigest())
+        return WeightsFile(settings.hub_name or path.name, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 def _fitting_tensors(
@@ -139,21 +140,3 @@ def _reorder_head(
                 f"model.pretrained: these weights have the classes in the order {', '.join(trained)}, and "
                 "this model's head cannot be reordered. List `classes` in that order."
             )
-
-
-def _download(settings: ModelSettings) -> Path:
-    if not (name := torchvision_function(settings)):
-        raise ConfigError(
-            f"model.pretrained: torchvision has no weights for {settings.name}. Give a weights file."
-        )
-    from torchvision.models import get_model_weights
-
-    try:
-        weights = get_model_weights(name).DEFAULT
-        weights.get_state_dict(check_hash=True, weights_only=True)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise ConfigError(
-            f"model.pretrained: could not download torchvision's {name} weights ({error}). "
-            "Offline, give the path of a weights file."
-        ) from error
-    return Path(torch.hub.get_dir(), "checkpoints", Path(weights.url).name)

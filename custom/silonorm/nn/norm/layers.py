@@ -62,7 +62,7 @@ class LearnedMix(MixedNorm):
 
 
 def convert_normalisation(network: nn.Module, settings: ModelSettings) -> None:
-    if settings.norm == "batch":
+    if settings.norm not in ("group", "mix"):
         return
     places = [
         item for item in network.named_modules(remove_duplicate=False) if isinstance(item[1], BatchNorm)

@@ -1,0 +1,111 @@
+"""Lockstep: a round is one step of pooled training.
+
+    site     g_i = the gradient of one batch's mean loss
+    server   g = Σ p_i·g_i / Σ p_i        one optimiser, whose state lasts, steps on g
+
+If an image's loss depends on no other image, g is the gradient of the sites' batches together, however the
+data are split. Reference, frozen and group normalisation see to that. Plain BN does not, so its layers then
+pool their statistics as FedTAN's do, at two more exchanges each.
+"""
+
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from pydantic import PrivateAttr
+
+from silonorm.core.tensors import Tensors, pick
+from silonorm.methods.parts import joined_statistics, one_optimizer
+from silonorm.methods.parts.joined_statistics import Joined, JoiningStatistics
+from silonorm.methods.plan import Kind, Plan, Sent, Sharing
+from silonorm.methods.records import Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.server_round import ServerRound
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import Steps, Workbench
+from silonorm.nn.roles import BN_STATISTICS, Role, trainable_weights
+from silonorm.nn.settings import ModelSettings
+from silonorm.training.optimizers import GradientOnly, stepped
+from silonorm.training.schedule import learning_rate
+from silonorm.training.server_optimizer import added
+
+DEFAULT_ROUNDS = 600
+
+
+class Server(ServerState):
+    optimizer: Tensors = tensors()
+
+
+class Up(Update):
+    gradient: Tensors = tensors()
+
+
+class Lockstep(JoiningStatistics):
+    name: Literal["lockstep"] = "lockstep"
+
+    records = Records(server=Server, up=Up)
+    choose_when = "for the model that pooling would give, where a round trip for each step is affordable"
+
+    _has_batch_statistics: bool = PrivateAttr(False)
+
+    @classmethod
+    def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
+        rounds = str(study.get("rounds", DEFAULT_ROUNDS))
+        # The study's own check explains a number that is none.
+        twentieth = int(rounds) // 20 if rounds.isdecimal() else 0
+        return {
+            "rounds": DEFAULT_ROUNDS,
+            "model.norm": "reference",
+            "local.steps": None if one_optimizer.given(study, "local.epochs") else 1,
+            "local.warmup_rounds": max(twentieth, 5),
+            "evaluation.every": max(twentieth, 5),
+        } | one_optimizer.defaults(study)
+
+    def fitted(self, model: ModelSettings) -> Self:
+        method = self.model_copy()
+        method._has_batch_statistics = model.has_batch_statistics
+        return method
+
+    def plan(self) -> Plan:
+        gradient = Sent(
+            "one batch's gradient", Kind.CHANGE, lambda setup: pick(setup.roles.layout, setup.roles.trainable)
+        )
+        return Plan(
+            Sharing("any buffers that training moves", unsent=_stepped_or_unchanged),
+            {"gradient": gradient},
+            besides=joined_statistics.SENT if self._has_batch_statistics else None,
+            needs=(joined_statistics.replaceable,) if self._has_batch_statistics else (),
+            one_optimizer=True,
+            one_step=True,
+        )
+
+    # At a site
+
+    def site_step(self, site: Workbench, state: Any, down: Any) -> SiteState:
+        site.send(self.records.up(**self.gradient_at(site, down.model)))
+        return state
+
+    def gradient_at(self, site: Workbench, model: Tensors) -> dict[str, Tensors]:
+        site.load(model)
+        taken = GradientOnly(trainable_weights(site.network))
+        self.train(
+            site, Steps(optimizer=taken, normaliser=Joined(site) if self._has_batch_statistics else None)
+        )
+        return {"gradient": taken.gradient, "model_change": site.change_from(model)}
+
+    # On the server
+
+    def server_step(self, current: ServerRound, state: Any, total: Total[Any]) -> Server:
+        model = added(current.setup.roles, state.model, total.mean.model_change)
+        return take_step(current.setup, current.number, replace(state, model=model), total.mean.gradient)
+
+
+def take_step(setup: Setup, round_number: int, holder: Any, gradient: Tensors) -> Any:
+    """`holder` is a record with the `model` and the `optimizer`'s state."""
+    rate = learning_rate(setup.local, setup.rounds, round_number)
+    in_order = pick(gradient, setup.roles.trainable)
+    weights, state = stepped(setup.optimizer, holder.model, in_order, holder.optimizer, rate)
+    return replace(holder, model=holder.model | setup.roles.with_aliases(weights), optimizer=state)
+
+
+def _stepped_or_unchanged(setup: Setup) -> frozenset[str]:
+    unchanged = () if setup.model.has_batch_statistics else BN_STATISTICS
+    return setup.roles.names(Role.WEIGHT, Role.BN_AFFINE, *unchanged)

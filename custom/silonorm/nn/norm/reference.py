@@ -1,0 +1,179 @@
+"""Reference BN: every BN layer takes its statistics from synthetic images R, and never from its batch.
+
+    μ, σ² = the mean and variance of R's activations at the layer
+    y = γ·(x − μ)/√(σ² + ε) + β             gradients flow through μ and σ²
+
+An image's loss then depends on that image and the weights alone, so the sites' gradients add up to the pooled
+one. The gradient through μ and σ² keeps the invariance to the weights' scale that makes BN train well.
+
+It is our own form of virtual BN (Salimans et al. 2016). See also Davody et al. 2020 and Tang et al. 2022.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from silonorm.core.errors import ConfigError
+from silonorm.nn.norm.normaliser import Frozen, Normaliser
+from silonorm.nn.roles import BatchNorm, batch_norm_layers
+
+# R has enough images to give each channel this many values, within the limits below.
+WANTED_VALUES = 256
+FEWEST_IMAGES, MOST_IMAGES = 2, 32
+
+
+class _Moments(NamedTuple):
+    mean: Tensor
+    var: Tensor
+
+
+class Reference(Frozen):
+    """A layer that is not trained, or that R does not reach, keeps its running statistics."""
+
+    def __init__(self, inputs: Tensor) -> None:
+        """`inputs` are R, as the network takes them."""
+        self._inputs = inputs
+        self._measured: dict[BatchNorm, _Moments] = {}
+        self._is_measuring = False
+
+    @contextmanager
+    def over(self, network: nn.Module) -> Iterator[None]:
+        with super().over(network), network.register_forward_pre_hook(self._before_batch):
+            yield
+        self._measured = {}
+
+    def _before_batch(self, network: nn.Module, _: object) -> None:
+        if self._is_measuring:
+            return
+        self._is_measuring = True
+        try:
+            self._measured = _measure(network, self._inputs, _followers(network))
+        finally:
+            self._is_measuring = False
+
+    def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
+        if layer not in self._measured:
+            return super().forward(name, layer, x)
+        if layer.num_batches_tracked is not None:
+            layer.num_batches_tracked += 1
+        # The fast kernel takes constant statistics, so their gradients pass through its weight and bias.
+        mean, var = self._measured[layer]
+        scale, shift = _affine(layer, var)
+        weight = scale * (var.detach() + layer.eps).sqrt()
+        bias = shift - scale * (mean - mean.detach())
+        return functional.batch_norm(x, mean.detach(), var.detach(), weight, bias, eps=layer.eps)
+
+
+@torch.no_grad()
+def write_statistics(network: nn.Module, inputs: Tensor) -> None:
+    """Make the network a plain BN network with the same function. Real images' statistics would change it."""
+    for layer, moments in _measure(network, inputs, _followers(network.train())).items():
+        layer.get_buffer("running_mean").copy_(moments.mean)
+        layer.get_buffer("running_var").copy_(moments.var)
+
+
+@torch.no_grad()
+def keep_function(network: nn.Module, inputs: Tensor) -> None:
+    """Change γ and β so that R's statistics give what the running ones, m and s², gave.
+
+    γ ← γ·√(σ² + ε)/√(s² + ε)        β ← β + γ·(μ − m)/√(s² + ε)
+    """
+
+    def match(layer: BatchNorm, moments: _Moments) -> None:
+        if layer.weight is None or layer.bias is None:
+            raise ConfigError(
+                "model.norm: reference cannot start from pretrained weights if a BN layer has no weight and "
+                "bias. Use model.norm: frozen."
+            )
+        scale, shift = _affine(layer, layer.get_buffer("running_var"))
+        layer.bias.copy_(shift + scale * (moments.mean - layer.get_buffer("running_mean")))
+        layer.weight.copy_(scale * (moments.var + layer.eps).sqrt())
+
+    _measure(network, inputs, _followers(network.train()), match)
+    write_statistics(network, inputs)
+
+
+@torch.no_grad()
+def images_needed(network: nn.Module, inputs: Tensor) -> int:
+    """BN also pools over space, so large maps need few images, and a 1 × 1 map needs the most."""
+    positions = [math.inf]
+
+    class Counting(Frozen):
+        def takes(self, layer: BatchNorm) -> bool:
+            return True
+
+        def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
+            positions.append(x[0, 0].numel())
+            return super().forward(name, layer, x)
+
+    with Counting().over(network):
+        network.eval()(inputs)
+    return min(max(math.ceil(WANTED_VALUES / min(positions)), FEWEST_IMAGES), MOST_IMAGES)
+
+
+def _followers(network: nn.Module) -> set[BatchNorm]:
+    return {
+        layer
+        for layer in batch_norm_layers(network).values()
+        if layer.training and all(tensor.requires_grad for tensor in layer.parameters())
+    }
+
+
+def _affine(layer: BatchNorm, var: Tensor) -> tuple[Tensor, Tensor]:
+    """γ/√(σ² + ε) and β"""
+    scale = (var + layer.eps).rsqrt()
+    return (
+        scale if layer.weight is None else scale * layer.weight,
+        torch.zeros_like(var) if layer.bias is None else layer.bias,
+    )
+
+
+class _Measuring(Normaliser):
+    def __init__(self, layers: set[BatchNorm], then: Callable[[BatchNorm, _Moments], None] | None) -> None:
+        self._layers, self._then = layers, then
+        self.measured: dict[BatchNorm, _Moments] = {}
+
+    def takes(self, layer: BatchNorm) -> bool:
+        return layer in self._layers
+
+    def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
+        others, per_channel = (
+            [0, *range(2, x.dim())],
+            partial(torch.reshape, shape=(-1, *[1] * (x.dim() - 2))),
+        )
+        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        # A layer that runs twice is exported with one pair of statistics, so it keeps its first.
+        known = self.measured.get(layer)
+        mean = known.mean if known else precise.mean(others)
+        centred = precise - per_channel(mean)
+        self.measured[layer] = moments = known or _Moments(mean, centred.square().mean(others))
+        if self._then and not known:
+            self._then(layer, moments)
+        scale, shift = _affine(layer, moments.var)
+        return torch.addcmul(per_channel(shift), centred, per_channel(scale)).to(x.dtype)
+
+
+def _measure(
+    network: nn.Module,
+    inputs: Tensor,
+    layers: set[BatchNorm],
+    then: Callable[[BatchNorm, _Moments], None] | None = None,
+) -> dict[BatchNorm, _Moments]:
+    """R passes as in evaluation, without dropout, so that the statistics depend on the weights alone."""
+    measuring, training = _Measuring(layers, then), [each for each in network.modules() if each.training]
+    try:
+        for module in training:
+            module.training = False
+        if layers:
+            with measuring.over(network):
+                network(inputs)
+    finally:
+        for module in training:
+            module.training = True
+    return measuring.measured
