@@ -71,7 +71,7 @@ def test_a_mistake_is_named(load, text, message):
 def test_all_problems_come_at_once(load):
     with pytest.raises(ConfigError) as caught:
         load("rouds: 3\nlocal: {lr: 0, optimizer: adam}\nsimulate: {sites: 12}", check=check_study)
-    for cause, problem in zip(("local.lr", "'rouds'", "sgd", "12 sites"), caught.value.problems, strict=True):
+    for cause, problem in zip(("local.lr", "'rouds'", "12 sites", "sgd"), caught.value.problems, strict=True):
         assert cause in problem
 
     with pytest.raises(ConfigError) as caught:
