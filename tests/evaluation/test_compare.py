@@ -13,15 +13,16 @@ import psutil
 import pytest
 
 from silonorm.artifacts.folders import claim
+from silonorm.artifacts.run import RunFolder
 from silonorm.cli.main import main
 from silonorm.comparing.inputs import Inputs
 from silonorm.comparing.plan import plan_comparison
 from silonorm.comparing.runner import run_comparison
+from silonorm.core.cores import available_cores
 from silonorm.core.errors import ConfigError
 from silonorm.federation.local_engine import run_locally
 from silonorm.flare.deploy.demo_sites import write_digit_sites
 from silonorm.study import load_study
-from silonorm.training.devices import available_cores
 from support import ROOT, final_model, largest_gap
 
 STUDY = """
@@ -80,6 +81,13 @@ def test_methods_share_partitions_weights_and_resamples(study, tmp_path):
     fedavg, scaffold = run_comparison(plan, tmp_path / "out")["arms"]
     assert scaffold["difference"]["metrics"]["auc"]["ci95"] == [0, 0]
     assert fedavg["metrics"]["auc"]["seed_sd"] > 0
+    # Each seed deals the patients to other sites, and must still draw the same ones.
+    assert "caution" not in scaffold["difference"]["metrics"]["accuracy"]
+    first, second = (RunFolder(tmp_path / "out" / run["folder"]) for run in fedavg["runs"])
+    assert (
+        first.summary["sites"]["site-1"]["class_counts"] != second.summary["sites"]["site-1"]["class_counts"]
+    )
+    assert first.pooled_tally["confusion"].sum(dim=1).equal(second.pooled_tally["confusion"].sum(dim=1))
 
 
 def test_workers_change_no_result(study, finished, tmp_path):
@@ -162,7 +170,8 @@ def test_the_first_releases_comparison_resumes(tmp_path, capsys):
     before = read(folder)["arms"][0]["runs"][0]["metrics"]
     assert compare(folder / "runs/bn_scaffold/seed-0/study.yaml", folder, "--seeds", "2", "--resume") == 0
     assert "1 of 2 runs were already done" in capsys.readouterr().err
-    assert read(folder)["arms"][0]["runs"][0]["metrics"] == before
+    after = read(folder)["arms"][0]["runs"][0]["metrics"]
+    assert {name: after[name] for name in before} == before and "within_site_auc" in after
 
 
 def test_the_digest_follows_labels_splits_sites_and_weights_but_not_the_seed(tmp_path):

@@ -133,7 +133,8 @@ class Study(Settings):
 
     @property
     def task(self) -> Task:
-        return Classification(self.evaluation, None if isinstance(self.local.loss, str) else self.local.loss)
+        own_loss = None if isinstance(self.local.loss, str) else self.local.loss
+        return Classification(self.evaluation, own_loss, simulated=self.simulate is not None)
 
     def machine(self, device: torch.device) -> Machine:
         # A user's module may call .view(), which channels-last tensors refuse.

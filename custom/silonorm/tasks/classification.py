@@ -24,6 +24,8 @@ class Classification:
     evaluation: EvaluationSettings
     # In place of cross-entropy.
     own_loss: Plugin | None = None
+    # Simulated sites share one numbering of the patients, and each seed deals them out anew.
+    simulated: bool = False
 
     def loss(self, class_weights: Tensor | None = None) -> Loss:
         if self.own_loss:
@@ -40,7 +42,9 @@ class Classification:
         return outputs.cpu().double().softmax(dim=1)
 
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
-        return tally(predictions, split.labels, split.patients, replicates=replicates, seed=seed)
+        count = partial(tally, predictions, split.labels, split.patients, replicates=replicates)
+        # Without the site's seed, a patient keeps their draws at any site, so runs pair across partitions.
+        return count(seed=0, simulated=True) if self.simulated else count(seed=seed)
 
     def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:
         return tally_problem(counts, classes, replicates)

@@ -53,5 +53,5 @@ def _score(bench: Workbench, split: Split, group: str, replicates: int) -> Tenso
     if not math.isfinite(predictions.sum()):
         raise Diverged("the model's output")
     # The resamples depend on whose patients they are, never on the model or the seed, so that runs pair.
-    seed = derive_seed("resamples", bench.name if group == "own" else "")
+    seed = derive_seed("resamples", bench.name)
     return as_group(bench.setup.task.counts(predictions, split, replicates, seed), group)
