@@ -5,17 +5,23 @@ import json
 import os
 import resource
 import signal
+import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import silonorm
+from silonorm.artifacts.run import RunFolder
 from silonorm.core.errors import ConfigError, DataError, RunError
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.federation.local_engine import run_locally
 from silonorm.federation.server.round_log import RoundLog
-from silonorm.reports.console import closing_table
+from silonorm.reports.comparison import Arm, compare_arms, describe_run
+from silonorm.reports.comparison_tables import answer
+from silonorm.reports.console import closing_table, round_line
+from silonorm.tasks.tally import tally
 from support import final_model, largest_gap, make_study
 from toys import absent, run_meddled
 from wiretap import Wiretap, all_models
@@ -96,6 +102,36 @@ def test_a_site_whose_own_weights_were_never_trained_is_marked_and_left_out(meth
     assert not (tmp_path / "sites" / "site-3" / "model.safetensors").exists()
     for text in (closing_table(summary, tmp_path), (tmp_path / "report.html").read_text()):
         assert "Never trained, and so left out of the figures: site-3" in text
+    assert f"from {tested} test images at 2 sites" in text
+    runs = [(Arm(method, method, {}, {}, {}), [describe_run(tmp_path, ".", 0)])]
+    comparison = {
+        "metric": "accuracy",
+        "seeds": [0],
+        "arms": compare_arms(tmp_path, runs, "accuracy", method),
+    }
+    assert f"The figures of {method} leave out sites that never trained" in " ".join(answer(comparison))
+
+
+def test_the_kept_round_is_not_the_one_that_recognises_the_site(tmp_path):
+    labels = {"site-1": np.repeat([0, 1], [9, 1]), "site-2": np.repeat([0, 1], [1, 9])}
+
+    def scripted(site, request, handle):
+        reply = handle(request)
+        if getattr(request.header, "split", None) != "validation":
+            return [reply]
+        # Round 1 orders each site's images rightly, and the sites wrongly. Round 2 does the reverse.
+        own, sign = labels[site], 1 if request.header.round == 1 else -1
+        scores = 0.5 + sign * (0.1 * own + (0.2 if site == "site-1" else -0.2))
+        counts = tally(np.c_[1 - scores, scores], own, np.arange(10), replicates=0, seed=0)
+        return [replace(reply, tensors={f"own/{name}": each for name, each in counts.items()})]
+
+    study = on_arrays(
+        tmp_path / "a.npz", rounds=2, evaluation={"every": 1, "select_by": "auc", "replicates": 0}
+    )
+    assert run_meddled(study, tmp_path / "run", scripted)["selected_round"] == 1
+    first, second = RunFolder(tmp_path / "run").rounds
+    assert (first["validation"]["auc"], second["validation"]["auc"]) == pytest.approx((0.19, 0.81))
+    assert round_line(first, study).endswith("validation within_site_auc 1.0000")
 
 
 def test_a_study_cut_short_between_validations_keeps_its_best_round(tmp_path):
@@ -148,21 +184,22 @@ def test_a_damaged_checkpoint_names_the_earlier_one_from_which_the_run_can_go_on
 
 def test_a_warm_start_matches_classes_by_name_and_is_recorded(tmp_path):
     names = [str(digit) for digit in range(10)]
-    first = run_locally(make_study(method="fedavg", classes=names), tmp_path / "first")
+    run_locally(make_study(method="fedavg", classes=names), tmp_path / "first")
     weights = tmp_path / "first" / "model.safetensors"
     # A rate so small, and statistics so fixed, that the model stays what it was.
     keys = {"method": {"name": "fixbn", "switch_round": 0}, "rounds": 1, "local": {"lr": 1e-12}}
-    second = run_locally(
-        make_study(**keys, classes=names[::-1], model={"pretrained": weights}), tmp_path / "second"
-    )
-    assert second["metrics"]["auc"]["value"] == pytest.approx(first["metrics"]["auc"]["value"], abs=0.02)
-    assert second["metrics"]["auc"]["value"] > 0.7
+    run_locally(make_study(**keys, classes=names[::-1], model={"pretrained": weights}), tmp_path / "second")
+    images = torch.tensor(PIXELS[:, None], dtype=torch.float32)
+    first, second = (silonorm.load_model(tmp_path / run).probabilities(images) for run in ("first", "second"))
+    torch.testing.assert_close(second, first.flip(1))
+    assert not torch.allclose(second, first, atol=0.01)
     recorded = json.loads((tmp_path / "second" / "model.json").read_text())["pretrained"]
     assert recorded == {"name": weights.name, "sha256": hashlib.sha256(weights.read_bytes()).hexdigest()}
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_full_disk_under_tensorboard_is_named(tmp_path):
+    others = set(threading.enumerate())
     log = RoundLog(tmp_path, 0)
     by_site = {f"site-{number}": {"loss": 1.0} for number in range(200)}
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -172,6 +209,9 @@ def test_a_full_disk_under_tensorboard_is_named(tmp_path):
         with pytest.raises(DataError, match="tensorboard: the disk is full"):
             log.add({"round": 1, "loss": 1.0, "lr": 0.1, "sites": [], "by_site": by_site})
         log.close()
+        # The writer's thread dies of the same error, which must not spill into the next test.
+        for thread in set(threading.enumerate()) - others:
+            thread.join(10)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from silonorm.artifacts.run import RunFolder
+from silonorm.reports.remarks import untrained_sites
 from silonorm.tasks.intervals import estimate
 from silonorm.tasks.metrics import resampled_metrics
 from silonorm.tasks.settings import ALL_METRICS, ranking_form
@@ -53,6 +54,7 @@ def describe_run(root: Path, folder: str, seed: int, error: str | None = None) -
     return record | {
         "status": "diverged" if summary.get("diverged") else summary["status"],
         "error": summary.get("error") or error,
+        "untrained": untrained_sites(summary),
         **{key: summary.get(key) for key in kept},
     }
 

@@ -79,6 +79,11 @@ def answer(comparison: Record) -> list[str]:
     }.items():
         if count := sum(arm[status] for arm in comparison["arms"]):
             sentences.append(f"{count} of {figures.counted(total, 'run')} {words}; the means leave them out.")
+    if partial := [arm["label"] for arm in arms if any(run.get("untrained") for run in arm["runs"])]:
+        sentences.append(
+            f"The figures of {', '.join(partial)} leave out sites that never trained, so they rest on "
+            "fewer test images."
+        )
     entries = (part["metrics"][metric] for arm in arms for part in (arm, arm["difference"]) if part)
     cautions = (entry.get("caution") for entry in entries)
     return sentences + list(dict.fromkeys(filter(None, cautions)))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from silonorm.data.spelling import printable
 from silonorm.reports import figures
 from silonorm.reports.class_mixes import shortcut
+from silonorm.reports.remarks import remarks, untrained_sites
 from silonorm.reports.table import Table
 from silonorm.tasks.settings import METRICS, WITHIN_SITE, ranking_form
 
@@ -50,6 +51,7 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
         f"{summary['seconds']:.0f} s; the model of round {summary['selected_round']}, with 95% intervals",
         "",
         *_scores(summary),
+        *remarks(summary),
     ]
     if absent := sorted({absence["site"] for absence in summary["absences"]}):
         lines.append(f"Absent at times: {', '.join(absent)}")
@@ -61,7 +63,8 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
 def _scores(summary: dict[str, Any]) -> list[str]:
     """The table, and beneath it the cautions about all sites together. A site's own are only marked."""
     shown = [name for name in METRICS if name in ("accuracy", "auc") or len(summary["classes"]) == 2]
-    sites, warning = summary["sites"], shortcut(summary)
+    warning, untrained = shortcut(summary), untrained_sites(summary)
+    sites = {name: site for name, site in summary["sites"].items() if name not in untrained}
     tested = {name: sum(site["class_counts"]["test"]) for name, site in sites.items() if site["metrics"]}
     together = _both_forms("all sites", "within sites", summary["metrics"])[: min(len(sites), 2)]
     if warning:

@@ -8,6 +8,7 @@ from silonorm.reports import figures, parts
 from silonorm.reports.charts import INK, Forest, Line, Plot, style
 from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.comparison_tables import is_personal, traffic
+from silonorm.reports.remarks import remarks
 from silonorm.reports.table import Table
 from silonorm.tasks.settings import METRICS, WITHIN_SITE, ranking_form
 
@@ -19,7 +20,7 @@ def run_page(run: RunFolder) -> dict[str, Any]:
     scored = summary["status"] == "finished"
     return {
         "summary": summary,
-        "answer": _answer(summary, metric) if scored else _failure(summary),
+        "answer": [*_answer(summary, metric), *remarks(summary)] if scored else _failure(summary),
         "cards": _cards(summary) if scored else [],
         "privacy": summary.get("privacy") and figures.guarantee(summary["privacy"]),
         "facts": _facts(summary),
@@ -45,7 +46,8 @@ def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
     if entry["value"] is None:
         return [f"{summary['method']} finished, but its test {name} is undefined.", entry.get("caution", "")]
     images = figures.counted(summary["metrics"]["accuracy"]["images"], "test image")
-    data = f"{images} at {figures.counted(len(summary['sites']), 'site')}"
+    scored = sum(bool(site["metrics"]) for site in summary["sites"].values())
+    data = f"{images} at {figures.counted(scored, 'site')}"
     sentences = [
         f"{summary['method']} reaches a test {name} of {figures.with_unit(metric, entry['value'])}.",
         f"The 95% interval is {figures.interval(metric, entry['ci95'])}, from {data}."

@@ -32,7 +32,7 @@ def at_least_as_good(study: Study, ledger: Ledger, later: Tallies, earlier: Tall
     """Compared on the sites that validated both rounds. A tie or an undefined metric favours the later."""
     common = [site for site in later if site in earlier]
     new, old = (
-        metric_values(study, ledger, (tallies[site] for site in common)).get(study.evaluation.select_by)
+        study.evaluation.selection_value(metric_values(study, ledger, (tallies[site] for site in common)))
         for tallies in (later, earlier)
     )
     return new is None or old is None or new >= old
