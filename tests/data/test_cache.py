@@ -11,6 +11,7 @@ import torch
 
 from hospital_exports import breast, dicom, found, load_image, noise, raster
 from silonorm.core.errors import DataError
+from silonorm.core.files import write_text
 from silonorm.data.images import cache, preprocessing
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore
@@ -96,6 +97,15 @@ def test_damaged_and_deleted_entries_are_made_again(export):
     with pytest.raises(DataError, match="has changed") as refusal:
         epoch(inspection)
     assert "scan" not in refusal.value.shareable
+
+
+def test_the_cache_never_waits_for_the_disk_and_other_files_do(export, monkeypatch):
+    export.fill(2)
+    waits = []
+    monkeypatch.setattr(os, "fsync", waits.append)
+    assert len(export.inspect().samples) == 4 and not waits
+    write_text(export.folder / "kept.txt", "text")
+    assert waits
 
 
 def test_a_kill_and_two_processes_leave_a_whole_cache(export, decoded):

@@ -182,6 +182,12 @@ def test_the_check_command(export, capsys):
     }
     assert json.loads(capsys.readouterr().out) == expected
 
+    assert main(["check", str(export.site_path)]) == 0
+    assert capsys.readouterr().out.endswith("\nReady to train.\n")
+    export.write_sheet(rows[1:])
+    assert main(["check", str(export.site_path)]) == 0
+    assert capsys.readouterr().out.endswith("\nNo errors, but read the 1 warning above before you train.\n")
+
     export.write_sheet([*rows, *([f"gone{i}\x1b[2J", "x", "benign"] for i in range(8))])
     assert main(["check", str(export.site_path)]) == 1
     text = capsys.readouterr().out

@@ -432,7 +432,7 @@ def test_a_zip_reads_as_its_folder(export):
         ({"policy": {"methods": "fedavg, silobn"}}, "a list in brackets"),
         ({"cache": "~nobody-here/cache"}, "no user's home folder"),
         ({"cache": "D:\\cache"}, "a Windows path"),
-        ({"labels": []}, "labels is empty"),
+        ({"labels": []}, "labels is required"),
     ],
 )
 def test_a_mistake_in_the_site_file_is_named(export, keys, cause):

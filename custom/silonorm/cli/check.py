@@ -32,8 +32,18 @@ def run(arguments: Namespace) -> int:
         print(json.dumps(result))
     else:
         print(*_summary(inspection), *map("{severity}: {message}".format_map, result["problems"]), sep="\n")
-        print("Not ready: correct the errors." if inspection.errors else "Ready to train.")
+        print(_verdict(inspection))
     return 1 if inspection.errors else 0
+
+
+def _verdict(inspection: "Inspection") -> str:
+    from silonorm.reports.figures import counted
+
+    if inspection.errors:
+        return "Not ready: correct the errors."
+    if warnings := len(inspection.problems):
+        return f"No errors, but read the {counted(warnings, 'warning')} above before you train."
+    return "Ready to train."
 
 
 def study_settings(path: Path | None) -> tuple["ImageSettings", tuple[str, ...] | None]:

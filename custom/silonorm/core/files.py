@@ -52,18 +52,23 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to fill. `path` becomes that file, on the disk and whole, or stays as it was."""
+def atomic_path(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path to fill. `path` becomes that file, whole, or stays as it was.
+
+    Unless `durable`, nothing waits for the disk, and a power cut may leave the file damaged.
+    """
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
-            _sync(scratch)
+            if durable:
+                _sync(scratch)
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
-        _sync(path.parent)
+        if durable:
+            _sync(path.parent)
 
 
 def copy_file(source: Path | str, target: Path | str) -> None:

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from silonorm.core.errors import DataError
 from silonorm.core.plugins import Plugin, resolve
+from silonorm.data.checks.problems import MAX_CLASSES
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.splits import SPLITS
-
-MAX_CLASSES = 1000
 
 
 @dataclass(frozen=True)

@@ -161,7 +161,8 @@ class ImageCache:
     def _write(self, path: Path, content: bytes) -> None:
         # Someone may have deleted the whole cache meanwhile.
         self._make_folder()
-        with atomic_path(path) as scratch:
+        # A damaged entry is made again, so none is worth waiting for the disk.
+        with atomic_path(path, durable=False) as scratch:
             scratch.write_bytes(content)
 
     def _record_path(self, fingerprint: Fingerprint) -> Path:

@@ -8,6 +8,7 @@ import numpy as np
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import Plugin
 from silonorm.core.seeds import random_stream
+from silonorm.data.checks.problems import MAX_CLASSES
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.outside import load_outside
@@ -16,8 +17,6 @@ from silonorm.data.simulation.arrays import read_digits, read_idx, read_npz, rea
 from silonorm.data.simulation.folders import ClassFolders
 from silonorm.data.simulation.settings import DataSettings
 from silonorm.data.splits import SPLITS
-
-MAX_CLASSES = 1000
 
 
 def load_data_set(settings: DataSettings, images: ImageSettings, classes: tuple[str, ...] | None) -> SiteData:
