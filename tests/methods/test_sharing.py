@@ -110,8 +110,10 @@ def test_with_frozen_statistics_one_step_of_all_sites_is_the_centralised_step(tm
 
 
 def test_fixbn_survives_its_switch_on_sites_of_disjoint_classes(tmp_path, monkeypatch):
-    study = make_study(method="fixbn", rounds=4, local={"lr": 0.2, "warmup_rounds": 0}, simulate={"sites": 5})
+    """So shallow a network overflows only at a high rate, which round 1 bears under batch statistics."""
+    local = {"lr": 2, "warmup_rounds": 0, "schedule": "constant"}
+    study = make_study(method="fixbn", rounds=2, local=local, simulate={"sites": 5, "data": {"limit": 300}})
     assert run_locally(study, tmp_path / "clipped")["status"] == "finished"
     monkeypatch.setattr("silonorm.methods.fixbn.CLIP", None)
-    with pytest.raises(RunError, match=r"Round 3 .* diverged"):
+    with pytest.raises(RunError, match=r"Round 2 .* diverged"):
         run_locally(study, tmp_path / "as published")
