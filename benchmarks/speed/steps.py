@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from measure import Row, interleaved, seconds
 from PIL import Image
-from silonorm.federation.site.workbench import SiteWorkbench
-from silonorm.methods.state import Broadcast, SiteState
 from torch.nn import functional
 from workload import BATCH, RATE, write_study
 
@@ -24,7 +22,10 @@ from silonorm.data.dataset import ArrayImages
 from silonorm.data.images.settings import MAMMOGRAM_SHAPE
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.site.resources import SharedResources, gather_resources
-from silonorm.nn.roles import Role
+from silonorm.federation.site.step import Kept, SiteStep
+from silonorm.methods.bn_scaffold import BNScaffold, Down, Site
+from silonorm.methods.workbench import Steps, Workbench
+from silonorm.nn.roles import Role, copy_tensors
 from silonorm.study import Study, load_study
 
 # A GPU's steps are so short that more are needed to time them.
@@ -47,9 +48,9 @@ def local_steps(scratch: Path, turns: int) -> Iterator[Row]:
                 yield Row(measure, "plain PyTorch SGD", "ms", times[form], times["plain"], target)
 
 
-def _now(bench: SiteWorkbench) -> float:
-    if bench.device.type == "cuda":
-        torch.cuda.synchronize(bench.device)
+def _now(bench: Workbench) -> float:
+    if bench.machine.device.type == "cuda":
+        torch.cuda.synchronize(bench.machine.device)
     return perf_counter()
 
 
@@ -58,8 +59,8 @@ def _step_milliseconds(starts: list[float]) -> float:
     return 1000 * mean(later - earlier for earlier, later in pairwise(starts[1:]))
 
 
-def _plain_step(bench: SiteWorkbench) -> Any:
-    network, local = copy.deepcopy(bench.network).train(), bench.study.local
+def _plain_step(bench: Workbench) -> Any:
+    network, local = copy.deepcopy(bench.network).train(), bench.setup.local
     batch = next(bench.batches("train"))
     optimizer = torch.optim.SGD(network.parameters(), lr=local.lr, momentum=local.momentum)
 
@@ -75,24 +76,27 @@ def _plain_step(bench: SiteWorkbench) -> Any:
     return run
 
 
-def _our_step(bench: SiteWorkbench, form: str) -> Any:
+def _our_step(bench: Workbench, form: str) -> Any:
     """The real site step of a later round, with every variate in play. Its batches are made on the clock."""
-    method = bench.study.method.model_copy(update={"correction": form})
-    model = bench.tensors()
-    first, _ = method.site_step(bench, SiteState(), Broadcast(model=model))
+    method, model = BNScaffold(correction=form), copy_tensors(bench.network)
+
+    def step(state: Site, down: Down) -> Site:
+        return SiteStep(method, bench, None, Kept(state, {}), down).take().state
+
+    first = step(Site(), Down(model=model))
     state = replace(first, gradient_variate=pick(model, bench.setup.roles.trainable))
     affine = pick(model, bench.setup.roles.names(Role.BN_AFFINE) if form == "pooled" else ())
-    broadcast = Broadcast(
+    down = Down(
         model=model,
         gradient_variate=state.gradient_variate,
         statistic_variate=state.statistic_variate,
-        extra={name: tensor / 1000 for name, tensor in affine.items()},
+        affine_gradients={name: tensor / 1000 for name, tensor in affine.items()},
     )
 
     def run() -> float:
         starts: list[float] = []
         with bench.network.register_forward_pre_hook(lambda *_: starts.append(_now(bench))):
-            method.site_step(bench, state, broadcast)
+            step(state, down)
         return _step_milliseconds(starts)
 
     return run
@@ -115,7 +119,10 @@ def cached_epoch(scratch: Path, turns: int) -> Iterator[Row]:
         split = cached.training_split
         in_memory = replace(split, images=ArrayImages(split.images.take(split.rows).numpy(), 1))
         held = replace(cached, training_split=replace(in_memory, rows=np.arange(len(split))))
-        contenders = {"cache": partial(seconds, cached.train), "memory": partial(seconds, held.train)}
+        contenders = {
+            name: partial(seconds, partial(bench.train, Steps()))
+            for name, bench in (("cache", cached), ("memory", held))
+        }
         interleaved(contenders, 1)
         times = interleaved(contenders, 3 * turns)
     size = " × ".join(map(str, MAMMOGRAM_SHAPE))
