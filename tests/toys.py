@@ -64,6 +64,15 @@ class Smooth(nn.Module):
         return self.layers(images)
 
 
+class Unbiased(Smooth):
+    """A bias before BN has no gradient but rounding, which Adam would blow up."""
+
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        del self.layers[4]
+        self.layers[0].bias = self.layers[4].bias = None
+
+
 def split_of(pixels, labels):
     rows = np.arange(len(labels))
     return Split(ArrayImages(np.asarray(pixels, np.float32), 1), rows, np.asarray(labels), rows)

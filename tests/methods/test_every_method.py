@@ -35,6 +35,7 @@ class Row:
 
 
 ROWS = {
+    "lockstep": Row(uploads_weights=False),
     "bn_scaffold": Row(),
     "scaffold": Row(),
     "fedavg": Row(),
@@ -54,7 +55,11 @@ ROWS = {
 
 
 def study_of(method, **keys):
-    return make_study(method={"name": method, **ROWS[method].settings}, **keys)
+    study = make_study(method={"name": method, **ROWS[method].settings}, **keys)
+    if not study.method.plan().one_step:
+        return study
+    rounds = study.rounds * study.local.steps
+    return study.model_copy(update={"rounds": rounds, "local": study.local.model_copy(update={"steps": 1})})
 
 
 def short_study(method):
@@ -132,7 +137,8 @@ def test_the_batch_counter_stays_an_int64_of_no_shape(full_run):
     model = load_file(model_folder(full_run, "site-1") / "model.safetensors")
     counters = [tensor for name, tensor in model.items() if name.endswith("num_batches_tracked")]
     assert len(counters) == 4
-    assert all(counter.dtype == torch.int64 and counter.shape == () and counter > 0 for counter in counters)
+    assert all(counter.dtype == torch.int64 and counter.shape == () for counter in counters)
+    assert all((counter > 0) == full_run.study.model.has_batch_statistics for counter in counters)
     sent = [name for reply in full_run.replies("trained") for name in reply.tensors]
     assert all(name.startswith("model_change/") for name in sent if "num_batches_tracked" in name)
 
@@ -183,7 +189,7 @@ def test_a_users_own_module_trains_and_its_weights_load_strictly(method, model, 
     first = run.requests("train")[0].tensors
     name = next(name for name, tensor in trained.named_parameters() if f"model/{name}" in first)
     assert not torch.equal(trained.get_parameter(name), first[f"model/{name}"])
-    if study.model.norm == "batch":
+    if study.model.norm != "mix":
         type(trained)(2, 1).load_state_dict(trained.state_dict(), strict=True)
 
 

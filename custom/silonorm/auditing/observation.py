@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from silonorm.core.tensors import Tensors
+from silonorm.nn.norm.normaliser import Normaliser
 from silonorm.training.settings import LocalSettings
 
 
@@ -41,6 +42,8 @@ class Observation:
     statistics: dict[str, SharedStatistics]
     # Clipping or noise came between the training and `change`.
     protected: bool
+    # That of `model.norm`, if BN layers do not follow their batch.
+    normaliser: Normaliser | None = None
 
     @property
     def step_weights(self) -> list[float]:
@@ -65,6 +68,8 @@ class Observation:
             inputs[name] = arguments[0]
 
         with ExitStack() as hooks:
+            if self.normaliser:
+                hooks.enter_context(self.normaliser.over(self.network))
             for name in watched:
                 layer = self.network.get_submodule(name)
                 hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))

@@ -100,6 +100,11 @@ def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple
 def prepare(
     study: Study, name: str, site_file: SiteFile | None, weights: Path | None
 ) -> tuple[SiteResources, Tensors]:
+    if study.compression:
+        raise ConfigError(
+            "The attack does not model `compression:`, and would understate the leak. Audit with --set "
+            "compression=null: factors follow from the whole gradients."
+        )
     resources = gather_resources(study, name, site_file, True, SharedResources(study))
     setup = resources.setup
     if len(setup.image_shape) != 3:

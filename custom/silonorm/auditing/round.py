@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from silonorm.auditing.observation import Observation, SharedStatistics
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import random_stream
-from silonorm.core.tensors import Tensors, in_group, pick
+from silonorm.core.tensors import Tensors, in_group, pick, scaled
 from silonorm.data.dataset import Images, SiteData, Split
 from silonorm.federation.site.protection import round_charge
 from silonorm.federation.site.resources import SiteResources
@@ -25,6 +25,7 @@ from silonorm.nn.models.zoo import network_input
 from silonorm.nn.roles import Role, batch_norm_layers, copy_tensors
 from silonorm.study import Study
 from silonorm.training.server_optimizer import ServerOptimizer
+from silonorm.training.settings import LocalSettings
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def play_round(resources: SiteResources, split: Split, weights: Tensors) -> Play
     unused = [
         sent.what
         for field, sent in (*bench.plan.sends.items(), ("", bench.plan.besides))
-        if sent and sent.kind is not Kind.BOOKKEEPING and field != "statistic_variate_change"
+        if sent and sent.kind is not Kind.BOOKKEEPING and field not in ("statistic_variate_change", "gradient")
     ]
     truth = torch.cat(images).cpu(), torch.cat(labels).cpu(), np.concatenate(positions)
     return PlayedRound(_observe(step, replica, sizes), unused, *truth)
@@ -134,7 +135,8 @@ def _replica(bench: Workbench, weights: Tensors) -> nn.Module:
     replica.load_state_dict(weights | pick(ended, bench.setup.roles.names(Role.CONSTANT)))
     for name, layer in batch_norm_layers(replica).items():
         counter = f"{name}.num_batches_tracked"
-        layer.train(counter not in ended or bool(ended[counter] != weights[counter]))
+        counted = counter not in ended or bool(ended[counter] != weights[counter])
+        layer.train(counted or not bench.setup.model.has_batch_statistics)
     return replica.to(bench.machine.device)
 
 
@@ -142,19 +144,23 @@ def _observe(step: SiteStep, network: nn.Module, sizes: list[int]) -> Observatio
     assert step.outgoing
     bench, setup = step.bench, step.bench.setup
     sent = {name: each.to(bench.machine.device) for name, each in step.outgoing.wire.items()}
-    change = in_group(sent, "model_change")
+    change, local, rates = in_group(sent, "model_change"), setup.local, bench.rates(len(sizes))
+    if gradient := in_group(sent, "gradient"):
+        # A gradient says what one step of plain SGD would.
+        change, local = scaled(gradient, -rates[0]), LocalSettings(steps=1)
     return Observation(
         network=network,
         to_input=partial(network_input, settings=setup.model),
         # Any class weights follow from the class counts, which the server has.
         loss=bench.loss,
         image_shape=setup.image_shape,
-        local=setup.local,
+        local=local,
         batch_sizes=sizes,
-        rates=bench.rates(len(sizes)),
+        rates=rates,
         change={name: each for name, each in change.items() if name in setup.roles.trainable},
         statistics=_shared_statistics(step.method, network, sent, len(sizes)),
         protected=step.privacy is not None,
+        normaliser=setup.normaliser(network),
     )
 
 

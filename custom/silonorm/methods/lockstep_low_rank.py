@@ -1,7 +1,7 @@
 """Lockstep under `compression:`. `silonorm.uplink.low_rank` has the mathematics.
 
 Only factors travel, in both directions. Each site holds a replica of the model and the optimiser, and takes
-the server's step itself. A site that missed a round gets both whole, and so do all once replicas have drifted.
+the server's step itself. A site that missed a round gets both whole, as all do once replicas have drifted.
 """
 
 from dataclasses import replace

@@ -54,8 +54,8 @@ def load_for_prediction(
         return model
     if description.model.norm in ("reference", "frozen"):
         raise ConfigError(
-            f"--adapt would spoil this model: it was trained with model.norm: {description.model.norm}, so its "
-            "BN statistics are not those of any images. Leave --adapt out."
+            f"--adapt would spoil this model: it was trained with model.norm: {description.model.norm}, "
+            "so its BN statistics are not those of any images. Leave --adapt out."
         )
     batches = _adaptation_batches(adapt, _preprocessing(description), say)
     reestimate_statistics(model.network, map(model.inputs, batches))

@@ -60,8 +60,6 @@ class Reference(Frozen):
     def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
         if layer not in self._measured:
             return super().forward(name, layer, x)
-        if layer.num_batches_tracked is not None:
-            layer.num_batches_tracked += 1
         # The fast kernel takes constant statistics, so their gradients pass through its weight and bias.
         mean, var = self._measured[layer]
         scale, shift = _affine(layer, var)
