@@ -131,9 +131,7 @@ class Workbench:
         batches, rates = self._batches(self.training_split, planned, generator), self.rates(len(planned))
         local = self.setup.local.model_copy(update={"clip": self.setup.local.clip or steps.clip})
         with self._normalising(steps.normaliser):
-            self.training = train_locally(
-                trained, local, batches, rates, loss_of, steps.gradient_offset
-            )
+            self.training = train_locally(trained, local, batches, rates, loss_of, steps.gradient_offset)
         return self.training
 
     def planned_batches(self, batch_size: int | None = None) -> list[np.ndarray]:
