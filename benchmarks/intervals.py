@@ -84,8 +84,8 @@ def rare() -> None:
 
 
 def sites() -> None:
-    for count, size in ((90, 2), (30, 10), (20, 30), (10, 200)):
-        coverage(f"{count} sites of {size}", drawn(count, size), gap=2, trials=TRIALS // 2)
+    for count, size, trials in ((90, 2, 500), (30, 10, 2000), (20, 30, 500), (10, 200, 500)):
+        coverage(f"{count} sites of {size}", drawn(count, size), gap=2, trials=trials)
 
 
 def seeds() -> None:

@@ -83,6 +83,7 @@ def test_methods_share_partitions_weights_and_resamples(study, tmp_path):
     assert fedavg["metrics"]["auc"]["seed_sd"] > 0
     # Each seed deals the patients to other sites, and must still draw the same ones.
     assert "caution" not in scaffold["difference"]["metrics"]["accuracy"]
+    assert "a fifth too wide" in scaffold["difference"]["metrics"]["sensitivity"]["caution"]
     first, second = (RunFolder(tmp_path / "out" / run["folder"]) for run in fedavg["runs"])
     assert (
         first.summary["sites"]["site-1"]["class_counts"] != second.summary["sites"]["site-1"]["class_counts"]

@@ -16,7 +16,7 @@ from silonorm.artifacts.run import RunFolder
 from silonorm.reports.remarks import untrained_sites
 from silonorm.tasks.intervals import estimate
 from silonorm.tasks.metrics import resampled_metrics
-from silonorm.tasks.settings import ALL_METRICS, ranking_form
+from silonorm.tasks.settings import ALL_METRICS, pooled_form, ranking_form
 
 FORMAT = 1
 FILE_NAME = "comparison.json"
@@ -27,6 +27,8 @@ Record = dict[str, Any]
 # By view and then by metric, with the number of `images` in each resample.
 Resamples = dict[str, dict[str, np.ndarray]]
 _RESAMPLED_APART = "The seeds' test patients were resampled apart, so the difference's interval is too wide."
+# Measured in docs/results/intervals.md.
+_WIDE_FOR_SENSITIVITY = "The interval of a difference in sensitivity is up to about a fifth too wide."
 
 
 @dataclass(frozen=True)
@@ -191,4 +193,5 @@ def paired_difference(seeds: Sequence[tuple[dict[str, np.ndarray], ...]], metric
     # An earlier release drew n of n patients, anew for each seed. Sizes that never vary tell nothing.
     if (drawn != drawn[0]).any() or not np.ptp(drawn, axis=-1).all():
         return result | {"caution": _RESAMPLED_APART}
-    return result | {"ci95": estimate(np.mean(differences, axis=0))["ci95"]}
+    result["ci95"] = estimate(np.mean(differences, axis=0))["ci95"]
+    return result | ({"caution": _WIDE_FOR_SENSITIVITY} if pooled_form(metric) == "sensitivity" else {})
