@@ -4,19 +4,12 @@ name: mammography
 sites: [hospital-a, hospital-b, hospital-c]
 classes: [benign, malignant]
 images: {kind: mammogram, size: [1024, 640]}
-method: {name: bn_scaffold}
-model:
-  name: resnet18                       # or densenet121
-  # Recommended, and left out here only because the weights are a separate download:
-  # pretrained: ../data/resnet18.safetensors
-  # freeze: [conv1, bn1, layer1]
-rounds: 100
+method: {name: lockstep}               # or bn_scaffold, with local.steps, where a round trip a step is too slow
+model: {name: resnet18, pretrained: timm/resnet18.a1_in1k}
+compression: {rank: 24}                # about 2 MB a step each way, in place of 45
+rounds: 5000
 local:
-  steps: 50
   batch_size: 16
-  lr: 0.01
-  momentum: 0.9
-  weight_decay: 0.0001
   augment: medical
   balance: sampling                    # with 2% positives, most batches of 16 would otherwise hold none
 evaluation:

@@ -2,11 +2,9 @@
 #
 #   silonorm audit studies/privacy/resnet50.yaml --classes frog,ship,truck --compare none \
 #       --iterations 8000 --restarts 1 --minutes 600
-#
-# The weights are model.safetensors of timm/resnet50.a1_in1k on Hugging Face.
 name: resnet50_three_images
 method: fedavg
-model: {name: resnet50, pretrained: ../../data/resnet50.safetensors}
+model: {name: resnet50, pretrained: timm/resnet50.a1_in1k}
 local: {steps: 1, batch_size: 3, lr: 0.01}
 simulate:
   data: {kind: folder, path: ../../data/cifar10}

@@ -1,9 +1,11 @@
 """A user's own models, which let a test stop a real site at a chosen point of a round."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
+from nvflare.apis.filter import Filter
 from torch import nn
 
 
@@ -47,6 +49,20 @@ class BrokenAtSite2(TwoLayers):
         # A simulated site works in a folder of its name, and has logged its description before round 1.
         if Path.cwd().name == "site-2" and any(Path.cwd().glob("../../results/*/sites/site-2/sent.jsonl")):
             raise ZeroDivisionError("the scanner caught fire")
+
+
+class Witness(Filter):
+    """A site's own filter, which notes each update that it sees. FLARE runs tasks on the main thread."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
+
+    def process(self, shareable, fl_ctx):
+        if any(name.startswith("gradient/") for name in shareable["DXO"]["data"]):
+            with Path(self.path).open("a") as notes:
+                print("task" if threading.current_thread() is threading.main_thread() else "call", file=notes)
+        return shareable
 
 
 def _is_closed(gate):

@@ -163,6 +163,23 @@ def test_a_large_model_is_streamed_in_turns_and_gives_the_local_engines_model(sy
     assert gap_from_local(system, study, results, tmp_path) == 0
 
 
+def test_lockstep_takes_one_call_a_round_through_the_sites_filters(system, tmp_path):
+    study = hospital_study("lockstep", method="lockstep", rounds=20, local={}, compression={"rank": 2})
+    privacy, notes = system.kit(A) / "local" / "privacy.json", tmp_path / "notes"
+    before, witness = privacy.read_bytes(), {"path": "site_models.Witness", "args": {"path": str(notes)}}
+    try:
+        change_json(privacy, lambda policy: policy["scopes"][0]["task_result_filters"].append(witness))
+        status, results, error = system.finish(system.submit(study))
+    finally:
+        privacy.write_bytes(before)
+
+    assert (status, error) == ("FINISHED:COMPLETED", None)
+    assert gap_from_local(system, study, results, tmp_path) == 0
+    seen = notes.read_text().split()
+    # A busy machine can make a round so slow that the next is a task again.
+    assert seen[0] == "task" and len(seen) >= 20 and seen.count("call") >= 15
+
+
 def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):
     study = hospital_study(
         "absence", HOSPITALS, rounds=4, federation={"min_sites": 2, "round_timeout": TIMEOUT}

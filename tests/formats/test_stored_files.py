@@ -25,7 +25,9 @@ RUN = "comparison/runs/bn_scaffold/seed-0"
 
 # See write_runs.py.
 RUNS = Path(__file__).with_name("v1_runs.zip")
-STUDIES = sorted(path.name for path in zipfile.Path(RUNS).iterdir() if path.name != "job")
+STUDIES = sorted(
+    path.name for path in zipfile.Path(RUNS).iterdir() if path.name not in ("job", "centralized")
+)
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +48,18 @@ def test_every_method_gives_the_releases_models(released, name, resume):
     assert largest_gap(all_models(out), all_models(folder / "whole")) < 1e-9
     assert (summary["details"], summary["exchanges"]) == (expected["details"], expected["exchanges"])
     assert summary["metrics"]["accuracy"]["value"] == expected["metrics"]["accuracy"]["value"]
+
+
+def test_the_releases_pooled_run_resumes_and_keeps_its_momentum_from_then_on(released):
+    """The release dropped the momentum in each round. Its state has none, so only round 4 can differ."""
+    folder = released / "centralized"
+    silonorm.run(folder / "study.yaml", engine="local", out=folder / "half", resume=True)
+    ours, theirs = (
+        [json.loads(line)["loss"] for line in (folder / run / "rounds.jsonl").read_text().splitlines()]
+        for run in ("half", "whole")
+    )
+    assert ours[:3] == pytest.approx(theirs[:3], abs=1e-9)
+    assert 1e-7 < abs(ours[3] - theirs[3]) < 0.1
 
 
 @pytest.mark.flare

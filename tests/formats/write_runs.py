@@ -35,6 +35,7 @@ STUDIES = {name: {"method": name} for name in PLAIN.split()} | {
     "bn_scaffold-some": SOME,
     "bn_scaffold-clipped": {"privacy": {"noise_multiplier": 0, "clip": 0.05, "statistics_clip": 0.1}},
     "bn_scaffold-frozen": {"model": COMMON["model"] | {"freeze": "layers.0"}},
+    "centralized-no-momentum": {"method": "centralized", "local": COMMON["local"] | {"momentum": 0}},
     "fedavg-adam": {"method": "fedavg", "local": {"steps": 2, "optimizer": "adam", "lr": 0.01}},
     "fedbps": {"method": {"name": "fedbps", "share": "auto", "samples": 8}},
     "fedadp": {"method": {"name": "fedadp", "memory_mb": [0.06, 1]}} | SOME,

@@ -61,6 +61,14 @@ def test_the_true_images_explain_the_real_update_and_others_do_not(method, local
     assert bool(real.seen.statistics) == statistics
 
 
+def test_the_true_images_explain_a_lockstep_gradient_and_others_do_not():
+    real = played(method="lockstep", local={"batch_size": 4})
+    matcher = Matcher(real.seen, real.labels)
+    assert matcher.distance(real.images) < 1e-3
+    assert matcher.distance(real.images.flip(2)) > 0.05
+    assert not real.seen.statistics
+
+
 @pytest.mark.parametrize("method", ["fedavg", "bn_scaffold"])
 def test_one_step_reveals_the_batchs_statistics_exactly(method):
     real = played(method=method, local={"steps": 1, "batch_size": 4})
@@ -215,6 +223,7 @@ def test_a_round_too_large_is_reported_and_the_rest_are_audited(tmp_path):
     [
         (["--set", "method=fedgkt"], "treat the images as disclosed"),
         (["--set", "method=local_only"], "sends no weights"),
+        (["--set", "method=lockstep", "--set", "compression.rank=2"], "compression"),
         (["--site", "nowhere"], "no site 'nowhere'"),
         (["--classes", "cat"], "too few images of 'cat'"),
         (["--weights", "absent"], "does not exist"),

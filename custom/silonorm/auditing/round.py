@@ -123,7 +123,9 @@ def play_round(resources: SiteResources, split: Split, weights: Tensors) -> Play
     unused = [
         sent.what
         for field, sent in (*bench.plan.sends.items(), ("", bench.plan.besides))
-        if sent and sent.kind is not Kind.BOOKKEEPING and field not in ("statistic_variate_change", "gradient")
+        if sent
+        and sent.kind is not Kind.BOOKKEEPING
+        and field not in ("statistic_variate_change", "gradient")
     ]
     truth = torch.cat(images).cpu(), torch.cat(labels).cpu(), np.concatenate(positions)
     return PlayedRound(_observe(step, replica, sizes), unused, *truth)

@@ -1,6 +1,7 @@
 """silonorm job"""
 
 import argparse
+import sys
 from pathlib import Path
 
 from silonorm.cli.options import add_job_options, keywords
@@ -13,8 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from silonorm.study import load_study
+    from silonorm.study.idle_settings import idle_settings
     from silonorm.workflows.api import job
 
     job(**keywords(arguments))
+    for line in idle_settings(load_study(arguments.study, arguments.overrides)):
+        print(line, file=sys.stderr)
     print(arguments.out)
     return 0

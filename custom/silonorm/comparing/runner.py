@@ -17,6 +17,7 @@ from silonorm.reports.comparison import FILE_NAME, FORMAT, Arm, Record, best_arm
 from silonorm.reports.comparison_tables import write_csv
 from silonorm.reports.report import write_report
 from silonorm.study import Study, load_study
+from silonorm.study.idle_settings import idle_settings
 
 _RESULTS = ("finished", "diverged")
 _TABLES = (FILE_NAME, "comparison.csv", "runs.csv", "report.html")
@@ -49,6 +50,10 @@ def run_comparison(
         raise ConfigError(f"--workers is {workers}, but it should be at least 1.")
     workers = workers or max(1, available_cores() // max(run.study.compute.threads or 1 for run in plan.runs))
     folder, progress = folder.resolve(), progress or _Silent()
+    for line in dict.fromkeys(
+        f"{run.arm.name}: {line}" for run in plan.runs for line in idle_settings(run.study)
+    ):
+        progress.note(line)
     with claim(folder, resume, progress.note, "comparison"):
         return _Comparison(plan, folder, workers, progress).carry_out()
 

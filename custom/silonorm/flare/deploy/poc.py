@@ -54,7 +54,13 @@ def loopback_project(sites: Sequence[str], port: int) -> dict[str, Any]:
 class Poc:
     """One workspace. All that the steps share is in it, so each step can be a command of its own."""
 
-    def __init__(self, workspace: Path, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        workspace: Path,
+        say: Callable[[str], None],
+        new_project: Callable[[Sequence[str], int], dict[str, Any]] = loopback_project,
+    ) -> None:
+        self._new_project = new_project
         self._workspace = workspace.resolve()
         self._say = say
         self._project_file = self._workspace / "project.yml"
@@ -67,7 +73,7 @@ class Poc:
         site_files = {name: find_site_file(name, site_configs or self._workspace / "data") for name in sites}
         self._check_preparation(list(site_files.values()) if site_configs else [])
         require_free_port(port)
-        project = loopback_project(sites, port)
+        project = self._new_project(sites, port)
         if not self.kits.is_dir() or self._project() != project:
             if earlier := move_aside(self._workspace):
                 self._say(f"Moved the earlier workspace, which had other sites or another port, to {earlier}")

@@ -9,6 +9,7 @@ method:
 model:
   name: small_cnn
   norm: mix
+  reference_images: null
   groups: 2
   alpha: auto
   stem: standard
@@ -35,6 +36,7 @@ server:
   lr: null
   momentum: null
   weight_decay: 0.0
+compression: null
 seed: 0
 simulate:
   data:

@@ -5,6 +5,7 @@ method:
 model:
   name: small_cnn
   norm: batch
+  reference_images: null
   groups: 2
   alpha: auto
   stem: standard
@@ -31,6 +32,7 @@ server:
   lr: null
   momentum: null
   weight_decay: 0.0
+compression: null
 seed: 0
 simulate:
   data:

@@ -8,6 +8,7 @@ method:
 model:
   name: small_cnn
   norm: batch
+  reference_images: null
   groups: 2
   alpha: auto
   stem: standard
@@ -34,6 +35,7 @@ server:
   lr: null
   momentum: null
   weight_decay: 0.0
+compression: null
 seed: 0
 simulate:
   data:

@@ -1,44 +1,39 @@
 format: 1
 name: mammography
 method:
-  name: bn_scaffold
-  option: II
-  server_rate: 1.0
-  personal: none
-  correction: renormalised
-  variance_floor: 0.3
-  statistics_decay: 0.9
-  gradient_decay: 0.9
-  pooled_share: 0.8
+  name: lockstep
 model:
   name: resnet18
-  norm: batch
+  norm: reference
+  reference_images: null
   groups: 2
   alpha: auto
   stem: standard
-  pretrained: null
+  pretrained: timm/resnet18.a1_in1k
   freeze: []
   arguments: {}
-rounds: 100
+rounds: 5000
 local:
-  steps: 50
+  steps: 1
   epochs: null
   batch_size: 16
   optimizer: sgd
-  lr: 0.01
-  momentum: 0.9
-  weight_decay: 0.0001
-  warmup_rounds: 5
+  lr: 0.05
+  momentum: 0.0
+  weight_decay: 0.0
+  warmup_rounds: 250
   schedule: cosine
   clip: null
   loss: cross_entropy
   augment: medical
   balance: sampling
 server:
-  optimizer: sgd
-  lr: null
+  optimizer: adamw
+  lr: 0.001
   momentum: null
   weight_decay: 0.0
+compression:
+  rank: 24
 seed: 0
 simulate: null
 sites:
@@ -62,7 +57,7 @@ federation:
   round_timeout: 7200.0
   allow_changed_data: false
 evaluation:
-  every: 5
+  every: 250
   select_by: auc
   keep: best
   specificity: 0.9
