@@ -37,7 +37,7 @@ class Setting:
     path: str
     augment: str = "none"
     model: str = "small_cnn"
-    steps: int = 600
+    steps: int = 400
     # Of all sites together.
     batch: int = 160
     sites: tuple[int, ...] = (2, 5, 10)

@@ -27,6 +27,8 @@ def make_study(**keys):
         "simulate": {"sites": 3, "data": {"limit": 200}, "checkpoint_seconds": 0},
         "evaluation": {"every": 0, "replicates": 0},
     }
+    if keys.get("method") == "lockstep":
+        quick["local"]["steps"] = 1
     return Study.model_validate(quick | keys)
 
 

@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from jobs import many_sites, server_memory, whole_job
-from steps import cached_epoch, local_steps
+from jobs import many_sites, server_memory, whole_job, whole_run
+from real_sites import round_rate, slow_link
+from steps import cached_epoch, local_steps, lockstep_step
 from traffic import traffic
 
 
@@ -21,7 +22,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", help="some of: steps, cache, traffic, job, memory, sites")
+    parser.add_argument(
+        "--only", help="some of: steps, lockstep, cache, traffic, job, run, poc, link, memory, sites"
+    )
     parser.add_argument(
         "--turns", type=int, default=3, help="of each job; steps and epochs get three times as many"
     )
@@ -29,9 +32,13 @@ def main() -> int:
     arguments = parser.parse_args()
     parts = {
         "steps": local_steps,
+        "lockstep": lockstep_step,
         "cache": cached_epoch,
         "traffic": traffic,
         "job": partial(whole_job, flower_python=arguments.flower_python),
+        "run": whole_run,
+        "poc": round_rate,
+        "link": slow_link,
         "memory": server_memory,
         "sites": many_sites,
     }

@@ -91,6 +91,19 @@ def whole_job(scratch: Path, turns: int, flower_python: Path | None) -> Iterator
     )
 
 
+def whole_run(scratch: Path, turns: int) -> Iterator[Row]:
+    """All of each round, on the server and at the sites, with the default ten steps."""
+    folder, local = scratch / "run", {"batch_size": BATCH, "lr": RATE}
+
+    def run_seconds(method: str) -> float:
+        study = write_study(scratch, 2, method=method, rounds=4, local=local, compute={"threads": 2})
+        _wall_seconds([*SILONORM, "run", study, "--engine", "local", "--out", "out"], folder)
+        return _round_seconds(folder)
+
+    times = interleaved({method: partial(run_seconds, method) for method in ("bn_scaffold", "fedavg")}, turns)
+    yield Row("BN-SCAFFOLD's whole rounds", "our FedAvg", "s", times["bn_scaffold"], times["fedavg"], 1.05)
+
+
 def server_memory(scratch: Path, turns: int) -> Iterator[Row]:
     """Twenty site processes take minutes on a small machine, so there are fewer turns."""
 

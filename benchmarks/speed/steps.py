@@ -1,7 +1,7 @@
 """A local step beside plain PyTorch's, and an epoch from the image cache beside one from memory."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -21,12 +21,17 @@ from silonorm.core.tensors import pick
 from silonorm.data.dataset import ArrayImages
 from silonorm.data.images.settings import MAMMOGRAM_SHAPE
 from silonorm.data.site_file import SiteFile
+from silonorm.federation.local_engine import LocalTransport
+from silonorm.federation.protocol.messages import Message
+from silonorm.federation.protocol.transport import Inbox
+from silonorm.federation.server.coordinator import Coordinator
 from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.federation.site.step import Kept, SiteStep
 from silonorm.methods.bn_scaffold import BNScaffold, Down, Site
 from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.roles import Role, copy_tensors
 from silonorm.study import Study, load_study
+from silonorm.uplink.low_rank import CompressionSettings
 
 # A GPU's steps are so short that more are needed to time them.
 STEPS = 12 if torch.cuda.is_available() else 4
@@ -100,6 +105,40 @@ def _our_step(bench: Workbench, form: str) -> Any:
         return _step_milliseconds(starts)
 
     return run
+
+
+def lockstep_step(scratch: Path, turns: int) -> Iterator[Row]:
+    """All that a site does with a request, on both cores: ResNet-18 at a mammogram's size."""
+    torch.set_num_threads(2)
+    images = np.random.default_rng(0).integers(256, size=(2 * BATCH, *MAMMOGRAM_SHAPE), dtype=np.uint8)
+    np.savez(scratch / "large.npz", train_images=images, train_labels=np.arange(len(images)) % 2)
+    data = {"kind": "npz", "path": scratch / "large.npz", "validation": 0}
+    simulate = {"data": data, "sites": 1, "partition": {"kind": "iid"}, "checkpoint_seconds": 1e9}
+    keys = {"method": "lockstep", "model": "resnet18", "simulate": simulate, "compute": {"threads": 2}}
+    study = Study.model_validate(keys | {"rounds": turns + 2, "evaluation": {"every": 0}})
+    with gather_resources(study, "site-1", None, True, SharedResources(study)).workbench(1) as bench:
+        network, batch = bench.network.train(), next(bench.batches("train"))
+    optimizer = torch.optim.AdamW(network.parameters())
+
+    def plain() -> None:
+        optimizer.zero_grad()
+        functional.cross_entropy(network(batch.inputs), batch.labels).backward()
+        optimizer.step()
+        _now(bench)
+
+    class Timed(LocalTransport):
+        def ask(self, requests: Mapping[str, Message], inbox: Inbox, timeout: float) -> None:
+            taken = seconds(partial(super().ask, requests, inbox, timeout))
+            if requests["site-1"].header.kind == "train":
+                times.append((taken, seconds(plain)))
+
+    for title, compression in (("", None), (", rank 24", CompressionSettings())):
+        times: list[tuple[float, float]] = []
+        form, folder = study.model_copy(update={"compression": compression}), scratch / f"run{len(title)}"
+        Coordinator(form, folder, Timed(form, folder)).run()
+        # The first round warms up, and the last is saved.
+        ours, theirs = map(list, zip(*times[1:-1], strict=True))
+        yield Row(f"Lockstep's site step, 512 × 320{title}", "plain PyTorch AdamW", "s", ours, theirs, 1.2)
 
 
 def cached_epoch(scratch: Path, turns: int) -> Iterator[Row]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from link import BITS_PER_SECOND, LATENCY_SECONDS
 from measure import Row
 from nvflare.fuel.utils import fobs
 from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
@@ -21,8 +22,6 @@ from silonorm.study import Study, load_study
 SITES = 2
 # The first round that sends variates.
 ROUND = 2
-LATENCY_SECONDS = 0.05
-BITS_PER_SECOND = 100e6
 
 
 class _Metered(LocalTransport):

@@ -36,12 +36,12 @@ def around_inner_steps(monkeypatch, enter, leave):
     """Call `enter` once the first step is done, and `leave` before the last."""
     train = workbench.train_locally
 
-    def watched(network, local, batches, rates, loss_of, offset):
+    def watched(network, local, batches, rates, loss_of, *rest):
         def loss(batch, step):
             {1: enter, len(rates) - 1: leave}.get(step, lambda: None)()
             return loss_of(batch, step)
 
-        return train(network, local, batches, rates, loss, offset)
+        return train(network, local, batches, rates, loss, *rest)
 
     monkeypatch.setattr(workbench, "train_locally", watched)
 

@@ -98,7 +98,6 @@ def test_nothing_in_a_message_depends_on_the_images_beyond_the_bounds(method, tm
     """With bounds near zero and no noise, very different images must give the same message."""
     study = make_study(
         method=method,
-        model={"norm": "mix" if method in ("fedmix", "fedadp") else "batch"},
         privacy={"noise_multiplier": 0, "clip": 1e-9, "statistics_clip": 1e-9},
     )
     changes = [lambda pixels: pixels, lambda pixels: 100 * (1 - pixels), lambda pixels: pixels * math.nan]

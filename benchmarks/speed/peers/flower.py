@@ -32,7 +32,7 @@ def main() -> None:
 
     @site.train()
     def site_round(message: Message, context: Context) -> Message:
-        network = site_network()
+        network = site_network(work)
         network.load_state_dict(message.content["arrays"].to_torch_state_dict())
         data = site_data(work, int(context.node_config["partition-id"]))
         train(network, data, work)

@@ -1,4 +1,7 @@
-"""FLARE's own recipes with their defaults, in its simulator with a thread for each site."""
+"""FLARE's own recipes with their defaults, in its simulator with a thread for each site.
+
+The method `export` writes FedAvg's job folder, for POC mode.
+"""
 
 import json
 import os
@@ -8,7 +11,7 @@ from pathlib import Path
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from nvflare.app_opt.pt.recipes.scaffold import ScaffoldRecipe
 from nvflare.recipe import SimEnv
-from training import Net
+from training import new_network
 
 HERE = Path(__file__).parent
 
@@ -20,13 +23,16 @@ def main() -> None:
         json.dumps(work | {"method": method, "done": str(Path("rounds-done.txt").absolute())})
     )
     os.environ["PYTHONPATH"] = str(HERE)
-    recipe = {"fedavg": FedAvgRecipe, "scaffold": ScaffoldRecipe}[method](
-        model=Net(),
+    recipe = (ScaffoldRecipe if method == "scaffold" else FedAvgRecipe)(
+        model=new_network(work),
         min_clients=2,
         num_rounds=work["rounds"],
         train_script=str(HERE / "stock_flare_site.py"),
         train_args=str(settings),
     )
+    if method == "export":
+        recipe.export(".")
+        return
     recipe.execute(SimEnv(num_clients=2, num_threads=2, workspace_root=str(Path("workspace").absolute())))
 
 

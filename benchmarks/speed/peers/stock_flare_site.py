@@ -15,7 +15,7 @@ from training import site_data, site_network, train
 def main() -> None:
     work = json.loads(Path(sys.argv[1]).read_text())
     flare.init()
-    network = site_network()
+    network = site_network(work)
     data = site_data(work, int(flare.get_site_name()[-1]) - 1)
     helper = PTScaffoldHelper()
     if work["method"] == "scaffold":

@@ -1,5 +1,7 @@
 """The peers' local training: plain PyTorch on the same network, memory format, batches and steps as ours."""
 
+import importlib
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,14 @@ class Net(ResNet):
         super().__init__(BasicBlock, [2, 2, 2, 2], num_classes=10)
 
 
-def site_network() -> Net:
+def new_network(work: dict[str, Any]) -> torch.nn.Module:
+    # Flower's environment has no silonorm, which the small network needs.
+    return importlib.import_module("small").Small() if work.get("model") == "small_cnn" else Net()
+
+
+def site_network(work: dict[str, Any]) -> torch.nn.Module:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return Net().to(device, memory_format=torch.channels_last)
+    return new_network(work).to(device, memory_format=torch.channels_last)
 
 
 def site_data(work: dict[str, Any], site: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -24,11 +31,11 @@ def site_data(work: dict[str, Any], site: int) -> tuple[torch.Tensor, torch.Tens
         images, labels = (
             torch.from_numpy(arrays[key]).chunk(2)[site] for key in ("train_images", "train_labels")
         )
-    return images.permute(0, 3, 1, 2) / 255, labels
+    return images.permute(0, 3, 1, 2).float() / 255, labels
 
 
 def train(
-    network: Net,
+    network: torch.nn.Module,
     data: tuple[torch.Tensor, torch.Tensor],
     work: dict[str, Any],
     after_step: Callable[[], None] = lambda: None,
@@ -36,11 +43,11 @@ def train(
     optimizer = torch.optim.SGD(network.parameters(), lr=work["rate"])
     network.train()
     for rows in torch.randperm(len(data[1])).split(work["batch"])[: work["steps"]]:
-        images, labels = (tensor[rows].to(network.fc.weight.device) for tensor in data)
+        images, labels = (tensor[rows].to(next(network.parameters()).device) for tensor in data)
         optimizer.zero_grad()
         logits = network(images.contiguous(memory_format=torch.channels_last))
         torch.nn.functional.cross_entropy(logits, labels).backward()
         optimizer.step()
         after_step()
     with Path(work["done"]).open("a") as file:
-        file.write("done\n")
+        print(time.time(), file=file)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from silonorm.auditing.observation import Observation
+from silonorm.nn.roles import trainable_weights
 
 # Chosen on a CIFAR-10 image and a mammogram patch that no reported figure uses.
 LEARNING_RATE = 0.3
@@ -66,8 +67,8 @@ class Matcher:
     def _steps(self, images: Tensor, differentiable: bool) -> Iterator[list[Tensor]]:
         """Each step's share of the update: the gradients, then each layer's mean and variance."""
         seen, local, step_weights = self._seen, self._seen.local, self._seen.step_weights
-        weights = {name: each for name, each in seen.network.named_parameters() if each.requires_grad}
-        velocity = dict.fromkeys(weights, 0.0)
+        weights = trainable_weights(seen.network)
+        velocity = {name: torch.zeros(()) for name in weights}
         for step, (batch, labels) in enumerate(
             zip(images.split(seen.batch_sizes), self._labels, strict=True)
         ):

@@ -8,11 +8,12 @@ import os
 import re
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from silonorm.core.errors import DataError
 
@@ -124,8 +125,16 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
     return _versioned(path, content, newest_format)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[str, Any]) -> None:
-    """Store tensors as safetensors, with a JSON header that holds `format` and a checksum over both."""
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, "Tensor"],
+    header: Mapping[str, Any],
+    checksum: Literal["sha256", "crc32"] = "sha256",
+) -> None:
+    """Store tensors as safetensors, with a JSON header that holds `format` and a checksum over both.
+
+    What is written in every round takes CRC-32: on some processors SHA-256 costs more than the write.
+    """
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -133,7 +142,7 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[s
     text = json.dumps(header, allow_nan=False)
     with atomic_path(path) as scratch:
         try:
-            save_file(stored, scratch, {"silonorm": text, "sha256": _checksum(stored, text)})
+            save_file(stored, scratch, {"silonorm": text, checksum: _checksum(checksum, stored, text)})
         except SafetensorError as error:
             raise tensor_write_error(error) from error
 
@@ -153,7 +162,8 @@ def read_tensors(path: Path, newest_format: int) -> tuple[dict[str, "Tensor"], d
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(tensors, metadata.get("silonorm", "")) != metadata.get("sha256"):
+        kind = "crc32" if "crc32" in metadata else "sha256"
+        if _checksum(kind, tensors, metadata.get("silonorm", "")) != metadata.get(kind):
             raise ValueError("its checksum does not match")
         header = json.loads(metadata["silonorm"])
     except (OSError, ValueError, SafetensorError) as error:
@@ -173,15 +183,21 @@ def _unshared(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
     return result
 
 
-def _checksum(tensors: Mapping[str, "Tensor"], header: str) -> str:
+def _checksum(kind: str, tensors: Mapping[str, "Tensor"], header: str) -> str:
     import torch
 
-    digest = hashlib.sha256(header.encode())
+    digest, crc = hashlib.sha256(), 0
+    parts: list[bytes | memoryview] = [header.encode()]
     for name in sorted(tensors):
-        digest.update(name.encode())
+        parts.append(name.encode())
         if tensors[name].numel():
-            digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+            parts.append(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    for part in parts:
+        if kind == "crc32":
+            crc = zlib.crc32(part, crc)
+        else:
+            digest.update(part)
+    return f"{crc:08x}" if kind == "crc32" else digest.hexdigest()
 
 
 def _read_failure(path: Path, error: Exception) -> StorageError:

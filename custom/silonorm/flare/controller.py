@@ -107,6 +107,7 @@ class StudyController(Controller):
         try:
             return coordinator.run()
         finally:
+            transport.close()
             # A job that was refused at once must not hand back an earlier job's results.
             if not self._simulation and _version(folder / "summary.json") != earlier_summary:
                 with suppress(OSError, SilonormError):

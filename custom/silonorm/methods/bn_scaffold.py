@@ -95,14 +95,14 @@ class BNScaffold(scaffold.GradientVariates):
     # At a site
 
     def site_step(self, site: Workbench, state: Any, down: Any) -> Site:
-        own, global_variate = state.statistic_variate, self.global_variate(state, down)
+        own, offset = state.statistic_variate, self.gradient_offset(state, down)
         corrections = self.corrections(site.network, state, down)
         in_full_pass, in_steps = Corrected(corrections, 1.0), Corrected(corrections, self.statistics_decay)
-        update = self.local_round(site, state, down, global_variate, in_full_pass, in_steps)
+        update = self.local_round(site, state, down, offset, in_full_pass, in_steps)
         change = difference((in_full_pass if self.option == "I" else in_steps).variate(site.setup.roles), own)
         update = replace(update, statistic_variate_change=change, first_variate=float(not own))
         sent = site.send(update, _yardsticks(site.setup, own, down.model))
-        settled = self.settled(site, state, down, global_variate, sent)
+        settled = self.settled(site, state, down, offset, sent)
         return replace(settled, statistic_variate=add(own, sent.statistic_variate_change))
 
     def corrections(self, network: nn.Module, state: Site, down: Down) -> dict[str, Correction]:

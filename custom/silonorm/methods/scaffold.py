@@ -112,21 +112,21 @@ class GradientVariates(Method):
     # At a site
 
     def site_step(self, site: Workbench, state: Site, down: Down) -> SiteState:
-        global_variate = self.global_variate(state, down)
-        update = self.local_round(site, state, down, global_variate)
-        return self.settled(site, state, down, global_variate, site.send(update))
+        offset = self.gradient_offset(state, down)
+        return self.settled(site, state, down, offset, site.send(self.local_round(site, state, down, offset)))
 
-    def global_variate(self, state: Site, down: Down) -> Tensors:
+    def gradient_offset(self, state: Site, down: Down) -> Tensors:
+        """c − c_i"""
         if down.rate_sum is None:
-            return down.gradient_variate
-        return mean_descent(state.previous_global, down.model, down.rate_sum)
+            return add(down.gradient_variate, state.gradient_variate, -1)
+        return _less(mean_descent(state.previous_global, down.model, down.rate_sum), state.gradient_variate)
 
     def local_round(
         self,
         site: Workbench,
         state: Site,
         down: Down,
-        global_variate: Tensors,
+        offset: Tensors,
         in_full_pass: Normaliser | None = None,
         in_steps: Normaliser | None = None,
     ) -> Any:
@@ -136,19 +136,18 @@ class GradientVariates(Method):
             gradient = pick(site.full_gradient(in_full_pass), self.corrected(site.setup))
             variate_change = difference(gradient, state.gradient_variate)
         site.load(start)
-        offset = add(global_variate, state.gradient_variate, -1)
         training = self.train(site, Steps(gradient_offset=offset, normaliser=in_steps))
         update: Any = self.records.up(model_change=site.change_from(down.model))
         return replace(update, gradient_variate_change=variate_change, rate_sum=training.rate_sum)
 
-    def settled(self, site: Workbench, state: Any, down: Down, global_variate: Tensors, sent: Up) -> Any:
+    def settled(self, site: Workbench, state: Any, down: Down, offset: Tensors, sent: Up) -> Any:
         """Taken before clipping or noise, c_i would part for good from what the server adds to c."""
-        return replace(
-            state,
-            personal=site.personal(),
-            gradient_variate=add(state.gradient_variate, sent.variate_change(site.setup, global_variate)),
-            previous_global=pick(down.model, self.corrected(site.setup)) if self.option == "II" else {},
-        )
+        if self.option == "I":
+            variate, previous = add(state.gradient_variate, sent.gradient_variate_change), {}
+        else:
+            variate = _less(sent.own_descent(site.setup), offset)
+            previous = pick(down.model, self.corrected(site.setup))
+        return replace(state, personal=site.personal(), gradient_variate=variate, previous_global=previous)
 
     # On the server
 
@@ -188,6 +187,13 @@ class Scaffold(GradientVariates):
 def mean_descent(old: Tensors, new: Tensors, rate_sum: float) -> Tensors:
     """(w_old − w_new)/A"""
     return {name: (tensor - new[name]).div_(rate_sum) for name, tensor in old.items()}
+
+
+def _less(fresh: Tensors, other: Tensors) -> Tensors:
+    """fresh − other, in place: for a large model, new memory costs more than the arithmetic."""
+    for name, tensor in other.items():
+        fresh[name].sub_(tensor)
+    return fresh
 
 
 def _sgd(setup: Setup, network: nn.Module) -> str | None:

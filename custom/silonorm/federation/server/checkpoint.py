@@ -90,7 +90,7 @@ def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
         "format": CHECKPOINT_FORMAT,
         "scalars": checkpoint.state.numbers(),
     }
-    write_tensors(_path(run_folder, ledger.round), tensors, header)
+    write_tensors(_path(run_folder, ledger.round), tensors, header, "crc32")
     wanted = {_path(run_folder, number) for number in (ledger.round, ledger.best_round) if number is not None}
     for path in [*_stored(run_folder), *run_folder.glob("checkpoint/.*.tmp")]:
         if path not in wanted:

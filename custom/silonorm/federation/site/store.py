@@ -81,9 +81,8 @@ class SiteStore:
         owner = {"run_id": request.run_id, "site": self._site, "id": state_id}
         if request.store:
             header = {"format": SITE_STATE_FORMAT, **owner, "scalars": kept.state.numbers()}
-            write_tensors(
-                self._state_path(state_id), kept.state.flat() | as_group(kept.uplink_memory, "uplink"), header
-            )
+            tensors = kept.state.flat() | as_group(kept.uplink_memory, "uplink")
+            write_tensors(self._state_path(state_id), tensors, header, "crc32")
         self._newest = {state_id: kept} if self._remember or not request.store else {}
         return state_id
 

@@ -96,6 +96,9 @@ class FlareTransport:
             for task in tasks.values():
                 self._withdraw(task)
 
+    def close(self) -> None:
+        self._callers.shutdown(wait=False, cancel_futures=True)
+
     def wake(self, sites: Iterable[str], take_turns: bool = False, task_bytes: int = 0) -> None:
         """Make the sites fetch a task now. They also poll, slowly, in case this is lost."""
         if listening := self._listening(sites):
