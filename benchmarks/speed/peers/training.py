@@ -50,4 +50,5 @@ def train(
         optimizer.step()
         after_step()
     with Path(work["done"]).open("a") as file:
-        print(time.time(), file=file)
+        # FLARE's in-process executor sends every `print` to its log.
+        file.write(f"{time.time()}\n")
