@@ -6,7 +6,7 @@ classes: [benign, malignant]
 images: {kind: mammogram, size: [1024, 640]}
 method: {name: lockstep}               # or bn_scaffold, with local.steps, where a round trip a step is too slow
 model: {name: resnet18, pretrained: timm/resnet18.a1_in1k}
-compression: {rank: 24}                # about 2 MB a step each way, in place of 45
+compression: {rank: 48}                # about 2 MB a step each way, in place of 45
 rounds: 5000
 local:
   batch_size: 16

@@ -132,7 +132,7 @@ def lockstep_step(scratch: Path, turns: int) -> Iterator[Row]:
             if requests["site-1"].header.kind == "train":
                 times.append((taken, seconds(plain)))
 
-    for title, compression in (("", None), (", rank 24", CompressionSettings())):
+    for title, compression in (("", None), (", rank 48", CompressionSettings())):
         times: list[tuple[float, float]] = []
         form, folder = study.model_copy(update={"compression": compression}), scratch / f"run{len(title)}"
         Coordinator(form, folder, Timed(form, folder)).run()

@@ -10,6 +10,7 @@ from silonorm.core.tensors import in_group
 from silonorm.federation.local_engine import run_locally
 from silonorm.federation.site import step
 from silonorm.study.networks import initial_network
+from silonorm.uplink import low_rank
 from support import final_model, largest_gap, make_study
 from toys import absent, run_meddled
 from wiretap import Wiretap
@@ -118,3 +119,24 @@ def test_sites_built_anew_for_each_message_give_the_same_model_with_frozen_and_t
             remove_duplicate=False
         ):
             assert torch.equal(final_model(folder / "plain")[name], start) != start.requires_grad
+
+
+def test_a_float32_models_factors_travel_in_16_bits_and_still_add_up(tmp_path):
+    runs = [
+        Wiretap(study_of(sizes, model="small_cnn", rounds=3), tmp_path / str(len(sizes))).run()
+        for sizes in ((5, 1), (1, 2, 4))
+    ]
+    reply, request = runs[0].replies("trained")[0].tensors, runs[0].requests("train")[-1].tensors
+    factors = [*in_group(reply, "left_factor").values(), *in_group(request, "basis").values()]
+    assert {each.dtype for each in factors} == {torch.float16}
+    start = in_group(runs[0].requests("train")[0].tensors, "model")
+    two, three = (final_model(tmp_path / name) for name in "23")
+    for name in in_group(request, "basis"):
+        assert (two[name] - three[name]).norm() < 0.02 * (two[name] - start[name]).norm()
+
+
+def test_what_16_bits_cannot_hold_stays_in_the_residual():
+    gradient = {"w": torch.tensor([[1e6, 1.0], [1e-9, 2.0], [1 / 3, 3.0]])}
+    factors, residual = low_rank.compress(gradient, {}, {"w": torch.eye(2, 1).half()}, left=True)
+    assert factors["w"].flatten().tolist() == [65504, 0, 1365 / 4096]
+    assert torch.equal(residual["w"][:, :1] + factors["w"], gradient["w"][:, :1])

@@ -31,11 +31,15 @@ def difference(new: Tensors, old: Tensors) -> Tensors:
 
 
 def weighted_sum(terms: Iterable[tuple[float, Tensors]]) -> Tensors:
-    """Σ weight·tensors in the order given, holding one term at a time. Integers add up as float64."""
+    """Σ weight·tensors in the order given, holding one term at a time.
+
+    Integers add up as float64, and 16-bit values as float32.
+    """
     total: Tensors = {}
     for weight, tensors in terms:
         for name, tensor in tensors.items():
-            term = tensor if tensor.is_floating_point() else tensor.double()
+            at_least = torch.float32 if tensor.is_floating_point() else torch.float64
+            term = tensor.to(torch.promote_types(tensor.dtype, at_least))
             if name in total:
                 total[name].add_(term, alpha=weight)
             else:

@@ -9,6 +9,8 @@ For each weight matrix, with B an orthonormal basis that everyone has:
 PowerSGD sends both factors in each step; here they take turns. All of it is linear in the g_i, so ĝ depends
 only on the pooled gradients. ρ is our addition: the part of e_i that other sites' residuals cancel would
 otherwise grow without limit, and land in the sum as soon as a site is missing.
+
+F_i and B travel in 16 bits, which pays for twice the rank. What F_i loses by that stays in e_i.
 """
 
 import numpy as np
@@ -20,12 +22,13 @@ from silonorm.core.settings import Settings
 from silonorm.core.tensors import Tensors
 
 RESIDUAL_DECAY = 0.9
+_SENT_AS = {torch.float32: torch.float16}
 
 
 class CompressionSettings(Settings):
     """The study's `compression:` key."""
 
-    rank: int = Field(24, ge=1, le=4096)
+    rank: int = Field(48, ge=1, le=4096)
 
 
 def is_left(round_number: int) -> bool:
@@ -41,12 +44,17 @@ def compressible(weights: Tensors, rank: int) -> Tensors:
 
 
 def factor_layout(weights: Tensors, rank: int, left: bool) -> Tensors:
-    return {name: each.new_empty(len(_matrix(each, left)), rank) for name, each in weights.items()}
+    return {
+        name: each.new_empty(len(_matrix(each, left)), rank, dtype=_sent_type(each))
+        for name, each in weights.items()
+    }
 
 
 def first_basis(weights: Tensors, rank: int, random: np.random.Generator) -> Tensors:
-    layout = factor_layout(weights, rank, left=False)
-    noise = {name: torch.from_numpy(random.normal(size=each.shape)).to(each) for name, each in layout.items()}
+    noise = {
+        name: torch.from_numpy(random.normal(size=(each[0].numel(), rank))).to(each)
+        for name, each in weights.items()
+    }
     return orthonormalised(noise)[0]
 
 
@@ -56,9 +64,9 @@ def compress(gradient: Tensors, residual: Tensors, basis: Tensors, left: bool) -
     for name, directions in basis.items():
         own = gradient[name]
         rest[name] = own.add(residual[name], alpha=RESIDUAL_DECAY) if residual else own.clone()
-        matrix = _matrix(rest[name], left)
-        factors[name] = matrix @ directions
-        matrix.addmm_(factors[name], directions.T, alpha=-1)
+        matrix, directions = _matrix(rest[name], left), directions.to(own.dtype)
+        factors[name] = _narrowed(matrix @ directions)
+        matrix.addmm_(factors[name].to(own.dtype), directions.T, alpha=-1)
     return factors, rest
 
 
@@ -66,7 +74,7 @@ def orthonormalised(factors: Tensors) -> tuple[Tensors, Tensors]:
     """Q and T. Only the server does this, because machines may choose other signs."""
     parts = {name: torch.linalg.qr(factor) for name, factor in factors.items()}
     return (
-        {name: q.contiguous() for name, (q, _) in parts.items()},
+        {name: _narrowed(q).contiguous() for name, (q, _) in parts.items()},
         {name: t.contiguous() for name, (_, t) in parts.items()},
     )
 
@@ -75,9 +83,19 @@ def expand(new_basis: Tensors, triangles: Tensors, basis: Tensors, left: bool, l
     """ĝ = Q·T·Bᵀ, in the weights' shapes."""
     gradient = {}
     for name, directions in basis.items():
-        factor = new_basis[name] @ triangles[name]
+        triangle = triangles[name]
+        factor, directions = new_basis[name].to(triangle.dtype) @ triangle, directions.to(triangle.dtype)
         gradient[name] = (factor @ directions.T if left else directions @ factor.T).view(like[name].shape)
     return gradient
+
+
+def _sent_type(values: Tensor) -> torch.dtype:
+    return _SENT_AS.get(values.dtype, values.dtype)
+
+
+def _narrowed(values: Tensor) -> Tensor:
+    limit = torch.finfo(_sent_type(values)).max
+    return values.clamp(-limit, limit).to(_sent_type(values))
 
 
 def _matrix(weight: Tensor, left: bool = True) -> Tensor:

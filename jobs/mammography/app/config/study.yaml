@@ -33,7 +33,7 @@ server:
   momentum: null
   weight_decay: 0.0
 compression:
-  rank: 24
+  rank: 48
 seed: 0
 simulate: null
 sites:
