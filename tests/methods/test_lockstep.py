@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.data.dataset import Split
 from silonorm.federation.local_engine import run_locally
-from silonorm.study import load_study
+from silonorm.study import load_study, write_study
 from silonorm.study.idle_settings import idle_settings
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study
@@ -194,12 +195,14 @@ def test_a_setting_without_effect_is_named(overrides, said):
     assert [said in line for line in lines] == [True] * bool(said)
 
 
-def test_that_is_said_before_training(tmp_path):
-    lines = []
-    run_locally(
-        study_of("fedavg", rounds=1, local=CONSTANT | {"momentum": 0.9}), tmp_path, progress=lines.append
-    )
+def test_that_is_said_before_training_and_by_job_and_compare(tmp_path, capsys):
+    study, lines = study_of("fedavg", rounds=1, local=CONSTANT | {"momentum": 0.9}), []
+    run_locally(study, tmp_path / "run", progress=lines.append)
     assert lines[0].startswith("local.momentum has no effect")
+    write_study(study, tmp_path / "study.yaml")
+    for command, *flags in (["job"], ["compare", "--seeds", "1", "--workers", "1"]):
+        assert main([command, str(tmp_path / "study.yaml"), "--out", str(tmp_path / command), *flags]) == 0
+        assert "local.momentum has no effect" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(

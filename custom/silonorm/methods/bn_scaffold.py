@@ -84,7 +84,7 @@ class BNScaffold(scaffold.GradientVariates):
     pooled_share: float = Field(0.8, ge=0, le=1)
 
     records = Records(Server, Site, Down, Up)
-    choose_when = "when one BN model must serve sites whose classes differ"
+    choose_when = "when classes differ between sites, and links are slow or sites come and go"
 
     def plan(self) -> Plan:
         plan = super().plan()
