@@ -101,10 +101,12 @@ def test_with_one_step_the_server_rate_and_the_learning_rate_trade_places(traine
     assert largest_gap(trained(local=local | {"lr": 0.05}), expected) > DIFFERENT
 
 
-def plain_pytorch(study, split, batch_size):
+def plain_pytorch(study, split, batch_size, momentum_lasts=False):
     network, _ = new_network(study, 10, (1, 8, 8))
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
     for number in range(1, study.rounds + 1):
-        optimizer = torch.optim.SGD(network.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
+        if not momentum_lasts:
+            optimizer.state.clear()
         for positions in round_batches(study.local, split.labels, batch_size, number, 0, "epoch", "site-1"):
             images, labels = split.batch(positions)
             optimizer.zero_grad()
@@ -129,10 +131,10 @@ def test_with_one_site_it_is_plain_training(method, trained):
 
 
 def test_centralized_is_plain_training_on_as_many_samples_as_all_sites_see(trained):
-    keys = {"method": "centralized", "model": SMOOTH, "local": WITH_MOMENTUM | {"momentum": 0}}
+    keys = {"method": "centralized", "model": SMOOTH, "local": WITH_MOMENTUM}
     study = make_study(**keys)
     pooled = simulate_sites(study.simulate, study.images, None, 0).pooled.train
-    assert largest_gap(trained(**keys), plain_pytorch(study, pooled, 3 * 8)) < SAME
+    assert largest_gap(trained(**keys), plain_pytorch(study, pooled, 3 * 8, momentum_lasts=True)) < SAME
 
 
 def test_silobn_learns_fedavgs_weights_and_its_statistics_never_leave(tmp_path, trained):
