@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 install: $(INSTALLED)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .

@@ -14,6 +14,11 @@ os.environ["XDG_CACHE_HOME"] = _CACHE.name
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("flare", "extending"))
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = ROOT.parent / "shared" / "data"

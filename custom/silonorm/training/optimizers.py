@@ -1,14 +1,18 @@
-"""`torch.optim` optimisers whose state is named tensors, so that it can outlast a round.
+"""`torch.optim`'s steps, with their state as named tensors, so that it can outlast a round.
 
 g is first scaled down to norm `clip`, if it is longer
 sgd      v ← momentum·v + g + weight_decay·w        w ← w − rate·v
 adamw    Loshchilov and Hutter 2019, with β₁ = momentum
+
+These are torch's functions and not its classes, which import its compiler: three seconds in each process.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from silonorm.core.tensors import Tensors, plain_copy
 from silonorm.training.settings import Recipe
@@ -22,36 +26,60 @@ class Stepper(Protocol):
 class Optimizer:
     def __init__(self, recipe: Recipe, weights: Tensors, state: Tensors | None = None) -> None:
         """It changes `weights` in place, and copies `state`."""
-        self._clip, self._weights = recipe.clip, weights
-        tensors, decay = list(weights.values()), recipe.weight_decay
-        self._torch = (
-            torch.optim.SGD(tensors, momentum=recipe.momentum, weight_decay=decay)
-            if recipe.kind == "sgd"
-            # The fused kernel is several times faster on a CPU.
-            else torch.optim.AdamW(
-                tensors, betas=(recipe.momentum, 0.999), weight_decay=decay, fused=tensors[0].is_cpu or None
-            )
-        )
+        self._recipe, self._weights = recipe, weights
+        self._state: dict[str, Tensors] = {name: {} for name in weights}
         for key, value in (state or {}).items():
             name, _, entry = key.rpartition("/")
             # Moments must lie in memory as their weight does.
             place = torch.empty_like(value if entry == "step" else weights[name])
-            self._torch.state[weights[name]][entry] = place.copy_(value)
+            self._state[name][entry] = place.copy_(value)
 
+    @torch.no_grad()
     def step(self, rate: float) -> None:
-        if self._clip:
-            nn.utils.clip_grad_norm_(self._weights.values(), self._clip, foreach=True)
-        self._torch.param_groups[0]["lr"] = rate
-        self._torch.step()
-        self._torch.zero_grad()
+        recipe = self._recipe
+        if recipe.clip:
+            nn.utils.clip_grad_norm_(self._weights.values(), recipe.clip, foreach=True)
+        gradients = {name: each.grad for name, each in self._weights.items() if each.grad is not None}
+        weights, states = (
+            [self._weights[name] for name in gradients],
+            [self._state[name] for name in gradients],
+        )
+        (_sgd if recipe.kind == "sgd" else _adamw)(recipe, rate, weights, list(gradients.values()), states)
+        for weight in weights:
+            weight.grad = None
 
     def state(self) -> Tensors:
         """As `weight's name/entry`. Take no step after this."""
         return {
             f"{name}/{entry}": value.cpu().contiguous()
-            for name, weight in self._weights.items()
-            for entry, value in self._torch.state[weight].items()
+            for name, state in self._state.items()
+            for entry, value in state.items()
         }
+
+
+def _sgd(
+    recipe: Recipe, rate: float, weights: list[Tensor], gradients: list[Tensor], states: list[Tensors]
+) -> None:
+    velocities = [state.get("momentum_buffer") for state in states]
+    settings: dict[str, Any] = {"lr": rate, "momentum": recipe.momentum, "weight_decay": recipe.weight_decay}
+    sgd(weights, gradients, velocities, dampening=0, nesterov=False, maximize=False, **settings)
+    for state, velocity in zip(states, velocities, strict=True):
+        if velocity is not None:
+            state["momentum_buffer"] = velocity
+
+
+def _adamw(
+    recipe: Recipe, rate: float, weights: list[Tensor], gradients: list[Tensor], states: list[Tensors]
+) -> None:
+    for weight, state in zip(weights, states, strict=True):
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+    means, squares, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+    settings: dict[str, Any] = {"lr": rate, "beta1": recipe.momentum, "beta2": 0.999, "eps": 1e-8}
+    # The fused kernel is several times faster on a CPU.
+    settings |= {"weight_decay": recipe.weight_decay, "fused": all(each.is_cpu for each in weights) or None}
+    adamw(weights, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **settings)
 
 
 class GradientOnly:
