@@ -92,16 +92,19 @@ def whole_job(scratch: Path, turns: int, flower_python: Path | None) -> Iterator
 
 
 def whole_run(scratch: Path, turns: int) -> Iterator[Row]:
-    """All of each round, on the server and at the sites, with the default ten steps."""
-    folder, local = scratch / "run", {"batch_size": BATCH, "lr": RATE}
-
-    def run_seconds(method: str) -> float:
-        study = write_study(scratch, 2, method=method, rounds=4, local=local, compute={"threads": 2})
-        _wall_seconds([*SILONORM, "run", study, "--engine", "local", "--out", "out"], folder)
-        return _round_seconds(folder)
-
-    times = interleaved({method: partial(run_seconds, method) for method in ("bn_scaffold", "fedavg")}, turns)
-    yield Row("BN-SCAFFOLD's whole rounds", "our FedAvg", "s", times["bn_scaffold"], times["fedavg"], 1.05)
+    """All of each round, with the default ten steps. The two run side by side, so slow spells hit both."""
+    for side, rounds in ((32, 12), (96, 4)):
+        times: dict[str, list[float]] = {"bn_scaffold": [], "fedavg": []}
+        keys = {"rounds": rounds, "local": {"batch_size": BATCH, "lr": RATE}}
+        for _ in range(turns):
+            runs = {}
+            for method in times:
+                study = write_study(scratch, 2, side, method=method, **keys)
+                runs[method] = [*SILONORM, "run", study, "--engine", "local", "--out", "out"]
+            for method, process in {name: _start(run, scratch / name) for name, run in runs.items()}.items():
+                _finish(process, scratch / method)
+                times[method].append(_round_seconds(scratch / method))
+        yield Row(f"BN-SCAFFOLD's whole rounds, {side} × {side}", "our FedAvg", "s", *times.values(), 1.05)
 
 
 def server_memory(scratch: Path, turns: int) -> Iterator[Row]:

@@ -103,13 +103,19 @@ def test_a_crash_before_any_write_or_deletion_changes_nothing(tmp_path, monkeypa
     [
         ({}, [4]),
         ({"simulate": {"sites": 3, "checkpoint_seconds": 0}}, [1, 2, 3, 4]),
+        ({"simulate": {"sites": 3}}, [4]),
         ({"federation": {"min_sites": 2}}, [1, 2, 3, 4]),
         ({"federation": {"participation": 0.67}}, [1, 2, 3, 4]),
         ({"privacy": {"unit": "site", "clip": 1, "noise_multiplier": 0.001}}, [1, 2, 3, 4]),
     ],
-    ids=["quick rounds", "no pause", "absences", "participation", "privacy"],
+    ids=["quick rounds", "no pause", "large models", "absences", "participation", "privacy"],
 )
-def test_a_simulation_skips_checkpoints_only_where_a_round_can_be_repeated(tmp_path, keys, stored):
+def test_a_simulation_skips_checkpoints_only_where_a_round_can_be_repeated(
+    tmp_path, monkeypatch, keys, stored
+):
+    # So that the default pause is the one for the models' size alone, and is long.
+    monkeypatch.setattr("silonorm.federation.server.coordinator.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("silonorm.federation.server.coordinator.SAVED_BYTES_A_SECOND", 1)
     rounds = set()
 
     def watch(site, request, handle):

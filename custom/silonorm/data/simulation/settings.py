@@ -90,7 +90,7 @@ class SimulateSettings(Settings):
     # Score each personal model on all sites' test data. With many sites that can outlast the training.
     cross_site: bool = True
     # The most training that a crash may cost. 0 saves every round, as real sites always do.
-    checkpoint_seconds: float = Field(10, ge=0)
+    checkpoint_seconds: float | None = Field(None, ge=0)
 
     @property
     def site_names(self) -> tuple[str, ...]:

@@ -45,8 +45,10 @@ from silonorm.training.devices import choose_device
 from silonorm.training.server_optimizer import ServerOptimizer
 
 PROGRESS_SECONDS = 3
-# Between checkpoints at real sites, where a round is one step.
+# Between checkpoints, where not every round has one.
 CHECKPOINT_SECONDS = 10
+# A simulation waits a second for this much of its sites' models, which keeps saving near 1% of its time.
+SAVED_BYTES_A_SECOND = 2e6
 # Simulated sites that go without a checkpoint hold their states in memory, of up to two models each.
 MAX_HELD_MODEL_BYTES = 1 << 30
 
@@ -232,7 +234,9 @@ class Coordinator:
         held = (
             sites * sum(tensor.nbytes for tensor in checkpoint.state.model.values()) if study.simulate else 0
         )
-        seconds = study.simulate.checkpoint_seconds if study.simulate else CHECKPOINT_SECONDS
+        seconds = study.simulate.checkpoint_seconds if study.simulate else None
+        if seconds is None:
+            seconds = max(CHECKPOINT_SECONDS, held / SAVED_BYTES_A_SECOND)
         return bool(
             (self._method.plan().one_step or (study.simulate and needs_all))
             and time.monotonic() - self._last_saved < seconds

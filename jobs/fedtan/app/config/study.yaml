@@ -54,7 +54,7 @@ simulate:
     contrast: 0
     noise: 0
   cross_site: true
-  checkpoint_seconds: 10
+  checkpoint_seconds: null
 sites: null
 dataset: null
 classes: null
