@@ -98,7 +98,7 @@ def workbench(study, network, split, name="site-1", round_number=1, classes=2):
 
 def take_step(study, bench, state, down):
     """The site's new state, and its update."""
-    step = SiteStep(study.method, bench, study.privacy, Kept(state, {}), down)
+    step = SiteStep(study.method, bench, study.noise, Kept(state, {}), down)
     return step.take().state, study.method.records.up.from_flat(step.outgoing.wire, step.numbers)
 
 

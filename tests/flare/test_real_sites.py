@@ -13,8 +13,10 @@ from nvflare.fuel.flare_api.api_spec import AuthorizationError
 from flare.real_system import HOSPITALS, SERVER, RealSystem, rounds_of, wait_until
 from silonorm.federation.local_engine import run_locally
 from silonorm.flare.carrier.turns import LARGE_BYTES
+from silonorm.flare.credentials import KitEndorser
 from silonorm.flare.deploy.demo_sites import write_digit_sites
 from silonorm.flare.deploy.job import write_job
+from silonorm.privacy.keys import SiteKey, fingerprint
 from support import final_model, largest_gap, make_study
 
 pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]
@@ -178,6 +180,34 @@ def test_lockstep_takes_one_call_a_round_through_the_sites_filters(system, tmp_p
     seen = notes.read_text().split()
     # A busy machine can make a round so slow that the next is a task again.
     assert seen[0] == "task" and len(seen) >= 20 and seen.count("call") >= 15
+
+
+def test_a_secure_study_has_certified_keys_and_hides_a_hospitals_counts(system, tmp_path):
+    keys = {"method": "lockstep", "compression": {"rank": 2}, "rounds": 6, "privacy": {"secure": True}}
+    study, site_file = hospital_study("secure", HOSPITALS, **keys), system.folder / "ward7" / f"{A}.yaml"
+    pins = {name: fingerprint(SiteKey(site_file.with_name(f"{name}.key")).public) for name in (B, C)}
+    before = site_file.read_text()
+    try:
+        policy = json.dumps({"hide_counts": True, "peers": pins})
+        site_file.write_text(before.replace("policy: {", f"policy: {{secure: {policy}, "))
+        status, results, error = system.finish(system.submit(study))
+        assert (status, error) == ("FINISHED:COMPLETED", None)
+        assert gap_from_local(system, study, results, tmp_path) == 0
+    finally:
+        site_file.write_text(before)
+
+    summary = json.loads((results / "summary.json").read_text())
+    assert summary["metrics"] and not any(site["metrics"] for site in summary["sites"].values())
+    assert (system.kept(A, study) / "scores.jsonl").exists()
+    sent = [json.loads(line) for line in (system.kept(B, study) / "sent.jsonl").read_text().splitlines()]
+    assert {group for line in sent for group in line["values"]} == {"masked"}
+    offer = next(line["header"]["offer"] for line in sent if line["header"]["kind"] == "present")
+    at_a, signed = KitEndorser(system.kit(A) / "startup"), offer["endorsement"]
+    statement = f"silonorm: {B} masks with the X25519 key {offer['key']}"
+    assert at_a.is_endorsed(B, statement, signed)
+    assert not at_a.is_endorsed(B, statement + "0", signed)
+    assert not at_a.is_endorsed(B, statement, KitEndorser(system.kit(C) / "startup").endorse(statement))
+    assert not at_a.is_endorsed(B, statement, {})
 
 
 def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):

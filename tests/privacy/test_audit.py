@@ -30,7 +30,14 @@ QUICK = ["--iterations", "2", "--restarts", "1", "--set", "local.steps=1", "--se
 
 
 def site_and_weights(**keys):
-    study = make_study(simulate={"sites": 2, "partition": {"kind": "iid"}, "data": {"limit": 200}}, **keys)
+    study = make_study(
+        simulate={
+            "sites": 3 if "privacy" in keys else 2,
+            "partition": {"kind": "iid"},
+            "data": {"limit": 200},
+        },
+        **keys,
+    )
     resources = gather_resources(study, "site-1", None, True, SharedResources(study))
     return resources, copy_tensors(initial_network(study, 10, resources.data.image_shape)[0])
 
@@ -59,6 +66,23 @@ def test_the_true_images_explain_the_real_update_and_others_do_not(method, local
     assert matcher.distance(real.images) < 1e-3
     assert matcher.distance(real.images.flip(2)) > 0.05
     assert bool(real.seen.statistics) == statistics
+
+
+@pytest.mark.parametrize(("method", "steps"), [("bn_scaffold", 2), ("lockstep", 1)])
+def test_a_secure_sum_is_explained_by_the_images_of_all_its_sites_and_not_of_some(method, steps):
+    real = played(method=method, local={"steps": steps, "batch_size": 2}, privacy={"secure": True})
+    assert len(set(real.positions)) == len(real.images) == 3 * steps * 2
+    matcher = Matcher(real.seen, real.labels)
+    assert matcher.distance(real.images) < 1e-3
+    assert matcher.distance(torch.cat([real.images[:-2], real.images[-2:].flip(2)])) > 0.01
+
+
+def test_a_secure_study_is_audited_beside_one_sites_update(tmp_path):
+    overrides = ["method=lockstep", "local.batch_size=1", "privacy.secure=true", "simulate.sites=3"]
+    found = audit(overrides=overrides, out=tmp_path, iterations=1, restarts=1)
+    assert "a secure sum of 3 sites like site-1" in found["answer"]
+    assert [each["figures"]["images"] for each in found["settings"][:2]] == [3, 1]
+    assert "sum of 3" in (tmp_path / "report.html").read_text()
 
 
 def test_the_true_images_explain_a_lockstep_gradient_and_others_do_not():

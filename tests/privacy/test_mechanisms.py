@@ -2,18 +2,21 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy import stats
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from silonorm.nn.models.zoo import build_network
+from silonorm.nn.norm.normaliser import Frozen
+from silonorm.nn.norm.reference import Reference
 from silonorm.nn.per_sample import per_sample_gradients
 from silonorm.nn.settings import ModelSettings
 from silonorm.privacy import dp_sgd
-from silonorm.privacy.accounting import Charge, epsilon
+from silonorm.privacy.accounting import Charge, epsilon, quick_epsilon
 from silonorm.privacy.randomness import poisson_sample, with_noise
 from silonorm.privacy.settings import PrivacySettings
 from silonorm.uplink.noise import Yardstick, protect_update
@@ -31,9 +34,16 @@ def test_noise_is_normal_and_ignores_every_seed():
 
 
 def test_poisson_samples_vary_in_size_around_the_rate():
-    sizes = [len(poisson_sample(1000, 0.1)) for _ in range(100)]
+    sizes = [len(poisson_sample(np.arange(1000), 0.1)) for _ in range(100)]
     assert len(set(sizes)) > 5
     assert sum(sizes) == pytest.approx(10_000, abs=600)
+
+
+def test_a_patient_is_drawn_with_all_their_images_or_none():
+    patients = np.tile(np.arange(100), 3)
+    drawn = patients[poisson_sample(patients, 0.5)]
+    assert 0 < len(drawn) < 300
+    assert drawn.tolist() == np.repeat(np.unique(drawn), 3).tolist()
 
 
 @pytest.mark.parametrize(("clip", "expected"), [(1, (0.6, 0.8)), (10, (3, 4))])
@@ -92,19 +102,35 @@ def flat(gradient):
     return torch.cat([each.flatten() for each in gradient])
 
 
-def test_dp_sgd_clips_each_image_as_a_plain_loop_does():
-    network, images, labels = group_network(), torch.rand(5, 1, 6, 6), torch.tensor([0, 1, 2, 0, 1])
+@pytest.mark.parametrize("units", [[0, 1, 2, 3, 4, 5], [0, 1, 1, 1, 1, 2]], ids=["images", "patients"])
+def test_dp_sgd_clips_each_unit_as_a_plain_loop_does(units):
+    network, images, labels = group_network(), torch.rand(6, 1, 6, 6), torch.tensor([0, 1, 2, 0, 1, 1])
+    units = torch.tensor(units)
+    losses = cross_entropy(network(images), labels, reduction="none")
     each = [
-        flat(torch.autograd.grad(cross_entropy(network(images[[j]]), labels[[j]]), network.parameters()))
-        for j in range(5)
+        flat(torch.autograd.grad(losses[units == unit].sum(), network.parameters(), retain_graph=True))
+        for unit in units.unique()
     ]
     clip = float(torch.stack(each).norm(dim=1).median())
     expected = sum(gradient * min(1, clip / gradient.norm()) for gradient in each) / 8
+    # The second patient spans three pieces.
+    pieces = [dp_sgd.Piece(images[part], labels[part], units[part]) for part in ([0, 1], [2, 3], [4, 5])]
     # An image that is not finite adds nothing.
-    pieces = [(images[:2], labels[:2]), (images[2:], labels[2:]), (images[:1] * math.nan, labels[:1])]
-    settings = PrivacySettings(unit="image", noise_multiplier=0, clip=clip)
-    found = dp_sgd.private_gradient(network, pieces, cross_entropy, 8, settings)
+    pieces.append(dp_sgd.Piece(images[:1] * math.nan, labels[:1], torch.tensor([9])))
+    found = dp_sgd.private_gradient(network, None, pieces, cross_entropy, dp_sgd.Mechanism(clip, 0, 8))
     torch.testing.assert_close(flat(found.values()), expected)
+
+
+@pytest.mark.parametrize("norm", ["reference", "frozen"])
+def test_unclipped_dp_sgd_with_bn_has_the_gradient_of_one_backward_pass(norm):
+    network = build_network(ModelSettings(name="resnet18"), 3, (3, 32, 32), seed=0).double().train()
+    reference, images = torch.rand(2, 4, 3, 32, 32, generator=torch.Generator().manual_seed(0)).double()
+    normaliser, labels = Reference(reference) if norm == "reference" else Frozen(), torch.tensor([0, 1, 2, 0])
+    with normaliser.over(network):
+        expected = torch.autograd.grad(cross_entropy(network(images), labels), network.parameters())
+    pieces, mechanism = [dp_sgd.Piece(images, labels, torch.arange(4))], dp_sgd.Mechanism(1e30, 0, 4)
+    found = dp_sgd.private_gradient(network, normaliser, pieces, cross_entropy, mechanism)
+    torch.testing.assert_close(flat(found.values()), flat(expected))
 
 
 @pytest.mark.parametrize(
@@ -133,8 +159,7 @@ def test_each_image_has_its_own_dropout():
 
 
 def test_dp_sgd_adds_noise_to_an_empty_sample():
-    settings = PrivacySettings(unit="image", noise_multiplier=2, clip=3)
-    found = dp_sgd.private_gradient(nn.Linear(200, 200), [], cross_entropy, 12, settings)
+    found = dp_sgd.private_gradient(nn.Linear(200, 200), None, [], cross_entropy, dp_sgd.Mechanism(3, 6, 12))
     assert float(found["weight"].std()) == pytest.approx(2 * 3 / 12, rel=0.03)
 
 
@@ -170,11 +195,24 @@ def test_dp_sgd_refuses_networks_that_void_it(layer, problem):
     assert found is None if problem is None else problem in found
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")
 def test_epsilon_is_that_of_opacus_across_different_mechanisms():
     whole = Charge(unit="site", noise_multiplier=8, sample_rate=1, steps=3)
     sampled = Charge(unit="image", noise_multiplier=1.1, sample_rate=0.02, steps=500)
-    accountant = RDPAccountant()
-    accountant.history = [(8, 1, 3), (1.1, 0.02, 500)]
-    assert epsilon([whole, sampled], 1e-5) == pytest.approx(accountant.get_epsilon(1e-5))
+    renyi, tight = RDPAccountant(), PRVAccountant()
+    renyi.history = tight.history = [(8, 1, 3), (1.1, 0.02, 500)]
+    assert quick_epsilon([whole, sampled], 1e-5) == pytest.approx(renyi.get_epsilon(1e-5))
+    assert epsilon([whole, sampled], 1e-5) == pytest.approx(tight.get_epsilon(1e-5))
+    assert tight.get_epsilon(1e-5) < 0.95 * renyi.get_epsilon(1e-5)
     assert epsilon([whole], 1e-5, "site") == epsilon([whole], 1e-5, "image")
-    assert epsilon([whole, sampled], 1e-5, "site") == math.inf
+    assert epsilon([whole, sampled], 1e-5, "site") == epsilon([sampled], 1e-5, "patient") == math.inf
+
+
+def test_epsilon_of_one_gaussian_is_just_above_the_exact_one():
+    """δ(ε) = Φ(1/2z − εz) − e^ε·Φ(−1/2z − εz), from Balle and Wang 2018."""
+
+    def delta(eps, z=2):
+        return stats.norm.cdf(0.5 / z - eps * z) - math.exp(eps) * stats.norm.cdf(-0.5 / z - eps * z)
+
+    found = epsilon([Charge(unit="site", noise_multiplier=4, sample_rate=1, steps=4)], 1e-5)
+    assert delta(found) <= 1e-5 < delta(found - 0.03)

@@ -3,11 +3,12 @@
 import json
 import math
 import shutil
+import warnings
 from dataclasses import replace
 
 import pytest
 import torch
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant, RDPAccountant
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import read_tensors
@@ -38,11 +39,12 @@ PROTECTABLE = [
 ]
 
 
-def opacus_epsilon(noise_multiplier, sample_rate, steps):
-    accountant = RDPAccountant()
+def opacus_epsilon(noise_multiplier, sample_rate, steps, kind=PRVAccountant):
+    accountant = kind()
     for _ in range(steps):
         accountant.step(noise_multiplier=noise_multiplier, sample_rate=sample_rate)
-    return accountant.get_epsilon(1e-5)
+    with warnings.catch_warnings(action="ignore"):
+        return accountant.get_epsilon(1e-5)
 
 
 def first_round(study, site, run_id="a-run"):
@@ -133,7 +135,7 @@ def test_frozen_weights_get_no_noise(tmp_path):
 
 @pytest.mark.flare
 def test_a_protected_study_runs_on_flare(tmp_path):
-    study = make_study(rounds=2, simulate={"sites": 2}, privacy=NOISE)
+    study = make_study(rounds=2, privacy=NOISE | {"secure": True})
     summary = run_in_simulator(study, tmp_path / "run")
     assert summary["privacy"]["epsilon"] == pytest.approx(opacus_epsilon(5, 1, 2))
     rounds = (tmp_path / "run" / "rounds.jsonl").read_text().splitlines()
@@ -192,7 +194,7 @@ def test_a_round_that_is_cut_short_is_charged(tmp_path, monkeypatch):
         patch.setattr(type(study.method), "site_step", killed)
         first_round(study, Site(study, "site-1", tmp_path / "site-1", simulated=True))
     reply = first_round(study, Site(study, "site-1", tmp_path / "site-1", simulated=True))
-    assert reply.header.epsilon == pytest.approx(opacus_epsilon(5, 1, 2))
+    assert reply.header.epsilon == pytest.approx(opacus_epsilon(5, 1, 2, RDPAccountant))
 
 
 def test_a_server_cannot_reset_a_hospitals_budget(tmp_path):

@@ -17,6 +17,8 @@ from silonorm.tasks.tally import add_tallies
 
 _NEWEST_FORMAT = 1
 _CROSS_SITE = "cross_site"
+# The owner of counts that the server has only as a sum. No site can have this name.
+SUMMED = "all sites"
 
 
 @dataclass
@@ -87,7 +89,7 @@ class RunFolder:
 
     @cached_property
     def pooled_tally(self) -> Tally:
-        return reduce(add_tallies, self.site_tallies.values())
+        return self._tallies.get(SUMMED) or reduce(add_tallies, self.site_tallies.values())
 
     @property
     def cross_site_tally(self) -> Tally | None:

@@ -38,6 +38,8 @@ class Finding:
     steps: int | None = None
     batch_size: int | None = None
     statistics_sent: bool = False
+    # More than 1 for a secure sum.
+    summed_sites: int = 1
     # As `accounting.describe` gives it, with ε for all of the study's rounds.
     privacy: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)

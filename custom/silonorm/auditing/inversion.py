@@ -66,12 +66,18 @@ class Matcher:
 
     def _steps(self, images: Tensor, differentiable: bool) -> Iterator[list[Tensor]]:
         """Each step's share of the update: the gradients, then each layer's mean and variance."""
+        batches = list(zip(images.split(self._seen.batch_sizes), self._labels, strict=True))
+        steps = len(self._seen.rates)
+        for start in range(0, len(batches), steps):
+            yield from self._steps_of_a_site(batches[start : start + steps], differentiable)
+
+    def _steps_of_a_site(
+        self, batches: list[tuple[Tensor, Tensor]], differentiable: bool
+    ) -> Iterator[list[Tensor]]:
         seen, local, step_weights = self._seen, self._seen.local, self._seen.step_weights
         weights = trainable_weights(seen.network)
         velocity = {name: torch.zeros(()) for name in weights}
-        for step, (batch, labels) in enumerate(
-            zip(images.split(seen.batch_sizes), self._labels, strict=True)
-        ):
+        for step, (batch, labels) in enumerate(batches):
             logits, inputs = seen.forward(batch, weights, self._statistics)
             loss = seen.loss(logits, labels)
             gradient = torch.autograd.grad(loss, weights, create_graph=differentiable, materialize_grads=True)
@@ -79,12 +85,12 @@ class Matcher:
             if local.clip:
                 norm = float(_norm([each.detach() for each in gradient.values()]))
                 shrink = local.clip / max(norm, local.clip)
-            share = shrink * step_weights[step] / sum(step_weights)
+            share = shrink * step_weights[step] / sum(step_weights) / seen.sites
             terms = [gradient[name] * share for name in self._target]
             for name, shared in self._statistics.items():
                 x = inputs[name]
                 var, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=int(shared.unbiased))
-                terms += [mean * shared.step_weights[step], var * shared.step_weights[step]]
+                terms += [each * shared.step_weights[step] / seen.sites for each in (mean, var)]
             yield terms
             with torch.no_grad():
                 for name, weight in weights.items():

@@ -1,4 +1,4 @@
-"""What a server knows of one site's round. The attack is given this and nothing else."""
+"""What a server knows of one site's round, or of a secure sum. The attack is given this and nothing else."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -34,8 +34,9 @@ class Observation:
     loss: Callable[[Tensor, Tensor], Tensor]
     image_shape: tuple[int, ...]
     local: LocalSettings
-    # For each local step.
+    # For each local step, of one site after another.
     batch_sizes: list[int]
+    # For each step of one site.
     rates: list[float]
     # w_E − w₀ as it was sent, for the trainable tensors that leave the site.
     change: Tensors
@@ -44,6 +45,8 @@ class Observation:
     protected: bool
     # That of `model.norm`, if BN layers do not follow their batch.
     normaliser: Normaliser | None = None
+    # `change` and `statistics` are the mean over so many sites.
+    sites: int = 1
 
     @property
     def step_weights(self) -> list[float]:

@@ -69,6 +69,11 @@ def _usual_comparisons(study: Study) -> dict[str, list[str]]:
         local = study.method.name in ("silobn", "fedbn")
         title, method = ("shared", "fedavg") if local else ("local", "silobn")
         comparisons[f"One image, {title} statistics"] = [*_ONE_IMAGE, f"method.name={method}"]
+    if study.secure:
+        unmasked = ["privacy.secure=false", "privacy.hide_counts=false"]
+        comparisons["One site's update, without masks"] = unmasked
+    else:
+        comparisons["One image a site, secure sum"] = [*_ONE_IMAGE, "privacy.secure=true"]
     if study.privacy:
         return comparisons | {"One image, no protection": [*_ONE_IMAGE, "privacy=null"]}
     return comparisons | {"One image, with noise": [*_ONE_IMAGE, "privacy.noise_multiplier=1"]}
@@ -93,7 +98,9 @@ def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple
     allowed = described.policy
     methods = (*METHODS, *(allowed.methods or ()))
     datasets = allowed.datasets if is_plugin(study.dataset) else None
-    policy = allowed.model_copy(update={"privacy": None, "methods": methods, "datasets": datasets})
+    policy = allowed.model_copy(
+        update={"privacy": None, "secure": None, "methods": methods, "datasets": datasets}
+    )
     return name, described.model_copy(update={"policy": policy})
 
 

@@ -24,22 +24,24 @@ NO_GUARANTEE = (
 )
 STAYS_HERE = "The report holds patients' images. Keep it at the site, and do not send it to the coordinator."
 _ANSWERS = {
-    "rebuilt": "Images can be rebuilt from what {site} would send.",
-    "traces": "Traces of the images show in what {site} would send.",
-    "not rebuilt": "This attack did not rebuild images from what {site} would send.",
-    "cut short": "The attack on what {site} would send was too short to tell.",
-    "stalled": "The attack made no headway on what {site} would send, so it cannot tell.",
+    "rebuilt": "Images can be rebuilt from {seen}.",
+    "traces": "Traces of the images show in {seen}.",
+    "not rebuilt": "This attack did not rebuild images from {seen}.",
+    "cut short": "The attack on {seen} was too short to tell.",
+    "stalled": "The attack made no headway on {seen}, so it cannot tell.",
     "not audited": "The study's own settings were not audited at {site}.",
 }
 
 
 def write_audit(folder: Path, facts: dict[str, Any], findings: list[Finding]) -> dict[str, Any]:
     """The first finding is for the study's own settings. Returns audit.json's content."""
+    site, sites = facts["site"], findings[0].summed_sites
+    seen = f"what {site} would send" if sites == 1 else f"a secure sum of {sites} sites like {site}"
     content = {
         "format": AUDIT_FORMAT,
         "silonorm": VERSION,
         **facts,
-        "answer": _ANSWERS[findings[0].verdict()].format(site=facts["site"]),
+        "answer": _ANSWERS[findings[0].verdict()].format(site=site, seen=seen),
         "caution": NO_GUARANTEE,
         "settings": [finding.as_json() for finding in findings],
     }
@@ -58,13 +60,15 @@ def write_audit(folder: Path, facts: dict[str, Any], findings: list[Finding]) ->
     return content
 
 
-def protection_in_words(privacy: dict[str, Any] | None) -> str:
-    if privacy is None:
-        return "none"
-    if privacy["epsilon"] is None:
-        return "clipping only"
-    spent = f"ε {format_epsilon(privacy['epsilon'])} per {privacy['unit']}"
-    return f"noise {privacy['noise_multiplier']:g}, {spent}"
+def protection_in_words(setting: dict[str, Any]) -> str:
+    privacy, sites = setting["privacy"], setting["summed_sites"]
+    parts = [f"sum of {sites}"] if sites > 1 else []
+    if privacy and privacy["epsilon"] is None:
+        parts.append("clipping only")
+    elif privacy:
+        spent = f"ε {format_epsilon(privacy['epsilon'])} per {privacy['unit']}"
+        parts += [f"noise {privacy['noise_multiplier']:g}", spent]
+    return ", ".join(parts) or "none"
 
 
 def _gallery(finding: Finding) -> list[tuple[Trial, int]]:

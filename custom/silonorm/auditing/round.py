@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from silonorm.auditing.observation import Observation, SharedStatistics
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import random_stream
-from silonorm.core.tensors import Tensors, in_group, pick, scaled
+from silonorm.core.tensors import Tensors, in_group, pick, scaled, weighted_sum
 from silonorm.data.dataset import Images, SiteData, Split
-from silonorm.federation.site.protection import round_charge
+from silonorm.federation.site.protection import NoiseShare, round_charge
 from silonorm.federation.site.resources import SiteResources
 from silonorm.federation.site.step import Kept, SiteStep
 from silonorm.methods.base import Exchanging, Method, Visit
@@ -44,6 +44,11 @@ def audited_round(study: Study) -> int:
     return min(study.local.warmup_rounds + 1, study.rounds)
 
 
+def summed_sites(study: Study) -> int:
+    """The fewest in any sum that the server sees."""
+    return study.smallest_cohort if study.secure else 1
+
+
 def planned_positions(resources: SiteResources) -> list[int]:
     with resources.workbench(audited_round(resources.study)) as bench:
         return np.concatenate(bench.planned_batches()).tolist()
@@ -60,8 +65,12 @@ def arranged(resources: SiteResources, classes: Sequence[str], trial: int) -> Sp
             raise ConfigError(f"--classes: {resources.name} has too few images of {name!r}. It has: {held}.")
         order.remove(fitting[0])
         order.insert(place, fitting[0])
-    places = list(dict.fromkeys([*planned_positions(resources), *range(len(split))]))
-    return split.subset(np.array(order)[np.argsort(places)])
+    return split.subset(np.array(order)[np.argsort(_places(resources))])
+
+
+def _places(resources: SiteResources) -> list[int]:
+    """Every position of the training split, starting with those that the round takes."""
+    return list(dict.fromkeys([*planned_positions(resources), *range(len(resources.data.train))]))
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,47 @@ def with_other_images(split: Split, used: np.ndarray, data: SiteData) -> Split:
 
 
 def play_round(resources: SiteResources, split: Split, weights: Tensors) -> PlayedRound:
+    """In a secure sum the site also plays its peers, with further images of its own and equal weights."""
+    sites, places, taken = (
+        summed_sites(resources.study),
+        _places(resources),
+        len(set(planned_positions(resources))),
+    )
+    parts = []
+    for site in range(sites):
+        moved = np.roll(places, -site * taken)[np.argsort(places)]
+        part = _play_alone(resources, split.subset(moved), weights)
+        parts.append(replace(part, positions=moved[part.positions]))
+    return PlayedRound(
+        _mean([part.seen for part in parts]),
+        parts[0].unused,
+        torch.cat([part.images for part in parts]),
+        torch.cat([part.labels for part in parts]),
+        np.concatenate([part.positions for part in parts]),
+    )
+
+
+def _mean(parts: list[Observation]) -> Observation:
+    first, share, statistics = parts[0], 1 / len(parts), {}
+    for name, shared in first.statistics.items():
+        moments = ({"mean": each.statistics[name].mean, "var": each.statistics[name].var} for each in parts)
+        mean = weighted_sum((share, each) for each in moments)
+        statistics[name] = replace(shared, mean=mean["mean"], var=mean["var"])
+    change = weighted_sum((share, each.change) for each in parts)
+    return replace(
+        first,
+        batch_sizes=first.batch_sizes * len(parts),
+        change=change,
+        statistics=statistics,
+        sites=len(parts),
+    )
+
+
+def noise_share(study: Study) -> NoiseShare | None:
+    return NoiseShare.of(study, 1 / len(study.site_names), summed_sites(study))
+
+
+def _play_alone(resources: SiteResources, split: Split, weights: Tensors) -> PlayedRound:
     """The site's first round from `weights`, by the code that a real one runs. Nothing is sent or charged."""
     study, method, name, setup = resources.study, resources.method, resources.name, resources.setup
     optimizer = ServerOptimizer(study.server, setup.roles, {})
@@ -106,20 +156,20 @@ def play_round(resources: SiteResources, split: Split, weights: Tensors) -> Play
         assert isinstance(method, Exchanging)
         return method.answer(current, server, {name: question})[1][name]
 
-    with resources.workbench(current.number) as bench:
+    with resources.workbench(current.number, share=noise_share(study)) as bench:
         bench.training_split = split
         bench.on_training_batch = lambda *batch: batches.append(batch)
-        step = SiteStep(method, bench, study.privacy, Kept(method.records.site(), {}), down, ask_server)
+        step = SiteStep(method, bench, study.noise, Kept(method.records.site(), {}), down, ask_server)
         step.take()
         replica = _replica(bench, weights)
     if not batches:
         # Chance left every sample of DP-SGD empty.
-        return play_round(resources, split, weights)
+        return _play_alone(resources, split, weights)
     positions, images, labels = zip(*batches, strict=True)
     sizes = [len(each) for each in positions]
-    if study.privacy and study.privacy.unit == "image":
+    if study.noise and study.noise.is_dp_sgd:
         # The samples' true sizes are secret.
-        sizes = [min(bench.batch_size, len(split))] * round_charge(study.privacy, bench).steps
+        sizes = [min(bench.batch_size, len(split))] * round_charge(study.noise, bench).steps
     unused = [
         sent.what
         for field, sent in (*bench.plan.sends.items(), ("", bench.plan.besides))

@@ -50,7 +50,7 @@ def _closing_text(found: dict[str, Any]) -> str:
         if figures:
             cells = [
                 f"{setting['steps']} × {setting['batch_size']}",
-                protection_in_words(setting["privacy"]),
+                protection_in_words(setting),
                 f"{figures['psnr']:.1f} ({figures['control_psnr']:.1f})",
                 f"{figures['ssim']:.2f} ({figures['control_ssim']:.2f})",
             ]

@@ -25,6 +25,7 @@ COMMANDS = {
     "predict": "score new images with a trained model",
     "report": "write report.html for a run or a comparison",
     "audit": "try to rebuild a site's images from what it would send",
+    "key": "print the fingerprint of a site's key for secure aggregation",
     "poc": "try a study on FLARE's POC mode, with real processes on this machine",
 }
 INTERRUPTED = 130

@@ -110,6 +110,12 @@ class SiteFile(Settings):
         return self
 
 
+def key_path(path: Path, site_file: SiteFile) -> Path:
+    """Beside the file itself, so that a link to it finds the same key."""
+    policy = site_file.policy.secure
+    return policy.key if policy and policy.key else path.resolve().with_suffix(".key")
+
+
 def read_site_file(path: Path) -> SiteFile:
     try:
         return validate(SiteFile, read_yaml(path), path.absolute().parent, str(path), variables=os.environ)

@@ -19,9 +19,10 @@ from silonorm.core.process import keep_freed_memory
 from silonorm.federation.protocol.messages import Failed, Message, Prepare
 from silonorm.federation.site.site import Site
 from silonorm.flare import layout
-from silonorm.flare.carrier.filters import refuse_filters_that_break_variates
+from silonorm.flare.carrier.filters import refuse_filters_that_break_sums
 from silonorm.flare.carrier.turns import LARGE_BYTES, await_turn, end_turn
 from silonorm.flare.carrier.wire import TAKE_TURNS, TASK_BYTES, TASK_IS_READY, from_shareable, to_shareable
+from silonorm.flare.credentials import KitEndorser
 from silonorm.flare.simulator.simulation import Simulation
 from silonorm.study import Study, load_study
 from silonorm.study.site_files import find_site_file
@@ -45,7 +46,7 @@ class SiteExecutor(Executor):
         self._is_fetching_in_turn = False
         # Direct calls arrive on many threads, and may overlap with a task. torch keeps its caches by thread.
         self._worker = ThreadPoolExecutor(1)
-        self._last_small_reply: Message | None = None
+        self._last_reply: Message | None = None
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
@@ -75,15 +76,17 @@ class SiteExecutor(Executor):
 
     def _reply_to(self, request: Message, fl_ctx: FLContext) -> Message:
         """A request comes twice if the answer to its direct call was slow or lost."""
-        if self._last_small_reply and self._last_small_reply.echo == request.echo:
-            return self._last_small_reply
+        if self._last_reply and self._last_reply.echo == request.echo:
+            return self._last_reply
         try:
             if self._site is None or isinstance(request.header, Prepare):
                 self._site = _open_site(fl_ctx)
             reply = self._site.handle(request)
         except SilonormError as error:
             reply = Message(Failed(**request.echo, cause=error.shareable))
-        self._last_small_reply = reply if reply.size <= LARGE_BYTES else None
+        # A masked reply cannot be made twice.
+        is_masked = getattr(request.header, "cohort", None)
+        self._last_reply = reply if reply.size <= LARGE_BYTES or is_masked else None
         return reply
 
     def _hear(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
@@ -121,8 +124,17 @@ def _open_site(fl_ctx: FLContext) -> Site:
         site_file = layout.site_file(kit, study.dataset)
         if study.simulate and not site_file.exists():
             site_file = None
-    check = partial(refuse_filters_that_break_variates, fl_ctx=fl_ctx)
-    return Site(study, name, folder, site_file=site_file, simulated=simulated, check_engine=check)
+    return Site(
+        study,
+        name,
+        folder,
+        site_file=site_file,
+        simulated=simulated,
+        check_engine=partial(refuse_filters_that_break_sums, study, fl_ctx),
+        endorser=None
+        if simulated
+        else KitEndorser(Path(fl_ctx.get_workspace().get_startup_kit_dir()).absolute()),
+    )
 
 
 def _deployed_study(fl_ctx: FLContext) -> Study:

@@ -7,7 +7,7 @@ The steps here are FedAvg's (McMahan et al. 2017) over whatever does not stay at
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -65,6 +65,10 @@ class Method(Settings):
         site.send(self.records.up(model_change=site.change_from(down.model)))
         return replace(state, personal=site.personal())
 
+    def own_part(self, site: Workbench) -> str:
+        """Names any part of the update that only some sites fill. A secure sum needs enough of them."""
+        return ""
+
     def train(self, site: Workbench, steps: Steps) -> Training:
         """Every method's local steps pass through here, so an override reaches them all."""
         return site.train(steps)
@@ -89,6 +93,10 @@ class Method(Settings):
 
 class Exchanging(Method):
     """A method whose site step calls `site.exchange`. Its plan says under `besides` what that sends."""
+
+    def question_layout(self, current: ServerRound, names: Iterable[str]) -> Tensors:
+        """The names, shapes and types of the question that holds these names. Empty if there is none."""
+        raise NotImplementedError
 
     def question_problem(self, current: ServerRound, exchange: int, tensors: Tensors) -> str | None:
         """Why what a site sent in mid-round, which is finite, cannot be used."""

@@ -28,6 +28,7 @@ from silonorm.methods.server_round import ServerRound
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.memory import MIB, measure_memory
+from silonorm.nn.roles import copy_tensors
 
 BATCH_SIZES = (2, 4, 8, 16, 32, 64)
 LARGEST_GROUP_BATCH = 8
@@ -64,7 +65,7 @@ class Server(ServerState):
 
 class Up(Update):
     batch_size: float = 2.0
-    # Never sent: 1 for the branch that was used, and the batch size under the site's name.
+    # Only in the sum: 1 for the branch that was used, and the batch size under the site's name.
     used: Tensors = tensors()
     batch_sizes: Tensors = tensors()
 
@@ -72,8 +73,12 @@ class Up(Update):
         """Without the other branch, whose change is zero or only noise."""
         used, one = branch_for(self.batch_size), torch.tensor(1, dtype=torch.float64)
         unused = _branch_of(setup, self.model_change, BRANCHES[used == "batch"])
-        change = {name: tensor for name, tensor in self.model_change.items() if name not in unused}
-        return replace(self, model_change=change, used={used: one}, batch_sizes={site: one * self.batch_size})
+        return replace(
+            self,
+            model_change=self.model_change | scaled(unused, 0),
+            used={branch: one * (branch == used) for branch in BRANCHES},
+            batch_sizes={name: one * self.batch_size * (name == site) for name in setup.sites},
+        )
 
 
 class FedAdp(_Mixed):
@@ -94,6 +99,9 @@ class FedAdp(_Mixed):
         self.train(site, Steps(batch_size=batch_size))
         site.send(Up(model_change=site.change_from(down.model), batch_size=batch_size))
         return state
+
+    def own_part(self, site: Workbench) -> str:
+        return f"the {branch_for(self.batch_size(site, copy_tensors(site.network)))} branch"
 
     def batch_size(self, site: Workbench, model: Tensors) -> int:
         """The largest that fits the site's budget and that its data can fill."""
@@ -125,13 +133,17 @@ class FedAdp(_Mixed):
         setup, mean = current.setup, total.mean
         change = dict(mean.model_change)
         for branch, share in mean.used.items():
-            change |= scaled(_branch_of(setup, change, branch), 1 / float(share))
+            change |= scaled(_branch_of(setup, change, branch), 1 / float(share or 1))
         model = current.optimizer.apply(state.model, change)
         trained = add(state.trained, mean.used, total.weight)
         if setup.model.alpha == "auto":
             shares = [float(trained.get(branch, 0) / sum(trained.values())) for branch in BRANCHES]
             model = _with_alpha(setup, model, shares)
-        sizes = {site: size * total.weight / current.weights[site] for site, size in mean.batch_sizes.items()}
+        sizes = {
+            site: size * total.weight / current.weights[site]
+            for site, size in mean.batch_sizes.items()
+            if size
+        }
         return Server(model=model, trained=trained, batch_sizes=state.batch_sizes | sizes)
 
     def details(self, setup: Setup, state: Server) -> dict[str, Any]:

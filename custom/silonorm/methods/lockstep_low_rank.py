@@ -54,6 +54,10 @@ class Down(Broadcast):
     gradient: Tensors = tensors()
     check: Tensors = tensors()
 
+    @property
+    def stands_alone(self) -> bool:
+        return not self.check
+
 
 class Up(lockstep.Up):
     left_factor: Tensors = tensors()

@@ -95,15 +95,22 @@ class Plan:
         left_out |= self.sharing.unsent(setup)
         return [name for name in setup.roles.by_name if name not in left_out] if self.sharing.leaves else []
 
+    @property
+    def number_names(self) -> list[str]:
+        return sorted(name for name, sent in self.sends.items() if not sent.like)
+
+    def update_layout(self, setup: Setup, round_number: int) -> Tensors:
+        layout = as_group(pick(setup.roles.layout, self.shared(setup)), "model_change")
+        for name, sent in self.sends.items():
+            layout |= as_group(sent.like(setup), name) if sent.like and sent.in_round(round_number) else {}
+        return layout
+
     def update_problem(
         self, setup: Setup, round_number: int, tensors: Tensors, numbers: Mapping[str, float]
     ) -> str | None:
         """How an update differs from what is declared."""
-        expected = as_group(pick(setup.roles.layout, self.shared(setup)), "model_change")
-        for name, sent in self.sends.items():
-            expected |= as_group(sent.like(setup), name) if sent.like and sent.in_round(round_number) else {}
-        declared = sorted(name for name, sent in self.sends.items() if not sent.like)
-        if sorted(numbers) != declared:
+        if sorted(numbers) != (declared := self.number_names):
             return f"it has the numbers {sorted(numbers)}, not {declared}"
-        wrong = next((name for name in declared if not self.sends[name].accepts(numbers[name])), None)
-        return f"its {wrong} cannot be {numbers[wrong]:g}" if wrong else layout_problem(tensors, expected)
+        if wrong := next((name for name in declared if not self.sends[name].accepts(numbers[name])), None):
+            return f"its {wrong} cannot be {numbers[wrong]:g}"
+        return layout_problem(tensors, self.update_layout(setup, round_number))

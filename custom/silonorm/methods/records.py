@@ -34,6 +34,16 @@ class Record:
     def numbers(self) -> dict[str, float]:
         return {name: float(value) for name, value in vars(self).items() if isinstance(value, int | float)}
 
+    def whole(self) -> Tensors:
+        """`flat`, with each number as a tensor."""
+        return self.flat() | {
+            name: torch.tensor(n, dtype=torch.float64) for name, n in self.numbers().items()
+        }
+
+    @classmethod
+    def from_whole(cls, whole: Tensors) -> Self:
+        return cls.from_flat(whole, {name: float(each) for name, each in whole.items() if "/" not in name})
+
     @classmethod
     def from_flat(cls, flat: Tensors, numbers: Mapping[str, float]) -> Self:
         groups = {
@@ -56,12 +66,20 @@ class SiteState(Record):
 class Broadcast(Record):
     model: Tensors = tensors()
 
+    @property
+    def stands_alone(self) -> bool:
+        """False if a site completes it from the last round's."""
+        return True
+
 
 class Update(Record):
     model_change: Tensors = tensors()
 
     def as_term(self, setup: "Setup", site: str) -> Self:
-        """What the update adds to the sum, for a method that needs more than a sum of what was sent."""
+        """What the update adds to the sum, for a method that needs more than a sum of what was sent.
+
+        Its names and shapes must be the same at every site.
+        """
         return self
 
 
@@ -88,11 +106,4 @@ class Total(Generic[Up]):
 
 def add_up(kind: type[Up], terms: Iterable[tuple[float, Update]]) -> Up:
     """Σ share·update, field by field, holding one update at a time."""
-
-    def whole(update: Update) -> Tensors:
-        return update.flat() | {
-            name: torch.tensor(n, dtype=torch.float64) for name, n in update.numbers().items()
-        }
-
-    total = weighted_sum((share, whole(update)) for share, update in terms)
-    return kind.from_flat(total, {name: float(value) for name, value in total.items() if "/" not in name})
+    return kind.from_whole(weighted_sum((share, update.whole()) for share, update in terms))

@@ -57,11 +57,15 @@ class Down(Broadcast):
     gradient_variate: Tensors = tensors()
     rate_sum: float | None = None
 
+    @property
+    def stands_alone(self) -> bool:
+        return self.rate_sum is None
+
 
 class Up(Update):
     gradient_variate_change: Tensors = tensors()
     rate_sum: float = 1.0
-    # Never sent: −Δ_i/A and 1/A, where A can differ between the sites.
+    # Only in the sum: −Δ_i/A and 1/A, where A can differ between the sites.
     descent: Tensors = tensors()
     inverse_rate_sum: float | None = None
 

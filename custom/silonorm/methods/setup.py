@@ -9,7 +9,7 @@ from silonorm.core.seeds import derive_seed
 from silonorm.nn.first_block import FirstBlock, find_first_block
 from silonorm.nn.models.zoo import build_network, example_inputs, network_input
 from silonorm.nn.norm import reference
-from silonorm.nn.norm.normaliser import Frozen, Normaliser
+from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.norm.reference_images import reference_images
 from silonorm.nn.roles import Roles
 from silonorm.nn.settings import ModelSettings
@@ -39,7 +39,7 @@ class Setup:
     def example_inputs(self, network: nn.Module) -> Tensor:
         return example_inputs(network, self.model, self.image_shape)
 
-    def normaliser(self, network: nn.Module) -> Normaliser | None:
+    def normaliser(self, network: nn.Module) -> Frozen | None:
         """How `model.norm` has the BN layers normalise in training, if not by their batch."""
         if self.model.norm == "reference":
             return reference.Reference(self.reference_inputs(network))

@@ -1,18 +1,24 @@
-"""(ε, δ) by Opacus's Rényi accountant, and the words that must go with it."""
+"""(ε, δ) by Opacus's accountants, and the words that must go with it.
+
+Both give upper bounds, so the smaller holds. The PRV accountant (Gopi et al. 2021) is the tighter, and takes
+up to seconds. The Rényi accountant is quick enough for every round.
+"""
 
 import math
 import warnings
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from silonorm.privacy.settings import PrivacySettings, Unit
+from silonorm.privacy.settings import NoiseSettings, Unit
 
+_UNITS = get_args(Unit)
 PROTECTS = {
     "site": "any change to a site's training images and labels, and so any one patient",
+    "patient": "adding or removing all of one patient's training images at one site",
     "image": "adding or removing one training image; a patient with several is protected less",
 }
 OUTSIDE = (
@@ -21,6 +27,8 @@ OUTSIDE = (
     "the model that a site keeps for itself, and the scores of that model",
     "whether and when a site replies, and failures such as running out of memory",
 )
+# The PRV accountant's grid grows with both, to gigabytes.
+_PRV_MAX_EPSILON, _PRV_MAX_STEPS = 50, 100_000
 
 
 class Charge(BaseModel):
@@ -32,17 +40,30 @@ class Charge(BaseModel):
     noise_multiplier: float = Field(ge=0)
     sample_rate: float = Field(gt=0, le=1)
     steps: int = Field(ge=0)
+    # Where the noise is shared: how much of it a fellow site does not know, relative to the multiplier.
+    noise_of_others: float = Field(1, gt=0)
+
+    def against_a_fellow_site(self) -> "Charge":
+        return self.model_copy(update={"noise_multiplier": self.noise_multiplier * self.noise_of_others})
 
     def times(self, count: int) -> "Charge":
         return self.model_copy(update={"steps": self.steps * count})
 
 
 def epsilon(charges: Iterable[Charge], delta: float, unit: Unit = "image") -> float:
-    """ε of all the charges together. What protects a site protects each image, but not the reverse."""
-    spent = [charge for charge in charges if charge.steps]
+    """The tightest ε of all the charges together."""
+    spent = tuple(charge for charge in charges if charge.steps)
+    bound = quick_epsilon(spent, delta, unit)
+    fits = 0 < bound <= _PRV_MAX_EPSILON and sum(charge.steps for charge in spent) <= _PRV_MAX_STEPS
+    return min(bound, _prv_epsilon(spent, delta)) if fits else bound
+
+
+def quick_epsilon(charges: Iterable[Charge], delta: float, unit: Unit = "image") -> float:
+    """A charge for a larger unit also counts for a smaller, but not the reverse."""
+    spent, strong_enough = [charge for charge in charges if charge.steps], _UNITS[: _UNITS.index(unit) + 1]
     if not spent:
         return 0.0
-    if any(not charge.noise_multiplier or (unit, charge.unit) == ("site", "image") for charge in spent):
+    if any(not charge.noise_multiplier or charge.unit not in strong_enough for charge in spent):
         return math.inf
     from opacus.accountants.analysis.rdp import get_privacy_spent
 
@@ -55,12 +76,35 @@ def epsilon(charges: Iterable[Charge], delta: float, unit: Unit = "image") -> fl
         return max(0.0, float(get_privacy_spent(orders=_orders(), rdp=total, delta=delta)[0]))
 
 
-def describe(settings: PrivacySettings, spent: float | None) -> dict[str, Any]:
-    """The guarantee, as results state it. Without noise there is none, and ε is None."""
+@lru_cache(maxsize=256)
+def _prv_epsilon(charges: tuple[Charge, ...], delta: float) -> float:
+    from opacus.accountants import PRVAccountant
+
+    accountant = PRVAccountant()
+    accountant.history = [(charge.noise_multiplier, charge.sample_rate, charge.steps) for charge in charges]
+    # It takes log(0) for a rate of 1, and gives up where δ is below its own rounding.
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        try:
+            found = float(accountant.get_epsilon(delta))
+        except (RuntimeError, ValueError):
+            return math.inf
+    return found if found > 0 else math.inf
+
+
+def describe(
+    settings: NoiseSettings, spent: float | None, against_a_site: float | None = None
+) -> dict[str, Any]:
+    """The guarantee, as results state it. Without noise there is none, and ε is None.
+
+    `against_a_site` is given where the sites share the noise.
+    """
+    is_shared, has_noise = against_a_site is not None, bool(settings.noise_multiplier)
     return {
-        **settings.model_dump(mode="json", exclude={"max_epsilon"}),
-        "epsilon": spent if settings.noise_multiplier else None,
-        "accountant": "Opacus RDPAccountant",
+        **settings.model_dump(mode="json", exclude={"max_epsilon", "secure", "hide_counts"}),
+        "epsilon": spent if has_noise else None,
+        "shared_noise": is_shared,
+        "epsilon_against_a_site": (against_a_site if is_shared else spent) if has_noise else None,
+        "accountant": "the tighter of Opacus's PRVAccountant and RDPAccountant",
         "protects": PROTECTS[settings.unit],
         "outside": list(OUTSIDE),
     }

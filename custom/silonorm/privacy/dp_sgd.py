@@ -2,65 +2,122 @@
 
     g = (Σ_j g_j·min(1, C/‖g_j‖) + N(0, (z·C)²)) / B
 
-The sum is over a Poisson sample of the images, and B is that sample's expected size. Adding or removing one
-image moves the sum by at most C. Opacus's optimiser is not used because its noise comes from a seeded
-generator, nor are its per-sample gradients, which fail on in-place operations or on DenseNet.
+The sum is over a Poisson sample of units, and B is its expected number of images. A unit is an image, or a
+patient, whose g_j is the sum over their images. Adding or removing one unit moves the sum by at most C.
+
+Opacus's optimiser is not used because its noise comes from a seeded generator, nor are its per-sample
+gradients, which fail on in-place operations or on DenseNet.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from silonorm.core.tensors import Tensors
+from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.per_sample import Loss, per_sample_gradients
-from silonorm.nn.roles import trainable_weights
+from silonorm.nn.roles import batch_norm_layers, trainable_weights
 from silonorm.privacy.randomness import with_noise
-from silonorm.privacy.settings import PrivacySettings
 
 # Per-sample gradients are held for this many values at a time: 256 MB in float32.
 _VALUES_AT_ONCE = 1 << 26
+# Activations count too: networks make about so many values of each input value.
+_ACTIVATIONS_PER_VALUE = 32
 
 
-def images_at_once(network: nn.Module) -> int:
-    return max(1, _VALUES_AT_ONCE // sum(parameter.numel() for parameter in network.parameters()))
+class Mechanism(NamedTuple):
+    clip: float
+    # z·C, or one site's share of it.
+    deviation: float
+    expected_size: float
+
+
+class Piece(NamedTuple):
+    """Some images of a sample. Those of one unit follow each other, and may go on in the next piece."""
+
+    inputs: Tensor
+    labels: Tensor
+    units: Tensor
+
+
+def images_at_once(network: nn.Module, image_shape: tuple[int, ...]) -> int:
+    weights = sum(each.numel() for each in trainable_weights(network).values())
+    return max(1, _VALUES_AT_ONCE // (weights + _ACTIVATIONS_PER_VALUE * math.prod(image_shape)))
 
 
 def private_gradient(
-    network: nn.Module,
-    pieces: Iterable[tuple[Tensor, Tensor]],
-    loss: Loss,
-    expected_size: float,
-    settings: PrivacySettings,
-) -> dict[str, Tensor]:
-    """`pieces` are the inputs and labels of one sample, which may be empty."""
-    total = {name: torch.zeros_like(tensor) for name, tensor in trainable_weights(network).items()}
-    for inputs, labels in pieces:
+    network: nn.Module, normaliser: Frozen | None, pieces: Iterable[Piece], loss: Loss, mechanism: Mechanism
+) -> Tensors:
+    """`pieces` make one sample, which may be empty. `normaliser` is that of `model.norm`."""
+    total, clip = (
+        {name: torch.zeros_like(each) for name, each in trainable_weights(network).items()},
+        mechanism.clip,
+    )
+    with normaliser.held(network) if normaliser else nullcontext(dict) as completed:
+        for gradients in _by_unit(network, pieces, loss):
+            norms = torch.stack(
+                [each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]
+            ).norm(dim=0)
+            # A unit whose gradient is not finite counts as zero, since a failure would betray it.
+            factors = (clip / norms.clamp_min(clip)).nan_to_num(0)
+            for name, each in gradients.items():
+                finite = each if norms.isfinite().all() else each.nan_to_num(0, 0, 0)
+                total[name] += torch.tensordot(factors, finite, dims=1)
+    noisy = {name: with_noise(sum_, mechanism.deviation) for name, sum_ in total.items()}
+    return completed({name: (each / mechanism.expected_size).to(total[name]) for name, each in noisy.items()})
+
+
+def _by_unit(network: nn.Module, pieces: Iterable[Piece], loss: Loss) -> Iterator[Tensors]:
+    """Gradients with a row for each unit. A piece's last unit waits until it is known to be whole."""
+    waiting: Tensors = {}
+    waiting_unit = None
+    for inputs, labels, units in pieces:
         gradients = per_sample_gradients(network, inputs, labels, loss)
-        norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]).norm(
-            dim=0
+        distinct, rows = units.to(labels.device).unique_consecutive(return_inverse=True)
+        if len(distinct) < len(units):
+            gradients = {
+                name: each.new_zeros(len(distinct), *each.shape[1:]).index_add_(0, rows, each)
+                for name, each in gradients.items()
+            }
+        if waiting_unit == int(distinct[0]):
+            # vmap gives an unused weight's rows one place in memory.
+            gradients = {name: each.contiguous() for name, each in gradients.items()}
+            for name, each in waiting.items():
+                gradients[name][:1] += each
+        elif waiting:
+            yield waiting
+        waiting, waiting_unit = (
+            {name: each[-1:].clone() for name, each in gradients.items()},
+            int(distinct[-1]),
         )
-        # An image whose gradient is not finite counts as zero, since a failure would betray it.
-        factors = (settings.clip / norms.clamp_min(settings.clip)).nan_to_num(0)
-        for name, each in gradients.items():
-            total[name] += torch.tensordot(factors, each.nan_to_num(0, 0, 0), dims=1)
-    deviation = settings.noise_multiplier * settings.clip
-    return {name: (with_noise(sum_, deviation) / expected_size).to(sum_) for name, sum_ in total.items()}
+        if len(distinct) > 1:
+            yield {name: each[:-1] for name, each in gradients.items()}
+    if waiting:
+        yield waiting
 
 
-def network_problem(network: nn.Module, inputs: Tensor) -> str | None:
+def network_problem(network: nn.Module, inputs: Tensor, normaliser: Frozen | None = None) -> str | None:
     """Why DP-SGD cannot protect this network. `inputs` are three made-up images."""
-    for name, layer in network.named_modules():
-        if isinstance(layer, _BatchNorm):
-            return (
-                f"its BN layer {name} mixes the images of a batch, so no image's share of the gradient can "
-                "be bounded. Use model.norm: group, or privacy.unit: site"
-            )
+    layers = batch_norm_layers(network)
+    if layers and not normaliser:
+        return (
+            f"its BN layer {next(iter(layers))} mixes the images of a batch, so no image's share of the "
+            "gradient can be bounded. Use model.norm: group, reference or frozen, or privacy.unit: site"
+        )
     stored = network.state_dict()
     for name, buffer in network.named_buffers():
-        if name in stored and buffer.is_floating_point():
+        if name in stored and buffer.is_floating_point() and name.rpartition(".")[0] not in layers:
             return f"its buffer {name} could carry the images past the noise. Use privacy.unit: site"
+    with normaliser.held(network.train()) if normaliser else nullcontext():
+        return _mixing_problem(network, inputs)
+
+
+def _mixing_problem(network: nn.Module, inputs: Tensor) -> str | None:
     labels = torch.zeros(2, dtype=torch.long, device=inputs.device)
     last_image_gradients = []
     for before in (1, 2):

@@ -24,6 +24,8 @@ def with_noise(values: Tensor, deviation: float) -> Tensor:
     return torch.special.ndtri(uniform(values.numel())).view(values.shape).mul_(deviation).add_(values)
 
 
-def poisson_sample(population: int, rate: float) -> np.ndarray:
-    """Each position, independently, with probability `rate`."""
-    return np.flatnonzero(uniform(population).numpy() < rate)
+def poisson_sample(units: np.ndarray, rate: float) -> np.ndarray:
+    """The positions of each unit, independently with probability `rate`, and one unit after another."""
+    names, owners = np.unique(units, return_inverse=True)
+    positions = np.flatnonzero((uniform(len(names)).numpy() < rate)[owners])
+    return positions[np.argsort(owners[positions], kind="stable")]

@@ -1,63 +1,64 @@
-"""The study's `privacy:` key, and what a site's policy may demand of it."""
+"""The study's `privacy:` key."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from silonorm.core.settings import FilePath, Settings
+from silonorm.core.settings import Settings
 
-# What two data sets may differ in and still look alike: all that a site holds, or one of its images.
-Unit = Literal["site", "image"]
+# What two data sets may differ in and still look alike. The strongest comes first.
+Unit = Literal["site", "patient", "image"]
 
 DEFAULT_DELTA = 1e-5
 # Below this the accountant's series stop converging, and ε is beyond 10¹¹ anyway.
 MIN_NOISE_MULTIPLIER = 1e-6
+# Of two sites, each can work out the other's update from the model.
+SMALLEST_COHORT = 3
 
 
 class PrivacySettings(Settings):
-    # site: clip and add noise to each round's update. image: DP-SGD, which does so to each image's gradient.
-    unit: Unit = "site"
+    # The server gets masked updates, of which only the sum can be read.
+    secure: bool = False
+    # Validation and test counts too. A site's policy can demand that by itself.
+    hide_counts: bool = False
     # The noise's standard deviation over the sensitivity, as the accountant takes it. 0 only clips.
-    noise_multiplier: float = Field(ge=0, le=1000)
-    # The largest norm of a round's change in the weights, or of one image's gradient.
+    noise_multiplier: float | None = Field(None, ge=0, le=1000)
+    # site: clip and add noise to each round's update. Otherwise DP-SGD, which clips each unit's gradient.
+    unit: Unit = "site"
+    # The largest norm of a round's change in the weights, or of one unit's gradient.
     clip: float = Field(1.0, gt=0, le=1e6)
     # The largest root-mean-square change of the BN statistics, relative to each channel's spread.
     statistics_clip: float = Field(0.25, gt=0, le=1e6)
     delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
     # A site stops before this run would take it further.
     max_epsilon: float | None = Field(None, gt=0)
+    # Where sites share the noise: ε holds even if so many tell the server theirs.
+    colluders: int = Field(0, ge=0)
+
+    @property
+    def is_dp_sgd(self) -> bool:
+        return self.unit != "site"
 
     @field_validator("noise_multiplier")
     @classmethod
-    def _none_or_measurable(cls, multiplier: float) -> float:
-        if 0 < multiplier < MIN_NOISE_MULTIPLIER:
+    def _none_or_measurable(cls, multiplier: float | None) -> float | None:
+        if multiplier and multiplier < MIN_NOISE_MULTIPLIER:
             raise ValueError(f"{multiplier:g} is too small to account for. Give 0, or 1e-6 or more.")
         return multiplier
 
+    @model_validator(mode="after")
+    def _protects_something(self) -> Self:
+        if self.hide_counts and not self.secure:
+            raise ValueError("hide_counts needs `secure: true`.")
+        of_noise = sorted(self.model_dump(exclude_defaults=True).keys() - {"secure", "hide_counts"})
+        if self.noise_multiplier is None and of_noise:
+            raise ValueError(f"noise_multiplier is required with {of_noise[0]}. 0 only clips.")
+        if self.noise_multiplier is None and "secure" not in self.model_fields_set:
+            raise ValueError("noise_multiplier is required, unless `secure: true` is given.")
+        return self
 
-class PrivacyPolicy(Settings):
-    """A site with this key joins only studies that add noise."""
 
-    # `site` refuses DP-SGD, which protects single images only.
-    unit: Unit = "image"
-    min_noise_multiplier: float = Field(0, ge=0)
-    # For all protected studies in the ledger together, at this δ.
-    max_epsilon: float | None = Field(None, gt=0)
-    delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
-    # Site files that describe the same patients must name the same ledger.
-    ledger: FilePath | None = None
+class NoiseSettings(PrivacySettings):
+    """Those that clip, and may add noise."""
 
-    def problems(self, offered: PrivacySettings | None) -> list[str]:
-        if offered is None or not offered.noise_multiplier:
-            return [
-                "its policy requires noise (policy.privacy), so the study needs privacy.noise_multiplier."
-            ]
-        problems = []
-        if offered.noise_multiplier < self.min_noise_multiplier:
-            problems.append(
-                f"privacy.noise_multiplier is {offered.noise_multiplier:g}, and its policy requires "
-                f"{self.min_noise_multiplier:g} or more (policy.privacy.min_noise_multiplier)."
-            )
-        if self.unit == "site" and offered.unit != "site":
-            problems.append("its policy requires privacy.unit: site (policy.privacy.unit).")
-        return problems
+    noise_multiplier: float

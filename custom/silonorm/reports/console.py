@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from silonorm.data.spelling import printable
 from silonorm.reports import figures
 from silonorm.reports.class_mixes import shortcut
-from silonorm.reports.remarks import remarks, untrained_sites
+from silonorm.reports.remarks import remarks, untrained_sites, was_tested
 from silonorm.reports.table import Table
 from silonorm.tasks.settings import METRICS, WITHIN_SITE, ranking_form
 
@@ -55,8 +55,8 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
     ]
     if absent := sorted({absence["site"] for absence in summary["absences"]}):
         lines.append(f"Absent at times: {', '.join(absent)}")
-    if summary.get("privacy"):
-        lines += ["", *figures.guarantee(summary["privacy"])]
+    if protection := figures.protection(summary):
+        lines += ["", *protection]
     return "\n".join([*lines, "", f"Results: {folder}"])
 
 
@@ -65,7 +65,7 @@ def _scores(summary: dict[str, Any]) -> list[str]:
     shown = [name for name in METRICS if name in ("accuracy", "auc") or len(summary["classes"]) == 2]
     warning, untrained = shortcut(summary), untrained_sites(summary)
     sites = {name: site for name, site in summary["sites"].items() if name not in untrained}
-    tested = {name: sum(site["class_counts"]["test"]) for name, site in sites.items() if site["metrics"]}
+    tested = {name: sum(site["class_counts"]["test"]) for name, site in sites.items() if was_tested(site)}
     together = _both_forms("all sites", "within sites", summary["metrics"])[: min(len(sites), 2)]
     if warning:
         together.reverse()
@@ -78,11 +78,14 @@ def _scores(summary: dict[str, Any]) -> list[str]:
         return [label, f"{images:,}", *(_cell(name, metrics.get(name), marks) for name in shown)]
 
     rows = [row(label, sum(tested.values()), metrics) for label, metrics in together]
-    rows += [row(name, tested.get(name, 0), sites[name]["metrics"]) for name in list(sites)[:MAX_SITE_ROWS]]
+    hidden = [name for name, site in sites.items() if site.get("counts_hidden")]
+    listed = [name for name in sites if name not in hidden]
+    rows += [row(name, tested.get(name, 0), sites[name]["metrics"]) for name in listed[:MAX_SITE_ROWS]]
     lines = [Table("", ["", "test images", *(figures.METRIC_NAMES[name] for name in shown)], rows).text()]
-    if len(sites) > MAX_SITE_ROWS:
-        lines.append(f"and {len(sites) - MAX_SITE_ROWS} more sites in summary.json")
+    if len(listed) > MAX_SITE_ROWS:
+        lines.append(f"and {len(listed) - MAX_SITE_ROWS} more sites in summary.json")
     notes = [warning] if warning else []
+    notes += ["Each site has its own figures in scores.jsonl, in its folder."] if hidden else []
     notes += [f"{mark} {printable(text)}" for text, mark in marks.items()]
     if any(cell.endswith("*") for cells in rows for cell in cells[2:]):
         notes.append("* Has a caution, such as too few patients; summary.json gives it.")

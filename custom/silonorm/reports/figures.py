@@ -67,13 +67,37 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def guarantee(privacy: Mapping[str, Any]) -> list[str]:
+def protection(summary: Mapping[str, Any]) -> list[str]:
+    """What the server could not see, and what the noise promises."""
+    lines = []
+    if secure := summary.get("secure"):
+        hidden = any(site.get("counts_hidden") for site in summary["sites"].values())
+        lines.append(
+            f"Secure aggregation: the server saw updates {'and scores ' * hidden}only as sums over "
+            f"{secure['min_sites']} or more sites."
+        )
+    return lines + (_guarantee(summary["privacy"]) if summary.get("privacy") else [])
+
+
+def _guarantee(privacy: Mapping[str, Any]) -> list[str]:
     """The promise, and then what it leaves out."""
     if privacy["epsilon"] is None:
         return ["Privacy: clipping without noise, which gives no guarantee."]
-    # Rounded up, so as never to promise more than was computed.
-    epsilon = math.ceil(100 * privacy["epsilon"]) / 100
+    epsilon = _rounded_up(privacy["epsilon"])
     weak = " An ε this large promises nothing." if epsilon > _MEANINGLESS_EPSILON else ""
     promise = f"ε = {epsilon:g}, δ = {privacy['delta']:g}, for {privacy['protects']}.{weak}"
+    if privacy.get("shared_noise"):
+        helpers = f", even with {counted(privacy['colluders'], 'site')} on its side" * bool(
+            privacy["colluders"]
+        )
+        promise += (
+            f" The sites share the noise, so that is against the server{helpers}. Against a fellow site, "
+            f"ε = {_rounded_up(privacy['epsilon_against_a_site']):g}."
+        )
     outside = (f"  - {item}" for item in privacy["outside"])
     return [f"Privacy of the training messages: {promise}", "Outside the guarantee:", *outside]
+
+
+def _rounded_up(epsilon: float) -> float:
+    """So as never to promise more than was computed."""
+    return math.ceil(100 * epsilon) / 100

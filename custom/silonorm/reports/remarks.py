@@ -6,6 +6,10 @@ from typing import Any
 _MOST_SITES = 10
 
 
+def was_tested(site: Mapping[str, Any]) -> bool:
+    return bool(site["metrics"] or site.get("counts_hidden"))
+
+
 def untrained_sites(summary: Mapping[str, Any]) -> list[str]:
     return [name for name, site in summary.get("sites", {}).items() if site.get("untrained")]
 

@@ -8,7 +8,7 @@ from silonorm.reports import figures, parts
 from silonorm.reports.charts import INK, Forest, Line, Plot, style
 from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.comparison_tables import is_personal, traffic
-from silonorm.reports.remarks import remarks
+from silonorm.reports.remarks import remarks, was_tested
 from silonorm.reports.table import Table
 from silonorm.tasks.settings import METRICS, WITHIN_SITE, ranking_form
 
@@ -22,7 +22,7 @@ def run_page(run: RunFolder) -> dict[str, Any]:
         "summary": summary,
         "answer": [*_answer(summary, metric), *remarks(summary)] if scored else _failure(summary),
         "cards": _cards(summary) if scored else [],
-        "privacy": summary.get("privacy") and figures.guarantee(summary["privacy"]),
+        "privacy": figures.protection(summary),
         "facts": _facts(summary),
         **parts.learning_plots([parts.Series([run])], metric, summary["selected_round"] if scored else None),
         "forests": _forests(summary, metric) if scored else [],
@@ -46,7 +46,7 @@ def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
     if entry["value"] is None:
         return [f"{summary['method']} finished, but its test {name} is undefined.", entry.get("caution", "")]
     images = figures.counted(summary["metrics"]["accuracy"]["images"], "test image")
-    scored = sum(bool(site["metrics"]) for site in summary["sites"].values())
+    scored = sum(map(was_tested, summary["sites"].values()))
     data = f"{images} at {figures.counted(scored, 'site')}"
     sentences = [
         f"{summary['method']} reaches a test {name} of {figures.with_unit(metric, entry['value'])}.",
@@ -110,9 +110,10 @@ def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
         rows = [
             parts.forest_row(site, name, (results.get(view) or {}).get(name, {}))
             for site, results in summary["sites"].items()
+            if results.get(view) or not results.get("counts_hidden")
         ]
         together = {name: "All sites"}
-        if len(rows) > 1 and WITHIN_SITE.get(name) in summary[view]:
+        if len(summary["sites"]) > 1 and WITHIN_SITE.get(name) in summary[view]:
             together = {WITHIN_SITE[name]: "Within sites"} | together
         rows += [
             parts.forest_row(label, form, summary[view][form], colour=INK, strong=True)

@@ -5,9 +5,19 @@ from silonorm.training.settings import LocalSettings, ServerSettings
 
 
 def idle_settings(study: Study) -> list[str]:
-    return [
-        f"{key} has no effect: {reason}." for key, reason in (_of_optimiser(study) | _of_model(study)).items()
-    ]
+    idle = _of_optimiser(study) | _of_model(study) | _of_privacy(study)
+    return [f"{key} has no effect: {reason}." for key, reason in idle.items()]
+
+
+def _of_privacy(study: Study) -> dict[str, str]:
+    privacy, idle = study.privacy, {}
+    if privacy and privacy.secure and not study.secure:
+        idle["privacy.secure"] = f"{study.method.name} trains in one place"
+    elif privacy and privacy.colluders and not study.shares_noise:
+        idle["privacy.colluders"] = (
+            "sites share the noise only in secure lockstep, with unit image or patient"
+        )
+    return idle
 
 
 def _of_optimiser(study: Study) -> dict[str, str]:

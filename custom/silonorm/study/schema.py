@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from silonorm.core.cores import available_cores
 from silonorm.core.plugins import is_plugin, or_plugin
+from silonorm.core.seeds import random_stream
 from silonorm.core.settings import Settings
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.settings import MAX_SITES, SimulateSettings
@@ -22,7 +23,7 @@ from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.lockstep_low_rank import LowRankLockstep
 from silonorm.methods.outside import OutsideMethod
 from silonorm.nn.settings import ModelSettings
-from silonorm.privacy.settings import PrivacySettings
+from silonorm.privacy.settings import NoiseSettings, PrivacySettings
 from silonorm.tasks.classification import Classification
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.task import Task
@@ -114,6 +115,30 @@ class Study(Settings):
     @property
     def sites_per_round(self) -> int:
         return max(1, round(self.federation.participation * len(self.site_names)))
+
+    def planned_sites(self, round_number: int) -> list[str]:
+        sites = list(self.trainers)
+        order = random_stream(self.seed, "participation", round_number).permutation(len(sites))
+        return [sites[position] for position in sorted(order[: self.sites_per_round])]
+
+    @property
+    def smallest_cohort(self) -> int:
+        return self.federation.min_sites or self.sites_per_round
+
+    @property
+    def secure(self) -> bool:
+        """Pooled training sends nothing, so it can stand beside secure methods as their baseline."""
+        return bool(self.privacy and self.privacy.secure) and not isinstance(self.method, Centralized)
+
+    @property
+    def noise(self) -> NoiseSettings | None:
+        has_any = self.privacy and self.privacy.noise_multiplier is not None
+        return NoiseSettings.model_construct(**vars(self.privacy)) if has_any else None
+
+    @property
+    def shares_noise(self) -> bool:
+        """Only a single step's gradient is linear in the noise. Later steps would start from too little."""
+        return self.secure and isinstance(self.method, Lockstep) and bool(self.noise and self.noise.is_dp_sgd)
 
     @property
     def trainers(self) -> dict[str, tuple[str, ...]]:

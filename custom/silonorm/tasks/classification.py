@@ -13,6 +13,7 @@ from torch.nn import functional
 from silonorm.core.plugins import Plugin
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
+from silonorm.tasks.dense import dense_layout, from_dense, to_dense
 from silonorm.tasks.metrics import summarise
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.tally import add_tallies, tally, tally_problem
@@ -51,6 +52,10 @@ class Classification:
 
     def total(self, counts: Iterable[Tensors]) -> Tensors:
         return reduce(add_tallies, counts)
+
+    summand = staticmethod(to_dense)
+    summand_layout = staticmethod(dense_layout)
+    from_sum = staticmethod(from_dense)
 
     def metrics(self, counts: Tensors, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
         return summarise(counts, classes, self.evaluation)

@@ -76,11 +76,11 @@ def tally(
     first_score = np.searchsorted(cells, classes**2)
     patients_by_class = np.bincount(np.unique(owners * classes + labels) % classes, minlength=classes)
     return {
-        "confusion_cells": _narrow(cells[:first_score]),
-        "confusion": _narrow(counts[:, :first_score]),
-        "score_cells": _narrow(cells[first_score:] - classes**2),
-        "scores": _narrow(counts[:, first_score:]),
-        "patients": _narrow(np.array([len(names), *patients_by_class])),
+        "confusion_cells": narrow(cells[:first_score]),
+        "confusion": narrow(counts[:, :first_score]),
+        "score_cells": narrow(cells[first_score:] - classes**2),
+        "scores": narrow(counts[:, first_score:]),
+        "patients": narrow(np.array([len(names), *patients_by_class])),
     }
 
 
@@ -124,14 +124,14 @@ def _poisson_quantiles() -> np.ndarray:
     return np.searchsorted(pdtr(np.arange(12), 1), (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.int32)
 
 
-def _narrow(counts: np.ndarray) -> Tensor:
+def narrow(counts: np.ndarray) -> Tensor:
     largest = counts.max(initial=0)
     dtype = next(dtype for dtype in _COUNT_TYPES if largest <= torch.iinfo(dtype).max)
     return torch.from_numpy(np.ascontiguousarray(counts)).to(dtype)
 
 
 def add_tallies(a: Tally, b: Tally) -> dict[str, Tensor]:
-    total = {"patients": _narrow((a["patients"].long() + b["patients"].long()).numpy())}
+    total = {"patients": narrow((a["patients"].long() + b["patients"].long()).numpy())}
     for name, cells_name in TABLES.items():
         (cells_a, counts_a), (cells_b, counts_b) = table(a, name), table(b, name)
         cells = np.union1d(cells_a, cells_b)
@@ -139,9 +139,9 @@ def add_tallies(a: Tally, b: Tally) -> dict[str, Tensor]:
         counts = np.zeros((len(cells), len(counts_a)), dtype=np.int64)
         counts[np.searchsorted(cells, cells_a)] = counts_a.T
         counts[np.searchsorted(cells, cells_b)] += counts_b.T
-        total |= {cells_name: _narrow(cells), name: _narrow(counts.T)}
+        total |= {cells_name: narrow(cells), name: narrow(counts.T)}
     within_a, within_b = within_site.within_counts(a), within_site.within_counts(b)
-    return total | {name: _narrow(within_a[name] + within_b[name]) for name in within_a}
+    return total | {name: narrow(within_a[name] + within_b[name]) for name in within_a}
 
 
 def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:

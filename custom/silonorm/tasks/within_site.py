@@ -41,9 +41,13 @@ def within_counts(tally: Tally) -> dict[str, np.ndarray]:
     return {"within": within, "within_patients": (own * rest)[:, None] * np.c_[np.ones_like(own), own, rest]}
 
 
+def shapes(classes: int, replicates: int) -> tuple[tuple[int, ...], ...]:
+    return (1 + replicates, classes, _FIGURES), (classes, 3)
+
+
 def problem(tally: Tally, classes: int, replicates: int) -> str | None:
     within, patients = within_counts(tally).values()
-    if (within.shape, patients.shape) != ((1 + replicates, classes, _FIGURES), (classes, 3)):
+    if (within.shape, patients.shape) != shapes(classes, replicates):
         return (
             f"its within-site counts do not have the shape for {classes} classes and {replicates} resamples"
         )

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from silonorm.privacy.randomness import with_noise
-from silonorm.privacy.settings import PrivacySettings
+from silonorm.privacy.settings import NoiseSettings
 from silonorm.uplink.stages import Outgoing, Stage
 
 # Under noise a variance moves by at most this share of itself in one round.
@@ -52,7 +52,7 @@ class Yardstick:
         return variance if self.of_variance else variance.sqrt()
 
 
-def clip_and_noise(settings: PrivacySettings, yardsticks: Mapping[str, Yardstick]) -> Stage:
+def clip_and_noise(settings: NoiseSettings, yardsticks: Mapping[str, Yardstick]) -> Stage:
     """Whole numbers pass as they are: BN's batch counters follow from the number of steps."""
 
     def stage(update: Outgoing) -> Outgoing:
@@ -65,7 +65,7 @@ def clip_and_noise(settings: PrivacySettings, yardsticks: Mapping[str, Yardstick
 
 
 def protect_update(
-    tensors: Mapping[str, Tensor], yardsticks: Mapping[str, Yardstick], settings: PrivacySettings
+    tensors: Mapping[str, Tensor], yardsticks: Mapping[str, Yardstick], settings: NoiseSettings
 ) -> dict[str, Tensor]:
     """Every tensor, clipped and with noise. Those that have a yardstick are the statistics."""
     weights = {name: tensor for name, tensor in tensors.items() if name not in yardsticks}

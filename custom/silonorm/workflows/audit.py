@@ -20,8 +20,10 @@ from silonorm.auditing.round import (
     PlayedRound,
     arranged,
     audited_round,
+    noise_share,
     planned_positions,
     play_round,
+    summed_sites,
     with_other_images,
 )
 from silonorm.auditing.similarity import pair
@@ -79,7 +81,8 @@ def audit(
             if compare is not None or not prepared:
                 raise
     findings, first = [finding for finding, _, _ in prepared], prepared[0][1]
-    if not set(first.method.plan().shared(first.setup)) & set(first.setup.roles.trainable):
+    sent = {name.partition("/")[2] for name in first.method.plan().update_layout(first.setup, 1)}
+    if sent.isdisjoint(first.setup.roles.trainable):
         raise ConfigError(f"method {first.method.name} sends no weights, so there is no update to attack.")
     # This refuses classes that the site lacks, before anything is written.
     arranged(first, examiner.classes, 0)
@@ -89,7 +92,7 @@ def audit(
     facts |= {"labels_granted": grant_labels}
     deadline = time.monotonic() + 60 * minutes
     # The small rounds go first, and leave the large ones the time that they do not need.
-    prepared.sort(key=lambda setting: len(planned_positions(setting[1])))
+    prepared.sort(key=lambda setting: _images_in_a_round(setting[1]))
     with claim(folder, False, say, "audit"), torch.random.fork_rng(devices=[]):
         for done, (finding, resources, tensors) in enumerate(prepared):
             seconds = (deadline - time.monotonic()) / (len(prepared) - done)
@@ -113,17 +116,21 @@ class _Examiner:
 
     def examine(self, finding: Finding, resources: SiteResources, weights: Tensors, seconds: float) -> None:
         """Fill in `finding`. One setting that cannot be trained or attacked does not stop the others."""
-        study, data, count = resources.study, resources.data, len(planned_positions(resources))
+        study, data, count = resources.study, resources.data, _images_in_a_round(resources)
+        finding.summed_sites = summed_sites(study)
         most = min(MAX_IMAGES, MAX_VALUES // math.prod(data.image_shape))
         if count > most:
             finding.not_audited_because = (
                 f"A round has {count:,} images, and the audit takes {most:,} of this size."
             )
             return
-        if study.privacy:
-            with resources.workbench(audited_round(study)) as bench:
-                charge = round_charge(study.privacy, bench).times(study.rounds)
-            finding.privacy = describe(study.privacy, epsilon([charge], study.privacy.delta))
+        if study.noise:
+            with resources.workbench(audited_round(study), share=noise_share(study)) as bench:
+                charge = round_charge(study.noise, bench).times(study.rounds)
+            spent, fellow = (
+                epsilon([each], study.noise.delta) for each in (charge, charge.against_a_fellow_site())
+            )
+            finding.privacy = describe(study.noise, spent, fellow if study.shares_noise else None)
         deadline = time.monotonic() + seconds
         try:
             for number in range(self.trials):
@@ -139,7 +146,7 @@ class _Examiner:
                 baseline = self._attack("control", control, found.iterations, math.inf, seed)
                 finding.notes = list(_notes(resources, real, found))
                 finding.trials.append(_scored(real, found, baseline, data.classes))
-                finding.steps, finding.batch_size = len(real.seen.batch_sizes), real.seen.batch_sizes[0]
+                finding.steps, finding.batch_size = len(real.seen.rates), real.seen.batch_sizes[0]
                 finding.statistics_sent, finding.not_audited_because = bool(real.seen.statistics), None
         except (ConfigError, RunError, ValueError, RuntimeError, MemoryError) as error:
             reason = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
@@ -158,6 +165,10 @@ class _Examiner:
         return attack(played.seen, played.labels if self.grant_labels else None, limits, seconds, seed, show)
 
 
+def _images_in_a_round(resources: SiteResources) -> int:
+    return len(planned_positions(resources)) * summed_sites(resources.study)
+
+
 def _scored(real: PlayedRound, found: Attack, baseline: Attack, classes: Sequence[str]) -> Trial:
     return Trial(
         originals=real.images,
@@ -171,7 +182,7 @@ def _scored(real: PlayedRound, found: Attack, baseline: Attack, classes: Sequenc
 
 
 def _notes(resources: SiteResources, real: PlayedRound, found: Attack) -> Iterator[str]:
-    setup, privacy = resources.setup, resources.study.privacy
+    setup, privacy = resources.setup, resources.study.noise
     if not privacy and (distance := Matcher(real.seen, real.labels).distance(real.images)) > INEXACT_DISTANCE:
         yield (
             "The attack only approximates this training (through Adam, dropout or rounding, say), so it "
@@ -183,5 +194,5 @@ def _notes(resources: SiteResources, real: PlayedRound, found: Attack) -> Iterat
         yield f"The site also sends values that this attack does not use: {', '.join(real.unused)}."
     if resources.method.plan().stays(setup) & set(setup.roles.trainable):
         yield "The attack knows the weights that stay at the site. A server does only in the first round."
-    if privacy and privacy.unit == "image":
-        yield "The attack does not model the clipping of each image's gradient."
+    if privacy and privacy.is_dp_sgd:
+        yield "The attack does not model the clipping of each gradient."

@@ -6,6 +6,8 @@ The server asks and a site replies:
     Train    → Trained | Question  each round; the tensors are a `Broadcast`, then an `Update`
     Answer   → Trained | Question  only for methods that exchange values in mid-round
     Evaluate → Scored              validation rounds, and the final test
+    RollCall → Present             under `privacy.secure`: at the start, and while a site is away
+    Collect  → Collected           after Evaluate, where counts are hidden
 
 A site may reply `Failed` to anything.
 """
@@ -27,9 +29,41 @@ def round_of(state_id: str) -> int:
     return int(state_id.partition("-")[0])
 
 
-class _Header(BaseModel):
+class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+
+class Offer(_Strict):
+    """What a site tells its peers. It goes into the masks, so the server cannot change it unnoticed."""
+
+    key: str = Field(pattern=r"^[0-9a-f]{64}$")
+    salt: str = Field(max_length=64)
+    # By split.
+    images: dict[str, int]
+    # See `Method.own_part`.
+    part: str = ""
+    endorsement: dict[str, str] = {}
+
+
+class Cohort(_Strict):
+    """The sites whose masked replies are to be added up."""
+
+    # Rises with each request.
+    number: int
+    # Their p_i, which add up to 1 if they are all the sites.
+    weights: dict[str, Annotated[float, Field(gt=0, le=1)]]
+    # They, and no others, took the last round.
+    in_step: bool = False
+    # See `silonorm.uplink.fixed_point`.
+    grids: list[tuple[Literal[16, 32], Annotated[int, Field(ge=-36, le=36)]]] = []
+    # Sent until the sites have them.
+    offers: dict[str, Offer] = {}
+
+    def share(self, site: str) -> float:
+        return self.weights[site] / sum(self.weights.values())
+
+
+class _Header(_Strict):
     # A reply repeats its request's id and round, which is how a late or repeated one is recognised.
     request_id: str
     round: int
@@ -52,7 +86,19 @@ class Prepare(_Request):
     kind: Literal["prepare"] = "prepare"
 
 
-class Train(_Request):
+class RollCall(_Request):
+    kind: Literal["roll_call"] = "roll_call"
+    # What the cost of the remaining rounds depends on, where the noise is shared.
+    rounds_done: int
+    weight: float = Field(gt=0, le=1)
+
+
+class _Summed(_Request):
+    # Under `privacy.secure`, and only then.
+    cohort: Cohort | None = None
+
+
+class Train(_Summed):
     kind: Literal["train"] = "train"
     # The state of the best round so far, which the site must keep.
     best_state_id: StateId | None = None
@@ -61,7 +107,7 @@ class Train(_Request):
     numbers: dict[str, float] = {}
 
 
-class Answer(_Request):
+class Answer(_Summed):
     kind: Literal["answer"] = "answer"
     exchange: int
 
@@ -72,11 +118,20 @@ class Evaluate(_Request):
     kind: Literal["evaluate"] = "evaluate"
     split: Literal["validation", "test"]
     numbers: dict[str, float] = {}
+    # The site keeps its own counts until they are collected.
+    hold: bool = False
+
+
+class Collect(_Summed):
+    kind: Literal["collect"] = "collect"
+    split: Literal["validation", "test"]
 
 
 class _Accounted(_Header):
     # What this run has cost the site so far, updates that the server did not accept included.
     epsilon: float | None = Field(None, ge=0)
+    # The same against another site, which knows its own share of the noise.
+    fellow_epsilon: float | None = Field(None, ge=0)
 
 
 class Ready(_Accounted):
@@ -91,6 +146,13 @@ class Ready(_Accounted):
     # One digest of all the site's images, labels and splits, and of the run's id. Format 1 has none.
     data: str | None = None
     # How many more rounds the site's privacy budget allows, if that is fewer than the study has left.
+    affordable_rounds: int | None = None
+
+
+class Present(_Header):
+    kind: Literal["present"] = "present"
+    offer: Offer
+    hides_counts: bool
     affordable_rounds: int | None = None
 
 
@@ -114,6 +176,12 @@ class Scored(_Accounted):
     kind: Literal["scored"] = "scored"
     # For each BN layer, the distance from the model's statistics (before, after) correction.
     drift: dict[str, tuple[float, float]] = {}
+    # Of held counts: the cohort in which the site has added up this split's before.
+    counted_with: list[str] = []
+
+
+class Collected(_Header):
+    kind: Literal["collected"] = "collected"
 
 
 class Failed(_Header):
@@ -122,8 +190,8 @@ class Failed(_Header):
     diverged: bool = False
 
 
-Request = Prepare | Train | Answer | Evaluate
-Reply = Ready | Trained | Question | Scored | Failed
+Request = Prepare | RollCall | Train | Answer | Evaluate | Collect
+Reply = Ready | Present | Trained | Question | Scored | Collected | Failed
 
 _HEADERS: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, Field(discriminator="kind")])
 

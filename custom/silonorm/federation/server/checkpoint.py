@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from silonorm.artifacts.run import SUMMED
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import DamagedFile, StorageError, read_tensors, write_tensors
 from silonorm.core.settings import nearest_name, validate
@@ -56,12 +57,20 @@ class Ledger(BaseModel):
     absences: list[Absence] = []
     # The privacy that each site has spent on this run, as it last said.
     epsilons: dict[str, float] = {}
+    fellow_epsilons: dict[str, float] = {}
+    # Under `privacy.secure`: the last round's sites, each tensor's next grid, and how many proved too small.
+    cohort: list[str] = []
+    grids: dict[str, tuple[int, int]] = {}
+    widenings: int = 0
     readmissions: list[tuple[int, str]] = []
     data_changes: list[tuple[int, str]] = []
     pretrained: WeightsFile | None = None
 
     def note_privacy_spent(self, replies: Mapping[str, Ready | Trained | Scored]) -> None:
         self.epsilons |= {site: reply.epsilon for site, reply in replies.items() if reply.epsilon is not None}
+        self.fellow_epsilons |= {
+            site: each.fellow_epsilon for site, each in replies.items() if each.fellow_epsilon
+        }
 
 
 @dataclass
@@ -112,7 +121,11 @@ def load_checkpoint(run_folder: Path, method: Method, round_number: int | None =
         tensors = from_format_1(method.name, tensors, header["scalars"])
     ledger = Ledger.model_validate(header)
     validation, best_validation = (
-        {site: counts for site in ledger.roster if (counts := in_group(tensors, f"{group}/{site}"))}
+        {
+            site: counts
+            for site in (*ledger.roster, SUMMED)
+            if (counts := in_group(tensors, f"{group}/{site}"))
+        }
         for group in ("validation", "best_validation")
     )
     state = method.records.server.from_flat(tensors, header["scalars"])

@@ -16,8 +16,7 @@ from silonorm.artifacts.folders import claim, keep_finished_results
 from silonorm.artifacts.model import ModelDescription, write_model
 from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.progress import Say, throttled
-from silonorm.core.seeds import random_stream
-from silonorm.core.tensors import Tensors, first_non_finite, in_group
+from silonorm.core.tensors import Tensors, first_non_finite
 from silonorm.federation.protocol.transport import Transport
 from silonorm.federation.server import results
 from silonorm.federation.server.checkpoint import (
@@ -32,6 +31,7 @@ from silonorm.federation.server.checkpoint import (
 from silonorm.federation.server.requests import Requester, RoundFailed
 from silonorm.federation.server.roster import changed_sites, require_agreement, site_weights
 from silonorm.federation.server.round_log import RoundLog, round_record
+from silonorm.federation.server.secure_requests import CountsWithheld, SecureRequester
 from silonorm.methods.server_round import ServerRound, ServerTrainer
 from silonorm.methods.setup import Setup
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
@@ -87,7 +87,8 @@ class Coordinator:
                 checkpoint.ledger if checkpoint else Ledger(run_id=secrets.token_hex(8), study=stored)
             )
             self._rounds_saved = self._ledger.round
-            self._sites = Requester(self._study, self._ledger, self._transport, self._folder, self._say)
+            requester = SecureRequester if self._study.secure else Requester
+            self._sites = requester(self._study, self._ledger, self._transport, self._folder, self._say)
             if checkpoint:
                 # A resumption that is refused leaves the folder as it was.
                 self._rejoin(checkpoint)
@@ -110,6 +111,7 @@ class Coordinator:
             self._say(line)
         checkpoint = checkpoint or self._start()
         setup = self._setup
+        self._sites.greet(setup)
         for line in budget_warnings(self._study, self._ledger):
             self._say(line)
         optimizer = ServerOptimizer(self._study.server, setup.roles, checkpoint.optimizer)
@@ -192,14 +194,13 @@ class Coordinator:
         study, ledger = self._study, self._ledger
         number = ledger.round + 1
         before = ledger.model_copy(update={"training_bytes": ledger.training_bytes.model_copy()})
-        asked = self._draw_sites(number)
+        asked = study.planned_sites(number)
         every = study.evaluation.every
         validates = bool(every) and (number % every == 0 or number == study.rounds)
         saves = validates or number == study.rounds or not self._may_skip_checkpoint(checkpoint)
         samples = sum(sum(ledger.roster[site].class_counts["train"]) for site in asked)
-        state, replies = self._sites.train(
-            self._round(number, samples=samples), checkpoint.state, asked, saves
-        )
+        played = self._sites.train(self._round(number, samples=samples), checkpoint.state, asked, saves)
+        state, replies, _ = played
         self._sites.release_replies()
         if name := first_non_finite(state.flat()):
             raise RoundFailed(f"Round {number}", {"server": f"training diverged ({name} overflowed)."}, True)
@@ -218,7 +219,7 @@ class Coordinator:
                 ledger.best_round, ledger.best_state_ids = number, dict(ledger.state_ids)
                 checkpoint.best_validation = checkpoint.validation
         self._count_time()
-        record = round_record(study, ledger, before, asked, replies, checkpoint.validation)
+        record = round_record(study, ledger, before, asked, played, checkpoint.validation)
         log.add(record)
         if saves:
             save_checkpoint(self._folder, checkpoint)
@@ -241,19 +242,13 @@ class Coordinator:
             (self._method.plan().one_step or (study.simulate and needs_all))
             and time.monotonic() - self._last_saved < seconds
             and self._transport.sites_stay_up
-            and not study.privacy
+            and not study.noise
             and held <= MAX_HELD_MODEL_BYTES
         )
 
-    def _draw_sites(self, number: int) -> list[str]:
-        sites = list(self._study.trainers)
-        order = random_stream(self._study.seed, "participation", number).permutation(len(sites))
-        return [sites[position] for position in sorted(order[: self._study.sites_per_round])]
-
     def _validate(self, checkpoint: Checkpoint) -> Tallies:
         current, state_ids = self._round(self._ledger.round), self._ledger.state_ids
-        scored = self._sites.evaluate(current, checkpoint.state, state_ids, "validation")
-        return {site: in_group(tensors, "own") for site, (_, tensors) in scored.items()}
+        return self._sites.evaluate(current, checkpoint.state, state_ids, "validation").counts("own")
 
     def _improves(self, checkpoint: Checkpoint) -> bool:
         return bool(checkpoint.validation) and results.at_least_as_good(
@@ -266,27 +261,36 @@ class Coordinator:
         if study.evaluation.every and not checkpoint.validation:
             # A resumed study can end on a round that was not due for validation.
             checkpoint.validation = self._validate(checkpoint)
-        if ledger.best_round not in (None, ledger.round) and not self._improves(checkpoint):
+        # Hidden counts can cease early, when a site leaves. The best round until then says little.
+        has_rival = ledger.best_round not in (None, ledger.round) and bool(
+            checkpoint.validation or not study.secure
+        )
+        if has_rival and not self._improves(checkpoint):
             checkpoint, state_ids = (
                 load_checkpoint(self._folder, self._method, ledger.best_round),
                 ledger.best_state_ids,
             )
         state, number = checkpoint.state, checkpoint.ledger.round
         self._say(f"Testing the model of round {number}")
-        scored = self._sites.evaluate(self._round(number), state, state_ids, "test")
-        ledger.note_privacy_spent({site: header for site, (header, _) in scored.items()})
+        try:
+            scores = self._sites.evaluate(self._round(number), state, state_ids, "test")
+        except CountsWithheld:
+            # Unlike other failures, this one may never pass.
+            self._export(state.model, setup, number)
+            raise
+        scored = {site: header for site, (header, _) in scores.by_site.items()}
+        ledger.note_privacy_spent(scored)
         self._export(state.model, setup, number)
         self._count_time()
         summary = results.base_summary(study, ledger, "finished")
         summary["selected_round"] = number
         summary["validation"] = results.pooled_metrics(study, ledger, checkpoint.validation.values())
         summary["details"] = self._method.details(setup, state)
-        counts = {site: tensors for site, (_, tensors) in scored.items()}
         personal = self._method.plan().is_personal(setup)
-        results.add_test_results(summary, study, ledger, self._folder, counts, personal=personal)
+        results.add_test_results(summary, study, ledger, self._folder, scores, personal=personal)
         for site in self._sites.without_a_model(setup, state_ids):
             summary["sites"][site]["untrained"] = True
-        for site, (header, _) in scored.items():
+        for site, header in scored.items():
             summary["sites"][site]["bn_drift"] = header.drift
         return summary
 

@@ -3,9 +3,10 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from silonorm.core.errors import RunError
 from silonorm.core.progress import Say
@@ -17,13 +18,15 @@ from silonorm.federation.protocol.messages import (
     Prepare,
     Question,
     Ready,
+    Reply,
+    Request,
     Scored,
     Train,
     Trained,
     round_of,
 )
 from silonorm.federation.protocol.transport import Transport
-from silonorm.federation.server.checkpoint import Absence, Ledger
+from silonorm.federation.server.checkpoint import Absence, Ledger, Tallies
 from silonorm.federation.server.inbox import Check, Replies, Spool
 from silonorm.methods.base import Exchanging, Visit
 from silonorm.methods.plan import Kind
@@ -39,6 +42,27 @@ Updates = dict[str, tuple[Trained, Callable[[], Tensors]]]
 MAX_EXCHANGES = 100_000
 
 
+class Played(NamedTuple):
+    state: ServerState
+    replies: dict[str, Trained]
+    # The sites' weighted mean, unless noise keeps it back.
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class Scores:
+    by_site: dict[str, tuple[Scored, Tensors]]
+    # Where counts are hidden: their sum, and the sites that are in it.
+    summed: Tallies = field(default_factory=dict)
+    summed_sites: list[str] = field(default_factory=list)
+
+    def counts(self, group: str) -> Tallies:
+        found = {site: in_group(tensors, group) for site, (_, tensors) in self.by_site.items()}
+        return {site: counts for site, counts in found.items() if counts} | (
+            self.summed if group == "own" else {}
+        )
+
+
 class RoundFailed(RunError):
     """`causes` holds the reason of each site that is out, or the server's own."""
 
@@ -48,7 +72,7 @@ class RoundFailed(RunError):
             by_cause.setdefault(cause, []).append(site)
         listed = " ".join(f"{', '.join(sites)}: {cause}" for cause, sites in by_cause.items())
         super().__init__(f"{what} failed. {listed}")
-        self.diverged = diverged
+        self.what, self.causes, self.diverged = what, causes, diverged
 
 
 class Requester:
@@ -78,18 +102,17 @@ class Requester:
             raise RoundFailed(what, replies.causes, diverged=False)
         return {site: header for site, header in replies.headers.items() if isinstance(header, Ready)}
 
-    def train(
-        self, current: ServerRound, state: ServerState, sites: list[str], store: bool
-    ) -> tuple[ServerState, dict[str, Trained]]:
+    def greet(self, setup: Setup) -> None:
+        """Called once the sites' weights are known, before any round."""
+
+    def train(self, current: ServerRound, state: ServerState, sites: list[str], store: bool) -> Played:
         """One round: the sites' steps, any exchanges in mid-round, and the server's step on their sum."""
-        needed, requests, frozen = self._needed(len(sites)), {}, {}
+        needed, requests, sent = self._needed(len(sites)), {}, {}
         for site in sites:
             common, best = self._common(site, current.number), self._ledger.best_state_ids.get(site)
-            numbers, tensors = self._broadcast(current, state, site, common["state_id"], trains=True)
-            frozen[site] = tensors.keys() & {f"model/{name}" for name in current.setup.roles.frozen}
-            requests[site] = Message(
-                Train(**common, best_state_id=best, store=store, numbers=numbers), tensors
-            )
+            numbers, sent[site] = self._broadcast(current, state, common["state_id"], trains=True)
+            header = Train(**common, best_state_id=best, store=store, numbers=numbers)
+            requests[site] = Message(header, self._undelivered(site, sent[site]))
         updates: Updates = {}
         causes: dict[str, str] = {}
         for exchange in range(MAX_EXCHANGES):
@@ -100,9 +123,9 @@ class Requester:
             if len(updates) + len(replies.headers) < needed:
                 raise RoundFailed(f"Round {current.number}", causes, replies.diverged)
             questions = {}
-            for site, header in replies.headers.items():
-                if isinstance(header, Trained):
-                    updates[site] = (header, replies.loader(site))
+            for site, reply in replies.headers.items():
+                if isinstance(reply, Trained):
+                    updates[site] = (reply, replies.loader(site))
                 else:
                     questions[site] = replies.loader(site)()
             if not questions:
@@ -120,9 +143,14 @@ class Requester:
             raise RunError(f"Round {current.number} did not end within {MAX_EXCHANGES:,} exchanges.")
         updates = {site: updates[site] for site in sites if site in updates}
         for site in updates:
-            self._delivered[site] |= frozen[site]
+            self._note_delivered(current, site, sent[site])
         state = self._method.server_step(current, state, self._total(current, updates))
-        return state, {site: header for site, (header, _) in updates.items()}
+        trained = {site: header for site, (header, _) in updates.items()}
+        losses = [
+            (current.weights[site], each.loss) for site, each in trained.items() if each.loss is not None
+        ]
+        mean = sum(p * loss for p, loss in losses) / sum(p for p, _ in losses) if losses else None
+        return Played(state, trained, mean)
 
     def _total(self, current: ServerRound, updates: Updates) -> Total[Any]:
         """Added in the sites' fixed order, so that the order of their replies changes no rounding."""
@@ -140,27 +168,43 @@ class Requester:
 
     def evaluate(
         self, current: ServerRound, state: ServerState, state_ids: Mapping[str, str], split: Any
-    ) -> dict[str, tuple[Scored, Tensors]]:
+    ) -> Scores:
         """Have the sites score the model of this round. All sites take the test, to get their model."""
+        return self._score(
+            current,
+            state_ids,
+            split,
+            lambda site: self._broadcast(current, state, state_ids.get(site), False),
+        )
+
+    def _score(
+        self,
+        current: ServerRound,
+        state_ids: Mapping[str, str],
+        split: Any,
+        broadcast: Callable[[str], tuple[dict[str, float], Tensors]],
+        hold: bool = False,
+    ) -> Scores:
         requests, left_out = {}, self.without_a_model(current.setup, state_ids)
         for site, ready in self._ledger.roster.items():
             if site not in left_out and (split == "test" or sum(ready.class_counts[split])):
                 common = self._common(site, current.number) | {"state_id": state_ids.get(site)}
-                numbers, tensors = self._broadcast(current, state, site, state_ids.get(site), trains=False)
-                requests[site] = Message(Evaluate(**common, split=split, numbers=numbers), tensors)
+                numbers, tensors = broadcast(site)
+                header = Evaluate(**common, split=split, numbers=numbers, hold=hold)
+                requests[site] = Message(header, self._undelivered(site, tensors))
         if not requests:
-            return {}
-        replicates = self._study.evaluation.replicates if split == "test" else 0
+            return Scores({})
         # Sites with nothing to score count as present.
         needed = self._needed(len(self._ledger.roster)) - (len(self._ledger.roster) - len(requests))
-        replies = self._ask(requests, partial(_scores_problem, current.setup, replicates), needed, split)
+        check = partial(_scores_problem, current.setup, self._replicates(split), hold)
+        replies = self._ask(requests, check, needed, split)
         if len(replies.headers) < needed:
             raise RoundFailed(f"The {split} of round {current.number}", replies.causes, replies.diverged)
-        return {
-            site: (header, replies.loader(site)())
-            for site, header in replies.headers.items()
-            if isinstance(header, Scored)
-        }
+        scored = {site: reply for site, reply in replies.headers.items() if isinstance(reply, Scored)}
+        return Scores({site: (reply, replies.loader(site)()) for site, reply in scored.items()})
+
+    def _replicates(self, split: str) -> int:
+        return self._study.evaluation.replicates if split == "test" else 0
 
     def without_a_model(self, setup: Setup, state_ids: Mapping[str, str]) -> list[str]:
         """The sites that have not trained yet, if some weights are each site's own to train."""
@@ -171,12 +215,16 @@ class Requester:
         self._spool.clear()
 
     def _broadcast(
-        self, current: ServerRound, state: ServerState, site: str, state_id: str | None, trains: bool
+        self, current: ServerRound, state: ServerState, state_id: str | None, trains: bool
     ) -> tuple[dict[str, float], Tensors]:
         down = self._method.broadcast(current, state, Visit(round_of(state_id) if state_id else None, trains))
-        return down.numbers(), {
-            name: each for name, each in down.flat().items() if name not in self._delivered[site]
-        }
+        return down.numbers(), down.flat()
+
+    def _undelivered(self, site: str, tensors: Tensors) -> Tensors:
+        return {name: each for name, each in tensors.items() if name not in self._delivered[site]}
+
+    def _note_delivered(self, current: ServerRound, site: str, tensors: Tensors) -> None:
+        self._delivered[site] |= tensors.keys() & {f"model/{name}" for name in current.setup.roles.frozen}
 
     def _training_problem(self, current: ServerRound, exchange: int, reply: Message) -> str | None:
         header, method = reply.header, self._method
@@ -187,11 +235,18 @@ class Requester:
             and header.exchange == exchange
         ):
             return method.question_problem(current, exchange, reply.tensors)
+        if problem := self._trained_problem(current, header):
+            return problem
+        assert isinstance(header, Trained)
+        return self._plan.update_problem(current.setup, current.number, reply.tensors, header.numbers)
+
+    @staticmethod
+    def _trained_problem(current: ServerRound, header: Request | Reply) -> str | None:
         if not isinstance(header, Trained):
             return f"it is a {header.kind} message, not an update"
         if round_of(header.state_id) != current.number:
             return f"it is stale: it comes from round {round_of(header.state_id)}"
-        return self._plan.update_problem(current.setup, current.number, reply.tensors, header.numbers)
+        return None
 
     def _ask(self, requests: Mapping[str, Message], check: Check, needed: int, during: str) -> Replies:
         ledger, timeout = self._ledger, self._study.federation.round_timeout
@@ -235,9 +290,9 @@ def _ready_problem(reply: Message) -> str | None:
     return None if whole else "its class counts are incomplete"
 
 
-def _scores_problem(setup: Setup, replicates: int, reply: Message) -> str | None:
+def _scores_problem(setup: Setup, replicates: int, held: bool, reply: Message) -> str | None:
     if not isinstance(reply.header, Scored):
         return f"it is a {reply.header.kind} message, not scores"
     own, cross_site = (in_group(reply.tensors, group) for group in ("own", "cross_site"))
     problem = partial(setup.task.counts_problem, classes=setup.classes, replicates=replicates)
-    return problem(own) or (problem(cross_site) if cross_site else None)
+    return (None if held and not own else problem(own)) or (problem(cross_site) if cross_site else None)

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from silonorm.core.files import read_json, write_json, write_tensors
-from silonorm.core.tensors import Tensors, as_group, in_group
+from silonorm.core.tensors import Tensors, as_group
 from silonorm.federation.server.checkpoint import Ledger, Tallies
+from silonorm.federation.server.requests import Scores
 from silonorm.privacy.accounting import describe
 from silonorm.study import Study
 from silonorm.version import VERSION
@@ -57,7 +58,7 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "cross_site": None,
         "sites": {
             name: {"weight": ledger.weights.get(name), "class_counts": site.class_counts, "metrics": {}}
-            | ({"epsilon": ledger.epsilons.get(name)} if study.privacy else {})
+            | ({"epsilon": ledger.epsilons.get(name)} if study.noise else {})
             for name, site in ledger.roster.items()
         },
         "bytes": ledger.training_bytes.model_dump(),
@@ -67,22 +68,33 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "absences": [absence.model_dump() for absence in ledger.absences],
         "readmissions": [{"after_round": number, "site": site} for number, site in ledger.readmissions],
         "data_changes": [{"after_round": number, "site": site} for number, site in ledger.data_changes],
-        "privacy": study.privacy and describe(study.privacy, max(ledger.epsilons.values(), default=0.0)),
+        "privacy": _guarantee(study, ledger),
+        "secure": {"min_sites": study.smallest_cohort, "widenings": ledger.widenings}
+        if study.secure
+        else None,
         "details": {},
     }
 
 
+def _guarantee(study: Study, ledger: Ledger) -> dict[str, Any] | None:
+    spent, against_a_site = (
+        max(each.values(), default=0.0) for each in (ledger.epsilons, ledger.fellow_epsilons)
+    )
+    if not (noise := study.noise):
+        return None
+    return describe(noise, spent, against_a_site if study.shares_noise else None)
+
+
 def add_test_results(
-    summary: dict[str, Any], study: Study, ledger: Ledger, folder: Path, replies: Tallies, *, personal: bool
+    summary: dict[str, Any], study: Study, ledger: Ledger, folder: Path, scores: Scores, *, personal: bool
 ) -> None:
     """Where all sites have one model, its cross-site counts are the sum of the sites' own."""
-    own, cross_site = (
-        {site: counts for site, tensors in replies.items() if (counts := in_group(tensors, group))}
-        for group in ("own", "cross_site")
-    )
+    own, cross_site = scores.counts("own"), scores.counts("cross_site")
     summary["metrics"] = pooled_metrics(study, ledger, own.values())
-    for site, counts in own.items():
-        summary["sites"][site]["metrics"] = pooled_metrics(study, ledger, [counts])
+    for site in own.keys() & ledger.roster.keys():
+        summary["sites"][site]["metrics"] = pooled_metrics(study, ledger, [own[site]])
+    for site in scores.summed_sites:
+        summary["sites"][site]["counts_hidden"] = True
     for site, counts in cross_site.items():
         summary["sites"][site]["cross_site"] = pooled_metrics(study, ledger, [counts])
     stored = dict(own)

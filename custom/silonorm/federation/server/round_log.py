@@ -7,8 +7,8 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from silonorm.core.files import append_json_line, write_text, writing
-from silonorm.federation.protocol.messages import Trained
 from silonorm.federation.server.checkpoint import Ledger, Tallies
+from silonorm.federation.server.requests import Played
 from silonorm.federation.server.results import metric_values
 from silonorm.study import Study
 from silonorm.training.schedule import learning_rate
@@ -55,24 +55,21 @@ def round_record(
     ledger: Ledger,
     before: Ledger,
     asked: list[str],
-    replies: dict[str, Trained],
+    played: Played,
     validation: Tallies,
 ) -> dict[str, Any]:
     """The line for the round that took the ledger from `before` to `ledger`."""
-    losses = {site: reply.loss for site, reply in replies.items() if reply.loss is not None}
-    weight = sum(ledger.weights[site] for site in losses)
+    replies = played.replies
     by_site: dict[str, Any] = {
         site: {"steps": reply.steps, "loss": reply.loss} for site, reply in replies.items()
     }
-    for site, counts in validation.items():
-        values = metric_values(study, ledger, [counts])
+    for site in filter(ledger.roster.__contains__, validation):
+        values = metric_values(study, ledger, [validation[site]])
         by_site.setdefault(site, {}).update({f"validation_{name}": value for name, value in values.items()})
     record = {
         "round": ledger.round,
         "lr": learning_rate(study.local_as_run, study.rounds, ledger.round),
-        "loss": sum(ledger.weights[site] * loss for site, loss in losses.items()) / weight
-        if losses
-        else None,
+        "loss": played.loss,
         "sites": list(replies),
         "absent": [site for site in asked if site not in replies],
         "bytes": {

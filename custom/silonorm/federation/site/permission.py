@@ -9,7 +9,7 @@ from silonorm.study import Study
 _PLAIN_ARGUMENTS = {"width", "zero_init_residual", "drop_rate", "memory_efficient"}
 
 
-def require_permission(study: Study, policy: SitePolicy, *, simulated: bool) -> None:
+def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simulated: bool) -> None:
     """`simulated` means that the site runs on the researcher's own machine."""
     local = study.local
     asked = [
@@ -30,7 +30,9 @@ def require_permission(study: Study, policy: SitePolicy, *, simulated: bool) -> 
         # torchvision's `weights` argument, for one, would make the site download a file.
         problems.append(f"a site does not take model.arguments.{min(extra)} for a built-in model.")
     if policy.privacy:
-        problems += policy.privacy.problems(study.privacy)
+        problems += policy.privacy.problems(study.noise, study.sites_per_round if study.shares_noise else 1)
+    if policy.secure:
+        problems += policy.secure.problems(study.secure, site, study.site_names, study.sites_per_round)
     if problems:
         raise ConfigError(problems)
     if policy.methods is None and (sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE)):

@@ -18,7 +18,7 @@ from silonorm.data.outside import load_outside
 from silonorm.data.simulation.sites import SimulatedSites, simulate_sites
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.site.permission import require_permission
-from silonorm.federation.site.protection import DPSGDWorkbench
+from silonorm.federation.site.protection import DPSGDWorkbench, NoiseShare
 from silonorm.methods.base import Method
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import Workbench
@@ -73,15 +73,17 @@ class SiteResources:
         return " ".join(split.digest() for split in (self.data.train, self.data.validation, self.data.test))
 
     @contextmanager
-    def workbench(self, round_number: int, protected: bool = True) -> Iterator[Workbench]:
+    def workbench(
+        self, round_number: int, protected: bool = True, share: NoiseShare | None = None
+    ) -> Iterator[Workbench]:
         study, setup, machine = self.study, self.setup, self.machine
         held = len(study.trainers.get(self.name, ()))
         # A site that has the data of all sees as many samples in a step as they would together.
         training, factor = (
             (self.pooled, study.sites_per_round) if held > 1 and self.pooled else (self.data, 1)
         )
-        private = protected and study.privacy and study.privacy.unit == "image"
-        kind = partial(DPSGDWorkbench, privacy=study.privacy) if private and study.privacy else Workbench
+        noise = study.noise if protected else None
+        kind = partial(DPSGDWorkbench, privacy=noise, share=share) if noise and noise.is_dp_sgd else Workbench
         idle = self.shared.idle_networks[id(setup), machine.device]
         network = idle.pop() if idle else machine.place(setup.new_network())
         machine.seed(derive_seed(study.seed, "network", self.name, round_number))
@@ -98,7 +100,7 @@ def gather_resources(
     study: Study, name: str, site_file: SiteFile | None, simulated: bool, shared: SharedResources
 ) -> SiteResources:
     if site_file or not simulated:
-        require_permission(study, site_file.policy if site_file else SitePolicy(), simulated=simulated)
+        require_permission(study, site_file.policy if site_file else SitePolicy(), name, simulated=simulated)
     wanted = site_file.device if site_file and site_file.device else study.device
     machine = study.machine(choose_device(wanted, study.site_names.index(name) if simulated else 0))
     if study.simulate:

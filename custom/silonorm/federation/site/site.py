@@ -2,6 +2,7 @@
 
 Every request comes in through `handle`, and every reply leaves through it, after it is logged. `resources`
 applies the site's policy and reads its data, `step` trains, `scoring` counts, and `store` keeps the state.
+Under `privacy.secure`, `keyring` admits a request and `masking` hides the reply.
 """
 
 import hashlib
@@ -14,30 +15,39 @@ from typing import Any
 import torch
 
 from silonorm.core.errors import DataError, RunError, SilonormError
+from silonorm.core.tensors import as_group, in_group
 from silonorm.data.dataset import Split
-from silonorm.data.site_file import SiteFile, read_site_file
+from silonorm.data.site_file import SiteFile, key_path, read_site_file
 from silonorm.federation.protocol.messages import (
     Answer,
+    Collect,
+    Collected,
     Evaluate,
     Failed,
     Message,
     Prepare,
+    Present,
     Ready,
     Request,
+    RollCall,
     Scored,
     Train,
     Trained,
 )
-from silonorm.federation.site import scoring
+from silonorm.federation.site import held_counts, scoring
 from silonorm.federation.site.drift import measure_drift
 from silonorm.federation.site.exchanges import Exchanges
-from silonorm.federation.site.protection import round_charge
+from silonorm.federation.site.keyring import Keyring
+from silonorm.federation.site.masking import MaskedRound
+from silonorm.federation.site.protection import NoiseShare, round_charge
 from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
 from silonorm.federation.site.step import AskServer, SiteStep
 from silonorm.federation.site.store import SiteStore
-from silonorm.methods.base import Exchanging, Method
+from silonorm.methods.base import Exchanging
 from silonorm.methods.records import Broadcast
 from silonorm.privacy.budget import Budget
+from silonorm.privacy.keys import Endorser
+from silonorm.privacy.policy import SecurePolicy
 from silonorm.study import Study
 from silonorm.training.devices import threads
 from silonorm.training.loop import Diverged
@@ -54,7 +64,8 @@ class Site:
         site_file: Path | None = None,
         simulated: bool,
         shared: SharedResources | None = None,
-        check_engine: Callable[[Method], None] = lambda method: None,
+        check_engine: Callable[[], None] = lambda: None,
+        endorser: Endorser | None = None,
     ) -> None:
         """`simulated` means the researcher's own machine. A real site's file may name another `folder`."""
         self._study = study
@@ -63,6 +74,7 @@ class Site:
         self._site_file_path = site_file
         self._simulated = simulated
         self._check_engine = check_engine
+        self._endorser = endorser
         self._shared = shared or SharedResources(study)
         self._fingerprint, self._threads = study.fingerprint(), study.threads
         self._exchanges = Exchanges(self._train)
@@ -87,18 +99,34 @@ class Site:
 
     def _dispatch(self, request: Message) -> Message:
         header = request.header
-        if not isinstance(header, Prepare | Train | Answer | Evaluate):
+        if not isinstance(header, Request):
             raise RunError(f"it was sent a {header.kind} message, which is not a request.")
         self._require_same_study(header)
         if not isinstance(header, Prepare) and header.data not in (None, self._data_digest(header)):
             raise RunError("its data have changed since the study began. Stop the job, and resume it.")
-        if isinstance(header, Answer):
-            return self._exchanges.go_on(request, header, self._store.folder / "round")
-        self.abandon_round()
+        if not isinstance(header, Answer):
+            self.abandon_round()
         if isinstance(header, Prepare):
             return self._prepare(request, header)
+        if isinstance(header, RollCall):
+            return self._answer_roll_call(request, header)
         if isinstance(header, Evaluate):
             return self._evaluate(request, header)
+        # The policy is applied when the resources are first needed.
+        resources = self._resources
+        if not (self._study.secure or header.cohort or isinstance(header, Collect)):
+            return self._take_part(request, header)
+        if header.cohort is None:
+            raise RunError("it was asked for a reply without masks.")
+        with self._keyring.serving(header.cohort, header.split if isinstance(header, Collect) else "train"):
+            if isinstance(header, Collect):
+                counts = held_counts.masked(self._store.folder, resources, self._keyring, header)
+                return Message(Collected(**request.echo), counts)
+            return self._take_part(request, header)
+
+    def _take_part(self, request: Message, header: Train | Answer) -> Message:
+        if isinstance(header, Answer):
+            return self._exchanges.go_on(request, header, self._store.folder / "round")
         if isinstance(self._resources.method, Exchanging) and self._resources.method.plan().besides:
             return self._exchanges.start(request, header, self._store.folder / "round")
         return self._train(request)
@@ -115,13 +143,11 @@ class Site:
 
     def _prepare(self, request: Message, header: Prepare) -> Message:
         resources, data = self._resources, self._resources.data
-        self._check_engine(resources.method)
+        self._check_engine()
         self._store.join(header)
         self._store.load(header, resources.method)
-        affordable = wanted = self._study.rounds - header.round
-        if privacy := self._study.privacy:
-            with resources.workbench(header.round + 1) as bench:
-                affordable = self._budget(header).affordable_rounds(round_charge(privacy, bench), wanted)
+        # A share of the noise costs what the roll call will tell.
+        affordable = None if self._study.shares_noise else self._affordable_rounds(header, header.round, None)
         splits: dict[Any, Split] = {"train": data.train, "validation": data.validation, "test": data.test}
         return Message(
             Ready(
@@ -132,37 +158,73 @@ class Site:
                 model_layout=resources.setup.roles.layout_digest,
                 class_counts={name: split.class_counts(len(data.classes)) for name, split in splits.items()},
                 data=self._data_digest(header),
-                epsilon=self._epsilon(header),
-                affordable_rounds=None if affordable == wanted else affordable,
+                affordable_rounds=affordable,
+                **self._spent(header),
             )
         )
 
+    def _answer_roll_call(self, request: Message, header: RollCall) -> Message:
+        study, resources, data = self._study, self._resources, self._resources.data
+        images = {"train": len(data.train), "validation": len(data.validation), "test": len(data.test)}
+        with resources.workbench(header.round, protected=False) as bench:
+            offer = self._keyring.offer(images, resources.method.own_part(bench))
+        share = NoiseShare.of(study, header.weight, study.sites_per_round)
+        affordable = self._affordable_rounds(header, header.rounds_done, share)
+        return Message(
+            Present(
+                **request.echo, offer=offer, hides_counts=self._hides_counts, affordable_rounds=affordable
+            )
+        )
+
+    def _affordable_rounds(self, request: Request, done: int, share: NoiseShare | None) -> int | None:
+        """None if the budget lasts."""
+        if not (noise := self._study.noise):
+            return None
+        with self._resources.workbench(done + 1, share=share) as bench:
+            wanted = self._study.rounds - done
+            affordable = self._budget(request).affordable_rounds(round_charge(noise, bench), wanted)
+        return None if affordable == wanted else affordable
+
     def _train(self, request: Message, ask_server: AskServer | None = None) -> Message:
-        header, method, privacy = request.header, self._resources.method, self._study.privacy
+        header, method, noise = request.header, self._resources.method, self._study.noise
         assert isinstance(header, Train)
         kept = self._store.load(header, method)
         self._store.prune(header)
-        down = self._received(request, header)
-        with self._resources.workbench(header.round) as bench:
-            if privacy:
-                self._budget(header).spend(round_charge(privacy, bench))
-            step = SiteStep(method, bench, privacy, kept, down, ask_server)
+        down, masking, share = self._received(request, header), None, None
+        if cohort := header.cohort:
+            masking = MaskedRound(self._keyring, header, down, kept)
+            kept, ask_server = masking.kept, masking.asking(ask_server)
+            share = NoiseShare.of(self._study, cohort.weights[self._name], len(cohort.weights))
+        with self._resources.workbench(header.round, share=share) as bench:
+            if masking:
+                masking.vary_batches(bench)
+            if noise:
+                self._budget(header).spend(
+                    round_charge(noise, bench), max(self._study.rounds - header.round, 0) + 1
+                )
+            step = SiteStep(method, bench, noise, kept, down, ask_server)
             kept = step.take()
         assert bench.training and step.outgoing
         if step.diverged:
             self._store.log_error(Diverged(f"round {header.round}'s result, which was kept from the server,"))
+        tensors, numbers, loss = step.outgoing.wire, step.numbers, None if noise else bench.training.mean_loss
+        if masking:
+            tensors, numbers, loss = masking.update(step, loss), {}, None
+            kept = kept._replace(lineage=masking.lineage)
         trained = Trained(
             **request.echo,
             state_id=self._store.save(header, kept),
             steps=bench.training.steps,
-            loss=None if privacy else bench.training.mean_loss,
-            numbers=step.numbers,
-            epsilon=self._epsilon(header),
+            loss=loss,
+            numbers=numbers,
+            **self._spent(header),
         )
-        return Message(trained, step.outgoing.wire)
+        return Message(trained, tensors)
 
     def _evaluate(self, request: Message, header: Evaluate) -> Message:
         resources, method = self._resources, self._resources.method
+        if self._hides_counts and not header.hold:
+            raise RunError("it was asked for its own counts, which it keeps back.")
         state = self._store.load(header, method).state
         down = self._received(request, header)
         with resources.workbench(header.round, protected=False) as bench:
@@ -171,10 +233,18 @@ class Site:
                 scoring.estimate_own_statistics(bench)
             bench.setup.finalise(bench.network)
             if header.split == "validation":
-                return Message(Scored(**request.echo), scoring.validate(bench))
-            counts = scoring.test(bench, resources, self._store.folder)
-            drift = measure_drift(bench, resources, state, down)
-        return Message(Scored(**request.echo, drift=drift, epsilon=self._epsilon(header)), counts)
+                counts, told = scoring.validate(bench), {}
+            else:
+                counts = scoring.test(bench, resources, self._store.folder)
+                told = {
+                    "drift": measure_drift(bench, resources, state, down),
+                    **self._spent(header, tight=True),
+                }
+        if header.hold:
+            held_counts.hold(self._store.folder, resources, header, down, in_group(counts, "own"))
+            counts = as_group(in_group(counts, "cross_site"), "cross_site")
+            told["counted_with"] = self._keyring.counted_with(header.split)
+        return Message(Scored(**request.echo, **told), counts)
 
     def _received(self, request: Message, header: Train | Evaluate) -> Broadcast:
         resources = self._resources
@@ -184,12 +254,13 @@ class Site:
     def _data_digest(self, request: Request) -> str:
         return hashlib.sha256(f"{request.run_id} {self._resources.data_digest}".encode()).hexdigest()[:16]
 
-    def _epsilon(self, request: Request) -> float | None:
-        return self._budget(request).spent() if self._study.privacy else None
+    def _spent(self, request: Request, tight: bool = False) -> dict[str, Any]:
+        own, fellow = self._budget(request).spent(tight) if self._study.noise else (None, None)
+        return {"epsilon": own, "fellow_epsilon": fellow}
 
     def _budget(self, request: Request) -> Budget:
         """The server names the study, and with it the site's folder, so the ledger is not kept in there."""
-        assert self._study.privacy
+        assert self._study.noise
         policy = self._site_file.policy.privacy if self._site_file else None
         if policy and policy.ledger:
             path = policy.ledger
@@ -197,10 +268,30 @@ class Site:
             path = self._site_file_path.with_suffix(".privacy.json")
         else:
             path = self._store.folder.with_name(f"{self._name}.privacy.json")
-        budget = Budget(path, self._study.name, request.run_id, self._study.privacy, policy)
+        budget = Budget(path, self._study.name, request.run_id, self._study.noise, policy)
         if request.state_id:
             budget.require_record()
         return budget
+
+    @cached_property
+    def _keyring(self) -> Keyring:
+        """A rehearsal with site files uses their keys if they have any, and leaves none behind."""
+        if not self._study.secure:
+            raise RunError("it was asked to mask a reply in a study without privacy.secure.")
+        folder, site_file = self._store.folder, self._site_file
+        key = seeds = folder.with_name(f"{self._name}.key")
+        if site_file and self._site_file_path:
+            own = key_path(self._site_file_path, site_file)
+            key, seeds = (own if own.exists() else key, seeds) if self._simulated else (own, own)
+        policy = (site_file and site_file.policy.secure) or SecurePolicy()
+        return Keyring(
+            self._study, self._name, folder, key, seeds.with_suffix(".seeds.json"), policy, self._endorser
+        )
+
+    @property
+    def _hides_counts(self) -> bool:
+        wishes = (self._study.privacy, self._site_file and self._site_file.policy.secure)
+        return self._study.secure and any(wish and wish.hide_counts for wish in wishes)
 
     @cached_property
     def _site_file(self) -> SiteFile | None:

@@ -11,7 +11,7 @@ from silonorm.federation.site.protection import uplink_stages
 from silonorm.methods.base import Method
 from silonorm.methods.records import Broadcast, SiteState, Up
 from silonorm.methods.workbench import Workbench
-from silonorm.privacy.settings import PrivacySettings
+from silonorm.privacy.settings import NoiseSettings
 from silonorm.training.loop import Diverged
 from silonorm.uplink.noise import Yardstick
 from silonorm.uplink.stages import Outgoing, Stage
@@ -24,6 +24,8 @@ class Kept(NamedTuple):
 
     state: SiteState
     uplink_memory: Tensors
+    # Under `privacy.secure`: a digest of all that the state was made from, and then the round's sites.
+    lineage: tuple[str, ...] = ()
 
 
 @dataclass
@@ -32,7 +34,7 @@ class SiteStep:
 
     method: Method
     bench: Workbench
-    privacy: PrivacySettings | None
+    privacy: NoiseSettings | None
     kept: Kept
     down: Broadcast
     ask_server: AskServer | None = None
@@ -42,7 +44,7 @@ class SiteStep:
     diverged: str | None = None
 
     def take(self) -> Kept:
-        """Under `privacy:`, divergence is no failure, because it depends on the images."""
+        """Under noise, divergence is no failure, because it depends on the images."""
         bench, before = self.bench, self.kept.state
         bench.outbox = self
         try:

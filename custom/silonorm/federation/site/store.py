@@ -74,16 +74,26 @@ class SiteStore:
             raise self._refusal(request, "is from another study or site")
         if header["format"] == 1:
             tensors = from_format_1(method.name, tensors, header["scalars"])
-        return Kept(method.records.site.from_flat(tensors, header["scalars"]), in_group(tensors, "uplink"))
+        state = method.records.site.from_flat(tensors, header["scalars"])
+        return Kept(state, in_group(tensors, "uplink"), tuple(header.get("lineage", ())))
 
     def save(self, request: Train, kept: Kept) -> str:
         state_id = f"{request.round:06d}-{secrets.token_hex(8)}"
         owner = {"run_id": request.run_id, "site": self._site, "id": state_id}
         if request.store:
-            header = {"format": SITE_STATE_FORMAT, **owner, "scalars": kept.state.numbers()}
+            header = {
+                "format": SITE_STATE_FORMAT,
+                **owner,
+                "scalars": kept.state.numbers(),
+                "lineage": kept.lineage,
+            }
             tensors = kept.state.flat() | as_group(kept.uplink_memory, "uplink")
             write_tensors(self._state_path(state_id), tensors, header, "crc32")
-        self._newest = {state_id: kept} if self._remember or not request.store else {}
+        # A secure round is repeated if another site fails.
+        again = {
+            key: each for key, each in self._newest.items() if request.cohort and key == request.state_id
+        }
+        self._newest = again | ({state_id: kept} if self._remember or not request.store else {})
         return state_id
 
     def with_frozen_weights(self, request: Message, frozen: frozenset[str]) -> Tensors:

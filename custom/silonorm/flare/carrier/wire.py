@@ -27,6 +27,7 @@ _DATA_KINDS = {
     "question": DataKind.STATISTICS,
     "answer": DataKind.STATISTICS,
     "scored": DataKind.METRICS,
+    "collected": DataKind.METRICS,
 }
 
 

@@ -11,7 +11,7 @@ from silonorm.federation.server.checkpoint import readmission_problems
 from silonorm.flare.layout import AGGREGATOR, CONFIG, CONTROLLER, EXECUTOR, STUDY_FILE
 from silonorm.study import Study, write_study
 
-TASKS = ["prepare", "train", "answer", "evaluate"]
+TASKS = ["prepare", "train", "answer", "evaluate", "roll_call", "collect"]
 AGGREGATOR_ID = "aggregator"
 
 _SERVER_APP = "app_server"

@@ -10,6 +10,7 @@ joined batch, when p_i is the site's share of it.
 The variance travels with the mean, so a BN layer costs two exchanges and not three, for the same result.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -40,15 +41,20 @@ def replaceable(setup: Setup, network: nn.Module) -> str | None:
 class JoiningStatistics(Exchanging):
     """The server's side."""
 
-    def question_problem(self, current: ServerRound, exchange: int, tensors: Tensors) -> str | None:
-        layer = next(iter(tensors), "").rpartition("/")[0]
+    def question_layout(self, current: ServerRound, names: Iterable[str]) -> Tensors:
+        layer, _, part = min(names, default="").rpartition("/")
         if layer not in current.setup.roles.batch_norms:
-            return "it holds neither the statistics of a BN layer nor their gradients"
+            return {}
         vector = torch.empty(current.setup.roles.batch_norms[layer], dtype=torch.float64)
-        if f"{layer}/mean_gradient" in tensors:
-            return layout_problem(tensors, as_group({"mean_gradient": vector, "var_gradient": vector}, layer))
-        expected = as_group({"mean": vector, "square": vector, "count": torch.tensor(0)}, layer)
-        if problem := layout_problem(tensors, expected):
+        if part.endswith("gradient"):
+            return as_group({"mean_gradient": vector, "var_gradient": vector}, layer)
+        return as_group({"mean": vector, "square": vector, "count": torch.tensor(0)}, layer)
+
+    def question_problem(self, current: ServerRound, exchange: int, tensors: Tensors) -> str | None:
+        if not (expected := self.question_layout(current, tensors)):
+            return "it holds neither the statistics of a BN layer nor their gradients"
+        layer = min(expected).rpartition("/")[0]
+        if (problem := layout_problem(tensors, expected)) or f"{layer}/count" not in tensors:
             return problem
         impossible = tensors[f"{layer}/square"].min() < 0 or tensors[f"{layer}/count"] < 1
         return f"{layer} has a negative square or an empty batch" if impossible else None

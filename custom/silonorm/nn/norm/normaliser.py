@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from silonorm.core.errors import ConfigError
+from silonorm.core.tensors import Tensors
 from silonorm.nn.norm.layers import has_own_forward
 from silonorm.nn.roles import BatchNorm, batch_norm_layers
 
@@ -65,6 +66,15 @@ class Frozen(Normaliser):
     def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
         running = layer.running_mean, layer.running_var
         return functional.batch_norm(x, *running, layer.weight, layer.bias, eps=layer.eps)
+
+    @contextmanager
+    def held(self, network: nn.Module) -> Iterator[Callable[[Tensors], Tensors]]:
+        """The statistics as constants, so that each image's gradient can be taken alone.
+
+        What it yields makes a gradient that was taken so into the whole one, and touches no image.
+        """
+        with self.over(network):
+            yield dict
 
 
 class _Intercepted(TorchFunctionMode):

@@ -20,8 +20,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from silonorm.core.errors import ConfigError
+from silonorm.core.tensors import Tensors, add
 from silonorm.nn.norm.normaliser import Frozen, Normaliser
-from silonorm.nn.roles import BatchNorm, batch_norm_layers
+from silonorm.nn.roles import BatchNorm, batch_norm_layers, trainable_weights
 
 # R has enough images to give each channel this many values, within the limits below.
 WANTED_VALUES = 256
@@ -48,6 +49,12 @@ class Reference(Frozen):
             yield
         self._measured = {}
 
+    @contextmanager
+    def held(self, network: nn.Module) -> Iterator[Callable[[Tensors], Tensors]]:
+        measured = _measure(network, self._inputs, _followers(network))
+        with _Constant(measured).over(network):
+            yield partial(_through_statistics, network, measured)
+
     def _before_batch(self, network: nn.Module, _: object) -> None:
         if self._is_measuring:
             return
@@ -66,6 +73,39 @@ class Reference(Frozen):
         weight = scale * (var.detach() + layer.eps).sqrt()
         bias = shift - scale * (mean - mean.detach())
         return functional.batch_norm(x, mean.detach(), var.detach(), weight, bias, eps=layer.eps)
+
+
+class _Constant(Frozen):
+    def __init__(self, measured: dict[BatchNorm, _Moments]) -> None:
+        self._moments = {layer: (mean.detach(), var.detach()) for layer, (mean, var) in measured.items()}
+
+    def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
+        if layer not in self._moments:
+            return super().forward(name, layer, x)
+        return functional.batch_norm(x, *self._moments[layer], layer.weight, layer.bias, eps=layer.eps)
+
+
+def _through_statistics(
+    network: nn.Module, measured: dict[BatchNorm, _Moments], gradient: Tensors
+) -> Tensors:
+    """Add to a gradient g at constant statistics what flows back through R. This is linear in g.
+
+    ∂L/∂μ = −γ·g_β/√(σ² + ε)        ∂L/∂σ² = −γ·g_γ/(2·(σ² + ε))
+    """
+    weights = trainable_weights(network)
+    of = {weight: gradient[name] for name, weight in weights.items()}
+    terms = []
+    for layer, (mean, var) in measured.items():
+        if layer.weight is None or layer.bias is None:
+            raise ConfigError(
+                "DP-SGD with model.norm: reference needs a weight and a bias in every BN layer."
+            )
+        gamma, spread = layer.weight.detach(), var.detach() + layer.eps
+        by_mean, by_var = of[layer.bias] / spread.sqrt(), of[layer.weight] / (2 * spread)
+        terms.append(-(gamma * (by_mean * mean + by_var * var)).sum())
+    if not any(term.requires_grad for term in terms):
+        return gradient
+    return add(gradient, torch.autograd.grad(torch.stack(terms).sum(), weights, materialize_grads=True))
 
 
 @torch.no_grad()
