@@ -202,6 +202,24 @@ def test_a_site_that_stays_away_costs_one_repeat_and_too_few_sites_stop_the_run(
     assert run_locally(study, tmp_path, resume=True)["rounds_completed"] == 5
 
 
+def test_the_round_after_a_readmission_has_other_batches(tmp_path):
+    """The server may have seen that round's sum before, with the site's old state."""
+    study, sums = make_study(method="lockstep", model=SMOOTH, rounds=2, privacy=SECURE), []
+    for readmit in (None, [], ["site-1"]):
+        seen = []
+        with pytest.raises(RunError, match="Round 2 failed"):
+            run_meddled(
+                study,
+                tmp_path,
+                late({(2, "site-3")}, seen),
+                resume=readmit is not None,
+                readmit=readmit or [],
+            )
+        sums += sums_by_cohort(seen, 2)
+    assert (sums[0] == sums[1]).all()
+    assert correlation(sums[0], sums[2]) < 0.95
+
+
 def with_cohort(request, **changes):
     cohort = request.header.cohort.model_copy(update=changes)
     return replace(request, header=request.header.model_copy(update={"cohort": cohort}))

@@ -54,6 +54,8 @@ class Cohort(_Strict):
     weights: dict[str, Annotated[float, Field(gt=0, le=1)]]
     # They, and no others, took the last round.
     in_step: bool = False
+    # How often a site's data or state has been replaced since that round.
+    changes: int = 0
     # See `silonorm.uplink.fixed_point`.
     grids: list[tuple[Literal[16, 32], Annotated[int, Field(ge=-36, le=36)]]] = []
     # Sent until the sites have them.

@@ -28,10 +28,11 @@ from silonorm.federation.server.checkpoint import (
     resumable_checkpoint,
     save_checkpoint,
 )
+from silonorm.federation.server.hidden_counts import CountsWithheld
 from silonorm.federation.server.requests import Requester, RoundFailed
 from silonorm.federation.server.roster import changed_sites, require_agreement, site_weights
 from silonorm.federation.server.round_log import RoundLog, round_record
-from silonorm.federation.server.secure_requests import CountsWithheld, SecureRequester
+from silonorm.federation.server.secure_requests import SecureRequester
 from silonorm.methods.server_round import ServerRound, ServerTrainer
 from silonorm.methods.setup import Setup
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors

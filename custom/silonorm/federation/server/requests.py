@@ -72,7 +72,7 @@ class RoundFailed(RunError):
             by_cause.setdefault(cause, []).append(site)
         listed = " ".join(f"{', '.join(sites)}: {cause}" for cause, sites in by_cause.items())
         super().__init__(f"{what} failed. {listed}")
-        self.what, self.causes, self.diverged = what, causes, diverged
+        self.diverged = diverged
 
 
 class Requester:

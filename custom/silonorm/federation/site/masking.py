@@ -45,18 +45,16 @@ class MaskedRound(Masker):
     def vary_batches(self, bench: Workbench) -> None:
         """Two cohorts' sums over the same batches would differ by exactly the missing site's update.
 
-        So any cohort but the planned one trains on a resample of its own, which also varies full batches.
+        So any but the planned cohort trains on a resample of its own, which also varies full batches.
         """
-        study = self._keyring.study
-        if (
-            self._sites == sorted(study.planned_sites(bench.round))
-            and not self._keyring.seed_has_served_other_sites
-        ):
+        study, changes = self._keyring.study, self._cohort.changes
+        as_planned = self._sites == sorted(study.planned_sites(bench.round)) and not changes
+        if not self._keyring.seed_has_served_other_sites and as_planned:
             return
         # DP-SGD draws secret samples anyway, and an image that came twice would break its bound.
         if study.noise and study.noise.is_dp_sgd and study.noise.noise_multiplier:
             return
-        random = random_stream(study.seed, "resample", bench.name, bench.round, *self._sites)
+        random = random_stream(study.seed, "resample", bench.name, bench.round, changes, *self._sites)
         bench.training_split, bench.validation_split = (
             split.subset(random.choice(len(split), len(split))) if len(split) else split
             for split in (bench.training_split, bench.validation_split)

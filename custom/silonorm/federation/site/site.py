@@ -17,7 +17,7 @@ import torch
 from silonorm.core.errors import DataError, RunError, SilonormError
 from silonorm.core.tensors import as_group, in_group
 from silonorm.data.dataset import Split
-from silonorm.data.site_file import SiteFile, key_path, read_site_file
+from silonorm.data.site_file import SiteFile, read_site_file
 from silonorm.federation.protocol.messages import (
     Answer,
     Collect,
@@ -37,17 +37,15 @@ from silonorm.federation.protocol.messages import (
 from silonorm.federation.site import held_counts, scoring
 from silonorm.federation.site.drift import measure_drift
 from silonorm.federation.site.exchanges import Exchanges
-from silonorm.federation.site.keyring import Keyring
 from silonorm.federation.site.masking import MaskedRound
-from silonorm.federation.site.protection import NoiseShare, round_charge
+from silonorm.federation.site.protection import NoiseShare
 from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
+from silonorm.federation.site.safeguards import Safeguards
 from silonorm.federation.site.step import AskServer, SiteStep
 from silonorm.federation.site.store import SiteStore
 from silonorm.methods.base import Exchanging
 from silonorm.methods.records import Broadcast
-from silonorm.privacy.budget import Budget
 from silonorm.privacy.keys import Endorser
-from silonorm.privacy.policy import SecurePolicy
 from silonorm.study import Study
 from silonorm.training.devices import threads
 from silonorm.training.loop import Diverged
@@ -118,9 +116,11 @@ class Site:
             return self._take_part(request, header)
         if header.cohort is None:
             raise RunError("it was asked for a reply without masks.")
-        with self._keyring.serving(header.cohort, header.split if isinstance(header, Collect) else "train"):
+        with self._safeguards.keyring.serving(
+            header.cohort, header.split if isinstance(header, Collect) else "train"
+        ):
             if isinstance(header, Collect):
-                counts = held_counts.masked(self._store.folder, resources, self._keyring, header)
+                counts = held_counts.masked(self._store.folder, resources, self._safeguards.keyring, header)
                 return Message(Collected(**request.echo), counts)
             return self._take_part(request, header)
 
@@ -159,7 +159,7 @@ class Site:
                 class_counts={name: split.class_counts(len(data.classes)) for name, split in splits.items()},
                 data=self._data_digest(header),
                 affordable_rounds=affordable,
-                **self._spent(header),
+                **self._safeguards.spent(header),
             )
         )
 
@@ -167,23 +167,21 @@ class Site:
         study, resources, data = self._study, self._resources, self._resources.data
         images = {"train": len(data.train), "validation": len(data.validation), "test": len(data.test)}
         with resources.workbench(header.round, protected=False) as bench:
-            offer = self._keyring.offer(images, resources.method.own_part(bench))
+            offer = self._safeguards.keyring.offer(images, resources.method.own_part(bench))
         share = NoiseShare.of(study, header.weight, study.sites_per_round)
         affordable = self._affordable_rounds(header, header.rounds_done, share)
         return Message(
             Present(
-                **request.echo, offer=offer, hides_counts=self._hides_counts, affordable_rounds=affordable
+                **request.echo,
+                offer=offer,
+                hides_counts=self._safeguards.hides_counts,
+                affordable_rounds=affordable,
             )
         )
 
     def _affordable_rounds(self, request: Request, done: int, share: NoiseShare | None) -> int | None:
-        """None if the budget lasts."""
-        if not (noise := self._study.noise):
-            return None
         with self._resources.workbench(done + 1, share=share) as bench:
-            wanted = self._study.rounds - done
-            affordable = self._budget(request).affordable_rounds(round_charge(noise, bench), wanted)
-        return None if affordable == wanted else affordable
+            return self._safeguards.affordable_rounds(request, bench)
 
     def _train(self, request: Message, ask_server: AskServer | None = None) -> Message:
         header, method, noise = request.header, self._resources.method, self._study.noise
@@ -192,16 +190,13 @@ class Site:
         self._store.prune(header)
         down, masking, share = self._received(request, header), None, None
         if cohort := header.cohort:
-            masking = MaskedRound(self._keyring, header, down, kept)
+            masking = MaskedRound(self._safeguards.keyring, header, down, kept)
             kept, ask_server = masking.kept, masking.asking(ask_server)
             share = NoiseShare.of(self._study, cohort.weights[self._name], len(cohort.weights))
         with self._resources.workbench(header.round, share=share) as bench:
             if masking:
                 masking.vary_batches(bench)
-            if noise:
-                self._budget(header).spend(
-                    round_charge(noise, bench), max(self._study.rounds - header.round, 0) + 1
-                )
+            self._safeguards.spend(header, bench)
             step = SiteStep(method, bench, noise, kept, down, ask_server)
             kept = step.take()
         assert bench.training and step.outgoing
@@ -217,13 +212,13 @@ class Site:
             steps=bench.training.steps,
             loss=loss,
             numbers=numbers,
-            **self._spent(header),
+            **self._safeguards.spent(header),
         )
         return Message(trained, tensors)
 
     def _evaluate(self, request: Message, header: Evaluate) -> Message:
         resources, method = self._resources, self._resources.method
-        if self._hides_counts and not header.hold:
+        if self._safeguards.hides_counts and not header.hold:
             raise RunError("it was asked for its own counts, which it keeps back.")
         state = self._store.load(header, method).state
         down = self._received(request, header)
@@ -238,12 +233,12 @@ class Site:
                 counts = scoring.test(bench, resources, self._store.folder)
                 told = {
                     "drift": measure_drift(bench, resources, state, down),
-                    **self._spent(header, tight=True),
+                    **self._safeguards.spent(header, tight=True),
                 }
         if header.hold:
             held_counts.hold(self._store.folder, resources, header, down, in_group(counts, "own"))
             counts = as_group(in_group(counts, "cross_site"), "cross_site")
-            told["counted_with"] = self._keyring.counted_with(header.split)
+            told["counted_with"] = self._safeguards.keyring.counted_with(header.split)
         return Message(Scored(**request.echo, **told), counts)
 
     def _received(self, request: Message, header: Train | Evaluate) -> Broadcast:
@@ -254,44 +249,10 @@ class Site:
     def _data_digest(self, request: Request) -> str:
         return hashlib.sha256(f"{request.run_id} {self._resources.data_digest}".encode()).hexdigest()[:16]
 
-    def _spent(self, request: Request, tight: bool = False) -> dict[str, Any]:
-        own, fellow = self._budget(request).spent(tight) if self._study.noise else (None, None)
-        return {"epsilon": own, "fellow_epsilon": fellow}
-
-    def _budget(self, request: Request) -> Budget:
-        """The server names the study, and with it the site's folder, so the ledger is not kept in there."""
-        assert self._study.noise
-        policy = self._site_file.policy.privacy if self._site_file else None
-        if policy and policy.ledger:
-            path = policy.ledger
-        elif self._site_file_path and not self._simulated:
-            path = self._site_file_path.with_suffix(".privacy.json")
-        else:
-            path = self._store.folder.with_name(f"{self._name}.privacy.json")
-        budget = Budget(path, self._study.name, request.run_id, self._study.noise, policy)
-        if request.state_id:
-            budget.require_record()
-        return budget
-
     @cached_property
-    def _keyring(self) -> Keyring:
-        """A rehearsal with site files uses their keys if they have any, and leaves none behind."""
-        if not self._study.secure:
-            raise RunError("it was asked to mask a reply in a study without privacy.secure.")
-        folder, site_file = self._store.folder, self._site_file
-        key = seeds = folder.with_name(f"{self._name}.key")
-        if site_file and self._site_file_path:
-            own = key_path(self._site_file_path, site_file)
-            key, seeds = (own if own.exists() else key, seeds) if self._simulated else (own, own)
-        policy = (site_file and site_file.policy.secure) or SecurePolicy()
-        return Keyring(
-            self._study, self._name, folder, key, seeds.with_suffix(".seeds.json"), policy, self._endorser
-        )
-
-    @property
-    def _hides_counts(self) -> bool:
-        wishes = (self._study.privacy, self._site_file and self._site_file.policy.secure)
-        return self._study.secure and any(wish and wish.hide_counts for wish in wishes)
+    def _safeguards(self) -> Safeguards:
+        where = self._store.folder, self._site_file_path, self._site_file
+        return Safeguards(self._study, self._name, *where, self._simulated, self._endorser)
 
     @cached_property
     def _site_file(self) -> SiteFile | None:
