@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from jobs import many_sites, server_memory, whole_job, whole_run
+from jobs import many_sites, secure_rounds, server_memory, whole_job, whole_run
 from real_sites import round_rate, slow_link
 from steps import cached_epoch, local_steps, lockstep_step
 from traffic import traffic
@@ -23,7 +23,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "--only", help="some of: steps, lockstep, cache, traffic, job, run, poc, link, memory, sites"
+        "--only", help="some of: steps, lockstep, cache, traffic, job, run, secure, poc, link, memory, sites"
     )
     parser.add_argument(
         "--turns", type=int, default=3, help="of each job; steps and epochs get three times as many"
@@ -37,6 +37,7 @@ def main() -> int:
         "traffic": traffic,
         "job": partial(whole_job, flower_python=arguments.flower_python),
         "run": whole_run,
+        "secure": secure_rounds,
         "poc": round_rate,
         "link": slow_link,
         "memory": server_memory,

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 from measure import Row, interleaved, seconds
@@ -44,8 +45,11 @@ def _wall_seconds(command: list[object], folder: Path) -> float:
 
 def _round_seconds(folder: Path) -> float:
     """The time in rounds after the first, in which the sites' processes are still warming up."""
-    lines = (folder / "out" / "rounds.jsonl").read_text().splitlines()
-    return sum(json.loads(line)["seconds"] for line in lines[1:])
+    return sum(record["seconds"] for record in _rounds(folder)[1:])
+
+
+def _rounds(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "out" / "rounds.jsonl").read_text().splitlines()]
 
 
 def whole_job(scratch: Path, turns: int, flower_python: Path | None) -> Iterator[Row]:
@@ -92,19 +96,56 @@ def whole_job(scratch: Path, turns: int, flower_python: Path | None) -> Iterator
 
 
 def whole_run(scratch: Path, turns: int) -> Iterator[Row]:
-    """All of each round, with the default ten steps. The two run side by side, so slow spells hit both."""
+    """All of each round, with the default ten steps."""
     for side, rounds in ((32, 12), (96, 4)):
-        times: dict[str, list[float]] = {"bn_scaffold": [], "fedavg": []}
         keys = {"rounds": rounds, "local": {"batch_size": BATCH, "lr": RATE}}
-        for _ in range(turns):
-            runs = {}
-            for method in times:
-                study = write_study(scratch, 2, side, method=method, **keys)
-                runs[method] = [*SILONORM, "run", study, "--engine", "local", "--out", "out"]
-            for method, process in {name: _start(run, scratch / name) for name, run in runs.items()}.items():
-                _finish(process, scratch / method)
-                times[method].append(_round_seconds(scratch / method))
-        yield Row(f"BN-SCAFFOLD's whole rounds, {side} × {side}", "our FedAvg", "s", *times.values(), 1.05)
+        studies = {
+            name: write_study(scratch, 2, side, method=name, **keys) for name in ("bn_scaffold", "fedavg")
+        }
+        times = _side_by_side(scratch, studies, turns)
+        yield Row(f"BN-SCAFFOLD's whole rounds, {side} × {side}", "our FedAvg", "s", *times, 1.05)
+
+
+def secure_rounds(scratch: Path, turns: int) -> Iterator[Row]:
+    """Five sites take turns in one process, so a round's time is all that they and the server do."""
+    forms: dict[str, tuple[int, dict[str, Any]]] = {
+        "BN-SCAFFOLD": (32, {"rounds": 3, "local": {"batch_size": BATCH, "lr": RATE}}),
+        "lockstep": (32, {"method": "lockstep", "rounds": 8, "local": {"batch_size": BATCH}}),
+        "lockstep at rank 48": (
+            128,
+            {"method": "lockstep", "compression": {}, "rounds": 6, "local": {"batch_size": BATCH}},
+        ),
+    }
+    for form, (side, keys) in forms.items():
+        studies = {
+            "secure": write_study(scratch, 5, side, **keys, privacy={"secure": True}),
+            "plain": write_study(scratch, 5, side, **keys),
+        }
+        times, folders = _side_by_side(scratch, studies, turns), [scratch / name for name in studies]
+        yield Row(f"Secure rounds, {form}, {side} × {side}", "plain ones", "s", *times, 1.1)
+        # Lockstep's 16-bit factors first travel in 32 bits, once each.
+        last = (_rounds(folder)[-1]["bytes"] for folder in folders)
+        yield Row(
+            "The last one's bytes",
+            "a plain one's",
+            "MB",
+            *([sum(each.values()) / 1e6] for each in last),
+            1.05,
+        )
+
+
+def _side_by_side(scratch: Path, studies: dict[str, Path], turns: int) -> list[list[float]]:
+    """The seconds in each study's rounds. They run at once, on a thread each, so slow spells hit both."""
+    times: dict[str, list[float]] = {name: [] for name in studies}
+    for _ in range(turns):
+        runs = {
+            name: [*SILONORM, "run", study, "--engine", "local", "--out", "out"]
+            for name, study in studies.items()
+        }
+        for name, process in {name: _start(run, scratch / name) for name, run in runs.items()}.items():
+            _finish(process, scratch / name)
+            times[name].append(_round_seconds(scratch / name))
+    return list(times.values())
 
 
 def server_memory(scratch: Path, turns: int) -> Iterator[Row]:
