@@ -10,7 +10,7 @@ import argparse
 import json
 from pathlib import Path
 
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant, RDPAccountant
 
 from silonorm.privacy.accounting import format_epsilon
 from silonorm.study import load_study
@@ -18,6 +18,8 @@ from silonorm.workflows.audit import audit
 from silonorm.workflows.run import run
 
 STUDY = Path(__file__).with_suffix(".yaml")
+# Beyond this, the PRV accountant needs gigabytes.
+PRV_MAX_EPSILON = 50
 NOISES = {"none": []} | {f"noise-{z}": [f"privacy.noise_multiplier={z}"] for z in (0.002, 0.02)}
 ROWS = {
     f"{method}/{name}": [f"method={method}", *overrides]
@@ -52,7 +54,11 @@ def direct_epsilon(overrides: list[str], summary: dict) -> float:
     for _ in range(study.rounds * (study.local.steps if per_image else 1)):
         rate = study.local.batch_size / fewest if per_image else 1
         accountant.step(noise_multiplier=study.privacy.noise_multiplier, sample_rate=rate)
-    return accountant.get_epsilon(study.privacy.delta)
+    if (bound := accountant.get_epsilon(study.privacy.delta)) > PRV_MAX_EPSILON:
+        return bound
+    tighter = PRVAccountant()
+    tighter.history = accountant.history
+    return min(bound, tighter.get_epsilon(study.privacy.delta))
 
 
 def table_row(name: str, folder: Path) -> str:

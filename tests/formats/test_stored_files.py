@@ -115,4 +115,4 @@ def test_a_stored_privacy_ledger_still_counts(stored):
     accountant.history = [(2.0, 1.0, 3)]
     settings = PrivacySettings(noise_multiplier=2)
     budget = Budget(stored / "site.privacy.json", "trial", "0123456789abcdef", settings, None)
-    assert budget.spent() == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-3)
+    assert budget.spent(tight=False)[0] == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-3)
