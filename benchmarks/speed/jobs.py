@@ -108,15 +108,15 @@ def whole_run(scratch: Path, turns: int) -> Iterator[Row]:
 
 def secure_rounds(scratch: Path, turns: int) -> Iterator[Row]:
     """Five sites take turns in one process, so a round's time is all that they and the server do."""
-    forms: dict[str, tuple[int, dict[str, Any]]] = {
-        "BN-SCAFFOLD": (32, {"rounds": 3, "local": {"batch_size": BATCH, "lr": RATE}}),
-        "lockstep": (32, {"method": "lockstep", "rounds": 8, "local": {"batch_size": BATCH}}),
-        "lockstep at rank 48": (
-            128,
-            {"method": "lockstep", "compression": {}, "rounds": 6, "local": {"batch_size": BATCH}},
-        ),
-    }
-    for form, (side, keys) in forms.items():
+    lockstep = {"method": "lockstep", "local": {"batch_size": BATCH}}
+    forms: list[tuple[str, int, dict[str, Any]]] = [
+        ("BN-SCAFFOLD", 32, {"rounds": 3, "local": {"batch_size": BATCH, "lr": RATE}}),
+        ("lockstep", 32, lockstep | {"rounds": 8}),
+        ("lockstep", 128, lockstep | {"rounds": 4}),
+        # Enough rounds for those that are repeated with a wider range to count in proportion.
+        ("lockstep at rank 48", 32, lockstep | {"compression": {}, "rounds": 40}),
+    ]
+    for form, side, keys in forms:
         studies = {
             "secure": write_study(scratch, 5, side, **keys, privacy={"secure": True}),
             "plain": write_study(scratch, 5, side, **keys),

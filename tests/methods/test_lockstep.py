@@ -15,6 +15,7 @@ from silonorm.study import load_study, write_study
 from silonorm.study.idle_settings import idle_settings
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study
+from silonorm.training.loop import without_tiny_gradients
 from support import final_model, largest_gap, make_study
 from toys import absent, last_checkpoint, run_meddled
 
@@ -222,3 +223,15 @@ def test_that_is_said_before_training_and_by_job_and_compare(tmp_path, capsys):
 def test_what_cannot_work_is_refused(overrides, message):
     with pytest.raises(ConfigError, match=message):
         check_study(load_study(None, overrides))
+
+
+def test_an_image_that_is_surely_right_sends_back_no_subnormal_gradient():
+    def gradient(outputs_of):
+        logits = torch.tensor([[90.0, 0], [30, 0], [0, 1]], dtype=torch.float32, requires_grad=True)
+        functional.cross_entropy(outputs_of(logits.clone()), torch.zeros(3, dtype=torch.long)).backward()
+        return logits.grad
+
+    plain, ours = gradient(lambda logits: logits), gradient(without_tiny_gradients)
+    assert 0 < plain[0, 1] < torch.finfo(torch.float32).tiny
+    assert not ours[0].any()
+    assert torch.equal(ours[1:], plain[1:])

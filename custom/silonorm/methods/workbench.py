@@ -23,7 +23,7 @@ from silonorm.tasks.task import Loss
 from silonorm.training.augmentation import augment
 from silonorm.training.devices import Machine
 from silonorm.training.loading import read_ahead
-from silonorm.training.loop import Training, train_locally
+from silonorm.training.loop import Training, train_locally, without_tiny_gradients
 from silonorm.training.optimizers import Stepper
 from silonorm.training.schedule import cut_into_batches, learning_rate, round_batches
 from silonorm.uplink.noise import Yardstick
@@ -130,11 +130,14 @@ class Workbench:
             derive_seed(self.setup.seed, "augment", self.name, self.round)
         )
 
+        def task_loss(batch: Batch) -> Tensor:
+            return self.loss(without_tiny_gradients(trained(batch.inputs)), batch.labels)
+
         def loss_of(batch: Batch, step: int) -> Tensor:
             if steps.normaliser:
                 steps.normaliser.begin_step(step)
             with self.machine.mixed_precision():
-                loss = steps.loss(batch) if steps.loss else self.loss(trained(batch.inputs), batch.labels)
+                loss = (steps.loss or task_loss)(batch)
             return sum((penalty() for penalty in steps.penalties), loss)
 
         batches, rates = self._batches(self.training_split, planned, generator), self.rates(len(planned))

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from silonorm.core.errors import RunError
 from silonorm.core.tensors import Tensors
@@ -14,6 +15,8 @@ from silonorm.training.schedule import rate_sum
 from silonorm.training.settings import LocalSettings
 
 AnyBatch = TypeVar("AnyBatch")
+# About the square root of the smallest normal float32.
+_NEGLIGIBLE_GRADIENT = 1e-19
 
 
 class Diverged(RunError):
@@ -51,6 +54,13 @@ def train_locally(
         optimizer.step(rate)
         losses.append(loss.detach())
     return Training(len(rates), float(torch.stack(losses).mean()), rate_sum(rates, local.momentum))
+
+
+def without_tiny_gradients(outputs: Tensor) -> Tensor:
+    """Those of an image that is surely right would run back as subnormal numbers, on which a CPU crawls."""
+    if outputs.requires_grad:
+        outputs.register_hook(lambda gradient: functional.hardshrink(gradient, _NEGLIGIBLE_GRADIENT))
+    return outputs
 
 
 def gradient_shift(network: nn.Module, offset: Tensors) -> Callable[[], None]:
