@@ -169,7 +169,8 @@ def tune(arm: Arm) -> dict[float, float]:
     tried, best = {}, FIRST_RATE
     while wanted := set(RATES[max(RATES.index(best) - 1, 0) : RATES.index(best) + 2]) - tried.keys():
         tried |= {rate: figure(run(arm, rate, 0, "tuning"), "validation") for rate in sorted(wanted)}
-        best = max(tried, key=tried.__getitem__)
+        # Of rates that tie, the one tried last is nearest the edge.
+        best = max(reversed(tried), key=tried.__getitem__)
     return dict(sorted(tried.items()))
 
 
