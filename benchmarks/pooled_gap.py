@@ -48,7 +48,7 @@ SETTINGS = {
     "mnist": Setting("npz", "data/mnist/mnist.npz"),
     "fashion_mnist": Setting("idx", "data/fashion-mnist"),
     "cifar10": Setting("folder", "data/cifar10", "natural"),
-    "resnet18": Setting("folder", "data/cifar10", "natural", "resnet18", 160, 80, (5,), (48,)),
+    "resnet18": Setting("folder", "data/cifar10", "natural", "resnet18", 160, 80, (5,), (48, 53)),
 }
 
 
