@@ -12,9 +12,14 @@ from silonorm.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from silonorm.artifacts.model import load_model
+    from silonorm.handover.export import export
+    from silonorm.handover.preprocess import preprocess
     from silonorm.methods.own_loop import BNScaffoldSite, add_variates
-    from silonorm.workflows.api import check, compare, job, predict, report
+    from silonorm.workflows.api import check, job, predict, report
     from silonorm.workflows.audit import audit
+    from silonorm.workflows.cohort import cohort
+    from silonorm.workflows.compare import compare
+    from silonorm.workflows.evaluate import evaluate
     from silonorm.workflows.run import run
 
 __all__ = [
@@ -27,10 +32,14 @@ __all__ = [
     "add_variates",
     "audit",
     "check",
+    "cohort",
     "compare",
+    "evaluate",
+    "export",
     "job",
     "load_model",
     "predict",
+    "preprocess",
     "report",
     "run",
 ]
@@ -39,7 +48,12 @@ _MODULES = {
     "BNScaffoldSite": "methods.own_loop",
     "add_variates": "methods.own_loop",
     "audit": "workflows.audit",
+    "cohort": "workflows.cohort",
+    "compare": "workflows.compare",
+    "evaluate": "workflows.evaluate",
+    "export": "handover.export",
     "load_model": "artifacts.model",
+    "preprocess": "handover.preprocess",
     "run": "workflows.run",
 }
 

@@ -133,9 +133,13 @@ def test_site_data_lines_up_images_labels_patients_and_other_columns(export):
     rows = export.fill()
     export.write_sheet([[*row, row[0]] for row in rows[::-1]], [*HEADER, "Copy of name"])
     images, calls = ImageSettings(size=5), []
-    data = load_site_data(export.site_file, images, None, lambda *call: calls.append(call))
+    data = load_site_data(export.site_file, images, None, calls.append)
     names = sheet_column(export.site_file, images, None, "copy_of_name")
-    assert (data.classes, data.image_shape, calls[-1]) == (("benign", "malignant"), (1, 5, 5), (40, 40))
+    assert (data.classes, data.image_shape, calls[-1]) == (
+        ("benign", "malignant"),
+        (1, 5, 5),
+        "Read 40 of 40 images.",
+    )
     assert data.preprocessing == ImageSettings(kind="plain", size=(5, 5), channels=1)
     by_name = {row[0].lower(): row for row in rows}
     for split, values in zip((data.train, data.validation, data.test), names.values(), strict=True):

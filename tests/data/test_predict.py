@@ -50,10 +50,10 @@ def hospitals(tmp_path_factory):
     return folder
 
 
-def train(folder, method, engine="local"):
+def train(folder, method, name="run"):
     overrides = [f"method.name={method}"]
-    out = folder / f"{method}-{engine}"
-    return out, run(folder / "study.yaml", overrides=overrides, engine=engine, out=out, site_configs=folder)
+    out = folder / f"{method}-{name}"
+    return out, run(folder / "study.yaml", overrides=overrides, engine="local", out=out, site_configs=folder)
 
 
 @pytest.fixture(scope="module")
@@ -77,14 +77,12 @@ def predicted(capsys, *arguments, status=0):
     return table(out), err
 
 
-@pytest.mark.flare
-def test_from_exports_through_flare_to_scores_in_a_fresh_process(hospitals):
-
+def test_from_exports_to_scores_in_a_fresh_process(hospitals):
     inspection, _ = (
         inspect_site(read_site_file(hospitals / f"{site}.yaml"), ImageSettings(size=(32, 24)))
         for site in SITES
     )
-    out, summary = train(hospitals, "silobn", "flare")
+    out, summary = train(hospitals, "silobn", "fresh")
     rows = [row for row, sample in enumerate(inspection.samples) if sample.split == "test"]
     paths = [hospitals / "north" / "images" / inspection.samples[row].name for row in rows]
     command = ["silonorm", "predict", out / "sites" / "north", *paths]

@@ -316,7 +316,7 @@ def test_a_plan_crosses_methods_settings_and_seeds(study):
             {"methods": ["bn_scaffold", "fedavg"], "overrides": ["method.correction=additive"]},
             "For fedavg: .*NAME:KEY",
         ),
-        ({"overrides": ["simulate=null", "sites=[a, b]"]}, "only simulated sites"),
+        ({"methods": ["centralized"], "overrides": ["simulate=null", "sites=[a, b]"]}, "needs `simulate:`"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_run(study, request_, message):

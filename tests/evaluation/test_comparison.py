@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from silonorm.core.files import write_json, write_tensors
-from silonorm.reports.comparison import Arm, best_arms, compare_arms, describe_run, paired_difference
-from silonorm.reports.comparison_tables import answer, tables, verdict, write_csv
+from silonorm.reports.comparison import Arm, best_arms, compare_arms, describe_run, paired_difference, verdict
+from silonorm.reports.comparison_tables import answer, tables, write_tables
 from silonorm.tasks.metrics import resampled_metrics, summarise
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.tally import add_tallies, tally
@@ -183,7 +183,7 @@ def test_csv_keeps_text_as_text_and_numbers_as_numbers(tmp_path):
     comparison = compare(
         tmp_path, *(arm("m", [40 + 4 * at], swept={"k": text}) for at, text in enumerate(values))
     )
-    write_csv(tmp_path, comparison)
+    write_tables(tmp_path, comparison)
     for name in ("runs.csv", "comparison.csv"):
         with (tmp_path / name).open(newline="") as file:
             rows = list(csv.DictReader(file))

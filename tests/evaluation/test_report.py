@@ -99,12 +99,15 @@ def test_a_run_leads_with_its_answer_and_draws_its_sites_to_scale(run, tmp_path)
     summary, page = summary_of(run), in_chromium(run / "report.html", tmp_path)
     accuracies = [each["metrics"]["accuracy"]["value"] for each in (*summary["sites"].values(), summary)]
     assert page["answer"] == f"bn_scaffold reaches a test accuracy of {accuracies[-1]:.1%}."
-    assert page["headings"][:5] == [
+    assert page["headings"][:8] == [
+        "Test figures",
         "Learning curves",
         "By site",
         "ROC curves, and the cost in bytes",
+        "Patients and model",
         "Class mix",
         "BN drift",
+        "Methods, to paste",
     ]
     assert "After correction" in page["text"]
     (low, left), *_, (high, right) = page["ticks"]

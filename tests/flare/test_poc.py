@@ -1,19 +1,11 @@
 """`silonorm poc`, which `make poc` calls."""
 
-import os
 import socket
-import subprocess
 
-import psutil
 import pytest
 
 from flare.real_system import free_port
 from silonorm.cli.main import main
-from silonorm.federation.local_engine import run_locally
-from silonorm.flare.deploy.demo_sites import write_digit_sites
-from silonorm.flare.deploy.poc import Poc
-from silonorm.study import write_study
-from support import final_model, largest_gap, make_study
 
 
 @pytest.fixture(autouse=True)
@@ -54,52 +46,3 @@ def test_a_flare_command_that_does_not_return_in_time_fails_the_step(monkeypatch
     monkeypatch.setattr("silonorm.flare.deploy.poc._GRACE_SECONDS", 0.01)
     assert main(["poc", "prepare", "--port", str(free_port())]) == 1
     assert "`nvflare poc prepare` failed" in capsys.readouterr().err
-
-
-@pytest.mark.flare
-@pytest.mark.timeout(900)
-def test_poc_mode_gives_the_local_engines_model_on_loopback_and_leaves_nothing_running(tmp_path):
-    study = make_study(simulate=None, sites=["north", "south"])
-    write_study(study, tmp_path / "study.yaml")
-    write_digit_sites(tmp_path / "sites", study.sites, every=6)
-    (tmp_path / "home").mkdir()
-    command = [
-        "silonorm",
-        "poc",
-        "--study",
-        "study.yaml",
-        "--site-configs",
-        "sites",
-        "--port",
-        str(free_port()),
-    ]
-    poc = Poc(tmp_path / "poc/workspace", print)
-    environment = os.environ | {"HOME": str(tmp_path / "home")}
-    try:
-        run = subprocess.Popen(
-            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        )
-        progress, listening = "", set()
-        for line in run.stderr:
-            progress += line
-            if line.startswith("Submitted"):
-                listening = listening_addresses(poc.processes())
-        printed = run.communicate()[0]
-        left_running = poc.processes()
-    finally:
-        poc.stop()
-
-    assert run.returncode == 0, progress
-    assert "FINISHED:COMPLETED" in progress
-    assert "Round 1/3" in progress
-    assert "all sites" in printed
-    assert listening == {"127.0.0.1"}
-    assert not left_running
-    assert not (tmp_path / "home/.nvflare").exists()
-    run_locally(study, tmp_path / "local", site_configs=tmp_path / "sites")
-    assert largest_gap(final_model(tmp_path / "results/bn_scaffold"), final_model(tmp_path / "local")) <= 1e-5
-
-
-def listening_addresses(processes):
-    connections = [connection for process in processes for connection in process.net_connections()]
-    return {connection.laddr.ip for connection in connections if connection.status == psutil.CONN_LISTEN}

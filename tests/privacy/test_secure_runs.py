@@ -300,7 +300,7 @@ def test_hidden_counts_give_the_same_pooled_figures_and_each_site_its_own(method
         assert hidden.summary[part] == plain[part]
     assert not any(in_group(reply.tensors, "own") for reply in hidden.replies("scored"))
     for reply in hidden.replies("collected"):
-        assert (reply.tensors["masked/scores"] == 0).float().mean() < 0.01
+        assert (reply.tensors["masked/own/scores"] == 0).float().mean() < 0.01
     for site, results in plain["sites"].items():
         at_home = (hidden.folder / "sites" / site / "scores.jsonl").read_text().splitlines()
         assert json.loads(at_home[-1])["metrics"] == results["metrics"]

@@ -11,9 +11,16 @@ from filelock import FileLock, Timeout
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import LOST_AND_FOUND, copy_file, move_aside
 
-Kind = Literal["run", "comparison", "audit"]
-_OWNERS = {"run": "a run's", "comparison": "a comparison's", "audit": "an audit's"}
-_FINISHED_FILES = ("summary.json", "model.*", "test_counts.safetensors", "report.html", "sites/*/model.*")
+Kind = Literal["run", "comparison", "audit", "cohort"]
+_OWNERS = {"run": "a run's", "comparison": "a comparison's", "audit": "an audit's", "cohort": "a cohort's"}
+_FINISHED_FILES = (
+    "summary.json",
+    "model.*",
+    "test_counts.safetensors",
+    "report.html",
+    "sites/*/model.*",
+    "sites/*/scores.csv",
+)
 
 
 def check_folder(folder: Path, kind: Kind = "run", resume: bool = False) -> None:

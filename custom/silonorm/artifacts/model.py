@@ -16,6 +16,8 @@ from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.nn.models.zoo import build_network, network_input
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks.classification import Classification
+from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.threshold import Threshold
 from silonorm.version import VERSION
 
 MODEL_FORMAT = 1
@@ -38,6 +40,22 @@ class ModelDescription(BaseModel):
     pretrained: WeightsFile | None = None
     # What never left the sites, and so still has its initial values in a global model.
     lacks: Literal["bn_statistics", "weights"] | None = None
+    # As the study had it. Models of earlier releases have neither.
+    evaluation: EvaluationSettings | None = None
+    threshold: Threshold | None = None
+
+    def file_settings(self) -> ImageSettings:
+        """What turns an image file into this model's input."""
+        channels, *sides = self.image_shape
+        if len(sides) != 2 or channels not in (1, 3):
+            shape = " × ".join(map(str, self.image_shape))
+            raise ConfigError(f"This model takes arrays of {shape}, not image files. Load it in Python.")
+        # Only a model trained on arrays still says `auto`.
+        kind = "mammogram" if self.images.kind == "mammogram" else "plain"
+        return ImageSettings.model_validate({"kind": kind, "size": sides, "channels": channels})
+
+    def positive_index(self) -> int | None:
+        return (self.evaluation or EvaluationSettings()).positive_index(self.classes)
 
 
 @dataclass(frozen=True)
@@ -66,17 +84,46 @@ def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -
 
 def load_model(folder: Path | str) -> TrainedModel:
     """The model in a run's or a site's folder, on the CPU. Check `description.lacks` before relying on it."""
-    path = Path(folder) / WEIGHTS_FILE
-    if not path.is_file():
-        raise ConfigError(
-            f"{folder} holds no {WEIGHTS_FILE}. Give the folder of a finished run, or of a site."
-        )
-    tensors, header = read_tensors(path, MODEL_FORMAT)
-    description = ModelDescription.model_validate(header)
+    tensors, description = read_model(Path(folder))
     network = build_network(description.model, len(description.classes), description.image_shape, seed=0)
+    load_tensors(network, tensors, description)
+    return TrainedModel(network.eval(), description)
+
+
+def read_model(folder: Path, name: str = WEIGHTS_FILE) -> tuple[Tensors, ModelDescription]:
+    if not (folder / name).is_file():
+        raise ConfigError(f"{folder} holds no {name}. Give the folder of a finished run, or of a site.")
+    tensors, header = read_tensors(folder / name, MODEL_FORMAT)
+    return tensors, ModelDescription.model_validate(header)
+
+
+def load_tensors(network: nn.Module, tensors: Tensors, description: ModelDescription) -> None:
     try:
         network.load_state_dict(tensors)
     except RuntimeError as error:
         detail = str(error).splitlines()[-1].strip()[:200]
-        raise ConfigError(f"{path} no longer fits the class {description.model.name}: {detail}") from error
-    return TrainedModel(network.eval(), description)
+        raise ConfigError(
+            f"The stored model no longer fits the class {description.model.name}: {detail}"
+        ) from error
+
+
+def require_weights(folder: Path, description: ModelDescription) -> None:
+    if description.lacks == "weights":
+        raise ConfigError(
+            f"{description.method} keeps some weights at the sites, so {folder} has no whole model. "
+            f"{_give_a_site(folder)}."
+        )
+
+
+def require_whole(folder: Path, description: ModelDescription) -> None:
+    require_weights(folder, description)
+    if description.lacks:
+        raise ConfigError(
+            f"{description.method} keeps the BN statistics at the sites, so the model in {folder} has none. "
+            f"{_give_a_site(folder)}, or estimate them with predict's --adapt on a folder of your own images."
+        )
+
+
+def _give_a_site(folder: Path) -> str:
+    sites = sorted(path.parent for path in folder.glob(f"sites/*/{WEIGHTS_FILE}"))
+    return f"Give a site's folder{f', such as {sites[0]}' if sites else ''}"

@@ -89,7 +89,20 @@ class RunFolder:
 
     @cached_property
     def pooled_tally(self) -> Tally:
-        return self._tallies.get(SUMMED) or reduce(add_tallies, self.site_tallies.values())
+        return self._tallies.get(SUMMED) or self._total(external=False)
+
+    @property
+    def external_tally(self) -> Tally:
+        return self._total(external=True)
+
+    def _total(self, external: bool) -> Tally:
+        sites = self._stored["sites"]
+        chosen = (
+            counts
+            for site, counts in self.site_tallies.items()
+            if sites[site].get("external", False) == external
+        )
+        return reduce(add_tallies, chosen)
 
     @property
     def cross_site_tally(self) -> Tally | None:

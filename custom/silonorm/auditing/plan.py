@@ -80,7 +80,7 @@ def _usual_comparisons(study: Study) -> dict[str, list[str]]:
 
 
 def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple[str, SiteFile | None]:
-    names = study.site_names
+    names = study.training_sites or study.site_names
     if name is None and site_file and site_file.stem in names:
         name = site_file.stem
     if name is not None and name not in names:

@@ -139,7 +139,7 @@ def _mean(parts: list[Observation]) -> Observation:
 
 
 def noise_share(study: Study) -> NoiseShare | None:
-    return NoiseShare.of(study, 1 / len(study.site_names), summed_sites(study))
+    return NoiseShare.of(study, 1 / len(study.training_sites), summed_sites(study))
 
 
 def _play_alone(resources: SiteResources, split: Split, weights: Tensors) -> PlayedRound:

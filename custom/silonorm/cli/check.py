@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from silonorm.core.progress import throttled
 
 if TYPE_CHECKING:
+    from silonorm.data.cases import CaseSettings
     from silonorm.data.checks.inspection import Inspection
     from silonorm.data.images.settings import ImageSettings
 
@@ -20,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def add_study_argument(parser: ArgumentParser) -> None:
-    parser.add_argument("--study", type=Path, help="use this study's image settings and classes")
+    parser.add_argument("--study", type=Path, help="use this study's image settings, classes and subgroups")
 
 
 def run(arguments: Namespace) -> int:
@@ -43,27 +44,29 @@ def _verdict(inspection: "Inspection") -> str:
         return "Not ready: correct the errors."
     if warnings := len(inspection.problems):
         return f"No errors, but read the {counted(warnings, 'warning')} above before you train."
-    return "Ready to train."
+    return "Ready to train." if inspection.patients("train") else "Ready to test a model."
 
 
-def study_settings(path: Path | None) -> tuple["ImageSettings", tuple[str, ...] | None]:
+def study_settings(
+    path: Path | None,
+) -> tuple["ImageSettings", tuple[str, ...] | None, "CaseSettings | None"]:
     from silonorm.data.images.settings import ImageSettings
 
     if path is None:
-        return ImageSettings(), None
+        return ImageSettings(), None, None
     from silonorm.study import load_study
 
     study = load_study(path)
-    return study.images, study.classes
+    return study.images, study.classes, study.evaluation
 
 
 def inspect(site_file: Path, study: Path | None) -> "Inspection":
     from silonorm.data.checks.inspection import inspect_site
     from silonorm.data.site_file import read_site_file
 
-    site, say = read_site_file(site_file), throttled()
-    images, classes = study_settings(study)
-    return inspect_site(site, images, classes, lambda done, total: say(f"Read {done:,} of {total:,} images."))
+    site = read_site_file(site_file)
+    images, classes, cases = study_settings(study)
+    return inspect_site(site, images, classes, throttled(), cases=cases)
 
 
 def describe(settled: "ImageSettings") -> str:
@@ -77,9 +80,14 @@ def _summary(inspection: "Inspection") -> list[str]:
 
     if not inspection.samples or inspection.images is None:
         return []
-    table = Table("", ["", "patients", *inspection.classes], [])
+    has_exams = bool(inspection.exams())
+    table = Table("", ["", "patients", *["exams"] * has_exams, *inspection.classes], [])
     for split in (*SPLITS, None):
-        counts = [inspection.patients(split), *inspection.counts(split).values()]
+        counts = [
+            inspection.patients(split),
+            *[inspection.exams(split)] * has_exams,
+            *inspection.counts(split).values(),
+        ]
         table.rows.append([split or "all", *(f"{count:,}" for count in counts)])
     return [
         f"{len(inspection.samples):,} usable images ({describe(inspection.images.settled)}), "

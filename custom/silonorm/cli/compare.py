@@ -7,16 +7,19 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from silonorm.cli.options import add_site_options
+
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("study", type=Path, metavar="STUDY", help="a study file with `simulate:`")
+    parser.add_argument("study", type=Path, metavar="STUDY", help="a study file")
     parser.add_argument(
         "--methods",
         metavar="A,B,...",
-        help="the methods; NAME=METHOD names a variant, as in gn=fedavg (default: the study's own)",
+        help="the methods; NAME=METHOD names a variant, as in gn=fedavg "
+        "(default: the study's own, and for real sites local_only too)",
     )
     parser.add_argument(
         "--seeds", type=int, default=3, metavar="N", help="seeds, from the study's (default: 3)"
@@ -33,13 +36,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--baseline",
         metavar="NAME",
-        help="what differences are taken from (default: centralized, or the first)",
+        help="what differences are taken from (default: centralized, at real sites local_only, or the first)",
     )
     parser.add_argument("--workers", type=int, metavar="N", help="runs at a time (default: one a core)")
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="default: results/compare-<study file's name>"
     )
     parser.add_argument("--resume", action="store_true", help="keep the runs that DIR holds, and do the rest")
+    add_site_options(parser)
 
 
 def run(arguments: Namespace) -> int:
@@ -47,9 +51,9 @@ def run(arguments: Namespace) -> int:
     from rich.progress import Progress as Bar
 
     from silonorm.comparing.plan import plan_comparison
-    from silonorm.comparing.runner import run_comparison
     from silonorm.data.spelling import printable
     from silonorm.reports.comparison_tables import answer, tables
+    from silonorm.workflows.compare import carry_out
 
     plan = plan_comparison(
         arguments.study,
@@ -61,19 +65,13 @@ def run(arguments: Namespace) -> int:
         tune_seeds=arguments.tune_seeds,
         baseline=arguments.baseline,
     )
-    folder = arguments.out or Path("results") / f"compare-{plan.name}"
+    options = {key: getattr(arguments, key) for key in ("workers", "out", "resume", "site_configs", "kit")}
     with Bar(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        comparison = run_comparison(
-            plan,
-            folder,
-            resume=arguments.resume,
-            workers=arguments.workers,
-            progress=_Printer(bar, plan.metric),
-        )
+        comparison = carry_out(plan, _Printer(bar, plan.metric), **options)
     print(textwrap.fill(printable(" ".join(answer(comparison))), shutil.get_terminal_size((110, 0)).columns))
     for table in tables(comparison):
         print(f"\n{table.text()}")
-    print(f"\nReport: {folder / 'report.html'}")
+    print(f"\nReport: {Path(comparison['folder']) / 'report.html'}")
     return 0 if comparison["status"] == "finished" else 1
 
 

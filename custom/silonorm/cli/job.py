@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     from silonorm.workflows.api import job
 
     job(**keywords(arguments))
-    for line in idle_settings(load_study(arguments.study, arguments.overrides)):
+    for line in idle_settings(load_study(arguments.study, arguments.overrides, evaluate=arguments.evaluate)):
         print(line, file=sys.stderr)
     print(arguments.out)
     return 0

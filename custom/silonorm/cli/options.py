@@ -1,6 +1,7 @@
 """What several commands share. Their flags have the names of the Python API's keywords."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 
@@ -16,8 +17,18 @@ def add_overrides(parser: ArgumentParser, example: str) -> None:
     )
 
 
+def add_site_options(parser: ArgumentParser) -> None:
+    """For a study with `sites:`."""
+    parser.add_argument("--site-configs", type=Path, metavar="DIR", help="the folder of <site>.yaml files")
+    parser.add_argument(
+        "--kit", type=Path, metavar="DIR", help="the administrator's kit, to reach real sites"
+    )
+
+
 def add_job_options(parser: ArgumentParser) -> None:
     add_overrides(parser, "rounds=100")
     parser.add_argument("--resume", action="store_true", help="go on from the study's checkpoint")
     purpose = "with --resume: take back a site that lost its state"
     parser.add_argument("--readmit", action="append", default=[], metavar="SITE", help=purpose)
+    purpose = "train nothing: the study's sites score this finished model"
+    parser.add_argument("--evaluate", type=Path, metavar="MODEL_DIR", help=purpose)

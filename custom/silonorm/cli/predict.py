@@ -5,11 +5,17 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import StorageError
 from silonorm.core.text import as_cell
 from silonorm.data.spelling import printable
+
+if TYPE_CHECKING:
+    from silonorm.data.cases import Level
+
+_NAMING = {"image": ["image"], "breast": ["exam", "side", "images"], "exam": ["exam", "images"]}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,27 +28,43 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="first re-estimate the BN statistics on this folder or zip",
     )
     parser.add_argument("--save", type=Path, metavar="DIR", help="with --adapt: keep the adapted model here")
+    parser.add_argument(
+        "--level",
+        type=str.lower,
+        choices=("image", "breast", "exam"),
+        help="a row for each of these, with a verdict if the model's threshold is for them",
+    )
+    parser.add_argument("--explain", type=Path, metavar="DIR", help="draw a saliency map on each image, here")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
 
 
 def run(arguments: Namespace) -> int:
     if arguments.save and not arguments.adapt:
         raise ConfigError("--save keeps an adapted model, so it needs --adapt.")
-    from silonorm.workflows.predict import keep_model, load_for_prediction, predict
+    from silonorm.handover.predict import keep_model, load_for_prediction, predict
 
     model = load_for_prediction(arguments.model, adapt=arguments.adapt, device=arguments.device, say=_say)
     if arguments.save:
         keep_model(model, arguments.save)
-    predictions = predict(model, arguments.images)
-    _write_row(["image", "prediction", *(f"p_{name}" for name in model.description.classes)])
+    level: Level = arguments.level or "image"
+    threshold = model.description.threshold
+    predictions = predict(model, arguments.images, level, arguments.explain)
+    # Without --level the columns are those of every release.
+    has_verdict = bool(arguments.level and threshold and threshold.level == level)
+    if arguments.level and threshold and not has_verdict:
+        _say(f"The model's threshold is for {threshold.level}s, so these rows get no verdict.")
+    names, classes = _NAMING[level], [f"p_{name}" for name in model.description.classes]
+    _write_row([*names, "prediction", *classes, *["above_threshold"] * has_verdict])
     failed = False
     for prediction in predictions:
-        scores = prediction.probabilities
+        scores, subject = prediction.probabilities, prediction.image
         if scores:
-            best = max(scores, key=scores.__getitem__)
-            _write_row([prediction.image, best, *(f"{p:.6f}" for p in scores.values())])
+            cells = [*(str(getattr(prediction, name)) for name in names), max(scores, key=scores.__getitem__)]
+            cells += [f"{p:.6f}" for p in scores.values()]
+            _write_row(cells + ["yes" if prediction.above_threshold else "no"] * has_verdict)
+            subject = " ".join(cells[: max(len(names) - 1, 1)])
         if prediction.remark:
-            _say(f"{prediction.image}{'' if scores else ' was not scored'}: {prediction.remark}.")
+            _say(f"{subject}{'' if scores else ' was not scored'}: {prediction.remark}.")
         failed |= not scores
     return int(failed)
 

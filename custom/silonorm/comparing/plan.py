@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from silonorm.comparing.alone import alone
 from silonorm.core.errors import ConfigError
-from silonorm.core.settings import nearest_name
+from silonorm.core.settings import nearest_name, read_yaml
 from silonorm.reports.comparison import Arm
+from silonorm.reports.joining import OWN_METHOD
 from silonorm.study import Study, load_study
 from silonorm.study.preflight import check_study
 
@@ -68,20 +70,37 @@ def plan_comparison(
         raise ConfigError(
             f"--tune-seeds is {tune_seeds}, but it should be from 1 to --seeds, which is {seeds}."
         )
-    entries = _entries(methods or [load_study(study_path).method.name])
-    baseline = baseline or (_YARDSTICK if _YARDSTICK in entries else next(iter(entries)))
+    is_real = bool(read_yaml(study_path).get("sites")) or any(each.startswith("sites=") for each in overrides)
+    entries = _entries(
+        methods or [*dict.fromkeys([load_study(study_path).method.name, *[OWN_METHOD] * is_real])]
+    )
+    yardstick = OWN_METHOD if is_real else _YARDSTICK
+    baseline = baseline or (yardstick if yardstick in entries else next(iter(entries)))
     if baseline not in entries:
         raise ConfigError(f"--baseline {baseline!r} is not compared. {nearest_name(baseline, list(entries))}")
 
     arms = _arms(entries, overrides, sweeps, tunes, seeds)
-    studies = _check(study_path, arms)
+    studies = _check(study_path, arms, is_real)
     metric, seed_values = studies[0].evaluation.select_by, [studies[0].seed + each for each in range(seeds)]
     runs = [
-        PlannedRun(arm, study.model_copy(update={"seed": seed}))
+        PlannedRun(arm, _for_seed(study, arm, seed))
         for seed in seed_values
         for arm, study in zip(arms, studies, strict=True)
     ]
     return Plan(study_path.stem, metric, baseline, seed_values, arms, runs, seed_values[:tune_seeds])
+
+
+def _for_seed(study: Study, arm: Arm, seed: int) -> Study:
+    if study.simulate:
+        # With one thread a run, the results do not depend on the number of workers.
+        compute = study.compute.model_copy(update={"threads": study.compute.threads or 1})
+        return study.model_copy(update={"seed": seed, "compute": compute})
+    # A real site keeps each study's model in a folder of the study's name.
+    name = f"{study.name}-{arm.label}-seed-{seed}"
+    if not re.fullmatch(r"[\w-]{,63}", name, re.ASCII):
+        plain = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
+        name = f"{plain[:54]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return study.model_copy(update={"seed": seed, "name": name})
 
 
 def _entries(methods: Sequence[str]) -> dict[str, str]:
@@ -162,22 +181,19 @@ def _grid(values: dict[str, list[str]]) -> list[dict[str, str]]:
     return [dict(zip(values, choice, strict=True)) for choice in itertools.product(*values.values())]
 
 
-def _check(study_path: Path, arms: list[Arm]) -> list[Study]:
+def _check(study_path: Path, arms: list[Arm], is_real: bool) -> list[Study]:
     studies: list[Study] = []
     problems: dict[str, list[str]] = {}
     for arm in arms:
-        settings = {"method.name": arm.method} | arm.fixed | arm.swept | arm.tuned
+        settings = ["=".join(each) for each in (arm.fixed | arm.swept | arm.tuned).items()]
         try:
-            study = load_study(study_path, map("=".join, settings.items()), check=check_study)
-            if study.simulate is None:
-                raise ConfigError(
-                    f"{study_path} has no `simulate:` key, and compare runs only simulated sites."
-                )
+            if is_real and arm.method == OWN_METHOD:
+                check_study(study := alone(load_study(study_path, settings)))
+            else:
+                study = load_study(study_path, [f"method.name={arm.method}", *settings], check=check_study)
             if arm.tuned and not study.evaluation.every:
                 raise ConfigError("--tune chooses on validation data, so evaluation.every cannot be 0.")
-            # With one thread a run, the results do not depend on the number of workers.
-            compute = study.compute.model_copy(update={"threads": study.compute.threads or 1})
-            studies.append(study.model_copy(update={"compute": compute}))
+            studies.append(study)
         except ConfigError as error:
             for problem in error.problems:
                 problems.setdefault(problem, []).append(arm.label)

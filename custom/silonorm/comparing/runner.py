@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -9,12 +10,13 @@ from silonorm.artifacts.folders import claim
 from silonorm.artifacts.run import RunFolder
 from silonorm.comparing.inputs import Inputs
 from silonorm.comparing.plan import Plan, PlannedRun
-from silonorm.comparing.workers import run_jobs
+from silonorm.comparing.workers import RunJobs, run_jobs
 from silonorm.core.cores import available_cores
 from silonorm.core.errors import ConfigError, SilonormError
 from silonorm.core.files import copy_file, read_json, write_json
 from silonorm.reports.comparison import FILE_NAME, FORMAT, Arm, Record, best_arms, compare_arms, describe_run
-from silonorm.reports.comparison_tables import write_csv
+from silonorm.reports.comparison_tables import write_tables
+from silonorm.reports.joining import joining
 from silonorm.reports.report import write_report
 from silonorm.study import Study, load_study
 from silonorm.study.idle_settings import idle_settings
@@ -33,7 +35,7 @@ class Progress(Protocol):
     def ended(self, label: str, run: Record, done: int, total: int) -> None: ...
 
 
-class _Silent:
+class Silent:
     note = advanced = ended = staticmethod(lambda *arguments: None)
 
 
@@ -44,27 +46,36 @@ def run_comparison(
     resume: bool = False,
     workers: int | None = None,
     progress: Progress | None = None,
+    site_configs: Path | None = None,
+    remote: RunJobs | None = None,
 ) -> Record:
-    """Returns the content of comparison.json. A run that diverges or fails is recorded there, not raised."""
+    """Returns the content of comparison.json. A run that diverges or fails is recorded there, not raised.
+
+    With `remote`, the runs take place at real sites, and otherwise here.
+    """
     if workers is not None and workers < 1:
         raise ConfigError(f"--workers is {workers}, but it should be at least 1.")
-    workers = workers or max(1, available_cores() // max(run.study.compute.threads or 1 for run in plan.runs))
-    folder, progress = folder.resolve(), progress or _Silent()
+    workers = workers or max(1, available_cores() // max(run.study.threads for run in plan.runs))
+    folder, progress = folder.resolve(), progress or Silent()
     for line in dict.fromkeys(
         f"{run.arm.name}: {line}" for run in plan.runs for line in idle_settings(run.study)
     ):
         progress.note(line)
     with claim(folder, resume, progress.note, "comparison"):
-        return _Comparison(plan, folder, workers, progress).carry_out()
+        engine = remote or partial(run_jobs, workers=workers, site_configs=site_configs)
+        inputs = Inputs(site_configs, remote=bool(remote))
+        return _Comparison(plan, folder, workers, progress, engine, inputs).carry_out()
 
 
 class _Comparison:
-    def __init__(self, plan: Plan, folder: Path, workers: int, progress: Progress) -> None:
+    def __init__(
+        self, plan: Plan, folder: Path, workers: int, progress: Progress, engine: RunJobs, inputs: Inputs
+    ) -> None:
         self._plan, self._folder, self._workers, self._progress = plan, folder, workers, progress
         self._tuning = [run for run in plan.runs if run.study.seed in plan.tuning_seeds]
         # By run's folder, filled as the runs end, so that an interruption loses none.
         self._errors: dict[str, str | None] = {}
-        self._inputs = Inputs()
+        self._engine, self._inputs = engine, inputs
         # By run's folder, a digest of the data and weights that it reads.
         self._digests = {run.folder: self._inputs.digest(run.study) for run in plan.runs}
 
@@ -141,7 +152,7 @@ class _Comparison:
             self._progress.advanced((done + partly) / total)
 
         jobs = [(run.study, self._folder / run.folder) for run in runs]
-        with closing(run_jobs(jobs, self._workers, tick)) as endings:
+        with closing(self._engine(jobs, tick)) as endings:
             for index, error in endings:
                 self._errors[runs[index].folder] = error
                 done += 1
@@ -156,6 +167,7 @@ class _Comparison:
     def _write_results(self) -> Record:
         plan, folder, runs = self._plan, self._folder, self._outcomes_by_arm(self._wanted())
         statuses = {run["status"] for _, outcomes in runs for run in outcomes}
+        arms = compare_arms(folder, runs, plan.metric, plan.baseline)
         comparison = {
             "format": FORMAT,
             "name": plan.name,
@@ -169,10 +181,11 @@ class _Comparison:
             "seeds": plan.seeds,
             "tuning_seeds": plan.tuning_seeds,
             "inputs": self._digests,
-            "arms": compare_arms(folder, runs, plan.metric, plan.baseline),
+            "arms": arms,
+            "joining": joining(folder, arms),
         }
         write_json(folder / FILE_NAME, comparison)
-        write_csv(folder, comparison)
+        write_tables(folder, comparison)
         write_report(folder)
         return comparison
 

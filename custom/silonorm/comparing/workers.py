@@ -18,22 +18,29 @@ from silonorm.study import Study
 
 Job = tuple[Study, Path]
 Ending = tuple[int, str | None]
+RunJobs = Callable[[Sequence[Job], Callable[[], None]], Generator[Ending, None, None]]
 _SECONDS_BETWEEN_TICKS = 1.0
 
 
-def run_jobs(jobs: Sequence[Job], workers: int, tick: Callable[[], None]) -> Generator[Ending, None, None]:
+def run_jobs(
+    jobs: Sequence[Job], tick: Callable[[], None], workers: int, site_configs: Path | None
+) -> Generator[Ending, None, None]:
     """Start the jobs in order, and yield each one's index and error as it ends. Meanwhile, call `tick`."""
     if min(workers, len(jobs)) > 1:
-        yield from _in_processes(jobs, min(workers, len(jobs)), tick)
+        yield from _in_processes(jobs, min(workers, len(jobs)), tick, site_configs)
     else:
         for index, job in enumerate(jobs):
-            yield index, _attempt(job, lambda line: tick())
+            yield index, _attempt(job, site_configs, lambda line: tick())
 
 
-def _attempt(job: Job, progress: Callable[[str], None] | None = None) -> str | None:
+def _attempt(
+    job: Job, site_configs: Path | None, progress: Callable[[str], None] | None = None
+) -> str | None:
     study, folder = job
     try:
-        run_locally(study, folder, resume=has_checkpoint(folder), progress=progress)
+        run_locally(
+            study, folder, resume=has_checkpoint(folder), site_configs=site_configs, progress=progress
+        )
     except SilonormError as error:
         return str(error)
     # A user's own model can raise anything, and the other runs should still go ahead.
@@ -42,13 +49,15 @@ def _attempt(job: Job, progress: Callable[[str], None] | None = None) -> str | N
     return None
 
 
-def _in_processes(jobs: Sequence[Job], workers: int, tick: Callable[[], None]) -> Iterator[Ending]:
+def _in_processes(
+    jobs: Sequence[Job], workers: int, tick: Callable[[], None], site_configs: Path | None
+) -> Iterator[Ending]:
     # Forking a process that has used torch's threads, or CUDA, can hang.
     context = multiprocessing.get_context("spawn")
     lifeline, our_end = context.Pipe(duplex=False)
     pool = ProcessPoolExecutor(workers, context, _start_worker, (lifeline,))
     try:
-        waiting = {pool.submit(_attempt, job): index for index, job in enumerate(jobs)}
+        waiting = {pool.submit(_attempt, job, site_configs): index for index, job in enumerate(jobs)}
         while waiting:
             ended, _ = wait(waiting, _SECONDS_BETWEEN_TICKS, FIRST_COMPLETED)
             tick()

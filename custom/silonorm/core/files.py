@@ -1,5 +1,6 @@
 """Atomic writes, and the two versioned containers that every stored format uses."""
 
+import csv
 import errno
 import hashlib
 import itertools
@@ -9,13 +10,14 @@ import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from silonorm.core.errors import DataError
+from silonorm.core.text import as_cell
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -92,6 +94,14 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]], mode: int = 0o666) -> None:
+    with atomic_path(path) as scratch:
+        scratch.touch(mode)
+        with scratch.open("w", encoding="utf-8", newline="") as file:
+            cells = ([as_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+            csv.writer(file).writerows(cells)
 
 
 def append_json_line(path: Path, content: Mapping[str, Any]) -> None:

@@ -46,6 +46,13 @@ def one_or_many(value: object) -> object:
     return value if isinstance(value, list | tuple | dict) else (value,)
 
 
+def listed(value: object) -> object:
+    """As `one_or_many`, and `a, b` without brackets is a list too."""
+    if isinstance(value, str):
+        return tuple(filter(None, map(str.strip, re.split("[,;]", value))))
+    return one_or_many(value)
+
+
 def _forward_slashes(value: object) -> object:
     return value.strip().replace("\\", "/") if isinstance(value, str) else value
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from silonorm.data.cases import Catalogue
 from silonorm.data.images.settings import ImageSettings
 
 
@@ -37,6 +38,8 @@ class Split:
     rows: np.ndarray
     labels: np.ndarray
     patients: np.ndarray
+    # Only data from a label sheet have one.
+    catalogue: Catalogue | None = None
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -5,7 +5,9 @@ import logging
 import numpy as np
 
 from silonorm.core.errors import DataError
-from silonorm.data.checks.inspection import Inspection, Progress, inspect_site, passed
+from silonorm.core.progress import Say
+from silonorm.data.cases import CaseSettings
+from silonorm.data.checks.inspection import Inspection, inspect_site, passed
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.sheets.tables import NAME_THE_ENCODING
@@ -18,10 +20,11 @@ def load_site_data(
     site_file: SiteFile,
     images: ImageSettings,
     classes: tuple[str, ...] | None,
-    progress: Progress | None = None,
+    progress: Say | None = None,
+    cases: CaseSettings | None = None,
 ) -> SiteData:
     """Raises `DataError` if the check finds an error. `classes` are the study's, in label order."""
-    inspection = passed(inspect_site(site_file, images, classes, progress))
+    inspection = passed(inspect_site(site_file, images, classes, progress, cases=cases))
     for problem in inspection.problems:
         if NAME_THE_ENCODING in (problem.remedy or ""):
             # The log may be forwarded, so it gets the count and none of the values.
@@ -36,7 +39,8 @@ def load_site_data(
     labels = np.array([sample.label for sample in inspection.samples], np.int64)
     _, patients = np.unique([sample.patient for sample in inspection.samples], return_inverse=True)
     train, validation, test = (
-        Split(cached, rows, labels[rows], patients[rows]) for rows in _rows(inspection).values()
+        Split(cached, rows, labels[rows], patients[rows], inspection.catalogue)
+        for rows in _rows(inspection).values()
     )
     return SiteData(train, validation, test, inspection.classes, cached.shape, cached.settled)
 

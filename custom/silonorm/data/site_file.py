@@ -1,6 +1,7 @@
 """The file that one hospital fills in. It never leaves the site."""
 
 import os
+import re
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Self
@@ -34,25 +35,49 @@ def _known_encoding(name: str) -> str:
 
 
 class Columns(Settings):
-    # A column, or a pattern over columns such as `<patient_id>/<image_id>.dcm`.
-    image: Name = "image"
+    # A column, or a pattern over columns such as `<patient_id>/<image_id>.dcm`. If the site file names
+    # none and the sheet has none, a row's files are found by their DICOM headers.
+    image: Name | None = "image"
     # None: every image is taken to come from another patient.
     patient: Name | None = "patient_id"
     label: Name = "label"
     # None: each patient's split follows from the id.
     split: Name | None = None
+    # The accession number or the Study Instance UID.
+    exam: Name | None = None
+    side: Name | None = None
+    # None: a column of about that name, or else the DICOM tag.
+    age: Name | None = None
+    density: Name | None = None
+    vendor: Name | None = None
+
+    @model_validator(mode="after")
+    def _rows_can_find_their_files(self) -> Self:
+        if not (self.image or self.exam or self.patient):
+            raise ValueError("name a column for image, exam or patient, or no row can find its files.")
+        return self
 
 
 class Shares(Settings):
     """The shares of patients held out, where the sheet does not say who."""
 
     validation: float = Field(0.1, ge=0, lt=1)
-    test: float = Field(0.2, ge=0, lt=1)
+    test: float = Field(0.2, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _all_for_the_test(cls, content: object) -> object:
+        if isinstance(content, dict) and re.fullmatch(r"1(\.0*)?", str(content.get("test"))):
+            return {"validation": 0} | content
+        return content
 
     @model_validator(mode="after")
     def _leave_some_to_train_on(self) -> Self:
-        if self.validation + self.test >= 1:
-            raise ValueError(f"{self.validation} and {self.test} leave nobody to train on. Lower them.")
+        if self.validation + self.test >= 1 and self.validation:
+            raise ValueError(
+                f"{self.validation} and {self.test} leave nobody to train on. Lower them, or for a site "
+                "that only tests, give test: 1 alone."
+            )
         return self
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from silonorm.data.site_file import SiteFile
 from silonorm.federation.protocol.messages import Message
 from silonorm.federation.protocol.transport import Inbox
 from silonorm.federation.server.coordinator import Coordinator
@@ -19,14 +20,21 @@ from silonorm.study.site_files import find_site_file
 class LocalTransport:
     sites_stay_up = True
 
-    def __init__(self, study: Study, folder: Path, site_configs: Path | None = None) -> None:
+    def __init__(self, study: Study, folder: Path, site_configs: Path | SiteFile | None = None) -> None:
+        """`site_configs` is the folder of site files, or for a study of one site its file's content."""
         shared = SharedResources(study)
+
+        def site_file(name: str) -> Path | SiteFile | None:
+            if isinstance(site_configs, SiteFile):
+                return site_configs
+            return None if study.simulate else find_site_file(name, site_configs)
+
         self.sites = {
             name: Site(
                 study,
                 name,
                 folder.absolute() / "sites" / name,
-                site_file=None if study.simulate else find_site_file(name, site_configs),
+                site_file=site_file(name),
                 simulated=True,
                 shared=shared,
             )
@@ -51,7 +59,7 @@ def run_locally(
     *,
     resume: bool = False,
     readmit: Iterable[str] = (),
-    site_configs: Path | None = None,
+    site_configs: Path | SiteFile | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     with closing(LocalTransport(study, folder, site_configs)) as transport, torch.random.fork_rng(devices=[]):

@@ -3,7 +3,7 @@
 import gc
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from nvflare.apis.signal import Signal
 from silonorm.core.errors import RunError, SilonormError
 from silonorm.core.progress import print_progress
 from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.server.survey import survey
 from silonorm.flare import layout
 from silonorm.flare.carrier.transport import FlareTransport
 from silonorm.flare.carrier.turns import TRANSFERS_AT_ONCE, Turns
@@ -35,11 +36,13 @@ class StudyController(Controller):
         resume: bool = False,
         readmit: Sequence[str] = (),
         transfers_at_once: int = TRANSFERS_AT_ONCE,
+        cohort: bool = False,
     ) -> None:
         super().__init__()
         self._aggregator_id = aggregator_id
         self._resume = resume
         self._readmit = readmit
+        self._cohort = cohort
         self._turns = Turns(max(1, transfers_at_once))
         self._simulation = join_simulator()
         self._workspace = Path()
@@ -68,7 +71,7 @@ class StudyController(Controller):
             # Only the controller's panic makes FLARE report a failure.
             self.system_panic(cause, fl_ctx)
         else:
-            if self._simulation and not launch:
+            if self._simulation and not launch and not self._cohort:
                 print(closing_table(summary, folder), flush=True)
 
     def process_result_of_unknown_task(
@@ -100,6 +103,9 @@ class StudyController(Controller):
             turns=self._turns,
             simulation=self._simulation,
         )
+        if self._cohort:
+            with closing(transport):
+                return survey(study, self._workspace / layout.RESULTS, transport, self._say)
         coordinator = Coordinator(
             study, folder, transport, resume=self._resume, readmit=self._readmit, progress=self._say
         )

@@ -8,9 +8,10 @@ from silonorm.methods.fedgkt import FedGKT
 from silonorm.methods.fedmix import FedAdp, FedMix
 from silonorm.methods.fedtan import FedTAN
 from silonorm.methods.fixbn import FixBN
+from silonorm.methods.local_only import LocalOnly
 from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.scaffold import Scaffold
-from silonorm.methods.sharing import FedAvg, FedBN, FedPer, LGFedAvg, LocalOnly, SiloBN
+from silonorm.methods.sharing import FedAvg, FedBN, FedPer, LGFedAvg, SiloBN
 
 METHODS: dict[str, type[Method]] = {
     method.model_fields["name"].default: method

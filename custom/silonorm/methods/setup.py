@@ -47,7 +47,8 @@ class Setup:
 
     def finalise(self, network: nn.Module) -> None:
         """Give the network the running statistics with which it is scored and exported."""
-        if self.model.norm == "reference":
+        # A finished model that is only scored has them already.
+        if self.model.norm == "reference" and self.rounds:
             reference.write_statistics(network, self.reference_inputs(network))
 
     def reference_inputs(self, network: nn.Module) -> Tensor:

@@ -85,11 +85,3 @@ class LGFedAvg(_HeadAndFeatures):
             "the classifier head", lambda setup: frozenset(setup.roles.by_name) - self.head_names(setup)
         )
         return Plan(row, needs=(self.a_head_and_more,))
-
-
-class LocalOnly(Method):
-    name: Literal["local_only"] = "local_only"
-    choose_when = "as a baseline of what each site reaches alone"
-
-    def plan(self) -> Plan:
-        return Plan(sharing.NOTHING)

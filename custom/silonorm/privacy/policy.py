@@ -6,8 +6,10 @@ from typing import Annotated, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from silonorm.core.settings import FilePath, Settings
+from silonorm.core.settings import FilePath, Settings, listed
 from silonorm.privacy.settings import DEFAULT_DELTA, SMALLEST_COHORT, NoiseSettings, Unit
+
+MIN_CELL = 5
 
 
 class PrivacyPolicy(Settings):
@@ -97,6 +99,10 @@ class SitePolicy(Settings):
     models: tuple[str, ...] | None = None
     losses: tuple[str, ...] | None = None
     augmentations: tuple[str, ...] | None = None
+    # The columns and tags by which figures may be broken down. None allows any.
+    subgroups: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = None
+    # The fewest patients behind a cell of the cohort's table, or behind a subgroup's name.
+    min_cell: int = Field(MIN_CELL, ge=MIN_CELL)
     # None allows studies without noise.
     privacy: PrivacyPolicy | None = None
     secure: Annotated[SecurePolicy | None, BeforeValidator(_switch_or_keys)] = None

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 # Two equal sites with 30% and 35% cancers come just short of this.
-_HARMLESS_AUC = 0.53
+HARMLESS_AUC = 0.53
 
 
 def shortcut(summary: Mapping[str, Any]) -> str | None:
     """A warning, if the mixes differ."""
-    sites = [site["class_counts"] for site in summary["sites"].values() if site.get("class_counts")]
+    members = (site for site in summary["sites"].values() if not site.get("external"))
+    sites = [site["class_counts"] for site in members if site.get("class_counts")]
     auc = site_only_auc(np.array([np.sum([*splits.values()], axis=0) for splits in sites], ndmin=2))
-    if auc <= _HARMLESS_AUC:
+    if auc <= HARMLESS_AUC:
         return None
     return f"The sites' class mixes differ: recognising the site alone would earn a pooled AUC of {auc:.2f}."
 

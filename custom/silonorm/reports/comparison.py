@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from silonorm.artifacts.run import RunFolder
+from silonorm.reports.figures import MISSING
 from silonorm.reports.remarks import untrained_sites
 from silonorm.tasks.intervals import estimate
 from silonorm.tasks.metrics import resampled_metrics
@@ -53,10 +54,12 @@ def describe_run(root: Path, folder: str, seed: int, error: str | None = None) -
     if not (run.path / "summary.json").exists() or (summary := run.summary).get("error") == "Interrupted.":
         return record
     kept = ("rounds_completed", "selected_round", "validation", *VIEWS, "bytes", "exchanges", "seconds")
+    members = {name: site for name, site in summary.get("sites", {}).items() if not site.get("external")}
     return record | {
         "status": "diverged" if summary.get("diverged") else summary["status"],
         "error": summary.get("error") or error,
-        "untrained": untrained_sites(summary),
+        "untrained": [site for site in untrained_sites(summary) if site in members],
+        "counts_hidden": any(site.get("counts_hidden") for site in members.values()),
         **{key: summary.get(key) for key in kept},
     }
 
@@ -141,6 +144,16 @@ def over_seeds(estimates: Sequence[Record | None]) -> Record:
     return result | ({"caution": cautions[0]} if cautions else {})
 
 
+def verdict(difference: Record) -> str:
+    """Ahead or behind only if neither other patients nor other seeds would explain the difference."""
+    intervals = [bounds for bounds in (difference["ci95"], difference["seed_ci95"]) if bounds]
+    if not intervals:
+        return MISSING
+    if all(low > 0 for low, _ in intervals):
+        return "ahead"
+    return "behind" if all(high < 0 for _, high in intervals) else "unclear"
+
+
 def _reference(record: Record, chosen: list[Record], baseline: str) -> Record:
     """The baseline at the same swept values. A single method is set against its own first row."""
     if all(other["name"] == baseline for other in chosen):
@@ -163,7 +176,7 @@ def _resamples_by_seed(root: Path, record: Record) -> dict[int, Resamples]:
         for view, counts in zip(VIEWS, (run.pooled_tally, run.cross_site_tally), strict=True):
             if counts is not None:
                 rows = resampled_metrics(counts, run.summary["classes"], run.evaluation)
-                found = {name: rows[name] for name in outcome[view]}
+                found = {name: rows[name] for name in outcome[view] if name in rows}
                 by_seed[outcome["seed"]][view] = found | {"images": counts["confusion"].sum(dim=1).numpy()}
     return by_seed
 

@@ -1,16 +1,15 @@
 """A comparison as sentences, as tables for people, and as CSV."""
 
-import csv
-import io
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from silonorm.core.files import write_text
-from silonorm.core.text import as_cell
+from silonorm.core.files import write_csv
 from silonorm.reports import figures
-from silonorm.reports.comparison import VIEWS, Record, form_in, mean_of
+from silonorm.reports.comparison import VIEWS, Record, form_in, mean_of, verdict
+from silonorm.reports.joining import OWN_METHOD, joining_table
 from silonorm.reports.table import Table
 from silonorm.tasks.settings import ALL_METRICS, METRICS, WITHIN_SITE
 
@@ -40,16 +39,6 @@ def is_personal(record: Mapping[str, Any]) -> bool:
     )
 
 
-def verdict(difference: Record) -> str:
-    """Ahead or behind only if neither other patients nor other seeds would explain the difference."""
-    intervals = [bounds for bounds in (difference["ci95"], difference["seed_ci95"]) if bounds]
-    if not intervals:
-        return figures.MISSING
-    if all(low > 0 for low, _ in intervals):
-        return "ahead"
-    return "behind" if all(high < 0 for _, high in intervals) else "unclear"
-
-
 def answer(comparison: Record) -> list[str]:
     """The result in a few sentences, the most important first."""
     metric, arms = shown_metric(comparison), chosen_arms(comparison)
@@ -71,6 +60,10 @@ def answer(comparison: Record) -> list[str]:
         sentences.append("With one seed, the variation between trainings is unknown.")
     if any(arm["tuned"] and arm["finished"] and not arm["validation"][tuned_by]["seeds"] for arm in arms):
         sentences.append(f"There is no validation {name} to tune by, so the first values were taken.")
+    if any(run.get("counts_hidden") for arm in arms if arm["method"] == OWN_METHOD for run in arm["runs"]):
+        sentences.append(
+            "The sites hide their counts, so each finds its difference with `silonorm evaluate --against`."
+        )
     total = sum(len(arm["runs"]) for arm in comparison["arms"])
     for status, words in {
         "diverged": "diverged",
@@ -86,7 +79,10 @@ def answer(comparison: Record) -> list[str]:
         )
     entries = (part["metrics"][metric] for arm in arms for part in (arm, arm["difference"]) if part)
     cautions = (entry.get("caution") for entry in entries)
-    return sentences + list(dict.fromkeys(filter(None, cautions)))
+    each_once = dict.fromkeys(
+        part for caution in cautions if caution for part in re.split(r"(?<=\.) ", caution)
+    )
+    return [*sentences, *each_once]
 
 
 def _findings(arms: list[Record], metric: str) -> list[str]:
@@ -175,6 +171,7 @@ def tables(comparison: Record) -> list[Table]:
         _scores(f"Mean {name}", arms, metric, tuned_by, personal),
         _differences(f"Paired difference in test {name}", arms, metric, "metrics"),
         _differences(f"Paired difference in cross-site {name}", arms * personal, metric, "cross_site"),
+        joining_table(comparison.get("joining", ()), comparison["metric"]),
         _tuning(f"Tuning, by validation {tuned_name}", comparison, tuned_by),
     ]
     return [table for table in found if table.rows]
@@ -233,7 +230,7 @@ def _tuning(title: str, comparison: Record, metric: str) -> Table:
     return Table(title, ["Method", "Seeds", "Validation", "SD, seeds", "Choice"], rows)
 
 
-def write_csv(folder: Path, comparison: Record) -> None:
+def write_tables(folder: Path, comparison: Record) -> None:
     """comparison.csv has a row for each arm, and runs.csv one for each run."""
     arms = comparison["arms"]
     keys = list(dict.fromkeys(key for arm in arms for key in arm["swept"] | arm["tuned"]))
@@ -281,10 +278,4 @@ def _cost_columns(record: Record) -> Record:
 
 
 def _write_rows(path: Path, rows: list[Record]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(rows[0])
-    writer.writerows(
-        [as_cell(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in rows
-    )
-    write_text(path, text.getvalue())
+    write_csv(path, [rows[0], *(row.values() for row in rows)])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from silonorm.data.spelling import printable
 from silonorm.reports import figures
 from silonorm.reports.class_mixes import shortcut
-from silonorm.reports.remarks import remarks, untrained_sites, was_tested
+from silonorm.reports.remarks import remarks, untrained_sites
 from silonorm.reports.table import Table
 from silonorm.tasks.settings import METRICS, WITHIN_SITE, ranking_form
 
@@ -29,6 +29,21 @@ def budget_warnings(study: "Study", ledger: "Ledger") -> list[str]:
     ]
 
 
+def roster_warnings(ledger: "Ledger") -> list[str]:
+    lines = []
+    for name, site in ledger.roster.items():
+        if name in ledger.external:
+            tested, unused = sum(site.class_counts["test"]), sum(map(sum, site.class_counts.values()))
+            lines.append(f"{name} only tests the final model, on {figures.counted(tested, 'image')}")
+            if unused := unused - tested:
+                lines[-1] += f"; to use its other {unused:,}, its site file needs shares: {{test: 1}}"
+        if site.lacks_subgroups:
+            lines.append(
+                f"{name} gives no {' or '.join(site.lacks_subgroups)}; `silonorm check` there says why"
+            )
+    return lines
+
+
 def round_line(record: dict[str, Any], study: "Study") -> str:
     parts = [f"Round {record['round']:>{len(str(study.rounds))}}/{study.rounds}"]
     if record["loss"] is not None:
@@ -46,13 +61,20 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
     form = ", ".join(
         f"{key} {summary['settings'][key]}" for key in _FORM_SETTINGS if key in summary["settings"]
     )
+    rounds = summary["rounds_completed"]
+    work = f"{rounds} rounds in {summary['seconds']:.0f} s" if rounds else "no training"
     lines = [
-        f"{summary['method']}{f' ({form})' if form else ''}: {summary['rounds_completed']} rounds in "
-        f"{summary['seconds']:.0f} s; the model of round {summary['selected_round']}, with 95% intervals",
+        f"{summary['method']}{f' ({form})' if form else ''}: {work}; "
+        f"the model of round {summary['selected_round']}, with 95% intervals",
         "",
         *_scores(summary),
-        *remarks(summary),
+        *_at_threshold(summary),
+        *map(printable, remarks(summary)),
     ]
+    if against := summary.get("against"):
+        from silonorm.reports.joining import joining_table
+
+        lines += ["", joining_table([against], summary["setup"]["evaluation"]["select_by"]).text()]
     if absent := sorted({absence["site"] for absence in summary["absences"]}):
         lines.append(f"Absent at times: {', '.join(absent)}")
     if protection := figures.protection(summary):
@@ -65,8 +87,8 @@ def _scores(summary: dict[str, Any]) -> list[str]:
     shown = [name for name in METRICS if name in ("accuracy", "auc") or len(summary["classes"]) == 2]
     warning, untrained = shortcut(summary), untrained_sites(summary)
     sites = {name: site for name, site in summary["sites"].items() if name not in untrained}
-    tested = {name: sum(site["class_counts"]["test"]) for name, site in sites.items() if was_tested(site)}
-    together = _both_forms("all sites", "within sites", summary["metrics"])[: min(len(sites), 2)]
+    members = [name for name, site in sites.items() if not site.get("external")]
+    together = _both_forms("all sites", "within sites", summary["metrics"])[: min(len(members), 2)]
     if warning:
         together.reverse()
     if summary["cross_site"] and any("cross_site" in site for site in sites.values()):
@@ -74,14 +96,20 @@ def _scores(summary: dict[str, Any]) -> list[str]:
     cautions = ((metrics.get(name) or {}).get("caution") for _, metrics in together for name in shown)
     marks = {text: f"[{number}]" for number, text in enumerate(dict.fromkeys(filter(None, cautions)), 1)}
 
-    def row(label: str, images: int, metrics: dict[str, Any]) -> list[str]:
-        return [label, f"{images:,}", *(_cell(name, metrics.get(name), marks) for name in shown)]
+    def row(label: str, metrics: dict[str, Any], counted: dict[str, Any]) -> list[str]:
+        cases = counted.get("accuracy", {}).get("images", 0)
+        return [label, f"{cases:,}", *(_cell(name, metrics.get(name), marks) for name in shown)]
 
-    rows = [row(label, sum(tested.values()), metrics) for label, metrics in together]
+    rows = [row(label, metrics, summary["metrics"]) for label, metrics in together]
     hidden = [name for name, site in sites.items() if site.get("counts_hidden")]
     listed = [name for name in sites if name not in hidden]
-    rows += [row(name, tested.get(name, 0), sites[name]["metrics"]) for name in listed[:MAX_SITE_ROWS]]
-    lines = [Table("", ["", "test images", *(figures.METRIC_NAMES[name] for name in shown)], rows).text()]
+    for name in listed[:MAX_SITE_ROWS]:
+        rows.append(row(name if name in members else f"{name} (external)", *[sites[name]["metrics"]] * 2))
+    lines = [
+        Table(
+            "", ["", f"test {figures.level(summary)}s", *(figures.METRIC_NAMES[name] for name in shown)], rows
+        ).text()
+    ]
     if len(listed) > MAX_SITE_ROWS:
         lines.append(f"and {len(listed) - MAX_SITE_ROWS} more sites in summary.json")
     notes = [warning] if warning else []
@@ -90,6 +118,22 @@ def _scores(summary: dict[str, Any]) -> list[str]:
     if any(cell.endswith("*") for cells in rows for cell in cells[2:]):
         notes.append("* Has a caution, such as too few patients; summary.json gives it.")
     return [*lines, "", *notes] if notes else lines
+
+
+def _at_threshold(summary: dict[str, Any]) -> list[str]:
+    from silonorm.reports.paper import AT_THRESHOLD, test_sets, threshold_sentence
+
+    if not (sentence := threshold_sentence(summary)):
+        return []
+    rows = [
+        [title.lower(), *(_cell(name, found["metrics"][name], {}) for name in AT_THRESHOLD)]
+        for title, found in test_sets(summary).items()
+    ]
+    return [
+        "",
+        printable(sentence),
+        Table("", ["", "sensitivity", "specificity", "PPV", "recall rate"], rows).text(),
+    ]
 
 
 def _both_forms(pooled: str, within: str, metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

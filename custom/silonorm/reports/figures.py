@@ -14,13 +14,23 @@ METRIC_NAMES = {
     "sensitivity": "sensitivity",
 }
 METRIC_NAMES |= {form: f"{METRIC_NAMES[name]} (within sites)" for name, form in WITHIN_SITE.items()}
+METRIC_NAMES |= {
+    "average_precision": "average precision",
+    "brier": "Brier score",
+    "slope": "calibration slope",
+    "observed_over_expected": "observed over expected cases",
+    "threshold_sensitivity": "sensitivity at the threshold",
+    "threshold_specificity": "specificity at the threshold",
+    "threshold_ppv": "PPV at the threshold",
+    "threshold_recall_rate": "recall rate at the threshold",
+}
+_NOT_IN_PER_CENT = ("auc", "average_precision", "brier", "slope", "observed_over_expected")
 # The guarantee bounds a ratio of probabilities by e^ε.
 _MEANINGLESS_EPSILON = 50
 
 
 def unit(metric: str, per_cent: str = "%") -> str:
-    """AUC is a fraction, and the others are in per cent."""
-    return "" if pooled_form(metric) == "auc" else per_cent
+    return "" if pooled_form(metric) in _NOT_IN_PER_CENT else per_cent
 
 
 def scale(metric: str) -> int:
@@ -43,6 +53,17 @@ def interval(metric: str, bounds: Sequence[float] | None, signed: bool = False) 
 def with_interval(metric: str, entry: Mapping[str, Any], signed: bool = False) -> str:
     text = number(metric, entry["value"], signed)
     return f"{text} ({interval(metric, entry['ci95'], signed)})" if entry.get("ci95") else text
+
+
+def probability(value: float) -> str:
+    """With enough digits to tell it from 0 and from 1."""
+    nines = -math.floor(math.log10(1 - value)) - 1 if 0.9 < value < 1 else 0
+    return f"{value:.{3 + nines}g}"
+
+
+def level(summary: Mapping[str, Any]) -> str:
+    """What a run's figures count."""
+    return summary.get("level", "image")
 
 
 def size(count: float | None) -> str:
@@ -71,11 +92,13 @@ def protection(summary: Mapping[str, Any]) -> list[str]:
     """What the server could not see, and what the noise promises."""
     lines = []
     if secure := summary.get("secure"):
-        hidden = any(site.get("counts_hidden") for site in summary["sites"].values())
-        lines.append(
-            f"Secure aggregation: the server saw updates {'and scores ' * hidden}only as sums over "
-            f"{secure['min_sites']} or more sites."
+        hidden = any(
+            site.get("counts_hidden") and not site.get("external") for site in summary["sites"].values()
         )
+        saw = " and ".join(["updates"] * ("evaluated" not in summary) + ["scores"] * hidden)
+        lines += [
+            f"Secure aggregation: the server saw {saw} only as sums over {secure['min_sites']} or more sites."
+        ] * bool(saw)
     return lines + (_guarantee(summary["privacy"]) if summary.get("privacy") else [])
 
 
@@ -83,7 +106,7 @@ def _guarantee(privacy: Mapping[str, Any]) -> list[str]:
     """The promise, and then what it leaves out."""
     if privacy["epsilon"] is None:
         return ["Privacy: clipping without noise, which gives no guarantee."]
-    epsilon = _rounded_up(privacy["epsilon"])
+    epsilon = rounded_up(privacy["epsilon"])
     weak = " An ε this large promises nothing." if epsilon > _MEANINGLESS_EPSILON else ""
     promise = f"ε = {epsilon:g}, δ = {privacy['delta']:g}, for {privacy['protects']}.{weak}"
     if privacy.get("shared_noise"):
@@ -92,12 +115,12 @@ def _guarantee(privacy: Mapping[str, Any]) -> list[str]:
         )
         promise += (
             f" The sites share the noise, so that is against the server{helpers}. Against a fellow site, "
-            f"ε = {_rounded_up(privacy['epsilon_against_a_site']):g}."
+            f"ε = {rounded_up(privacy['epsilon_against_a_site']):g}."
         )
     outside = (f"  - {item}" for item in privacy["outside"])
     return [f"Privacy of the training messages: {promise}", "Outside the guarantee:", *outside]
 
 
-def _rounded_up(epsilon: float) -> float:
+def rounded_up(epsilon: float) -> float:
     """So as never to promise more than was computed."""
     return math.ceil(100 * epsilon) / 100

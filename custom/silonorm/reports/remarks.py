@@ -21,6 +21,27 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
         sentences.append(f"The data of {_listed(each, '; those of ')}. Test images may have been trained on.")
     if untrained := untrained_sites(summary):
         sentences.append(f"Never trained, and so left out of the figures: {_listed(untrained, ', ')}.")
+    sites = summary.get("sites", {})
+    for name, site in sites.items():
+        if site.get("external") and site.get("counts_hidden"):
+            sentences.append(f"{name} is external and hides its counts, so its figures stay with it.")
+    for subgroup in dict.fromkeys(
+        each for site in sites.values() for each in site.get("lacks_subgroups", ())
+    ):
+        lacking = [name for name, site in sites.items() if subgroup in site.get("lacks_subgroups", ())]
+        sentences.append(
+            f"The subgroups by {subgroup} leave out {_listed(lacking, ', ')}, which did not give it."
+        )
+    if (evaluated := summary.get("evaluated")) and evaluated["threshold"] and not summary["threshold"]:
+        fixed = evaluated["threshold"]
+        sentences.append(
+            f"The model's threshold is for {fixed['positive_class']} {fixed['level']}s, so it was not used."
+        )
+    if seen := (evaluated or {}).get("images_seen"):
+        sentences.append(
+            f"{seen:,} of these images trained the model or chose its round, which flatters it. "
+            "Give --split test to leave them out."
+        )
     return sentences
 
 

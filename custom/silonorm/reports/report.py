@@ -1,4 +1,4 @@
-"""report.html: one file that opens offline, for a run or a comparison."""
+"""report.html: one file that opens offline, for a run, a comparison or a cohort."""
 
 from functools import cache
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from silonorm.artifacts.run import RunFolder
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import StorageError, read_json, write_text
-from silonorm.reports import comparison
+from silonorm.reports import cohort, comparison
 from silonorm.reports.comparison_page import comparison_page
 from silonorm.reports.run_page import run_page
 from silonorm.version import VERSION
@@ -17,11 +17,14 @@ if TYPE_CHECKING:
 
 
 def write_report(folder: Path) -> Path:
-    """Write the report of the run or the comparison in `folder`, and return its path."""
+    """Write the report of the run, comparison or cohort in `folder`, and return its path."""
     try:
         if (folder / comparison.FILE_NAME).is_file():
             content = read_json(folder / comparison.FILE_NAME, comparison.FORMAT)
             page = _templates().get_template("comparison.html").render(comparison_page(folder, content))
+        elif (folder / cohort.FILE_NAME).is_file():
+            content = read_json(folder / cohort.FILE_NAME, cohort.FORMAT)
+            page = _templates().get_template("cohort.html").render(cohort.cohort_page(content))
         elif (folder / "summary.json").is_file():
             page = _templates().get_template("run.html").render(run_page(RunFolder(folder)))
         else:

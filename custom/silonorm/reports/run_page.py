@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from silonorm.artifacts.run import RunFolder
-from silonorm.reports import figures, parts
-from silonorm.reports.charts import INK, Forest, Line, Plot, style
+from silonorm.reports import figures, paper, parts
+from silonorm.reports.charts import INK, Forest, ForestRow, Line, Plot, colour, style
 from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.comparison_tables import is_personal, traffic
+from silonorm.reports.joining import joining_table
+from silonorm.reports.methods_text import methods_paragraph, settings_table
 from silonorm.reports.remarks import remarks, was_tested
 from silonorm.reports.table import Table
-from silonorm.tasks.settings import METRICS, WITHIN_SITE, ranking_form
+from silonorm.tasks.settings import METRICS, WITHIN_SITE, pooled_form, ranking_form
 
 _MOST_CURVES = 20
 
@@ -23,13 +25,28 @@ def run_page(run: RunFolder) -> dict[str, Any]:
         "answer": [*_answer(summary, metric), *remarks(summary)] if scored else _failure(summary),
         "cards": _cards(summary) if scored else [],
         "privacy": figures.protection(summary),
-        "facts": _facts(summary),
+        "facts": {} if "evaluated" in summary else _facts(summary),
+        "paper": _for_a_paper(run) if scored else None,
+        "about": [paper.patients_table(summary), settings_table(summary)],
         **parts.learning_plots([parts.Series([run])], metric, summary["selected_round"] if scored else None),
         "forests": _forests(summary, metric) if scored else [],
         "roc": _roc(run) if scored else None,
-        "mix": parts.class_mix(summary),
+        "mix": None if "evaluated" in summary else parts.class_mix(summary),
         "drift": _drift(run),
         "records": _records(summary),
+    }
+
+
+def _for_a_paper(run: RunFolder) -> dict[str, Any]:
+    summary = run.summary
+    return {
+        "figures": paper.figures_table(summary),
+        "threshold": paper.threshold_sentence(summary),
+        "joining": joining_table([summary["against"]], run.select_by) if "against" in summary else None,
+        "curves": paper.curves(run),
+        "subgroups": paper.subgroup_forests(summary),
+        "by_subgroup": paper.subgroup_tables(summary),
+        "methods": methods_paragraph(summary),
     }
 
 
@@ -45,8 +62,8 @@ def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
     entry, name = summary["metrics"][metric], figures.METRIC_NAMES[metric]
     if entry["value"] is None:
         return [f"{summary['method']} finished, but its test {name} is undefined.", entry.get("caution", "")]
-    images = figures.counted(summary["metrics"]["accuracy"]["images"], "test image")
-    scored = sum(map(was_tested, summary["sites"].values()))
+    images = figures.counted(summary["metrics"]["accuracy"]["images"], f"test {figures.level(summary)}")
+    scored = sum(was_tested(site) for site in summary["sites"].values() if not site.get("external"))
     data = f"{images} at {figures.counted(scored, 'site')}"
     sentences = [
         f"{summary['method']} reaches a test {name} of {figures.with_unit(metric, entry['value'])}.",
@@ -54,6 +71,10 @@ def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
         if entry["ci95"]
         else f"That is from {data}.",
     ]
+    if external := summary.get("external"):
+        found = external["metrics"][pooled_form(metric)]
+        sentences.append(f"In the external test it reaches {figures.with_unit(metric, found['value'])}")
+        sentences[-1] += f" ({figures.interval(metric, found['ci95'])})." if found["ci95"] else "."
     if is_personal(summary) and metric in summary["cross_site"]:
         across = figures.with_unit(metric, summary["cross_site"][metric]["value"])
         sentences.append(f"Each site has its own model; on all sites' test data, those reach {across}.")
@@ -107,11 +128,14 @@ def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
         views.append(("cross_site", metric, "cross-site "))
     forests = []
     for view, name, prefix in views:
-        rows = [
-            parts.forest_row(site, name, (results.get(view) or {}).get(name, {}))
-            for site, results in summary["sites"].items()
-            if results.get(view) or not results.get("counts_hidden")
-        ]
+        rows: list[ForestRow] = []
+        external: list[ForestRow] = []
+        for site, results in summary["sites"].items():
+            entry = (results.get(view) or {}).get(name, {})
+            if results.get("external") and entry:
+                external.append(parts.forest_row(f"{site}, external", name, entry, colour=colour(1)))
+            elif entry or not (results.get("counts_hidden") or results.get("external")):
+                rows.append(parts.forest_row(site, name, entry))
         together = {name: "All sites"}
         if len(summary["sites"]) > 1 and WITHIN_SITE.get(name) in summary[view]:
             together = {WITHIN_SITE[name]: "Within sites"} | together
@@ -120,7 +144,7 @@ def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
             for form, label in together.items()
         ]
         rule = summary[view].get(_leading_form(summary, name), {}).get("value")
-        forests.append(Forest(parts.axis_title(name, prefix), rows, figures.scale(name), rule))
+        forests.append(Forest(parts.axis_title(name, prefix), rows + external, figures.scale(name), rule))
     return forests
 
 
@@ -132,7 +156,10 @@ def _roc(run: RunFolder) -> Plot | None:
         curves = [(name, run.pooled_tally, index) for index, name in enumerate(classes)]
     else:
         title, whole = f"ROC: finding {classes[positive]}", "all sites"
-        curves = [(site, counts, positive) for site, counts in run.site_tallies.items()]
+        curves = [
+            (site + ", external" * run.summary["sites"][site].get("external", False), counts, positive)
+            for site, counts in run.site_tallies.items()
+        ]
     lines = [
         Line(label, parts.roc_points(counts, len(classes), found), *style(index), width=1.2)
         for index, (label, counts, found) in enumerate(curves if len(curves) <= _MOST_CURVES else [])

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import rich.console
@@ -15,6 +16,7 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+    notes: Sequence[str] = ()
 
     def text(self) -> str:
         """Never wrapped or cut to the terminal's width, which would hide figures."""
@@ -28,4 +30,5 @@ class Table:
         lines = [
             "".join(part.text for part in line).rstrip() for line in console.render_lines(table, pad=False)
         ]
+        lines += map(printable, self.notes)
         return "\n".join([printable(self.title), *lines] if self.title else lines)

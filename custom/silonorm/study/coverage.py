@@ -19,7 +19,7 @@ def coverage_problems(study: Study) -> list[str]:
 
 
 def _secure_problems(study: Study) -> list[str]:
-    if not study.secure:
+    if not study.secure or not (study.rounds or (study.privacy and study.privacy.hide_counts)):
         return []
     problems, minimum = [], study.federation.min_sites
     if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):

@@ -14,6 +14,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_text
 from silonorm.core.settings import InvalidSettings, parse_yaml, read_yaml, validate
 from silonorm.nn.settings import is_hub_name
+from silonorm.study.evaluation_only import evaluating
 from silonorm.study.schema import DEFAULT_METHOD, Study
 
 _PATH_KEYS = ("simulate.data.path", "model.pretrained")
@@ -30,13 +31,23 @@ _Dumper.add_implicit_resolver("!number", re.compile(r"[-+.]*[\d_][\w.+-]*$"), li
 
 
 def load_study(
-    path: Path | str | None, overrides: Iterable[str] = (), *, check: Callable[[Study], None] | None = None
+    path: Path | str | None,
+    overrides: Iterable[str] = (),
+    *,
+    check: Callable[[Study], None] | None = None,
+    evaluate: Path | str | None = None,
 ) -> Study:
     """The study in `path`. Paths in the file start from its folder, and those in overrides from here.
 
     Without a path, every key has its default. With `check`, the files that the study names must exist,
-    and one error lists the check's problems with the file's own.
+    and one error lists the check's problems with the file's own. With `evaluate`, the study's sites
+    only score the model in that folder.
     """
+    if evaluate:
+        study = evaluating(load_study(path, overrides), Path(evaluate))
+        if check:
+            check(study)
+        return study
     content = {} if path is None else read_yaml(Path(path))
     path = Path(path or "the default study")
     for override in overrides:

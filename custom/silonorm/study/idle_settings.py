@@ -5,7 +5,7 @@ from silonorm.training.settings import LocalSettings, ServerSettings
 
 
 def idle_settings(study: Study) -> list[str]:
-    idle = _of_optimiser(study) | _of_model(study) | _of_privacy(study)
+    idle = _of_optimiser(study) | _of_model(study) | _of_privacy(study) if study.rounds else {}
     return [f"{key} has no effect: {reason}." for key, reason in idle.items()]
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from silonorm.artifacts.model import load_tensors
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import derive_seed
 from silonorm.methods.setup import Setup
@@ -15,6 +16,7 @@ from silonorm.nn.models.zoo import build_network
 from silonorm.nn.norm.reference import keep_function
 from silonorm.nn.roles import find_roles
 from silonorm.nn.tracing import undisturbed
+from silonorm.study.evaluation_only import evaluated_model
 from silonorm.study.schema import Study
 
 
@@ -29,7 +31,7 @@ def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tup
         image_shape,
         study.rounds,
         study.seed,
-        study.site_names,
+        study.training_sites,
         study.optimizer,
     )
 
@@ -48,6 +50,11 @@ def initial_network(
     # The other checks run the network to look at it, so that must work first.
     if problems := network_problems(network, study.model, classes, image_shape):
         raise ConfigError(problems)
+    if not study.rounds:
+        tensors, description, weights = evaluated_model(study)
+        load_tensors(network, tensors, description)
+        return Start(network, setup, weights)
+
     method = study.loaded_method
     problems = [
         f"method {method.name} {lack}" for need in method.plan().needs if (lack := need(setup, network))

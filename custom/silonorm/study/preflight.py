@@ -5,6 +5,7 @@ from functools import partial
 
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.plugins import Plugin
+from silonorm.data.cases import CaseSettings
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.data.simulation.sources import load_data_set
 from silonorm.methods.lockstep import Lockstep
@@ -23,7 +24,7 @@ def check_study(study: Study) -> None:
     problems, data = settings_problems(study), None
     try:
         if study.simulate:
-            data = load_data_set(study.simulate.data, study.images, study.classes)
+            data = load_data_set(study.simulate.data, study.images, study.classes, study.evaluation)
             problems += _partition_problems(study)
         if classes := data.classes if data else study.classes:
             study.evaluation.positive_index(classes)
@@ -50,9 +51,14 @@ def _model_problems(study: Study, classes: int, image_shape: tuple[int, ...]) ->
 def settings_problems(study: Study) -> list[str]:
     """Settings that are each valid but do not go together."""
     plan, name, problems = study.loaded_method.plan(), study.method.name, coverage_problems(study)
+    if not study.training_sites:
+        problems.append("Every site is under test_sites, so none trains. To score a model, give --evaluate.")
+    for key in ("level", "subgroups"):
+        if not study.has_label_sheets and getattr(study.evaluation, key) != getattr(CaseSettings(), key):
+            problems.append(f"evaluation.{key} needs data with a label sheet. Leave it out.")
     if plan.first_of(Kind.IMAGES) and not study.simulate:
         problems.append(f"method {name} pools the sites' images, so it needs `simulate:` and not `sites:`.")
-    if study.server != ServerSettings() and not plan.sharing.leaves:
+    if study.server != ServerSettings() and not (plan.sharing.leaves or plan.one_optimizer):
         problems.append(
             f"`server:` would have no effect, because method {name} sends no weights. Leave it out."
         )
@@ -64,7 +70,7 @@ def settings_problems(study: Study) -> list[str]:
         )
     if study.compression and not isinstance(study.method, Lockstep):
         problems.append(f"`compression:` is for method lockstep, not {name}. Leave it out.")
-    if study.compression and study.sites_per_round < len(study.site_names):
+    if study.compression and study.sites_per_round < len(study.training_sites):
         problems.append(
             "`compression:` needs federation.participation: 1, because a site that sat out a round must be "
             "sent the whole model and optimiser."

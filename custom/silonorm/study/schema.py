@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import torch
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from silonorm.core.cores import available_cores
 from silonorm.core.plugins import is_plugin, or_plugin
 from silonorm.core.seeds import random_stream
-from silonorm.core.settings import Settings
+from silonorm.core.settings import Settings, listed
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.settings import MAX_SITES, SimulateSettings
 from silonorm.methods import METHODS, Method
@@ -46,6 +46,8 @@ _FREE_KEYS = (
     "federation.min_sites",
     "federation.allow_changed_data",
     "simulate.checkpoint_seconds",
+    "evaluation.subgroups",
+    "evaluation.age_bands",
 )
 
 if TYPE_CHECKING:
@@ -89,7 +91,8 @@ class Study(Settings):
     name: Name
     method: AnyMethod
     model: ModelSettings = ModelSettings()
-    rounds: int = Field(60, ge=1, le=999_999)
+    # 0: see `silonorm.study.evaluation_only`.
+    rounds: int = Field(60, ge=0, le=999_999)
     local: LocalSettings = LocalSettings()
     server: ServerSettings = ServerSettings()
     compression: CompressionSettings | None = None
@@ -98,6 +101,10 @@ class Study(Settings):
     sites: tuple[Annotated[Name, AfterValidator(_not_reserved)], ...] | None = Field(
         None, min_length=1, max_length=MAX_SITES
     )
+    # Real sites that only test the final model. They need not be under `sites` too.
+    test_sites: Annotated[
+        tuple[Annotated[Name, AfterValidator(_not_reserved)], ...], BeforeValidator(listed)
+    ] = Field((), max_length=MAX_SITES)
     # The name under which the sites know the data that this study asks for.
     dataset: DataSetName | None = None
     classes: tuple[str, ...] | None = Field(None, min_length=2)
@@ -110,11 +117,24 @@ class Study(Settings):
 
     @property
     def site_names(self) -> tuple[str, ...]:
-        return self.simulate.site_names if self.simulate else self.sites or ()
+        if self.simulate:
+            return self.simulate.site_names
+        return tuple(dict.fromkeys([*(self.sites or ()), *self.test_sites]))
+
+    @property
+    def training_sites(self) -> tuple[str, ...]:
+        return tuple(name for name in self.site_names if name not in self.test_sites)
+
+    @property
+    def has_label_sheets(self) -> bool:
+        return self.simulate.data.kind == "sheet" if self.simulate else not is_plugin(self.dataset or "")
+
+    def trains(self, site: str) -> bool:
+        return bool(self.rounds) and site not in self.test_sites
 
     @property
     def sites_per_round(self) -> int:
-        return max(1, round(self.federation.participation * len(self.site_names)))
+        return max(1, round(self.federation.participation * len(self.training_sites)))
 
     def planned_sites(self, round_number: int) -> list[str]:
         sites = list(self.trainers)
@@ -143,16 +163,18 @@ class Study(Settings):
     @property
     def trainers(self) -> dict[str, tuple[str, ...]]:
         """The sites that train, each with the sites whose data it has."""
-        names = self.site_names
+        names = self.training_sites
         return (
-            {names[0]: names} if isinstance(self.method, Centralized) else {name: (name,) for name in names}
+            dict.fromkeys(names[:1], names)
+            if isinstance(self.method, Centralized)
+            else {name: (name,) for name in names}
         )
 
     @property
     def threads(self) -> int:
         """Of each site. The same in every engine, because the thread count changes how sums are rounded."""
         return self.compute.threads or max(
-            1, available_cores() // min(self.sites_per_round, len(self.trainers))
+            1, available_cores() // min(self.sites_per_round, len(self.trainers) or 1)
         )
 
     @property
@@ -216,7 +238,7 @@ class Study(Settings):
             content["model"] = _with_norm(content.get("model", {}), METHODS[name].norm)
         if isinstance(method, dict) and "alpha" in method and name in METHODS and METHODS[name].norm:
             raise ValueError("method.alpha belongs to the model's layers. Write it as model.alpha.")
-        if content.get("sites") is None:
+        if content.get("sites") is None and not content.get("test_sites"):
             content.setdefault("simulate", {})
         return content
 
@@ -227,7 +249,7 @@ class Study(Settings):
             raise ValueError(f"this silonorm reads study files up to format {STUDY_FORMAT}, not {number}.")
         return number
 
-    @field_validator("sites", "classes")
+    @field_validator("sites", "test_sites", "classes")
     @classmethod
     def _no_repeats(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if names and len(set(names)) < len(names):
@@ -246,6 +268,13 @@ class Study(Settings):
         if self.simulate and self.sites:
             raise ValueError(
                 "give `simulate` or `sites`, not both. The number of simulated sites is simulate.sites."
+            )
+        if self.simulate and self.test_sites:
+            raise ValueError("test_sites are real sites, so the study needs `sites` and not `simulate`.")
+        only_hands_out = self.method.name in ("fedavg", "silobn") and isinstance(self.model.pretrained, Path)
+        if not self.rounds and not only_hands_out:
+            raise ValueError(
+                "rounds is 0. Give 1 or more, or score a finished model with --evaluate MODEL_DIR."
             )
         return self
 

@@ -13,11 +13,14 @@ from torch.nn import functional
 from silonorm.core.plugins import Plugin
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
+from silonorm.tasks.calibration import calibration, precision_and_brier
 from silonorm.tasks.dense import dense_layout, from_dense, to_dense
+from silonorm.tasks.levels import case_labels, case_scores
 from silonorm.tasks.metrics import summarise
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.tally import add_tallies, tally, tally_problem
 from silonorm.tasks.task import Loss
+from silonorm.tasks.threshold import Threshold, at_threshold, fix_threshold
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,22 @@ class Classification:
         return outputs.cpu().double().softmax(dim=1)
 
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
-        count = partial(tally, predictions, split.labels, split.patients, replicates=replicates)
+        count = partial(tally, *self._by_case(predictions, split), replicates=replicates)
         # Without the site's seed, a patient keeps their draws at any site, so runs pair across partitions.
         return count(seed=0, simulated=True) if self.simulated else count(seed=seed)
+
+    def _by_case(self, predictions: np.ndarray, split: Split) -> tuple[np.ndarray, ...]:
+        if self.evaluation.level == "image":
+            return predictions, split.labels, split.patients
+        catalogue = split.catalogue
+        assert catalogue
+        breasts, cases = (catalogue.cases(level)[split.rows] for level in ("breast", self.evaluation.level))
+        positive = self.evaluation.positive_index(catalogue.classes) or 0
+        return (
+            case_scores(predictions, breasts, cases, positive),
+            case_labels(split.labels, cases, positive),
+            split.patients[np.unique(cases, return_index=True)[1]],
+        )
 
     def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:
         return tally_problem(counts, classes, replicates)
@@ -59,6 +75,21 @@ class Classification:
 
     def metrics(self, counts: Tensors, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
         return summarise(counts, classes, self.evaluation)
+
+    def threshold(self, validation: Tensors, classes: Sequence[str]) -> Threshold | None:
+        return fix_threshold(validation, classes, self.evaluation)
+
+    def test_metrics(
+        self, counts: Tensors, classes: Sequence[str], threshold: Threshold | None
+    ) -> dict[str, dict[str, Any]]:
+        return (
+            self.metrics(counts, classes)
+            | precision_and_brier(counts, classes, self.evaluation.positive_index(classes))
+            | (at_threshold(counts, classes, threshold) if threshold else {})
+        )
+
+    def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any]:
+        return calibration(counts, classes, self.evaluation.positive_index(classes))
 
 
 def _any_loss(loss: Loss, class_weights: Tensor | None, logits: Tensor, labels: Tensor) -> Tensor:

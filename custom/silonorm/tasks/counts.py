@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from silonorm.tasks.bins import score_bins
+
 Tally = Mapping[str, Tensor]
 
 TABLES = {"confusion": "confusion_cells", "scores": "score_cells"}
-
-
-def score_bins(classes: int) -> int:
-    return 512 if classes == 2 else 128
 
 
 def table(counts: Tally, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -55,18 +54,31 @@ class Roc:
         return ratio(found, np.where(self.pairs() > 0, true[:, -1], 0)[:, None])
 
 
+class Histogram(NamedTuple):
+    """One class against the rest: its occupied bins, from the highest score down, and rows of counts."""
+
+    bins: np.ndarray
+    negatives: np.ndarray
+    positives: np.ndarray
+
+
 def roc(tally: Tally, classes: int, positive: int) -> Roc:
+    _, *counts = histogram(tally, classes, positive)
+    return Roc(*np.pad(counts, [(0, 0), (0, 0), (1, 0)]).cumsum(axis=2))
+
+
+def histogram(tally: Tally, classes: int, positive: int) -> Histogram:
     cells, counts = table(tally, "scores")
     scored = 1 if classes == 2 else positive
     own = cells // (2 * score_bins(classes)) == scored
     cells, counts = cells[own], counts[:, own]
-    bins, is_positive = cells // 2, cells % 2
+    bins, is_positive = cells // 2 % score_bins(classes), cells % 2
     if scored != positive:
-        bins, is_positive = -bins, 1 - is_positive
-    thresholds, ranks = np.unique(-bins, return_inverse=True)
-    histograms = np.zeros((2, len(counts), 1 + len(thresholds)))
-    histograms[is_positive, :, 1 + ranks] = counts.T
-    return Roc(*histograms.cumsum(axis=2))
+        bins, is_positive = score_bins(classes) - 1 - bins, 1 - is_positive
+    falling, ranks = np.unique(-bins, return_inverse=True)
+    histograms = np.zeros((2, len(counts), len(falling)))
+    histograms[is_positive, :, ranks] = counts.T
+    return Histogram(-falling, *histograms)
 
 
 def images_by_class(tally: Tally, classes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,8 @@ import torch
 
 from silonorm.core.tensors import Tensors
 from silonorm.tasks import within_site
-from silonorm.tasks.counts import TABLES, score_bins
+from silonorm.tasks.bins import score_bins
+from silonorm.tasks.counts import TABLES
 from silonorm.tasks.tally import narrow, scored_classes
 
 

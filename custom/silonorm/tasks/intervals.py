@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+# docs/results/intervals.md shows the intervals on both sides of this limit.
+FEW_PATIENTS = 20
+
 
 def estimate(rows: np.ndarray, patients: Sequence[float] | None = None) -> dict[str, Any]:
     """`value` and `ci95`. For a share, give the `patients` of each group that it is a mean over."""
@@ -24,6 +27,17 @@ def estimate(rows: np.ndarray, patients: Sequence[float] | None = None) -> dict[
         unseen = (1 - 0.05 ** (1 / groups.min())) / len(groups)
         low, high = min(low, value * (1 - unseen)), max(high, value + (1 - value) * unseen)
     return {"value": value, "ci95": [float(low), float(high)]}
+
+
+def cautioned(rows: np.ndarray, patients: int, who: str = "", is_share: bool = True) -> dict[str, Any]:
+    """An estimate that rests on so many patients, whom `who` describes."""
+    found, who = estimate(rows, [patients] if is_share else None), f" {who}".rstrip()
+    if found["value"] is None:
+        reason = f"all cases are{who}" if patients else f"there are no cases{who}"
+        return found | {"caution": f"Undefined: {reason}."}
+    if patients < FEW_PATIENTS:
+        return found | {"caution": f"Rests on only {patients} patient{'s' * (patients != 1)}{who}."}
+    return found
 
 
 def _wilson(share: float, variance: float, quantile: float) -> tuple[float, float]:

@@ -7,11 +7,10 @@ import numpy as np
 
 from silonorm.tasks import within_site
 from silonorm.tasks.counts import Tally, balanced_accuracy, images_by_class, mean_of_defined, ratio, roc
-from silonorm.tasks.intervals import estimate
+from silonorm.tasks.intervals import FEW_PATIENTS, estimate
 from silonorm.tasks.settings import METRICS, WITHIN_SITE, EvaluationSettings
 
 # docs/results/intervals.md shows the intervals on both sides of these limits.
-FEW_PATIENTS = 20
 _FEW_FALSE_POSITIVES = 10
 _TOLERATED_TIES = 0.05
 _NO_PAIRS = "No site holds two classes, so the pooled figure stands in, and may only show that sites differ."
@@ -53,7 +52,7 @@ def summarise(tally: Tally, classes: Sequence[str], settings: EvaluationSettings
     def entry(metric: str, form: str, supporting: Sequence[float], cautions: list[str]) -> dict[str, Any]:
         groups = {name: count for name, count in zip(classes, supporting, strict=True) if count}
         if np.isnan(rows[form][0]):
-            found, cautions = estimate(rows[form]), [_why_undefined(counts, groups)]
+            found, cautions = estimate(rows[form]), [_why_undefined(counts, groups, settings.level)]
         else:
             groups = {"": patients} if metric == "accuracy" else groups
             finds_one = metric == "sensitivity" and positive is not None
@@ -82,12 +81,12 @@ def summarise(tally: Tally, classes: Sequence[str], settings: EvaluationSettings
     return summary
 
 
-def _why_undefined(counts: dict[str, int], groups: dict[str, float]) -> str:
+def _why_undefined(counts: dict[str, int], groups: dict[str, float], level: str) -> str:
     present = [name for name, count in counts.items() if count]
     if not present:
-        return "Undefined: there are no images."
+        return f"Undefined: there are no {level}s."
     if len(present) == 1:
-        return f"Undefined: every image is of class {present[0]}."
+        return f"Undefined: every {level} is of class {present[0]}."
     return "Undefined: no site holds both the positive class and another." if groups else _NO_PAIRS
 
 

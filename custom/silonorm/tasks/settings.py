@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.settings import Settings, nearest_name
+from silonorm.core.settings import nearest_name
+from silonorm.data.cases import CaseSettings
 
 METRICS = ("accuracy", "balanced_accuracy", "auc", "sensitivity")
 # Accuracy compares no two images, so it has one form.
@@ -34,12 +35,12 @@ def _value(metrics: Mapping[str, Any], name: str) -> float | None:
     return entry["value"] if isinstance(entry, Mapping) else entry
 
 
-class EvaluationSettings(Settings):
+class EvaluationSettings(CaseSettings):
     # Rounds between validations; 0 is never.
     every: int = Field(5, ge=0)
     select_by: str = "accuracy"
     keep: Literal["best", "last"] = "best"
-    # Sensitivity is read off the ROC curve at this specificity.
+    # Sensitivity is read off the ROC curve here, and the threshold is fixed here on validation data.
     specificity: float = Field(0.9, gt=0, lt=1)
     positive_class: str | None = None
     # Resamples of the test patients; 0 gives no intervals.
@@ -73,6 +74,11 @@ class EvaluationSettings(Settings):
                     f"data. {nearest_name(self.positive_class, names)}"
                 )
             return names.index(self.positive_class)
+        if len(names) != 2 and self.level != "image":
+            raise ConfigError(
+                f"evaluation.level: {self.level} needs evaluation.positive_class where there are more than "
+                "two classes, to say which finding decides a case."
+            )
         if len(names) != 2:
             return None
         first, second = (name.casefold() for name in names)

@@ -22,14 +22,13 @@ from torch import Tensor
 
 from silonorm.core.errors import RunError
 from silonorm.tasks import within_site
-from silonorm.tasks.counts import TABLES, Tally, images_by_class, score_bins, table
+from silonorm.tasks.bins import bins_of, score_bins
+from silonorm.tasks.counts import TABLES, Tally, images_by_class, table
 
 _KEYS = {"patients", *TABLES, *TABLES.values()}
 _COUNT_TYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
 _MAX_COUNT = 1 << 40
 _MAX_WITHIN_COUNT = 1 << 54
-# float32 holds no probability below e^−104.
-_MAX_LOG_ODDS = 104.0
 _WEIGHTS_AT_ONCE = 1 << 21
 
 
@@ -58,7 +57,7 @@ def tally(
     names, owners = np.unique(patients, return_inverse=True)
     classes = probabilities.shape[1]
     scored = np.array(scored_classes(classes))
-    score_cells = (scored * score_bins(classes) + _bins(probabilities)[:, scored]) * 2
+    score_cells = (scored * score_bins(classes) + bins_of(probabilities)[:, scored]) * 2
     score_cells += labels[:, None] == scored
     confusion_cells = labels * classes + probabilities.argmax(axis=1)
 
@@ -82,21 +81,6 @@ def tally(
         "scores": narrow(counts[:, first_score:]),
         "patients": narrow(np.array([len(names), *patients_by_class])),
     }
-
-
-def _bins(probabilities: np.ndarray) -> np.ndarray:
-    """Bins of equal width in asinh(2z), where z = log(p / mean of the other classes' p).
-
-    They are narrow near chance, where a weak model's scores crowd, and reach to float32's limit. Summing the
-    other classes, in place of 1 − p, keeps the order of scores that have rounded to 1.
-    """
-    classes = probabilities.shape[1]
-    others = probabilities @ (1 - np.eye(classes)) / max(classes - 1, 1)
-    floor = np.finfo(np.float64).tiny
-    log_odds = np.log(np.maximum(probabilities, floor)) - np.log(np.maximum(others, floor))
-    position = np.arcsinh(2 * log_odds) / np.arcsinh(2 * _MAX_LOG_ODDS)
-    bins = score_bins(classes)
-    return np.clip((position + 1) / 2 * bins, 0, bins - 1).astype(np.int64)
 
 
 def _resample(counts: np.ndarray, columns: np.ndarray, owners: np.ndarray, keys: list[bytes]) -> None:

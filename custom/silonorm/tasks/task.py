@@ -8,6 +8,7 @@ from torch import Tensor
 
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
+from silonorm.tasks.threshold import Threshold
 
 # The mean over a batch, from the network's outputs and the targets.
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -33,3 +34,12 @@ class Task(Protocol):
     def from_sum(self, total: Tensors, classes: int) -> Tensors: ...
 
     def metrics(self, counts: Tensors, classes: Sequence[str]) -> dict[str, dict[str, Any]]: ...
+
+    def threshold(self, validation: Tensors, classes: Sequence[str]) -> Threshold | None: ...
+
+    def test_metrics(
+        self, counts: Tensors, classes: Sequence[str], threshold: Threshold | None
+    ) -> dict[str, dict[str, Any]]:
+        """`metrics`, and those that only the final test needs."""
+
+    def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any]: ...

@@ -25,6 +25,7 @@ class PocRun:
     out: Path | None
     resume: bool
     readmit: Sequence[str]
+    evaluate: Path | None
 
     def carry_out(self, step: str | None) -> dict[str, Any] | None:
         """One step, or all. Starting, following and stopping need no study, and are the system's own."""
@@ -61,7 +62,7 @@ class PocRun:
 
     @cached_property
     def _study(self) -> Study:
-        return load_study(self.study or DEMO_STUDY, self.overrides, check=check_study)
+        return load_study(self.study or DEMO_STUDY, self.overrides, check=check_study, evaluate=self.evaluate)
 
     def _write_job(self) -> None:
         write_job(self._study, self.system.job_folder, resume=self.resume, readmit=self.readmit)

@@ -21,6 +21,7 @@ def run(
     resume: bool = False,
     readmit: Iterable[str] = (),
     site_configs: Path | str | None = None,
+    evaluate: Path | str | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     """Run a study file, as `silonorm run` does. Returns summary.json's content, and the results' `folder`."""
@@ -40,7 +41,7 @@ def run(
                 launcher.preload("torchvision")
             check_on_this_machine(candidate, configs)
 
-        loaded = load_study(study, overrides, check=check)
+        loaded = load_study(study, overrides, check=check, evaluate=evaluate)
         folder = Path(out or Path("results") / loaded.name).resolve()
         check_start(loaded, folder, resume, readmit)
         options: dict[str, Any] = {"resume": resume, "readmit": readmit, "site_configs": configs}

@@ -40,14 +40,14 @@ def fit_to_send(patients_and_rows: Sequence[tuple[str, Row]], column: str, findi
         label = row.cells[column]
         if label in row.doubtful and not _looks_western(label):
             findings.add(problems.GARBLED_LABEL, f"{label!r} ({row.place})")
-        elif _COMMON.fullmatch(key) or (len(holders[key]) >= needed and not _is_a_note(label, patients)):
+        elif _COMMON.fullmatch(key) or (len(holders[key]) >= needed and not is_a_note(label, patients)):
             fit.add(key)
         else:
             findings.add(problems.PERSONAL_LABEL, f"{label!r} ({row.place})")
     return fit
 
 
-def _is_a_note(label: str, patients: set[str]) -> bool:
+def is_a_note(label: str, patients: set[str]) -> bool:
     text = fold(label)
     return len(text.split()) > _MAX_WORDS or any(
         len(id_) >= _MIN_ID_LENGTH and id_ in text for id_ in patients

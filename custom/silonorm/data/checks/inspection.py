@@ -1,33 +1,28 @@
 """Checks all of a site's data at once, and fills the cache on the way."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from silonorm.core.cores import available_cores
 from silonorm.core.errors import DataError
 from silonorm.core.files import StorageError
-from silonorm.data.checks import problems
-from silonorm.data.checks.doubts import doubts, left_out, special_view
+from silonorm.core.progress import Say
+from silonorm.data.cases import CaseSettings, Catalogue
+from silonorm.data.checks import exams, joining, problems
+from silonorm.data.checks.cataloguing import catalogue, subgroup_columns
 from silonorm.data.checks.identities import with_own_files
 from silonorm.data.checks.problems import Findings, Problem
-from silonorm.data.checks.samples import Sample, find_samples, read_sheet
-from silonorm.data.images.cache import CachedImages, Entry, ImageCache, Sighting
-from silonorm.data.images.picture import ConstantImageError, ImageError
+from silonorm.data.checks.reading import ExportReader
+from silonorm.data.checks.samples import Sample, find_samples
+from silonorm.data.images.cache import CachedImages, Entry, ImageCache
 from silonorm.data.images.preprocessing import settle
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore
 from silonorm.data.site_file import SiteFile
 from silonorm.data.splits import SPLITS
 
-Progress = Callable[[int, int], None]
 Result = TypeVar("Result")
-
-# Each thread holds a full-size image several times over, about 400 MB for a large one.
-_MAX_THREADS = 8
-_CHUNK = 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +32,7 @@ class Inspection:
     # The usable images. Sample i is row i of `images`.
     samples: Sequence[Sample] = ()
     images: CachedImages | None = None
+    catalogue: Catalogue | None = None
 
     @property
     def errors(self) -> list[Problem]:
@@ -49,12 +45,18 @@ class Inspection:
     def patients(self, split: str | None = None) -> int:
         return len({sample.patient for sample in self.samples if split in (None, sample.split)})
 
+    def exams(self, split: str | None = None) -> int:
+        """Those that a sheet or a header names."""
+        chosen = (sample for sample in self.samples if sample.exam and split in (None, sample.split))
+        return len({(sample.patient, sample.exam) for sample in chosen})
+
     def as_json(self, examples: int | None) -> dict[str, Any]:
         """`examples` is how many files or rows each message may name; None names all."""
         return {
             "ok": not self.errors,
             "images": len(self.samples),
             "patients": self.patients(),
+            **({"exams": exams} if (exams := self.exams()) else {}),
             "classes": self.counts(),
             "problems": [
                 {"severity": found.severity, "message": found.message(examples)} for found in self.problems
@@ -66,34 +68,50 @@ def inspect_site(
     site_file: SiteFile,
     images: ImageSettings,
     classes: tuple[str, ...] | None = None,
-    progress: Progress | None = None,
+    progress: Say | None = None,
     extra_column: str | None = None,
+    cases: CaseSettings | None = None,
 ) -> Inspection:
     """Never raises for a problem in the data. Each sample's row also holds `extra_column`."""
+    cases, say, columns = cases or CaseSettings(), progress or (lambda line: None), site_file.columns
     fatal: list[Problem] = []
     own_folders = [folder for folder in (site_file.cache, site_file.output) if folder]
     store = _attempt(lambda: ImageStore(site_file.images, own_folders), fatal)
-    sheet = _attempt(lambda: read_sheet(site_file, extra_column), fatal)
-    if store is None or sheet is None:
+    wanted = [extra_column] if extra_column else [], subgroup_columns(site_file, cases)
+    labels = _attempt(lambda: joining.read_labels_sheet(site_file, *wanted), fatal)
+    if store is None or labels is None:
         return Inspection(fatal)
 
-    findings = Findings(site_file.skip_unusable)
-    samples, classes = find_samples(site_file, sheet, store, classes, findings)
-    cache = ImageCache(store, site_file.cache)
-    sightings = _look(cache, [sample.name for sample in samples], site_file, findings)
-    headers = {name: sighting.header for name, sighting in sightings.items()}
+    findings, cache = Findings(site_file.skip_unusable), ImageCache(store, site_file.cache)
+    reader = ExportReader(cache, findings, say)
+    if labels.by_headers:
+        located = joining.by_headers(labels.sheet, columns, reader.all_headers(), findings)
+        if (error := labels.lacks_image_column) and not any(found.files for found in located):
+            cause = f"{error} Without file names, the patients must match DICOM Patient IDs, and none does."
+            return Inspection([Problem("error", error.shareable, [cause], None)])
+    else:
+        located = joining.by_name(labels.sheet, columns.image or "", store, findings)
+    samples, classes = find_samples(site_file, labels.sheet, located, classes, findings)
+    headers = reader.headers([sample.name for sample in samples], site_file.leave_out)
     samples = with_own_files([sample for sample in samples if sample.name in headers], headers, findings)
+    samples = exams.with_exams(samples, headers, columns, findings)
     settled = settle(images, list(headers.values()))
-    entries = _fill(cache, {s.name: sightings[s.name] for s in samples}, settled, findings, progress)
+    entries = reader.fill([sample.name for sample in samples], settled)
     samples = _without_conflicting_copies([s for s in samples if s.name in entries], entries, findings)
+    catalogued = None
     if samples:
         _check_coverage(samples, classes, site_file, findings)
+        exams.check_level(samples, cases.level, columns, labels.by_headers, findings)
+        if settled.kind == "mammogram":
+            exams.check_completeness(samples, headers, findings)
+            exams.check_sides(samples, headers, {name: each.side for name, each in entries.items()}, findings)
+        catalogued = catalogue(samples, headers, classes, site_file, cases, findings)
     found = findings.problems()
-    if all(problem.severity != "error" for problem in found) and all(s.split != "train" for s in samples):
+    has_a_use = {sample.split for sample in samples} == {"test"} or any(s.split == "train" for s in samples)
+    if all(problem.severity != "error" for problem in found) and not has_a_use:
         found.insert(0, Problem("error", "no usable image to train on", [], "Add some, or lower `shares`."))
-    return Inspection(
-        found, classes, samples, CachedImages(cache, [entries[s.name] for s in samples], settled)
-    )
+    cached = CachedImages(cache, [entries[sample.name] for sample in samples], settled)
+    return Inspection(found, classes, samples, cached, catalogued)
 
 
 def passed(inspection: Inspection) -> Inspection:
@@ -116,64 +134,6 @@ def _attempt(action: Callable[[], Result], fatal: list[Problem]) -> Result | Non
     except DataError as error:
         fatal.append(Problem("error", error.shareable, [str(error)], None))
         return None
-
-
-def _look(
-    cache: ImageCache, names: list[str], site_file: SiteFile, findings: Findings
-) -> dict[str, Sighting]:
-    """The files that have a header and are of no kind that the site leaves out."""
-    sightings = {}
-    for name, sighting in _each(cache.look, names, findings):
-        if sighting is None:
-            continue
-        if unwanted := [special for special in sighting.header.special if special in site_file.leave_out]:
-            findings.add(left_out(unwanted[0]), name)
-        else:
-            sightings[name] = sighting
-    return sightings
-
-
-def _fill(
-    cache: ImageCache,
-    sightings: dict[str, Sighting],
-    settled: ImageSettings,
-    findings: Findings,
-    progress: Progress | None,
-) -> dict[str, Entry]:
-    filled = _each(lambda name: cache.fill(sightings[name], settled), list(sightings), findings)
-    entries = {}
-    for done, (name, entry) in enumerate(filled, 1):
-        if progress:
-            progress(done, len(sightings))
-        if entry is None:
-            continue
-        entries[name], header = entry, sightings[name].header
-        for doubt in (*doubts(header, entry.flaws, settled), *map(special_view, header.special)):
-            findings.add(doubt.kind, name)
-        if header.is_mammogram and settled.kind == "plain":
-            findings.add(problems.UNCROPPED, name)
-    return entries
-
-
-def _each(
-    work: Callable[[str], Result], names: list[str], findings: Findings
-) -> Iterator[tuple[str, Result | None]]:
-    """In order, on several threads. Chunks keep the queue short, so that Ctrl-C ends it soon."""
-
-    def attempt(name: str) -> Result | ImageError:
-        try:
-            return work(name)
-        except ImageError as error:
-            # A new error, as the old one's traceback would keep the file's pixels in memory.
-            return type(error)(str(error))
-
-    with ThreadPoolExecutor(min(available_cores(), _MAX_THREADS)) as pool:
-        for chunk in (names[start : start + _CHUNK] for start in range(0, len(names), _CHUNK)):
-            for name, result in zip(chunk, pool.map(attempt, chunk), strict=True):
-                if isinstance(result, ImageError):
-                    constant = isinstance(result, ConstantImageError)
-                    findings.add(problems.CONSTANT if constant else problems.UNREADABLE, f"{name}: {result}")
-                yield name, None if isinstance(result, ImageError) else result
 
 
 def _without_conflicting_copies(
@@ -207,6 +167,10 @@ def _check_coverage(
         if lacking:
             where = "" if lacking == filled else f" in {' or '.join(lacking)}"
             findings.add(problems.MISSING_CLASS, f"no image{where} is {name!r}")
+    if filled == ["test"]:
+        if site_file.shares.test < 1:
+            findings.add(problems.ONLY_TESTS, None, len(samples))
+        return
     for split in ("validation", "test"):
         if split not in filled and getattr(site_file.shares, split) > 0:
             findings.add(problems.EMPTY_SPLIT, split)

@@ -24,8 +24,18 @@ class Kind:
 NO_FILE = Kind("error", "row{s} without a file", "Add the files or correct `columns.image`", True)
 AMBIGUOUS_FILE = Kind("error", "row{s} matching several files", "Give the folder or extension too", True)
 NO_PATIENT = Kind("error", "row{s} without a patient", "Fill in the ids", True)
-CONFLICTING_ROWS = Kind("error", "image{s} with duplicate rows that disagree", "Keep one row for each", True)
+CONFLICTING_ROWS = Kind(
+    "error",
+    "image{s} with duplicate rows that disagree",
+    "Keep one row for each, or tell them apart by `columns.exam` and `columns.side`",
+    True,
+)
 UNREADABLE = Kind("error", "unreadable image{s}", "Export them again", True)
+NOT_AN_IMAGE = Kind(
+    "warning",
+    "file{s} without a readable 2-D image, left out",
+    "Reports and tomosynthesis are usual in an export",
+)
 CONSTANT = Kind("error", "constant image{s}", "Export them again", True)
 CONFLICTING_PIXELS = Kind(
     "error",
@@ -84,6 +94,11 @@ MISSING_CLASS = Kind(
 ONE_CLASS = Kind(
     "warning", "class only, so another is missing", "List all of the study's classes under `classes`"
 )
+ONLY_TESTS = Kind(
+    "warning",
+    "test image{s} and none to train on",
+    "This site can validate a model, but not help to train it",
+)
 EMPTY_SPLIT = Kind("warning", "empty split{s}", "Raise `shares`, or add patients")
 UNUSED_SPLIT = Kind(
     "warning", "column{s} that may give the split, unused", "Name it as `columns.split` to follow it"
@@ -127,10 +142,17 @@ class Findings:
     skip_unusable: bool
     _cases: dict[Kind, list[str]] = field(default_factory=dict)
     _counts: dict[Kind, int] = field(default_factory=dict)
+    _met: set[tuple[Kind, str]] = field(default_factory=set)
 
     def add(self, kind: Kind, case: str | None, count: int = 1) -> None:
         self._cases.setdefault(kind, []).extend([] if case is None else [case])
         self._counts[kind] = self._counts.get(kind, 0) + count
+
+    def add_once(self, kind: Kind, case: str, key: str | None = None) -> None:
+        """For a fault of a row, which each of its images meets."""
+        if (kind, key or case) not in self._met:
+            self._met.add((kind, key or case))
+            self.add(kind, case)
 
     def problems(self) -> list[Problem]:
         return sorted(map(self._problem, self._cases), key=lambda problem: problem.severity)

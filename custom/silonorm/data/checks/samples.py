@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from silonorm.data.checks import problems
 from silonorm.data.checks.class_names import fit_to_send
+from silonorm.data.checks.joining import Located
 from silonorm.data.checks.labels import read_labels
 from silonorm.data.checks.problems import Findings
-from silonorm.data.images.names import FileIndex, ImagePattern, patient_in_name, shown
-from silonorm.data.images.store import ImageStore
-from silonorm.data.sheets.label_sheet import Row, Sheet, read_sheets
+from silonorm.data.images.names import patient_in_name, shown
+from silonorm.data.sheets.label_sheet import Row, Sheet
 from silonorm.data.site_file import SiteFile
 from silonorm.data.spelling import fold, heading_key, is_blank, is_blank_id, without_leading_zeros
 from silonorm.data.splits import held_for_validation, named_split, split_of
@@ -23,51 +22,42 @@ class Sample:
     label: int
     split: str
     row: Row = field(compare=False)
-
-
-class _Located(NamedTuple):
-    row: Row
-    wanted: str
-    files: list[str]
-
-
-def read_sheet(site_file: SiteFile, extra_column: str | None = None) -> Sheet:
-    columns = site_file.columns
-    in_name = ImagePattern(columns.image).columns
-    required = dict.fromkeys([*in_name, columns.patient, columns.label, columns.split, extra_column])
-    # A patient who is part of the files' names need not be in the sheet.
-    optional = (
-        [columns.patient] if columns.patient and columns.patient in in_name and len(in_name) > 1 else []
-    )
-    names = [name for name in required if name and name not in optional]
-    return read_sheets(site_file.labels, site_file.worksheet, names, optional, site_file.encoding)
+    # Empty where they are not known.
+    exam: str = ""
+    side: str = ""
 
 
 def find_samples(
-    site_file: SiteFile, sheet: Sheet, store: ImageStore, classes: tuple[str, ...] | None, findings: Findings
+    site_file: SiteFile,
+    sheet: Sheet,
+    located: list[Located],
+    classes: tuple[str, ...] | None,
+    findings: Findings,
 ) -> tuple[list[Sample], tuple[str, ...]]:
     """The samples in the order of their files' names, and the classes that their labels index."""
     columns = site_file.columns
-    located = _locate(sheet, ImagePattern(columns.image), store, findings)
-    labelling = read_labels([row for row, _, _ in located], site_file, classes, findings)
+    located = [found for found in located if found.files or not found.row.may_be_total]
+    rows = {id(found.row): found.row for found in located}
+    labelling = read_labels(list(rows.values()), site_file, classes, findings)
     if len(labelling.classes) > problems.MAX_CLASSES:
         findings.add(problems.TOO_MANY_CLASSES, None, len(labelling.classes))
         return [], ()
 
     by_file: dict[str, list[Sample]] = defaultdict(list)
     unused: dict[str, Row] = {}
-    for row, wanted, files in located:
+    for found in located:
+        row, wanted, files = found[:3]
         label = labelling.index(row.cells[columns.label])
         if label is None:
             if len(files) == 1 and not is_blank(row.cells[columns.label]):
                 unused[files[0]] = row
         elif not files:
-            findings.add(problems.NO_FILE, f"{shown(wanted) or 'no name'} ({row.place})")
+            findings.add(found.fault, f"{shown(wanted) or 'no name'} ({row.place})")
         elif len(files) > 1:
             findings.add(
                 problems.AMBIGUOUS_FILE, f"{shown(wanted)} ({row.place}) fits {files[0]} and {files[1]}"
             )
-        elif sample := _sample(site_file, row, wanted, files[0], label, findings):
+        elif sample := _sample(site_file, found, label, findings):
             by_file[sample.name].append(sample)
 
     if columns.split is None and "split" in map(heading_key, sheet.headings):
@@ -87,54 +77,36 @@ def find_samples(
     return samples, tuple(labelling.classes[old] for old in kept)
 
 
-def _locate(sheet: Sheet, pattern: ImagePattern, store: ImageStore, findings: Findings) -> list[_Located]:
-    requests = [pattern.fill(row.cells) for row in sheet.rows]
-    quoted = {pattern.fill(cells): row for row in sheet.rows for cells in row.inside}
-    index = FileIndex(store.names, [*requests, *quoted])
-    located = [
-        _Located(row, wanted, index.find(wanted) if wanted else [])
-        for row, wanted in zip(sheet.rows, requests, strict=True)
-    ]
-    listed = {name for _, _, files in located for name in files}
-    for wanted, row in quoted.items():
-        if wanted and set(index.find(wanted)) - listed:
-            findings.add(problems.SWALLOWED_ROW, f"{shown(wanted)} (the quote opens in {row.place})")
-    for name in store.names:
-        if name not in listed and store.holds_image(name):
-            findings.add(problems.NO_ROW, name)
-    return [found for found in located if found.files or not found.row.may_be_total]
-
-
-def _check_encoding(located: list[_Located], matched_labels: list[str], findings: Findings) -> None:
+def _check_encoding(located: list[Located], matched_labels: list[str], findings: Findings) -> None:
     """A row's guessed encoding is proven where text outside ASCII matches a file's name or a listed class."""
     proven = {label for label in matched_labels if not label.isascii()}
     unproven = (
         row
-        for row, wanted, files in located
+        for row, wanted, files, *_ in located
         if proven.isdisjoint(row.doubtful) and (wanted.isascii() or not files)
     )
     for text in dict.fromkeys(text for row in unproven for text in row.doubtful):
         findings.add(problems.GUESSED_ENCODING, repr(text))
 
 
-def _sample(
-    site_file: SiteFile, row: Row, wanted: str, name: str, label: int, findings: Findings
-) -> Sample | None:
-    columns = site_file.columns
-    if columns.patient is None:
-        patient = name
+def _sample(site_file: SiteFile, found: Located, label: int, findings: Findings) -> Sample | None:
+    columns, (row, wanted, [name], *_) = site_file.columns, found
+    if found.patient is not None:
+        patient = found.patient
+    elif columns.patient is None:
+        patient = fold(row.cells[columns.exam]) if columns.exam else name
     elif columns.patient in row.cells:
         patient = fold(row.cells[columns.patient])
     else:
         patient = patient_in_name(wanted, name)
     if is_blank_id(patient):
-        findings.add(problems.NO_PATIENT, row.place)
+        findings.add_once(problems.NO_PATIENT, row.place)
         return None
     if columns.split is None:
         return Sample(name, patient, label, split_of(patient, site_file.shares), row)
     if split := named_split(row.cells[columns.split]):
         return Sample(name, patient, label, split, row)
-    findings.add(problems.UNKNOWN_SPLIT, f"{row.cells[columns.split]!r} ({row.place})")
+    findings.add_once(problems.UNKNOWN_SPLIT, f"{row.cells[columns.split]!r} ({row.place})")
     return None
 
 
@@ -146,7 +118,8 @@ def _agree(same_file: list[Sample], unused: Row | None, findings: Findings) -> b
         findings.add(problems.CONFLICTING_ROWS, f"{first.name} ({', '.join(row.place for row in rows)})")
         return False
     for repeat in repeats:
-        findings.add(problems.DUPLICATE_ROW, f"{first.name} ({repeat.row.place} repeats {first.row.place})")
+        case = f"{first.name} ({repeat.row.place} repeats {first.row.place})"
+        findings.add_once(problems.DUPLICATE_ROW, case, repeat.row.place)
     return True
 
 

@@ -3,6 +3,8 @@
 import numpy as np
 from scipy import ndimage
 
+from silonorm.data.images.placement import Cutout
+
 # The outline is found on a grid of about this many cells along the longer side.
 _GRID = 256
 # Shades, where the background is 0 and the breast's median is 1.
@@ -19,23 +21,27 @@ _LEAST_BACKGROUND = 0.06
 _LEAST_BREAST = 0.02
 
 
-def isolate_breast(shades: np.ndarray) -> tuple[np.ndarray, bool]:
-    """The breast on black, cropped, with the chest wall on the left, and whether one was found.
+def isolate_breast(shades: np.ndarray) -> Cutout:
+    """The breast on black, cropped, with the chest wall on the left.
 
     An image with no clear breast, such as a patch or a negative, comes back whole.
     """
     cell = -(-max(shades.shape) // _GRID)
     outline = _outline(_coarse(shades, cell))
-    if outline is not None and ndimage.center_of_mass(outline)[1] + 0.5 > shades.shape[1] / cell / 2:
+    mirrored = outline is not None and bool(
+        ndimage.center_of_mass(outline)[1] + 0.5 > shades.shape[1] / cell / 2
+    )
+    if mirrored:
         # The grid starts at the left edge. Starting again gives a mirror image exactly the same outline.
         shades = shades[:, ::-1]
         outline = _outline(_coarse(shades, cell))
     if outline is None:
-        return shades, False
+        return Cutout(shades, False, mirrored)
     rows, columns = ndimage.find_objects(outline.astype(np.int8))[0]
-    crop = shades[rows.start * cell : rows.stop * cell, columns.start * cell : columns.stop * cell]
+    window = slice(rows.start * cell, rows.stop * cell), slice(columns.start * cell, columns.stop * cell)
+    crop = shades[window]
     inside = outline[rows, columns].repeat(cell, 0).repeat(cell, 1)
-    return crop * inside[: crop.shape[0], : crop.shape[1]], True
+    return Cutout(crop * inside[: crop.shape[0], : crop.shape[1]], True, mirrored, window)
 
 
 def _coarse(shades: np.ndarray, cell: int) -> np.ndarray:

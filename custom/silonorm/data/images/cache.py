@@ -53,6 +53,8 @@ class Entry:
     content: str
     stored_digest: str
     flaws: preprocessing.Flaws
+    # As the pixels show it.
+    side: str | None
 
 
 def default_folder() -> Path:
@@ -113,7 +115,7 @@ class ImageCache:
         if entry := self._find(name, digest, settled):
             return entry
         prepared = self._add(content, digest, settled)
-        return Entry(name, digest, prepared.stored_digest, prepared.flaws)
+        return Entry(name, digest, prepared.stored_digest, prepared.flaws, prepared.side)
 
     def pixels(self, entry: Entry, settled: ImageSettings) -> np.ndarray:
         try:
@@ -143,13 +145,15 @@ class ImageCache:
         try:
             with zipfile.ZipFile(self._image_path(digest, settled)) as archive:
                 notes = json.loads(archive.read("notes.json"))
-            return Entry(name, digest, notes["stored_digest"], preprocessing.Flaws(*notes["flaws"]))
+            return Entry(
+                name, digest, notes["stored_digest"], preprocessing.Flaws(*notes["flaws"]), notes["side"]
+            )
         except _MISSING_OR_DAMAGED:
             return None
 
     def _add(self, content: bytes, digest: str, settled: ImageSettings) -> preprocessing.Prepared:
         prepared = preprocessing.prepare(content, settled)
-        notes = {"stored_digest": prepared.stored_digest, "flaws": prepared.flaws}
+        notes = {"stored_digest": prepared.stored_digest, "flaws": prepared.flaws, "side": prepared.side}
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
             archive.writestr("notes.json", json.dumps(notes))

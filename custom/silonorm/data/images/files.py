@@ -40,6 +40,13 @@ def read_header(source: IO[bytes] | bytes) -> Header:
         return _reader(file).read_header(file)
 
 
+def read_exam(file: IO[bytes]) -> str:
+    """A DICOM file's accession number, or else its Study Instance UID."""
+    with _named_cause():
+        file.seek(0)
+        return str(_dicom().read_exam(file))
+
+
 def read_content(file: IO[bytes]) -> bytes:
     """The whole file, if it is within the limit."""
     with _named_cause():

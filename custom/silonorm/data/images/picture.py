@@ -1,8 +1,8 @@
 """What the image readers return, and the limits that they share."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,6 +12,20 @@ from silonorm.data.images.views import SpecialKind
 # Twice the largest scanned films, which have about 40 million.
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 512 << 20
+# The only tags that a study can ask for. None names a person, a place or a date.
+SUBGROUP_TAGS = (
+    "PatientAge",
+    "PatientSex",
+    "EthnicGroup",
+    "Manufacturer",
+    "ManufacturerModelName",
+    "SoftwareVersions",
+    "DetectorType",
+    "Modality",
+    "ImageLaterality",
+    "ViewPosition",
+    "BreastImplantPresent",
+)
 
 
 class ImageError(DataError):
@@ -42,6 +56,23 @@ class Header:
     # As `id_digest` gives them: the Patient ID, and the ids of the visit, such as its accession number.
     patient: str | None = None
     examination: Sequence[str] = ()
+    # Those that are meant to be one visit's alone: the Study Instance UID, then the accession number.
+    exam_ids: Sequence[str] = ()
+    # Those of SUBGROUP_TAGS that it has.
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def exam(self) -> str | None:
+        return next(iter(self.exam_ids), None)
+
+    @property
+    def side(self) -> str | None:
+        side = self.tags.get("ImageLaterality")
+        return side if side in ("L", "R") else None
+
+    @property
+    def view(self) -> str | None:
+        return self.tags.get("ViewPosition")
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1 or self.height * self.width > MAX_PIXELS:

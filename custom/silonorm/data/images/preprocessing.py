@@ -11,12 +11,13 @@ import numpy as np
 from silonorm.core.errors import DataError
 from silonorm.data.images.files import IMPORTING, read_content, read_header, read_picture
 from silonorm.data.images.picture import Header, ImageError
+from silonorm.data.images.placement import WHOLE, Cutout, Placement, Window
 from silonorm.data.images.settings import MAMMOGRAM_SHAPE, MAX_NATIVE_SIDE, PLAIN_SHAPE, ImageSettings
 from silonorm.data.images.shades import ShadeFault, shade_fault
 from silonorm.data.images.store import open_file
 
 # Raise this with any change to the pixels or the header that a file gives: it is part of every cache key.
-VERSION = 2
+VERSION = 3
 WHITE = 65535
 # ITU-R BT.601.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -33,6 +34,9 @@ class Prepared:
     pixels: np.ndarray
     stored_digest: str
     flaws: Flaws
+    placement: Placement
+    # Of a breast that was found: "R" if its chest wall was on the right, as a right breast is shown.
+    side: str | None
 
 
 def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
@@ -66,17 +70,21 @@ def prepare_file(source: Path | bytes, images: ImageSettings) -> tuple[Prepared,
 def prepare(content: bytes, settled: ImageSettings) -> Prepared:
     picture = read_picture(content)
     turns = picture.quarter_turns if settled.kind == "mammogram" else 0
-    pixels, found = _cut_out(np.rot90(picture.pixels, turns, (1, 2)), settled, picture.stretched)
-    flaws = Flaws(not found, shade_fault(pixels))
-    pixels = _to_size(pixels, settled)
-    return Prepared(np.rint(pixels.clip(0, 1) * WHITE).astype(np.uint16), picture.stored_digest, flaws)
+    cutout = _cut_out(np.rot90(picture.pixels, turns, (1, 2)), settled, picture.stretched)
+    flaws = Flaws(not cutout.found, shade_fault(cutout.shades))
+    pixels = np.rint(_to_size(cutout.shades, settled).clip(0, 1) * WHITE).astype(np.uint16)
+    is_breast = settled.kind == "mammogram"
+    target = _fitted(cutout.shades, pixels.shape[1:]) if is_breast else WHOLE
+    placement = Placement(picture.pixels.shape[1:], turns, cutout.mirrored, cutout.window, target)
+    side = ("R" if cutout.mirrored else "L") if is_breast and cutout.found else None
+    return Prepared(pixels, picture.stored_digest, flaws, placement, side)
 
 
 def prepare_arrays(batch: np.ndarray, settled: ImageSettings, stretched: bool) -> np.ndarray:
     """The model's input from N × C × ... shades: what `prepare` makes of them in a file, without rounding."""
     assert settled.channels is not None
     prepared = np.empty((len(batch), settled.channels, *(settled.shape or batch.shape[2:])), np.float32)
-    images = [_cut_out(image, settled, stretched)[0] for image in batch]
+    images = [_cut_out(image, settled, stretched).shades for image in batch]
     if settled.kind == "mammogram":
         for place, image in enumerate(images):
             prepared[place] = _to_size(image, settled)
@@ -91,18 +99,18 @@ def model_input(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
     return shades.repeat(3, 0) if settled.channels == 3 and len(shades) == 1 else shades
 
 
-def _cut_out(pixels: np.ndarray, settled: ImageSettings, stretched: bool) -> tuple[np.ndarray, bool]:
-    """The part that the model is to see, and False if that should be a breast and none was found."""
+def _cut_out(pixels: np.ndarray, settled: ImageSettings, stretched: bool) -> Cutout:
     if len(pixels) == 3 and (settled.kind == "mammogram" or settled.channels == 1):
         pixels = np.einsum("c...,c->...", pixels, _LUMA)[None]
     if settled.kind != "mammogram":
-        return pixels, True
+        return Cutout(pixels)
     with IMPORTING:
         from silonorm.data.images.breast import isolate_breast
 
-    breast, found = isolate_breast(pixels[0].clip(0, 1))
+    cutout = isolate_breast(pixels[0].clip(0, 1))
+    breast = cutout.shades
     # A burned-in label may have been the brightest thing, and must not decide how bright tissue is.
-    return (breast / (breast.max() or 1) if stretched else breast)[None], found
+    return cutout._replace(shades=(breast / (breast.max() or 1) if stretched else breast)[None])
 
 
 def _to_size(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
@@ -112,13 +120,17 @@ def _to_size(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
 
 
 def _fit(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """Resize with the aspect ratio kept. Black fills the right side, or top and bottom equally."""
+    rows, columns = _fitted(pixels, shape)
+    resized = _resize(pixels, (rows.stop - rows.start, columns.stop))
+    return np.pad(resized, [(0, 0), (rows.start, shape[0] - rows.stop), (0, shape[1] - columns.stop)])
+
+
+def _fitted(pixels: np.ndarray, shape: tuple[int, ...]) -> Window:
+    """With the aspect ratio kept. Black fills the right side, or top and bottom equally."""
     scale = min(shape[0] / pixels.shape[1], shape[1] / pixels.shape[2])
     height, width = (max(1, round(side * scale)) for side in pixels.shape[1:])
-    spare = shape[0] - height
-    return np.pad(
-        _resize(pixels, (height, width)), [(0, 0), (spare // 2, spare - spare // 2), (0, shape[1] - width)]
-    )
+    top = (shape[0] - height) // 2
+    return slice(top, top + height), slice(0, width)
 
 
 def _resize(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:

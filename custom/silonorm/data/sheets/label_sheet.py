@@ -20,6 +20,12 @@ _TOTAL = re.compile(
 _SIGN = re.compile(r"([-+])\)?$")
 
 
+class MissingColumns(SheetError):
+    def __init__(self, message: str, names: list[str]) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     # Where to look, such as `row 12`.
@@ -126,7 +132,7 @@ def _shortfall(header: _Header) -> tuple[int, int]:
     return len(header.missing), -sum(map(bool, header.headings))
 
 
-def _missing_columns(path: Path, header: _Header) -> SheetError:
+def _missing_columns(path: Path, header: _Header) -> MissingColumns:
     found = [heading[:60] for heading in header.headings if heading][:40]
     by_key = {heading_key(heading): heading for heading in found}
     wanted = []
@@ -134,10 +140,11 @@ def _missing_columns(path: Path, header: _Header) -> SheetError:
         close = difflib.get_close_matches(heading_key(name), by_key, n=1, cutoff=0.7)
         wanted.append(repr(name) + (f" (did you mean {by_key[close[0]]!r}?)" if close else ""))
     listed = ", ".join(map(repr, found))
-    return SheetError(
+    return MissingColumns(
         f"{path} has no column {' or '.join(wanted)}; row {header.number} holds {listed}. "
         "Name them under `columns` in the site file, with `patient: null` if none identifies the patient."
-        + (f" If these look garbled: {NAME_THE_ENCODING}." if header.reading.guessed else "")
+        + (f" If these look garbled: {NAME_THE_ENCODING}." if header.reading.guessed else ""),
+        header.missing,
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from silonorm.data.cases import CaseSettings
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation import partition
@@ -21,9 +22,13 @@ class SimulatedSites:
 
 
 def simulate_sites(
-    settings: SimulateSettings, images: ImageSettings, classes: tuple[str, ...] | None, seed: int
+    settings: SimulateSettings,
+    images: ImageSettings,
+    classes: tuple[str, ...] | None,
+    seed: int,
+    cases: CaseSettings | None = None,
 ) -> SimulatedSites:
-    data = load_data_set(settings.data, images, classes)
+    data = load_data_set(settings.data, images, classes, cases)
     kept = {name: limited(len(getattr(data, name)), settings.data.limit) for name in SPLITS}
     splits: dict[str, Split] = {name: getattr(data, name).subset(kept[name]) for name in SPLITS}
     if settings.partition.kind == "column":

@@ -8,6 +8,7 @@ import numpy as np
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import Plugin
 from silonorm.core.seeds import random_stream
+from silonorm.data.cases import CaseSettings
 from silonorm.data.checks.problems import MAX_CLASSES
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.images.settings import ImageSettings
@@ -19,7 +20,12 @@ from silonorm.data.simulation.settings import DataSettings
 from silonorm.data.splits import SPLITS
 
 
-def load_data_set(settings: DataSettings, images: ImageSettings, classes: tuple[str, ...] | None) -> SiteData:
+def load_data_set(
+    settings: DataSettings,
+    images: ImageSettings,
+    classes: tuple[str, ...] | None,
+    cases: CaseSettings | None = None,
+) -> SiteData:
     """The splits depend on no seed, so every method and seed is tested on the same samples."""
     if isinstance(settings.kind, Plugin):
         return load_outside(settings.kind, "simulate.data.kind", settings.path, classes)
@@ -28,7 +34,7 @@ def load_data_set(settings: DataSettings, images: ImageSettings, classes: tuple[
         from silonorm.data.site_file import read_site_file
 
         assert settings.path is not None
-        return load_site_data(read_site_file(settings.path), images, classes)
+        return load_site_data(read_site_file(settings.path), images, classes, cases=cases)
     return _load_in_memory(settings, images, classes, _stamp(settings.path))
 
 

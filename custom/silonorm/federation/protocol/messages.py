@@ -6,6 +6,7 @@ The server asks and a site replies:
     Train    → Trained | Question  each round; the tensors are a `Broadcast`, then an `Update`
     Answer   → Trained | Question  only for methods that exchange values in mid-round
     Evaluate → Scored              validation rounds, and the final test
+    Describe → Described           alone, for `silonorm cohort`
     RollCall → Present             under `privacy.secure`: at the start, and while a site is away
     Collect  → Collected           after Evaluate, where counts are hidden
 
@@ -21,8 +22,12 @@ from torch import Tensor
 
 from silonorm.core.errors import RunError
 from silonorm.data.images.settings import ImageSettings
+from silonorm.federation.protocol.cohort import SiteCohort
+from silonorm.federation.protocol.subgroups import Subgroup
+from silonorm.tasks.threshold import Threshold
 
 StateId = Annotated[str, Field(pattern=r"^\d{6}-[0-9a-f]{16}$")]
+Subgroups = Annotated[list[Subgroup], Field(max_length=400)]
 
 
 def round_of(state_id: str) -> int:
@@ -42,6 +47,8 @@ class Offer(_Strict):
     images: dict[str, int]
     # See `Method.own_part`.
     part: str = ""
+    # Those of its test cases.
+    subgroups: Subgroups = []
     endorsement: dict[str, str] = {}
 
 
@@ -88,6 +95,10 @@ class Prepare(_Request):
     kind: Literal["prepare"] = "prepare"
 
 
+class Describe(_Request):
+    kind: Literal["describe"] = "describe"
+
+
 class RollCall(_Request):
     kind: Literal["roll_call"] = "roll_call"
     # What the cost of the remaining rounds depends on, where the noise is shared.
@@ -122,6 +133,8 @@ class Evaluate(_Request):
     numbers: dict[str, float] = {}
     # The site keeps its own counts until they are collected.
     hold: bool = False
+    # With the test: for the site's own model and figures.
+    threshold: Threshold | None = None
 
 
 class Collect(_Summed):
@@ -147,8 +160,18 @@ class Ready(_Accounted):
     class_counts: dict[Literal["train", "validation", "test"], list[int]]
     # One digest of all the site's images, labels and splits, and of the run's id. Format 1 has none.
     data: str | None = None
+    # By split.
+    patients: dict[str, int] = {}
+    # Those of the study's `evaluation.subgroups` that it does not give.
+    lacks_subgroups: list[str] = []
+    hides_counts: bool = False
     # How many more rounds the site's privacy budget allows, if that is fewer than the study has left.
     affordable_rounds: int | None = None
+
+
+class Described(_Header):
+    kind: Literal["described"] = "described"
+    cohort: SiteCohort
 
 
 class Present(_Header):
@@ -180,6 +203,8 @@ class Scored(_Accounted):
     drift: dict[str, tuple[float, float]] = {}
     # Of held counts: the cohort in which the site has added up this split's before.
     counted_with: list[str] = []
+    # Those whose counts follow the site's own, in this order.
+    subgroups: Subgroups = []
 
 
 class Collected(_Header):
@@ -192,8 +217,8 @@ class Failed(_Header):
     diverged: bool = False
 
 
-Request = Prepare | RollCall | Train | Answer | Evaluate | Collect
-Reply = Ready | Present | Trained | Question | Scored | Collected | Failed
+Request = Prepare | Describe | RollCall | Train | Answer | Evaluate | Collect
+Reply = Ready | Described | Present | Trained | Question | Scored | Collected | Failed
 
 _HEADERS: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, Field(discriminator="kind")])
 

@@ -45,6 +45,8 @@ class Ledger(BaseModel):
     round: int = 0
     roster: dict[str, Ready] = {}
     weights: dict[str, float] = {}
+    # The sites that only test. They have no weight, and their figures are kept apart.
+    external: list[str] = []
     # The state that goes with each site's last accepted update.
     state_ids: dict[str, str] = {}
     variates_since: int = 0
@@ -65,6 +67,10 @@ class Ledger(BaseModel):
     readmissions: list[tuple[int, str]] = []
     data_changes: list[tuple[int, str]] = []
     pretrained: WeightsFile | None = None
+
+    @property
+    def members(self) -> list[str]:
+        return [site for site in self.roster if site not in self.external]
 
     def note_privacy_spent(self, replies: Mapping[str, Ready | Trained | Scored]) -> None:
         self.epsilons |= {site: reply.epsilon for site, reply in replies.items() if reply.epsilon is not None}
@@ -163,6 +169,8 @@ def readmission_problems(study: Study, resume: bool, readmit: Sequence[str]) -> 
         for site in readmit
         if site not in study.site_names
     ]
+    if resume and not study.rounds:
+        problems.append("An evaluation has nothing to resume. Leave --resume out.")
     if readmit and not resume:
         problems.append("--readmit goes with --resume. Add --resume to take a site back into its run.")
     return problems

@@ -30,18 +30,22 @@ from silonorm.federation.server.checkpoint import (
 )
 from silonorm.federation.server.hidden_counts import CountsWithheld
 from silonorm.federation.server.requests import Requester, RoundFailed
-from silonorm.federation.server.roster import changed_sites, require_agreement, site_weights
+from silonorm.federation.server.roster import changed_sites, external_sites, require_agreement, site_weights
 from silonorm.federation.server.round_log import RoundLog, round_record
 from silonorm.federation.server.secure_requests import SecureRequester
+from silonorm.methods.records import ServerState
 from silonorm.methods.server_round import ServerRound, ServerTrainer
 from silonorm.methods.setup import Setup
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
-from silonorm.reports.console import budget_warnings, round_line
+from silonorm.reports.console import budget_warnings, roster_warnings, round_line
+from silonorm.reports.figures import counted
 from silonorm.reports.report import write_report
 from silonorm.study import Study, write_study
+from silonorm.study.evaluation_only import evaluated_model
 from silonorm.study.idle_settings import idle_settings
 from silonorm.study.networks import initial_network, new_network
-from silonorm.study.preflight import settings_problems
+from silonorm.study.preflight import settings_problems, size_problems
+from silonorm.tasks.threshold import Threshold
 from silonorm.training.devices import choose_device
 from silonorm.training.server_optimizer import ServerOptimizer
 
@@ -113,7 +117,7 @@ class Coordinator:
         checkpoint = checkpoint or self._start()
         setup = self._setup
         self._sites.greet(setup)
-        for line in budget_warnings(self._study, self._ledger):
+        for line in [*roster_warnings(self._ledger), *budget_warnings(self._study, self._ledger)]:
             self._say(line)
         optimizer = ServerOptimizer(self._study.server, setup.roles, checkpoint.optimizer)
         trainer = ServerTrainer(setup, lambda: self._study.machine(choose_device(self._study.device)))
@@ -121,6 +125,8 @@ class Coordinator:
             ServerRound, setup, weights=self._ledger.weights, optimizer=optimizer, trainer=trainer
         )
         self._last_saved = time.monotonic()
+        if not self._study.rounds:
+            return self._evaluate_only(checkpoint)
         with closing(RoundLog(self._folder, self._ledger.round)) as log:
             while self._ledger.round < self._study.rounds:
                 self._play_round(checkpoint, log)
@@ -128,10 +134,12 @@ class Coordinator:
 
     def _start(self) -> Checkpoint:
         study, ledger = self._study, self._ledger
-        self._say(f"Preparing {len(study.site_names)} sites for {study.rounds} rounds of {study.method.name}")
+        work = f"for {study.rounds} rounds of {study.method.name}" if study.rounds else "to score the model"
+        self._say(f"Preparing {counted(len(study.site_names), 'site')} {work}")
         ledger.roster = self._sites.prepare(everyone=True)
         require_agreement(ledger.roster)
-        ledger.weights = site_weights(study, ledger.roster)
+        ledger.external = external_sites(study, ledger.roster)
+        ledger.weights = site_weights(study, ledger.roster, ledger.external)
         name, first = next(iter(ledger.roster.items()))
         study.evaluation.positive_index(first.classes)
         shape = len(first.classes), tuple(first.image_shape)
@@ -142,7 +150,8 @@ class Coordinator:
                 f"{name} and the server differ in their model's tensor shapes. Install the same code."
             )
         checkpoint = Checkpoint(ledger, self._method.init(setup, copy_tensors(network)))
-        save_checkpoint(self._folder, checkpoint)
+        if study.rounds:
+            save_checkpoint(self._folder, checkpoint)
         return checkpoint
 
     def _rejoin(self, checkpoint: Checkpoint) -> None:
@@ -157,6 +166,10 @@ class Coordinator:
         if changed := changed_sites(ledger.roster, present):
             self._accept_changed_data(checkpoint, changed)
         ledger.roster |= present
+        if problems := size_problems(
+            {site: sum(ledger.roster[site].class_counts["train"]) for site in ledger.members}
+        ):
+            raise ConfigError(problems)
         ledger.note_privacy_spent(present)
         self._setup = new_network(study, len(before.classes), tuple(before.image_shape))[1]
         if self._readmit:
@@ -195,7 +208,7 @@ class Coordinator:
         study, ledger = self._study, self._ledger
         number = ledger.round + 1
         before = ledger.model_copy(update={"training_bytes": ledger.training_bytes.model_copy()})
-        asked = study.planned_sites(number)
+        asked = [site for site in study.planned_sites(number) if site in ledger.weights]
         every = study.evaluation.every
         validates = bool(every) and (number % every == 0 or number == study.rounds)
         saves = validates or number == study.rounds or not self._may_skip_checkpoint(checkpoint)
@@ -272,30 +285,52 @@ class Coordinator:
                 ledger.best_state_ids,
             )
         state, number = checkpoint.state, checkpoint.ledger.round
+        validation, classes = [*checkpoint.validation.values()], results.classes_of(ledger)
+        threshold = study.task.threshold(study.task.total(validation), classes) if validation else None
         self._say(f"Testing the model of round {number}")
         try:
-            scores = self._sites.evaluate(self._round(number), state, state_ids, "test")
+            summary = self._test(state, state_ids, number, threshold)
         except CountsWithheld:
             # Unlike other failures, this one may never pass.
-            self._export(state.model, setup, number)
+            self._export(state.model, setup, number, threshold)
             raise
+        self._export(state.model, setup, number, threshold)
+        return summary | {
+            "selected_round": number,
+            "validation": results.pooled_metrics(study, ledger, validation),
+            "details": self._method.details(setup, state),
+        }
+
+    def _evaluate_only(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        _, model, weights = evaluated_model(self._study)
+        suits = model.threshold and model.threshold.suits(self._study.evaluation, model.classes)
+        self._say("Testing the model")
+        summary = self._test(checkpoint.state, {}, 0, model.threshold if suits else None)
+        about = model.model_dump(mode="json", include={"site", "lacks", "threshold"}) | {
+            "sha256": weights.sha256
+        }
+        return summary | {"method": model.method, "selected_round": model.round, "evaluated": about}
+
+    def _test(
+        self, state: ServerState, state_ids: dict[str, str], number: int, threshold: Threshold | None
+    ) -> dict[str, Any]:
+        study, ledger, setup = self._study, self._ledger, self._setup
+        scores = self._sites.evaluate(self._round(number), state, state_ids, "test", threshold)
         scored = {site: header for site, (header, _) in scores.by_site.items()}
         ledger.note_privacy_spent(scored)
-        self._export(state.model, setup, number)
         self._count_time()
-        summary = results.base_summary(study, ledger, "finished")
-        summary["selected_round"] = number
-        summary["validation"] = results.pooled_metrics(study, ledger, checkpoint.validation.values())
-        summary["details"] = self._method.details(setup, state)
-        personal = self._method.plan().is_personal(setup)
-        results.add_test_results(summary, study, ledger, self._folder, scores, personal=personal)
+        summary, personal = (
+            results.base_summary(study, ledger, "finished"),
+            self._method.plan().is_personal(setup),
+        )
+        results.add_test_results(summary, study, ledger, self._folder, scores, threshold, personal=personal)
         for site in self._sites.without_a_model(setup, state_ids):
             summary["sites"][site]["untrained"] = True
         for site, header in scored.items():
             summary["sites"][site]["bn_drift"] = header.drift
         return summary
 
-    def _export(self, model: Tensors, setup: Setup, number: int) -> None:
+    def _export(self, model: Tensors, setup: Setup, number: int, threshold: Threshold | None) -> None:
         first, stays = next(iter(self._ledger.roster.values())), self._method.plan().stays(setup)
         if not setup.model.has_batch_statistics:
             stays -= setup.roles.names(*BN_STATISTICS)
@@ -307,6 +342,8 @@ class Coordinator:
             "method": self._method.name,
             "round": number,
             "lacks": lacks if stays else None,
+            "evaluation": self._study.evaluation,
+            "threshold": threshold,
         }
         write_model(
             self._folder,

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 from silonorm.core.errors import RunError
 from silonorm.core.progress import Say
 from silonorm.core.tensors import Tensors, in_group
+from silonorm.federation.protocol.cohort import SiteCohort
 from silonorm.federation.protocol.messages import (
     Answer,
+    Describe,
+    Described,
     Evaluate,
     Message,
     Prepare,
@@ -25,6 +28,7 @@ from silonorm.federation.protocol.messages import (
     Trained,
     round_of,
 )
+from silonorm.federation.protocol.subgroups import Subgroup, group_name
 from silonorm.federation.protocol.transport import Transport
 from silonorm.federation.server.checkpoint import Absence, Ledger, Tallies
 from silonorm.federation.server.inbox import Check, Replies, Spool
@@ -34,6 +38,7 @@ from silonorm.methods.records import ServerState, Total, add_up
 from silonorm.methods.server_round import ServerRound
 from silonorm.methods.setup import Setup
 from silonorm.study import Study
+from silonorm.tasks.threshold import Threshold
 from silonorm.version import VERSION
 
 # A site's accepted reply, and what reads its tensors, perhaps from disk.
@@ -55,6 +60,17 @@ class Scores:
     # Where counts are hidden: their sum, and the sites that are in it.
     summed: Tallies = field(default_factory=dict)
     summed_sites: list[str] = field(default_factory=list)
+    summed_subgroups: dict[Subgroup, Tensors] = field(default_factory=dict)
+
+    def subgroups(self, sites: Sequence[str]) -> dict[Subgroup, list[Tensors]]:
+        """The counts of each subgroup at these sites."""
+        found = defaultdict(list)
+        for header, tensors in (self.by_site[site] for site in sites if site in self.by_site):
+            for position, subgroup in enumerate(header.subgroups):
+                found[subgroup].append(in_group(tensors, group_name(position)))
+        if set(self.summed_sites).intersection(sites):
+            found.update({subgroup: [counts] for subgroup, counts in self.summed_subgroups.items()})
+        return found
 
     def counts(self, group: str) -> Tallies:
         found = {site: in_group(tensors, group) for site, (_, tensors) in self.by_site.items()}
@@ -101,6 +117,13 @@ class Requester:
         if replies.refused or len(replies.headers) < (len(sites) if everyone else self._needed(len(sites))):
             raise RoundFailed(what, replies.causes, diverged=False)
         return {site: header for site, header in replies.headers.items() if isinstance(header, Ready)}
+
+    def describe(self) -> dict[str, SiteCohort]:
+        requests = {site: Message(Describe(**self._common(site, 0))) for site in self._study.site_names}
+        replies = self._ask(requests, _described_problem, 0, "preparation")
+        if replies.causes:
+            raise RoundFailed("Describing the cohort", replies.causes, diverged=False)
+        return {site: each.cohort for site, each in replies.headers.items() if isinstance(each, Described)}
 
     def greet(self, setup: Setup) -> None:
         """Called once the sites' weights are known, before any round."""
@@ -167,14 +190,21 @@ class Requester:
         )
 
     def evaluate(
-        self, current: ServerRound, state: ServerState, state_ids: Mapping[str, str], split: Any
+        self,
+        current: ServerRound,
+        state: ServerState,
+        state_ids: Mapping[str, str],
+        split: Any,
+        threshold: Threshold | None = None,
     ) -> Scores:
         """Have the sites score the model of this round. All sites take the test, to get their model."""
         return self._score(
             current,
             state_ids,
             split,
+            threshold,
             lambda site: self._broadcast(current, state, state_ids.get(site), False),
+            [site for site in self._ledger.external if self._ledger.roster[site].hides_counts],
         )
 
     def _score(
@@ -182,23 +212,30 @@ class Requester:
         current: ServerRound,
         state_ids: Mapping[str, str],
         split: Any,
+        threshold: Threshold | None,
         broadcast: Callable[[str], tuple[dict[str, float], Tensors]],
-        hold: bool = False,
+        holding: Collection[str],
     ) -> Scores:
+        ledger, members = self._ledger, self._ledger.members
         requests, left_out = {}, self.without_a_model(current.setup, state_ids)
-        for site, ready in self._ledger.roster.items():
-            if site not in left_out and (split == "test" or sum(ready.class_counts[split])):
+        for site, ready in ledger.roster.items():
+            takes_part = split == "test" or (sum(ready.class_counts[split]) and site not in ledger.external)
+            if takes_part and site not in left_out:
                 common = self._common(site, current.number) | {"state_id": state_ids.get(site)}
                 numbers, tensors = broadcast(site)
-                header = Evaluate(**common, split=split, numbers=numbers, hold=hold)
+                header = Evaluate(
+                    **common, split=split, numbers=numbers, hold=site in holding, threshold=threshold
+                )
                 requests[site] = Message(header, self._undelivered(site, tensors))
         if not requests:
             return Scores({})
         # Sites with nothing to score count as present.
-        needed = self._needed(len(self._ledger.roster)) - (len(self._ledger.roster) - len(requests))
-        check = partial(_scores_problem, current.setup, self._replicates(split), hold)
-        replies = self._ask(requests, check, needed, split)
-        if len(replies.headers) < needed:
+        needed = self._needed(len(members)) - len(set(members) - requests.keys())
+        external = 0 if self._study.federation.min_sites else len(requests.keys() & ledger.external)
+        held = {requests[site].header.request_id for site in holding if site in requests}
+        check = partial(_scores_problem, current.setup, self._replicates(split), held)
+        replies = self._ask(requests, check, needed + external, split)
+        if len(replies.headers) < needed + external or len(replies.headers.keys() & members) < needed:
             raise RoundFailed(f"The {split} of round {current.number}", replies.causes, replies.diverged)
         scored = {site: reply for site, reply in replies.headers.items() if isinstance(reply, Scored)}
         return Scores({site: (reply, replies.loader(site)()) for site, reply in scored.items()})
@@ -290,9 +327,17 @@ def _ready_problem(reply: Message) -> str | None:
     return None if whole else "its class counts are incomplete"
 
 
-def _scores_problem(setup: Setup, replicates: int, held: bool, reply: Message) -> str | None:
+def _described_problem(reply: Message) -> str | None:
+    return (
+        None if isinstance(reply.header, Described) else f"it is a {reply.header.kind} message, not a table"
+    )
+
+
+def _scores_problem(setup: Setup, replicates: int, held: Collection[str], reply: Message) -> str | None:
     if not isinstance(reply.header, Scored):
         return f"it is a {reply.header.kind} message, not scores"
     own, cross_site = (in_group(reply.tensors, group) for group in ("own", "cross_site"))
     problem = partial(setup.task.counts_problem, classes=setup.classes, replicates=replicates)
-    return (None if held and not own else problem(own)) or (problem(cross_site) if cross_site else None)
+    parts = [in_group(reply.tensors, group_name(place)) for place in range(len(reply.header.subgroups))]
+    parts += [own] if own or reply.header.request_id not in held else []
+    return next(filter(None, map(problem, [*parts, cross_site] if cross_site else parts)), None)

@@ -1,15 +1,20 @@
 """Turn the sites' counts into metrics, and write summary.json."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from silonorm.artifacts.run import SUMMED
 from silonorm.core.files import read_json, write_json, write_tensors
 from silonorm.core.tensors import Tensors, as_group
+from silonorm.data.subgroups import reading_order
 from silonorm.federation.server.checkpoint import Ledger, Tallies
 from silonorm.federation.server.requests import Scores
 from silonorm.privacy.accounting import describe
 from silonorm.study import Study
+from silonorm.tasks.threshold import Threshold
+from silonorm.training.settings import ServerSettings
 from silonorm.version import VERSION
 
 SUMMARY_FORMAT = 1
@@ -48,16 +53,24 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "method": study.method.name,
         "settings": study.loaded_method.model_dump(mode="json", exclude={"name"}),
         "seed": study.seed,
+        "setup": _setup(study, ledger),
         "rounds_completed": ledger.round,
         "error": None,
         "diverged": False,
         "classes": classes_of(ledger),
+        "level": study.evaluation.level,
         "selected_round": None,
+        "threshold": None,
         "metrics": {},
         "validation": {},
+        "calibration": None,
+        "subgroups": {},
+        "external": None,
         "cross_site": None,
         "sites": {
             name: {"weight": ledger.weights.get(name), "class_counts": site.class_counts, "metrics": {}}
+            | site.model_dump(include={"patients", "lacks_subgroups"}, exclude_defaults=True)
+            | ({"external": True} if name in ledger.external else {})
             | ({"epsilon": ledger.epsilons.get(name)} if study.noise else {})
             for name, site in ledger.roster.items()
         },
@@ -76,31 +89,89 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
     }
 
 
+def _setup(study: Study, ledger: Ledger) -> dict[str, Any] | None:
+    """The study as it ran, with nothing left to choose, for the report and the model's card."""
+    if not (site := next(iter(ledger.roster.values()), None)):
+        return None
+    has_one = study.loaded_method.plan().one_optimizer
+    has_server = not has_one and study.server != ServerSettings()
+    return {
+        "model": study.model.name,
+        "norm": study.model.norm,
+        "freeze": study.model.freeze,
+        "pretrained": ledger.pretrained and asdict(ledger.pretrained),
+        "images": site.images.kind,
+        "image_shape": site.image_shape,
+        "simulated": study.simulate is not None,
+        "local": study.local.model_dump(
+            mode="json", exclude={"optimizer", "lr", "momentum", "weight_decay", "clip"}
+        ),
+        "optimizer": (study.optimizer if has_one else study.local.recipe)._asdict(),
+        "server_optimizer": study.server.recipe._asdict() if has_server else None,
+        "compression": study.compression and study.compression.rank,
+        "evaluation": study.evaluation.model_dump(mode="json"),
+    }
+
+
 def _guarantee(study: Study, ledger: Ledger) -> dict[str, Any] | None:
     spent, against_a_site = (
         max(each.values(), default=0.0) for each in (ledger.epsilons, ledger.fellow_epsilons)
     )
-    if not (noise := study.noise):
+    if not (noise := study.noise) or not study.rounds:
         return None
     return describe(noise, spent, against_a_site if study.shares_noise else None)
 
 
 def add_test_results(
-    summary: dict[str, Any], study: Study, ledger: Ledger, folder: Path, scores: Scores, *, personal: bool
+    summary: dict[str, Any],
+    study: Study,
+    ledger: Ledger,
+    folder: Path,
+    scores: Scores,
+    threshold: Threshold | None,
+    *,
+    personal: bool,
 ) -> None:
     """Where all sites have one model, its cross-site counts are the sum of the sites' own."""
-    own, cross_site = scores.counts("own"), scores.counts("cross_site")
-    summary["metrics"] = pooled_metrics(study, ledger, own.values())
-    for site in own.keys() & ledger.roster.keys():
-        summary["sites"][site]["metrics"] = pooled_metrics(study, ledger, [own[site]])
-    for site in scores.summed_sites:
-        summary["sites"][site]["counts_hidden"] = True
+    own, cross_site, task, classes = (
+        scores.counts("own"),
+        scores.counts("cross_site"),
+        study.task,
+        classes_of(ledger),
+    )
+
+    def metrics(tallies: Iterable[Tensors]) -> dict[str, dict[str, Any]]:
+        return task.test_metrics(task.total(tallies), classes, threshold)
+
+    def figures(sites: list[str]) -> dict[str, Any]:
+        if not (tallies := [own[site] for site in sites if site in own]):
+            return {}
+        by_subgroup = sorted(scores.subgroups(sites).items(), key=lambda item: reading_order(item[0][1]))
+        subgroups = {
+            name: {value: metrics(counts) for (of, value), counts in by_subgroup if of == name}
+            for name in study.evaluation.subgroups
+        }
+        total = task.total(tallies)
+        return {
+            "metrics": metrics([total]),
+            "calibration": task.calibration(total, classes),
+            "subgroups": subgroups,
+        }
+
+    summary |= figures([*ledger.members, SUMMED]) | {"external": figures(ledger.external) or None}
+    summary["threshold"] = threshold and threshold.model_dump()
+    for site in scores.by_site:
+        if site in own:
+            summary["sites"][site]["metrics"] = metrics([own[site]])
+        elif site in (*scores.summed_sites, *ledger.external):
+            summary["sites"][site]["counts_hidden"] = True
     for site, counts in cross_site.items():
-        summary["sites"][site]["cross_site"] = pooled_metrics(study, ledger, [counts])
+        summary["sites"][site]["cross_site"] = metrics([counts])
+
     stored = dict(own)
     if study.simulate and (cross_site or not personal):
-        stored["cross_site"] = study.task.total((cross_site or own).values())
-        summary["cross_site"] = pooled_metrics(study, ledger, [stored["cross_site"]])
+        stored["cross_site"] = task.total((cross_site or own).values())
+        summary["cross_site"] = metrics([stored["cross_site"]]) if cross_site else summary["metrics"]
     tensors = {
         name: each for owner, counts in stored.items() for name, each in as_group(counts, owner).items()
     }

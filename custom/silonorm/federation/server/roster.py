@@ -1,6 +1,6 @@
 """What the sites said of themselves before round 1: whether they agree, and how much each one counts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from silonorm.core.errors import ConfigError
 from silonorm.federation.protocol.messages import Ready
@@ -33,9 +33,28 @@ def require_agreement(roster: Mapping[str, Ready]) -> None:
         if problems:
             # The later subjects follow from the earlier ones.
             break
-    problems += size_problems({name: sum(site.class_counts["train"]) for name, site in roster.items()})
     if problems:
         raise ConfigError(problems)
+
+
+def external_sites(study: Study, roster: Mapping[str, Ready]) -> list[str]:
+    """Those that only test: the study says so, or they hold nothing else. The others must have enough."""
+    sizes = {name: sum(site.class_counts["train"]) for name, site in roster.items()}
+    unlisted = [] if study.simulate else [name for name in study.training_sites if not sizes[name]]
+    external = [name for name in roster if name in (*study.test_sites, *unlisted)]
+    # With nobody to set them apart from, they are the study.
+    external = [] if len(external) == len(roster) else external
+    if not study.rounds:
+        return external
+    problems = size_problems({name: size for name, size in sizes.items() if name not in external})
+    if external and unlisted and (study.secure or study.federation.participation < 1):
+        problems.append(
+            f"{', '.join(unlisted)} holds only test data. With privacy.secure or federation.participation, "
+            "the other sites must know that beforehand: list it under test_sites."
+        )
+    if problems:
+        raise ConfigError(problems)
+    return external
 
 
 def changed_sites(before: Mapping[str, Ready], now: Mapping[str, Ready]) -> list[str]:
@@ -47,9 +66,10 @@ def changed_sites(before: Mapping[str, Ready], now: Mapping[str, Ready]) -> list
     ]
 
 
-def site_weights(study: Study, roster: Mapping[str, Ready]) -> dict[str, float]:
+def site_weights(study: Study, roster: Mapping[str, Ready], external: Sequence[str]) -> dict[str, float]:
     """p_i"""
-    by_samples = study.federation.weights == "samples"
-    sizes = {name: sum(roster[name].class_counts["train"]) if by_samples else 1 for name in study.trainers}
+    by_samples = study.federation.weights == "samples" and study.rounds
+    names = [name for name in study.trainers if name not in external]
+    sizes = {name: sum(roster[name].class_counts["train"]) if by_samples else 1 for name in names}
     total = sum(sizes.values())
     return {name: size / total for name, size in sizes.items()}

@@ -12,6 +12,7 @@ from silonorm.artifacts.run import SUMMED
 from silonorm.core.errors import RunError
 from silonorm.core.tensors import Tensors, in_group, layout_problem
 from silonorm.federation.protocol.messages import Answer, Message, Question, Train, Trained, round_of
+from silonorm.federation.protocol.subgroups import summable
 from silonorm.federation.protocol.sums import MASKED, as_summand, from_sum
 from silonorm.federation.server import hidden_counts
 from silonorm.federation.server.inbox import Replies
@@ -21,6 +22,7 @@ from silonorm.methods.base import Exchanging, Visit
 from silonorm.methods.records import ServerState, Total
 from silonorm.methods.server_round import ServerRound
 from silonorm.methods.setup import Setup
+from silonorm.tasks.threshold import Threshold
 from silonorm.uplink import fixed_point
 from silonorm.uplink.fixed_point import Grid, Wrapped
 
@@ -35,7 +37,7 @@ class _Incomplete(Exception):
 
 class SecureRequester(Requester):
     def greet(self, setup: Setup) -> None:
-        sites, ledger = list(self._study.site_names), self._ledger
+        sites, ledger = self._ledger.members, self._ledger
         self._roll = roll = Roll(ledger, self._ask, self._common)
         causes = roll.call(sites, ledger.round, 0, "preparation")
         if len(roll.present) < (self._needed(len(sites)) if ledger.round else len(sites)):
@@ -44,7 +46,8 @@ class SecureRequester(Requester):
             update = {"affordable_rounds": present.affordable_rounds}
             ledger.roster[site] = ledger.roster[site].model_copy(update=update)
         if roll.hides_counts:
-            hidden_counts.require_room(setup, self._replicates("test"))
+            subgroups = summable([present.offer.subgroups for present in roll.present.values()])
+            hidden_counts.require_room(setup, self._replicates("test"), 1 + len(subgroups))
 
     def train(self, current: ServerRound, state: ServerState, sites: list[str], store: bool) -> Played:
         needed, rested = self._needed(len(sites)), self._roll.rested(sites, current.number)
@@ -171,22 +174,31 @@ class SecureRequester(Requester):
         return downs[0].numbers(), {name: each for down in downs for name, each in down.flat().items()}
 
     def evaluate(
-        self, current: ServerRound, state: ServerState, state_ids: Mapping[str, str], split: Any
+        self,
+        current: ServerRound,
+        state: ServerState,
+        state_ids: Mapping[str, str],
+        split: Any,
+        threshold: Threshold | None = None,
     ) -> Scores:
         """If one site hides its counts all must, or its own would be the sum less the others'."""
         if not self._roll.hides_counts:
-            return super().evaluate(current, state, state_ids, split)
+            return super().evaluate(current, state, state_ids, split, threshold)
         visits = {_LONG_AGO if site in state_ids else None for site in self._ledger.roster}
         broadcast = self._for_all(current, state, visits, trains=False)
         # The sites first only score, so that one that fails at that is not yet part of the cohort.
-        scores = self._score(current, state_ids, split, lambda site: broadcast, hold=True)
-        if not (scored := {site: header for site, (header, _) in scores.by_site.items()}):
+        members, roster = self._ledger.members, self._ledger.roster
+        holding = {*members, *(site for site in roster if roster[site].hides_counts)}
+        scores = self._score(current, state_ids, split, threshold, lambda site: broadcast, holding)
+        if not (scored := {site: header for site, (header, _) in scores.by_site.items() if site in members}):
             return scores
         try:
-            sites, counts = hidden_counts.collect(self._roll, current, split, self._replicates(split), scored)
+            sites, counts, subgroups = hidden_counts.collect(
+                self._roll, current, split, self._replicates(split), scored
+            )
         except hidden_counts.CountsWithheld as failure:
             if split == "test":
                 raise
             self._say(f"{failure} The round goes without validation.")
             return Scores({})
-        return replace(scores, summed={SUMMED: counts}, summed_sites=sites)
+        return replace(scores, summed={SUMMED: counts}, summed_sites=sites, summed_subgroups=subgroups)

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from silonorm.core.errors import RunError
 from silonorm.core.files import read_json, write_json, writing
 from silonorm.federation.protocol.messages import Cohort, Offer
+from silonorm.federation.protocol.subgroups import Subgroup, summable
 from silonorm.privacy.keys import Endorser, SiteKey, fingerprint
 from silonorm.privacy.policy import SecurePolicy
 from silonorm.study import Study
@@ -52,11 +53,18 @@ class Keyring:
         self._secrets: dict[str, bytes] = {}
         self._record = _Record()
 
-    def offer(self, images: dict[str, int], part: str) -> Offer:
+    def offer(self, images: dict[str, int], part: str, subgroups: list[Subgroup]) -> Offer:
         """A new salt gives new masks, so the requests' numbers may start again."""
         public = self._key.public
         endorsement = self.endorser.endorse(_statement(self.site, public)) if self.endorser else {}
-        own = Offer(key=public, salt=secrets.token_hex(16), images=images, part=part, endorsement=endorsement)
+        own = Offer(
+            key=public,
+            salt=secrets.token_hex(16),
+            images=images,
+            part=part,
+            subgroups=subgroups,
+            endorsement=endorsement,
+        )
         with self._recording() as record:
             record.offers, record.number = {self.site: own.model_copy(update={"endorsement": {}})}, 0
         return own
@@ -81,6 +89,10 @@ class Keyring:
     def counted_with(self, split: str) -> list[str]:
         return self._read().counted_with.get(split, [])
 
+    def summed_subgroups(self, cohort: Cohort) -> list[Subgroup]:
+        """For the request that is being served. The peers' offers go into the masks, so they hold."""
+        return summable([self._record.offers[site].subgroups for site in cohort.weights])
+
     def secrets_and_context(self, cohort: Cohort, told: str) -> tuple[dict[str, bytes], str]:
         """For the request that is being served."""
         offers = {site: self._record.offers[site] for site in cohort.weights}
@@ -95,7 +107,7 @@ class Keyring:
     def seed_has_served_other_sites(self) -> bool:
         """Two studies with one seed start from the same weights and batches, whichever sites they have."""
         path, seed = self.seeds_file, f"{self.study.model.name} {self.study.seed}"
-        sites = [sorted(self.study.site_names), self.study.sites_per_round]
+        sites = [sorted(self.study.training_sites), self.study.sites_per_round]
         with _locked(path):
             known = read_json(path, SEEDS_FORMAT)["sites"] if path.exists() else {}
             if seed not in known:
@@ -113,7 +125,7 @@ class Keyring:
 
     def _cohort_problem(self, cohort: Cohort, split: str) -> str | None:
         offers, sites, fewest = self._record.offers, sorted(cohort.weights), self.policy.min_sites
-        if self.site not in sites or not set(sites) <= offers.keys() & set(self.study.site_names):
+        if self.site not in sites or not set(sites) <= offers.keys() & set(self.study.training_sites):
             return "it was named a cohort whose keys it does not have."
         images = {site: offers[site].images[split] for site in sites}
         if (count := sum(map(bool, images.values()))) < fewest:

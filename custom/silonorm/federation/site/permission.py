@@ -14,7 +14,7 @@ def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simu
     local = study.local
     asked = [
         ("datasets", "data set", study.dataset),
-        ("methods", "method", study.method.name),
+        *([("methods", "method", study.method.name)] if study.rounds else []),
         ("models", "model", study.model.name),
         *([] if isinstance(local.loss, str) else [("losses", "loss", local.loss.name)]),
         *([] if isinstance(local.augment, str) else [("augmentations", "augmentation", local.augment.name)]),
@@ -31,8 +31,9 @@ def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simu
         problems.append(f"a site does not take model.arguments.{min(extra)} for a built-in model.")
     if policy.privacy:
         problems += policy.privacy.problems(study.noise, study.sites_per_round if study.shares_noise else 1)
-    if policy.secure:
-        problems += policy.secure.problems(study.secure, site, study.site_names, study.sites_per_round)
+    # A site that does not train has only its counts to mask.
+    if policy.secure and (study.trains(site) or policy.secure.hide_counts):
+        problems += policy.secure.problems(study.secure, site, study.training_sites, study.sites_per_round)
     if problems:
         raise ConfigError(problems)
     if policy.methods is None and (sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE)):

@@ -36,7 +36,7 @@ class NoiseShare(NamedTuple):
 
     @classmethod
     def of(cls, study: Study, weight: float, sites: int) -> "NoiseShare | None":
-        pooled = len(study.site_names) * study.local.batch_size
+        pooled = len(study.training_sites) * study.local.batch_size
         return cls(weight * pooled, sites) if study.shares_noise else None
 
 

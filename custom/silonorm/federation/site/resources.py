@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,12 +18,14 @@ from silonorm.data.dataset import SiteData
 from silonorm.data.outside import load_outside
 from silonorm.data.simulation.sites import SimulatedSites, simulate_sites
 from silonorm.data.site_file import SiteFile
+from silonorm.data.subgroups import subgroups_of
+from silonorm.federation.protocol.subgroups import Subgroup
 from silonorm.federation.site.permission import require_permission
 from silonorm.federation.site.protection import DPSGDWorkbench, NoiseShare
 from silonorm.methods.base import Method
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import Workbench
-from silonorm.privacy.policy import SitePolicy
+from silonorm.privacy.policy import MIN_CELL, SitePolicy
 from silonorm.study import Study
 from silonorm.study.coverage import coverage_problems, dp_sgd_problems
 from silonorm.study.networks import new_network
@@ -41,7 +44,7 @@ class SharedResources:
     def simulation(self) -> SimulatedSites:
         study = self._study
         assert study.simulate
-        return simulate_sites(study.simulate, study.images, study.classes, study.seed)
+        return simulate_sites(study.simulate, study.images, study.classes, study.seed, study.evaluation)
 
     def setup(self, data: SiteData, machine: Machine) -> Setup:
         key = (len(data.classes), data.image_shape)
@@ -67,6 +70,26 @@ class SiteResources:
     setup: Setup
     shared: SharedResources
     memory_mb: float | None = None
+    min_cell: int = MIN_CELL
+
+    @cached_property
+    def subgroups(self) -> dict[str, np.ndarray]:
+        """For each characteristic that the site gives, the subgroup of each of its rows."""
+        if not (catalogue := self.data.test.catalogue):
+            return {}
+        level = self.study.evaluation.level
+        return {
+            name: subgroups_of(catalogue, name, level, self.min_cell) for name in catalogue.characteristics
+        }
+
+    @property
+    def test_subgroups(self) -> list[Subgroup]:
+        rows = self.data.test.rows
+        return [
+            (name, value)
+            for name, values in self.subgroups.items()
+            for value in np.unique(values[rows]).tolist()
+        ]
 
     @cached_property
     def data_digest(self) -> str:
@@ -109,8 +132,9 @@ def gather_resources(
         raise SiteFileError(f"{name} has no site file.", "it has no site file")
     else:
         data, pooled = _own_data(study, name, site_file), None
-    setup, memory_mb = shared.setup(data, machine), site_file.memory_mb if site_file else None
-    return SiteResources(study, study.loaded_method, name, data, pooled, machine, setup, shared, memory_mb)
+    limits = (site_file.memory_mb, site_file.policy.min_cell) if site_file else ()
+    setup = shared.setup(data, machine)
+    return SiteResources(study, study.loaded_method, name, data, pooled, machine, setup, shared, *limits)
 
 
 def _own_data(study: Study, name: str, site_file: SiteFile) -> SiteData:
@@ -120,8 +144,5 @@ def _own_data(study: Study, name: str, site_file: SiteFile) -> SiteData:
 
     say = throttled()
     return load_site_data(
-        site_file,
-        study.images,
-        study.classes,
-        lambda done, total: say(f"{name}: prepared {done:,} of {total:,} images"),
+        site_file, study.images, study.classes, lambda line: say(f"{name}: {line}"), study.evaluation
     )

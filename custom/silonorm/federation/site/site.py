@@ -22,6 +22,8 @@ from silonorm.federation.protocol.messages import (
     Answer,
     Collect,
     Collected,
+    Describe,
+    Described,
     Evaluate,
     Failed,
     Message,
@@ -35,6 +37,7 @@ from silonorm.federation.protocol.messages import (
     Trained,
 )
 from silonorm.federation.site import held_counts, scoring
+from silonorm.federation.site.describing import describe
 from silonorm.federation.site.drift import measure_drift
 from silonorm.federation.site.exchanges import Exchanges
 from silonorm.federation.site.masking import MaskedRound
@@ -59,7 +62,7 @@ class Site:
         name: str,
         folder: Path,
         *,
-        site_file: Path | None = None,
+        site_file: Path | SiteFile | None = None,
         simulated: bool,
         shared: SharedResources | None = None,
         check_engine: Callable[[], None] = lambda: None,
@@ -69,7 +72,7 @@ class Site:
         self._study = study
         self._name = name
         self._store = SiteStore(folder, name, remember=shared is None)
-        self._site_file_path = site_file
+        self._given_site_file = site_file
         self._simulated = simulated
         self._check_engine = check_engine
         self._endorser = endorser
@@ -112,6 +115,9 @@ class Site:
             return self._evaluate(request, header)
         # The policy is applied when the resources are first needed.
         resources = self._resources
+        if isinstance(header, Describe):
+            cohort = describe(resources.data, self._study.evaluation, resources.min_cell)
+            return Message(Described(**request.echo, cohort=cohort))
         if not (self._study.secure or header.cohort or isinstance(header, Collect)):
             return self._take_part(request, header)
         if header.cohort is None:
@@ -125,6 +131,8 @@ class Site:
             return self._take_part(request, header)
 
     def _take_part(self, request: Message, header: Train | Answer) -> Message:
+        if not self._study.trains(self._name):
+            raise RunError("it was asked to train, and the study has it only test.")
         if isinstance(header, Answer):
             return self._exchanges.go_on(request, header, self._store.folder / "round")
         if isinstance(self._resources.method, Exchanging) and self._resources.method.plan().besides:
@@ -158,6 +166,11 @@ class Site:
                 model_layout=resources.setup.roles.layout_digest,
                 class_counts={name: split.class_counts(len(data.classes)) for name, split in splits.items()},
                 data=self._data_digest(header),
+                patients={name: len(set(split.patients.tolist())) for name, split in splits.items()},
+                lacks_subgroups=[
+                    name for name in self._study.evaluation.subgroups if name not in resources.subgroups
+                ],
+                hides_counts=self._safeguards.hides_counts,
                 affordable_rounds=affordable,
                 **self._safeguards.spent(header),
             )
@@ -167,7 +180,9 @@ class Site:
         study, resources, data = self._study, self._resources, self._resources.data
         images = {"train": len(data.train), "validation": len(data.validation), "test": len(data.test)}
         with resources.workbench(header.round, protected=False) as bench:
-            offer = self._safeguards.keyring.offer(images, resources.method.own_part(bench))
+            offer = self._safeguards.keyring.offer(
+                images, resources.method.own_part(bench), resources.test_subgroups
+            )
         share = NoiseShare.of(study, header.weight, study.sites_per_round)
         affordable = self._affordable_rounds(header, header.rounds_done, share)
         return Message(
@@ -180,6 +195,8 @@ class Site:
         )
 
     def _affordable_rounds(self, request: Request, done: int, share: NoiseShare | None) -> int | None:
+        if not (self._study.trains(self._name) and len(self._resources.data.train)):
+            return None
         with self._resources.workbench(done + 1, share=share) as bench:
             return self._safeguards.affordable_rounds(request, bench)
 
@@ -225,18 +242,19 @@ class Site:
         with resources.workbench(header.round, protected=False) as bench:
             bench.load(method.site_model(bench.setup, state, down))
             if header.state_id is None:
-                scoring.estimate_own_statistics(bench)
+                scoring.estimate_own_statistics(bench, resources.data)
             bench.setup.finalise(bench.network)
             if header.split == "validation":
                 counts, told = scoring.validate(bench), {}
             else:
-                counts = scoring.test(bench, resources, self._store.folder)
+                counts = scoring.test(bench, resources, self._store.folder, header.threshold)
                 told = {
+                    "subgroups": [] if header.hold else resources.test_subgroups,
                     "drift": measure_drift(bench, resources, state, down),
                     **self._safeguards.spent(header, tight=True),
                 }
         if header.hold:
-            held_counts.hold(self._store.folder, resources, header, down, in_group(counts, "own"))
+            held_counts.hold(self._store.folder, resources, header, down, counts)
             counts = as_group(in_group(counts, "cross_site"), "cross_site")
             told["counted_with"] = self._safeguards.keyring.counted_with(header.split)
         return Message(Scored(**request.echo, **told), counts)
@@ -251,12 +269,14 @@ class Site:
 
     @cached_property
     def _safeguards(self) -> Safeguards:
-        where = self._store.folder, self._site_file_path, self._site_file
+        path = self._given_site_file if isinstance(self._given_site_file, Path) else None
+        where = self._store.folder, path, self._site_file
         return Safeguards(self._study, self._name, *where, self._simulated, self._endorser)
 
     @cached_property
     def _site_file(self) -> SiteFile | None:
-        return read_site_file(self._site_file_path) if self._site_file_path else None
+        given = self._given_site_file
+        return read_site_file(given) if isinstance(given, Path) else given
 
     @cached_property
     def _resources(self) -> SiteResources:

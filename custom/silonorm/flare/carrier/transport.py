@@ -15,7 +15,7 @@ from nvflare.apis.signal import Signal
 from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from silonorm.core.errors import RunError
-from silonorm.federation.protocol.messages import Evaluate, Message, Prepare
+from silonorm.federation.protocol.messages import Describe, Evaluate, Message, Prepare
 from silonorm.federation.protocol.transport import Inbox
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
 from silonorm.flare.carrier import direct
@@ -190,4 +190,4 @@ def _is_small(result: Shareable) -> bool:
 def _must_reach(request: Message) -> bool:
     """The first request and the last, which hands a site its model, are worth the whole timeout."""
     header = request.header
-    return isinstance(header, Prepare) or (isinstance(header, Evaluate) and header.split == "test")
+    return isinstance(header, Prepare | Describe) or (isinstance(header, Evaluate) and header.split == "test")

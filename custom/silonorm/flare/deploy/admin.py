@@ -18,7 +18,7 @@ from nvflare.fuel.flare_api.api_spec import (
 )
 from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
 
-from silonorm.artifacts.folders import claim
+from silonorm.artifacts.folders import Kind, claim
 from silonorm.core.errors import RunError
 from silonorm.core.files import copy_file, writing
 from silonorm.flare.layout import OUTCOME, RESULTS
@@ -44,7 +44,9 @@ class Administrator:
                 return status
             time.sleep(0.5)
 
-    def fetch(self, job_id: str, folder: Path, say: Callable[[str], None]) -> dict[str, Any]:
+    def fetch(
+        self, job_id: str, folder: Path, say: Callable[[str], None], kind: Kind = "run"
+    ) -> dict[str, Any]:
         """Download an ended job's results into `folder`. Returns the summary, or raises why it failed."""
         record = self.session.get_job_meta(job_id)
         with redirect_stdout(io.StringIO()):
@@ -52,7 +54,7 @@ class Administrator:
         try:
             workspace = download / "workspace"
             if (workspace / RESULTS).is_dir():
-                with claim(folder, False, say), writing(folder):
+                with claim(folder, False, say, kind), writing(folder):
                     shutil.copytree(workspace / RESULTS, folder, copy_function=copy_file, dirs_exist_ok=True)
             if (workspace / OUTCOME).exists():
                 return summary_or_raise(workspace / OUTCOME)

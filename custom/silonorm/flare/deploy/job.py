@@ -11,7 +11,7 @@ from silonorm.federation.server.checkpoint import readmission_problems
 from silonorm.flare.layout import AGGREGATOR, CONFIG, CONTROLLER, EXECUTOR, STUDY_FILE
 from silonorm.study import Study, write_study
 
-TASKS = ["prepare", "train", "answer", "evaluate", "roll_call", "collect"]
+TASKS = ["prepare", "train", "answer", "evaluate", "roll_call", "collect", "describe"]
 AGGREGATOR_ID = "aggregator"
 
 _SERVER_APP = "app_server"
@@ -37,9 +37,18 @@ Written by `silonorm job`. It holds no code: the study is `app/config/study.yaml
 
 
 def write_job(
-    study: Study, folder: Path, *, resume: bool = False, readmit: Sequence[str] = (), portable: bool = True
+    study: Study,
+    folder: Path,
+    *,
+    resume: bool = False,
+    readmit: Sequence[str] = (),
+    portable: bool = True,
+    cohort: bool = False,
 ) -> None:
-    """Write the job, over an earlier one if `folder` holds that. A `portable` one brings its own weights."""
+    """Write the job, over an earlier one if `folder` holds that. A `portable` one brings its own weights.
+
+    With `cohort`, the job only asks the sites to describe their patients.
+    """
     with writing(folder):
         _check(study, folder, resume, readmit)
         # FLARE runs no job without meta.json, which comes last. The study marks the folder, and comes first.
@@ -56,7 +65,7 @@ def write_job(
         write_study(write_study_with_weights(study, server_config), folder / CONFIG / STUDY_FILE)
     else:
         shutil.rmtree(folder / _SERVER_APP, ignore_errors=True)
-    write_json(server_config / _SERVER_CONFIG, _server_config(resume, readmit))
+    write_json(server_config / _SERVER_CONFIG, _server_config(resume, readmit, cohort))
     write_json(folder / CONFIG / "config_fed_client.json", _client_config())
     # FLARE wants both folders of every app, and git keeps no empty one.
     write_text(folder / _SIMULATOR_APP / "custom" / "README.md", _SIMULATOR_NOTE)
@@ -65,8 +74,10 @@ def write_job(
     meta = {
         "name": study.name,
         "deploy_map": deploy_map | {_SIMULATOR_APP: []},
-        "min_clients": min(study.federation.min_sites or len(sites), len(sites)),
-        "resource_spec": {} if study.device == "cpu" else {site: {"num_of_gpus": 1} for site in sites},
+        "min_clients": len(sites) if cohort else min(study.federation.min_sites or len(sites), len(sites)),
+        "resource_spec": {}
+        if study.device == "cpu" or cohort
+        else {site: {"num_of_gpus": 1} for site in sites},
     }
     write_json(folder / "meta.json", meta)
 
@@ -96,8 +107,9 @@ def write_study_with_weights(study: Study, folder: Path) -> Study:
     return study
 
 
-def _server_config(resume: bool, readmit: Sequence[str]) -> dict[str, Any]:
+def _server_config(resume: bool, readmit: Sequence[str], cohort: bool) -> dict[str, Any]:
     arguments = {"aggregator_id": AGGREGATOR_ID, "resume": resume, "readmit": list(readmit)}
+    arguments |= {"cohort": True} if cohort else {}
     return _COMMON | {
         # The pause before a site's next fetch. The executor does the waiting, so this costs no traffic.
         "server": {"task_request_interval": 0.001},

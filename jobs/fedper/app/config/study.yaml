@@ -57,6 +57,7 @@ simulate:
   cross_site: true
   checkpoint_seconds: null
 sites: null
+test_sites: []
 dataset: null
 classes: null
 images:
@@ -70,6 +71,13 @@ federation:
   round_timeout: 3600
   allow_changed_data: false
 evaluation:
+  level: image
+  subgroups: []
+  age_bands:
+  - 40
+  - 50
+  - 60
+  - 70
   every: 5
   select_by: accuracy
   keep: best

@@ -40,6 +40,7 @@ sites:
 - hospital-a
 - hospital-b
 - hospital-c
+test_sites: []
 dataset: null
 classes:
 - benign
@@ -57,6 +58,13 @@ federation:
   round_timeout: 7200.0
   allow_changed_data: false
 evaluation:
+  level: image
+  subgroups: []
+  age_bands:
+  - 40
+  - 50
+  - 60
+  - 70
   every: 250
   select_by: auc
   keep: best

@@ -59,6 +59,7 @@ simulate:
   cross_site: true
   checkpoint_seconds: null
 sites: null
+test_sites: []
 dataset: null
 classes: null
 images:
@@ -72,6 +73,13 @@ federation:
   round_timeout: 3600
   allow_changed_data: false
 evaluation:
+  level: image
+  subgroups: []
+  age_bands:
+  - 40
+  - 50
+  - 60
+  - 70
   every: 5
   select_by: accuracy
   keep: best

@@ -14,6 +14,7 @@ _VIEW_CODES: dict[SpecialKind, set[str]] = {
     "specimen": {"127457009", "G-8310"},
     "implant": {"399209000", "R-102D5"},
 }
+_STANDARD_VIEWS = {"399162004": "CC", "R-10242": "CC", "399368009": "MLO", "R-10226": "MLO"}
 # Image Type's third and later values, PS3.3 C.8.11.7.1.4.
 _IMAGE_TYPES: dict[SpecialKind, str] = {
     "biopsy": r"STEREO_(SCOUT|MINUS|PLUS)|TOMO_SCOUT|(PREFIRE|POSTFIRE|POSTBIOPSY|POSTMARKER)(_MINUS|_PLUS)?",
@@ -46,6 +47,18 @@ def special_kinds(dataset: Dataset) -> list[SpecialKind]:
     return sorted(kinds)
 
 
+def laterality(dataset: Dataset) -> str:
+    """The tags hold one letter, but some writers spell it out."""
+    side = text(dataset, "ImageLaterality") or text(dataset, "Laterality")
+    return {"LEFT": "L", "RIGHT": "R"}.get(side, side)
+
+
+def view_position(dataset: Dataset) -> str:
+    """Only the code is required, and only the two standard views are read from it."""
+    codes = (text(item, "CodeValue") for item in dataset.get("ViewCodeSequence") or ())
+    return next(filter(None, map(_STANDARD_VIEWS.get, codes)), text(dataset, "ViewPosition"))
+
+
 def quarter_turns(dataset: Dataset) -> int:
     """Anticlockwise turns that put the head, or in a view from above the armpit, at the top.
 
@@ -56,7 +69,7 @@ def quarter_turns(dataset: Dataset) -> int:
     if match is None:
         return 0
     along_chest = match[1] or match[2]
-    side = text(dataset, "ImageLaterality") or text(dataset, "Laterality")
+    side = laterality(dataset)
     # Upright, the chest wall runs towards the feet, or else towards the other breast.
     backwards = "H" in along_chest or ("F" not in along_chest and along_chest[0] == side)
     return (0 if match[1] else 3) + (2 if backwards else 0)

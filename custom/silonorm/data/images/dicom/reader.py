@@ -1,6 +1,8 @@
 """Reads a DICOM file, with or without its preamble."""
 
 import zlib
+from contextlib import suppress
+from datetime import date
 from typing import IO
 
 import pydicom
@@ -9,12 +11,13 @@ from pydicom.filereader import _read_file_meta_info, read_preamble
 from pydicom.pixels import apply_color_lut
 
 from silonorm.data.images.dicom.codecs import stored_pixels
-from silonorm.data.images.dicom.mammography import quarter_turns, special_kinds
+from silonorm.data.images.dicom.mammography import laterality, quarter_turns, special_kinds, view_position
 from silonorm.data.images.dicom.tags import text
 from silonorm.data.images.dicom.tones import grey_levels
 from silonorm.data.images.identifiers import id_digest
 from silonorm.data.images.picture import (
     MAX_FILE_BYTES,
+    SUBGROUP_TAGS,
     Header,
     ImageError,
     Picture,
@@ -25,13 +28,19 @@ from silonorm.data.images.picture import (
 )
 
 _GREY = ("MONOCHROME1", "MONOCHROME2")
-_EXAMINATION_IDS = ("AccessionNumber", "StudyID", "StudyInstanceUID")
+_EXAM_IDS = ("StudyInstanceUID", "AccessionNumber")
 # Deflate packs at most about 1,000 bytes into one, so a chunk this small unpacks to 64 MiB at most.
 _DEFLATED_CHUNK = 1 << 16
 
 
 def read_header(file: IO[bytes]) -> Header:
     return _header(_read(file, stop_before_pixels=True))
+
+
+def read_exam(file: IO[bytes]) -> str:
+    """For people to read, where a header holds only digests."""
+    dataset = _read(file, stop_before_pixels=True)
+    return next((str(dataset.get(key)) for key in _EXAM_IDS[::-1] if id_digest(text(dataset, key))), "")
 
 
 def read_picture(file: IO[bytes]) -> Picture:
@@ -94,8 +103,26 @@ def _header(dataset: Dataset) -> Header:
         other_modality=dataset.get("Modality") not in ("MG", "OT", "", None),
         special=special_kinds(dataset),
         patient=id_digest(text(dataset, "PatientID")),
-        examination=[digest for keyword in _EXAMINATION_IDS if (digest := id_digest(text(dataset, keyword)))],
+        examination=_digests(dataset, *_EXAM_IDS, "StudyID"),
+        exam_ids=_digests(dataset, *_EXAM_IDS),
+        tags=_tags(dataset),
     )
+
+
+def _digests(dataset: Dataset, *keywords: str) -> list[str]:
+    return [digest for keyword in keywords if (digest := id_digest(text(dataset, keyword)))]
+
+
+def _tags(dataset: Dataset) -> dict[str, str]:
+    tags = {keyword: text(dataset, keyword) for keyword in SUBGROUP_TAGS}
+    tags |= {"ImageLaterality": laterality(dataset), "ViewPosition": view_position(dataset)}
+    with suppress(ValueError):
+        born, seen = (date.fromisoformat(text(dataset, key)) for key in ("PatientBirthDate", "StudyDate"))
+        age = seen.year - born.year - ((seen.month, seen.day) < (born.month, born.day))
+        # Anonymisers write 1900 or the day of the study for everybody.
+        if born.year > 1900 and age > 0:
+            tags["PatientAge"] = tags["PatientAge"] or str(age)
+    return {keyword: value for keyword, value in tags.items() if value}
 
 
 def _check_length(dataset: Dataset) -> None:

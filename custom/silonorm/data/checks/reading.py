@@ -1,0 +1,90 @@
+"""Reads an export's headers and pixels on several threads, and notes what is wrong with each file."""
+
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from silonorm.core.cores import available_cores
+from silonorm.core.progress import Say
+from silonorm.data.checks import problems
+from silonorm.data.checks.doubts import doubts, left_out, special_view
+from silonorm.data.checks.problems import Findings, Kind
+from silonorm.data.images.cache import Entry, ImageCache, Sighting
+from silonorm.data.images.picture import ConstantImageError, Header, ImageError
+from silonorm.data.images.settings import ImageSettings
+
+Result = TypeVar("Result")
+
+# Each thread holds a full-size image several times over, about 400 MB for a large one.
+_MAX_THREADS = 8
+_CHUNK = 64
+
+
+class ExportReader:
+    def __init__(self, cache: ImageCache, findings: Findings, say: Say) -> None:
+        self._cache, self._findings, self._say = cache, findings, say
+        self._sightings: dict[str, Sighting] = {}
+
+    def all_headers(self) -> dict[str, Header]:
+        """No row has asked for these files yet, so one that holds no image is no error."""
+
+        def look(name: str) -> Sighting | None:
+            return self._cache.look(name) if self._cache.store.holds_image(name) else None
+
+        self._sightings |= self._each(look, self._cache.store.names, "headers", problems.NOT_AN_IMAGE)
+        return {name: sighting.header for name, sighting in self._sightings.items()}
+
+    def headers(self, names: list[str], leave_out: Collection[str]) -> dict[str, Header]:
+        """Of the files that have one and are of no kind that the site leaves out."""
+        unseen = [name for name in names if name not in self._sightings]
+        self._sightings |= self._each(self._cache.look, unseen, "headers")
+        headers = {}
+        for name in filter(self._sightings.__contains__, names):
+            header = self._sightings[name].header
+            if unwanted := [special for special in header.special if special in leave_out]:
+                self._findings.add(left_out(unwanted[0]), name)
+            else:
+                headers[name] = header
+        return headers
+
+    def fill(self, names: list[str], settled: ImageSettings) -> dict[str, Entry]:
+        """Puts the files into the cache. `headers` must have seen them."""
+        entries = dict(
+            self._each(lambda name: self._cache.fill(self._sightings[name], settled), names, "images")
+        )
+        for name, entry in entries.items():
+            header = self._sightings[name].header
+            for doubt in (*doubts(header, entry.flaws, settled), *map(special_view, header.special)):
+                self._findings.add(doubt.kind, name)
+            if header.is_mammogram and settled.kind == "plain":
+                self._findings.add(problems.UNCROPPED, name)
+        return entries
+
+    def _each(
+        self,
+        work: Callable[[str], Result | None],
+        names: list[str],
+        what: str,
+        fault: Kind = problems.UNREADABLE,
+    ) -> Iterator[tuple[str, Result]]:
+        """The results that there are, in order. Chunks keep the queue short, so that Ctrl-C ends it soon."""
+
+        def attempt(name: str) -> Result | ImageError | None:
+            try:
+                return work(name)
+            except ImageError as error:
+                # A new error, as the old one's traceback would keep the file's pixels in memory.
+                return type(error)(str(error))
+
+        with ThreadPoolExecutor(min(available_cores(), _MAX_THREADS)) as pool:
+            for start in range(0, len(names), _CHUNK):
+                chunk = names[start : start + _CHUNK]
+                for done, (name, result) in enumerate(
+                    zip(chunk, pool.map(attempt, chunk), strict=True), start + 1
+                ):
+                    self._say(f"Read {done:,} of {len(names):,} {what}.")
+                    if isinstance(result, ImageError):
+                        constant = isinstance(result, ConstantImageError)
+                        self._findings.add(problems.CONSTANT if constant else fault, f"{name}: {result}")
+                    elif result is not None:
+                        yield name, result

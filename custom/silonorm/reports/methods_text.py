@@ -1,0 +1,175 @@
+"""How a run was made: as a table of settings, and as a paragraph for a paper's methods."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from silonorm.data.splits import SPLITS
+from silonorm.reports import figures
+from silonorm.reports.paper import threshold_sentence
+from silonorm.reports.table import Table
+from silonorm.tasks.settings import ranking_form
+
+Record = Mapping[str, Any]
+
+_OPTIMISERS = {"sgd": "SGD", "adamw": "AdamW"}
+_NORMS = {
+    "batch": "batch normalisation",
+    "reference": "batch normalisation by a fixed reference batch",
+    "frozen": "frozen batch normalisation",
+    "group": "group normalisation",
+    "mix": "a mix of batch and group normalisation",
+}
+_BALANCE = {
+    "sampling": "Classes were drawn equally often.",
+    "weights": "The loss weighed the classes equally.",
+}
+CASE_SCORES = {
+    "breast": "Each breast was scored by the mean over its images.",
+    "exam": "Each breast was scored by the mean over its images, and an exam by its more suspicious breast.",
+}
+
+
+def settings_table(summary: Record) -> Table | None:
+    if not (setup := summary.get("setup")):
+        return None
+    rows = {"Model": setup["model"], "Normalisation": _NORMS[setup["norm"]], "Input": _input(setup)}
+    rows["Classes"] = ", ".join(summary["classes"])
+    if evaluated := summary.get("evaluated"):
+        rows["SHA-256 of the model's file"] = evaluated["sha256"]
+    else:
+        local = setup["local"]
+        rows |= {
+            "Starting weights": (setup["pretrained"] or {}).get("name", "random"),
+            "Frozen": ", ".join(setup["freeze"]) or "nothing",
+            "Method": summary["method"],
+            "A round at a site": _round(local),
+            "Optimiser": _optimisers(setup),
+            "Schedule": f"{local['schedule']}, with warm-up until round {local['warmup_rounds']}",
+            "Loss": _named(local["loss"]),
+            "Augmentation": _named(local["augment"]),
+            "Class balance": local["balance"],
+            "Seed": str(summary["seed"]),
+        }
+    return Table("Model and settings", ["Setting", "Value"], [list(row) for row in rows.items()])
+
+
+def methods_paragraph(summary: Record) -> str | None:
+    if not summary.get("setup") or summary["status"] != "finished":
+        return None
+    making = _evaluation(summary) if "evaluated" in summary else _training(summary)
+    return " ".join(filter(None, [*making, *_testing(summary)]))
+
+
+def _evaluation(summary: Record) -> Iterator[str]:
+    setup, sites = summary["setup"], list(summary["sites"].values())
+    yield (
+        f"A {setup['model']} network that had been trained by the method {summary['method']} was tested with "
+        f"silonorm {summary['silonorm']} on "
+        f"{_people(sites, 'test')} at {figures.counted(len(sites), 'site')}."
+    )
+    yield _preprocessing(setup)
+    if summary["evaluated"]["lacks"]:
+        yield "Each site first estimated the batch normalisation statistics on its own images."
+
+
+def _training(summary: Record) -> Iterator[str]:
+    setup, local, evaluation = summary["setup"], summary["setup"]["local"], summary["setup"]["evaluation"]
+    sites = [site for site in summary["sites"].values() if not site.get("external")]
+    start = f"pretrained weights ({setup['pretrained']['name']})" if setup["pretrained"] else "random weights"
+    where = figures.counted(len(sites), "simulated site" if setup["simulated"] else "site")
+    yield (
+        f"A {setup['model']} network with {_NORMS[setup['norm']]} was trained from {start} on the data of "
+        f"{where}, by the method {summary['method']} of silonorm {summary['silonorm']}."
+    )
+    if setup["freeze"]:
+        yield f"The weights of {', '.join(setup['freeze'])} were frozen."
+    train, validation, test = (_people(sites, split) for split in SPLITS)
+    yield f"There were {train} for training, {validation} for validation and {test} for testing."
+    yield _preprocessing(setup)
+    yield (
+        f"Training took {figures.counted(summary['rounds_completed'], 'round')} of {_round(local)} "
+        f"at a site, with {_optimisers(setup)} and a {local['schedule']} schedule."
+    )
+    if setup["compression"]:
+        yield f"Gradients were compressed to rank {setup['compression']}."
+    if local["augment"] != "none":
+        yield f"Training images were augmented ({_named(local['augment'])})."
+    yield _BALANCE.get(local["balance"], "")
+    if secure := summary["secure"]:
+        yield f"Updates were securely aggregated, in sums over {secure['min_sites']} or more sites."
+    if (privacy := summary["privacy"]) and privacy["epsilon"] is not None:
+        yield (
+            f"The training messages were differentially private for {privacy['protects']}, with "
+            f"ε = {figures.rounded_up(privacy['epsilon']):g} and δ = {privacy['delta']:g}."
+        )
+    if evaluation["keep"] == "best" and summary["validation"]:
+        name = figures.METRIC_NAMES[ranking_form(evaluation["select_by"], [summary["validation"]])]
+        yield f"The model of round {summary['selected_round']} had the best validation {name}, and was kept."
+    else:
+        yield "The model of the last round was kept."
+    if summary["external"]:
+        external = [site for site in summary["sites"].values() if site.get("external") and site["metrics"]]
+        yield (
+            f"It was also tested on {_people(external, 'test')} at "
+            f"{figures.counted(len(external), 'external site')} that took no part in training."
+        )
+
+
+def _testing(summary: Record) -> Iterator[str | None]:
+    yield CASE_SCORES.get(summary["level"])
+    if sentence := threshold_sentence(summary):
+        yield f"{sentence.replace(' is ', ' was ', 1)} It was fixed before the test."
+    yield "All figures were computed from histograms of the scores, which were added across sites."
+    if replicates := summary["setup"]["evaluation"]["replicates"]:
+        yield f"95% confidence intervals came from {replicates:,} Poisson bootstrap resamples of patients."
+
+
+def _people(sites: list[Record], split: str) -> str:
+    patients = sum(site.get("patients", {}).get(split, 0) for site in sites)
+    images = sum(sum(site["class_counts"].get(split, ())) for site in sites)
+    # Without a patient column, each image stands for a patient.
+    return figures.counted(images, "image") + (
+        f" of {figures.counted(patients, 'patient')}" * (0 < patients < images)
+    )
+
+
+def _preprocessing(setup: Record) -> str:
+    size = " × ".join(map(str, setup["image_shape"][1:]))
+    if setup["images"] == "mammogram":
+        return (
+            f"Mammograms were cropped to the breast, turned to face one way, and fitted into {size} pixels."
+        )
+    return f"The network's input had {size} pixels."
+
+
+def _input(setup: Record) -> str:
+    return " × ".join(map(str, setup["image_shape"])) + ", cropped to the breast" * (
+        setup["images"] == "mammogram"
+    )
+
+
+def _round(local: Record) -> str:
+    work = (
+        figures.counted(local["steps"], "step")
+        if local["steps"]
+        else figures.counted(local["epochs"], "epoch")
+    )
+    return f"{work} in batches of {local['batch_size']}"
+
+
+def _optimisers(setup: Record) -> str:
+    def one(recipe: Record) -> str:
+        extras = {
+            "momentum": recipe["kind"] == "sgd" and recipe["momentum"],
+            "weight decay": recipe["weight_decay"],
+        }
+        extras["gradient norm at most"] = recipe["clip"]
+        given = "".join(f", {name} {value:g}" for name, value in extras.items() if value)
+        return f"{_OPTIMISERS[recipe['kind']]} (learning rate {recipe['lr']:g}{given})"
+
+    server = setup["server_optimizer"]
+    return one(setup["optimizer"]) + (f", {one(server)} at the server" if server else "")
+
+
+def _named(choice: str | Record) -> str:
+    return choice.replace("_", "-") if isinstance(choice, str) else choice["name"]
