@@ -16,7 +16,7 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.parent.name not in ("flare", "extending"))
+    items.sort(key=lambda item: item.path.parent.name not in ("clinical", "flare", "extending"))
 
 
 @pytest.fixture(scope="session")

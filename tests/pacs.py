@@ -9,7 +9,7 @@ import yaml
 from hospital_exports import breast, dicom
 
 # In every patient's id and name, every accession number, every UID and every file's path.
-MARKERS = ("MRN77", "Phantom^", "ACC55", "9876543", "ward7", "IM0")
+MARKERS = ("MRN771", "MRN772", "MRN773", "MRN774", "Phantom^", "ACC551", "ACC552", "826.9876543", "ward7/")
 VIEWS = ("CC", "MLO")
 HEIGHT, WIDTH = 96, 72
 HEADER = ["Accession No.", "Patient ID", "Side", "Result", "Density"]
@@ -41,7 +41,7 @@ def mammogram(side, seed, mass=(HEIGHT // 2, 15), contrast=0.0):
 
 
 def write_hospital(folder, name, seed, patients=30, cancers=0.3, vendor="HOLOGIC, Inc.", sides="LR", **keys):
-    """Writes `<name>.yaml`, `<name>/export/` and `<name>/labels.xlsx`. `sides` is how the sheet spells them."""
+    """Writes `<name>.yaml`, and export and sheet in `<name>/`. `sides` is how the sheet spells them."""
     random, images, rows = np.random.default_rng(seed), [], []
     for number in range(patients):
         patient, age = f"MRN77{seed}{number:04}", int(random.integers(42, 68))

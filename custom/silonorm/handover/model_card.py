@@ -79,7 +79,7 @@ def _about(description: ModelDescription) -> Iterator[str]:
         yield _text(
             f"Threshold: {threshold.level}s are recalled at a probability of {threshold.positive_class} of "
             f"{threshold.probability!r} or more. That gave at least {100 * threshold.specificity:g}% "
-            f"specificity on {figures.counted(threshold.negatives, f'negative validation {threshold.level}')}."
+            f"specificity on {threshold.negatives:,} negative validation {threshold.level}s."
         )
     else:
         yield "Threshold: none was fixed."

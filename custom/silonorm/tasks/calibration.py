@@ -27,7 +27,9 @@ def precision_and_brier(
         bins, negatives, positives = histogram(tally, count, index)
         risks, cases = probability_at(bins + 0.5, count), negatives + positives
         squares += ratio(negatives @ risks**2 + positives @ (1 - risks) ** 2, cases.sum(axis=1))
-        precision = positives.cumsum(axis=1) / np.maximum(cases.cumsum(axis=1), 1)
+        # The order within a bin is unknown, so its positives stand at its middle.
+        found, called = (each.cumsum(axis=1) - (each - 1) / 2 for each in (positives, cases))
+        precision = found / called
         holds_both = positives.sum(axis=1) * negatives.any(axis=1)
         precisions.append(ratio((positives * precision).sum(axis=1), holds_both))
     rarest = min(scored, key=lambda index: by_class[index] or np.inf)

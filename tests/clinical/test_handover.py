@@ -1,0 +1,167 @@
+"""Exported models, the public preprocessing, and scores and saliency of exams."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from monai.bundle import ConfigParser
+from monai.visualize import GradCAM
+from torch import nn
+
+import silonorm
+from hospital_exports import dicom, noise, raster
+from pacs import mammogram
+from silonorm.artifacts.model import ModelDescription, write_model
+from silonorm.core.errors import ConfigError, DataError
+from silonorm.data.images.preprocessing import prepare
+from silonorm.data.images.settings import ImageSettings
+from silonorm.nn.models.zoo import build_network
+from silonorm.nn.saliency import saliency
+from silonorm.nn.settings import ModelSettings
+from support import ROOT
+
+MAMMOGRAM = ImageSettings(kind="mammogram", size=(64, 48), channels=1)
+AWKWARD = ("$print('ran')", "@x|<b>")
+
+
+def stored_model(folder, classes=("benign", "malignant"), lacks=None, **model):
+    settings = ModelSettings(**model)
+    description = ModelDescription(
+        method="silobn",
+        round=1,
+        model=settings,
+        classes=classes,
+        image_shape=(1, 64, 48),
+        images=MAMMOGRAM,
+        lacks=lacks,
+    )
+    write_model(folder, build_network(settings, len(classes), (1, 64, 48), 0).state_dict(), description)
+    return folder
+
+
+@pytest.mark.parametrize("model", [{"name": "resnet18"}, {"norm": "mix"}])
+def test_onnx_holds_the_standardisation_and_no_path(model, tmp_path):
+    folder = stored_model(tmp_path / "run", **model)
+    path = silonorm.export(folder, tmp_path / "out.onnx", format="onnx")
+    (tmp_path / "image").write_bytes(dicom(mammogram("R", 0, contrast=900)))
+    [predicted] = silonorm.predict(folder, [tmp_path / "image"])
+    batch = silonorm.preprocess(tmp_path / "image", folder)[None]
+    [scores] = onnxruntime.InferenceSession(path).run(["probabilities"], {"images": batch})[0]
+    assert scores == pytest.approx([*predicted.probabilities.values()], abs=1e-5)
+    assert not [place for place in (tmp_path, ROOT) if str(place).encode() in path.read_bytes()]
+    with pytest.raises(ConfigError, match="exists"):
+        silonorm.export(folder, path, format="onnx")
+
+
+def test_a_bundle_keeps_class_names_as_text_and_overwrites_nothing(tmp_path):
+    folder = stored_model(tmp_path / "run", AWKWARD)
+    bundle = silonorm.export(folder, tmp_path / "bundle", format="bundle")
+    parser = ConfigParser()
+    parser.read_meta(bundle / "configs/metadata.json")
+    names = parser.get_parsed_content("_meta_::network_data_format::outputs::pred::channel_def")
+    assert [name.strip() for name in names.values()] == [*AWKWARD]
+    assert r"@x\|\<b\>" in (bundle / "docs/README.md").read_text()
+    assert json.loads((bundle / "models/model.json").read_text())["classes"] == [*AWKWARD]
+    with pytest.raises(ConfigError, match="exists"):
+        silonorm.export(folder, folder, format="bundle")
+    with pytest.raises(ConfigError, match="keeps the BN statistics at the sites"):
+        silonorm.export(
+            stored_model(tmp_path / "part", lacks="bn_statistics"), tmp_path / "x", format="bundle"
+        )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bundle", "part", "run"]
+
+
+def test_a_model_of_the_first_release_is_exported_and_evaluated_without_a_threshold(tmp_path):
+    folder = ROOT / "tests/formats/v1/comparison/runs/bn_scaffold/seed-0"
+    card = (silonorm.export(folder, tmp_path / "bundle", format="bundle") / "docs/README.md").read_text()
+    assert "Threshold: none was fixed." in card
+    assert "| AUC |" in card
+    before = json.loads((folder / "summary.json").read_text())["metrics"]["accuracy"]["value"]
+    again = silonorm.run(folder / "study.yaml", evaluate=folder, engine="local", out=tmp_path / "again")
+    assert (again["metrics"]["accuracy"]["value"], again["threshold"]) == (before, None)
+
+
+def test_preprocess_takes_keys_or_a_model_and_names_what_it_cannot_use(tmp_path):
+    assert np.array_equal(silonorm.preprocess(raster(noise(0))), noise(0)[None] / np.float32(255))
+    assert silonorm.preprocess(raster(noise(0)), size=[4, 6], channels=3).shape == (3, 4, 6)
+    with pytest.raises(ConfigError, match="not both"):
+        silonorm.preprocess(raster(noise(0)), stored_model(tmp_path), size=4)
+    with pytest.raises(DataError, match=r"model\.json cannot be used"):
+        silonorm.preprocess(tmp_path / "model.json")
+
+
+@pytest.mark.parametrize("side", "LR")
+@pytest.mark.parametrize("turns", range(4))
+def test_a_point_of_the_models_input_goes_back_to_its_place_in_the_stored_image(side, turns):
+    stored = np.rot90(mammogram(side, 0, (35, 20), 2500), -turns)
+    forward, back = ("A", "P") if side == "L" else ("P", "A")
+    orientation = [[forward, "F"], ["H", forward], [back, "H"], ["F", back]][turns]
+    prepared = prepare(
+        dicom(stored, bits=16, PatientOrientation=orientation, ImageLaterality=side), MAMMOGRAM
+    )
+    assert prepared.side == side
+
+    def centre(values):
+        return np.argwhere(values > 0.8 * values.max()).mean(axis=0)
+
+    assert centre(prepared.placement.on_original(prepared.pixels[0])) == pytest.approx(
+        centre(stored), abs=0.7
+    )
+
+
+def test_saliency_is_monais_grad_cam_where_the_two_coincide():
+    network, image = (
+        build_network(ModelSettings(name="resnet18"), 2, (3, 96, 64), 3).eval(),
+        torch.rand(1, 3, 96, 64),
+    )
+    with torch.no_grad():
+        network.fc.weight[0] = 0
+        network.fc.weight[1].abs_()
+    theirs = GradCAM(network, "layer4", postprocessing=None)(image, class_idx=1)
+    # The corners of MONAI's picture hold its corner cells' values, which are centred 32 pixels apart.
+    ours, theirs = saliency(network, image, 1)[::64, ::32], theirs[0, 0, ::95, ::63]
+    assert torch.allclose(ours / ours.max(), theirs / theirs.max(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "padding", "centre"), [(3, 1, (8, 12)), (3, 0, (11, 15)), (2, 0, (9.5, 13.5))]
+)
+def test_saliency_lies_on_what_caused_it_however_the_layers_are_padded(kernel, padding, centre):
+    layers = [nn.AvgPool2d(kernel, 2, padding), nn.ReLU(inplace=True), nn.AvgPool2d(kernel, 2, padding)]
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1, 2))
+    network[-1].weight.data = torch.tensor([[0.0], [1.0]])
+    rows, columns = torch.meshgrid(torch.arange(32), torch.arange(40), indexing="ij")
+    spot = ((rows - centre[0]).abs() < 1) & ((columns - centre[1]).abs() < 1)
+    found = saliency(network, spot[None, None].float(), 1)
+    assert [float((found * axis).sum() / found.sum()) for axis in (rows, columns)] == pytest.approx(
+        centre, abs=0.01
+    )
+
+
+def test_an_exam_leaves_out_what_training_would_and_says_what_it_lacks(tmp_path):
+    folder, images = stored_model(tmp_path / "run"), tmp_path / "images"
+    images.mkdir()
+    tags = {"AccessionNumber": "a7", "PatientID": "p1"}
+    files = {"LCC": {}, "LMLO": {}, "RCC": {}, "Lraw": {"PresentationIntentType": "FOR PROCESSING"}}
+    for seed, (name, more) in enumerate(files.items()):
+        pixels = mammogram(name[0], seed, contrast=500 * seed)
+        (images / name).write_bytes(
+            dicom(pixels, Laterality=name[0], ViewPosition=name[1:].upper(), **tags, **more)
+        )
+    (images / "z.png").write_bytes(raster(noise(0)))
+    single = {
+        each.image.rpartition("/")[2]: each.probabilities["malignant"]
+        for each in silonorm.predict(folder, images)
+    }
+    failed, exam = silonorm.predict(folder, images, level="exam")
+    assert (failed.probabilities, failed.remark) == ({}, "its header names no exam")
+    assert (exam.exam, exam.images, exam.above_threshold) == ("a7", 3, None)
+    assert exam.probabilities["malignant"] == pytest.approx(
+        max((single["LCC"] + single["LMLO"]) / 2, single["RCC"])
+    )
+    assert "Lraw is left out" in exam.remark
+    assert exam.remark.endswith("it lacks right MLO")
+    with pytest.raises(ConfigError, match="would be scored next time"):
+        silonorm.predict(folder, images, explain=images / "maps")
