@@ -1,6 +1,6 @@
 """How often the 95% intervals hold the truth, and how far binning moves the AUC.
 
-python benchmarks/intervals.py {patients,rare,sites,seeds,binning}
+python benchmarks/intervals.py {patients,rare,sites,seeds,binning,paper}
 """
 
 import argparse
@@ -9,10 +9,13 @@ from functools import reduce
 
 import numpy as np
 import torch
+from scipy.special import logit
 from scipy.stats import norm
-from sklearn.metrics import roc_auc_score
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from silonorm.reports.comparison import paired_difference
+from silonorm.tasks.classification import Classification
 from silonorm.tasks.metrics import resampled_metrics, summarise
 from silonorm.tasks.settings import ALL_METRICS, EvaluationSettings, pooled_form
 from silonorm.tasks.tally import add_tallies, tally
@@ -52,6 +55,10 @@ def coverage(
         summary = summarise(reduce(add_tallies, tallies), CLASSES, SETTINGS)
         covered.append([holds(summary[name], truth[pooled_form(name)]) for name in ALL_METRICS])
         cautioned.append(["caution" in summary[name] for name in ALL_METRICS])
+    print_coverage(title, covered, cautioned)
+
+
+def print_coverage(title: str, covered: list[list[bool]], cautioned: list[list[bool]]) -> None:
     shares = zip(np.mean(covered, axis=0), np.mean(cautioned, axis=0), strict=True)
     print(
         f"| {title} |",
@@ -139,8 +146,55 @@ def binning() -> None:
         print(f"| {spread} |", *(f"{error:+.5f}, {size / 1000:.0f} kB |" for error, size in results))
 
 
+def paper() -> None:
+    """Coverage of the figures that only the test has, and the largest error that the bins add to each.
+
+    A patient has two cases. The truth is scikit-learn's figure for a million patients.
+    """
+    task = Classification(SETTINGS)
+
+    def draw(rng: np.random.Generator, count: int, share: float) -> tuple[np.ndarray, ...]:
+        patients = np.repeat(np.arange(count), 2)
+        labels = (rng.random(count) < share)[patients].astype(int)
+        noise = rng.normal(0, 0.9, count)[patients] + rng.normal(0, 0.19**0.5, 2 * count)
+        return (
+            softmax(np.outer(1.5 * (1.8 * (labels - 0.5) + noise) + logit(share), [0, 1])),
+            labels,
+            patients,
+        )
+
+    def exact(scores: np.ndarray, labels: np.ndarray, threshold: float) -> dict[str, float]:
+        recalled = scores >= threshold
+        return {
+            "average_precision": average_precision_score(labels, scores),
+            "brier": brier_score_loss(labels, scores),
+            "threshold_sensitivity": recalled[labels == 1].mean(),
+            "threshold_specificity": 1 - recalled[labels == 0].mean(),
+            "threshold_ppv": labels[recalled].mean(),
+            "threshold_recall_rate": recalled.mean(),
+            "slope": LogisticRegression(C=np.inf, tol=1e-8).fit(logit(scores)[:, None], labels).coef_[0, 0],
+            "observed_over_expected": labels.sum() / scores.sum(),
+        }
+
+    for count, share in ((600, 0.4), (100, 0.4), (1500, 0.04), (600, 0.04), (300, 0.04)):
+        rng, covered, cautioned, errors = np.random.default_rng(0), [], [], []
+        scores, labels, patients = draw(rng, 1_000_000, share)
+        threshold = task.threshold(tally(scores, labels, patients, replicates=0, seed=0), CLASSES)
+        truth = exact(scores[:, 1].astype(float), labels, threshold.probability)
+        for trial in range(TRIALS):
+            scores, labels, patients = draw(rng, count, share)
+            counts = tally(scores, labels, patients, replicates=SETTINGS.replicates, seed=trial)
+            found = task.test_metrics(counts, CLASSES, threshold) | task.calibration(counts, CLASSES)
+            covered.append([holds(found[name], value) for name, value in truth.items()])
+            cautioned.append(["caution" in found[name] for name in truth])
+            own = exact(scores[:, 1].astype(float), labels, threshold.probability)
+            errors.append([abs((found[name]["value"] or np.nan) - value) for name, value in own.items()])
+        print_coverage(f"{count:,} patients, {share:.0%} cancers", covered, cautioned)
+        print("| … largest error |", *(f"{error:.4f} |" for error in np.nanmax(errors, axis=0)), flush=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (patients, rare, sites, seeds, binning)}
+    parts = {part.__name__: part for part in (patients, rare, sites, seeds, binning, paper)}
     parser = argparse.ArgumentParser(description="Prints the rows of a table in docs/results/intervals.md.")
     parser.add_argument("table", choices=parts)
     parts[parser.parse_args().table]()

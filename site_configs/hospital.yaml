@@ -2,9 +2,11 @@
 # It never leaves the hospital. Paths start from this file's folder. docs/site-file.md lists every key.
 
 images: images/          # a folder, with any subfolders, or a zip: DICOM, PNG, JPEG or TIFF
-labels: labels.xlsx      # CSV, TSV or xlsx, one row for each image; or a list of sheets
+labels: labels.xlsx      # CSV, TSV or xlsx, or a list of them
 columns:
   image: File name       # or a pattern over columns, such as <Patient ID>/<View>.dcm
+  # exam: Accession No.  # these two in place of `image`, for DICOM files and a row for each breast
+  # side: Side
   patient: Patient ID    # a patient's images always stay in one split
   label: BI-RADS
   # split: Split         # train, validation or test; without it, the split follows from the patient's id
@@ -17,7 +19,7 @@ classes:
 ignore: [0, 3]           # rows with these labels are not used
 
 # encoding: cp1250                       # of a CSV that is not UTF-8
-# shares: {validation: 0.1, test: 0.2}   # of patients
+# shares: {validation: 0.1, test: 0.2}   # of patients; {test: 1} for a site that only tests
 # skip_unusable: true                    # leave out missing or unreadable images, and go on
 # cache: /scratch/silonorm               # holds patients' images; by default ~/.cache/silonorm
 # output: results/                       # this site's state, model and logs
@@ -25,4 +27,5 @@ ignore: [0, 3]           # rows with these labels are not used
 # memory_mb: 4000                        # for a training step; fedadp picks its batch size by it
 # policy:                                # refuse a study that asks for more
 #   methods: [bn_scaffold, silobn]
+#   subgroups: [age, density, vendor]
 #   privacy: {unit: site, max_epsilon: 8}

@@ -16,4 +16,6 @@ evaluation:
   select_by: auc
   positive_class: malignant
   specificity: 0.9
+  # level: breast                      # needs each image's side, from its header or the sheet
+  # subgroups: [age, density, vendor]
 federation: {round_timeout: 7200}      # the first request includes the check, unless the cache is already full

@@ -22,7 +22,8 @@ PROTECTS = {
     "image": "adding or removing one training image; a patient with several is protected less",
 }
 OUTSIDE = (
-    "the number of images of each class in each split, and the step and batch counts that follow from it",
+    "the numbers of patients and of images of each class in each split, and the step counts that follow",
+    "the cohort's table, and the names of subgroups",
     "the counts from validation and test, and so the images that they score",
     "the model that a site keeps for itself, and the scores of that model",
     "whether and when a site replies, and failures such as running out of memory",

@@ -60,14 +60,14 @@ class Located(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelSheet:
     sheet: Sheet
     by_headers: bool
     # The site file does not say how to join, so this is the likelier mistake if no header matches.
     lacks_image_column: MissingColumns | None = None
 
 
-def read_labels_sheet(site_file: SiteFile, required: Sequence[str], optional: Sequence[str]) -> Labels:
+def read_labels_sheet(site_file: SiteFile, required: Sequence[str], optional: Sequence[str]) -> LabelSheet:
     """With these further columns. Rows are joined by name if the sheet has the files' names."""
     columns, stated = site_file.columns, site_file.columns.model_fields_set
 
@@ -85,7 +85,9 @@ def read_labels_sheet(site_file: SiteFile, required: Sequence[str], optional: Se
         in_name = ImagePattern(columns.image).columns
         try:
             # A patient who is part of the files' names need not be in the sheet.
-            return Labels(read(in_name, columns.patient in in_name and len(in_name) > 1), by_headers=False)
+            return LabelSheet(
+                read(in_name, columns.patient in in_name and len(in_name) > 1), by_headers=False
+            )
         except MissingColumns as error:
             if "image" in stated or columns.image not in error.names or not (columns.exam or columns.patient):
                 raise
@@ -93,7 +95,7 @@ def read_labels_sheet(site_file: SiteFile, required: Sequence[str], optional: Se
                 if error.names != [columns.image]:
                     raise
                 missing = error
-    return Labels(read((), bool(columns.exam) and "patient" not in stated), True, missing)
+    return LabelSheet(read((), bool(columns.exam) and "patient" not in stated), True, missing)
 
 
 def by_name(sheet: Sheet, image: str, store: ImageStore, findings: Findings) -> list[Located]:
