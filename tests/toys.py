@@ -83,7 +83,7 @@ def workbench(study, network, split, name="site-1", round_number=1, classes=2):
     setup = Setup(
         study.model,
         study.local,
-        study.task,
+        study.loaded_task,
         roles,
         classes,
         shape,

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import read_tensors, write_json, write_tensors
 from silonorm.core.tensors import Tensors
+from silonorm.data.cases import TaskName
 from silonorm.data.images.settings import ImageSettings
 from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.nn.models.zoo import build_network, network_input
 from silonorm.nn.settings import ModelSettings
-from silonorm.tasks.classification import Classification
+from silonorm.tasks.by_name import TASKS
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.threshold import Threshold
+from silonorm.tasks.windows import over_windows
 from silonorm.version import VERSION
 
 MODEL_FORMAT = 1
@@ -28,6 +30,7 @@ DESCRIPTION_FILE = "model.json"
 class ModelDescription(BaseModel):
     format: int = MODEL_FORMAT
     silonorm: str = VERSION
+    task: TaskName = "classification"
     method: str
     round: int
     # None for the global model.
@@ -47,6 +50,8 @@ class ModelDescription(BaseModel):
     def file_settings(self) -> ImageSettings:
         """What turns an image file into this model's input."""
         channels, *sides = self.image_shape
+        if self.images.kind == "volume":
+            return self.images
         if len(sides) != 2 or channels not in (1, 3):
             shape = " × ".join(map(str, self.image_shape))
             raise ConfigError(f"This model takes arrays of {shape}, not image files. Load it in Python.")
@@ -55,6 +60,8 @@ class ModelDescription(BaseModel):
         return ImageSettings.model_validate({"kind": kind, "size": sides, "channels": channels})
 
     def positive_index(self) -> int | None:
+        if self.task != "classification":
+            return None
         return (self.evaluation or EvaluationSettings()).positive_index(self.classes)
 
 
@@ -69,8 +76,18 @@ class TrainedModel:
 
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
-        """N × classes, from preprocessed images in [0, 1]."""
-        return Classification.predictions(self.network.eval()(self.inputs(images)))
+        """N × classes, and in a segmentation × the images' sides, from preprocessed images in [0, 1]."""
+        task, network = TASKS[self.description.task], self.network.eval()
+        if self.description.images.kind != "volume":
+            outputs = network(self.inputs(images)).cpu()
+        else:
+            patch = self.description.image_shape[1:]
+            wholes = (
+                over_windows(lambda part: network(self.inputs(part)), each[None], patch, task.is_dense)
+                for each in images.cpu()
+            )
+            outputs = torch.cat(list(wholes))
+        return task.probabilities(outputs if task.is_dense else outputs.double())
 
 
 def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -> None:

@@ -2,18 +2,20 @@
 
 import json
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from silonorm.core.files import read_json, read_tensors
 from silonorm.core.settings import read_yaml
-from silonorm.tasks.counts import Tally
+from silonorm.core.tensors import Tensors
+from silonorm.tasks.by_name import TASKS
 from silonorm.tasks.metrics import summarise
 from silonorm.tasks.settings import WITHIN_SITE, EvaluationSettings
-from silonorm.tasks.tally import add_tallies
+from silonorm.tasks.task import Task
 
 _NEWEST_FORMAT = 1
 _CROSS_SITE = "cross_site"
@@ -33,7 +35,7 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         """Where an earlier release stored no within-site test figures, the sites' counts give them."""
         stored = self._stored
-        if not stored.get("metrics") or WITHIN_SITE["auc"] in stored["metrics"]:
+        if not stored.get("metrics") or "task" in stored or WITHIN_SITE["auc"] in stored["metrics"]:
             return stored
         metrics = summarise(self.pooled_tally, stored["classes"], self.evaluation) | stored["metrics"]
         return stored | {"metrics": metrics} | ({"cross_site": metrics} if self._has_one_model else {})
@@ -69,10 +71,17 @@ class RunFolder:
     @property
     def evaluation(self) -> EvaluationSettings:
         """The settings that the test metrics were worked out with."""
-        sensitivity = self._stored["metrics"]["sensitivity"]
+        sensitivity = self._stored["metrics"].get("sensitivity", {})
         return EvaluationSettings(
-            specificity=sensitivity["specificity"], positive_class=sensitivity["positive_class"]
+            **{key: sensitivity[key] for key in ("specificity", "positive_class") if key in sensitivity}
         )
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self._stored.get("task", "classification")](self.evaluation)
+
+    def resampled(self, counts: Tensors) -> dict[str, np.ndarray]:
+        return self.task.resampled(counts, self._stored["classes"])
 
     @cached_property
     def _tallies(self) -> dict[str, dict[str, Tensor]]:
@@ -84,26 +93,26 @@ class RunFolder:
         return tallies
 
     @property
-    def site_tallies(self) -> dict[str, Tally]:
+    def site_tallies(self) -> dict[str, Tensors]:
         return {site: self._tallies[site] for site in self._stored["sites"] if site in self._tallies}
 
     @cached_property
-    def pooled_tally(self) -> Tally:
+    def pooled_tally(self) -> Tensors:
         return self._tallies.get(SUMMED) or self._total(external=False)
 
     @property
-    def external_tally(self) -> Tally:
+    def external_tally(self) -> Tensors:
         return self._total(external=True)
 
-    def _total(self, external: bool) -> Tally:
+    def _total(self, external: bool) -> Tensors:
         sites = self._stored["sites"]
         chosen = (
             counts
             for site, counts in self.site_tallies.items()
             if sites[site].get("external", False) == external
         )
-        return reduce(add_tallies, chosen)
+        return self.task.total(chosen)
 
     @property
-    def cross_site_tally(self) -> Tally | None:
+    def cross_site_tally(self) -> Tensors | None:
         return self.pooled_tally if self._has_one_model else self._tallies.get(_CROSS_SITE)

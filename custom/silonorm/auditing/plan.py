@@ -80,6 +80,8 @@ def _usual_comparisons(study: Study) -> dict[str, list[str]]:
 
 
 def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple[str, SiteFile | None]:
+    if study.task != "classification":
+        raise ConfigError(f"The audit is for task classification, not {study.task}.")
     names = study.training_sites or study.site_names
     if name is None and site_file and site_file.stem in names:
         name = site_file.stem

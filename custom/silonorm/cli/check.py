@@ -3,12 +3,11 @@
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from silonorm.core.progress import throttled
 
 if TYPE_CHECKING:
-    from silonorm.data.cases import CaseSettings
     from silonorm.data.checks.inspection import Inspection
     from silonorm.data.images.settings import ImageSettings
 
@@ -49,15 +48,16 @@ def _verdict(inspection: "Inspection") -> str:
 
 def study_settings(
     path: Path | None,
-) -> tuple["ImageSettings", tuple[str, ...] | None, "CaseSettings | None"]:
+) -> tuple["ImageSettings", tuple[str, ...] | None, dict[str, Any]]:
+    """Its images and classes, and the rest that a check takes."""
     from silonorm.data.images.settings import ImageSettings
 
     if path is None:
-        return ImageSettings(), None, None
+        return ImageSettings(), None, {}
     from silonorm.study import load_study
 
     study = load_study(path)
-    return study.images, study.classes, study.evaluation
+    return study.images, study.classes, {"cases": study.evaluation, "task": study.task}
 
 
 def inspect(site_file: Path, study: Path | None) -> "Inspection":
@@ -65,11 +65,16 @@ def inspect(site_file: Path, study: Path | None) -> "Inspection":
     from silonorm.data.site_file import read_site_file
 
     site = read_site_file(site_file)
-    images, classes, cases = study_settings(study)
-    return inspect_site(site, images, classes, throttled(), cases=cases)
+    images, classes, rest = study_settings(study)
+    return inspect_site(site, images, classes, throttled(), **rest)
 
 
 def describe(settled: "ImageSettings") -> str:
+    if settled.kind == "volume":
+        spacing, patch = (
+            " × ".join(f"{each:g}" for each in sides or ()) for sides in (settled.spacing, settled.shape)
+        )
+        return f"volumes at {spacing} mm, in patches of {patch}"
     height, width = settled.shape or ("?", "?")
     return f"{settled.kind}, {height} × {width}, {'colour' if settled.channels == 3 else 'grey'}"
 

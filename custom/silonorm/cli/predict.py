@@ -14,6 +14,7 @@ from silonorm.data.spelling import printable
 
 if TYPE_CHECKING:
     from silonorm.data.cases import Level
+    from silonorm.handover.cases import Prediction
 
 _NAMING = {"image": ["image"], "breast": ["exam", "side", "images"], "exam": ["exam", "images"]}
 
@@ -35,6 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a row for each of these, with a verdict if the model's threshold is for them",
     )
     parser.add_argument("--explain", type=Path, metavar="DIR", help="draw a saliency map on each image, here")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for a segmentation: write the masks here")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
 
 
@@ -48,25 +50,40 @@ def run(arguments: Namespace) -> int:
         keep_model(model, arguments.save)
     level: Level = arguments.level or "image"
     threshold = model.description.threshold
-    predictions = predict(model, arguments.images, level, arguments.explain)
+    predictions = predict(model, arguments.images, level, arguments.explain, arguments.out)
     # Without --level the columns are those of every release.
     has_verdict = bool(arguments.level and threshold and threshold.level == level)
     if arguments.level and threshold and not has_verdict:
         _say(f"The model's threshold is for {threshold.level}s, so these rows get no verdict.")
-    names, classes = _NAMING[level], [f"p_{name}" for name in model.description.classes]
-    _write_row([*names, "prediction", *classes, *["above_threshold"] * has_verdict])
+    names, task, classes = _NAMING[level], model.description.task, model.description.classes
+    if arguments.out:
+        _write_row([*names, "mask", *(f"size_{name}" for name in classes)])
+    else:
+        _write_row(
+            [*names, "prediction", *(f"p_{name}" for name in classes), *["above_threshold"] * has_verdict]
+        )
     failed = False
     for prediction in predictions:
-        scores, subject = prediction.probabilities, prediction.image
-        if scores:
-            cells = [*(str(getattr(prediction, name)) for name in names), max(scores, key=scores.__getitem__)]
-            cells += [f"{p:.6f}" for p in scores.values()]
-            _write_row(cells + ["yes" if prediction.above_threshold else "no"] * has_verdict)
+        subject, results = prediction.image, _results(prediction, task)
+        if results:
+            cells = [str(getattr(prediction, name)) for name in names]
+            _write_row(cells + results + ["yes" if prediction.above_threshold else "no"] * has_verdict)
             subject = " ".join(cells[: max(len(names) - 1, 1)])
         if prediction.remark:
-            _say(f"{subject}{'' if scores else ' was not scored'}: {prediction.remark}.")
-        failed |= not scores
+            _say(f"{subject}{'' if results else ' was not scored'}: {prediction.remark}.")
+        failed |= not results
     return int(failed)
+
+
+def _results(prediction: "Prediction", task: str) -> list[str]:
+    if not (scores := prediction.probabilities):
+        return [prediction.mask, *map(str, prediction.sizes.values())] if prediction.mask else []
+    likely = (
+        [name for name in scores if scores[name] >= 0.5]
+        if task == "multilabel"
+        else [max(scores, key=scores.__getitem__)]
+    )
+    return ["; ".join(likely), *(f"{p:.6f}" for p in scores.values())]
 
 
 def _say(line: str) -> None:

@@ -22,6 +22,7 @@ def run(arguments: Namespace) -> int:
     from silonorm.data.checks.doubts import remarks
     from silonorm.data.checks.inspection import passed
     from silonorm.data.checks.preview import as_image, contact_sheet, save_png
+    from silonorm.data.images.files import NIFTI_SUFFIXES
     from silonorm.data.images.preprocessing import model_input, prepare_file
 
     source, out = arguments.source, arguments.out
@@ -39,6 +40,8 @@ def run(arguments: Namespace) -> int:
             print("Some images are left out, or unfit for training: see `silonorm check`.", file=sys.stderr)
         assert inspection.images is not None
         picture, settled = contact_sheet(inspection), inspection.images.settled
+    elif source.name.lower().endswith(NIFTI_SUFFIXES):
+        raise ConfigError("To see volumes, give the site file that names them.")
     else:
         prepared, settled, header = prepare_file(source, study_settings(arguments.study)[0])
         if remark := remarks(header, prepared.flaws, settled):

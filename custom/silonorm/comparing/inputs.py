@@ -22,7 +22,7 @@ class Inputs:
 
     def digest(self, study: Study) -> str:
         where = (study.simulate.data, study.simulate.partition) if study.simulate else (study.site_names,)
-        source = repr((*where, study.images, study.classes, study.model.pretrained))
+        source = repr((*where, study.task, study.images, study.classes, study.model.pretrained))
         if source not in self._known:
             parts = _simulated(study) if study.simulate else [] if self._remote else self._of_sites(study)
             if isinstance(study.model.pretrained, Path):
@@ -35,18 +35,22 @@ class Inputs:
         parts: list[object] = []
         for site in study.site_names if study.has_label_sheets else ():
             site_file = read_site_file(find_site_file(site, self._site_configs))
-            data = load_site_data(site_file, study.images, study.classes, cases=study.evaluation)
+            data = load_site_data(
+                site_file, study.images, study.classes, cases=study.evaluation, task=study.task
+            )
             parts += [getattr(data, name).digest() for name in SPLITS]
         return parts
 
 
 def _simulated(study: Study) -> list[object]:
     assert study.simulate
-    data = load_data_set(study.simulate.data, study.images, study.classes)
+    data = load_data_set(study.simulate.data, study.images, study.classes, task=study.task)
     parts: list[object] = [data.classes, *(getattr(data, name).digest() for name in SPLITS)]
     parts += [getattr(data, name).labels.tolist() + getattr(data, name).patients.tolist() for name in SPLITS]
     if study.simulate.partition.kind == "column":
         # Only here do the files decide who holds what.
-        sites = simulate_sites(study.simulate, study.images, study.classes, study.seed).sites.values()
+        sites = simulate_sites(
+            study.simulate, study.images, study.classes, study.seed, task=study.task
+        ).sites.values()
         parts += [getattr(site, name).rows.tolist() for site in sites for name in SPLITS]
     return parts

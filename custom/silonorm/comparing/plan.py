@@ -150,7 +150,7 @@ def _assignments(flag: str, given: Sequence[str], name: str, names: list[str]) -
             raise ConfigError(f"{flag} {text!r}: {owner!r} is not compared. {nearest_name(owner, names)}")
         if key in ("method", "method.name"):
             raise ConfigError(f"{flag} cannot change {key}. Use --methods, and method.KEY for its settings.")
-        if key in ("seed", "evaluation.select_by") and (owner or flag != "--set"):
+        if key in ("seed", "task", "evaluation.select_by") and (owner or flag != "--set"):
             raise ConfigError(f"{key} must be the same in every row. Give it as --set {key}=VALUE.")
         if owner in ("", name):
             target = own if owner else for_all

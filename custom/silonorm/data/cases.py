@@ -13,6 +13,7 @@ from silonorm.core.settings import Settings, listed
 from silonorm.data.spelling import heading_key
 
 Level = Literal["image", "breast", "exam"]
+TaskName = Literal["classification", "multilabel", "segmentation"]
 MAX_SUBGROUPS = 10
 
 

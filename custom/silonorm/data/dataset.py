@@ -1,15 +1,20 @@
 """What every reader returns, and all that training knows of data."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from silonorm.core.seeds import random_stream
 from silonorm.data.cases import Catalogue
 from silonorm.data.images.settings import ImageSettings
+
+if TYPE_CHECKING:
+    from silonorm.data.volumes.patches import Patches
 
 
 class Images(Protocol):
@@ -40,6 +45,10 @@ class Split:
     patients: np.ndarray
     # Only data from a label sheet have one.
     catalogue: Catalogue | None = None
+    # Masks, or a row of several labels. `labels` then only sort the samples, for balancing and partitions.
+    targets: Images | None = None
+    # Of volumes, which are trained on in parts.
+    patches: "Patches | None" = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -49,16 +58,27 @@ class Split:
             self, rows=self.rows[positions], labels=self.labels[positions], patients=self.patients[positions]
         )
 
-    def batch(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
-        return self.images.take(self.rows[positions]), torch.from_numpy(self.labels[positions]).long()
+    def batch(self, positions: np.ndarray, stream: Sequence[int | str] = ()) -> tuple[Tensor, Tensor]:
+        """Images and their targets. Given the name of a random `stream`, volumes give a patch each."""
+        rows = self.rows[positions]
+        if not (self.patches and stream):
+            return self.images.take(rows), self.targets_at(positions)
+        images, masks = self.patches.cut(rows, random_stream("patches", *stream, *positions.tolist()))
+        return images, self.targets_at(positions) if masks is None else masks
+
+    def targets_at(self, positions: np.ndarray) -> Tensor:
+        if self.targets is None:
+            return torch.from_numpy(self.labels[positions]).long()
+        return self.targets.take(self.rows[positions])
 
     def digest(self) -> str:
         """Of the labelled images, in whatever order."""
-        samples = (
-            hashlib.sha256(self.images.take(self.rows[[position]]).numpy().tobytes() + b"%d" % label).digest()
-            for position, label in enumerate(self.labels.tolist())
-        )
-        return hashlib.sha256(b"".join(sorted(samples))).hexdigest()
+
+        def of_sample(position: int, label: int) -> bytes:
+            image, target = (each.numpy().tobytes() for each in self.batch(np.array([position])))
+            return hashlib.sha256(image + (b"%d" % label if self.targets is None else target)).digest()
+
+        return hashlib.sha256(b"".join(sorted(map(of_sample, range(len(self)), self.labels)))).hexdigest()
 
     def class_counts(self, classes: int) -> list[int]:
         return np.bincount(self.labels, minlength=classes).tolist()
@@ -75,3 +95,5 @@ class SiteData:
     image_shape: tuple[int, ...]
     # How the images were made from files, with nothing left to choose; None for arrays.
     preprocessing: ImageSettings | None = None
+    # What the labels index, where that is not `classes`.
+    label_names: tuple[str, ...] | None = None

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from silonorm.core.errors import ConfigError, SiteFileError
 from silonorm.core.plugins import is_plugin
-from silonorm.core.settings import FilePath, Settings, one_or_many, read_yaml, validate
+from silonorm.core.settings import FilePath, Settings, listed, one_or_many, read_yaml, validate
 from silonorm.data.images.views import LeftOutKinds
 from silonorm.data.spelling import label_key
 from silonorm.privacy.policy import SitePolicy
@@ -34,6 +34,11 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def _by_class(value: object) -> object:
+    names = listed(value)
+    return {str(name): name for name in names} if isinstance(names, list | tuple) else names
+
+
 class Columns(Settings):
     # A column, or a pattern over columns such as `<patient_id>/<image_id>.dcm`. If the site file names
     # none and the sheet has none, a row's files are found by their DICOM headers.
@@ -41,6 +46,10 @@ class Columns(Settings):
     # None: every image is taken to come from another patient.
     patient: Name | None = "patient_id"
     label: Name = "label"
+    # For `task: multilabel`: each class's column. Without it, a class's column has its name.
+    labels: Annotated[dict[Name, Name], BeforeValidator(_by_class)] = Field({})
+    # For `task: segmentation`: a column or a pattern, as for `image`. None: the column `mask`.
+    mask: Name | None = None
     # None: each patient's split follows from the id.
     split: Name | None = None
     # The accession number or the Study Instance UID.
@@ -50,6 +59,17 @@ class Columns(Settings):
     age: Name | None = None
     density: Name | None = None
     vendor: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _several_labels(cls, content: object) -> object:
+        if (
+            isinstance(content, dict)
+            and isinstance(content.get("label"), list | dict)
+            and "labels" not in content
+        ):
+            return {"labels" if key == "label" else key: value for key, value in content.items()}
+        return content
 
     @model_validator(mode="after")
     def _rows_can_find_their_files(self) -> Self:

@@ -10,6 +10,7 @@ from silonorm.artifacts.model import ModelDescription, TrainedModel, write_model
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_json, write_text, writing
 from silonorm.handover.model_card import facts
+from silonorm.tasks.by_name import TASKS
 from silonorm.version import VERSION
 
 _SCHEMA = (
@@ -53,7 +54,8 @@ _INFERENCE = {
 
 
 def write_bundle(model: TrainedModel, card: str, folder: Path) -> None:
-    model.description.file_settings()
+    if model.description.file_settings().kind == "volume" or TASKS[model.description.task].is_dense:
+        raise ConfigError("A bundle scores 2-D images as a whole. For masks or volumes, use --format onnx.")
     with writing(folder):
         if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
             raise ConfigError(f"{folder} exists. Give --out a new or empty folder.")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,9 @@ class Prediction:
     images: int = 1
     # None unless the model has a threshold for this level.
     above_threshold: bool | None = None
+    # Of a segmentation, in place of the probabilities: the mask's file, and its pixels or voxels by class.
+    mask: str | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
 
 
 class ScoredFile(NamedTuple):

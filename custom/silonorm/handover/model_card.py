@@ -9,7 +9,7 @@ from silonorm.artifacts.model import ModelDescription
 from silonorm.artifacts.run import RunFolder
 from silonorm.core.errors import ConfigError
 from silonorm.data.spelling import printable
-from silonorm.reports import figures, paper
+from silonorm.reports import figures, paper, parts
 from silonorm.reports.methods_text import CASE_SCORES, methods_paragraph
 from silonorm.reports.remarks import remarks
 from silonorm.reports.table import Table
@@ -28,6 +28,7 @@ def facts(description: ModelDescription) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "silonorm": description.silonorm,
+        "task": description.task,
         "classes": description.classes,
         "threshold": description.threshold and description.threshold.model_dump(),
         "preprocessing": _preprocessing(description),
@@ -36,7 +37,7 @@ def facts(description: ModelDescription) -> dict[str, Any]:
 
 def _preprocessing(description: ModelDescription) -> dict[str, Any] | None:
     try:
-        return description.file_settings().model_dump(mode="json")
+        return description.file_settings().model_dump(mode="json", exclude_none=True)
     except ConfigError:
         return None
 
@@ -72,7 +73,10 @@ def _about(description: ModelDescription) -> Iterator[str]:
     if settings := _preprocessing(description):
         keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
         yield f"Preprocessing: `silonorm.preprocess(file, {keywords})` makes one input from an image file."
-    yield _text(f"Output: the probabilities of {', '.join(description.classes)}, in that order.")
+    if description.images.kind == "volume":
+        yield "The network takes one patch. Slide it over the preprocessed volume, with half a patch of overlap."
+    each = {"segmentation": " at each pixel", "multilabel": " each on its own"}.get(description.task, "")
+    yield _text(f"Output: the probabilities of {', '.join(description.classes)}{each}, in that order.")
     if description.evaluation and (rule := CASE_SCORES.get(description.evaluation.level)):
         yield f"It scores single images. In its test: {rule[0].lower()}{rule[1:]}"
     if threshold := description.threshold:
@@ -90,10 +94,14 @@ def _test(summary: Mapping[str, Any]) -> Iterator[str]:
         yield "The model's folder held no test figures. The study's coordinator has them."
         return
     basic = [
-        [figures.METRIC_NAMES[name], figures.with_interval(name, summary["metrics"][name])]
-        for name in ("auc", "accuracy")
+        [parts.axis_title(name), figures.with_interval(name, summary["metrics"][name])]
+        for name in figures.headline(summary)
     ]
-    tables = [paper.figures_table(summary) or Table("", ["", "Test"], basic), paper.patients_table(summary)]
+    tables = [
+        paper.figures_table(summary) or Table("", ["", "Test"], basic),
+        *paper.class_tables(summary),
+        paper.patients_table(summary),
+    ]
     yield from map(_markdown, filter(None, [*tables, *paper.subgroup_tables(summary)]))
 
 

@@ -17,6 +17,7 @@ from silonorm.core.files import atomic_path, write_text
 from silonorm.handover.model_card import facts
 from silonorm.nn.models.zoo import network_input
 from silonorm.nn.norm.reference_images import reference_images
+from silonorm.tasks.by_name import TASKS
 
 if TYPE_CHECKING:
     import onnx
@@ -29,9 +30,10 @@ class _Scorer(nn.Module):
     def __init__(self, model: TrainedModel) -> None:
         super().__init__()
         self.network, self._settings = model.network, model.description.model
+        self._task = TASKS[model.description.task]
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(network_input(images, self._settings)).softmax(dim=1)
+        return self._task.probabilities(self.network(network_input(images, self._settings)))
 
 
 def write_onnx(model: TrainedModel, card: str, path: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import get_args
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from silonorm.artifacts.model import (
     WEIGHTS_FILE,
+    ModelDescription,
     TrainedModel,
     load_model,
     require_weights,
@@ -21,30 +22,19 @@ from silonorm.artifacts.model import (
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.seeds import random_stream
 from silonorm.data.cases import Level
-from silonorm.data.checks.doubts import remarks
-from silonorm.data.images.files import read_content, read_exam, read_header
-from silonorm.data.images.picture import Header, ImageError
-from silonorm.data.images.placement import Placement
-from silonorm.data.images.preprocessing import model_input, prepare
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.images.store import ImageFile, ImageStore, open_file
 from silonorm.handover.cases import Prediction, ScoredFile, by_case, with_verdict
-from silonorm.handover.explaining import Explainer
+from silonorm.handover.drawing import draw_saliency, write_mask
+from silonorm.handover.inputs import LoadedImage, OutputFolder, Source, sources
 from silonorm.nn.norm.adaptation import reestimate_statistics
+from silonorm.tasks.by_name import TASKS
 from silonorm.training.devices import choose_device
 
 BATCH = 16
 # Fewer images give poor statistics, and more hardly change them.
 FEWEST_TO_ADAPT = 16
 MOST_TO_ADAPT = 1024
-
-
-class _Loaded(NamedTuple):
-    pixels: np.ndarray
-    placement: Placement
-    header: Header
-    exam: str | None
-    remark: str | None
+_NOT_FINITE = "the model's output is not finite"
 
 
 def load_for_prediction(
@@ -80,85 +70,98 @@ def keep_model(model: TrainedModel, folder: Path) -> None:
 
 
 def predict(
-    model: TrainedModel, paths: Iterable[Path], level: Level = "image", explain: Path | None = None
+    model: TrainedModel,
+    paths: Iterable[Path],
+    level: Level = "image",
+    explain: Path | None = None,
+    out: Path | None = None,
 ) -> Iterator[Prediction]:
     """One result for each file, in order, or for each case. A folder or zip stands for the images in it."""
-    description, paths = model.description, list(paths)
-    if level not in get_args(Level):
-        raise ConfigError(f"level is {level!r}; choose image, breast or exam.")
-    if level == "exam" and description.positive_index() is None:
-        raise ConfigError("This model has no positive class, so no breast can decide an exam. Score breasts.")
-    files, settled = [file for path in paths for file in _files(path)], description.file_settings()
-    explainer = Explainer(model, explain, paths, files) if explain else None
-    scored = _scored(model, settled, iter(files), level != "image", explainer)
-    found = (
+    description, paths, settled = model.description, list(paths), model.description.file_settings()
+    _require_fitting_options(description, level, bool(explain), bool(out))
+    found = [source for path in paths for source in sources(path, settled)]
+    if out:
+        return map(partial(_segmented, model, OutputFolder(out, "--out", paths, found)), found)
+    maps = OutputFolder(explain, "--explain", paths, found) if explain else None
+    # Volumes differ in size.
+    scored = _scored(model, iter(found), 1 if settled.kind == "volume" else BATCH, maps)
+    results = (
         (each.prediction for each in scored)
         if level == "image"
         else by_case(list(scored), description, level)
     )
-    return (with_verdict(prediction, description, level) for prediction in found)
+    return (with_verdict(prediction, description, level) for prediction in results)
+
+
+def _require_fitting_options(description: ModelDescription, level: str, explain: bool, out: bool) -> None:
+    if level not in get_args(Level):
+        raise ConfigError(f"level is {level!r}; choose image, breast or exam.")
+    if out != TASKS[description.task].is_dense:
+        raise ConfigError(
+            "--out is for a segmentation's masks."
+            if out
+            else "This model segments. Give --out a folder for its masks."
+        )
+    if (explain or level != "image") and (
+        description.task != "classification" or description.images.kind == "volume"
+    ):
+        raise ConfigError("--explain and --level are for a classification of 2-D images.")
+    if level == "exam" and description.positive_index() is None:
+        raise ConfigError("This model has no positive class, so no breast can decide an exam. Score breasts.")
 
 
 def _scored(
-    model: TrainedModel,
-    settled: ImageSettings,
-    files: Iterator[ImageFile],
-    with_exam: bool,
-    explainer: Explainer | None,
+    model: TrainedModel, found: Iterator[Source], at_once: int, maps: OutputFolder | None
 ) -> Iterator[ScoredFile]:
-    while batch := list(islice(files, BATCH)):
-        loaded = [_load(file, settled, with_exam) for file in batch]
-        usable = [image.pixels for image in loaded if isinstance(image, _Loaded)]
+    while batch := list(islice(found, at_once)):
+        loaded = [source.load() for source in batch]
+        usable = [image.pixels for image in loaded if not isinstance(image, str)]
         rows = iter(model.probabilities(torch.from_numpy(np.stack(usable))).tolist() if usable else ())
-        for file, image in zip(batch, loaded, strict=True):
+        for source, image in zip(batch, loaded, strict=True):
             if isinstance(image, str):
-                yield ScoredFile(Prediction(file.name, {}, image), None)
+                yield ScoredFile(Prediction(source.name, {}, image), None)
             elif not np.isfinite(scores := next(rows)).all():
-                yield ScoredFile(Prediction(file.name, {}, "the model's output is not finite"), None)
+                yield ScoredFile(Prediction(source.name, {}, _NOT_FINITE), None)
             else:
-                if explainer:
-                    explainer.draw(file, image.pixels, image.placement, scores)
+                if maps and isinstance(image, LoadedImage):
+                    draw_saliency(model, image, scores, maps.path(source, ".saliency.png"))
                 by_class = dict(zip(model.description.classes, scores, strict=True))
-                yield ScoredFile(Prediction(file.name, by_class, image.remark, image.exam), image.header)
+                yield ScoredFile(Prediction(source.name, by_class, image.remark, image.exam), image.header)
 
 
-def _files(path: Path) -> list[ImageFile]:
-    if not path.is_dir() and path.suffix.lower() != ".zip":
-        return [ImageFile(str(path), partial(open_file, path))]
-    store = ImageStore(path)
-    names = list(filter(store.holds_image, store.names))
-    if not names:
-        raise ConfigError(f"{path} holds no DICOM, PNG, JPEG or TIFF file.")
-    return [ImageFile(str(path / name), partial(store.open, name)) for name in names]
-
-
-def _load(file: ImageFile, settled: ImageSettings, with_exam: bool = False) -> _Loaded | str:
-    """Or why it cannot be used."""
-    try:
-        with file.open() as stream:
-            header = read_header(stream)
-            prepared = prepare(read_content(stream), settled)
-            exam = read_exam(stream) if with_exam and header.exam else None
-    except ImageError as error:
-        return str(error)
-    remark = remarks(header, prepared.flaws, settled)
-    return _Loaded(model_input(prepared.pixels, settled), prepared.placement, header, exam, remark)
+def _segmented(model: TrainedModel, masks: OutputFolder, source: Source) -> Prediction:
+    if isinstance(image := source.load(), str):
+        return Prediction(source.name, {}, image)
+    [probabilities] = model.probabilities(torch.from_numpy(image.pixels[None])).numpy()
+    if not np.isfinite(probabilities).all():
+        return Prediction(source.name, {}, _NOT_FINITE)
+    path, classes = (
+        masks.path(source, ".mask.png" if isinstance(image, LoadedImage) else ".mask.nii.gz"),
+        model.description.classes,
+    )
+    sizes = np.bincount(write_mask(image, probabilities, path).ravel(), minlength=len(classes)).tolist()
+    return Prediction(
+        source.name, {}, image.remark, mask=str(path), sizes=dict(zip(classes, sizes, strict=True))
+    )
 
 
 def _adaptation_batches(path: Path, settled: ImageSettings, say: Callable[[str], None]) -> Iterator[Tensor]:
     """Shuffled, because neighbouring files share a patient, and a batch of them understates the variance."""
-    files = _files(path)
+    from monai.transforms import ResizeWithPadOrCrop
+
+    # Of a volume, the middle patch.
+    files, to_size = sources(path, settled), ResizeWithPadOrCrop(settled.shape)
     batch: list[np.ndarray] = []
     used = 0
     for position in random_stream("adapt").permutation(len(files)):
-        if isinstance(image := _load(files[position], settled), str):
+        if isinstance(image := files[position].load(), str):
             say(f"{files[position].name} is left out: {image}.")
             continue
         # Hold a full batch back, so that the last one is never smaller.
         if len(batch) == 2 * BATCH:
             yield torch.from_numpy(np.stack(batch[:BATCH]))
             del batch[:BATCH]
-        batch.append(image.pixels)
+        batch.append(to_size(image.pixels).numpy())
         used += 1
         if used == MOST_TO_ADAPT:
             break

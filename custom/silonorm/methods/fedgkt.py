@@ -69,7 +69,9 @@ class FedGKT(Exchanging):
     def plan(self) -> Plan:
         sent = Sent("each training image's feature map, logits and label", Kind.PER_IMAGE)
         return Plan(
-            Sharing(None, _in_first_block), besides=sent, needs=(_a_first_block, needs.ordinary_layers)
+            Sharing(None, _in_first_block),
+            besides=sent,
+            needs=(needs.one_class_an_image, _a_first_block, needs.ordinary_layers),
         )
 
     def distillation_loss(self, logits: Tensor, teacher: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ from silonorm.nn.models.zoo import network_input
 from silonorm.nn.norm.normaliser import Normaliser
 from silonorm.nn.roles import copy_tensors
 from silonorm.tasks.task import Loss
-from silonorm.training.augmentation import augment
+from silonorm.tasks.windows import over_windows
+from silonorm.training.augmentation import augment, augment_with_masks
 from silonorm.training.devices import Machine
 from silonorm.training.loading import read_ahead
 from silonorm.training.loop import Training, train_locally, without_tiny_gradients
@@ -34,7 +35,7 @@ SCORING_BATCH_FACTOR = 4
 
 
 class Batch(NamedTuple):
-    """Ready for the network, on its device. `positions` index the split."""
+    """Ready for the network, on its device. `labels` are the targets, and `positions` index the split."""
 
     inputs: Tensor
     labels: Tensor
@@ -209,13 +210,31 @@ class Workbench:
         return self._for_network(positions, self._read(split, positions), generator)
 
     @torch.no_grad()
-    def predictions(self, split: Split) -> np.ndarray:
-        self.network.eval()
-        steps = cut_into_batches(np.arange(len(split)), SCORING_BATCH_FACTOR * self.setup.local.batch_size)
-        scores = [
-            self.setup.task.predictions(self.network(batch.inputs)) for batch in self._batches(split, steps)
-        ]
-        return torch.cat(scores).numpy() if scores else np.empty((0, self.setup.classes))
+    def predictions(self, split: Split, final: bool = False) -> np.ndarray:
+        """A row for each image, as the task keeps it. Volumes are scored whole, one at a time."""
+        network, task, patches = self.network.eval(), self.setup.task, split.patches
+        if patches:
+            wholes = read_ahead(split.batch, np.arange(len(split))[:, None], self.machine.workers)
+            scored = (
+                (
+                    over_windows(
+                        lambda images: network(self._inputs(images)), volume, patches.size, task.is_dense
+                    ),
+                    target,
+                )
+                for volume, target in wholes
+            )
+        else:
+            steps = cut_into_batches(
+                np.arange(len(split)), SCORING_BATCH_FACTOR * self.setup.local.batch_size
+            )
+            scored = ((network(batch.inputs), batch.labels) for batch in self._batches(split, steps))
+        rows = [task.predictions(*each, patches.spacing if patches else None, final) for each in scored]
+        return (
+            torch.cat(rows).numpy()
+            if rows
+            else np.empty((0, len(task.prediction_names([""] * self.setup.classes))))
+        )
 
     def _batches(
         self, split: Split, steps: list[np.ndarray], generator: torch.Generator | None = None
@@ -226,18 +245,26 @@ class Workbench:
 
     def _read(self, split: Split, positions: np.ndarray) -> list[Tensor]:
         pinned = self.machine.device.type == "cuda"
-        return [tensor.pin_memory() if pinned else tensor for tensor in split.batch(positions)]
+        return [
+            tensor.pin_memory() if pinned else tensor
+            for tensor in split.batch(positions, (self.setup.seed, self.name, self.round))
+        ]
 
     def _for_network(
         self, positions: np.ndarray, tensors: list[Tensor], generator: torch.Generator | None
     ) -> Batch:
         images, labels = (tensor.to(self.machine.device, non_blocking=True) for tensor in tensors)
         if generator is not None:
-            images = augment(images, self.setup.local.augment, generator)
+            if self.setup.task.is_dense:
+                images, labels = augment_with_masks(images, labels, self.setup.local.augment, generator)
+            else:
+                images = augment(images, self.setup.local.augment, generator)
             if self.on_training_batch:
                 self.on_training_batch(positions, images, labels)
-        inputs = network_input(images, self.setup.model).to(self._like.dtype)
-        return Batch(self.machine.laid_out(inputs), labels, torch.from_numpy(positions))
+        return Batch(self._inputs(images), labels, torch.from_numpy(positions))
+
+    def _inputs(self, images: Tensor) -> Tensor:
+        return self.machine.laid_out(network_input(images, self.setup.model).to(self._like))
 
     @cached_property
     def _like(self) -> Tensor:

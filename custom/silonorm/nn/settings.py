@@ -18,7 +18,7 @@ from pydantic import (
 
 from silonorm.core.settings import Arguments, FilePath, Settings, nearest_name, one_or_many
 
-BUILT_IN_MODELS = ("small_cnn", "resnet18", "resnet50", "densenet121")
+BUILT_IN_MODELS = ("small_cnn", "resnet18", "resnet50", "densenet121", "unet")
 _CLASS_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")

@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from silonorm.core.tensors import Tensors
 from silonorm.nn.norm.normaliser import Frozen
@@ -118,15 +117,16 @@ def network_problem(network: nn.Module, inputs: Tensor, normaliser: Frozen | Non
 
 
 def _mixing_problem(network: nn.Module, inputs: Tensor) -> str | None:
+    def first_class(logits: Tensor, _: Tensor) -> Tensor:
+        return -logits.log_softmax(dim=1)[:, 0].mean()
+
     labels = torch.zeros(2, dtype=torch.long, device=inputs.device)
     last_image_gradients = []
     for before in (1, 2):
         # The same dropout both times.
         with torch.random.fork_rng([inputs.device] if inputs.is_cuda else []):
             try:
-                each = per_sample_gradients(
-                    network.train(), inputs[[before, 0]], labels, functional.cross_entropy
-                )
+                each = per_sample_gradients(network.train(), inputs[[before, 0]], labels, first_class)
             except (RuntimeError, ValueError) as error:
                 reason = str(error).partition("\n")[0].rstrip(".")
                 return f"it gives no gradient for a single image ({reason}). Use privacy.unit: site"

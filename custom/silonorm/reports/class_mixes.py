@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from silonorm.reports.figures import is_classification
+
 # Two equal sites with 30% and 35% cancers come just short of this.
 HARMLESS_AUC = 0.53
 
 
 def shortcut(summary: Mapping[str, Any]) -> str | None:
     """A warning, if the mixes differ."""
+    if not is_classification(summary):
+        return None
     members = (site for site in summary["sites"].values() if not site.get("external"))
     sites = [site["class_counts"] for site in members if site.get("class_counts")]
     auc = site_only_auc(np.array([np.sum([*splits.values()], axis=0) for splits in sites], ndmin=2))

@@ -16,8 +16,7 @@ from silonorm.artifacts.run import RunFolder
 from silonorm.reports.figures import MISSING
 from silonorm.reports.remarks import untrained_sites
 from silonorm.tasks.intervals import estimate
-from silonorm.tasks.metrics import resampled_metrics
-from silonorm.tasks.settings import ALL_METRICS, pooled_form, ranking_form
+from silonorm.tasks.settings import metrics_of, pooled_form, ranking_form
 
 FORMAT = 1
 FILE_NAME = "comparison.json"
@@ -69,13 +68,15 @@ def compare_arms(
 ) -> list[Record]:
     """A record for each arm, from its runs as `describe_run` gave them."""
     best = best_arms(runs, metric)
-    records = [_summarise_arm(arm, arm_runs, arm in best) for arm, arm_runs in runs]
+    records = [_summarise_arm(arm, arm_runs, arm in best, metrics_of(metric)) for arm, arm_runs in runs]
     chosen = [record for record in records if record["chosen"]]
     resamples = {record["label"]: _resamples_by_seed(root, record) for record in chosen}
     for record in chosen:
         if (reference := _reference(record, chosen, baseline)) is not record:
             record["versus"] = reference["label"]
-            record["difference"] = _differences(resamples[record["label"]], resamples[reference["label"]])
+            record["difference"] = _differences(
+                resamples[record["label"]], resamples[reference["label"]], metrics_of(metric)
+            )
     return records
 
 
@@ -102,13 +103,13 @@ def mean_of(runs: Sequence[Record], part: str, metric: str) -> Record:
     return over_seeds([(run.get(part) or {}).get(metric) for run in runs])
 
 
-def _summarise_arm(arm: Arm, runs: list[Record], chosen: bool) -> Record:
+def _summarise_arm(arm: Arm, runs: list[Record], chosen: bool, names: Sequence[str]) -> Record:
     finished = [run for run in runs if run["status"] == "finished"]
     record: Record = {"label": arm.label, **vars(arm), "chosen": chosen, "versus": None, "difference": None}
     for status in ("finished", "diverged", "failed", "pending"):
         record[status] = sum(run["status"] == status for run in runs)
     for part in ("validation", *VIEWS):
-        record[part] = {name: mean_of(finished, part, name) for name in ALL_METRICS}
+        record[part] = {name: mean_of(finished, part, name) for name in names}
     record["bytes"] = {way: _mean([run["bytes"][way] for run in finished]) for way in ("up", "down")}
     for cost in ("exchanges", "seconds"):
         record[cost] = _mean([run[cost] for run in finished])
@@ -175,17 +176,18 @@ def _resamples_by_seed(root: Path, record: Record) -> dict[int, Resamples]:
         by_seed[outcome["seed"]] = {view: {} for view in VIEWS}
         for view, counts in zip(VIEWS, (run.pooled_tally, run.cross_site_tally), strict=True):
             if counts is not None:
-                rows = resampled_metrics(counts, run.summary["classes"], run.evaluation)
-                found = {name: rows[name] for name in outcome[view] if name in rows}
-                by_seed[outcome["seed"]][view] = found | {"images": counts["confusion"].sum(dim=1).numpy()}
+                rows = run.resampled(counts)
+                by_seed[outcome["seed"]][view] = {
+                    name: rows[name] for name in (*outcome[view], "images") if name in rows
+                }
     return by_seed
 
 
-def _differences(ours: dict[int, Resamples], theirs: dict[int, Resamples]) -> Record:
+def _differences(ours: dict[int, Resamples], theirs: dict[int, Resamples], names: Sequence[str]) -> Record:
     """Over the seeds that both arms finished."""
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
     return {
-        view: {name: paired_difference([(a[view], b[view]) for a, b in pairs], name) for name in ALL_METRICS}
+        view: {name: paired_difference([(a[view], b[view]) for a, b in pairs], name) for name in names}
         for view in VIEWS
     }
 

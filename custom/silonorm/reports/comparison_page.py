@@ -11,7 +11,7 @@ from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.comparison import VIEWS, Record
 from silonorm.reports.parts import Series
 from silonorm.reports.table import Table
-from silonorm.tasks.settings import METRICS, WITHIN_SITE, pooled_form
+from silonorm.tasks.settings import METRICS, SEGMENTATION_METRICS, WITHIN_SITE, pooled_form
 
 _MOST_SITE_ROWS = 400
 
@@ -41,7 +41,7 @@ def comparison_page(folder: Path, comparison: Record) -> dict[str, Any]:
         ],
         "tables": [*comparison_tables.tables(comparison), *_all_metrics(arms)],
         **parts.learning_plots(scored, comparison["metric"]),
-        "roc": _roc(scored) if scored else None,
+        "roc": _roc(scored) if scored and figures.is_classification(scored[0].runs[0].summary) else None,
         "sites": _by_site([each for each in scored if each.label in first_seeds], comparison["metric"]),
         "mix": parts.class_mix(scored[0].runs[0].summary) if scored else None,
         "mix_of": scored[0].label if scored else None,
@@ -98,6 +98,7 @@ def _sweep(arms: list[Record], metric: str, key: str) -> Plot | None:
 def _all_metrics(arms: list[Record]) -> list[Table]:
     forms = {
         "Every test metric, pooled": METRICS,
+        "Every test metric": SEGMENTATION_METRICS,
         "Every test metric, within sites": (*WITHIN_SITE.values(),),
     }
     return [

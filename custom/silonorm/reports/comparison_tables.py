@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from silonorm.reports import figures
 from silonorm.reports.comparison import VIEWS, Record, form_in, mean_of, verdict
 from silonorm.reports.joining import OWN_METHOD, joining_table
 from silonorm.reports.table import Table
-from silonorm.tasks.settings import ALL_METRICS, METRICS, WITHIN_SITE
+from silonorm.tasks.settings import METRICS, WITHIN_SITE, metrics_of
 
 
 def chosen_arms(comparison: Record) -> list[Record]:
@@ -34,7 +35,7 @@ def is_personal(record: Mapping[str, Any]) -> bool:
     own, across = (record.get(view) or {} for view in VIEWS)
     return any(
         across[name]["value"] is not None and abs(across[name]["value"] - (own[name]["value"] or 0)) > 1e-9
-        for name in METRICS
+        for name in (*METRICS, "dice")
         if name in across
     )
 
@@ -72,9 +73,9 @@ def answer(comparison: Record) -> list[str]:
     }.items():
         if count := sum(arm[status] for arm in comparison["arms"]):
             sentences.append(f"{count} of {figures.counted(total, 'run')} {words}; the means leave them out.")
-    if partial := [arm["label"] for arm in arms if any(run.get("untrained") for run in arm["runs"])]:
+    if incomplete := [arm["label"] for arm in arms if any(run.get("untrained") for run in arm["runs"])]:
         sentences.append(
-            f"The figures of {', '.join(partial)} leave out sites that never trained, so they rest on "
+            f"The figures of {', '.join(incomplete)} leave out sites that never trained, so they rest on "
             "fewer test images."
         )
     entries = (part["metrics"][metric] for arm in arms for part in (arm, arm["difference"]) if part)
@@ -232,19 +233,19 @@ def _tuning(title: str, comparison: Record, metric: str) -> Table:
 
 def write_tables(folder: Path, comparison: Record) -> None:
     """comparison.csv has a row for each arm, and runs.csv one for each run."""
-    arms = comparison["arms"]
+    arms, figure_columns = comparison["arms"], partial(_figure_columns, metrics_of(comparison["metric"]))
     keys = list(dict.fromkeys(key for arm in arms for key in arm["swept"] | arm["tuned"]))
     arm_rows, run_rows = [], []
     for arm in arms:
         settings = arm["fixed"] | arm["swept"] | arm["tuned"]
         identity = _pick(arm, "label", "name", "method") | {f"set:{key}": settings.get(key) for key in keys}
         row = identity | _pick(arm, "chosen", "finished", "diverged", "failed", "pending", "versus")
-        row |= _figure_columns(arm, "", ("seed_sd",))
-        row |= _figure_columns(arm["difference"] or {}, "difference_", ("seed_sd", "seed_ci95"), list(VIEWS))
+        row |= figure_columns(arm, "", ("seed_sd",))
+        row |= figure_columns(arm["difference"] or {}, "difference_", ("seed_sd", "seed_ci95"), list(VIEWS))
         arm_rows.append(row | _cost_columns(arm))
         for run in arm["runs"]:
             outcome = _pick(run, "seed", "status", "rounds_completed", "selected_round")
-            numbers = _figure_columns(run, "", ()) | _cost_columns(run)
+            numbers = figure_columns(run, "", ()) | _cost_columns(run)
             run_rows.append(identity | outcome | numbers | _pick(run, "folder", "error"))
     _write_rows(folder / "comparison.csv", arm_rows)
     _write_rows(folder / "runs.csv", run_rows)
@@ -255,11 +256,15 @@ def _pick(record: Record, *keys: str) -> Record:
 
 
 def _figure_columns(
-    record: Record, prefix: str, extras: Sequence[str], parts: Sequence[str] = ("validation", *VIEWS)
+    names: Sequence[str],
+    record: Record,
+    prefix: str,
+    extras: Sequence[str],
+    parts: Sequence[str] = ("validation", *VIEWS),
 ) -> Record:
     columns: Record = {}
     for part in parts:
-        for metric in ALL_METRICS:
+        for metric in names:
             entry = (record.get(part) or {}).get(metric) or {}
             stem = f"{prefix}{'test' if part == 'metrics' else part}_{metric}"
             columns[stem] = entry.get("value")

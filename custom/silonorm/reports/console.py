@@ -8,7 +8,7 @@ from silonorm.reports import figures
 from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.remarks import remarks, untrained_sites
 from silonorm.reports.table import Table
-from silonorm.tasks.settings import METRICS, WITHIN_SITE, ranking_form
+from silonorm.tasks.settings import WITHIN_SITE, ranking_form
 
 # These import torch, and `silonorm run` starts the simulator's process before it does that.
 if TYPE_CHECKING:
@@ -33,9 +33,9 @@ def roster_warnings(ledger: "Ledger") -> list[str]:
     lines = []
     for name, site in ledger.roster.items():
         if name in ledger.external:
-            tested, unused = sum(site.class_counts["test"]), sum(map(sum, site.class_counts.values()))
+            tested, unused = site.size("test"), site.size("train") + site.size("validation")
             lines.append(f"{name} only tests the final model, on {figures.counted(tested, 'image')}")
-            if unused := unused - tested:
+            if unused:
                 lines[-1] += f"; to use its other {unused:,}, its site file needs shares: {{test: 1}}"
         if site.lacks_subgroups:
             lines.append(
@@ -69,6 +69,7 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
         "",
         *_scores(summary),
         *_at_threshold(summary),
+        *_by_class(summary),
         *map(printable, remarks(summary)),
     ]
     if against := summary.get("against"):
@@ -84,7 +85,9 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
 
 def _scores(summary: dict[str, Any]) -> list[str]:
     """The table, and beneath it the cautions about all sites together. A site's own are only marked."""
-    shown = [name for name in METRICS if name in ("accuracy", "auc") or len(summary["classes"]) == 2]
+    shown = figures.headline(summary)
+    if figures.is_classification(summary) and len(summary["classes"]) > 2:
+        shown = ("accuracy", "auc")
     warning, untrained = shortcut(summary), untrained_sites(summary)
     sites = {name: site for name, site in summary["sites"].items() if name not in untrained}
     members = [name for name, site in sites.items() if not site.get("external")]
@@ -97,7 +100,7 @@ def _scores(summary: dict[str, Any]) -> list[str]:
     marks = {text: f"[{number}]" for number, text in enumerate(dict.fromkeys(filter(None, cautions)), 1)}
 
     def row(label: str, metrics: dict[str, Any], counted: dict[str, Any]) -> list[str]:
-        cases = counted.get("accuracy", {}).get("images", 0)
+        cases = figures.tested(counted)["images"]
         return [label, f"{cases:,}", *(_cell(name, metrics.get(name), marks) for name in shown)]
 
     rows = [row(label, metrics, summary["metrics"]) for label, metrics in together]
@@ -136,9 +139,15 @@ def _at_threshold(summary: dict[str, Any]) -> list[str]:
     ]
 
 
+def _by_class(summary: dict[str, Any]) -> list[str]:
+    from silonorm.reports.paper import class_tables
+
+    return [f"\n{table.text()}" for table in class_tables(summary)]
+
+
 def _both_forms(pooled: str, within: str, metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     forms = {name: metrics.get(form) for name, form in WITHIN_SITE.items()}
-    return [(pooled, metrics), (within, forms | {"accuracy": {}})]
+    return [(pooled, metrics), (within, forms | {"accuracy": {}})][: 1 + any(forms.values())]
 
 
 def _cell(name: str, entry: dict[str, Any] | None, marks: dict[str, str]) -> str:

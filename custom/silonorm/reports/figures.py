@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from silonorm.tasks.settings import WITHIN_SITE, pooled_form
+from silonorm.tasks.settings import METRICS, SEGMENTATION_METRICS, WITHIN_SITE, pooled_form
 
 MISSING = "–"
 METRIC_NAMES = {
@@ -16,6 +16,10 @@ METRIC_NAMES = {
 METRIC_NAMES |= {form: f"{METRIC_NAMES[name]} (within sites)" for name, form in WITHIN_SITE.items()}
 METRIC_NAMES |= {
     "average_precision": "average precision",
+    "dice": "Dice",
+    "iou": "IoU",
+    "hd95": "95% Hausdorff distance",
+    "false_alarms": "false alarms",
     "brier": "Brier score",
     "slope": "calibration slope",
     "observed_over_expected": "observed over expected cases",
@@ -24,7 +28,16 @@ METRIC_NAMES |= {
     "threshold_ppv": "PPV at the threshold",
     "threshold_recall_rate": "recall rate at the threshold",
 }
-_NOT_IN_PER_CENT = ("auc", "average_precision", "brier", "slope", "observed_over_expected")
+_NOT_IN_PER_CENT = (
+    "auc",
+    "average_precision",
+    "brier",
+    "slope",
+    "observed_over_expected",
+    "dice",
+    "iou",
+    "hd95",
+)
 # The guarantee bounds a ratio of probabilities by e^ε.
 _MEANINGLESS_EPSILON = 50
 
@@ -38,7 +51,7 @@ def scale(metric: str) -> int:
 
 
 def number(metric: str, value: float | None, signed: bool = False) -> str:
-    style = f"{'+' if signed else ''}z.{1 if unit(metric) else 3}f"
+    style = f"{'+' if signed else ''}z.{1 if unit(metric) or metric == 'hd95' else 3}f"
     return MISSING if value is None else format(scale(metric) * value, style)
 
 
@@ -59,6 +72,25 @@ def probability(value: float) -> str:
     """With enough digits to tell it from 0 and from 1."""
     nines = -math.floor(math.log10(1 - value)) - 1 if 0.9 < value < 1 else 0
     return f"{value:.{3 + nines}g}"
+
+
+def is_classification(summary: Mapping[str, Any]) -> bool:
+    return summary.get("task", "classification") == "classification"
+
+
+def headline(summary: Mapping[str, Any]) -> tuple[str, ...]:
+    """The metrics that every table of a run shows."""
+    return SEGMENTATION_METRICS if summary.get("task") == "segmentation" else METRICS
+
+
+def tested(metrics: Mapping[str, Any]) -> Mapping[str, int]:
+    """The numbers of `images` and `patients` behind these metrics."""
+    return next((entry for entry in metrics.values() if entry and "images" in entry), {"images": 0})
+
+
+def images_in(site: Mapping[str, Any], split: str) -> int:
+    """Earlier releases stored only the counts by class."""
+    return site.get("sizes", {}).get(split, sum(site["class_counts"].get(split, ())))
 
 
 def level(summary: Mapping[str, Any]) -> str:

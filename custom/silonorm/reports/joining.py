@@ -10,8 +10,6 @@ from silonorm.artifacts.run import RunFolder
 from silonorm.reports import figures
 from silonorm.reports.comparison import Record, over_seeds, paired_difference, verdict
 from silonorm.reports.table import Table
-from silonorm.tasks.metrics import resampled_metrics
-from silonorm.tasks.settings import METRICS
 
 OWN_METHOD = "local_only"
 _MOST_SITES = 50
@@ -48,12 +46,12 @@ def joining(root: Path, arms: Sequence[Record]) -> list[Record]:
 def site_difference(pairs: Sequence[tuple[RunFolder, RunFolder]], site: str) -> Record:
     """By metric: both models' figures and their difference, as means over the pairs of runs."""
     pairs = [pair for pair in pairs if all(site in run.site_tallies for run in pair)]
-    resamples = [tuple(_resamples(run, site) for run in pair) for pair in pairs]
+    resamples = [tuple(run.resampled(run.site_tallies[site]) for run in pair) for pair in pairs]
     # A site draws the same resamples in every run, as long as its test patients are the same.
     is_paired = all(np.array_equal(ours["images"], theirs["images"]) for ours, theirs in resamples)
     counts = (count for ours, _ in pairs for count in ours.site_tallies[site]["patients"].tolist())
     found, fewest = {}, min(filter(None, counts), default=0)
-    for metric in METRICS if pairs else ():
+    for metric in figures.headline(pairs[0][0].summary) if pairs else ():
         ours, theirs = (
             over_seeds([run.summary["sites"][site]["metrics"][metric] for run in runs])
             for runs in zip(*pairs, strict=True)
@@ -65,12 +63,6 @@ def site_difference(pairs: Sequence[tuple[RunFolder, RunFolder]], site: str) -> 
             difference |= {"ci95": None, "seed_ci95": None}
         found[metric] = {"model": ours, "own": theirs, "difference": difference}
     return found
-
-
-def _resamples(run: RunFolder, site: str) -> dict[str, np.ndarray]:
-    counts = run.site_tallies[site]
-    rows = resampled_metrics(counts, run.summary["classes"], run.evaluation)
-    return rows | {"images": counts["confusion"].sum(dim=1).numpy()}
 
 
 def joining_table(records: Sequence[Mapping[str, Any]], metric: str) -> Table:

@@ -23,6 +23,18 @@ _BALANCE = {
     "sampling": "Classes were drawn equally often.",
     "weights": "The loss weighed the classes equally.",
 }
+_LOSSES = {
+    "classification": "cross-entropy",
+    "multilabel": "binary cross-entropy",
+    "segmentation": "Dice and cross-entropy",
+}
+_HISTOGRAMS = "All figures were computed from histograms of the scores, which were added across sites."
+_FIGURES = {
+    "classification": _HISTOGRAMS,
+    "multilabel": f"Unknown labels were left out of the loss and the figures. {_HISTOGRAMS}",
+    "segmentation": "Dice, IoU and the 95% Hausdorff distance were computed on the preprocessed images whose "
+    "true mask held the structure. A missed structure had a Dice of 0, and the image's diagonal as its distance.",
+}
 CASE_SCORES = {
     "breast": "Each breast was scored by the mean over its images.",
     "exam": "Each breast was scored by the mean over its images, and an exam by its more suspicious breast.",
@@ -45,7 +57,7 @@ def settings_table(summary: Record) -> Table | None:
             "A round at a site": _round(local),
             "Optimiser": _optimisers(setup),
             "Schedule": f"{local['schedule']}, with warm-up until round {local['warmup_rounds']}",
-            "Loss": _named(local["loss"]),
+            "Loss": _LOSSES[summary["task"]] if isinstance(local["loss"], str) else local["loss"]["name"],
             "Augmentation": _named(local["augment"]),
             "Class balance": local["balance"],
             "Seed": str(summary["seed"]),
@@ -119,14 +131,14 @@ def _testing(summary: Record) -> Iterator[str | None]:
     yield CASE_SCORES.get(summary["level"])
     if sentence := threshold_sentence(summary):
         yield f"{sentence.replace(' is ', ' was ', 1)} It was fixed before the test."
-    yield "All figures were computed from histograms of the scores, which were added across sites."
+    yield _FIGURES[summary.get("task", "classification")]
     if replicates := summary["setup"]["evaluation"]["replicates"]:
         yield f"95% confidence intervals came from {replicates:,} Poisson bootstrap resamples of patients."
 
 
 def _people(sites: list[Record], split: str) -> str:
     patients = sum(site.get("patients", {}).get(split, 0) for site in sites)
-    images = sum(sum(site["class_counts"].get(split, ())) for site in sites)
+    images = sum(figures.images_in(site, split) for site in sites)
     # Without a patient column, each image stands for a patient.
     return figures.counted(images, "image") + (
         f" of {figures.counted(patients, 'patient')}" * (0 < patients < images)
@@ -139,6 +151,9 @@ def _preprocessing(setup: Record) -> str:
         return (
             f"Mammograms were cropped to the breast, turned to face one way, and fitted into {size} pixels."
         )
+    if setup["images"] == "volume":
+        spacing = " × ".join(f"{each:g}" for each in setup["spacing"])
+        return f"Volumes were resampled to {spacing} mm, trained on in patches of {size} voxels, and scored by sliding windows."
     return f"The network's input had {size} pixels."
 
 
@@ -172,4 +187,4 @@ def _optimisers(setup: Record) -> str:
 
 
 def _named(choice: str | Record) -> str:
-    return choice.replace("_", "-") if isinstance(choice, str) else choice["name"]
+    return choice if isinstance(choice, str) else choice["name"]

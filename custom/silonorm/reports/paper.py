@@ -11,11 +11,13 @@ from silonorm.reports import figures, parts
 from silonorm.reports.charts import INK, Forest, ForestRow, Line, Plot, colour, linear_axis
 from silonorm.reports.table import Table
 from silonorm.tasks.counts import Tally, roc
+from silonorm.tasks.settings import SEGMENTATION_METRICS
 
 Record = Mapping[str, Any]
 
 AT_THRESHOLD = ("threshold_sensitivity", "threshold_specificity", "threshold_ppv", "threshold_recall_rate")
-_BY_SUBGROUP = ("auc", *AT_THRESHOLD)
+_BY_SUBGROUP = ("auc", *AT_THRESHOLD, *SEGMENTATION_METRICS)
+_BY_CLASS = ("auc", "within_site_auc", "average_precision", "sensitivity", "brier", *SEGMENTATION_METRICS)
 _GREY = "#b6bec8"
 
 
@@ -35,7 +37,7 @@ def patients_table(summary: Record) -> Table | None:
     def row(label: str, members: list[Record]) -> list[str]:
         cells = []
         for split in splits:
-            images = sum(sum(site["class_counts"][split]) for site in members)
+            images = sum(figures.images_in(site, split) for site in members)
             cells.append(f"{sum(site['patients'][split] for site in members):,} ({images:,})")
         return [label, *cells]
 
@@ -47,10 +49,10 @@ def patients_table(summary: Record) -> Table | None:
 
 def figures_table(summary: Record) -> Table | None:
     """A mark leads from each figure with a caution to the table's notes."""
-    if "brier" not in summary["metrics"]:
+    if "task" not in summary and "brier" not in summary["metrics"]:
         return None
     sets, marks = test_sets(summary), dict[str, int]()
-    entries = [each["metrics"] | each["calibration"] for each in sets.values()]
+    entries = [each["metrics"] | (each["calibration"] or {}) for each in sets.values()]
 
     def cell(name: str, entry: Record) -> str:
         caution = entry.get("caution")
@@ -60,8 +62,8 @@ def figures_table(summary: Record) -> Table | None:
 
     several_sites = len([site for site in summary["sites"].values() if not site.get("external")]) > 1
     names = ["auc", *["within_site_auc"] * several_sites, "average_precision", *AT_THRESHOLD]
-    names += ["brier", "slope", "observed_over_expected"]
-    counts = [each["accuracy"] for each in entries]
+    names += ["brier", "slope", "observed_over_expected", *SEGMENTATION_METRICS]
+    counts = [figures.tested(each["metrics"]) for each in sets.values()]
     rows = [
         [
             f"{figures.level(summary).capitalize()}s (patients)",
@@ -136,6 +138,34 @@ def _precision_points(counts: Tally, classes: int, positive: int) -> parts.Point
     ]
 
 
+def class_tables(summary: Record) -> list[Table]:
+    """Each label's or structure's own figures, where there are several."""
+    tables = []
+    for title, found in test_sets(summary).items():
+        columns = {
+            name: entry["by_class"]
+            for name in _BY_CLASS
+            if "by_class" in (entry := found["metrics"].get(name, {}))
+        }
+        rows = [
+            [
+                label,
+                *(
+                    figures.with_interval(name, each[label]) + " *" * ("caution" in each[label])
+                    for name, each in columns.items()
+                ),
+            ]
+            for label in next(iter(columns.values()), ())
+        ]
+        notes = ["* Undefined, or from few patients; summary.json says which."] * any(
+            "*" in cell for row in rows for cell in row[1:]
+        )
+        tables += [Table(f"{title}, by class", ["", *map(parts.axis_title, columns)], rows, notes)] * (
+            len(rows) > 1
+        )
+    return tables
+
+
 def subgroup_tables(summary: Record) -> list[Table]:
     tables = []
     for title, found in test_sets(summary).items():
@@ -143,7 +173,7 @@ def subgroup_tables(summary: Record) -> list[Table]:
         rows = [
             [
                 f"{name}: {value}",
-                f"{each['accuracy']['images']:,}",
+                f"{figures.tested(each)['images']:,}",
                 *(figures.with_interval(key, each[key]) for key in names),
             ]
             for name, values in (found.get("subgroups") or {}).items()
@@ -162,14 +192,16 @@ def subgroup_forests(summary: Record) -> list[Forest]:
     forests = []
     for title, found in test_sets(summary).items():
         subgroups = {name: values for name, values in (found.get("subgroups") or {}).items() if values}
-        rows = []
+        rows, metric = [], next(name for name in _BY_SUBGROUP if name in found["metrics"])
         for name, values in subgroups.items():
             rows.append(ForestRow(name, "", strong=True))
-            rows += [parts.forest_row(value, "auc", _briefly(each["auc"])) for value, each in values.items()]
+            rows += [
+                parts.forest_row(value, metric, _briefly(each[metric])) for value, each in values.items()
+            ]
         if rows:
-            whole = found["metrics"]["auc"]
-            rows.append(parts.forest_row("All", "auc", _briefly(whole), colour=INK, strong=True))
-            forests.append(Forest(f"{title}: AUC", rows, 1, whole["value"]))
+            whole = found["metrics"][metric]
+            rows.append(parts.forest_row("All", metric, _briefly(whole), colour=INK, strong=True))
+            forests.append(Forest(f"{title}: {parts.axis_title(metric)}", rows, 1, whole["value"]))
     return forests
 
 

@@ -131,7 +131,7 @@ def class_mix(summary: Mapping[str, Any]) -> dict[str, Any] | None:
     sites = summary.get("sites") or {}
     counts = {name: site["class_counts"] for name, site in sites.items() if site.get("class_counts")}
     classes = [(name, colour(index)) for index, name in enumerate(summary.get("classes", ()))]
-    return {"classes": classes, "sites": counts} if counts else None
+    return {"classes": classes, "sites": counts} if counts and figures.is_classification(summary) else None
 
 
 def drift_by_site(summary: Mapping[str, Any]) -> dict[str, dict[str, Sequence[float]]]:

@@ -30,7 +30,7 @@ def run_page(run: RunFolder) -> dict[str, Any]:
         "about": [paper.patients_table(summary), settings_table(summary)],
         **parts.learning_plots([parts.Series([run])], metric, summary["selected_round"] if scored else None),
         "forests": _forests(summary, metric) if scored else [],
-        "roc": _roc(run) if scored else None,
+        "roc": _roc(run) if scored and figures.is_classification(summary) else None,
         "mix": None if "evaluated" in summary else parts.class_mix(summary),
         "drift": _drift(run),
         "records": _records(summary),
@@ -43,6 +43,7 @@ def _for_a_paper(run: RunFolder) -> dict[str, Any]:
         "figures": paper.figures_table(summary),
         "threshold": paper.threshold_sentence(summary),
         "joining": joining_table([summary["against"]], run.select_by) if "against" in summary else None,
+        "by_class": paper.class_tables(summary),
         "curves": paper.curves(run),
         "subgroups": paper.subgroup_forests(summary),
         "by_subgroup": paper.subgroup_tables(summary),
@@ -62,7 +63,7 @@ def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
     entry, name = summary["metrics"][metric], figures.METRIC_NAMES[metric]
     if entry["value"] is None:
         return [f"{summary['method']} finished, but its test {name} is undefined.", entry.get("caution", "")]
-    images = figures.counted(summary["metrics"]["accuracy"]["images"], f"test {figures.level(summary)}")
+    images = figures.counted(figures.tested(summary["metrics"])["images"], f"test {figures.level(summary)}")
     scored = sum(was_tested(site) for site in summary["sites"].values() if not site.get("external"))
     data = f"{images} at {figures.counted(scored, 'site')}"
     sentences = [
@@ -90,7 +91,7 @@ def _failure(summary: Mapping[str, Any]) -> list[str]:
 def _cards(summary: Mapping[str, Any]) -> list[dict[str, str]]:
     """One for each metric, with its other form in small print."""
     cards, metrics = [], summary["metrics"]
-    for metric in dict.fromkeys(["auc", *METRICS]) if shortcut(summary) else METRICS:
+    for metric in dict.fromkeys(["auc", *METRICS]) if shortcut(summary) else figures.headline(summary):
         form = _leading_form(summary, metric)
         entry, title = metrics[form], figures.METRIC_NAMES[form]
         if metric == "sensitivity":
@@ -123,7 +124,11 @@ def _facts(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
-    views = [("metrics", name, "test ") for name in dict.fromkeys([metric, "accuracy", "auc"])]
+    views = [
+        ("metrics", name, "test ")
+        for name in dict.fromkeys([metric, "accuracy", "auc", "hd95"])
+        if name in summary["metrics"]
+    ]
     if is_personal(summary):
         views.append(("cross_site", metric, "cross-site "))
     forests = []

@@ -19,10 +19,15 @@ def evaluating(study: Study, folder: Path) -> Study:
     """The study's sites and `evaluation:`, for the model in `folder`."""
     description = read_model(folder)[1]
     require_weights(folder, description)
+    if description.task != study.task:
+        raise ConfigError(
+            f"The model in {folder} is for task {description.task}, and the study for {study.task}."
+        )
     reads_files = study.has_label_sheets
     content: dict[str, Any] = study.model_dump(include=_KEPT) | {
         "name": f"{study.name[:52]}-evaluation",
         "rounds": 0,
+        "task": description.task,
         "method": _method(description),
         "model": description.model.model_dump()
         | {"pretrained": (folder / WEIGHTS_FILE).resolve(), "freeze": ()},

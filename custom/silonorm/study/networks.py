@@ -25,7 +25,7 @@ def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tup
     return network, Setup(
         study.model,
         study.local_as_run,
-        study.task,
+        study.loaded_task,
         find_roles(network),
         classes,
         image_shape,
@@ -48,7 +48,7 @@ def initial_network(
     """The network of round 0, checked against the images and the method."""
     network, setup = new_network(study, classes, image_shape)
     # The other checks run the network to look at it, so that must work first.
-    if problems := network_problems(network, study.model, classes, image_shape):
+    if problems := network_problems(network, study.model, classes, image_shape, setup.task.is_dense):
         raise ConfigError(problems)
     if not study.rounds:
         tensors, description, weights = evaluated_model(study)

@@ -6,6 +6,7 @@ from functools import partial
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.plugins import Plugin
 from silonorm.data.cases import CaseSettings
+from silonorm.data.masks import MAX_CLASSES
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.data.simulation.sources import load_data_set
 from silonorm.methods.lockstep import Lockstep
@@ -14,6 +15,7 @@ from silonorm.nn.models.checks import problems_without_images
 from silonorm.study import Study
 from silonorm.study.coverage import coverage_problems, dp_sgd_problems
 from silonorm.study.networks import initial_network
+from silonorm.tasks.settings import SELECTABLE
 from silonorm.training.settings import ServerSettings
 
 # BN needs two samples to have a variance.
@@ -21,10 +23,14 @@ MIN_TRAINING_SAMPLES = 2
 
 
 def check_study(study: Study) -> None:
+    if problems := _task_problems(study):
+        raise ConfigError(problems)
     problems, data = settings_problems(study), None
     try:
         if study.simulate:
-            data = load_data_set(study.simulate.data, study.images, study.classes, study.evaluation)
+            data = load_data_set(
+                study.simulate.data, study.images, study.classes, study.evaluation, study.task
+            )
             problems += _partition_problems(study)
         if classes := data.classes if data else study.classes:
             study.evaluation.positive_index(classes)
@@ -48,9 +54,38 @@ def _model_problems(study: Study, classes: int, image_shape: tuple[int, ...]) ->
     return dp_sgd_problems(study, start.network, start.setup)
 
 
+def _task_problems(study: Study) -> list[str]:
+    task, evaluation, problems = study.task, study.evaluation, []
+    if evaluation.select_by not in SELECTABLE[task]:
+        choices = ", ".join(SELECTABLE[task])
+        problems.append(f"evaluation.select_by is {evaluation.select_by}, and task {task} has {choices}.")
+    has_shapes = bool(study.simulate and study.simulate.data.kind == "shapes")
+    if has_shapes and (
+        task != "segmentation" or len(study.classes or "ab") != 2 or study.images.kind == "volume"
+    ):
+        problems.append("simulate.data.kind: shapes is for task segmentation, in 2-D and with two classes.")
+    if task == "classification":
+        return problems
+    if not (study.has_label_sheets or has_shapes):
+        problems.append(
+            f"task {task} needs data with a label sheet: real `sites:`, or simulate.data.kind: sheet."
+        )
+    if evaluation.level != "image" or evaluation.positive_class:
+        problems.append(
+            f"evaluation.level and evaluation.positive_class are for task classification, not {task}."
+        )
+    if task == "segmentation" and len(study.classes or ()) > MAX_CLASSES:
+        problems.append(f"task segmentation takes up to {MAX_CLASSES} classes.")
+    return problems
+
+
 def settings_problems(study: Study) -> list[str]:
     """Settings that are each valid but do not go together."""
-    plan, name, problems = study.loaded_method.plan(), study.method.name, coverage_problems(study)
+    plan, name, problems = (
+        study.loaded_method.plan(),
+        study.method.name,
+        coverage_problems(study) + _task_problems(study),
+    )
     if not study.training_sites:
         problems.append("Every site is under test_sites, so none trains. To score a model, give --evaluate.")
     for key in ("level", "subgroups"):
@@ -101,7 +136,7 @@ def size_problems(training_samples: Mapping[str, int]) -> list[str]:
 def _partition_problems(study: Study) -> list[str]:
     assert study.simulate
     try:
-        sites = simulate_sites(study.simulate, study.images, study.classes, study.seed).sites
+        sites = simulate_sites(study.simulate, study.images, study.classes, study.seed, task=study.task).sites
     except ConfigError as error:
         return error.problems
     return size_problems({name: len(site.train) for name, site in sites.items()})

@@ -15,6 +15,7 @@ from silonorm.core.cores import available_cores
 from silonorm.core.plugins import is_plugin, or_plugin
 from silonorm.core.seeds import random_stream
 from silonorm.core.settings import Settings, listed
+from silonorm.data.cases import TaskName
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.settings import MAX_SITES, SimulateSettings
 from silonorm.methods import METHODS, Method
@@ -24,8 +25,8 @@ from silonorm.methods.lockstep_low_rank import LowRankLockstep
 from silonorm.methods.outside import OutsideMethod
 from silonorm.nn.settings import ModelSettings
 from silonorm.privacy.settings import NoiseSettings, PrivacySettings
-from silonorm.tasks.classification import Classification
-from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.by_name import TASKS
+from silonorm.tasks.settings import SELECTABLE, EvaluationSettings
 from silonorm.tasks.task import Task
 from silonorm.training.devices import Machine
 from silonorm.training.settings import ComputeSettings, LocalSettings, Recipe, ServerSettings
@@ -70,6 +71,10 @@ def _not_reserved(name: str) -> str:
     return name
 
 
+def _task_name(name: object) -> object:
+    return re.sub(r"[\s_-]", "", name).lower() if isinstance(name, str) else name
+
+
 Name = Annotated[str, AfterValidator(_plain_name)]
 DataSetName = Annotated[str, AfterValidator(lambda name: name if is_plugin(name) else _plain_name(name))]
 
@@ -89,6 +94,7 @@ class FederationSettings(Settings):
 class Study(Settings):
     format: int = STUDY_FORMAT
     name: Name
+    task: Annotated[TaskName, BeforeValidator(_task_name)] = "classification"
     method: AnyMethod
     model: ModelSettings = ModelSettings()
     # 0: see `silonorm.study.evaluation_only`.
@@ -197,9 +203,9 @@ class Study(Settings):
         return self.local.model_copy(update={"lr": self.optimizer.lr}) if has_one else self.local
 
     @property
-    def task(self) -> Task:
+    def loaded_task(self) -> Task:
         own_loss = None if isinstance(self.local.loss, str) else self.local.loss
-        return Classification(self.evaluation, own_loss, simulated=self.simulate is not None)
+        return TASKS[self.task](self.evaluation, own_loss, simulated=self.simulate is not None)
 
     def machine(self, device: torch.device) -> Machine:
         # A user's module may call .view(), which channels-last tensors refuse.
@@ -240,7 +246,7 @@ class Study(Settings):
             raise ValueError("method.alpha belongs to the model's layers. Write it as model.alpha.")
         if content.get("sites") is None and not content.get("test_sites"):
             content.setdefault("simulate", {})
-        return content
+        return _for_task(content, str(_task_name(content.get("task"))))
 
     @field_validator("format")
     @classmethod
@@ -302,6 +308,19 @@ def _with_defaults(content: dict[str, Any], defaults: dict[str, Any]) -> dict[st
         elif isinstance(section := content.get(key, {}), dict) and section.get(inner) is None:
             content[key] = section | {inner: value}
     return content
+
+
+def _for_task(content: dict[str, Any], task: str) -> dict[str, Any]:
+    if task not in ("multilabel", "segmentation"):
+        return content
+    defaults: dict[str, Any] = {"evaluation.select_by": SELECTABLE[task][0]}
+    if task == "segmentation":
+        defaults["model.name"] = "unet"
+    if isinstance(simulate := content.get("simulate"), dict):
+        defaults |= {"simulate.partition": {"kind": "iid"}}
+        if task == "segmentation" and isinstance(data := simulate.get("data") or {}, dict):
+            content = content | {"simulate": simulate | {"data": {"kind": "shapes"} | data}}
+    return _with_defaults(content, defaults)
 
 
 def _with_norm(model: Any, norm: str | None) -> Any:

@@ -16,28 +16,40 @@ GROUPS = 10
 _NEWTON_STEPS = 30
 
 
+def precision_and_brier_rows(tally: Tally, classes: int, positive: int | None) -> dict[str, np.ndarray]:
+    """AP = Σ ΔR·P over the thresholds. Brier = mean (p − y)², summed over classes if none is positive."""
+    precisions, squares = [], []
+    for index in range(classes) if positive is None else [positive]:
+        bins, negatives, positives = histogram(tally, classes, index)
+        risks, cases = probability_at(bins + 0.5, classes), negatives + positives
+        squares.append(ratio(negatives @ risks**2 + positives @ (1 - risks) ** 2, cases.sum(axis=1)))
+        # The order within a bin is unknown, so its positives stand at its middle.
+        found, called = (each.cumsum(axis=1) - (each - 1) / 2 for each in (positives, cases))
+        holds_both = positives.sum(axis=1) * negatives.any(axis=1)
+        precisions.append(ratio((positives * found / called).sum(axis=1), holds_both))
+    return {
+        "average_precision": mean_of_defined(np.array(precisions), axis=0),
+        "brier": np.sum(squares, axis=0),
+    }
+
+
 def precision_and_brier(
     tally: Tally, classes: Sequence[str], positive: int | None
 ) -> dict[str, dict[str, Any]]:
-    """AP = Σ ΔR·P over the thresholds. Brier = mean (p − y)², summed over classes if none is positive."""
-    count, (patients, *by_class) = len(classes), tally["patients"].tolist()
-    scored = range(count) if positive is None else [positive]
-    precisions, squares = [], 0
-    for index in scored:
-        bins, negatives, positives = histogram(tally, count, index)
-        risks, cases = probability_at(bins + 0.5, count), negatives + positives
-        squares += ratio(negatives @ risks**2 + positives @ (1 - risks) ** 2, cases.sum(axis=1))
-        # The order within a bin is unknown, so its positives stand at its middle.
-        found, called = (each.cumsum(axis=1) - (each - 1) / 2 for each in (positives, cases))
-        precision = found / called
-        holds_both = positives.sum(axis=1) * negatives.any(axis=1)
-        precisions.append(ratio((positives * precision).sum(axis=1), holds_both))
-    rarest = min(scored, key=lambda index: by_class[index] or np.inf)
+    rows, (patients, *by_class) = (
+        precision_and_brier_rows(tally, len(classes), positive),
+        tally["patients"].tolist(),
+    )
+    rarest = (
+        min(range(len(classes)), key=lambda index: by_class[index] or np.inf)
+        if positive is None
+        else positive
+    )
     return {
         "average_precision": cautioned(
-            mean_of_defined(np.array(precisions), axis=0), by_class[rarest], f"of class {classes[rarest]}"
+            rows["average_precision"], by_class[rarest], f"of class {classes[rarest]}"
         ),
-        "brier": cautioned(np.asarray(squares), patients, is_share=positive is not None),
+        "brier": cautioned(rows["brier"], patients, is_share=positive is not None),
     }
 
 

@@ -1,49 +1,36 @@
 """One class for each image."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from silonorm.core.plugins import Plugin
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
 from silonorm.tasks.calibration import calibration, precision_and_brier
 from silonorm.tasks.dense import dense_layout, from_dense, to_dense
 from silonorm.tasks.levels import case_labels, case_scores
-from silonorm.tasks.metrics import summarise
-from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.metrics import resampled_metrics, summarise
 from silonorm.tasks.tally import add_tallies, tally, tally_problem
-from silonorm.tasks.task import Loss
+from silonorm.tasks.task import Loss, Task
 from silonorm.tasks.threshold import Threshold, at_threshold, fix_threshold
 
 
-@dataclass(frozen=True)
-class Classification:
-    evaluation: EvaluationSettings
-    # In place of cross-entropy.
-    own_loss: Plugin | None = None
-    # Simulated sites share one numbering of the patients, and each seed deals them out anew.
-    simulated: bool = False
+class Classification(Task):
+    name = "classification"
 
     def loss(self, class_weights: Tensor | None = None) -> Loss:
-        if self.own_loss:
-            own = self.own_loss.load("local.loss")
-            return partial(_any_loss, own, class_weights)
-        if class_weights is None:
-            return functional.cross_entropy
+        if self.own_loss or class_weights is None:
+            return super().loss(class_weights)
         # PyTorch's own mean divides by the batch's weights, which undoes them in a batch without positives.
         total = partial(functional.cross_entropy, weight=class_weights, reduction="sum")
         return lambda logits, labels: total(logits, labels) / len(labels)
 
-    @staticmethod
-    def predictions(outputs: Tensor) -> Tensor:
-        return outputs.cpu().double().softmax(dim=1)
+    def _mean_loss(self, own: Loss | None) -> Loss:
+        return own or functional.cross_entropy
 
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
         count = partial(tally, *self._by_case(predictions, split), replicates=replicates)
@@ -69,9 +56,18 @@ class Classification:
     def total(self, counts: Iterable[Tensors]) -> Tensors:
         return reduce(add_tallies, counts)
 
-    summand = staticmethod(to_dense)
-    summand_layout = staticmethod(dense_layout)
-    from_sum = staticmethod(from_dense)
+    def summand(self, counts: Tensors, classes: int) -> Tensors:
+        return to_dense(counts, classes)
+
+    def summand_layout(self, classes: int, replicates: int) -> Tensors:
+        return dense_layout(classes, replicates)
+
+    def from_sum(self, total: Tensors, classes: int) -> Tensors:
+        return from_dense(total, classes)
+
+    def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
+        images = counts["confusion"].sum(dim=1).numpy()
+        return resampled_metrics(counts, classes, self.evaluation) | {"images": images}
 
     def metrics(self, counts: Tensors, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
         return summarise(counts, classes, self.evaluation)
@@ -90,14 +86,3 @@ class Classification:
 
     def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any]:
         return calibration(counts, classes, self.evaluation.positive_index(classes))
-
-
-def _any_loss(loss: Loss, class_weights: Tensor | None, logits: Tensor, labels: Tensor) -> Tensor:
-    """A user's loss gives only its mean, so it is weighted one class at a time."""
-    if isinstance(loss, torch.nn.Module):
-        loss.to(logits.device)
-    if class_weights is None:
-        return loss(logits, labels)
-    members = {label: labels == label for label in labels.unique().tolist()}
-    terms = [class_weights[c] * rows.sum() * loss(logits[rows], labels[rows]) for c, rows in members.items()]
-    return torch.stack(terms).sum() / len(labels)

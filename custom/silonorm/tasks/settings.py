@@ -13,10 +13,22 @@ METRICS = ("accuracy", "balanced_accuracy", "auc", "sensitivity")
 # Accuracy compares no two images, so it has one form.
 WITHIN_SITE = {name: f"within_site_{name}" for name in METRICS[1:]}
 ALL_METRICS = (*METRICS, *WITHIN_SITE.values())
+SEGMENTATION_METRICS = ("dice", "iou", "hd95", "false_alarms")
+# By task, those that can choose a round, with the default first.
+SELECTABLE = {
+    "classification": METRICS,
+    "multilabel": ("auc", "accuracy", "balanced_accuracy", "sensitivity"),
+    "segmentation": SEGMENTATION_METRICS[:2],
+}
 MAX_REPLICATES = 5000
 
 _FINDINGS = {"malignant", "cancer", "positive", "abnormal", "disease", "tumor", "tumour", "yes", "true", "1"}
 _NO_FINDINGS = {"benign", "normal", "negative", "healthy", "control", "no", "false", "0"}
+
+
+def metrics_of(metric: str) -> tuple[str, ...]:
+    """All that a comparison holds where this one ranks."""
+    return SEGMENTATION_METRICS if metric in SEGMENTATION_METRICS else ALL_METRICS
 
 
 def pooled_form(metric: str) -> str:
@@ -49,8 +61,10 @@ class EvaluationSettings(CaseSettings):
     @field_validator("select_by")
     @classmethod
     def _is_a_metric(cls, name: str) -> str:
-        if name not in ALL_METRICS:
-            raise ValueError(f"unknown metric {name!r}. {nearest_name(name, list(METRICS))}")
+        if name not in (*ALL_METRICS, *SELECTABLE["segmentation"]):
+            raise ValueError(
+                f"unknown metric {name!r}. {nearest_name(name, [*METRICS, *SELECTABLE['segmentation']])}"
+            )
         return pooled_form(name)
 
     @field_validator("replicates")

@@ -13,9 +13,6 @@ clustered by patient. Only occupied cells are held:
 A sum also holds the counts of `within_site`. docs/evaluation.md says what these counts reveal.
 """
 
-import hashlib
-from functools import cache
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,12 +21,12 @@ from silonorm.core.errors import RunError
 from silonorm.tasks import within_site
 from silonorm.tasks.bins import bins_of, score_bins
 from silonorm.tasks.counts import TABLES, Tally, images_by_class, table
+from silonorm.tasks.resampling import patient_keys, resample
 
 _KEYS = {"patients", *TABLES, *TABLES.values()}
 _COUNT_TYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
 _MAX_COUNT = 1 << 40
 _MAX_WITHIN_COUNT = 1 << 54
-_WEIGHTS_AT_ONCE = 1 << 21
 
 
 def scored_classes(classes: int) -> range:
@@ -43,12 +40,13 @@ def tally(
     patients: np.ndarray,
     *,
     replicates: int,
-    seed: int,
+    seed: int = 0,
     simulated: bool = False,
+    keys: dict[int, bytes] | None = None,
 ) -> dict[str, Tensor]:
     """Count N × C probabilities. The resamples depend on the seed, patients and labels, not on the scores.
 
-    If `simulated`, a patient's draws depend on the seed and their number alone, whichever site holds them.
+    `keys` stand in for those that `patient_keys` makes of `seed` and `simulated`.
     """
     probabilities = np.asarray(probabilities, dtype=np.float64)
     if not np.isfinite(probabilities).all():
@@ -67,10 +65,12 @@ def tally(
     counts = np.zeros((1 + replicates, len(cells)), dtype=np.int64)
     counts[0] = np.bincount(columns.ravel(), minlength=len(cells))
     if replicates and len(labels):
-        # The server knows the seed. With the seed alone it could solve for each patient's place in the sheet.
-        secret = "" if simulated else hashlib.sha256(owners.tobytes() + labels.tobytes()).hexdigest()
-        keys = [f"{seed} {secret} {name}".encode() for name in names.tolist()]
-        _resample(counts[1:], columns.reshape(all_cells.shape), owners, keys)
+        from scipy.sparse import csr_array
+
+        keys = keys or patient_keys(patients, labels, seed, simulated)
+        entries = np.repeat(owners, all_cells.shape[1]), columns.ravel()
+        by_patient = csr_array((np.ones(columns.size, np.int32), entries), shape=(len(names), len(cells)))
+        counts[1:] = resample(by_patient, [keys[name] for name in names.tolist()], replicates)
 
     first_score = np.searchsorted(cells, classes**2)
     patients_by_class = np.bincount(np.unique(owners * classes + labels) % classes, minlength=classes)
@@ -81,31 +81,6 @@ def tally(
         "scores": narrow(counts[:, first_score:]),
         "patients": narrow(np.array([len(names), *patients_by_class])),
     }
-
-
-def _resample(counts: np.ndarray, columns: np.ndarray, owners: np.ndarray, keys: list[bytes]) -> None:
-    """Fill each row of `counts` with each patient taken a Poisson(1) number of times, drawn from their key.
-
-    Drawing n of a site's n patients would shrink the variance by (n − 1)/n, and tie the draws to the site.
-    """
-    from scipy.sparse import csr_array
-
-    entries = (np.repeat(owners, columns.shape[1]), columns.ravel())
-    by_patient = csr_array((np.ones(columns.size, np.int32), entries), shape=(len(keys), counts.shape[1]))
-    at_once = max(1, _WEIGHTS_AT_ONCE // len(counts))
-    for start in range(0, len(keys), at_once):
-        bits = b"".join(
-            hashlib.shake_128(key).digest(2 * len(counts)) for key in keys[start : start + at_once]
-        )
-        times = _poisson_quantiles()[np.frombuffer(bits, "<u2")].reshape(-1, len(counts))
-        counts += (by_patient[start : start + at_once].T @ times).T
-
-
-@cache
-def _poisson_quantiles() -> np.ndarray:
-    from scipy.special import pdtr
-
-    return np.searchsorted(pdtr(np.arange(12), 1), (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.int32)
 
 
 def narrow(counts: np.ndarray) -> Tensor:

@@ -1,45 +1,128 @@
 """The seam for what is predicted. Methods, sites and the server know no more of it than this."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from silonorm.core.plugins import Plugin
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
+from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.threshold import Threshold
 
 # The mean over a batch, from the network's outputs and the targets.
 Loss = Callable[[Tensor, Tensor], Tensor]
+Metrics = dict[str, dict[str, Any]]
 
 
-class Task(Protocol):
-    def loss(self, class_weights: Tensor | None = None) -> Loss: ...
+@dataclass(frozen=True)
+class Task(ABC):
+    evaluation: EvaluationSettings
+    # In place of the task's own.
+    own_loss: Plugin | None = None
+    # Simulated sites share one numbering of the patients, and each seed deals them out anew.
+    simulated: bool = False
 
-    def predictions(self, outputs: Tensor) -> Tensor: ...
+    name: ClassVar[str]
+    # The network gives a class for each pixel, and not one answer for the image.
+    is_dense: ClassVar[bool] = False
 
+    # Training
+
+    def loss(self, class_weights: Tensor | None = None) -> Loss:
+        """An image's loss depends on no other image, so the sites' gradients add up to the pooled one."""
+        loss = self._mean_loss(
+            partial(_on_device, self.own_loss.load("local.loss")) if self.own_loss else None
+        )
+        return loss if class_weights is None else partial(self._weighted, loss, class_weights)
+
+    @abstractmethod
+    def _mean_loss(self, own: Loss | None) -> Loss: ...
+
+    def _labels_of(self, targets: Tensor) -> Tensor:
+        """As `Split.labels` sorts the samples."""
+        return targets
+
+    def _weighted(self, loss: Loss, class_weights: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+        """A loss gives only its mean, so it is weighted one class at a time."""
+        labels = self._labels_of(targets)
+        members = {label: labels == label for label in labels.unique().tolist()}
+        terms = [
+            class_weights[c] * rows.sum() * loss(logits[rows], targets[rows]) for c, rows in members.items()
+        ]
+        return torch.stack(terms).sum() / len(labels)
+
+    def class_counts(self, split: Split, classes: int) -> list[int]:
+        return split.class_counts(classes)
+
+    # Scoring at a site
+
+    @staticmethod
+    def probabilities(outputs: Tensor) -> Tensor:
+        return outputs.softmax(dim=1)
+
+    def predictions(
+        self, outputs: Tensor, targets: Tensor, spacing: Sequence[float] | None, final: bool
+    ) -> Tensor:
+        """A few numbers for each image, from which `counts` follow. Costly ones wait for the `final` test."""
+        return self.probabilities(outputs.cpu().double())
+
+    def prediction_names(self, classes: Sequence[str]) -> list[str]:
+        return [f"p_{name}" for name in classes]
+
+    def label_texts(self, split: Split, classes: Sequence[str]) -> list[str]:
+        return [classes[label] for label in split.labels]
+
+    @abstractmethod
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
         """All that leaves a site of its predictions. Counts add up across sites."""
 
+    # Adding up
+
+    @abstractmethod
     def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None: ...
 
+    @abstractmethod
     def total(self, counts: Iterable[Tensors]) -> Tensors: ...
 
+    @abstractmethod
     def summand(self, counts: Tensors, classes: int) -> Tensors:
         """The counts as tensors that can be added blindly: in the same layout at every site."""
 
+    @abstractmethod
     def summand_layout(self, classes: int, replicates: int) -> Tensors: ...
 
+    @abstractmethod
     def from_sum(self, total: Tensors, classes: int) -> Tensors: ...
 
-    def metrics(self, counts: Tensors, classes: Sequence[str]) -> dict[str, dict[str, Any]]: ...
+    # Figures
 
-    def threshold(self, validation: Tensors, classes: Sequence[str]) -> Threshold | None: ...
+    @abstractmethod
+    def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
+        """Each metric, and the number of `images`, in the data and then in each resample."""
 
-    def test_metrics(
-        self, counts: Tensors, classes: Sequence[str], threshold: Threshold | None
-    ) -> dict[str, dict[str, Any]]:
+    @abstractmethod
+    def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+        """The first also holds the numbers of `images` and `patients`."""
+
+    def test_metrics(self, counts: Tensors, classes: Sequence[str], threshold: Threshold | None) -> Metrics:
         """`metrics`, and those that only the final test needs."""
+        return self.metrics(counts, classes)
 
-    def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any]: ...
+    def threshold(self, validation: Tensors, classes: Sequence[str]) -> Threshold | None:
+        return None
+
+    def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any] | None:
+        return None
+
+
+def _on_device(loss: Loss, logits: Tensor, targets: Tensor) -> Tensor:
+    if isinstance(loss, nn.Module):
+        loss.to(logits.device)
+    return loss(logits, targets)

@@ -1,6 +1,10 @@
 """Random changes to a training batch. Each sample draws its own, from a generator that the caller seeds."""
 
 import math
+from collections.abc import Iterable
+from functools import partial
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -8,6 +12,8 @@ from torch import Generator, Tensor
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import Plugin
 from silonorm.training.settings import Augmentation
+
+Pair = tuple[Tensor, Tensor]
 
 # Shares of a side. An eighth is the usual 4 pixels of a 32-pixel image.
 _SHIFT = 1 / 8
@@ -20,29 +26,89 @@ _BRIGHTNESS = 0.05
 
 
 def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:
-    """A changed copy of a batch, N × C × H × W in [0, 1]. `generator` is always on the CPU."""
+    """A changed copy of a batch in [0, 1]. `generator` is always on the CPU."""
+    return augment_with_masks(images, images[:, :0], kind, generator)[0]
+
+
+def augment_with_masks(images: Tensor, masks: Tensor, kind: Augmentation, generator: Generator) -> Pair:
+    """The masks, which have one channel or none, move with the images and keep their values."""
     if kind == "none":
-        return images
+        return images, masks
     if isinstance(kind, Plugin):
-        return _users_own(images, kind, generator)
+        return _users_own(images, masks, kind, generator)
+    if kind == "medical" and images.ndim in (4, 5):
+        images, masks = (_warp if images.ndim == 4 else _warp_volumes)(images, masks, generator)
+        return _change_tones(images, generator), masks
     if images.ndim != 4:
+        remedy = "`medical` or `none`" if images.ndim == 5 else "`none`"
         raise ConfigError(
-            f"Augmentation {kind!r} needs 2-D images, and these are {images.ndim - 2}-D. Use `none`."
+            f"Augmentation {kind!r} needs 2-D images, and these are {images.ndim - 2}-D. Use {remedy}."
         )
-    if kind == "medical":
-        return _change_tones(_warp(images, generator), generator)
-    return _shift(images, generator, mirror=kind == "natural")
+    both = _shift(torch.cat([images, masks.to(images)], dim=1), generator, mirror=kind == "natural")
+    return both[:, : images.shape[1]], both[:, images.shape[1] :].to(masks)
 
 
-def _users_own(images: Tensor, plugin: Plugin, generator: Generator) -> Tensor:
-    """One image at a time, as torchvision's and MONAI's transforms expect. MONAI's hold their own stream."""
+def _users_own(images: Tensor, masks: Tensor, plugin: Plugin, generator: Generator) -> Pair:
     transform = plugin.load("local.augment")
+    if masks.numel() and plugin.name.startswith("torchvision."):
+        from torchvision.tv_tensors import Image, Mask
+
+        return _one_by_one(
+            transform, map(Image, images), map(Mask, masks), (images, masks), plugin.name, generator
+        )
+    return _one_by_one(transform, images, masks, (images, masks), plugin.name, generator)
+
+
+def _one_by_one(
+    transform: Any,
+    images: Iterable[Tensor],
+    masks: Iterable[Tensor],
+    like: Pair,
+    name: str,
+    generator: Generator,
+) -> Pair:
+    """As torchvision's and MONAI's transforms expect: an image, or with a mask the dictionary of both."""
     if hasattr(transform, "set_random_state"):
         transform.set_random_state(int(torch.randint(1 << 31, (), generator=generator)))
-    changed = [torch.as_tensor(transform(image)).as_subclass(Tensor) for image in images]
-    if any(image.shape != images.shape[1:] for image in changed):
-        raise ConfigError(f"local.augment: {plugin.name} must keep the shape {tuple(images.shape[1:])}.")
-    return torch.stack(changed).to(images)
+    pairs = []
+    for image, mask in zip(images, masks, strict=True):
+        try:
+            pair = (
+                itemgetter("image", "label")(transform({"image": image, "label": mask}))
+                if mask.numel()
+                else (transform(image), mask)
+            )
+        except (TypeError, KeyError, AttributeError, IndexError, ValueError) as error:
+            if not mask.numel():
+                raise
+            raise ConfigError(
+                f"local.augment: {name} must take and return a dictionary of `image` and `label`."
+            ) from error
+        pairs.append([torch.as_tensor(each).as_subclass(Tensor) for each in pair])
+    if any(each.shape != batch.shape[1:] for pair in pairs for each, batch in zip(pair, like, strict=True)):
+        raise ConfigError(f"local.augment: {name} must keep the shape {tuple(like[0].shape[1:])}.")
+    changed, moved = map(torch.stack, zip(*pairs, strict=True))
+    if (moved.float() % 1).any():
+        raise ConfigError(f"local.augment: {name} blends the mask's classes. Give `label` the mode nearest.")
+    return changed.to(like[0]), moved.to(like[1])
+
+
+def _warp_volumes(images: Tensor, masks: Tensor, generator: Generator) -> Pair:
+    """No flips, since many structures have a side."""
+    from monai.transforms import RandAffined
+
+    keys = ["image", "label"] if masks.numel() else ["image"]
+    ranges = {"rotate_range": [_ROTATION] * 3, "scale_range": [_ZOOM - 1] * 3}
+    ranges["translate_range"] = [_MEDICAL_SHIFT * side for side in images.shape[2:]]
+    warp = RandAffined(
+        keys, prob=1, mode=["bilinear", "nearest"][: len(keys)], padding_mode="zeros", **ranges
+    )
+    warp.set_random_state(int(torch.randint(1 << 31, (), generator=generator)))
+    warped = [warp({"image": image, "label": mask}) for image, mask in zip(images, masks, strict=True)]
+    changed, moved = (
+        torch.stack([each[key].as_subclass(Tensor) for each in warped]) for key in ("image", "label")
+    )
+    return changed.to(images), moved.to(masks)
 
 
 def _uniform(images: Tensor, count: int, generator: Generator) -> Tensor:
@@ -64,7 +130,7 @@ def _shift(images: Tensor, generator: Generator, mirror: bool) -> Tensor:
     return padded.flatten(2).gather(2, places.expand(-1, channels, -1)).view(images.shape)
 
 
-def _warp(images: Tensor, generator: Generator) -> Tensor:
+def _warp(images: Tensor, masks: Tensor, generator: Generator) -> Pair:
     """Flips, rotation, zoom and shift in one resampling, so that fine detail is blurred only once."""
     turn, zoom, across, down, mirror, upend = _uniform(images, 6, generator)
     cos, sin = (turn * _ROTATION).cos() * _ZOOM**zoom, (turn * _ROTATION).sin() * _ZOOM**zoom
@@ -79,11 +145,14 @@ def _warp(images: Tensor, generator: Generator) -> Tensor:
         1,
     )
     grid = torch.nn.functional.affine_grid(matrix, list(images.shape), align_corners=False)
-    return torch.nn.functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+    sample = partial(
+        torch.nn.functional.grid_sample, grid=grid, padding_mode="reflection", align_corners=False
+    )
+    return sample(images), sample(masks.to(images), mode="nearest").to(masks) if masks.numel() else masks
 
 
 def _change_tones(images: Tensor, generator: Generator) -> Tensor:
-    gamma, contrast, brightness = _uniform(images, 3, generator)[:, :, None, None, None]
+    gamma, contrast, brightness = _uniform(images, 3, generator).view(3, -1, *[1] * (images.ndim - 1))
     images = images.clamp(min=0) ** (_GAMMA**gamma)
-    mean = images.mean((1, 2, 3), keepdim=True)
+    mean = images.mean(tuple(range(1, images.ndim)), keepdim=True)
     return ((images - mean) * _CONTRAST**contrast + mean + _BRIGHTNESS * brightness).clamp_(0, 1)

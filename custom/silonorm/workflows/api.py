@@ -37,7 +37,9 @@ def check(site_file: Path | str, *, study: Path | str | None = None) -> dict[str
     """What `silonorm check --json --all` prints."""
     loaded = load_study(study)
     site = read_site_file(Path(site_file))
-    return inspect_site(site, loaded.images, loaded.classes, cases=loaded.evaluation).as_json(None)
+    return inspect_site(
+        site, loaded.images, loaded.classes, cases=loaded.evaluation, task=loaded.task if study else None
+    ).as_json(None)
 
 
 def predict(
@@ -48,11 +50,14 @@ def predict(
     device: str = "auto",
     level: Level = "image",
     explain: Path | str | None = None,
+    out: Path | str | None = None,
 ) -> Iterator[Prediction]:
     """As `silonorm predict`: one result for each file, in order, or for each breast or exam."""
     loaded = prediction.load_for_prediction(Path(model), adapt=Path(adapt) if adapt else None, device=device)
     paths = [Path(images)] if isinstance(images, str | Path) else map(Path, images)
-    return prediction.predict(loaded, paths, level, Path(explain) if explain else None)
+    return prediction.predict(
+        loaded, paths, level, *(Path(each) if each else None for each in (explain, out))
+    )
 
 
 def report(folder: Path | str) -> Path:

@@ -36,9 +36,9 @@ def evaluate(
     if split not in (None, "all", "test"):
         raise ConfigError(f"split is {split!r}; choose all or test.")
     models, say = [Path(each) for each in (model, against) if each], progress or (lambda line: None)
-    name, stored = _site_name(Path(site_file)), read_model(models[0])[1].evaluation
-    settings = json.dumps(stored.model_dump(mode="json") if stored else {})
-    keys = [f"name={name}", f"sites=[{name}]", f"evaluation={settings}", *overrides]
+    name, stored = _site_name(Path(site_file)), read_model(models[0])[1]
+    settings = json.dumps(stored.evaluation.model_dump(mode="json") if stored.evaluation else {})
+    keys = [f"name={name}", f"sites=[{name}]", f"task={stored.task}", f"evaluation={settings}", *overrides]
     studies = [load_study(None, keys, check=check_study, evaluate=each) for each in models]
     if studies[0].classes != studies[-1].classes:
         raise ConfigError("--against needs a model with the same classes, in the same order.")
@@ -84,7 +84,9 @@ def _images_seen(site: SiteFile, study: Study, models: list[Path], say: Say) -> 
     """Also the check of the data, whose errors a site would cut down to counts."""
     if not study.has_label_sheets:
         return 0
-    test = load_site_data(site, study.images, study.classes, throttled(say), study.evaluation).test
+    test = load_site_data(
+        site, study.images, study.classes, throttled(say), study.evaluation, study.task
+    ).test
     if not len(test):
         raise DataError(
             "No patient of this site is in the test split. Give --split all, or raise shares.test."

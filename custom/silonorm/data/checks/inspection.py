@@ -8,21 +8,29 @@ from typing import Any, TypeVar
 from silonorm.core.errors import DataError
 from silonorm.core.files import StorageError
 from silonorm.core.progress import Say
-from silonorm.data.cases import CaseSettings, Catalogue
+from silonorm.data.cases import CaseSettings, Catalogue, TaskName
 from silonorm.data.checks import exams, joining, problems
 from silonorm.data.checks.cataloguing import catalogue, subgroup_columns
 from silonorm.data.checks.identities import with_own_files
+from silonorm.data.checks.label_columns import LabelColumns
+from silonorm.data.checks.mask_files import MaskFiles
 from silonorm.data.checks.problems import Findings, Problem
 from silonorm.data.checks.reading import ExportReader
-from silonorm.data.checks.samples import Sample, find_samples
+from silonorm.data.checks.samples import Sample
+from silonorm.data.checks.targets import TargetReader
+from silonorm.data.checks.volume_reading import CachedVolumes, VolumeReader
 from silonorm.data.images.cache import CachedImages, Entry, ImageCache
-from silonorm.data.images.preprocessing import settle
+from silonorm.data.images.names import FileIndex, ImagePattern
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore
-from silonorm.data.site_file import SiteFile
+from silonorm.data.site_file import Columns, SiteFile
 from silonorm.data.splits import SPLITS
+from silonorm.data.volumes.store import VolumeStore, is_nifti
 
 Result = TypeVar("Result")
+
+_TARGETS = {"classification": TargetReader, "multilabel": LabelColumns, "segmentation": MaskFiles}
+_ROWS_TO_TELL = 20
 
 
 @dataclass(frozen=True)
@@ -31,15 +39,22 @@ class Inspection:
     classes: tuple[str, ...] = ()
     # The usable images. Sample i is row i of `images`.
     samples: Sequence[Sample] = ()
-    images: CachedImages | None = None
+    images: CachedImages | CachedVolumes | None = None
     catalogue: Catalogue | None = None
+    # By sample, where its label is not its target. The labels index `label_names`.
+    targets: Any = None
+    label_names: tuple[str, ...] = ()
 
     @property
     def errors(self) -> list[Problem]:
         return [problem for problem in self.problems if problem.severity == "error"]
 
     def counts(self, split: str | None = None) -> dict[str, int]:
-        labels = Counter(sample.label for sample in self.samples if split in (None, sample.split))
+        """Images by class. Under a segmentation, by the last class in their mask."""
+        rows = [row for row, sample in enumerate(self.samples) if split in (None, sample.split)]
+        if self.label_names != self.classes and self.samples:
+            return dict(zip(self.classes, (self.targets.pixels[rows] == 1).sum(axis=0).tolist(), strict=True))
+        labels = Counter(self.samples[row].label for row in rows)
         return {name: labels[index] for index, name in enumerate(self.classes)}
 
     def patients(self, split: str | None = None) -> int:
@@ -71,36 +86,53 @@ def inspect_site(
     progress: Say | None = None,
     extra_column: str | None = None,
     cases: CaseSettings | None = None,
+    task: TaskName | None = None,
 ) -> Inspection:
-    """Never raises for a problem in the data. Each sample's row also holds `extra_column`."""
+    """Never raises for a problem in the data. Each sample's row also holds `extra_column`.
+
+    Without a `task`, the site file's columns tell which.
+    """
     cases, say, columns = cases or CaseSettings(), progress or (lambda line: None), site_file.columns
     fatal: list[Problem] = []
     own_folders = [folder for folder in (site_file.cache, site_file.output) if folder]
     store = _attempt(lambda: ImageStore(site_file.images, own_folders), fatal)
-    wanted = [extra_column] if extra_column else [], subgroup_columns(site_file, cases)
+    findings = Findings(site_file.skip_unusable)
+    task = task or ("segmentation" if columns.mask else "multilabel" if columns.labels else "classification")
+    targets = _TARGETS[task](site_file, classes, findings)
+    required, optional = targets.columns()
+    wanted = [*required, *filter(None, [extra_column])], [*optional, *subgroup_columns(site_file, cases)]
     labels = _attempt(lambda: joining.read_labels_sheet(site_file, *wanted), fatal)
     if store is None or labels is None:
         return Inspection(fatal)
 
-    findings, cache = Findings(site_file.skip_unusable), ImageCache(store, site_file.cache)
-    reader = ExportReader(cache, findings, say)
+    has_volumes = images.kind == "volume" or (
+        images.kind == "auto" and _names_volumes(labels, columns, store)
+    )
+    reader = (VolumeReader if has_volumes else ExportReader)(
+        ImageCache(store, site_file.cache), findings, say
+    )
+    spare = targets.own_files(labels.sheet, store.names)
     if labels.by_headers:
-        located = joining.by_headers(labels.sheet, columns, reader.all_headers(), findings)
+        located = joining.by_headers(labels.sheet, columns, reader.all_headers(spare), findings)
         if (error := labels.lacks_image_column) and not any(found.files for found in located):
             cause = f"{error} Without file names, the patients must match DICOM Patient IDs, and none does."
             return Inspection([Problem("error", error.shareable, [cause], None)])
     else:
-        located = joining.by_name(labels.sheet, columns.image or "", store, findings)
-    samples, classes = find_samples(site_file, labels.sheet, located, classes, findings)
+        located = joining.by_name(labels.sheet, columns.image or "", reader.store, spare, findings)
+    samples = targets.samples(
+        labels.sheet, [each for each in located if each.files or not each.row.may_be_total]
+    )
+    classes = targets.classes or ()
     headers = reader.headers([sample.name for sample in samples], site_file.leave_out)
     samples = with_own_files([sample for sample in samples if sample.name in headers], headers, findings)
     samples = exams.with_exams(samples, headers, columns, findings)
-    settled = settle(images, list(headers.values()))
+    settled = reader.settle(images, list(headers.values()))
     entries = reader.fill([sample.name for sample in samples], settled)
-    samples = _without_conflicting_copies([s for s in samples if s.name in entries], entries, findings)
+    samples = targets.completed([s for s in samples if s.name in entries], entries, settled, reader)
+    samples = _without_conflicting_copies(samples, entries, findings)
     catalogued = None
     if samples:
-        _check_coverage(samples, classes, site_file, findings)
+        _check_coverage(samples, classes, task == "classification", site_file, findings)
         exams.check_level(samples, cases.level, columns, labels.by_headers, findings)
         if settled.kind == "mammogram":
             exams.check_completeness(samples, headers, findings)
@@ -110,8 +142,20 @@ def inspect_site(
     has_a_use = {sample.split for sample in samples} == {"test"} or any(s.split == "train" for s in samples)
     if all(problem.severity != "error" for problem in found) and not has_a_use:
         found.insert(0, Problem("error", "no usable image to train on", [], "Add some, or lower `shares`."))
-    cached = CachedImages(cache, [entries[sample.name] for sample in samples], settled)
-    return Inspection(found, classes, samples, cached, catalogued)
+    cached = reader.images([entries[sample.name] for sample in samples], settled)
+    return Inspection(
+        found, classes, samples, cached, catalogued, targets.targets(samples), targets.label_names
+    )
+
+
+def _names_volumes(labels: joining.LabelSheet, columns: Columns, store: ImageStore) -> bool:
+    """Whether the first rows name NIfTI files, or folders where no file fits."""
+    rows = [] if labels.by_headers else labels.sheet.rows[:_ROWS_TO_TELL]
+    wanted = list(filter(None, (ImagePattern(columns.image or "").fill(row.cells) for row in rows)))
+    found = [name for each in map(FileIndex(VolumeStore(store).names, wanted).find, wanted) for name in each]
+    if not found or any(map(is_nifti, found)):
+        return bool(found)
+    return not any(map(FileIndex(store.names, wanted).find, wanted))
 
 
 def passed(inspection: Inspection) -> Inspection:
@@ -156,13 +200,13 @@ def _without_conflicting_copies(
 
 
 def _check_coverage(
-    samples: list[Sample], classes: tuple[str, ...], site_file: SiteFile, findings: Findings
+    samples: list[Sample], classes: tuple[str, ...], needs_each: bool, site_file: SiteFile, findings: Findings
 ) -> None:
     if len(classes) == 1:
         findings.add(problems.ONE_CLASS, repr(classes[0]))
     present = {(sample.split, sample.label) for sample in samples}
     filled = [split for split in SPLITS if any(split == other for other, _ in present)]
-    for index, name in enumerate(classes):
+    for index, name in enumerate(classes if needs_each else ()):
         lacking = [split for split in filled if (split, index) not in present]
         if lacking:
             where = "" if lacking == filled else f" in {' or '.join(lacking)}"

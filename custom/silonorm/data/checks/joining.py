@@ -10,7 +10,7 @@ from silonorm.data.checks.problems import Findings, Kind
 from silonorm.data.images.identifiers import id_digest
 from silonorm.data.images.names import FileIndex, ImagePattern, shown
 from silonorm.data.images.picture import Header
-from silonorm.data.images.store import ImageStore
+from silonorm.data.images.store import Listing
 from silonorm.data.sheets.label_sheet import MissingColumns, Row, Sheet, read_sheets
 from silonorm.data.sides import SIDE_NAMES, named_sides
 from silonorm.data.site_file import Columns, SiteFile
@@ -72,8 +72,8 @@ def read_labels_sheet(site_file: SiteFile, required: Sequence[str], optional: Se
     columns, stated = site_file.columns, site_file.columns.model_fields_set
 
     def read(in_name: Sequence[str], patient_is_optional: bool) -> Sheet:
-        names = [*in_name, columns.patient, columns.label, columns.split, columns.exam, columns.side]
-        names += [columns.age, columns.density, columns.vendor, *required]
+        names = [*in_name, columns.patient, *required, columns.split, columns.exam, columns.side]
+        names += [columns.age, columns.density, columns.vendor]
         spare = [columns.patient] if columns.patient and patient_is_optional else []
         needed = [name for name in dict.fromkeys(names) if name and name not in spare]
         return read_sheets(
@@ -98,7 +98,10 @@ def read_labels_sheet(site_file: SiteFile, required: Sequence[str], optional: Se
     return LabelSheet(read((), bool(columns.exam) and "patient" not in stated), True, missing)
 
 
-def by_name(sheet: Sheet, image: str, store: ImageStore, findings: Findings) -> list[Located]:
+def by_name(
+    sheet: Sheet, image: str, store: Listing, spare: Collection[str], findings: Findings
+) -> list[Located]:
+    """`spare` files need no row."""
     pattern = ImagePattern(image)
     requests = [pattern.fill(row.cells) for row in sheet.rows]
     quoted = {pattern.fill(cells): row for row in sheet.rows for cells in row.inside}
@@ -112,7 +115,7 @@ def by_name(sheet: Sheet, image: str, store: ImageStore, findings: Findings) -> 
         if wanted and set(index.find(wanted)) - listed:
             findings.add(problems.SWALLOWED_ROW, f"{shown(wanted)} (the quote opens in {row.place})")
     for name in store.names:
-        if name not in listed and store.holds_image(name):
+        if name not in listed and name not in spare and store.holds_image(name):
             findings.add(problems.NO_ROW, name)
     return located
 

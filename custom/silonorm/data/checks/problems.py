@@ -36,6 +36,7 @@ NOT_AN_IMAGE = Kind(
     "file{s} without a readable 2-D image, left out",
     "Reports and tomosynthesis are usual in an export",
 )
+MISSING_SLICE = Kind("error", "series with a missing slice", "Export them again", True)
 CONSTANT = Kind("error", "constant image{s}", "Export them again", True)
 CONFLICTING_PIXELS = Kind(
     "error",

@@ -1,6 +1,7 @@
 """Joins a site's label sheet to its files: one sample for each image that has a usable row."""
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from silonorm.data.checks import problems
@@ -36,35 +37,18 @@ def find_samples(
 ) -> tuple[list[Sample], tuple[str, ...]]:
     """The samples in the order of their files' names, and the classes that their labels index."""
     columns = site_file.columns
-    located = [found for found in located if found.files or not found.row.may_be_total]
     rows = {id(found.row): found.row for found in located}
     labelling = read_labels(list(rows.values()), site_file, classes, findings)
     if len(labelling.classes) > problems.MAX_CLASSES:
         findings.add(problems.TOO_MANY_CLASSES, None, len(labelling.classes))
         return [], ()
 
-    by_file: dict[str, list[Sample]] = defaultdict(list)
-    unused: dict[str, Row] = {}
-    for found in located:
-        row, wanted, files = found[:3]
-        label = labelling.index(row.cells[columns.label])
-        if label is None:
-            if len(files) == 1 and not is_blank(row.cells[columns.label]):
-                unused[files[0]] = row
-        elif not files:
-            findings.add(found.fault, f"{shown(wanted) or 'no name'} ({row.place})")
-        elif len(files) > 1:
-            findings.add(
-                problems.AMBIGUOUS_FILE, f"{shown(wanted)} ({row.place}) fits {files[0]} and {files[1]}"
-            )
-        elif sample := _sample(site_file, found, label, findings):
-            by_file[sample.name].append(sample)
+    def label_of(row: Row) -> int | None:
+        return labelling.index(row.cells[columns.label])
 
-    if columns.split is None and "split" in map(heading_key, sheet.headings):
-        findings.add(problems.UNUSED_SPLIT, "'split'")
-    _check_patients([sample for samples in by_file.values() for sample in samples], site_file, findings)
-    samples = [same[0] for name, same in sorted(by_file.items()) if _agree(same, unused.get(name), findings)]
-    samples = _with_validation(samples, site_file)
+    ignored = (found for found in located if label_of(found.row) is None and len(found.files) == 1)
+    unused = {found.files[0]: found.row for found in ignored if not is_blank(found.row.cells[columns.label])}
+    samples = samples_of(site_file, sheet, located, label_of, findings, unused)
     is_listed = bool(classes or site_file.classes)
     _check_encoding(located, [s.row.cells[columns.label] for s in samples if is_listed], findings)
     if is_listed:
@@ -75,6 +59,37 @@ def find_samples(
     kept = {old: new for new, old in enumerate(i for i, name in enumerate(labelling.classes) if name in fit)}
     samples = [replace(sample, label=kept[sample.label]) for sample in samples if sample.label in kept]
     return samples, tuple(labelling.classes[old] for old in kept)
+
+
+def samples_of(
+    site_file: SiteFile,
+    sheet: Sheet,
+    located: list[Located],
+    label_of: Callable[[Row], int | None],
+    findings: Findings,
+    unused: Mapping[str, Row] | None = None,
+) -> list[Sample]:
+    """Rows without a label are passed over. `unused` holds those that contradict their file's others."""
+    by_file: dict[str, list[Sample]] = defaultdict(list)
+    for found in located:
+        row, wanted, files = found[:3]
+        if (label := label_of(row)) is None:
+            continue
+        if not files:
+            findings.add(found.fault, f"{shown(wanted) or 'no name'} ({row.place})")
+        elif len(files) > 1:
+            case = f"{shown(wanted)} ({row.place}) fits {files[0]} and {files[1]}"
+            findings.add(problems.AMBIGUOUS_FILE, case)
+        elif sample := _sample(site_file, found, label, findings):
+            by_file[sample.name].append(sample)
+
+    if site_file.columns.split is None and "split" in map(heading_key, sheet.headings):
+        findings.add(problems.UNUSED_SPLIT, "'split'")
+    _check_patients([sample for samples in by_file.values() for sample in samples], site_file, findings)
+    agreed = (
+        same[0] for name, same in sorted(by_file.items()) if _agree(same, (unused or {}).get(name), findings)
+    )
+    return _with_validation(list(agreed), site_file)
 
 
 def _check_encoding(located: list[Located], matched_labels: list[str], findings: Findings) -> None:

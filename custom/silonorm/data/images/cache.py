@@ -15,6 +15,7 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,8 +25,9 @@ import numpy as np
 from silonorm.core.errors import DataError
 from silonorm.core.files import atomic_path, write_failure
 from silonorm.data.images import preprocessing
-from silonorm.data.images.files import read_content, read_header
+from silonorm.data.images.files import named_cause, read_content, read_header
 from silonorm.data.images.picture import Header, ImageError
+from silonorm.data.images.placement import Placement
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import Fingerprint, ImageStore
 
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 # File times tick coarsely, so a file changed this recently could change again and look the same.
 SETTLED_NS = 2_000_000_000
-_MISSING_OR_DAMAGED = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, RuntimeError)
+MISSING_OR_DAMAGED = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, RuntimeError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,7 @@ class Entry:
     flaws: preprocessing.Flaws
     # As the pixels show it.
     side: str | None
+    placement: Placement
 
 
 def default_folder() -> Path:
@@ -98,7 +101,7 @@ class ImageCache:
         try:
             record = json.loads(self._record_path(self.store.fingerprint(name)).read_bytes())
             return Sighting(name, Header(**record["header"]), record["content"])
-        except _MISSING_OR_DAMAGED:
+        except MISSING_OR_DAMAGED:
             with self.store.open(name) as file:
                 return Sighting(name, read_header(file), None)
 
@@ -111,17 +114,17 @@ class ImageCache:
         content, digest = self._read(name)
         if now - fingerprint.changed_ns > SETTLED_NS:
             record = {"header": asdict(sighting.header), "content": digest}
-            self._write(self._record_path(fingerprint), json.dumps(record).encode())
+            self.write(self._record_path(fingerprint), json.dumps(record).encode())
         if entry := self._find(name, digest, settled):
             return entry
         prepared = self._add(content, digest, settled)
-        return Entry(name, digest, prepared.stored_digest, prepared.flaws, prepared.side)
+        return Entry(name, digest, prepared.stored_digest, prepared.flaws, prepared.side, prepared.placement)
 
     def pixels(self, entry: Entry, settled: ImageSettings) -> np.ndarray:
         try:
             with zipfile.ZipFile(self._image_path(entry.content, settled)) as archive:
                 return np.load(io.BytesIO(archive.read("pixels.npy")))
-        except _MISSING_OR_DAMAGED:
+        except MISSING_OR_DAMAGED:
             return self._restore(entry, settled)
 
     def _restore(self, entry: Entry, settled: ImageSettings) -> np.ndarray:
@@ -136,6 +139,18 @@ class ImageCache:
             )
         return self._add(content, digest, settled).pixels
 
+    def content_digest(self, name: str) -> str:
+        """Of a file of any size, which is read again only if it may have changed."""
+        fingerprint, now = self.store.fingerprint(name), time.time_ns()
+        path = self.path("contents", fingerprint.identity, "json")
+        with suppress(*MISSING_OR_DAMAGED):
+            return json.loads(path.read_bytes())["content"]
+        with self.store.open(name) as file, named_cause():
+            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        if now - fingerprint.changed_ns > SETTLED_NS:
+            self.write(path, json.dumps({"content": digest}).encode())
+        return digest
+
     def _read(self, name: str) -> tuple[bytes, str]:
         with self.store.open(name) as file:
             content = read_content(file)
@@ -145,37 +160,40 @@ class ImageCache:
         try:
             with zipfile.ZipFile(self._image_path(digest, settled)) as archive:
                 notes = json.loads(archive.read("notes.json"))
-            return Entry(
-                name, digest, notes["stored_digest"], preprocessing.Flaws(*notes["flaws"]), notes["side"]
-            )
-        except _MISSING_OR_DAMAGED:
+            flaws, placement = preprocessing.Flaws(*notes["flaws"]), Placement.from_json(notes["placement"])
+            return Entry(name, digest, notes["stored_digest"], flaws, notes["side"], placement)
+        except MISSING_OR_DAMAGED:
             return None
 
     def _add(self, content: bytes, digest: str, settled: ImageSettings) -> preprocessing.Prepared:
         prepared = preprocessing.prepare(content, settled)
-        notes = {"stored_digest": prepared.stored_digest, "flaws": prepared.flaws, "side": prepared.side}
+        notes: dict[str, object] = {
+            "stored_digest": prepared.stored_digest,
+            "flaws": prepared.flaws,
+            "side": prepared.side,
+        }
+        notes["placement"] = prepared.placement.as_json()
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
             archive.writestr("notes.json", json.dumps(notes))
             with archive.open("pixels.npy", "w") as member:
                 np.save(member, prepared.pixels)
-        self._write(self._image_path(digest, settled), packed.getvalue())
+        self.write(self._image_path(digest, settled), packed.getvalue())
         return prepared
 
-    def _write(self, path: Path, content: bytes) -> None:
+    def write(self, path: Path, content: bytes, durable: bool = False) -> None:
         # Someone may have deleted the whole cache meanwhile.
         self._make_folder()
-        # A damaged entry is made again, so none is worth waiting for the disk.
-        with atomic_path(path, durable=False) as scratch:
+        with atomic_path(path, durable=durable) as scratch:
             scratch.write_bytes(content)
 
     def _record_path(self, fingerprint: Fingerprint) -> Path:
-        return self._path("files", fingerprint.identity, "json")
+        return self.path("files", fingerprint.identity, "json")
 
     def _image_path(self, digest: str, settled: ImageSettings) -> Path:
-        return self._path("images", f"{digest} {settled.kind} {settled.shape} {settled.channels}", "npz")
+        return self.path("images", f"{digest} {settled.kind} {settled.shape} {settled.channels}", "npz")
 
-    def _path(self, kind: str, identity: str, suffix: str) -> Path:
+    def path(self, kind: str, identity: str, suffix: str) -> Path:
         key = hashlib.sha256(f"{preprocessing.VERSION} {identity}".encode()).hexdigest()
         return self.folder / f"format-{FORMAT}/{kind}/{key[:2]}/{key[2:40]}.{suffix}"
 
@@ -189,7 +207,7 @@ class CachedImages:
     settled: ImageSettings
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         assert self.settled.shape is not None and self.settled.channels is not None
         return (self.settled.channels, *self.settled.shape)
 

@@ -16,6 +16,7 @@ from silonorm.data.images.picture import MAX_FILE_BYTES, MAX_PIXELS, Header, Ima
 
 SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
 
+NIFTI_SUFFIXES = (".nii.gz", ".nii")
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # A DICOM file without its preamble opens with an element of group 2 or 8.
 _BARE_DICOM = (b"\x02\0", b"\x08\0", b"\0\x08")
@@ -36,20 +37,20 @@ def file_format(file: IO[bytes]) -> str | None:
 def read_header(source: IO[bytes] | bytes) -> Header:
     """Refuses what is too large or has several frames, without decoding a pixel."""
     file = io.BytesIO(source) if isinstance(source, bytes) else source
-    with _named_cause():
+    with named_cause():
         return _reader(file).read_header(file)
 
 
 def read_exam(file: IO[bytes]) -> str:
     """A DICOM file's accession number, or else its Study Instance UID."""
-    with _named_cause():
+    with named_cause():
         file.seek(0)
-        return str(_dicom().read_exam(file))
+        return str(dicom_reader().read_exam(file))
 
 
 def read_content(file: IO[bytes]) -> bytes:
     """The whole file, if it is within the limit."""
-    with _named_cause():
+    with named_cause():
         file.seek(0)
         chunks: list[bytes] = []
         while chunk := file.read(1 << 20):
@@ -61,7 +62,7 @@ def read_content(file: IO[bytes]) -> bytes:
 
 def read_picture(content: bytes) -> Picture:
     file = io.BytesIO(content)
-    with _named_cause():
+    with named_cause():
         return _reader(file).read_picture(file)
 
 
@@ -69,10 +70,10 @@ def _reader(file: IO[bytes]) -> ModuleType:
     kind = file_format(file)
     if kind is None:
         raise ImageError("it is not a DICOM, PNG, JPEG or TIFF file" if file.read(1) else "it is empty")
-    return _dicom() if kind == "dicom" else raster
+    return dicom_reader() if kind == "dicom" else raster
 
 
-def _dicom() -> ModuleType:
+def dicom_reader() -> ModuleType:
     """pydicom is slow to import, and a site with a full cache never needs it."""
     with IMPORTING:
         from silonorm.data.images.dicom import reader as dicom
@@ -84,7 +85,7 @@ def _dicom() -> ModuleType:
 
 
 @contextmanager
-def _named_cause() -> Iterator[None]:
+def named_cause() -> Iterator[None]:
     try:
         yield
     except (ImageError, ImportError):

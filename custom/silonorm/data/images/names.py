@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-from silonorm.data.images.files import SUFFIXES
+from silonorm.data.images.files import NIFTI_SUFFIXES, SUFFIXES
 from silonorm.data.spelling import decode_text, tidy, without_decimals, without_leading_zeros
 
+_SUFFIXES = SUFFIXES + NIFTI_SUFFIXES
 _PLACEHOLDER = re.compile(r"<([^<>]+)>")
 # Private-use characters stand for the open parts of a filled-in pattern, so that no cell can pose as one.
 _ANYTHING, _PATIENT = "\ue000", "\ue001"
@@ -45,7 +46,7 @@ def _key(name: str) -> str:
 
 
 def _stem(key: str) -> str:
-    return key.rpartition(".")[0] if key.endswith(SUFFIXES) else key
+    return key.removesuffix(".gz").rpartition(".")[0] if key.endswith(_SUFFIXES) else key
 
 
 def _unpadded(key: str) -> str:
@@ -121,7 +122,7 @@ def _anchor(wanted: str) -> str:
 def _expression(wanted: str) -> re.Pattern[str]:
     open_parts = {_ANYTHING: "[^/]*", _PATIENT: "([^/]+?)"}
     body = "".join(open_parts.get(part) or re.escape(part) for part in _OPEN_PART.split(_key(wanted)))
-    return re.compile(f"(?:^|/){body}(?:{'|'.join(map(re.escape, SUFFIXES))})?$")
+    return re.compile(f"(?:^|/){body}(?:{'|'.join(map(re.escape, _SUFFIXES))})?$")
 
 
 def patient_in_name(wanted: str, name: str) -> str:

@@ -40,6 +40,10 @@ class ConstantImageError(ImageError):
         super().__init__(cause)
 
 
+class SliceGap(ImageError):
+    """The slices of a series are not evenly spaced."""
+
+
 @dataclass(frozen=True)
 class Header:
     """What is known of an image before it is decoded."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from silonorm.core.errors import DataError
+from silonorm.core.errors import ConfigError, DataError
 from silonorm.data.images.files import IMPORTING, read_content, read_header, read_picture
 from silonorm.data.images.picture import Header, ImageError
 from silonorm.data.images.placement import WHOLE, Cutout, Placement, Window
@@ -42,11 +42,13 @@ class Prepared:
 def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
     """Fill in what the study left open, so that all these images get one treatment and one shape."""
     kind = images.kind
+    if kind == "volume":
+        raise ConfigError("images.kind: volume is for NIfTI files and DICOM series that a label sheet names.")
     if kind == "auto":
         kind = "mammogram" if 2 * sum(header.is_mammogram for header in headers) > len(headers) else "plain"
     if kind == "mammogram":
         return ImageSettings(kind=kind, size=images.shape or MAMMOGRAM_SHAPE, channels=images.channels or 1)
-    shapes = {(header.height, header.width) for header in headers}
+    shapes: set[tuple[int, ...]] = {(header.height, header.width) for header in headers}
     native = shapes.pop() if len(shapes) == 1 else PLAIN_SHAPE
     return ImageSettings(
         kind=kind,
@@ -119,7 +121,7 @@ def _to_size(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
     return (_fit if settled.kind == "mammogram" else _resize)(pixels, settled.shape)
 
 
-def _fit(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def _fit(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     rows, columns = _fitted(pixels, shape)
     resized = _resize(pixels, (rows.stop - rows.start, columns.stop))
     return np.pad(resized, [(0, 0), (rows.start, shape[0] - rows.stop), (0, shape[1] - columns.stop)])
@@ -133,7 +135,7 @@ def _fitted(pixels: np.ndarray, shape: tuple[int, ...]) -> Window:
     return slice(top, top + height), slice(0, width)
 
 
-def _resize(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def _resize(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if pixels.shape[1:] == shape:
         return pixels
     with IMPORTING:

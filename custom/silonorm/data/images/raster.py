@@ -23,11 +23,11 @@ _PNG_DEPTH_OFFSET = 24
 
 
 def read_header(file: IO[bytes]) -> Header:
-    return _header(_open(file))
+    return _header(open_page(file))
 
 
 def read_picture(file: IO[bytes]) -> Picture:
-    image = _open(file)
+    image = open_page(file)
     colour, tags = _header(image).colour, dict(getattr(image, "tag_v2", {}))
     file.seek(_PNG_DEPTH_OFFSET)
     bits = file.read(1)[0] if image.format == "PNG" else np.max(tags.get(_TAG.BitsPerSample, 8))
@@ -46,7 +46,7 @@ def read_picture(file: IO[bytes]) -> Picture:
     return Picture(channels_first(1 - shades if inverted else shades), deep, digest_pixels(stored))
 
 
-def _open(file: IO[bytes]) -> Image.Image:
+def open_page(file: IO[bytes]) -> Image.Image:
     """At the one page that holds the full image."""
     image = Image.open(file, formats=("PNG", "JPEG", "TIFF"))
     frames = getattr(image, "n_frames", 1)

@@ -1,29 +1,47 @@
 """A study's `images:` key: how every site turns a file into the model's input."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PositiveFloat, model_validator
 
-from silonorm.core.settings import Settings
+from silonorm.core.settings import Settings, validate
 
 MAX_SIDE = 8192
 MAMMOGRAM_SHAPE = (512, 320)
 # Without `size`, plain images keep their own size if they share one no larger than this.
 MAX_NATIVE_SIDE = 512
 PLAIN_SHAPE = (224, 224)
+PATCH_SIDE = 64
+DEFAULT_SPACING = 1.0
 
 
-def _size(value: object) -> int | tuple[int, int] | None:
+def _parts(value: object) -> list[str]:
+    parts = value if isinstance(value, list | tuple) else re.split(r"[x×,]", str(value).lower())
+    return [str(part).strip() for part in parts]
+
+
+def _size(value: object) -> int | tuple[int, ...] | None:
     if value is None:
         return None
-    parts = value if isinstance(value, list | tuple) else re.split(r"[x×,]", str(value).lower())
-    texts = [str(part).strip() for part in parts]
-    if len(texts) not in (1, 2) or not all(text.isdecimal() and 1 <= int(text) <= MAX_SIDE for text in texts):
+    texts = _parts(value)
+    if not 1 <= len(texts) <= 3 or not all(text.isdecimal() and 1 <= int(text) <= MAX_SIDE for text in texts):
         raise ValueError(
-            f"{value!r} is not a size. Give one number or [height, width], from 1 to {MAX_SIDE}."
+            f"{value!r} is not a size. Give one number, [height, width] or a patch's three sides, from 1 to "
+            f"{MAX_SIDE}."
         )
-    return int(texts[0]) if len(texts) == 1 else (int(texts[0]), int(texts[1]))
+    return int(texts[0]) if len(texts) == 1 else tuple(map(int, texts))
+
+
+def _spacing(value: object) -> object:
+    if value is None:
+        return None
+    texts = [text.removesuffix("mm").strip() for text in _parts(value)]
+    if len(texts) not in (1, 3):
+        raise ValueError(
+            f"{value!r} is not a spacing. Give one number of millimetres or three, as in [0.8, 0.8, 3]."
+        )
+    return texts * (3 // len(texts))
 
 
 def _number(value: object) -> object:
@@ -31,15 +49,56 @@ def _number(value: object) -> object:
 
 
 class ImageSettings(Settings):
-    # auto: `mammogram` for DICOM files of modality MG, `plain` for all others.
-    kind: Literal["auto", "plain", "mammogram"] = "auto"
-    size: Annotated[int | tuple[int, int] | None, BeforeValidator(_size)] = None
+    # auto: `mammogram` for DICOM of modality MG, `volume` for NIfTI and folders of slices, else `plain`.
+    kind: Literal["auto", "plain", "mammogram", "volume"] = "auto"
+    # For volumes, of a patch.
+    size: Annotated[int | tuple[int, ...] | None, BeforeValidator(_size)] = None
     # None: 3 if any image has colour, else 1. Mammograms are grey.
     channels: Annotated[Literal[1, 3] | None, BeforeValidator(_number)] = None
 
+    # Volumes only. Millimetres towards the right, the front and the head.
+    spacing: Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(_spacing)] = None
+    # The values that become black and white. None: each volume's own percentiles.
+    window: tuple[float, float] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _volumes_by_their_keys(cls, content: Any) -> Any:
+        if isinstance(content, dict) and content.get("kind", "auto") == "auto":
+            is_deep = content.get("spacing") or content.get("window") or len(_parts(content.get("size"))) == 3
+            return content | {"kind": "volume"} if is_deep else content
+        return content
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> Self:
+        sides = len(self.size) if isinstance(self.size, tuple) else None
+        if self.kind != "volume" and (self.spacing or self.window or sides == 3):
+            raise ValueError(
+                f"spacing, window and a size of three sides are for kind: volume, not {self.kind}."
+            )
+        if self.kind == "volume" and (sides == 2 or self.channels == 3):
+            raise ValueError("a volume has one channel, and the size of its patches is one number or three.")
+        if self.window and self.window[0] >= self.window[1]:
+            raise ValueError(
+                "window is the values for black and for white, as in [-160, 240]: the lower first."
+            )
+        return self
+
+    def for_volumes(self) -> "ImageSettings":
+        """With nothing left to choose."""
+        keys = self.model_dump() | {
+            "kind": "volume",
+            "channels": 1,
+            "spacing": self.spacing or DEFAULT_SPACING,
+        }
+        volumes = validate(ImageSettings, keys, None, "images")
+        return volumes.model_copy(update={"size": volumes.shape})
+
     @property
-    def shape(self) -> tuple[int, int] | None:
-        """Height and width, or None where they depend on the images."""
+    def shape(self) -> tuple[int, ...] | None:
+        """Height and width, or a patch's sides, or None where they depend on the images."""
+        if self.kind == "volume":
+            return self.size if isinstance(self.size, tuple) else (self.size or PATCH_SIDE,) * 3
         if self.size is None:
             return MAMMOGRAM_SHAPE if self.kind == "mammogram" else None
         return (self.size, self.size) if isinstance(self.size, int) else self.size

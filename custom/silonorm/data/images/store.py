@@ -4,7 +4,7 @@ import os
 import zipfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 from silonorm.core.errors import DataError
 from silonorm.data.images.files import SUFFIXES, file_format
@@ -24,6 +24,12 @@ class Fingerprint(NamedTuple):
 class ImageFile(NamedTuple):
     name: str
     open: Callable[[], IO[bytes]]
+
+
+class Listing(Protocol):
+    names: list[str]
+
+    def holds_image(self, name: str) -> bool: ...
 
 
 def _is_clutter(name: str) -> bool:

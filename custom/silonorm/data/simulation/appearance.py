@@ -18,7 +18,9 @@ class ShiftedImages:
     strength: np.ndarray
 
     def take(self, rows: np.ndarray) -> Tensor:
-        images = self.original.take(rows)
+        return self.shifted(self.original.take(rows), rows)
+
+    def shifted(self, images: Tensor, rows: np.ndarray) -> Tensor:
         strength = torch.from_numpy(self.strength[rows]).float().view(-1, *[1] * (images.dim() - 1))
         images = torch.lerp(images, torch.tensor(0.5), strength * self.settings.contrast)
         if self.settings.noise:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     DataKind = str | Plugin
 else:
     DataKind = Annotated[
-        Literal["digits", "npz", "idx", "folder", "sheet", "torchvision"], *or_plugin(Plugin)
+        Literal["digits", "shapes", "npz", "idx", "folder", "sheet", "torchvision"], *or_plugin(Plugin)
     ]
 
 
@@ -33,8 +33,8 @@ class DataSettings(Settings):
 
     @model_validator(mode="after")
     def _source_is_named(self) -> Self:
-        if self.kind == "digits" and self.path is not None:
-            raise ValueError("the built-in digits take no path. Set kind to npz, idx, folder or sheet.")
+        if self.kind in ("digits", "shapes") and self.path is not None:
+            raise ValueError(f"the built-in {self.kind} take no path. Set kind to npz, idx, folder or sheet.")
         if self.kind in ("npz", "idx", "folder", "sheet") and self.path is None:
             raise ValueError(f"kind {self.kind} needs a path.")
         if (self.kind == "torchvision") != (self.name is not None):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from silonorm.data.cases import CaseSettings
+from silonorm.data.cases import CaseSettings, TaskName
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation import partition
@@ -27,16 +27,17 @@ def simulate_sites(
     classes: tuple[str, ...] | None,
     seed: int,
     cases: CaseSettings | None = None,
+    task: TaskName = "classification",
 ) -> SimulatedSites:
-    data = load_data_set(settings.data, images, classes, cases)
+    data = load_data_set(settings.data, images, classes, cases, task)
     kept = {name: limited(len(getattr(data, name)), settings.data.limit) for name in SPLITS}
     splits: dict[str, Split] = {name: getattr(data, name).subset(kept[name]) for name in SPLITS}
     if settings.partition.kind == "column":
-        values = _column_values(settings, images, classes)
+        values = _column_values(settings, images, classes, task)
         groups = partition.column_groups(settings, np.concatenate(list(values.values())))
         site_of = {n: partition.sites_by_column(splits[n], values[n][kept[n]], groups) for n in SPLITS}
     else:
-        site_of = _by_shares(settings, splits, len(data.classes), seed)
+        site_of = _by_shares(settings, splits, len(data.label_names or data.classes), seed)
     if settings.appearance != AppearanceSettings():
         splits = {name: _shifted(splits[name], site_of[name], settings) for name in SPLITS}
 
@@ -63,16 +64,19 @@ def _by_shares(
 
 
 def _column_values(
-    settings: SimulateSettings, images: ImageSettings, classes: tuple[str, ...] | None
+    settings: SimulateSettings, images: ImageSettings, classes: tuple[str, ...] | None, task: TaskName
 ) -> dict[str, np.ndarray]:
     from silonorm.data.site_data import sheet_column
     from silonorm.data.site_file import read_site_file
 
     assert settings.data.path is not None and settings.partition.column is not None
-    return sheet_column(read_site_file(settings.data.path), images, classes, settings.partition.column)
+    return sheet_column(read_site_file(settings.data.path), images, classes, settings.partition.column, task)
 
 
 def _shifted(split: Split, site_of: np.ndarray, settings: SimulateSettings) -> Split:
     strength = np.zeros(split.rows.max(initial=0) + 1)
     strength[split.rows] = site_of / max(settings.sites - 1, 1)
-    return replace(split, images=ShiftedImages(split.images, settings.appearance, strength))
+    images = ShiftedImages(split.images, settings.appearance, strength)
+    return replace(
+        split, images=images, patches=split.patches and replace(split.patches, change=images.shifted)
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import Plugin
 from silonorm.core.seeds import random_stream
-from silonorm.data.cases import CaseSettings
+from silonorm.data.cases import CaseSettings, TaskName
 from silonorm.data.checks.problems import MAX_CLASSES
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.images.settings import ImageSettings
@@ -17,6 +17,7 @@ from silonorm.data.simulation.array_set import ArraySet
 from silonorm.data.simulation.arrays import read_digits, read_idx, read_npz, read_torchvision
 from silonorm.data.simulation.folders import ClassFolders
 from silonorm.data.simulation.settings import DataSettings
+from silonorm.data.simulation.shapes import make_shapes
 from silonorm.data.splits import SPLITS
 
 
@@ -25,6 +26,7 @@ def load_data_set(
     images: ImageSettings,
     classes: tuple[str, ...] | None,
     cases: CaseSettings | None = None,
+    task: TaskName = "classification",
 ) -> SiteData:
     """The splits depend on no seed, so every method and seed is tested on the same samples."""
     if isinstance(settings.kind, Plugin):
@@ -34,7 +36,9 @@ def load_data_set(
         from silonorm.data.site_file import read_site_file
 
         assert settings.path is not None
-        return load_site_data(read_site_file(settings.path), images, classes, cases=cases)
+        return load_site_data(read_site_file(settings.path), images, classes, cases=cases, task=task)
+    if settings.kind == "shapes":
+        return make_shapes(settings, images, classes)
     return _load_in_memory(settings, images, classes, _stamp(settings.path))
 
 

@@ -17,7 +17,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
 from torch import Tensor
 
 from silonorm.core.errors import RunError
@@ -160,13 +160,18 @@ class Ready(_Accounted):
     class_counts: dict[Literal["train", "validation", "test"], list[int]]
     # One digest of all the site's images, labels and splits, and of the run's id. Format 1 has none.
     data: str | None = None
-    # By split.
-    patients: dict[str, int] = {}
+    # Images and patients by split.
+    sizes: dict[str, NonNegativeInt] = {}
+    patients: dict[str, NonNegativeInt] = {}
     # Those of the study's `evaluation.subgroups` that it does not give.
     lacks_subgroups: list[str] = []
     hides_counts: bool = False
     # How many more rounds the site's privacy budget allows, if that is fewer than the study has left.
     affordable_rounds: int | None = None
+
+    def size(self, split: Any) -> int:
+        """Checkpoints of earlier releases have no `sizes`, and one class for each image."""
+        return self.sizes.get(split, sum(self.class_counts[split]))
 
 
 class Described(_Header):

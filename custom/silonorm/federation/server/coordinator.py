@@ -166,9 +166,7 @@ class Coordinator:
         if changed := changed_sites(ledger.roster, present):
             self._accept_changed_data(checkpoint, changed)
         ledger.roster |= present
-        if problems := size_problems(
-            {site: sum(ledger.roster[site].class_counts["train"]) for site in ledger.members}
-        ):
+        if problems := size_problems({site: ledger.roster[site].size("train") for site in ledger.members}):
             raise ConfigError(problems)
         ledger.note_privacy_spent(present)
         self._setup = new_network(study, len(before.classes), tuple(before.image_shape))[1]
@@ -212,7 +210,7 @@ class Coordinator:
         every = study.evaluation.every
         validates = bool(every) and (number % every == 0 or number == study.rounds)
         saves = validates or number == study.rounds or not self._may_skip_checkpoint(checkpoint)
-        samples = sum(sum(ledger.roster[site].class_counts["train"]) for site in asked)
+        samples = sum(ledger.roster[site].size("train") for site in asked)
         played = self._sites.train(self._round(number, samples=samples), checkpoint.state, asked, saves)
         state, replies, _ = played
         self._sites.release_replies()
@@ -286,7 +284,9 @@ class Coordinator:
             )
         state, number = checkpoint.state, checkpoint.ledger.round
         validation, classes = [*checkpoint.validation.values()], results.classes_of(ledger)
-        threshold = study.task.threshold(study.task.total(validation), classes) if validation else None
+        threshold = (
+            study.loaded_task.threshold(study.loaded_task.total(validation), classes) if validation else None
+        )
         self._say(f"Testing the model of round {number}")
         try:
             summary = self._test(state, state_ids, number, threshold)
@@ -342,6 +342,7 @@ class Coordinator:
             "method": self._method.name,
             "round": number,
             "lacks": lacks if stays else None,
+            "task": self._study.task,
             "evaluation": self._study.evaluation,
             "threshold": threshold,
         }

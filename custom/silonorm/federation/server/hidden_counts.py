@@ -45,7 +45,7 @@ def collect(
             raise CountsWithheld(f"Adding up the {split} counts of round {number}", causes, diverged=False)
 
     fixed = next((header.counted_with for header in scored.values() if header.counted_with), None)
-    sites = fixed or [site for site in scored if sum(roll.ledger.roster[site].class_counts[split])]
+    sites = fixed or [site for site in scored if roll.ledger.roster[site].size(split)]
     stop_for(dict.fromkeys(set(sites) - scored.keys(), _ABSENT))
     stop_for(roll.call(sites, number, len(sites), split))
     subgroups = summable([roll.present[site].offer.subgroups for site in sites]) if split == "test" else []

@@ -219,7 +219,7 @@ class Requester:
         ledger, members = self._ledger, self._ledger.members
         requests, left_out = {}, self.without_a_model(current.setup, state_ids)
         for site, ready in ledger.roster.items():
-            takes_part = split == "test" or (sum(ready.class_counts[split]) and site not in ledger.external)
+            takes_part = split == "test" or (ready.size(split) and site not in ledger.external)
             if takes_part and site not in left_out:
                 common = self._common(site, current.number) | {"state_id": state_ids.get(site)}
                 numbers, tensors = broadcast(site)

@@ -27,7 +27,7 @@ def classes_of(ledger: Ledger) -> tuple[str, ...]:
 
 def pooled_metrics(study: Study, ledger: Ledger, tallies: Iterable[Tensors]) -> dict[str, dict[str, Any]]:
     counts = list(tallies)
-    return study.task.metrics(study.task.total(counts), classes_of(ledger)) if counts else {}
+    return study.loaded_task.metrics(study.loaded_task.total(counts), classes_of(ledger)) if counts else {}
 
 
 def metric_values(study: Study, ledger: Ledger, tallies: Iterable[Tensors]) -> dict[str, float | None]:
@@ -50,6 +50,7 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "status": status,
         "silonorm": VERSION,
         "name": study.name,
+        "task": study.task,
         "method": study.method.name,
         "settings": study.loaded_method.model_dump(mode="json", exclude={"name"}),
         "seed": study.seed,
@@ -69,7 +70,7 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "cross_site": None,
         "sites": {
             name: {"weight": ledger.weights.get(name), "class_counts": site.class_counts, "metrics": {}}
-            | site.model_dump(include={"patients", "lacks_subgroups"}, exclude_defaults=True)
+            | site.model_dump(include={"sizes", "patients", "lacks_subgroups"}, exclude_defaults=True)
             | ({"external": True} if name in ledger.external else {})
             | ({"epsilon": ledger.epsilons.get(name)} if study.noise else {})
             for name, site in ledger.roster.items()
@@ -101,6 +102,7 @@ def _setup(study: Study, ledger: Ledger) -> dict[str, Any] | None:
         "freeze": study.model.freeze,
         "pretrained": ledger.pretrained and asdict(ledger.pretrained),
         "images": site.images.kind,
+        "spacing": site.images.spacing,
         "image_shape": site.image_shape,
         "simulated": study.simulate is not None,
         "local": study.local.model_dump(
@@ -136,7 +138,7 @@ def add_test_results(
     own, cross_site, task, classes = (
         scores.counts("own"),
         scores.counts("cross_site"),
-        study.task,
+        study.loaded_task,
         classes_of(ledger),
     )
 

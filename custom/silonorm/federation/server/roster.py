@@ -39,7 +39,7 @@ def require_agreement(roster: Mapping[str, Ready]) -> None:
 
 def external_sites(study: Study, roster: Mapping[str, Ready]) -> list[str]:
     """Those that only test: the study says so, or they hold nothing else. The others must have enough."""
-    sizes = {name: sum(site.class_counts["train"]) for name, site in roster.items()}
+    sizes = {name: site.size("train") for name, site in roster.items()}
     unlisted = [] if study.simulate else [name for name in study.training_sites if not sizes[name]]
     external = [name for name in roster if name in (*study.test_sites, *unlisted)]
     # With nobody to set them apart from, they are the study.
@@ -70,6 +70,6 @@ def site_weights(study: Study, roster: Mapping[str, Ready], external: Sequence[s
     """p_i"""
     by_samples = study.federation.weights == "samples" and study.rounds
     names = [name for name in study.trainers if name not in external]
-    sizes = {name: sum(roster[name].class_counts["train"]) if by_samples else 1 for name in names}
+    sizes = {name: roster[name].size("train") if by_samples else 1 for name in names}
     total = sum(sizes.values())
     return {name: size / total for name, size in sizes.items()}

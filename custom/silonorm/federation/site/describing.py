@@ -22,8 +22,8 @@ def describe(data: SiteData, settings: EvaluationSettings, min_cell: int) -> Sit
     exams = catalogue.cases("exam")[rows] if catalogue else owners
     # One image stands for each exam.
     first = np.unique(exams, return_index=True)[1]
-    patients, positive = owners[first], settings.positive_index(data.classes)
-    worst = case_labels(labels, exams, len(data.classes) - 1 if positive is None else positive)
+    patients, positive = owners[first], settings.positive_index(names := data.label_names or data.classes)
+    worst = case_labels(labels, exams, len(names) - 1 if positive is None else positive)
 
     by_split = {name: np.unique(split.patients) for name, split in zip(SPLITS, splits, strict=True)}
     in_split = [name for name, members in by_split.items() for _ in members]
@@ -45,8 +45,7 @@ def describe(data: SiteData, settings: EvaluationSettings, min_cell: int) -> Sit
         exams=total(len(first)) if catalogue and any(catalogue.exams) else None,
         images=total(len(rows)),
         splits=dict.fromkeys(SPLITS, 0) | cells(in_split, np.concatenate([*by_split.values()]), min_cell),
-        classes=dict.fromkeys(data.classes, 0)
-        | cells([data.classes[each] for each in worst], patients, min_cell),
+        classes=dict.fromkeys(names, 0) | cells([names[each] for each in worst], patients, min_cell),
         characteristics=characteristics,
         age=(round(ages[known].mean(), 1), round(ages[known].std(ddof=1), 1)) if has_ages else None,
     )

@@ -11,23 +11,31 @@ from silonorm.core.text import as_cell
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.spelling import printable
 from silonorm.data.splits import SPLITS
+from silonorm.tasks.task import Task
 
 FILE_NAME = "scores.csv"
 FORMAT = 1
 
 
 def write_own_scores(
-    folder: Path, data: SiteData, scores: Mapping[str, np.ndarray], subgroups: Mapping[str, np.ndarray]
+    folder: Path,
+    task: Task,
+    data: SiteData,
+    scores: Mapping[str, np.ndarray],
+    subgroups: Mapping[str, np.ndarray],
 ) -> None:
     """`scores` is by split, and `subgroups` holds each characteristic's value by row."""
-    header = ["image", "patient", "exam", "side", "split", "label", *(f"p_{name}" for name in data.classes)]
+    names = task.prediction_names(data.classes)
+    header = ["image", "patient", "exam", "side", "split", "label", *names]
     lines: list[list[object]] = [[*header, *(f"subgroup_{name}" for name in subgroups), "format"]]
     for name in SPLITS:
         split = getattr(data, name)
-        found = scores[name].tolist() if name in scores else [[""] * len(data.classes)] * len(split)
-        for row, who, label, score in zip(split.rows, _identities(split), split.labels, found, strict=True):
+        found = scores[name].tolist() if name in scores else [[""] * len(names)] * len(split)
+        for row, who, label, score in zip(
+            split.rows, _identities(split), task.label_texts(split, data.classes), found, strict=True
+        ):
             groups = (printable(values[row]) for values in subgroups.values())
-            lines.append([*who, name, data.classes[label], *score, *groups, FORMAT])
+            lines.append([*who, name, label, *score, *groups, FORMAT])
     write_csv(folder / FILE_NAME, lines, mode=0o600)
 
 

@@ -24,7 +24,7 @@ def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simu
         for key, what, name in asked
         if (is_plugin(name) if getattr(policy, key) is None else name not in getattr(policy, key))
     ]
-    if study.simulate and study.simulate.data.kind != "digits" and not simulated:
+    if study.simulate and study.simulate.data.kind not in ("digits", "shapes") and not simulated:
         problems.append("a real site reads only the data in its own site file, so the study needs `sites:`.")
     if study.model.is_built_in and (extra := set(study.model.arguments) - _PLAIN_ARGUMENTS):
         # torchvision's `weights` argument, for one, would make the site download a file.

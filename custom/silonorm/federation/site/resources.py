@@ -44,7 +44,9 @@ class SharedResources:
     def simulation(self) -> SimulatedSites:
         study = self._study
         assert study.simulate
-        return simulate_sites(study.simulate, study.images, study.classes, study.seed, study.evaluation)
+        return simulate_sites(
+            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
+        )
 
     def setup(self, data: SiteData, machine: Machine) -> Setup:
         key = (len(data.classes), data.image_shape)
@@ -144,5 +146,10 @@ def _own_data(study: Study, name: str, site_file: SiteFile) -> SiteData:
 
     say = throttled()
     return load_site_data(
-        site_file, study.images, study.classes, lambda line: say(f"{name}: {line}"), study.evaluation
+        site_file,
+        study.images,
+        study.classes,
+        lambda line: say(f"{name}: {line}"),
+        study.evaluation,
+        study.task,
     )

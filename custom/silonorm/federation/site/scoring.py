@@ -33,7 +33,7 @@ def estimate_own_statistics(bench: Workbench, data: SiteData) -> None:
 
 def validate(bench: Workbench) -> Tensors:
     split = bench.validation_split
-    return _count(bench, _predictions(bench, split), split, "own", 0)
+    return _count(bench, _predictions(bench, split, final=False), split, "own", 0)
 
 
 def test(bench: Workbench, resources: SiteResources, folder: Path, threshold: Threshold | None) -> Tensors:
@@ -51,7 +51,7 @@ def test(bench: Workbench, resources: SiteResources, folder: Path, threshold: Th
         counts |= _count(bench, _predictions(bench, pooled.test), pooled.test, "cross_site", replicates)
     if data.test.catalogue or not pooled:
         scores["validation"] = _predictions(bench, data.validation)
-        write_own_scores(folder, data, scores, resources.subgroups)
+        write_own_scores(folder, bench.setup.task, data, scores, resources.subgroups)
     if study.rounds and (personal or not pooled):
         description = ModelDescription(
             method=study.method.name,
@@ -61,6 +61,7 @@ def test(bench: Workbench, resources: SiteResources, folder: Path, threshold: Th
             classes=data.classes,
             image_shape=data.image_shape,
             images=data.preprocessing or study.images,
+            task=study.task,
             evaluation=study.evaluation,
             threshold=threshold,
         )
@@ -68,8 +69,8 @@ def test(bench: Workbench, resources: SiteResources, folder: Path, threshold: Th
     return counts
 
 
-def _predictions(bench: Workbench, split: Split) -> np.ndarray:
-    predictions = bench.predictions(split)
+def _predictions(bench: Workbench, split: Split, final: bool = True) -> np.ndarray:
+    predictions = bench.predictions(split, final)
     if not math.isfinite(predictions.sum()):
         raise Diverged("the model's output")
     return predictions

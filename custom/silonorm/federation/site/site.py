@@ -156,6 +156,7 @@ class Site:
         self._store.load(header, resources.method)
         # A share of the noise costs what the roll call will tell.
         affordable = None if self._study.shares_noise else self._affordable_rounds(header, header.round, None)
+        task = resources.setup.task
         splits: dict[Any, Split] = {"train": data.train, "validation": data.validation, "test": data.test}
         return Message(
             Ready(
@@ -164,7 +165,10 @@ class Site:
                 image_shape=list(data.image_shape),
                 images=data.preprocessing or self._study.images,
                 model_layout=resources.setup.roles.layout_digest,
-                class_counts={name: split.class_counts(len(data.classes)) for name, split in splits.items()},
+                class_counts={
+                    name: task.class_counts(split, len(data.classes)) for name, split in splits.items()
+                },
+                sizes={name: len(split) for name, split in splits.items()},
                 data=self._data_digest(header),
                 patients={name: len(set(split.patients.tolist())) for name, split in splits.items()},
                 lacks_subgroups=[

@@ -6,6 +6,12 @@ from silonorm.methods.setup import Setup
 from silonorm.nn.norm.normaliser import override_problem
 
 
+def one_class_an_image(setup: Setup, network: nn.Module) -> str | None:
+    return (
+        None if setup.task.name == "classification" else f"is for classification, not task {setup.task.name}."
+    )
+
+
 def ordinary_layers(setup: Setup, network: nn.Module) -> str | None:
     if setup.model.has_batch_statistics or not setup.roles.batch_norms:
         return None

@@ -27,9 +27,14 @@ _VALUES_COMPARED = 4096
 
 
 def network_problems(
-    network: nn.Module, settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
+    network: nn.Module,
+    settings: ModelSettings,
+    classes: int,
+    image_shape: tuple[int, ...],
+    is_dense: bool = False,
 ) -> list[str]:
     """Why the network cannot be trained and scored. It and the random stream stay as they were."""
+    shape = (2, classes, *image_shape[1:] * is_dense)
     problems = [
         f"model {settings.name} has a BN layer, {name}, that keeps no running statistics, so an image's "
         "score would depend on the images scored with it. Give it track_running_stats=True."
@@ -40,7 +45,7 @@ def network_problems(
         return problems
     with undisturbed(network):
         try:
-            found = _logits_problem(network, example_inputs(network, settings, image_shape), classes)
+            found = _logits_problem(network, example_inputs(network, settings, image_shape), shape)
             found = found or _batch_problem(network, settings, image_shape)
         # A user's code may raise anything.
         except Exception as error:
@@ -52,7 +57,7 @@ def problems_without_images(
     settings: ModelSettings,
     classes: int | None,
     channels: int | None,
-    size: tuple[int, int] | None,
+    size: tuple[int, ...] | None,
     check: Callable[[int, tuple[int, ...]], list[str]],
 ) -> list[str]:
     """What `check(classes, image_shape)` finds whatever the sites' data turn out to be. None is unknown.
@@ -80,20 +85,20 @@ def _width_of_output(settings: ModelSettings, classes: int, image_shape: tuple[i
         network = build_network(settings, classes, image_shape, seed=0)
         with undisturbed(network), torch.no_grad():
             output = network.eval()(example_inputs(network, settings, image_shape))
-        return output.shape[-1] if len(output) == 2 else None
+        return output.shape[1] if len(output) == 2 else None
     except Exception:
         return None
 
 
-def _logits_problem(network: nn.Module, inputs: Tensor, classes: int) -> str | None:
+def _logits_problem(network: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> str | None:
     head = find_head(network, inputs.clone())
     fed_by = {}
     for mode, training in (("evaluation", False), ("training", True)):
         with graph_only():
             logits = network.train(training)(inputs.clone())
-        if not isinstance(logits, Tensor) or logits.shape != (2, classes):
+        if not isinstance(logits, Tensor) or logits.shape != shape:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            return f"returns {found} for 2 images in {mode}; it must return logits of shape (2, {classes})."
+            return f"returns {found} for 2 images in {mode}; it must return logits of shape {shape}."
         if function := _bounding_function(logits):
             return (
                 f"ends in a {function} in {mode}. silonorm applies the softmax itself, so no score could "

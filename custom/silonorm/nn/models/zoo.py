@@ -16,11 +16,13 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import resolve
 from silonorm.core.settings import nearest_name
 from silonorm.nn.models.small_cnn import SmallCNN
+from silonorm.nn.models.unet import unet
 from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.settings import ModelSettings
 from silonorm.nn.tracing import undisturbed
 
 TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
+_OWN_MODELS: dict[str, Callable[..., nn.Module]] = {"small_cnn": SmallCNN, "unet": unet}
 # Its functions are in lower case, and its classes are not.
 _TORCHVISION_FUNCTION = re.compile(r"torchvision\.models[\w.]*:([a-z]\w*)")
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -111,7 +113,11 @@ def _path(settings: ModelSettings) -> str:
 
 
 def _construct(settings: ModelSettings, classes: int, image_shape: tuple[int, ...]) -> nn.Module:
-    build = SmallCNN if settings.name == "small_cnn" else resolve(_path(settings), "model.name")
+    build = _OWN_MODELS.get(settings.name) or resolve(_path(settings), "model.name")
+    if len(image_shape) == 4 and torchvision_function(settings):
+        raise ConfigError(
+            f"model {settings.name} takes 2-D images. For volumes, use small_cnn, unet or one of MONAI's."
+        )
     try:
         network = build(**(_data_arguments(build, settings, classes, image_shape) | settings.arguments))
     except Exception as error:
@@ -137,8 +143,8 @@ def _data_arguments(
     accepted = set(parameters)
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     library = library_of(settings)
-    if settings.name == "small_cnn":
-        offered["side"] = min(sides)
+    if settings.name in _OWN_MODELS:
+        offered |= {"side": min(sides), "sides": sides, "is_3d": len(sides) == 3}
     elif library == "timm":
         offered["in_chans"] = channels
         accepted |= {"num_classes", "in_chans"} if passes_on else set()
@@ -228,6 +234,6 @@ def _logits_among(classes: int, network: nn.Module, inputs: tuple[Tensor, ...], 
         candidates = [named.get("logits"), named.get("out"), *named.values()]
     else:
         candidates = list(outputs) if isinstance(outputs, tuple | list) else []
-    return next(
-        (each for each in candidates if isinstance(each, Tensor) and each.shape[1:] == (classes,)), outputs
-    )
+    shapes = (classes,), (classes, *inputs[0].shape[2:])
+    tensors = [each for each in candidates if isinstance(each, Tensor)]
+    return next((each for shape in shapes for each in tensors if each.shape[1:] == shape), outputs)

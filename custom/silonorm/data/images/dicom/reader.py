@@ -43,12 +43,19 @@ def read_exam(file: IO[bytes]) -> str:
     return next((str(dataset.get(key)) for key in _EXAM_IDS[::-1] if id_digest(text(dataset, key))), "")
 
 
-def read_picture(file: IO[bytes]) -> Picture:
+def read_dataset(file: IO[bytes]) -> Dataset:
+    """With whole pixel data, of one frame."""
     dataset = _read(file, stop_before_pixels=False)
     if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise ImageError("its pixel data are missing or truncated")
-    colour = _header(dataset).colour
+    _header(dataset)
     _check_length(dataset)
+    return dataset
+
+
+def read_picture(file: IO[bytes]) -> Picture:
+    dataset = read_dataset(file)
+    colour = dataset.PhotometricInterpretation not in _GREY
     stored = stored_pixels(dataset)
     if not colour:
         shades, stretched = grey_levels(stored, dataset)

@@ -1,0 +1,168 @@
+"""Several labels for each image, each yes, no or unknown (NaN).
+
+    loss = Σ over the known labels of the binary cross-entropy / the number of all labels
+
+Each label is counted as a classification of the images for which it is known, under `<its place>:`. All take
+the same resamples of the patients, so a mean over labels has an interval too.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from silonorm.core.tensors import Tensors, layout_problem
+from silonorm.data.dataset import Split
+from silonorm.tasks.calibration import precision_and_brier, precision_and_brier_rows
+from silonorm.tasks.counts import mean_of_defined
+from silonorm.tasks.dense import dense_layout, from_dense, to_dense
+from silonorm.tasks.intervals import cautioned
+from silonorm.tasks.metrics import resampled_metrics, summarise
+from silonorm.tasks.resampling import patient_keys, resampled_sums
+from silonorm.tasks.settings import ALL_METRICS
+from silonorm.tasks.tally import add_tallies, tally, tally_problem
+from silonorm.tasks.task import Loss, Metrics, Task
+
+_ANSWERS = ("no", "yes")
+
+
+class Multilabel(Task):
+    name = "multilabel"
+
+    def _mean_loss(self, own: Loss | None) -> Loss:
+        def of_own(logits: Tensor, targets: Tensor) -> Tensor:
+            assert own
+            known = ~targets.isnan()
+            return own(logits[known], targets[known].to(logits)) * known.float().mean()
+
+        def binary(logits: Tensor, targets: Tensor) -> Tensor:
+            answers, known = targets.nan_to_num().to(logits), ~targets.isnan()
+            return (
+                functional.binary_cross_entropy_with_logits(logits, answers, reduction="none") * known
+            ).mean()
+
+        return of_own if own else binary
+
+    def _labels_of(self, targets: Tensor) -> Tensor:
+        return (targets == 1).any(dim=1).long()
+
+    def class_counts(self, split: Split, classes: int) -> list[int]:
+        return (_answers(split) == 1).sum(axis=0).tolist()
+
+    @staticmethod
+    def probabilities(outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def label_texts(self, split: Split, classes: Sequence[str]) -> list[str]:
+        known = (
+            [(name, each) for name, each in zip(classes, row, strict=True) if each in (0, 1)]
+            for row in _answers(split)
+        )
+        return ["; ".join(f"{name}={each:.0f}" for name, each in row) for row in known]
+
+    def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
+        answers = _answers(split)
+        keys = patient_keys(split.patients, answers, 0 if self.simulated else seed, self.simulated)
+        tallies = []
+        for scores, column in zip(predictions.T, answers.T, strict=True):
+            known = ~np.isnan(column)
+            rows = np.c_[1 - scores, scores][known], column[known], split.patients[known]
+            tallies.append(tally(*rows, replicates=replicates, keys=keys))
+        images = resampled_sums(np.ones((len(split), 1), np.int64), split.patients, keys, replicates)[:, 0]
+        return _joined(
+            tallies, {"images": torch.from_numpy(images.copy()), "patients": torch.tensor([len(keys)])}
+        )
+
+    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:
+        tallies, sizes = _parts(counts, classes)
+        if problem := layout_problem(sizes, _size_layout(replicates)):
+            return problem
+        if len(counts) != len(sizes) + sum(map(len, tallies)) or any(
+            each.min() < 0 for each in sizes.values()
+        ):
+            return "it holds values that are not counts"
+        return next(filter(None, (tally_problem(each, 2, replicates) for each in tallies)), None)
+
+    def total(self, counts: Iterable[Tensors]) -> Tensors:
+        def both(first: Tensors, second: Tensors) -> Tensors:
+            (ours, sizes), (theirs, more) = (_parts(each, _label_count(first)) for each in (first, second))
+            return _joined(map(add_tallies, ours, theirs), {name: sizes[name] + more[name] for name in sizes})
+
+        return reduce(both, counts)
+
+    def summand(self, counts: Tensors, classes: int) -> Tensors:
+        tallies, sizes = _parts(counts, classes)
+        return _joined((to_dense(each, 2) for each in tallies), sizes)
+
+    def summand_layout(self, classes: int, replicates: int) -> Tensors:
+        return _joined([dense_layout(2, replicates)] * classes, _size_layout(replicates))
+
+    def from_sum(self, total: Tensors, classes: int) -> Tensors:
+        tallies, sizes = _parts(total, classes)
+        return _joined((from_dense(each, 2) for each in tallies), sizes)
+
+    def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
+        by_label = [
+            resampled_metrics(each, _ANSWERS, self.evaluation) | precision_and_brier_rows(each, 2, 1)
+            for each in _parts(counts, len(classes))[0]
+        ]
+        names = (*ALL_METRICS, "average_precision", "brier")
+        means = {name: mean_of_defined(np.array([each[name] for each in by_label]), axis=0) for name in names}
+        return means | {"images": counts["images"].numpy()}
+
+    def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+        """The mean over the labels for which a metric is defined, with each label's own under `by_class`."""
+        tallies, rows, found = _parts(counts, len(classes))[0], self.resampled(counts, classes), {}
+        by_label = [
+            summarise(each, _ANSWERS, self.evaluation) | precision_and_brier(each, _ANSWERS, 1)
+            for each in tallies
+        ]
+        fewest = [min(each["patients"][1:].tolist()) for each in tallies]
+        for metric in by_label[0]:
+            defined = [
+                size for size, each in zip(fewest, by_label, strict=True) if each[metric]["value"] is not None
+            ]
+            # The rarest label would give the mean the whole of its own doubt.
+            found[metric] = cautioned(
+                rows[metric], max(sum(defined), bool(defined)), "with the rarer answer, over all labels"
+            )
+            found[metric]["by_class"] = {
+                name: each[metric] for name, each in zip(classes, by_label, strict=True)
+            }
+        found["accuracy"] |= {"images": int(counts["images"][0]), "patients": int(counts["patients"])}
+        for form in ("sensitivity", "within_site_sensitivity"):
+            found[form] |= {"specificity": self.evaluation.specificity, "positive_class": None}
+        return found
+
+
+def _answers(split: Split) -> np.ndarray:
+    return split.targets_at(np.arange(len(split))).numpy()
+
+
+def _size_layout(replicates: int) -> Tensors:
+    return {
+        name: torch.empty(size, dtype=torch.int64, device="meta")
+        for name, size in (("images", 1 + replicates), ("patients", 1))
+    }
+
+
+def _label_count(counts: Tensors) -> int:
+    return sum(name.endswith(":patients") for name in counts)
+
+
+def _joined(tallies: Iterable[Tensors], sizes: Tensors) -> Tensors:
+    return {
+        f"{place}:{name}": each for place, own in enumerate(tallies) for name, each in own.items()
+    } | sizes
+
+
+def _parts(counts: Tensors, classes: int) -> tuple[list[Tensors], Tensors]:
+    """Each label's tally, and the numbers of all images and patients."""
+    parts: dict[str, Tensors] = {}
+    for name, each in counts.items():
+        place, _, key = name.rpartition(":")
+        parts.setdefault(place, {})[key] = each
+    return [parts.get(str(place), {}) for place in range(classes)], parts.get("", {})

@@ -1,0 +1,185 @@
+"""A class for each pixel or voxel. Class 0 is the background, and the others are structures.
+
+    Dice = 2·|P ∩ T| / (|P| + |T|)        IoU = |P ∩ T| / |P ∪ T|
+
+Each is a structure's mean over the images whose true mask T holds it, and then the mean over structures. A
+missed one has a Dice of 0, and the image's diagonal as its distance. The other images count as false alarms
+if the predicted mask P holds it. A site sends sums of whole numbers:
+
+    sums      (1 + R) × structures × 6   in the data and in each resample; see `_SUMS`
+    images    1 + R
+    patients  1 + 2·structures           in all, with each structure, and with an image without it
+"""
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from silonorm.core.tensors import Tensors, add, layout_problem
+from silonorm.data.dataset import Split
+from silonorm.tasks.counts import mean_of_defined, ratio
+from silonorm.tasks.intervals import cautioned
+from silonorm.tasks.resampling import patient_keys, resampled_sums
+from silonorm.tasks.task import Loss, Metrics, Task
+
+_SUMS = ("present", "dice", "iou", "measured", "hd95", "false_alarm")
+# Scores become whole numbers of this size.
+_UNIT = 1e-6
+_MAX_SUM = 1 << 54
+
+
+class Segmentation(Task):
+    name = "segmentation"
+    is_dense = True
+
+    def _mean_loss(self, own: Loss | None) -> Loss:
+        """Targets are N × 1 × the image's sides, as MONAI's losses take them."""
+        from monai.losses import DiceCELoss
+
+        loss = own or DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)
+        return lambda logits, masks: loss(logits.float() if logits.itemsize < 4 else logits, masks.long())
+
+    def _labels_of(self, targets: Tensor) -> Tensor:
+        return targets.flatten(1).amax(dim=1).long()
+
+    def predictions(
+        self, outputs: Tensor, targets: Tensor, spacing: Sequence[float] | None, final: bool
+    ) -> Tensor:
+        """For each structure: its size in truth and as predicted, Dice, IoU, and the distance or else −1."""
+        found, truth = outputs.argmax(dim=1).cpu(), targets[:, 0].cpu()
+        rows = [
+            [
+                value
+                for index in range(1, outputs.shape[1])
+                for value in _scores(own == index, true == index, spacing, final)
+            ]
+            for own, true in zip(found, truth, strict=True)
+        ]
+        # Outputs that are not finite must show.
+        return torch.tensor(rows, dtype=torch.float64) + 0 * outputs.sum().item()
+
+    def prediction_names(self, classes: Sequence[str]) -> list[str]:
+        kinds = ("true_size", "predicted_size", "dice", "iou", "hd95")
+        return [f"{kind}_{name}" for name in classes[1:] for kind in kinds]
+
+    def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
+        true, found, dice, iou, distance = predictions.reshape(
+            len(predictions), predictions.shape[1] // 5, 5
+        ).T
+        present, measured = true > 0, distance >= 0
+        columns = [
+            present,
+            dice * present / _UNIT,
+            iou * present / _UNIT,
+            measured,
+            distance * measured / _UNIT,
+            ~present & (found > 0),
+        ]
+        values = np.rint(np.array(columns).T.reshape(len(split), len(true) * len(_SUMS))).astype(np.int64)
+        # With the number of each image's true voxels the draws stay secret, however alike the labels are.
+        keys = patient_keys(split.patients, true, 0 if self.simulated else seed, self.simulated)
+        sums = resampled_sums(np.c_[np.ones(len(split), np.int64), values], split.patients, keys, replicates)
+        patients = [len(set(split.patients[rows])) for rows in (slice(None), *present, *~present)]
+        return {
+            "sums": torch.from_numpy(sums[:, 1:].reshape(len(sums), -1, len(_SUMS)).copy()),
+            "images": torch.from_numpy(sums[:, 0].copy()),
+            "patients": torch.tensor(patients),
+        }
+
+    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:
+        if problem := layout_problem(counts, self.summand_layout(classes, replicates)):
+            return problem
+        if any(each.min() < 0 or each.max() > _MAX_SUM for each in counts.values()):
+            return "it holds values that are not counts"
+        present, dice, iou, measured, _, false_alarms = counts["sums"].permute(2, 1, 0)
+        too_high = (iou > dice) | (dice > present * round(1 / _UNIT)) | (measured > present)
+        return (
+            "its sums and its counts disagree"
+            if (too_high | (present + false_alarms > counts["images"])).any()
+            else None
+        )
+
+    def total(self, counts: Iterable[Tensors]) -> Tensors:
+        return reduce(lambda total, more: add(total, more, 1), counts)
+
+    def summand(self, counts: Tensors, classes: int) -> Tensors:
+        return counts
+
+    def from_sum(self, total: Tensors, classes: int) -> Tensors:
+        return total
+
+    def summand_layout(self, classes: int, replicates: int) -> Tensors:
+        shapes = {
+            "sums": (1 + replicates, classes - 1, len(_SUMS)),
+            "images": (1 + replicates,),
+            "patients": (2 * classes - 1,),
+        }
+        return {name: torch.empty(shape, dtype=torch.int64, device="meta") for name, shape in shapes.items()}
+
+    def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
+        means = {name: mean_of_defined(rows, axis=0) for name, rows in _by_structure(counts).items()}
+        return means | {"images": counts["images"].numpy()}
+
+    def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+        (patients, *groups), names, found = counts["patients"].tolist(), classes[1:], {}
+        for metric, rows in _by_structure(counts).items():
+            who, sizes = (
+                ("without", groups[len(names) :])
+                if metric == "false_alarms"
+                else ("with", groups[: len(names)])
+            )
+            is_share, rarest = (
+                metric != "hd95",
+                min(range(len(names)), key=lambda index: sizes[index] or math.inf),
+            )
+            entries = [
+                cautioned(each, size, f"{who} {name}", is_share)
+                for each, size, name in zip(rows, sizes, names, strict=True)
+            ]
+            found[metric] = cautioned(
+                mean_of_defined(rows, axis=0), sizes[rarest], f"{who} {names[rarest]}", is_share
+            )
+            found[metric]["by_class"] = dict(zip(names, entries, strict=True))
+        if not counts["sums"][0, :, _SUMS.index("measured")].any() and any(groups[: len(names)]):
+            # Validation measures no distances.
+            del found["hd95"]
+        found["dice"] |= {"images": int(counts["images"][0]), "patients": patients}
+        return found
+
+
+def _scores(found: Tensor, truth: Tensor, spacing: Sequence[float] | None, final: bool) -> list[float]:
+    true, predicted, common = int(truth.sum()), int(found.sum()), int((found & truth).sum())
+    distance = -1.0
+    if final and true and predicted:
+        from monai.metrics import compute_hausdorff_distance
+
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            masks = found[None, None], truth[None, None]
+            distance = float(
+                compute_hausdorff_distance(*masks, True, percentile=95, spacing=spacing and list(spacing))
+            )
+    elif final and true:
+        distance = math.hypot(*np.multiply(truth.shape, spacing or 1))
+    return [
+        true,
+        predicted,
+        2 * common / max(true + predicted, 1),
+        common / max(true + predicted - common, 1),
+        distance,
+    ]
+
+
+def _by_structure(counts: Tensors) -> dict[str, np.ndarray]:
+    """Each metric as structures × rows."""
+    present, dice, iou, measured, distance, false_alarms = counts["sums"].numpy().T
+    return {
+        "dice": ratio(dice * _UNIT, present),
+        "iou": ratio(iou * _UNIT, present),
+        "hd95": ratio(distance * _UNIT, measured),
+        "false_alarms": ratio(false_alarms, counts["images"].numpy() - present),
+    }
