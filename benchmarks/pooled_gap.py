@@ -14,6 +14,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from grid import search
+
 import silonorm
 from silonorm.core.process import keep_freed_memory
 
@@ -103,14 +105,11 @@ def accuracy(summary: dict[str, Any], part: str = "validation") -> float:
 
 
 def tune(name: str, arm: str) -> dict[tuple[str, float], float]:
-    """The first seed's validation accuracies. A grid grows until its best rate is not at an edge."""
+    """The first seed's validation accuracies."""
     scores = {}
-    for optimizer, (_, best) in OPTIMIZERS.items():
-        tried: dict[float, float] = {}
-        while wanted := set(RATES[max(RATES.index(best) - 1, 0) : RATES.index(best) + 2]) - tried.keys():
-            tried |= {rate: accuracy(run(name, arm, (optimizer, rate), 0)) for rate in sorted(wanted)}
-            best = max(tried, key=tried.__getitem__)
-        scores |= {(optimizer, rate): tried[rate] for rate in sorted(tried)}
+    for optimizer, (_, first) in OPTIMIZERS.items():
+        tried = search(lambda rate, kind=optimizer: accuracy(run(name, arm, (kind, rate), 0)), RATES, first)
+        scores |= {(optimizer, rate): score for rate, score in tried.items()}
     return scores
 
 

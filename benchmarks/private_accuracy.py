@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from grid import search
 from opacus.accountants.utils import get_noise_multiplier
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -165,13 +166,7 @@ def figure(summary: dict[str, Any], part: str, metric: str = "accuracy") -> floa
 
 
 def tune(arm: Arm) -> dict[float, float]:
-    """A grid grows until its best rate is not at an edge."""
-    tried, best = {}, FIRST_RATE
-    while wanted := set(RATES[max(RATES.index(best) - 1, 0) : RATES.index(best) + 2]) - tried.keys():
-        tried |= {rate: figure(run(arm, rate, 0, "tuning"), "validation") for rate in sorted(wanted)}
-        # Of rates that tie, the one tried last is nearest the edge.
-        best = max(reversed(tried), key=tried.__getitem__)
-    return dict(sorted(tried.items()))
+    return search(lambda rate: figure(run(arm, rate, 0, "tuning"), "validation"), RATES, FIRST_RATE)
 
 
 def table(name: str) -> Iterator[str]:

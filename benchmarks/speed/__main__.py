@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 from jobs import many_sites, secure_rounds, server_memory, whole_job, whole_run
+from masks import segmentation_steps
 from real_sites import round_rate, slow_link
 from steps import cached_epoch, local_steps, lockstep_step
 from traffic import traffic
@@ -23,7 +24,8 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "--only", help="some of: steps, lockstep, cache, traffic, job, run, secure, poc, link, memory, sites"
+        "--only",
+        help="some of: steps, lockstep, masks, cache, traffic, job, run, secure, poc, link, memory, sites",
     )
     parser.add_argument(
         "--turns", type=int, default=3, help="of each job; steps and epochs get three times as many"
@@ -33,6 +35,7 @@ def main() -> int:
     parts = {
         "steps": local_steps,
         "lockstep": lockstep_step,
+        "masks": segmentation_steps,
         "cache": cached_epoch,
         "traffic": traffic,
         "job": partial(whole_job, flower_python=arguments.flower_python),

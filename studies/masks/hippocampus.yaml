@@ -3,7 +3,7 @@ name: hippocampus
 task: segmentation
 method: lockstep
 model: {name: unet, arguments: {width: 8}}
-images: {kind: volume, spacing: 1, size: [32, 48, 32]}
+images: {kind: volume, spacing: 2, size: [16, 24, 16]}
 rounds: 400
 local: {batch_size: 2}
 server: {optimizer: adamw, lr: 0.01}

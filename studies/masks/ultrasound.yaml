@@ -3,9 +3,9 @@ name: ultrasound
 task: segmentation
 method: lockstep
 model: {name: unet, arguments: {width: 8}}
-images: {size: 64}
-rounds: 1000
-local: {batch_size: 8}
+images: {size: 48}
+rounds: 600
+local: {batch_size: 4}
 server: {optimizer: adamw, lr: 0.01}
 simulate:
   data: {kind: sheet, path: ultrasound_site.yaml}

@@ -30,7 +30,7 @@ def draw_saliency(model: TrainedModel, image: LoadedImage, scores: Sequence[floa
 
 
 def write_mask(image: Loaded, probabilities: np.ndarray, path: Path) -> np.ndarray:
-    """The likeliest class at each stored pixel, which it also returns. What the model did not see is background."""
+    """Writes and returns each stored pixel's likeliest class. What the model did not see is background."""
     if isinstance(image, LoadedImage):
         mask = np.argmax([image.placement.on_original(each) for each in probabilities], axis=0).astype(
             np.uint8

@@ -75,9 +75,8 @@ def sources(path: Path, settled: ImageSettings) -> list[Source]:
             for name in filter(store.holds_image, store.names)
         }
     if not reads:
-        raise ConfigError(
-            f"{path} holds no {'NIfTI file or DICOM series' if is_volume else 'DICOM, PNG, JPEG or TIFF file'}."
-        )
+        wanted = "NIfTI file or DICOM series" if is_volume else "DICOM, PNG, JPEG or TIFF file"
+        raise ConfigError(f"{path} holds no {wanted}.")
     return [Source(str(path / name), read) for name, read in reads.items()]
 
 

@@ -74,7 +74,7 @@ def _about(description: ModelDescription) -> Iterator[str]:
         keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
         yield f"Preprocessing: `silonorm.preprocess(file, {keywords})` makes one input from an image file."
     if description.images.kind == "volume":
-        yield "The network takes one patch. Slide it over the preprocessed volume, with half a patch of overlap."
+        yield "The network takes one patch. Slide it over the preprocessed volume, half a patch at a time."
     each = {"segmentation": " at each pixel", "multilabel": " each on its own"}.get(description.task, "")
     yield _text(f"Output: the probabilities of {', '.join(description.classes)}{each}, in that order.")
     if description.evaluation and (rule := CASE_SCORES.get(description.evaluation.level)):

@@ -33,7 +33,8 @@ _FIGURES = {
     "classification": _HISTOGRAMS,
     "multilabel": f"Unknown labels were left out of the loss and the figures. {_HISTOGRAMS}",
     "segmentation": "Dice, IoU and the 95% Hausdorff distance were computed on the preprocessed images whose "
-    "true mask held the structure. A missed structure had a Dice of 0, and the image's diagonal as its distance.",
+    "true mask held the structure. A missed structure had a Dice of 0, and the image's diagonal as "
+    "its distance.",
 }
 CASE_SCORES = {
     "breast": "Each breast was scored by the mean over its images.",
@@ -153,7 +154,10 @@ def _preprocessing(setup: Record) -> str:
         )
     if setup["images"] == "volume":
         spacing = " × ".join(f"{each:g}" for each in setup["spacing"])
-        return f"Volumes were resampled to {spacing} mm, trained on in patches of {size} voxels, and scored by sliding windows."
+        return (
+            f"Volumes were resampled to {spacing} mm, trained on in patches of {size} voxels, "
+            "and scored by sliding windows."
+        )
     return f"The network's input had {size} pixels."
 
 

@@ -27,8 +27,8 @@ class Machine:
         return network
 
     def laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
-        wanted = self.compute.channels_last and tensor.dim() == 4
-        return tensor.to(memory_format=torch.channels_last) if wanted else tensor
+        layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+        return tensor.to(memory_format=layout) if layout and self.compute.channels_last else tensor
 
     def mixed_precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute.precision == "bfloat16")

@@ -1,7 +1,7 @@
 """Checks all of a site's data at once, and fills the cache on the way."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -44,18 +44,18 @@ class Inspection:
     # By sample, where its label is not its target. The labels index `label_names`.
     targets: Any = None
     label_names: tuple[str, ...] = ()
+    shown: Callable[[Sample], Collection[int]] = lambda sample: [sample.label]
 
     @property
     def errors(self) -> list[Problem]:
         return [problem for problem in self.problems if problem.severity == "error"]
 
     def counts(self, split: str | None = None) -> dict[str, int]:
-        """Images by class. Under a segmentation, by the last class in their mask."""
-        rows = [row for row, sample in enumerate(self.samples) if split in (None, sample.split)]
-        if self.label_names != self.classes and self.samples:
-            return dict(zip(self.classes, (self.targets.pixels[rows] == 1).sum(axis=0).tolist(), strict=True))
-        labels = Counter(self.samples[row].label for row in rows)
-        return {name: labels[index] for index, name in enumerate(self.classes)}
+        """The images that show each class."""
+        held = Counter(
+            place for each in self.samples if split in (None, each.split) for place in self.shown(each)
+        )
+        return {name: held[place] for place, name in enumerate(self.classes)}
 
     def patients(self, split: str | None = None) -> int:
         return len({sample.patient for sample in self.samples if split in (None, sample.split)})
@@ -144,7 +144,14 @@ def inspect_site(
         found.insert(0, Problem("error", "no usable image to train on", [], "Add some, or lower `shares`."))
     cached = reader.images([entries[sample.name] for sample in samples], settled)
     return Inspection(
-        found, classes, samples, cached, catalogued, targets.targets(samples), targets.label_names
+        found,
+        classes,
+        samples,
+        cached,
+        catalogued,
+        targets.targets(samples),
+        targets.label_names,
+        targets.shown,
     )
 
 

@@ -1,7 +1,7 @@
 """The targets of `task: multilabel`: a column for each label, in which a blank is unknown."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -89,6 +89,9 @@ class LabelColumns(TargetReader):
         self, samples: list[Sample], entries: Mapping[str, Any], settled: ImageSettings, reader: ExportReader
     ) -> list[Sample]:
         return [replace(sample, label=int(1 in self._answers[sample.name])) for sample in samples]
+
+    def shown(self, sample: Sample) -> Collection[int]:
+        return [place for place, answer in enumerate(self._answers[sample.name]) if answer == 1]
 
     @property
     def label_names(self) -> tuple[str, ...]:

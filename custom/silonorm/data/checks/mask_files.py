@@ -117,6 +117,10 @@ class MaskFiles(TargetReader):
             kept.append(replace(sample, label=int(table[notes["left"]].max())))
         return kept
 
+    def shown(self, sample: Sample) -> Collection[int]:
+        """Only an empty mask counts for the background."""
+        return set(self._tables[sample.name][self._arrays[sample.name].notes["left"]].tolist()) - {0} or {0}
+
     def _mapped(self) -> dict[int, int]:
         """From `classes: {tumour: [2, 3]}` in the site file. A list of names gives the values in order."""
         own, places = (

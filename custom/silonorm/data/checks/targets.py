@@ -40,6 +40,10 @@ class TargetReader:
         """Those whose target fits their image, each with its index in `label_names` as its label."""
         return samples
 
+    def shown(self, sample: Sample) -> Collection[int]:
+        """The places of the classes that its image shows."""
+        return [sample.label]
+
     @property
     def label_names(self) -> tuple[str, ...]:
         return self.classes or ()

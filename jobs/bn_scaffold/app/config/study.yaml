@@ -1,5 +1,6 @@
 format: 1
 name: bn_scaffold
+task: classification
 method:
   name: bn_scaffold
   option: II
@@ -71,6 +72,8 @@ images:
   kind: auto
   size: null
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

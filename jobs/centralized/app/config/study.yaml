@@ -1,5 +1,6 @@
 format: 1
 name: centralized
+task: classification
 method:
   name: centralized
 model:
@@ -63,6 +64,8 @@ images:
   kind: auto
   size: null
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

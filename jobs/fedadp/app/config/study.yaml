@@ -1,5 +1,6 @@
 format: 1
 name: fedadp
+task: classification
 method:
   name: fedadp
   memory_mb:
@@ -67,6 +68,8 @@ images:
   kind: auto
   size: null
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

@@ -1,5 +1,6 @@
 format: 1
 name: fedbps
+task: classification
 method:
   name: fedbps
   share: 0.7
@@ -67,6 +68,8 @@ images:
   kind: auto
   size: null
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

@@ -1,5 +1,6 @@
 format: 1
 name: fedgkt
+task: classification
 method:
   name: fedgkt
   temperature: 3.0
@@ -66,6 +67,8 @@ images:
   kind: auto
   size: null
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

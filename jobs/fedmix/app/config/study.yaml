@@ -1,5 +1,6 @@
 format: 1
 name: fedmix
+task: classification
 method:
   name: fedmix
 model:
@@ -63,6 +64,8 @@ images:
   kind: auto
   size: null
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

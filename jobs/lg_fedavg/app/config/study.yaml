@@ -1,5 +1,6 @@
 format: 1
 name: lg_fedavg
+task: classification
 method:
   name: lg_fedavg
   head: null
@@ -64,6 +65,8 @@ images:
   kind: auto
   size: null
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

@@ -1,5 +1,6 @@
 format: 1
 name: local_only
+task: classification
 method:
   name: local_only
   one_optimizer: false
@@ -64,6 +65,8 @@ images:
   kind: auto
   size: null
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

@@ -1,5 +1,6 @@
 format: 1
 name: mammography
+task: classification
 method:
   name: lockstep
 model:
@@ -51,6 +52,8 @@ images:
   - 1024
   - 640
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

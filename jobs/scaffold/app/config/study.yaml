@@ -1,5 +1,6 @@
 format: 1
 name: scaffold
+task: classification
 method:
   name: scaffold
   option: II
@@ -66,6 +67,8 @@ images:
   kind: auto
   size: null
   channels: null
+  spacing: null
+  window: null
 federation:
   participation: 1.0
   weights: samples

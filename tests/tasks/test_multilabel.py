@@ -1,0 +1,126 @@
+"""Several labels for each image, some of them unknown."""
+
+import math
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
+
+import silonorm
+from hospital_exports import Export, messages
+from scans import SITES, own_test_scores, rows_of, study_of, write_sites
+from silonorm.cli.main import main
+from silonorm.core.errors import ConfigError
+from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.images.settings import ImageSettings
+from silonorm.federation.local_engine import run_locally
+from silonorm.methods import METHODS
+from silonorm.study.preflight import check_study
+from silonorm.tasks.multilabel import Multilabel
+from silonorm.tasks.settings import EvaluationSettings
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    """Site b has no column `bright`, and c leaves a third of `box` blank."""
+    folder = write_sites(tmp_path_factory.mktemp("sites"))
+    for name in "bc":
+        sheet = folder / name / "labels.csv"
+        rows = rows_of(sheet.read_text())
+        for number, row in enumerate(rows):
+            if name == "b":
+                del row["bright"]
+            elif number % 3 == 1:
+                row["box"] = ""
+        sheet.write_text("\n".join(map(",".join, [rows[0], *(row.values() for row in rows)])))
+    return folder
+
+
+def test_an_unknown_label_adds_nothing_to_the_loss():
+    logits = torch.tensor([[0.0, 9], [math.log(3), -9]], requires_grad=True)
+    loss = Multilabel(EvaluationSettings()).loss()(logits, torch.tensor([[1, math.nan], [0, math.nan]]))
+    loss.backward()
+    assert loss.item() == pytest.approx((math.log(2) + math.log(4)) / 4)
+    assert logits.grad.ravel().tolist() == pytest.approx([-0.5 / 4, 0, 0.75 / 4, 0])
+
+
+def test_answers_are_read_as_people_write_them(tmp_path):
+    export, answers = Export(tmp_path), ["1", "Yes", "TRUE", "1.0", "0", " no ", "", "N/A", "-1", "perhaps"]
+    for number in range(10):
+        export.add(f"{number}.png")
+    export.write_sheet(
+        [[f"{n}.png", n, each, n % 2] for n, each in enumerate(answers)],
+        ["image", "patient_id", "Mass ", "calc"],
+    )
+    export.configure(columns={"labels": {"mass": "mass", "calcification": "calc"}}, ignore=[-1])
+    found = inspect_site(export.site_file, ImageSettings(), None)
+    assert [problem.summary for problem in found.errors] == ["1 value that is neither yes nor no"]
+    assert "'perhaps'" in messages(found)
+    assert found.counts() == {"mass": 4, "calcification": 5}
+    assert np.array_equal(found.targets.pixels[:, 0], [1] * 4 + [0] * 2 + [math.nan] * 4, equal_nan=True)
+
+
+def test_each_labels_figures_are_scikit_learns_on_the_images_for_which_it_is_known(sites, tmp_path, capsys):
+    run, study = (
+        tmp_path / "run",
+        study_of("multilabel", rounds=20, evaluation={"every": 20, "replicates": 50}),
+    )
+    summary = run_locally(study, run, site_configs=sites)
+    sheets = {
+        (name, row["image"]): row
+        for name in SITES
+        for row in rows_of((sites / name / "labels.csv").read_text())
+    }
+    scores = {(name, row["image"]): row for name in SITES for row in own_test_scores(run, name)}
+    for metric, theirs in (
+        ("auc", roc_auc_score),
+        ("average_precision", average_precision_score),
+        ("brier", brier_score_loss),
+    ):
+        expected = []
+        for label, count in (("box", 32), ("bright", 24)):
+            known = [
+                (int(sheets[key][label]), float(row[f"p_{label}"]))
+                for key, row in scores.items()
+                if sheets[key].get(label)
+            ]
+            assert len(known) == count
+            expected.append(theirs(*zip(*known, strict=True)))
+        ours = summary["metrics"][metric]
+        assert [each["value"] for each in ours["by_class"].values()] == pytest.approx(expected, abs=0.005)
+        assert ours["value"] == pytest.approx(np.mean(expected), abs=0.005)
+    assert summary["sites"]["b"]["metrics"]["auc"]["by_class"]["bright"]["value"] is None
+    assert "bright" in silonorm.report(run).read_text()
+
+    image = sites / "a/images/scan5.png"
+    assert main(["predict", str(run), str(image)]) == 0
+    [predicted], expected = (
+        rows_of(capsys.readouterr().out),
+        [float(scores["a", image.name][f"p_{n}"]) for n in study.classes],
+    )
+    assert [float(predicted[f"p_{name}"]) for name in study.classes] == pytest.approx(expected, abs=1e-4)
+    session = onnxruntime.InferenceSession(silonorm.export(run, tmp_path / "model.onnx", format="onnx"))
+    assert session.run(None, {"images": silonorm.preprocess(image, run)[None]})[0][0] == pytest.approx(
+        expected, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("method", sorted(METHODS))
+def test_every_method_takes_several_labels_or_is_refused_by_name(method, sites, tmp_path):
+    own = {"fedbps": {"samples": 4}, "fedadp": {"memory_mb": [1, 9]}}.get(method, {})
+    simulate = {"sites": 2, "data": {"kind": "sheet", "path": sites / "c.yaml"}}
+    study = study_of(
+        "multilabel",
+        {"name": method, **own},
+        sites=None,
+        simulate=simulate,
+        local={"steps": 1, "batch_size": 4},
+    )
+    if method == "fedgkt":
+        with pytest.raises(ConfigError, match=r"fedgkt.*multilabel"):
+            check_study(study)
+        return
+    check_study(study)
+    assert 0 < run_locally(study, tmp_path)["metrics"]["brier"]["value"] < 1
