@@ -64,7 +64,7 @@ def test_the_sites_sums_give_monais_figures_on_the_pooled_masks(shape, spacing):
         theirs = metric(one_hot(found, 3), one_hot(truth, 3), **keys).mean(dim=0)
         assert [each["value"] for each in ours[name]["by_class"].values()] == pytest.approx(theirs, abs=1e-5)
         low, high = ours[name]["ci95"]
-        assert low < ours[name]["value"] == pytest.approx(theirs.mean(), abs=1e-5)
+        assert low < ours[name]["value"] == pytest.approx(theirs.mean().item(), abs=1e-5)
         assert ours[name]["value"] < high
 
 
@@ -83,7 +83,7 @@ def test_a_lockstep_round_is_a_plain_monai_step_on_the_pooled_images(tmp_path):
     data = simulate_sites(study.simulate, study.images, study.classes, 0, task="segmentation")
     assert [len(site.train) for site in data.sites.values()] == [10, 11, 9]
     network, (images, masks) = (
-        initial_network(study, 2, (1, 16, 24)).train(),
+        initial_network(study, 2, (1, 16, 24)).network.train(),
         data.pooled.train.batch(np.arange(30)),
     )
     DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)(network(images), masks).backward()

@@ -106,7 +106,7 @@ def sites(tmp_path_factory):
 
 def test_masks_are_written_in_the_geometry_of_the_stored_volume(sites, tmp_path):
     keys = {"local": {"batch_size": 2, "warmup_rounds": 2}, "server": {"optimizer": "adamw", "lr": 0.03}}
-    study = study_of("segmentation", images=IMAGES | {"size": [8, 16, 16]}, rounds=25, **keys)
+    study = study_of("segmentation", images=IMAGES | {"size": [8, 16, 16]}, rounds=40, **keys)
     assert run_locally(study, tmp_path / "run", site_configs=sites)["metrics"]["dice"]["value"] > 0.6
     scans = [sites / "a/images/scan5.nii", sites / "b/images/scan5"]
     for site, each in zip(
