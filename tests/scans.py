@@ -2,9 +2,11 @@
 
 import csv
 import io
+import json
 
 import nibabel
 import numpy as np
+import torch
 from pydicom import uid
 
 from hospital_exports import Export, dataset, encoded, raster
@@ -14,6 +16,17 @@ SITES = ["a", "b", "c"]
 COLUMNS = ["image", "patient_id", "mask", "label", "box", "bright"]
 # Stored towards the left, the head and the back, in voxels of 1 × 2 × 1.5 mm.
 ASKEW = np.array([[-1, 0, 0, 40], [0, 0, -1.5, 7], [0, 2, 0, -20], [0, 0, 0, 1]])
+
+
+class Bright(torch.nn.Module):
+    """Marks the voxels of a box without having to learn it."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.tensor(4.0))
+
+    def forward(self, images):
+        return self.gain * torch.cat([0.45 - images, images - 0.45], dim=1)
 
 
 def boxed(seed, shape, has_box=True, is_bright=False):
@@ -86,8 +99,12 @@ def write_sites(folder, kinds=("png",) * 3, count=30):
     """A folder of site files."""
     for seed, (name, kind) in enumerate(zip(SITES, kinds, strict=True)):
         fill(Export(folder / name), kind, count, seed)
-        paths = f"images: {name}/images, labels: {name}/labels.csv, cache: {name}/cache"
-        (folder / f"{name}.yaml").write_text(f"{{{paths}, columns: {{split: split}}}}")
+        keys = {
+            key: f"{name}/{path}"
+            for key, path in (("images", "images"), ("labels", "labels.csv"), ("cache", "cache"))
+        }
+        keys |= {"columns": {"split": "split"}, "policy": {"models": ["unet", "small_cnn", "scans:Bright"]}}
+        (folder / f"{name}.yaml").write_text(json.dumps(keys))
     return folder
 
 

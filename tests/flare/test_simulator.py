@@ -14,6 +14,8 @@ import pytest
 from safetensors.torch import save_file
 
 from flare.real_system import PATIENCE, rounds_of, wait_until
+from hospital_exports import Export
+from scans import fill, study_of
 from silonorm.federation.local_engine import run_locally
 from silonorm.flare.deploy.demo_sites import write_digit_sites
 from silonorm.flare.deploy.job import write_job
@@ -36,14 +38,16 @@ def gap_from_local(study, results, **options):
     return largest_gap(final_model(results), final_model(local))
 
 
-def test_relative_paths_with_spaces_and_one_cold_cache_for_two_sites(tmp_path):
+def test_a_segmentation_with_relative_paths_with_spaces_and_one_cold_cache_for_two_sites(tmp_path):
     start = tmp_path / "my project"
-    write_digit_sites(start / "my data", ["shared"], every=8)
+    fill(Export(start / "my data"))
     (start / "site_configs").mkdir()
     for name in ("north", "south"):
-        site_file = (start / "my data/shared.yaml").read_text().replace("shared/", "../my data/shared/")
-        (start / f"site_configs/{name}.yaml").write_text(f"{site_file}cache: ../my cache\n")
-    study = make_study(simulate=None, sites=["north", "south"], evaluation={"every": 2})
+        site_file = "{images: ../my data/images, labels: ../my data/labels.csv, cache: ../my cache}"
+        (start / f"site_configs/{name}.yaml").write_text(site_file)
+    study = study_of(
+        "segmentation", "bn_scaffold", sites=["north", "south"], rounds=3, evaluation={"every": 2}
+    )
     write_job(study, start / "my jobs/study")
 
     done = simulate(start, "my jobs/study", "-w", "work space")

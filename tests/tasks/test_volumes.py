@@ -1,11 +1,14 @@
 """Volumes as NIfTI files and DICOM series."""
 
+import json
 import tracemalloc
 import zipfile
 
 import nibabel
 import numpy as np
+import onnxruntime
 import pytest
+import torch
 from monai import transforms
 
 import silonorm
@@ -105,9 +108,10 @@ def sites(tmp_path_factory):
 
 
 def test_masks_are_written_in_the_geometry_of_the_stored_volume(sites, tmp_path):
-    keys = {"local": {"batch_size": 2, "warmup_rounds": 2}, "server": {"optimizer": "adamw", "lr": 0.03}}
-    study = study_of("segmentation", images=IMAGES | {"size": [8, 16, 16]}, rounds=40, **keys)
-    assert run_locally(study, tmp_path / "run", site_configs=sites)["metrics"]["dice"]["value"] > 0.6
+    study = study_of(
+        "segmentation", images=IMAGES, model="scans:Bright", method="fedavg", local={"lr": 1e-6, "steps": 1}
+    )
+    assert run_locally(study, tmp_path / "run", site_configs=sites)["metrics"]["dice"]["value"] > 0.8
     scans = [sites / "a/images/scan5.nii", sites / "b/images/scan5"]
     for site, each in zip(
         "ab", silonorm.predict(tmp_path / "run", scans, out=tmp_path / "masks"), strict=True
@@ -119,8 +123,23 @@ def test_masks_are_written_in_the_geometry_of_the_stored_volume(sites, tmp_path)
         # A series is stacked along its slices' normal, which here is backwards.
         in_order = written.slicer[..., :: 1 if site == "a" else -1]
         assert in_order.affine == pytest.approx(ASKEW)
-        assert 2 * (in_order.get_fdata() * truth).sum() / (each.sizes["box"] + truth.sum()) > 0.6
+        assert 2 * (in_order.get_fdata() * truth).sum() / (each.sizes["box"] + truth.sum()) > 0.85
     assert "1.5 × 1.5 × 1.5 mm" in silonorm.report(tmp_path / "run").read_text()
+
+
+def test_a_unet_learns_from_patches_and_its_export_takes_one(sites, tmp_path):
+    keys = {
+        "model": {"arguments": {"width": 4}, "norm": "batch"},
+        "local": {"steps": 8, "batch_size": 2, "lr": 0.3, "warmup_rounds": 0},
+    }
+    run_locally(study_of("segmentation", "bn_scaffold", images=IMAGES, **keys), tmp_path, site_configs=sites)
+    first, last = (json.loads(line)["loss"] for line in (tmp_path / "rounds.jsonl").read_text().splitlines())
+    assert last < 0.9 * first
+    session = onnxruntime.InferenceSession(silonorm.export(tmp_path, tmp_path / "model.onnx", format="onnx"))
+    patch = silonorm.preprocess(sites / "a/images/scan5.nii", tmp_path)[None, :, :8, :8, :16]
+    patch = np.pad(patch, [(0, 0)] * 4 + [(0, 16 - patch.shape[-1])])
+    theirs = silonorm.load_model(tmp_path).probabilities(torch.from_numpy(patch))
+    assert session.run(None, {"images": patch})[0] == pytest.approx(theirs.numpy(), abs=1e-4)
 
 
 @pytest.mark.parametrize("task", ["classification", "multilabel"])
