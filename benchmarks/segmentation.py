@@ -39,11 +39,12 @@ SEEDS = range(3)
 RATES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 LOCAL_STEPS = 10
 ADAMW, ADAM = ["server.optimizer=adamw", "server.lr={}"], ["local.optimizer=adam", "local.lr={}"]
-# Each with its keys, and the middle of the three rates that are tried first.
+# Each with its keys, and the middle of the three rates that are tried first. None takes `centralized`'s best.
 ARMS = {
     "plain": ([], 0.03),
     "centralized": (ADAMW, 0.03),
     "lockstep": (ADAMW, 0.03),
+    "lockstep with BN": ([*ADAMW, "model.norm=batch"], None),
     "bn_scaffold": (["local.momentum=0.9", "local.lr={}"], 0.1),
     "silobn": (ADAM, 0.01),
     "fedavg": (ADAM, 0.01),
@@ -64,8 +65,9 @@ def run(name: str, arm: str, rate: float, seed: int) -> dict[str, float]:
 
 
 def ours(name: str, arm: str, rate: float, seed: int, folder: Path) -> dict[str, float]:
-    study, steps = load_study(STUDIES[name]), 1 if arm == "lockstep" else LOCAL_STEPS
-    keys = [f"method={arm}", f"seed={seed}", f"rounds={study.rounds // steps}", f"local.steps={steps}"]
+    study, method = load_study(STUDIES[name]), arm.split()[0]
+    steps = 1 if method == "lockstep" else LOCAL_STEPS
+    keys = [f"method={method}", f"seed={seed}", f"rounds={study.rounds // steps}", f"local.steps={steps}"]
     keys += [f"local.warmup_rounds={study.local.warmup_rounds // steps}", "server=null"]
     keys += [f"evaluation.every={study.rounds}", "evaluation.replicates=0", "compute.threads=1"]
     keys += [key.format(rate) for key in ARMS[arm][0]]
@@ -129,11 +131,16 @@ def _samples(split: Split) -> list[dict[str, Any]]:
 
 def table(name: str) -> Iterator[str]:
     yield "| Run | Test Dice | site-1 | site-2 | site-3 | Validation Dice by rate |\n" + "|---" * 6 + "|"
+    best: dict[str, float] = {}
     for arm, (_, first) in ARMS.items():
-        tried = search(lambda rate, arm=arm: run(name, arm, rate, 0)["validation"], RATES, first)
-        runs = list(map(partial(run, name, arm, max(tried, key=tried.__getitem__)), SEEDS))
+        if first is None and name != "ultrasound":
+            continue
+        rates = RATES if first else [best["centralized"]]
+        tried = search(lambda rate, arm=arm: run(name, arm, rate, 0)["validation"], rates, first or rates[0])
+        best[arm] = max(tried, key=tried.__getitem__)
+        runs = list(map(partial(run, name, arm, best[arm]), SEEDS))
         tests = [each["test"] for each in runs]
-        cells = ["plain MONAI" if arm == "plain" else f"`{arm}`", f"{fmean(tests):.3f} ± {stdev(tests):.3f}"]
+        cells = ["plain MONAI" if arm == "plain" else arm, f"{fmean(tests):.3f} ± {stdev(tests):.3f}"]
         cells += [f"{fmean(each[f'site-{number}'] for each in runs):.3f}" for number in (1, 2, 3)]
         cells.append(", ".join(f"{rate:g}: {score:.3f}" for rate, score in tried.items()))
         yield f"| {' | '.join(cells)} |"

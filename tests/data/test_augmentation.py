@@ -42,5 +42,5 @@ def test_medical_keeps_a_disc_round_in_a_tall_image():
 def test_volumes_pass_unchanged_or_are_refused():
     volumes = torch.ones(2, 1, 4, 4, 4)
     assert augment(volumes, "none", seeded()) is volumes
-    with pytest.raises(ConfigError, match="3-D"):
-        augment(volumes, "medical", seeded())
+    with pytest.raises(ConfigError, match=r"3-D\. Use `medical`"):
+        augment(volumes, "natural", seeded())

@@ -199,13 +199,11 @@ def test_a_new_hospital_estimates_the_statistics_on_its_own_images(hospitals, si
 
 
 def test_bad_data_stop_the_study_before_round_one_and_no_name_reaches_the_server(hospitals, tmp_path):
-    folder = shutil.copytree(
-        hospitals, tmp_path / "copy", ignore=shutil.ignore_patterns("*-local", "*-flare")
-    )
+    folder = shutil.copytree(hospitals, tmp_path / "copy", ignore=shutil.ignore_patterns("*-run"))
     (folder / "south" / "images" / "scan007-CC.png").unlink()
     with pytest.raises(SilonormError, match=r"south.*1 row without a file") as failure:
         train(folder, "fedavg")
-    out = folder / "fedavg-local"
+    out = folder / "fedavg-run"
     assert "scan007" not in str(failure.value)
     holders = [path for path in out.rglob("*") if path.is_file() and b"scan007" in path.read_bytes()]
     assert holders == [out / "sites" / "south" / "errors.log"]

@@ -89,7 +89,8 @@ def test_a_summary_without_within_site_figures_gets_them_from_its_counts(run, tm
     metrics = {
         name: entry for name, entry in run.summary["metrics"].items() if name not in WITHIN_SITE.values()
     }
-    write_json(folder / "summary.json", run.summary | {"metrics": metrics})
+    earlier = {key: value for key, value in run.summary.items() if key != "task"}
+    write_json(folder / "summary.json", earlier | {"metrics": metrics})
     assert RunFolder(folder).summary["metrics"] == run.summary["metrics"]
 
 

@@ -48,8 +48,8 @@ def batches(monkeypatch):
     """Every batch that is read, in order."""
     read, original = [], Split.batch
 
-    def recording(split, positions):
-        images, labels = original(split, positions)
+    def recording(*arguments):
+        images, labels = original(*arguments)
         read.append((images.double(), labels))
         return images, labels
 
