@@ -13,7 +13,7 @@ from monai.networks import one_hot
 from PIL import Image
 
 import silonorm
-from hospital_exports import Export, messages, raster
+from hospital_exports import Export, breast, dicom, messages, raster
 from scans import SITES, boxed, fill, own_test_scores, rows_of, study_of, write_sites
 from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError, RunError
@@ -154,6 +154,20 @@ def test_masks_mean_the_same_however_they_are_saved(tmp_path):
     assert np.array_equal(
         found.targets.take(np.arange(10))[:, 0], [masks[each.name] for each in found.samples]
     )
+
+
+def test_a_mask_follows_a_mammograms_crop_and_flip(tmp_path):
+    export = fill(Export(tmp_path), count=10)
+    for number in range(10):
+        pixels, mask = breast(150, 160, number), np.zeros((150, 160), np.uint8)
+        mask[50 + number : 70 + number, 10:30] = 1
+        pixels, mask = (each[:, :: (-1) ** number] for each in (np.where(mask, 4000, pixels // 2), mask))
+        export.add(f"scan{number}.png", dicom(pixels.astype(np.uint16)))
+        export.add(f"masks/mask{number}.png", raster(np.ascontiguousarray(mask)))
+    found, rows = inspected(export, kind="mammogram", size=[128, 80]), np.arange(10)
+    bright, marked = found.images.take(rows) > 0.75, found.targets.take(rows) == 1
+    assert not marked[..., 60:].any()
+    assert ((bright & marked).sum((1, 2, 3)) / (bright | marked).sum((1, 2, 3))).min() > 0.85
 
 
 def test_check_names_each_mask_that_does_not_fit(tmp_path):
