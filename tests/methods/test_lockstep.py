@@ -45,12 +45,13 @@ def study_of(method, norm="batch", **keys):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """Every batch that is read, in order."""
+    """Every batch that is read for the network, in order. The data's digest reads without a stream."""
     read, original = [], Split.batch
 
-    def recording(*arguments):
-        images, labels = original(*arguments)
-        read.append((images.double(), labels))
+    def recording(split, positions, stream=()):
+        images, labels = original(split, positions, stream)
+        if stream:
+            read.append((images.double(), labels))
         return images, labels
 
     monkeypatch.setattr(Split, "batch", recording)
