@@ -11,6 +11,9 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+# The slow link is the tests' own.
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
+
 import torch
 from jobs import many_sites, secure_rounds, server_memory, whole_job, whole_run
 from masks import segmentation_steps

@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 import yaml
 from jobs import PEERS
-from link import SlowLink, free_port
 from measure import Row, interleaved
 from sklearn.datasets import load_digits
 from workload import BATCH, RATE
 
+from flare.link import Link, free_port
 from silonorm.artifacts.run import RunFolder
 from silonorm.flare.deploy.admin import administer
 from silonorm.flare.deploy.job import write_job
@@ -36,12 +36,12 @@ Rounds = list[dict[str, Any]]
 @contextmanager
 def _system(scratch: Path, sites: Sequence[str], site_configs: Path | None, slow: bool) -> Iterator[Poc]:
     port = free_port()
-    link = SlowLink(port) if slow else None
+    links = {site: Link(port, delay=0.05, bits_a_second=100e6) for site in sites if slow}
 
     def project(sites: Sequence[str], port: int) -> dict[str, Any]:
         content = loopback_project(sites, port)
         for each in content["participants"]:
-            if link and each["type"] == "client":
+            if link := links.get(each["name"]):
                 each["connect_to"] = {"host": SERVER, "port": link.port}
         return content
 
@@ -55,8 +55,9 @@ def _system(scratch: Path, sites: Sequence[str], site_configs: Path | None, slow
         yield system
     finally:
         system.stop()
-    if link:
-        print(f"  {link.bytes / 1e6:.0f} MB went through the proxy", file=sys.stderr)
+    if links:
+        carried = sum(link.bytes for link in links.values())
+        print(f"  {carried / 1e6:.0f} MB went through the proxies", file=sys.stderr)
 
 
 def _train(system: Poc, keys: dict[str, Any], enough: Callable[[Rounds], bool] = lambda _: False) -> Rounds:

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from silonorm.methods.own_loop import BNScaffoldSite, add_variates
     from silonorm.workflows.api import check, job, predict, report
     from silonorm.workflows.audit import audit
-    from silonorm.workflows.cohort import cohort
     from silonorm.workflows.compare import compare
     from silonorm.workflows.evaluate import evaluate
+    from silonorm.workflows.inquiries import cohort, rehearse
     from silonorm.workflows.run import run
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "load_model",
     "predict",
     "preprocess",
+    "rehearse",
     "report",
     "run",
 ]
@@ -48,12 +49,13 @@ _MODULES = {
     "BNScaffoldSite": "methods.own_loop",
     "add_variates": "methods.own_loop",
     "audit": "workflows.audit",
-    "cohort": "workflows.cohort",
+    "cohort": "workflows.inquiries",
     "compare": "workflows.compare",
     "evaluate": "workflows.evaluate",
     "export": "handover.export",
     "load_model": "artifacts.model",
     "preprocess": "handover.preprocess",
+    "rehearse": "workflows.inquiries",
     "run": "workflows.run",
 }
 

@@ -19,7 +19,7 @@ from sklearn import metrics as sk
 
 import silonorm
 from evaluation.test_report import in_chromium
-from flare.real_system import free_port
+from flare.link import free_port
 from pacs import HEIGHT, MARKERS, WIDTH, write_hospital
 from reference_figures import assert_agrees, threshold_of
 from silonorm.cli.main import main

@@ -200,7 +200,7 @@ def test_a_warm_start_matches_classes_by_name_and_is_recorded(tmp_path):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_full_disk_under_tensorboard_is_named(tmp_path):
     others = set(threading.enumerate())
-    log = RoundLog(tmp_path, 0)
+    log = RoundLog(tmp_path, 0, print)
     by_site = {f"site-{number}": {"loss": 1.0} for number in range(200)}
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     # Room for the round's line, and not for its events.

@@ -1,9 +1,12 @@
-"""Kits from poc/project.yml, each copied to a "machine" of its own on loopback and started by its script."""
+"""Kits from poc/project.yml, each copied to a "machine" of its own on loopback and started by its script.
+
+Each hospital reaches the server through a `Link` of its own.
+"""
 
 import json
 import os
+import re
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -13,35 +16,34 @@ from pathlib import Path
 import psutil
 import yaml
 
+from flare.link import Link, free_port
 from silonorm.core.errors import SilonormError
 from silonorm.flare.deploy.admin import administer
 from silonorm.flare.deploy.job import write_job
-from silonorm.flare.layout import kept_folder
+from silonorm.flare.layout import TEMPLATES, kept_folder
 from support import ROOT
 
 SERVER = "localhost"
 ADMIN = "admin@example.org"
 HOSPITALS = ("hospital-a", "hospital-b", "hospital-c")
 PATIENCE = 240
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+SERVICE = dict(re.findall(r"^(\w+)=(.*)", (TEMPLATES / "silonorm.service").read_text(), re.MULTILINE))
 
 
 def wait_until(condition, what):
     deadline = time.monotonic() + PATIENCE
     while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        assert time.monotonic() < deadline, f"gave up waiting until {what() if callable(what) else what}"
         time.sleep(0.1)
 
 
-def provision(folder, server, port=8002):
+def provision(folder, server, port=8002, links=None):
     """Returns the folder of kits, and what `nvflare provision` printed."""
     project = yaml.safe_load((ROOT / "poc" / "project.yml").read_text())
     project["participants"][0].update(name=server, fed_learn_port=port)
+    for participant in project["participants"]:
+        if link := (links or {}).get(participant["name"]):
+            participant["connect_to"] = {"host": server, "port": link.port}
     (folder / "project.yml").write_text(yaml.safe_dump(project))
     command = [sys.executable, "-m", "nvflare.cli", "provision", "-p", "project.yml", "-w", "provisioned"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
@@ -56,10 +58,12 @@ def rounds_of(folder):
 
 
 class RealSystem:
-    def __init__(self, folder):
+    def __init__(self, folder, **link):
         self.folder = folder
         self.port = free_port()
-        shutil.move(provision(folder, SERVER, self.port)[0], folder / "machines")
+        self.links = {name: Link(self.port, **link) for name in HOSPITALS}
+        self.variables = {}
+        shutil.move(provision(folder, SERVER, self.port, self.links)[0], folder / "machines")
         (folder / "installed").mkdir()
         shutil.copy(Path(__file__).with_name("site_models.py"), folder / "installed")
         self._services = {}
@@ -70,22 +74,32 @@ class RealSystem:
     def kept(self, name, study):
         return kept_folder(self.kit(name), study.name)
 
-    def start(self, *names):
-        for name in names:
-            environment = os.environ | {
+    def environment(self, name):
+        return (
+            os.environ
+            | self.variables.get(name, {})
+            | {
                 "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-                "PYTHONPATH": str(self.folder / "installed"),
+                "PYTHONPATH": os.pathsep.join([str(self.folder / "installed"), str(ROOT / "custom")]),
                 "GATE": str(self.folder / f"{name}.gate"),
             }
-            with (self.kit(name) / "console.log").open("a") as console:
-                self._services[name] = subprocess.Popen(
-                    [self.kit(name) / "startup" / "sub_start.sh", "--once"],
-                    cwd=self.kit(name),
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=console,
-                    stderr=subprocess.STDOUT,
-                )
+        )
+
+    def launch(self, name):
+        """By the command in the kit's service file."""
+        with (self.kit(name) / "console.log").open("a") as console:
+            self._services[name] = subprocess.Popen(
+                SERVICE["ExecStart"].replace(SERVICE["WorkingDirectory"], str(self.kit(name))).split(),
+                cwd=self.kit(name),
+                env=self.environment(name),
+                stdin=subprocess.DEVNULL,
+                stdout=console,
+                stderr=subprocess.STDOUT,
+            )
+
+    def start(self, *names):
+        for name in names:
+            self.launch(name)
             if name == SERVER:
                 self._wait_for_log(name, "Server started")
         for name in set(names) - {SERVER}:
@@ -96,8 +110,10 @@ class RealSystem:
 
     def processes(self, name):
         """The service, and the process of its job if it has one."""
-        service = psutil.Process(self._services[name].pid)
-        return [service, *service.children(recursive=True)]
+        with suppress(psutil.NoSuchProcess):
+            service = psutil.Process(self._services[name].pid)
+            return [service, *service.children(recursive=True)]
+        return []
 
     def kill(self, name):
         """SIGKILL to all of it, as a power cut would."""

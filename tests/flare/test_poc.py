@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from flare.real_system import free_port
+from flare.link import free_port
 from silonorm.cli.main import main
 
 

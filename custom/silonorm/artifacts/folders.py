@@ -11,8 +11,14 @@ from filelock import FileLock, Timeout
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import LOST_AND_FOUND, copy_file, move_aside
 
-Kind = Literal["run", "comparison", "audit", "cohort"]
-_OWNERS = {"run": "a run's", "comparison": "a comparison's", "audit": "an audit's", "cohort": "a cohort's"}
+Kind = Literal["run", "comparison", "audit", "cohort", "rehearsal"]
+_OWNERS = {
+    "run": "a run's",
+    "comparison": "a comparison's",
+    "audit": "an audit's",
+    "cohort": "a cohort's",
+    "rehearsal": "a rehearsal's",
+}
 _FINISHED_FILES = (
     "summary.json",
     "model.*",

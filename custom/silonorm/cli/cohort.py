@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     from silonorm.core.progress import print_progress
     from silonorm.data.spelling import printable
     from silonorm.reports.cohort import notes, table
-    from silonorm.workflows.cohort import cohort
+    from silonorm.workflows.inquiries import cohort
 
     found = cohort(**keywords(arguments), progress=print_progress)
     warnings = (f"warning: {printable(text)}" for text in found["warnings"])

@@ -23,6 +23,7 @@ COMMANDS = {
     "check": "check a hospital's images and label sheet",
     "preview": "show images as the model will see them",
     "cohort": "describe the sites' patients, as a paper's first table",
+    "rehearse": "ask the sites whether they can run a study, and how long it will take",
     "evaluate": "score a trained model on a hospital's labelled data",
     "predict": "score new images, breasts or exams with a trained model",
     "export": "write a trained model as ONNX or as a MONAI bundle",

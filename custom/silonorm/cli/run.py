@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from silonorm.cli.options import add_job_options, keywords
+from silonorm.cli.options import add_job_options, add_site_options, keywords
+from silonorm.flare.layout import MAX_RESUMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,12 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engine", choices=("flare", "local"), default="flare", help="default: flare")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: results/<the study's name>")
     add_job_options(parser)
-    parser.add_argument(
-        "--site-configs",
-        type=Path,
-        metavar="DIR",
-        help="for a study with `sites:`, the folder of <site>.yaml files",
-    )
+    add_site_options(parser)
+    purpose = f"with --kit: how often to resume the study after a fault (default: {MAX_RESUMES})"
+    parser.add_argument("--max-resumes", type=int, default=MAX_RESUMES, metavar="N", help=purpose)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """FLARE's Controller: it runs the coordinator, and fails the job unless the study finishes."""
 
 import gc
+import logging
 import shutil
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -14,12 +15,15 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
+from nvflare.widgets.info_collector import InfoCollector
 
-from silonorm.core.errors import RunError, SilonormError
+from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.progress import print_progress
 from silonorm.federation.server.coordinator import Coordinator
-from silonorm.federation.server.survey import survey
+from silonorm.federation.server.inquiries import INQUIRIES
+from silonorm.federation.server.requests import RoundFailed
 from silonorm.flare import layout
+from silonorm.flare.bulletin import GROUP, Bulletin
 from silonorm.flare.carrier.transport import FlareTransport
 from silonorm.flare.carrier.turns import TRANSFERS_AT_ONCE, Turns
 from silonorm.flare.deploy.job import write_study_with_weights
@@ -36,23 +40,31 @@ class StudyController(Controller):
         resume: bool = False,
         readmit: Sequence[str] = (),
         transfers_at_once: int = TRANSFERS_AT_ONCE,
-        cohort: bool = False,
+        run_id: str | None = None,
+        inquiry: str | None = None,
     ) -> None:
         super().__init__()
         self._aggregator_id = aggregator_id
         self._resume = resume
         self._readmit = readmit
-        self._cohort = cohort
+        self._run_id = run_id
+        self._inquiry = inquiry
         self._turns = Turns(max(1, transfers_at_once))
         self._simulation = join_simulator()
         self._workspace = Path()
         self._transport: FlareTransport | None = None
+        self._coordinator: Coordinator | None = None
+        self._bulletin = Bulletin()
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         self._workspace = Path(fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id()))
         self._turns.serve(fl_ctx)
         # The many objects of torch's modules need not be searched for garbage after each large reply.
         gc.freeze()
+        if not self._simulation:
+            # FLARE would write lines for each task of each site, to each of its logs.
+            for name in ("nvflare.private.fed.server", "nvflare.apis.impl.wf_comm_server"):
+                logging.getLogger(name).setLevel(logging.WARNING)
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         launch = self._simulation.launch if self._simulation else None
@@ -65,14 +77,18 @@ class StudyController(Controller):
             known = isinstance(error, SilonormError)
             cause = str(error) if known else f"{type(error).__name__}: {error}"
             with suppress(SilonormError):
-                record_failure(outcome, cause, getattr(error, "exit_status", RunError.exit_status))
+                record_failure(
+                    outcome, cause, getattr(error, "exit_status", RunError.exit_status), _is_lasting(error)
+                )
             if not known:
                 raise
             # Only the controller's panic makes FLARE report a failure.
             self.system_panic(cause, fl_ctx)
         else:
-            if self._simulation and not launch and not self._cohort:
+            if self._simulation and not launch and not self._inquiry:
                 print(closing_table(summary, folder), flush=True)
+        finally:
+            self._bulletin.is_over = True
 
     def process_result_of_unknown_task(
         self, client: Client, task_name: str, client_task_id: str, result: Shareable, fl_ctx: FLContext
@@ -85,6 +101,12 @@ class StudyController(Controller):
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.ABOUT_TO_END_RUN and self._transport:
             self._transport.wake(client.name for client in fl_ctx.get_engine().get_clients())
+        elif event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._transport:
+            news: dict[str, Any] = {"awaited": self._transport.awaited()}
+            if self._coordinator:
+                news |= {"round": self._coordinator.rounds_saved, "devices": self._coordinator.devices}
+            collector = fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR)
+            collector.set_info(GROUP, self._bulletin.model_dump() | news)
 
     def _study_and_folder(self, fl_ctx: FLContext) -> tuple[Study, Path]:
         if self._simulation:
@@ -103,11 +125,17 @@ class StudyController(Controller):
             turns=self._turns,
             simulation=self._simulation,
         )
-        if self._cohort:
+        if self._inquiry:
             with closing(transport):
-                return survey(study, self._workspace / layout.RESULTS, transport, self._say)
-        coordinator = Coordinator(
-            study, folder, transport, resume=self._resume, readmit=self._readmit, progress=self._say
+                return INQUIRIES[self._inquiry](study, self._workspace / layout.RESULTS, transport, self._say)
+        self._coordinator = coordinator = Coordinator(
+            study,
+            folder,
+            transport,
+            resume=self._resume,
+            readmit=self._readmit,
+            run_id=self._run_id,
+            progress=self._say,
         )
         earlier_summary = _version(folder / "summary.json")
         try:
@@ -123,6 +151,7 @@ class StudyController(Controller):
                     shutil.copytree(folder, self._workspace / layout.RESULTS, ignore=left_out)
 
     def _say(self, line: str) -> None:
+        self._bulletin.add(line)
         # Nobody may be listening any more, which is no reason to stop.
         with suppress(OSError):
             if self._simulation:
@@ -130,6 +159,10 @@ class StudyController(Controller):
             else:
                 with (self._workspace / layout.PROGRESS).open("a", encoding="utf-8") as file:
                     print(line, file=file)
+
+
+def _is_lasting(error: Exception) -> bool:
+    return isinstance(error, ConfigError) or (isinstance(error, RoundFailed) and error.lasting)
 
 
 def _version(path: Path) -> int | None:

@@ -1,6 +1,7 @@
 """FLARE's Executor: it passes each task to the site, and the site's reply back."""
 
 import gc
+import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,15 +24,22 @@ from silonorm.flare.carrier.filters import refuse_filters_that_break_sums
 from silonorm.flare.carrier.turns import LARGE_BYTES, await_turn, end_turn
 from silonorm.flare.carrier.wire import TAKE_TURNS, TASK_BYTES, TASK_IS_READY, from_shareable, to_shareable
 from silonorm.flare.credentials import KitEndorser
+from silonorm.flare.internals import set_patience
 from silonorm.flare.simulator.simulation import Simulation
 from silonorm.study import Study, load_study
 from silonorm.study.site_files import find_site_file
+from silonorm.training.gpus import take_place, why_no_gpu
 from silonorm.version import VERSION
 
 # How long a site waits for the server's word before it looks for a task anyway.
 POLL_SECONDS = 5.0
 # Before a process's first task, the server does not know that it listens.
 FIRST_POLL_SECONDS = 0.1
+# A message is taken for lost after this long, and the time that it needs on the slowest link.
+LOST_SECONDS = 15.0
+SLOWEST_BYTES_A_SECOND = 32_000
+# FLARE sends a message in pieces of this size, and waits anew for each.
+PIECE_BYTES = 1 << 20
 
 
 class SiteExecutor(Executor):
@@ -47,6 +55,7 @@ class SiteExecutor(Executor):
         # Direct calls arrive on many threads, and may overlap with a task. torch keeps its caches by thread.
         self._worker = ThreadPoolExecutor(1)
         self._last_reply: Message | None = None
+        self._place = 0
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
@@ -54,8 +63,11 @@ class SiteExecutor(Executor):
             # The many objects of torch's modules need not be searched for garbage again.
             gc.freeze()
             keep_freed_memory()
+            if not _is_simulated(fl_ctx):
+                self._settle_in(fl_ctx)
         elif event_type == EventType.BEFORE_PULL_TASK:
             self._await_task(fl_ctx)
+            self._expect_losses(fl_ctx)
         elif event_type == EventType.AFTER_PULL_TASK and self._is_fetching_in_turn:
             self._is_fetching_in_turn = False
             end_turn(fl_ctx)
@@ -72,7 +84,23 @@ class SiteExecutor(Executor):
             self.log_error(fl_ctx, f"The task {task_name} failed: {reply.header.cause}")
         if self._word.get(TAKE_TURNS) and reply.size > LARGE_BYTES:
             await_turn(fl_ctx, abort_signal)
+        self._expect_losses(fl_ctx, reply.size)
         return to_shareable(reply)
+
+    def _settle_in(self, fl_ctx: FLContext) -> None:
+        # Jobs that run at once at a site take its GPUs in turn. The lock ends with the process.
+        self._place, self._lock = take_place(layout.kept_folder(_kit(fl_ctx)))
+        if reason := why_no_gpu():
+            self.log_warning(fl_ctx, f"This site can use no GPU: {reason}.")
+        # FLARE would write a dozen lines for each round, to each of its logs.
+        logging.getLogger("nvflare.private.fed.client").setLevel(logging.WARNING)
+
+    def _expect_losses(self, fl_ctx: FLContext, reply_bytes: int = 0) -> None:
+        """FLARE's five minutes are long for a message that a reset has lost, and short for a large update."""
+        if not _is_simulated(fl_ctx):
+            fetched = min(self._word.get(TASK_BYTES, PIECE_BYTES), PIECE_BYTES)
+            fetch, submit = (LOST_SECONDS + size / SLOWEST_BYTES_A_SECOND for size in (fetched, reply_bytes))
+            set_patience(fl_ctx, fetch=fetch, check=LOST_SECONDS, submit=submit)
 
     def _reply_to(self, request: Message, fl_ctx: FLContext) -> Message:
         """A request comes twice if the answer to its direct call was slow or lost."""
@@ -80,7 +108,7 @@ class SiteExecutor(Executor):
             return self._last_reply
         try:
             if self._site is None or isinstance(request.header, Prepare):
-                self._site = _open_site(fl_ctx)
+                self._site = _open_site(fl_ctx, self._place)
             reply = self._site.handle(request)
         except SilonormError as error:
             reply = Message(Failed(**request.echo, cause=error.shareable))
@@ -110,7 +138,11 @@ def _is_simulated(fl_ctx: FLContext) -> bool:
     return bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
 
 
-def _open_site(fl_ctx: FLContext) -> Site:
+def _kit(fl_ctx: FLContext) -> Path:
+    return Path(fl_ctx.get_workspace().get_root_dir()).absolute()
+
+
+def _open_site(fl_ctx: FLContext, place: int) -> Site:
     name, simulated = fl_ctx.get_identity_name(), _is_simulated(fl_ctx)
     if simulated:
         simulation = Simulation.inherited()
@@ -118,7 +150,7 @@ def _open_site(fl_ctx: FLContext) -> Site:
         folder = simulation.results(study.name) / "sites" / name
         site_file = None if study.simulate else find_site_file(name, simulation.site_configs)
     else:
-        kit = Path(fl_ctx.get_workspace().get_root_dir()).absolute()
+        kit = _kit(fl_ctx)
         study = _deployed_study(fl_ctx)
         folder = layout.kept_folder(kit, study.name)
         site_file = layout.site_file(kit, study.dataset)
@@ -130,6 +162,7 @@ def _open_site(fl_ctx: FLContext) -> Site:
         folder,
         site_file=site_file,
         simulated=simulated,
+        place=place,
         check_engine=partial(refuse_filters_that_break_sums, study, fl_ctx),
         endorser=None
         if simulated

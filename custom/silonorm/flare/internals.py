@@ -12,12 +12,11 @@ from pathlib import Path
 import psutil
 from nvflare import SimulatorRunner
 from nvflare.apis.controller_spec import Task
-from nvflare.app_common.resource_managers.gpu_resource_manager import _get_managed_host_gpu_ids
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
 from nvflare.fuel.f3.mpm import MainProcessMonitor
 
 from silonorm.flare.layout import UNSAFE_IN_COMMANDS
-
-visible_gpus = _get_managed_host_gpu_ids
 
 
 def adjust_calling_simulator() -> tuple[Path, bool] | None:
@@ -59,6 +58,13 @@ def simulated_sites_running() -> set[str]:
             words = child.cmdline()
             names.add(words[words.index("--client") + 1])
     return names
+
+
+def set_patience(fl_ctx: FLContext, *, fetch: float, check: float, submit: float) -> None:
+    """Seconds before a site tries a step of a task again. A job's settings cannot follow a message's size."""
+    runner = fl_ctx.get_prop(FLContextKey.RUNNER)
+    fl_ctx.get_engine().client.communicator.timeout = fetch
+    runner.task_check_timeout, runner.submit_task_result_timeout = check, submit
 
 
 def forget_resends(task: Task) -> None:

@@ -26,6 +26,8 @@ class KitBuilder(Builder):
         _fit_server(Path(ctx.get_local_dir(server)), Path(ctx.get_kit_dir(server)))
         for hospital in project.get_clients():
             shutil.copytree(TEMPLATES / "hospital", ctx.get_local_dir(hospital), dirs_exist_ok=True)
+        for participant in (server, *project.get_clients()):
+            shutil.copy(TEMPLATES / "silonorm.service", ctx.get_local_dir(participant))
         local_names = [name for name in (server.name, server.get_default_host()) if _is_loopback(name)]
         if local_names and ctx.get_provision_mode() != ProvisionMode.POC:
             ctx.warning(

@@ -22,11 +22,14 @@ OUTCOME = "outcome.json"
 # In a hospital's kit.
 SITE_FILE = Path("local/site.yaml")
 
+# How often `silonorm run --kit` resumes a study by itself.
+MAX_RESUMES = 50
+
 # FLARE joins paths into command lines and splits them again, which these characters do not survive.
 UNSAFE_IN_COMMANDS = " \t'\"\\"
 
 
-def kept_folder(kit: Path, study_name: str) -> Path:
+def kept_folder(kit: Path, study_name: str = "") -> Path:
     """Results and checkpoints live beside the jobs' workspaces, which FLARE deletes."""
     return kit / "silonorm" / study_name
 

@@ -13,12 +13,21 @@ def record_success(path: Path, summary: dict[str, Any]) -> None:
     write_json(path, {"format": OUTCOME_FORMAT, "summary": summary})
 
 
-def record_failure(path: Path, cause: str, exit_status: int) -> None:
-    write_json(path, {"format": OUTCOME_FORMAT, "error": cause, "exit_status": exit_status})
+def record_failure(path: Path, cause: str, exit_status: int, lasting: bool) -> None:
+    """A `lasting` failure would only come again if the study were resumed as it is."""
+    write_json(
+        path, {"format": OUTCOME_FORMAT, "error": cause, "exit_status": exit_status, "lasting": lasting}
+    )
 
 
 def has_succeeded(path: Path) -> bool:
     return path.exists() and "summary" in read_json(path, OUTCOME_FORMAT)
+
+
+def passing_cause(path: Path) -> str | None:
+    """The cause of a failure that resuming may cure."""
+    outcome = read_json(path, OUTCOME_FORMAT)
+    return None if outcome.get("lasting") else outcome.get("error")
 
 
 def summary_or_raise(path: Path) -> dict[str, Any]:

@@ -1,27 +1,36 @@
 """Components that a kit's `resources.json` names. FLARE's long-lived processes load them: no torch."""
 
+import uuid
 from pathlib import Path
 from typing import Any
 
-from nvflare.app_common.resource_managers.gpu_resource_manager import GPUResourceManager
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.resource_manager_spec import ResourceManagerSpec
 from nvflare.app_common.storages.filesystem_storage import FilesystemStorage
-from nvflare.fuel.utils.gpu_utils import get_host_gpu_ids
-
-from silonorm.flare.internals import visible_gpus
 
 
-class GpusIfAny(GPUResourceManager):
-    """Grants a job's request from the visible GPUs. With none, the job starts anyway, on the CPU.
+class GpusIfAny(ResourceManagerSpec):
+    """Lets every job start, and see the GPUs that the hospital gave the service. The job picks among them.
 
-    FLARE's own manager would leave the job waiting for ever.
+    FLARE's own manager leaves a job waiting where there is no GPU, and rewrites CUDA_VISIBLE_DEVICES.
     """
 
-    def __init__(self) -> None:
-        visible = visible_gpus(get_host_gpu_ids())
-        super().__init__(num_of_gpus=len(visible), mem_per_gpu_in_GiB=0, expiration_period=300)
+    def check_resources(self, resource_requirement: dict[str, Any], fl_ctx: FLContext) -> tuple[bool, str]:
+        return True, str(uuid.uuid4())
 
-    def _check_required_resource_available(self, resource_requirement: dict[str, Any]) -> bool:
-        return not self.resources or super()._check_required_resource_available(resource_requirement)
+    def allocate_resources(
+        self, resource_requirement: dict[str, Any], token: str, fl_ctx: FLContext
+    ) -> dict[str, Any]:
+        return {}
+
+    def cancel_resources(self, resource_requirement: dict[str, Any], token: str, fl_ctx: FLContext) -> None:
+        pass
+
+    def free_resources(self, resources: dict[str, Any], token: str, fl_ctx: FLContext) -> None:
+        pass
+
+    def report_resources(self, fl_ctx: FLContext) -> dict[str, Any]:
+        return {}
 
 
 class KitStorage(FilesystemStorage):

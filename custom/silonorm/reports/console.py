@@ -37,6 +37,8 @@ def roster_warnings(ledger: "Ledger") -> list[str]:
             lines.append(f"{name} only tests the final model, on {figures.counted(tested, 'image')}")
             if unused:
                 lines[-1] += f"; to use its other {unused:,}, its site file needs shares: {{test: 1}}"
+        if site.gpu_problem:
+            lines.append(f"{name} computes on its CPU: {printable(site.gpu_problem)}")
         if site.lacks_subgroups:
             lines.append(
                 f"{name} gives no {' or '.join(site.lacks_subgroups)}; `silonorm check` there says why"
@@ -44,15 +46,25 @@ def roster_warnings(ledger: "Ledger") -> list[str]:
     return lines
 
 
-def round_line(record: dict[str, Any], study: "Study") -> str:
+def round_line(
+    record: dict[str, Any],
+    study: "Study",
+    validated: dict[str, Any] | None = None,
+    seconds_left: float | None = None,
+) -> str:
+    """`validated` is the record of the last round with a validation."""
     parts = [f"Round {record['round']:>{len(str(study.rounds))}}/{study.rounds}"]
     if record["loss"] is not None:
         parts.append(f"loss {record['loss']:.4f}")
-    metric = ranking_form(study.evaluation.select_by, [validation := record.get("validation", {})])
+    validated = validated or record
+    metric = ranking_form(study.evaluation.select_by, [validation := validated.get("validation", {})])
     if validation.get(metric) is not None:
-        parts.append(f"validation {metric} {validation[metric]:.4f}")
+        when = "" if validated is record else f" in round {validated['round']}"
+        parts.append(f"validation {metric} {validation[metric]:.4f}{when}")
     if record["absent"]:
         parts.append(f"without {', '.join(record['absent'])}")
+    if seconds_left:
+        parts.append(f"{figures.duration(seconds_left)} left")
     return "  ".join(parts)
 
 

@@ -113,7 +113,9 @@ def duration(seconds: float | None) -> str:
         return MISSING
     if seconds < 100:
         return f"{seconds:.{1 if seconds < 10 else 0}f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 3 * 86400 else f"{seconds / 86400:,.1f} days"
 
 
 def counted(count: int, noun: str) -> str:

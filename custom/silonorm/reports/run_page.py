@@ -180,9 +180,14 @@ def _roc(run: RunFolder) -> Plot | None:
     return parts.roc_plot(title, lines, settings.specificity)
 
 
+def _absent_rounds(absence: Mapping[str, Any]) -> str:
+    more = f", and {absence['repeats']:,} more until {absence['last_round']}" if "repeats" in absence else ""
+    return f"{absence['round']}{more}"
+
+
 def _records(summary: Mapping[str, Any]) -> list[Table]:
     absences = [
-        [str(entry[key]) for key in ("round", "site", "cause")] for entry in summary.get("absences", [])
+        [_absent_rounds(entry), entry["site"], entry["cause"]] for entry in summary.get("absences", [])
     ]
     tables = [
         Table(

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from silonorm.core.errors import ConfigError
+from silonorm.training.gpus import usable_gpus, why_no_gpu
 from silonorm.training.settings import ComputeSettings
 
 
@@ -20,6 +21,12 @@ class Machine:
     def workers(self) -> int:
         default = 0 if self.device.type == "cpu" else 2
         return default if self.compute.workers is None else self.compute.workers
+
+    @property
+    def name(self) -> str:
+        if self.device.type == "cuda":
+            return f"{torch.cuda.get_device_name(self.device)}, {self.device}"
+        return self.device.type.upper()
 
     def place(self, network: nn.Module) -> nn.Module:
         for tensor in network.to(self.device).parameters():
@@ -51,14 +58,21 @@ def threads(count: int) -> Iterator[None]:
 
 def choose_device(wanted: str, position: int = 0) -> torch.device:
     """`position` spreads the sites that share a machine over its GPUs."""
-    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    gpus = usable_gpus() if wanted != "cpu" else []
     if wanted in ("auto", "cuda") and gpus:
-        return torch.device("cuda", position % gpus)
+        return torch.device("cuda", gpus[position % len(gpus)])
     try:
         device = torch.device("cpu" if wanted == "auto" else wanted)
     except RuntimeError as error:
         raise ConfigError(f"device {wanted!r} is not auto, cpu, cuda, cuda:N or mps.") from error
-    absent_gpu = device.type == "cuda" and (device.index or 0) >= gpus
-    if absent_gpu or (device.type == "mps" and not torch.backends.mps.is_available()):
+    if device.type == "cuda" and (device.index or 0) not in gpus:
+        reason = why_no_gpu() or f"it can use {', '.join(f'cuda:{index}' for index in gpus) or 'no GPU'}"
+        raise ConfigError(f"device is {wanted}, which this machine does not have: {reason}. Use auto or cpu.")
+    if device.type == "mps" and not torch.backends.mps.is_available():
         raise ConfigError(f"device is {wanted}, which this machine does not have. Use auto or cpu.")
     return device
+
+
+def unwanted_cpu(wanted: str) -> str | None:
+    """Why `device: auto` takes the CPU, on a machine that has a GPU."""
+    return why_no_gpu() if wanted == "auto" else None

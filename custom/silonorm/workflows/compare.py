@@ -7,7 +7,6 @@ from typing import Any
 
 from silonorm.comparing.plan import Plan, plan_comparison
 from silonorm.comparing.runner import Progress, Silent, run_comparison
-from silonorm.core.errors import ConfigError
 from silonorm.study.site_files import require_site_files
 
 
@@ -55,13 +54,10 @@ def carry_out(
 ) -> dict[str, Any]:
     folder = Path(out or Path("results") / f"compare-{plan.name}").resolve()
     configs, remote = Path(site_configs).absolute() if site_configs else None, None
-    if kit and site_configs:
-        raise ConfigError("Give --kit for real sites, or --site-configs for site files here, not both.")
     if kit:
-        from silonorm.flare.deploy.remote import require_kit, run_at_sites
+        from silonorm.flare.deploy.remote import checked_kit, run_at_sites
 
-        require_kit(Path(kit), plan.runs[0].study)
-        remote = partial(run_at_sites, Path(kit), progress.note)
+        remote = partial(run_at_sites, checked_kit(kit, plan.runs[0].study, site_configs), progress.note)
     else:
         for run in plan.runs[: len(plan.arms)]:
             require_site_files(run.study, configs, "Or reach the real sites with --kit.")

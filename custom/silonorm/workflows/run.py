@@ -1,4 +1,4 @@
-"""Check a study and run it on either engine."""
+"""Check a study and run it on either engine, or at real sites."""
 
 from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from silonorm.core.errors import ConfigError
+from silonorm.flare.layout import MAX_RESUMES
 from silonorm.flare.simulator.launcher import Launcher
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ def run(
     readmit: Iterable[str] = (),
     site_configs: Path | str | None = None,
     evaluate: Path | str | None = None,
+    kit: Path | str | None = None,
+    max_resumes: int = MAX_RESUMES,
     progress: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     """Run a study file, as `silonorm run` does. Returns summary.json's content, and the results' `folder`."""
@@ -29,6 +32,13 @@ def run(
         raise ConfigError(f"engine is {engine!r}; choose flare or local.")
     configs = None if site_configs is None else Path(site_configs)
     readmit = tuple(readmit)
+    if kit and engine == "local":
+        raise ConfigError("--kit reaches real sites through FLARE. Leave out --engine local.")
+    if kit:
+        from silonorm.workflows.real_run import run_with_kit
+
+        say = progress or (lambda line: None)
+        return run_with_kit(study, overrides, evaluate, kit, configs, out, resume, readmit, max_resumes, say)
     with closing(Launcher()) if engine == "flare" else nullcontext() as launcher:
         # These import torch, which the simulator's process is now doing too.
         from silonorm.federation.local_engine import run_locally

@@ -14,13 +14,18 @@ from silonorm.training.devices import choose_device
 
 
 def check_start(study: Study, folder: Path, resume: bool, readmit: tuple[str, ...]) -> None:
+    check_request(study, folder, resume, readmit)
+    if resume:
+        resumable_checkpoint(folder, study)
+
+
+def check_request(study: Study, folder: Path, resume: bool, readmit: tuple[str, ...]) -> None:
+    """All that does not need the checkpoint, which for real sites is on their server."""
     if problems := readmission_problems(study, resume, readmit):
         raise ConfigError(problems)
     if not study.rounds and Path(study.model.pretrained or "").is_relative_to(folder):
         raise ConfigError(f"{folder} holds the model that is to be scored. Give --out another folder.")
     check_folder(folder, "run", resume)
-    if resume:
-        resumable_checkpoint(folder, study)
 
 
 def check_on_this_machine(study: Study, site_configs: Path | None) -> None:

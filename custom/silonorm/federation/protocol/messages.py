@@ -7,6 +7,8 @@ The server asks and a site replies:
     Answer   → Trained | Question  only for methods that exchange values in mid-round
     Evaluate → Scored              validation rounds, and the final test
     Describe → Described           alone, for `silonorm cohort`
+    Rehearse → Rehearsed           after Prepare, for `silonorm rehearse`
+    Probe    → Probed              then: random bytes, by which the link is timed
     RollCall → Present             under `privacy.secure`: at the start, and while a site is away
     Collect  → Collected           after Evaluate, where counts are hidden
 
@@ -14,9 +16,12 @@ A site may reply `Failed` to anything.
 """
 
 import json
+import os
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+import numpy as np
+import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
 from torch import Tensor
 
@@ -28,10 +33,18 @@ from silonorm.tasks.threshold import Threshold
 
 StateId = Annotated[str, Field(pattern=r"^\d{6}-[0-9a-f]{16}$")]
 Subgroups = Annotated[list[Subgroup], Field(max_length=400)]
+Remark = Annotated[str, Field(max_length=4000)]
+
+MAX_PROBE_BYTES = 6 << 20
 
 
 def round_of(state_id: str) -> int:
     return int(state_id.partition("-")[0])
+
+
+def padding(size: int) -> dict[str, Tensor]:
+    """Bytes that nothing on the way can compress."""
+    return {"padding": torch.tensor(np.frombuffer(os.urandom(size), np.uint8))} if size else {}
 
 
 class _Strict(BaseModel):
@@ -97,6 +110,17 @@ class Prepare(_Request):
 
 class Describe(_Request):
     kind: Literal["describe"] = "describe"
+
+
+class Rehearse(_Request):
+    kind: Literal["rehearse"] = "rehearse"
+    # Only then can the site time a step.
+    is_prepared: bool
+
+
+class Probe(_Request):
+    kind: Literal["probe"] = "probe"
+    reply_bytes: int = Field(ge=0, le=MAX_PROBE_BYTES)
 
 
 class RollCall(_Request):
@@ -168,6 +192,9 @@ class Ready(_Accounted):
     hides_counts: bool = False
     # How many more rounds the site's privacy budget allows, if that is fewer than the study has left.
     affordable_rounds: int | None = None
+    # Such as "NVIDIA A100 (cuda:1)", and why that is the CPU on a machine with a GPU.
+    device: Remark | None = None
+    gpu_problem: Remark | None = None
 
     def size(self, split: Any) -> int:
         """Checkpoints of earlier releases have no `sizes`, and one class for each image."""
@@ -177,6 +204,33 @@ class Ready(_Accounted):
 class Described(_Header):
     kind: Literal["described"] = "described"
     cohort: SiteCohort
+
+
+class Trial(_Strict):
+    """Plain training steps on the site's own images. Their result is thrown away."""
+
+    step_seconds: float = Field(ge=0)
+    steps_a_round: NonNegativeInt
+    seconds_to_score_an_image: float = Field(ge=0)
+    # Bytes of the device's memory: at the peak, and in all.
+    memory_used: NonNegativeInt
+    memory: NonNegativeInt
+
+
+class Rehearsed(_Header):
+    kind: Literal["rehearsed"] = "rehearsed"
+    version: Remark
+    torch: Remark
+    device: Remark | None
+    gpu_problem: Remark | None
+    # Why the site's policy refuses the study.
+    refusal: Remark | None
+    trial: Trial | None = None
+    trial_problem: Remark | None = None
+
+
+class Probed(_Header):
+    kind: Literal["probed"] = "probed"
 
 
 class Present(_Header):
@@ -222,8 +276,8 @@ class Failed(_Header):
     diverged: bool = False
 
 
-Request = Prepare | Describe | RollCall | Train | Answer | Evaluate | Collect
-Reply = Ready | Described | Present | Trained | Question | Scored | Collected | Failed
+Request = Prepare | Describe | Rehearse | Probe | RollCall | Train | Answer | Evaluate | Collect
+Reply = Ready | Described | Rehearsed | Probed | Present | Trained | Question | Scored | Collected | Failed
 
 _HEADERS: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, Field(discriminator="kind")])
 

@@ -20,6 +20,8 @@ from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.study import Study
 
 CHECKPOINT_FORMAT = 2
+# Beyond so many, an absence that is like an earlier one is only counted there.
+LISTED_ABSENCES = 1000
 
 # Counts by site.
 Tallies = dict[str, Tensors]
@@ -35,6 +37,9 @@ class Absence(BaseModel):
     site: str
     during: str
     cause: str
+    # How often it happened again without being listed, and when last.
+    repeats: int = 0
+    last_round: int | None = None
 
 
 class Ledger(BaseModel):
@@ -71,6 +76,15 @@ class Ledger(BaseModel):
     @property
     def members(self) -> list[str]:
         return [site for site in self.roster if site not in self.external]
+
+    def note_absence(self, new: Absence) -> None:
+        """A day of lockstep can be a million rounds, and each checkpoint holds this list."""
+        earlier = reversed(self.absences) if len(self.absences) >= LISTED_ABSENCES else ()
+        for old in earlier:
+            if (old.site, old.during, old.cause) == (new.site, new.during, new.cause):
+                old.repeats, old.last_round = old.repeats + 1, new.round
+                return
+        self.absences.append(new)
 
     def note_privacy_spent(self, replies: Mapping[str, Ready | Trained | Scored]) -> None:
         self.epsilons |= {site: reply.epsilon for site, reply in replies.items() if reply.epsilon is not None}
@@ -140,6 +154,16 @@ def load_checkpoint(run_folder: Path, method: Method, round_number: int | None =
 
 def has_checkpoint(run_folder: Path) -> bool:
     return bool(_stored(run_folder))
+
+
+def holds_run(run_folder: Path, run_id: str) -> bool:
+    """A damaged checkpoint is taken for that run's, so that resuming reports it."""
+    if not (stored := _stored(run_folder)):
+        return False
+    try:
+        return bool(read_tensors(stored[-1], CHECKPOINT_FORMAT)[1]["run_id"] == run_id)
+    except DamagedFile:
+        return True
 
 
 def resumable_checkpoint(run_folder: Path, study: Study) -> Checkpoint:

@@ -15,7 +15,7 @@ from typing import Any
 from silonorm.artifacts.folders import claim, keep_finished_results
 from silonorm.artifacts.model import ModelDescription, write_model
 from silonorm.core.errors import ConfigError, RunError, SilonormError
-from silonorm.core.progress import Say, throttled
+from silonorm.core.progress import Say
 from silonorm.core.tensors import Tensors, first_non_finite
 from silonorm.federation.protocol.transport import Transport
 from silonorm.federation.server import results
@@ -23,12 +23,14 @@ from silonorm.federation.server.checkpoint import (
     Checkpoint,
     Ledger,
     Tallies,
+    holds_run,
     load_checkpoint,
     readmission_problems,
     resumable_checkpoint,
     save_checkpoint,
 )
 from silonorm.federation.server.hidden_counts import CountsWithheld
+from silonorm.federation.server.pace import Pace
 from silonorm.federation.server.requests import Requester, RoundFailed
 from silonorm.federation.server.roster import changed_sites, external_sites, require_agreement, site_weights
 from silonorm.federation.server.round_log import RoundLog, round_record
@@ -37,7 +39,7 @@ from silonorm.methods.records import ServerState
 from silonorm.methods.server_round import ServerRound, ServerTrainer
 from silonorm.methods.setup import Setup
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
-from silonorm.reports.console import budget_warnings, roster_warnings, round_line
+from silonorm.reports.console import budget_warnings, roster_warnings
 from silonorm.reports.figures import counted
 from silonorm.reports.report import write_report
 from silonorm.study import Study, write_study
@@ -49,7 +51,6 @@ from silonorm.tasks.threshold import Threshold
 from silonorm.training.devices import choose_device
 from silonorm.training.server_optimizer import ServerOptimizer
 
-PROGRESS_SECONDS = 3
 # Between checkpoints, where not every round has one.
 CHECKPOINT_SECONDS = 10
 # A simulation waits a second for this much of its sites' models, which keeps saving near 1% of its time.
@@ -67,19 +68,27 @@ class Coordinator:
         *,
         resume: bool = False,
         readmit: Iterable[str] = (),
+        run_id: str | None = None,
         progress: Say | None = None,
     ) -> None:
-        """`readmit` names sites to take back without their state; all control variates then restart."""
+        """`readmit` names sites to take back without their state; all control variates then restart.
+
+        With a `run_id`, only that run is resumed, and it is started if the folder does not hold it.
+        """
         self._study = study
         self._method = study.loaded_method
         self._folder = folder.absolute()
         self._transport = transport
-        self._resume = resume
+        self._resume = resume and (run_id is None or holds_run(folder, run_id))
+        self._run_id = run_id or secrets.token_hex(8)
         self._readmit = tuple(readmit)
         self._say = progress or (lambda line: None)
-        self._say_sometimes = throttled(self._say, PROGRESS_SECONDS)
+        self._pace = Pace(study, self._say)
         self._last_saved = self._clock = time.monotonic()
         self._unsaved: set[str] = set()
+        # For whoever watches from another thread.
+        self.rounds_saved = 0
+        self.devices: dict[str, str] = {}
 
     def run(self) -> dict[str, Any]:
         """Returns the summary. A failure leaves `status: failed` and the last checkpoint, and is raised."""
@@ -88,10 +97,8 @@ class Coordinator:
         with claim(self._folder, self._resume, self._say):
             checkpoint = resumable_checkpoint(self._folder, self._study) if self._resume else None
             stored = self._study.model_dump(mode="json")
-            self._ledger = (
-                checkpoint.ledger if checkpoint else Ledger(run_id=secrets.token_hex(8), study=stored)
-            )
-            self._rounds_saved = self._ledger.round
+            self._ledger = checkpoint.ledger if checkpoint else Ledger(run_id=self._run_id, study=stored)
+            self.rounds_saved = self._ledger.round
             requester = SecureRequester if self._study.secure else Requester
             self._sites = requester(self._study, self._ledger, self._transport, self._folder, self._say)
             if checkpoint:
@@ -117,6 +124,7 @@ class Coordinator:
         checkpoint = checkpoint or self._start()
         setup = self._setup
         self._sites.greet(setup)
+        self.devices = {name: site.device for name, site in self._ledger.roster.items() if site.device}
         for line in [*roster_warnings(self._ledger), *budget_warnings(self._study, self._ledger)]:
             self._say(line)
         optimizer = ServerOptimizer(self._study.server, setup.roles, checkpoint.optimizer)
@@ -127,7 +135,7 @@ class Coordinator:
         self._last_saved = time.monotonic()
         if not self._study.rounds:
             return self._evaluate_only(checkpoint)
-        with closing(RoundLog(self._folder, self._ledger.round)) as log:
+        with closing(RoundLog(self._folder, self._ledger.round, self._say)) as log:
             while self._ledger.round < self._study.rounds:
                 self._play_round(checkpoint, log)
         return self._finish(checkpoint, setup)
@@ -235,10 +243,8 @@ class Coordinator:
         log.add(record)
         if saves:
             save_checkpoint(self._folder, checkpoint)
-            self._rounds_saved, self._last_saved = number, time.monotonic()
-        (self._say if checkpoint.validation or number == 1 else self._say_sometimes)(
-            round_line(record, study)
-        )
+            self.rounds_saved, self._last_saved = number, time.monotonic()
+        self._pace.add(record)
 
     def _may_skip_checkpoint(self, checkpoint: Checkpoint) -> bool:
         """Only where repeating a round is free, and a site that misses the saved one loses nothing."""
@@ -356,7 +362,7 @@ class Coordinator:
         self._count_time()
         cause = str(error) if isinstance(error, SilonormError) else f"{type(error).__name__}: {error}"
         return results.base_summary(self._study, self._ledger, "failed") | {
-            "rounds_completed": self._rounds_saved,
+            "rounds_completed": self.rounds_saved,
             "error": "Interrupted." if isinstance(error, KeyboardInterrupt) else cause,
             "exit_status": getattr(error, "exit_status", RunError.exit_status),
             "diverged": isinstance(error, RoundFailed) and error.diverged,

@@ -82,13 +82,15 @@ class Scores:
 class RoundFailed(RunError):
     """`causes` holds the reason of each site that is out, or the server's own."""
 
-    def __init__(self, what: str, causes: Mapping[str, str], diverged: bool) -> None:
+    def __init__(self, what: str, causes: Mapping[str, str], diverged: bool, refused: bool = False) -> None:
         by_cause: dict[str, list[str]] = {}
         for site, cause in sorted(causes.items()):
             by_cause.setdefault(cause, []).append(site)
         listed = " ".join(f"{', '.join(sites)}: {cause}" for cause, sites in by_cause.items())
         super().__init__(f"{what} failed. {listed}")
         self.diverged = diverged
+        # Asking again would change nothing.
+        self.lasting = diverged or refused
 
 
 class Requester:
@@ -105,25 +107,41 @@ class Requester:
         self._plan = self._method.plan()
         # By site, the frozen weights that it has stored since this process started.
         self._delivered: defaultdict[str, set[str]] = defaultdict(set)
+        self._last_causes: dict[str, dict[str, str]] = {}
         # Pooled training stands for one machine, where nothing would cross a wire.
         self._is_federated = not self._plan.first_of(Kind.IMAGES)
 
     def prepare(self, everyone: bool) -> dict[str, Ready]:
         """A site may be offline unless `everyone` is needed, but one that refuses stops the study."""
         sites, what = self._study.site_names, "Preparing the sites"
-        requests = {site: Message(Prepare(**self._common(site, self._ledger.round))) for site in sites}
-        # Hear them all out, so that one error lists every site's problem.
-        replies = self._ask(requests, _ready_problem, 0, "preparation")
+        replies = self.inquire(Prepare, Ready, sites)
         if replies.refused or len(replies.headers) < (len(sites) if everyone else self._needed(len(sites))):
-            raise RoundFailed(what, replies.causes, diverged=False)
+            # On resuming, a site that has just restarted may only be waiting for its disks.
+            raise RoundFailed(
+                what, replies.causes, diverged=False, refused=everyone and bool(replies.refused)
+            )
         return {site: header for site, header in replies.headers.items() if isinstance(header, Ready)}
 
     def describe(self) -> dict[str, SiteCohort]:
-        requests = {site: Message(Describe(**self._common(site, 0))) for site in self._study.site_names}
-        replies = self._ask(requests, _described_problem, 0, "preparation")
+        replies = self.inquire(Describe, Described, self._study.site_names)
         if replies.causes:
             raise RoundFailed("Describing the cohort", replies.causes, diverged=False)
         return {site: each.cohort for site, each in replies.headers.items() if isinstance(each, Described)}
+
+    def inquire(
+        self,
+        kind: type[Request],
+        answer: type[Reply],
+        sites: Collection[str],
+        tensors: Tensors | None = None,
+        **keys: Any,
+    ) -> Replies:
+        """A request outside the rounds. All sites are heard out, so that one error lists every problem."""
+        requests = {
+            site: Message(kind(**self._common(site, self._ledger.round), **keys), tensors or {})
+            for site in sites
+        }
+        return self._ask(requests, partial(_answer_problem, answer), 0, "preparation")
 
     def greet(self, setup: Setup) -> None:
         """Called once the sites' weights are known, before any round."""
@@ -295,10 +313,13 @@ class Requester:
         traffic.down += sum(request.size for request in requests.values())
         number = next(iter(requests.values())).header.round
         for site, cause in sorted(replies.causes.items()):
-            ledger.absences.append(Absence(round=number, site=site, during=during, cause=cause))
+            ledger.note_absence(Absence(round=number, site=site, during=during, cause=cause))
         if during != "preparation" and len(replies.headers) >= needed:
-            for site, cause in sorted((replies.stale | replies.causes).items()):
+            causes, before = replies.stale | replies.causes, self._last_causes.get(during, {})
+            # A site may be away for thousands of rounds.
+            for site, cause in sorted(causes.items() - before.items()):
                 self._say(f"Round {number}, {during}, {site}: {cause}")
+            self._last_causes[during] = causes
         return replies
 
     def _needed(self, asked: int) -> int:
@@ -317,20 +338,16 @@ class Requester:
         }
 
 
-def _ready_problem(reply: Message) -> str | None:
+def _answer_problem(expected: type[Reply], reply: Message) -> str | None:
+    if not isinstance(reply.header, expected):
+        return f"it is a {reply.header.kind} message, which does not answer the request"
     if not isinstance(reply.header, Ready):
-        return f"it is a {reply.header.kind} message, not a description of the site"
+        return None
     counts = reply.header.class_counts.values()
     whole = len(counts) == 3 and all(
         len(row) == len(reply.header.classes) and min(row) >= 0 for row in counts
     )
     return None if whole else "its class counts are incomplete"
-
-
-def _described_problem(reply: Message) -> str | None:
-    return (
-        None if isinstance(reply.header, Described) else f"it is a {reply.header.kind} message, not a table"
-    )
 
 
 def _scores_problem(setup: Setup, replicates: int, held: Collection[str], reply: Message) -> str | None:

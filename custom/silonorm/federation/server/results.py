@@ -79,7 +79,7 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "other_bytes": ledger.other_bytes.model_dump(),
         "exchanges": ledger.exchanges,
         "seconds": round(ledger.seconds, 3),
-        "absences": [absence.model_dump() for absence in ledger.absences],
+        "absences": [absence.model_dump(exclude_defaults=True) for absence in ledger.absences],
         "readmissions": [{"after_round": number, "site": site} for number, site in ledger.readmissions],
         "data_changes": [{"after_round": number, "site": site} for number, site in ledger.data_changes],
         "privacy": _guarantee(study, ledger),

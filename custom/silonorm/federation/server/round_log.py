@@ -1,12 +1,12 @@
 """rounds.jsonl and the TensorBoard events, written as the rounds go."""
 
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
-
 from silonorm.core.files import append_json_line, write_text, writing
+from silonorm.core.progress import Say
 from silonorm.federation.server.checkpoint import Ledger, Tallies
 from silonorm.federation.server.requests import Played
 from silonorm.federation.server.results import metric_values
@@ -17,7 +17,7 @@ ROUNDS_FORMAT = 1
 
 
 class RoundLog:
-    def __init__(self, folder: Path, rounds_done: int) -> None:
+    def __init__(self, folder: Path, rounds_done: int, say: Say) -> None:
         """Drops what a crash left behind of rounds after `rounds_done`."""
         self._path = folder / "rounds.jsonl"
         lines = (
@@ -25,11 +25,19 @@ class RoundLog:
         )
         write_text(self._path, "".join(lines[:rounds_done]))
         self._board = folder / "tensorboard"
+        self._events = None
+        if not find_spec("tensorboard"):
+            say("No TensorBoard events are written, for want of silonorm's `coordinator` extra")
+            return
+        from torch.utils.tensorboard import SummaryWriter
+
         with writing(self._board):
             self._events = SummaryWriter(self._board, purge_step=rounds_done + 1)
 
     def add(self, record: dict[str, Any]) -> None:
         append_json_line(self._path, {"format": ROUNDS_FORMAT, **record})
+        if not self._events:
+            return
         scalars = {
             "train/loss": record["loss"],
             "train/lr": record["lr"],
@@ -47,7 +55,8 @@ class RoundLog:
     def close(self) -> None:
         # After a failed write, which `add` has reported, the writer raises its error again.
         with suppress(OSError):
-            self._events.close()
+            if self._events:
+                self._events.close()
 
 
 def round_record(

@@ -1,5 +1,8 @@
 """Hold a study against a site's policy, before the site reads any image or imports any outside code."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import is_plugin
 from silonorm.methods.plan import Kind
@@ -29,6 +32,7 @@ def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simu
     if study.model.is_built_in and (extra := set(study.model.arguments) - _PLAIN_ARGUMENTS):
         # torchvision's `weights` argument, for one, would make the site download a file.
         problems.append(f"a site does not take model.arguments.{min(extra)} for a built-in model.")
+    problems += _argument_problems(study, policy)
     if policy.privacy:
         problems += policy.privacy.problems(study.noise, study.sites_per_round if study.shares_noise else 1)
     # A site that does not train has only its counts to mask.
@@ -41,3 +45,31 @@ def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simu
             f"method {study.method.name} sends values of single images ({sent.what}), so policy.methods in "
             "the site file must list it."
         )
+
+
+def _argument_problems(study: Study, policy: SitePolicy) -> Iterator[str]:
+    """Text could be a path or an address, and only the hospital knows what its classes do with one."""
+    local = study.local
+    given = {
+        "model.arguments": {} if study.model.is_built_in else study.model.arguments,
+        "method": study.method.model_extra or {},
+        "local.loss.arguments": {} if isinstance(local.loss, str) else local.loss.arguments,
+        "local.augment.arguments": {} if isinstance(local.augment, str) else local.augment.arguments,
+    }
+    for key, arguments in given.items():
+        for name, value in arguments.items():
+            allowed = policy.arguments.get(name)
+            if allowed != ("any",) and not all(_is_allowed(part, allowed) for part in _parts(value)):
+                yield f"its policy does not allow {key}.{name} to be {value!r:.80} (policy.arguments)."
+
+
+def _is_allowed(value: Any, allowed: tuple[str, ...] | None) -> bool:
+    is_plain = isinstance(value, int | float | None)
+    if allowed is None:
+        return is_plain
+    return str(value).lower() in map(str.lower, allowed) if is_plain else value in allowed
+
+
+def _parts(value: Any) -> list[Any]:
+    inner = [*value, *value.values()] if isinstance(value, dict) else value
+    return [part for each in inner for part in _parts(each)] if isinstance(inner, list | tuple) else [value]

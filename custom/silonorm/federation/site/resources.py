@@ -121,13 +121,29 @@ class SiteResources:
             idle.append(network)
 
 
-def gather_resources(
-    study: Study, name: str, site_file: SiteFile | None, simulated: bool, shared: SharedResources
-) -> SiteResources:
+def apply_policy(study: Study, name: str, site_file: SiteFile | None, simulated: bool) -> None:
     if site_file or not simulated:
         require_permission(study, site_file.policy if site_file else SitePolicy(), name, simulated=simulated)
-    wanted = site_file.device if site_file and site_file.device else study.device
-    machine = study.machine(choose_device(wanted, study.site_names.index(name) if simulated else 0))
+
+
+def wanted_device(study: Study, site_file: SiteFile | None) -> str:
+    return site_file.device if site_file and site_file.device else study.device
+
+
+def site_machine(study: Study, site_file: SiteFile | None, place: int) -> Machine:
+    return study.machine(choose_device(wanted_device(study, site_file), place))
+
+
+def gather_resources(
+    study: Study,
+    name: str,
+    site_file: SiteFile | None,
+    simulated: bool,
+    shared: SharedResources,
+    place: int = 0,
+) -> SiteResources:
+    apply_policy(study, name, site_file, simulated)
+    machine = site_machine(study, site_file, place)
     if study.simulate:
         data, pooled = shared.simulation.sites[name], shared.simulation.pooled
     elif site_file is None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from silonorm.core.errors import DataError, RunError, SilonormError
+from silonorm.core.errors import ConfigError, DataError, RunError, SilonormError
 from silonorm.core.tensors import as_group, in_group
 from silonorm.data.dataset import Split
 from silonorm.data.site_file import SiteFile, read_site_file
@@ -29,20 +29,32 @@ from silonorm.federation.protocol.messages import (
     Message,
     Prepare,
     Present,
+    Probe,
+    Probed,
     Ready,
+    Rehearse,
+    Rehearsed,
     Request,
     RollCall,
     Scored,
     Train,
     Trained,
+    padding,
 )
-from silonorm.federation.site import held_counts, scoring
+from silonorm.federation.site import held_counts, scoring, trial
 from silonorm.federation.site.describing import describe
 from silonorm.federation.site.drift import measure_drift
 from silonorm.federation.site.exchanges import Exchanges
 from silonorm.federation.site.masking import MaskedRound
 from silonorm.federation.site.protection import NoiseShare
-from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
+from silonorm.federation.site.resources import (
+    SharedResources,
+    SiteResources,
+    apply_policy,
+    gather_resources,
+    site_machine,
+    wanted_device,
+)
 from silonorm.federation.site.safeguards import Safeguards
 from silonorm.federation.site.step import AskServer, SiteStep
 from silonorm.federation.site.store import SiteStore
@@ -50,7 +62,7 @@ from silonorm.methods.base import Exchanging
 from silonorm.methods.records import Broadcast
 from silonorm.privacy.keys import Endorser
 from silonorm.study import Study
-from silonorm.training.devices import threads
+from silonorm.training.devices import threads, unwanted_cpu
 from silonorm.training.loop import Diverged
 from silonorm.version import VERSION
 
@@ -64,16 +76,21 @@ class Site:
         *,
         site_file: Path | SiteFile | None = None,
         simulated: bool,
+        place: int = 0,
         shared: SharedResources | None = None,
         check_engine: Callable[[], None] = lambda: None,
         endorser: Endorser | None = None,
     ) -> None:
-        """`simulated` means the researcher's own machine. A real site's file may name another `folder`."""
+        """`simulated` means the researcher's own machine. A real site's file may name another `folder`.
+
+        `place` tells the jobs apart that run at once at a real site, so that they take different GPUs.
+        """
         self._study = study
         self._name = name
         self._store = SiteStore(folder, name, remember=shared is None)
         self._given_site_file = site_file
         self._simulated = simulated
+        self._place = study.site_names.index(name) if simulated and name in study.site_names else place
         self._check_engine = check_engine
         self._endorser = endorser
         self._shared = shared or SharedResources(study)
@@ -109,6 +126,10 @@ class Site:
             self.abandon_round()
         if isinstance(header, Prepare):
             return self._prepare(request, header)
+        if isinstance(header, Rehearse):
+            return self._rehearse(request, header)
+        if isinstance(header, Probe):
+            return Message(Probed(**request.echo), padding(header.reply_bytes))
         if isinstance(header, RollCall):
             return self._answer_roll_call(request, header)
         if isinstance(header, Evaluate):
@@ -176,9 +197,28 @@ class Site:
                 ],
                 hides_counts=self._safeguards.hides_counts,
                 affordable_rounds=affordable,
+                device=resources.machine.name,
+                gpu_problem=self._gpu_problem,
                 **self._safeguards.spent(header),
             )
         )
+
+    def _rehearse(self, request: Message, header: Rehearse) -> Message:
+        """Each part is reported even if another fails."""
+        told: dict[str, Any] = {"refusal": None, "device": None, "gpu_problem": self._gpu_problem}
+        try:
+            apply_policy(self._study, self._name, self._site_file, self._simulated)
+        except ConfigError as error:
+            told["refusal"] = str(error)
+        # Prepare has said what is wrong with the device.
+        with suppress(ConfigError):
+            told["device"] = site_machine(self._study, self._site_file, self._place).name
+        try:
+            told["trial"] = trial.time_steps(self._resources) if header.is_prepared else None
+        except Exception as error:
+            self._store.log_error(error)
+            told["trial_problem"] = self._shareable_cause(error)
+        return Message(Rehearsed(**request.echo, version=VERSION, torch=str(torch.__version__), **told))
 
     def _answer_roll_call(self, request: Message, header: RollCall) -> Message:
         study, resources, data = self._study, self._resources, self._resources.data
@@ -277,6 +317,10 @@ class Site:
         where = self._store.folder, path, self._site_file
         return Safeguards(self._study, self._name, *where, self._simulated, self._endorser)
 
+    @property
+    def _gpu_problem(self) -> str | None:
+        return unwanted_cpu(wanted_device(self._study, self._site_file))
+
     @cached_property
     def _site_file(self) -> SiteFile | None:
         given = self._given_site_file
@@ -284,7 +328,9 @@ class Site:
 
     @cached_property
     def _resources(self) -> SiteResources:
-        return gather_resources(self._study, self._name, self._site_file, self._simulated, self._shared)
+        return gather_resources(
+            self._study, self._name, self._site_file, self._simulated, self._shared, self._place
+        )
 
     def _shareable_cause(self, error: Exception) -> str:
         """Only our own messages are known to name no patient or file. A simulation has nothing to hide."""

@@ -15,7 +15,7 @@ from nvflare.apis.signal import Signal
 from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from silonorm.core.errors import RunError
-from silonorm.federation.protocol.messages import Describe, Evaluate, Message, Prepare
+from silonorm.federation.protocol.messages import Describe, Evaluate, Message, Prepare, Rehearse
 from silonorm.federation.protocol.transport import Inbox
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
 from silonorm.flare.carrier import direct
@@ -52,6 +52,8 @@ class FlareTransport:
         self._silent_since: dict[str, float] = {}
         # Each site and kind of request whose last reply was small and came soon.
         self._quick: set[tuple[str, str]] = set()
+        # For each site that owes a reply, when it was first asked.
+        self._asked_since: dict[str, float] = {}
         self._callers = ThreadPoolExecutor(max(len(self._in_job), 1))
 
     def ask(self, requests: Mapping[str, Message], inbox: Inbox, timeout: float) -> None:
@@ -59,9 +61,11 @@ class FlareTransport:
         deadline = start + timeout + (0 if self._started else START_UP_SECONDS)
         self.fl_ctx.set_prop(INBOX, inbox, private=True, sticky=False)
         self.aggregator.reset(self.fl_ctx)
+        self._asked_since = dict.fromkeys(requests, start) | self._asked_since
         for site in sorted(requests.keys() - self._in_job):
             inbox.fail(site, "it was not connected when the job started")
         may_close_early = not self.simulation and not any(map(_must_reach, requests.values()))
+        largest = max(request.size for request in requests.values())
         results: _Results = queue.SimpleQueue()
         tasks = {}
         for site in filter(self._in_job.__contains__, requests):
@@ -71,8 +75,7 @@ class FlareTransport:
                 tasks[site] = self._send(site, requests[site], results)
             self._quick.discard((site, requests[site].header.kind))
         try:
-            crowded = len(tasks) > self.turns.at_once
-            self.wake(tasks, crowded, max(request.size for request in requests.values()) if crowded else 0)
+            self.wake(tasks, len(tasks) > self.turns.at_once, largest)
             while inbox.waiting_for and (left := deadline - time.monotonic()) > 0:
                 self._stop_if_told(inbox)
                 try:
@@ -82,7 +85,7 @@ class FlareTransport:
                 else:
                     if result is None:
                         tasks[site] = self._send(site, requests[site], results)
-                        self.wake([site])
+                        self.wake([site], False, largest)
                         continue
                     if _is_small(result) and time.monotonic() - start < direct.PATIENCE_SECONDS / 2:
                         self._quick.add((site, requests[site].header.kind))
@@ -96,6 +99,11 @@ class FlareTransport:
             for task in tasks.values():
                 self._withdraw(task)
 
+    def awaited(self) -> dict[str, float]:
+        """For how many seconds each site has owed a reply. Any thread may ask."""
+        now = time.monotonic()
+        return {site: now - since for site, since in self._asked_since.copy().items()}
+
     def close(self) -> None:
         self._callers.shutdown(wait=False, cancel_futures=True)
 
@@ -106,6 +114,7 @@ class FlareTransport:
             fl_ctx.get_engine().send_aux_request(listening, TASK_IS_READY, word, 0, fl_ctx, optional=True)
 
     def _take(self, site: str, result: Shareable) -> None:
+        self._asked_since.pop(site, None)
         self.fl_ctx.set_prop(SITE, site, private=True, sticky=False)
         self.aggregator.accept(result, self.fl_ctx)
         if self.turns.is_held_by(site):
@@ -190,4 +199,6 @@ def _is_small(result: Shareable) -> bool:
 def _must_reach(request: Message) -> bool:
     """The first request and the last, which hands a site its model, are worth the whole timeout."""
     header = request.header
-    return isinstance(header, Prepare | Describe) or (isinstance(header, Evaluate) and header.split == "test")
+    return isinstance(header, Prepare | Describe | Rehearse) or (
+        isinstance(header, Evaluate) and header.split == "test"
+    )

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import copy_file, write_json, write_text, writing
@@ -11,8 +11,11 @@ from silonorm.federation.server.checkpoint import readmission_problems
 from silonorm.flare.layout import AGGREGATOR, CONFIG, CONTROLLER, EXECUTOR, STUDY_FILE
 from silonorm.study import Study, write_study
 
-TASKS = ["prepare", "train", "answer", "evaluate", "roll_call", "collect", "describe"]
+TASKS = ["prepare", "train", "answer", "evaluate", "roll_call", "collect", "describe", "rehearse", "probe"]
 AGGREGATOR_ID = "aggregator"
+
+# A job that only puts questions to the sites.
+Inquiry = Literal["cohort", "rehearsal"]
 
 _SERVER_APP = "app_server"
 _SERVER_CONFIG = "config_fed_server.json"
@@ -43,11 +46,12 @@ def write_job(
     resume: bool = False,
     readmit: Sequence[str] = (),
     portable: bool = True,
-    cohort: bool = False,
+    run_id: str | None = None,
+    inquiry: Inquiry | None = None,
 ) -> None:
     """Write the job, over an earlier one if `folder` holds that. A `portable` one brings its own weights.
 
-    With `cohort`, the job only asks the sites to describe their patients.
+    With a `run_id`, it resumes no other run, and starts that one if the server does not hold it.
     """
     with writing(folder):
         _check(study, folder, resume, readmit)
@@ -65,7 +69,9 @@ def write_job(
         write_study(write_study_with_weights(study, server_config), folder / CONFIG / STUDY_FILE)
     else:
         shutil.rmtree(folder / _SERVER_APP, ignore_errors=True)
-    write_json(server_config / _SERVER_CONFIG, _server_config(resume, readmit, cohort))
+    arguments: dict[str, Any] = {"aggregator_id": AGGREGATOR_ID, "resume": resume, "readmit": list(readmit)}
+    arguments |= {key: value for key, value in (("run_id", run_id), ("inquiry", inquiry)) if value}
+    write_json(server_config / _SERVER_CONFIG, _server_config(arguments))
     write_json(folder / CONFIG / "config_fed_client.json", _client_config())
     # FLARE wants both folders of every app, and git keeps no empty one.
     write_text(folder / _SIMULATOR_APP / "custom" / "README.md", _SIMULATOR_NOTE)
@@ -74,12 +80,18 @@ def write_job(
     meta = {
         "name": study.name,
         "deploy_map": deploy_map | {_SIMULATOR_APP: []},
-        "min_clients": len(sites) if cohort else min(study.federation.min_sites or len(sites), len(sites)),
+        "min_clients": fewest_sites(study, inquiry),
         "resource_spec": {}
-        if study.device == "cpu" or cohort
+        if study.device == "cpu" or inquiry == "cohort"
         else {site: {"num_of_gpus": 1} for site in sites},
     }
     write_json(folder / "meta.json", meta)
+
+
+def fewest_sites(study: Study, inquiry: Inquiry | None = None) -> int:
+    """With which a job may start. A rehearsal reports the sites that are away."""
+    sites = len(study.site_names)
+    return {"cohort": sites, "rehearsal": 1, None: min(study.federation.min_sites or sites, sites)}[inquiry]
 
 
 def _check(study: Study, folder: Path, resume: bool, readmit: Sequence[str]) -> None:
@@ -107,10 +119,10 @@ def write_study_with_weights(study: Study, folder: Path) -> Study:
     return study
 
 
-def _server_config(resume: bool, readmit: Sequence[str], cohort: bool) -> dict[str, Any]:
-    arguments = {"aggregator_id": AGGREGATOR_ID, "resume": resume, "readmit": list(readmit)}
-    arguments |= {"cohort": True} if cohort else {}
+def _server_config(arguments: dict[str, Any]) -> dict[str, Any]:
     return _COMMON | {
+        # Seconds until FLARE gives up on a silent site. That is for the study's round_timeout to decide.
+        "dead_client_grace_period": 10**9,
         # The pause before a site's next fetch. The executor does the waiting, so this costs no traffic.
         "server": {"task_request_interval": 0.001},
         "components": [{"id": AGGREGATOR_ID, "path": AGGREGATOR, "args": {}}],

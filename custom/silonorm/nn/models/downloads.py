@@ -20,7 +20,13 @@ def download(settings: ModelSettings) -> Path:
 
 
 def _from_hub(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise ConfigError(
+            f"model.pretrained: {name} is no file, and Hugging Face needs silonorm's `coordinator` extra. "
+            "Install that, or give the path of a weights file."
+        ) from error
 
     try:
         return Path(hf_hub_download(name, "model.safetensors"))

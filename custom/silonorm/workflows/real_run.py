@@ -1,0 +1,38 @@
+"""`silonorm run --kit`: a study at real sites, from its submission to its results."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.progress import Say
+from silonorm.flare.deploy.remote import checked_kit
+from silonorm.flare.deploy.supervisor import Supervisor
+from silonorm.study import load_study
+from silonorm.study.preflight import check_study
+from silonorm.workflows.run_checks import check_request
+
+
+def run_with_kit(
+    study: Path | str | None,
+    overrides: Iterable[str],
+    evaluate: Path | str | None,
+    kit: Path | str,
+    site_configs: Path | None,
+    out: Path | str | None,
+    resume: bool,
+    readmit: tuple[str, ...],
+    max_resumes: int,
+    say: Say,
+) -> dict[str, Any]:
+    if max_resumes < 0:
+        raise ConfigError(f"--max-resumes is {max_resumes}, but it should be 0 or more.")
+    loaded = load_study(study, overrides, check=check_study, evaluate=evaluate)
+    folder = Path(out or Path("results") / loaded.name).resolve()
+    supervisor = Supervisor(checked_kit(kit, loaded, site_configs), loaded, folder, say, max_resumes)
+    check_request(loaded, folder, resume, readmit)
+    try:
+        return supervisor.run(resume, readmit) | {"folder": str(folder)}
+    except KeyboardInterrupt:
+        say("A job that was submitted goes on. Repeat the command to follow it, and to have it resumed")
+        raise
