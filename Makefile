@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEV_INSTALLED := $(VENV)/.dev-installed
+# Without an NVIDIA driver, torch's build for the CPU saves CUDA's libraries. Empty takes the usual build.
+TORCH_INDEX ?= $(if $(shell command -v nvidia-smi),,https://download.pytorch.org/whl/cpu)
 
 .PHONY: demo install test lint jobs docs
 
@@ -29,6 +31,10 @@ docs: $(INSTALLED)
 $(INSTALLED): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("silonorm needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+ifneq ($(TORCH_INDEX),)
+	$(BIN)/pip install --quiet --no-deps --retries 0 --index-url "$(TORCH_INDEX)" $(shell grep ^torch requirements.txt) \
+		|| echo "torch's build for the CPU cannot be had, so the usual one is installed."
+endif
 	$(BIN)/pip install --quiet -r requirements.txt
 	touch $@
 

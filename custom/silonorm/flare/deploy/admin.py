@@ -1,6 +1,7 @@
 """What an administrator does with a running FLARE system, through FLARE's own API."""
 
 import io
+import logging
 import shutil
 import tempfile
 import time
@@ -35,6 +36,9 @@ _NO_ANSWER = (
     RuntimeError,
 )
 _REFUSALS = (api_spec.AuthorizationError, api_spec.InvalidJobDefinition, api_spec.JobNotFound)
+
+# With no handler, Python would print FLARE's note of every message that cannot be sent.
+logging.getLogger("nvflare").addHandler(logging.NullHandler())
 
 
 class ServerAway(RunError):
