@@ -23,10 +23,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from flare.real_system import ADMIN, HOSPITALS, SERVER, RealSystem, rounds_of
 from flare.unattended import Unattended
 from silonorm import rehearse
-from silonorm.federation.local_engine import run_locally
-from silonorm.flare.deploy.demo_sites import write_digit_sites
 from silonorm.study import Study, write_study
-from support import final_model, largest_gap
 
 STUDIES: dict[str, dict[str, Any]] = {
     "lockstep": {"method": "lockstep", "rounds": 3000, "privacy": {"secure": True}},
@@ -100,7 +97,7 @@ def least_state(system: RealSystem) -> Counter[str]:
     return min((time.sleep(0.1) or disk(system) for _ in range(10)), key=lambda sizes: sizes["state"])
 
 
-def soak(system: RealSystem, study: Study, data: Path, faults: int, outage: float, seed: int) -> bool:
+def soak(system: RealSystem, study: Study, faults: int, outage: float, seed: int) -> bool:
     write_study(study, system.folder / "study.yaml")
     found = rehearse(system.folder / "study.yaml", kit=system.kit(ADMIN), out=system.folder / "rehearsal")
     before = disk(system)
@@ -134,8 +131,7 @@ def soak(system: RealSystem, study: Study, data: Path, faults: int, outage: floa
     quiet = [each["seconds"] for each in rounds_of(run.results)[first:last] if "validation" not in each]
     taken, forecast = 1000 * sum(quiet) / len(quiet), 1000 * found["forecast"]["round_seconds"]
     print(f"  a round: {taken:.0f} ms, where the rehearsal said at least {forecast:.0f} ms")
-    run_locally(study, system.folder / "uninterrupted", site_configs=data)
-    gap = largest_gap(final_model(run.results), final_model(system.folder / "uninterrupted"))
+    gap = system.gap_from_local(study, run.results)
     print(f"The largest difference from the uninterrupted model is {gap}")
     has_grown = any(late_memory[name] > MEMORY_GROWTH * size for name, size in early_memory.items())
     return gap == 0 and not has_grown and late_disk["state"] <= STATE_GROWTH * early_disk["state"]
@@ -158,11 +154,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (arguments.keep or Path(scratch)).absolute()).mkdir(parents=True, exist_ok=True)
         with closing(RealSystem(folder, **LINK)) as system:
-            write_digit_sites(data := folder / "data", HOSPITALS)
-            for name in HOSPITALS:
-                (system.kit(name) / "local" / "site.yaml").symlink_to(data / f"{name}.yaml")
+            system.give_digits()
             system.start(SERVER, *HOSPITALS)
-            is_met = soak(system, study, data, arguments.faults, arguments.outage, arguments.seed)
+            is_met = soak(system, study, arguments.faults, arguments.outage, arguments.seed)
     sys.exit(not is_met)
 
 

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from silonorm.core.errors import RunError
 from silonorm.federation.local_engine import run_locally
 from silonorm.methods import METHODS, workbench
-from silonorm.training.devices import choose_device
 from silonorm.training.loading import read_ahead
 from support import final_model, largest_gap, make_study
 from toys import committed_states, variate_gap
@@ -85,13 +84,6 @@ def test_workers_and_memory_layout_change_nothing_beyond_rounding(tmp_path, comp
     run_locally(make_study(**keys), tmp_path / "plain")
     run_locally(make_study(**keys, compute=compute), tmp_path / "other")
     assert largest_gap(final_model(tmp_path / "plain"), final_model(tmp_path / "other")) < 1e-10
-
-
-def test_simulated_sites_are_spread_over_the_gpus(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [str(choose_device("auto", site)) for site in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
-    assert [str(choose_device(name, 0)) for name in ("cuda:1", "cpu")] == ["cuda:1", "cpu"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -50,6 +50,39 @@ def test_the_policy_refuses_before_any_data_are_read(tmp_path, policy, keys, cau
     assert cause in refusal(tmp_path, policy, **keys)
 
 
+@pytest.mark.parametrize(
+    ("value", "listed", "is_allowed"),
+    [
+        *(
+            (value, None, True)
+            for value in (3, 0.5, None, True, "batch", "leaky_relu", [1, {"kind": "gelu"}])
+        ),
+        *((value, None, False) for value in ("/etc/passwd", "..", "~", "a.pt", "s3:bucket", "startup")),
+        ([1, {"file": "x/y"}], None, False),
+        ({"/a/key": 1}, None, False),
+        ("/models/a.pt", "[/models/a.pt, /models/b.pt]", True),
+        ("/models/A.pt", "/models/a.pt", False),
+        ("batch", "[group]", False),
+        (64, "[32, 64]", True),
+        (128, "[32, 64]", False),
+        (False, "[false]", True),
+        ("/anywhere", "any", True),
+    ],
+)
+def test_outside_code_gets_no_path_that_the_site_has_not_listed(
+    tmp_path, monkeypatch, value, listed, is_allowed
+):
+    (tmp_path / "startup").mkdir()
+    monkeypatch.chdir(tmp_path)
+    arguments = f"{{given: {listed}}}" if listed else "{}"
+    policy = f"{{models: [small_cnn, 'json:dumps'], losses: ['json:dumps'], arguments: {arguments}}}"
+    code = {"name": "json:dumps", "arguments": {"given": value}}
+    for key, keys in (("model", {"model": code}), ("local.loss", {"local": {"loss": code}})):
+        message = refusal(tmp_path, policy, **keys)
+        assert (f"does not allow {key}.arguments.given to be" not in message) == is_allowed
+        assert ("policy" not in message) == is_allowed
+
+
 def test_a_study_cannot_make_a_site_import_code(tmp_path, monkeypatch):
     (tmp_path / "uninvited.py").write_text("class Net: ...")
     monkeypatch.syspath_prepend(tmp_path)

@@ -88,6 +88,15 @@ def test_the_round_closes_without_a_site_and_it_rejoins(references):
     assert [(len(line["sites"]), line["absent"]) for line in rounds] == [(3, []), (2, ["site-2"]), (3, [])]
 
 
+def test_a_long_absence_is_counted_once_the_list_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr("silonorm.federation.server.checkpoint.LISTED_ABSENCES", 2)
+    pattern = {(number, "site-2") for number in range(1, 6)} | {(6, "site-3")}
+    summary = run_meddled(make_study(rounds=6, federation={"min_sites": 2}), tmp_path, absent(pattern))
+    assert [
+        [each.get(key) for key in ("site", "round", "repeats", "last_round")] for each in summary["absences"]
+    ] == [["site-2", 1, None, None], ["site-2", 2, 3, 5], ["site-3", 6, None, None]]
+
+
 def test_below_the_minimum_the_run_fails_and_names_the_sites(tmp_path):
     study = make_study(federation={"min_sites": 2, "round_timeout": 7})
     with pytest.raises(RunError, match=r"Round 3 failed\. site-1, site-3: no reply within 7 s"):

@@ -14,14 +14,17 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
 from flare.link import Link, free_port
 from silonorm.core.errors import SilonormError
+from silonorm.federation.local_engine import run_locally
 from silonorm.flare.deploy.admin import administer
+from silonorm.flare.deploy.demo_sites import write_digit_sites
 from silonorm.flare.deploy.job import write_job
 from silonorm.flare.layout import TEMPLATES, kept_folder
-from support import ROOT
+from support import ROOT, final_model, largest_gap, make_study
 
 SERVER = "localhost"
 ADMIN = "admin@example.org"
@@ -51,6 +54,17 @@ def provision(folder, server, port=8002, links=None):
     return folder / "provisioned" / project["name"] / "prod_00", done.stdout + done.stderr
 
 
+def hospital_study(name, sites=HOSPITALS[:2], **keys):
+    study = {"name": name, "simulate": None, "sites": sites, "model": {"name": "site_models:Gated"}}
+    return make_study(**(study | {"evaluation": {"every": 2, "replicates": 40}} | keys))
+
+
+def change_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
 def rounds_of(folder):
     path = folder / "rounds.jsonl"
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
@@ -67,6 +81,21 @@ class RealSystem:
         (folder / "installed").mkdir()
         shutil.copy(Path(__file__).with_name("site_models.py"), folder / "installed")
         self._services = {}
+
+    def give_digits(self, **options):
+        self.data = self.folder / "ward7"
+        write_digit_sites(self.data, HOSPITALS, **options)
+        for name in HOSPITALS:
+            with (self.data / f"{name}.yaml").open("a") as site_file:
+                site_file.write("policy: {models: ['site_models:Gated', 'site_models:Wide']}\n")
+            (self.kit(name) / "local" / "site.yaml").symlink_to(self.data / f"{name}.yaml")
+
+    def gap_from_local(self, study, results):
+        """From the model of an uninterrupted run in one process."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(Path(__file__).parent)
+            run_locally(study, local := self.folder / "local" / study.name, site_configs=self.data)
+        return largest_gap(final_model(results), final_model(local))
 
     def kit(self, name):
         return self.folder / "machines" / name

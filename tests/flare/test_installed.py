@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from support import ROOT
 pytestmark = pytest.mark.flare
 
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+EXTRAS = ("tensorboard", "huggingface_hub", "onnx", "fire")
 
 
 def call(*command, folder):
@@ -47,8 +49,12 @@ def test_silonorm_run_trains_through_flare(package_of, tmp_path):
     venv.create(environment, symlinks=True)
     python = environment / "bin" / "python"
     packages = next(environment.glob("lib/*/site-packages"))
-    # Its dependencies are this environment's. A plain path does not bring the editable install along.
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    # Its dependencies are this environment's, without the extras or the editable install.
+    (dependencies := tmp_path / "dependencies").mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not path.name.startswith(EXTRAS):
+            (dependencies / path.name).symlink_to(path)
+    (packages / "dependencies.pth").write_text(str(dependencies))
     call(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", package_of(source), folder=tmp_path)
     shutil.rmtree(source)
     assert call(python, "-c", "import silonorm; print(silonorm.__file__)", folder=tmp_path).startswith(
@@ -60,6 +66,19 @@ def test_silonorm_run_trains_through_flare(package_of, tmp_path):
     printed = call(environment / "bin" / "silonorm", "run", *settings, folder=tmp_path)
 
     assert "all sites" in printed
+    assert not (tmp_path / "results/bn_scaffold/tensorboard").exists()
     summary = json.loads((tmp_path / "results/bn_scaffold/summary.json").read_text())
     assert summary["status"] == "finished"
     assert summary["metrics"]["accuracy"]["value"] > 0.4
+
+
+@pytest.mark.parametrize(("has_driver", "words"), [(False, []), (True, []), (False, ["TORCH_INDEX="])])
+def test_make_asks_for_the_cpus_torch_only_without_a_gpu(has_driver, words, tmp_path):
+    for name in ("grep", "true"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    if has_driver:
+        (tmp_path / "true").rename(tmp_path / "nvidia-smi")
+    command = [shutil.which("make"), "--dry-run", "install", f"VENV={tmp_path}/venv", *words]
+    planned = subprocess.check_output(command, cwd=ROOT, env={"PATH": str(tmp_path)}, text=True)
+    assert ("/whl/cpu" in planned) == (not has_driver and not words)
+    assert "-r requirements.txt" in planned

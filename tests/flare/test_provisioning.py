@@ -1,19 +1,20 @@
 """What `nvflare provision` makes of poc/project.yml. Only files are inspected; nothing is started."""
 
 import json
+import os
+from pydoc import locate
 
 import pytest
 from cryptography import x509
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.fl_exception import UnsafeComponentError
 from nvflare.apis.workspace import Workspace
-from nvflare.app_common.resource_managers import gpu_resource_manager
 from nvflare.app_common.widgets.component_path_authorizer import ComponentPathAuthorizer
 from nvflare.fuel.sec.authz import AuthzContext, Person
 from nvflare.security.security import FLAuthorizer
 
 from flare.real_system import HOSPITALS, provision
-from silonorm.flare import layout, resources
+from silonorm.flare import layout
 
 FULL_NAME = "fl.example.org"
 
@@ -61,14 +62,22 @@ def test_a_hospital_forwards_no_logs(provisioned):
     assert settings["allow_log_streaming"] is False
 
 
-@pytest.mark.parametrize(("visible", "granted"), [("", {}), ("1", {1: 0})])
-def test_a_request_for_a_gpu_is_granted_with_or_without_one(visible, granted, monkeypatch):
-    # What nvidia-smi would say of a machine with two GPUs.
-    for module in (resources, gpu_resource_manager):
-        monkeypatch.setattr(module, "get_host_gpu_ids", lambda: [0, 1])
-    monkeypatch.setattr(gpu_resource_manager, "get_host_gpu_memory_total", lambda: [16384, 16384])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    manager, request = resources.GpusIfAny(), {"num_of_gpus": 1}
+def test_a_job_starts_whatever_nvidia_smi_says_and_sees_the_gpus_that_the_hospital_gave(
+    provisioned, tmp_path, monkeypatch
+):
+    settings = json.loads((provisioned[0] / HOSPITALS[0] / "local/resources.json").read_text())
+    listed = {each["id"]: locate(each["path"])(**each["args"]) for each in settings["components"][:2]}
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nexit 9")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", given := "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6,1")
+    manager, request = listed["resource_manager"], {"num_of_gpus": 1}
     enough, token = manager.check_resources(request, FLContext())
-    assert enough
-    assert manager.allocate_resources(request, token, FLContext()) == granted
+    # FLARE calls the consumer, which rewrites the variable, only for what was granted.
+    assert enough and not manager.allocate_resources(request, token, FLContext())
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == given
+
+
+def test_the_server_and_each_hospital_get_a_service_file(provisioned):
+    for name in (FULL_NAME, *HOSPITALS):
+        assert "Restart=always" in (provisioned[0] / name / "local" / "silonorm.service").read_text()

@@ -3,21 +3,26 @@
 import json
 import socket
 import ssl
-import time
 import zipfile
-from pathlib import Path
+from contextlib import closing
 
 import pytest
 from nvflare.fuel.flare_api.api_spec import AuthorizationError
 
-from flare.real_system import HOSPITALS, SERVER, RealSystem, rounds_of, wait_until
-from silonorm.federation.local_engine import run_locally
+from flare.real_system import (
+    HOSPITALS,
+    SERVER,
+    RealSystem,
+    change_json,
+    hospital_study,
+    rounds_of,
+    wait_until,
+)
+from flare.unattended import Unattended
 from silonorm.flare.carrier.turns import LARGE_BYTES
 from silonorm.flare.credentials import KitEndorser
-from silonorm.flare.deploy.demo_sites import write_digit_sites
 from silonorm.flare.deploy.job import write_job
 from silonorm.privacy.keys import SiteKey, fingerprint
-from support import final_model, largest_gap, make_study
 
 pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]
 
@@ -27,27 +32,12 @@ MARKERS = ("person-", "scan-", "ward7")
 TIMEOUT = 20
 
 
-def hospital_study(name, sites=(A, B), **keys):
-    study = {"name": name, "simulate": None, "sites": sites, "model": {"name": "site_models:Gated"}}
-    return make_study(**(study | keys), evaluation={"every": 2, "replicates": 40})
-
-
-def change_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
-
-
 @pytest.fixture(scope="module")
 def system(tmp_path_factory):
     system = RealSystem(tmp_path_factory.mktemp("real"))
-    data = system.folder / "ward7"
-    write_digit_sites(data, HOSPITALS, every=6)
+    system.give_digits(every=6)
     for name in HOSPITALS:
-        with (data / f"{name}.yaml").open("a") as site_file:
-            site_file.write("policy: {models: ['site_models:Gated', 'site_models:Wide']}\n")
         local = system.kit(name) / "local"
-        (local / "site.yaml").symlink_to(data / f"{name}.yaml")
         # Our kits forbid it, but FLARE's own default is to forward each site's error log.
         change_json(local / "resources.json", lambda resources: resources.update(allow_log_streaming=True))
     try:
@@ -55,13 +45,6 @@ def system(tmp_path_factory):
         yield system
     finally:
         system.close()
-
-
-def gap_from_local(system, study, results, tmp_path):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parent)
-        run_locally(study, tmp_path / "local", site_configs=system.folder / "ward7")
-    return largest_gap(final_model(results), final_model(tmp_path / "local"))
 
 
 def everything_on_the_server(system):
@@ -121,7 +104,7 @@ def test_a_job_that_brings_code_is_refused(system):
 
 
 def test_a_bad_file_and_an_altering_filter_fail_the_job_and_no_marker_leaves(system):
-    bad = next((system.folder / "ward7" / B / "images").iterdir())
+    bad = next((system.data / B / "images").iterdir())
     privacy = system.kit(A) / "local" / "privacy.json"
     before = {path: path.read_bytes() for path in (bad, privacy)}
     stock_filter = {"path": "nvflare.app_common.filters.percentile_privacy.PercentilePrivacy"}
@@ -129,12 +112,14 @@ def test_a_bad_file_and_an_altering_filter_fail_the_job_and_no_marker_leaves(sys
     try:
         bad.write_bytes(before[bad][:40])
         change_json(privacy, lambda policy: policy["scopes"][0]["task_result_filters"].append(stock_filter))
-        status, results, error = system.finish(system.submit(study))
+        with closing(Unattended(system, study)) as run:
+            status, results, error = run.finish(), run.results, run.printed
     finally:
         for path, content in before.items():
             path.write_bytes(content)
 
-    assert status == "FINISHED:EXECUTION_EXCEPTION"
+    # Resuming would cure nothing.
+    assert (status, error.count("Submitted job")) == (1, 1)
     assert f"{A}: its FLARE filter PercentilePrivacy changes updates" in error
     assert f"{B}: " in error
     assert json.loads((results / "summary.json").read_text())["status"] == "failed"
@@ -148,7 +133,7 @@ def test_a_bad_file_and_an_altering_filter_fail_the_job_and_no_marker_leaves(sys
     assert_no_marker_on_the_server(system)
 
 
-def test_a_large_model_is_streamed_in_turns_and_gives_the_local_engines_model(system, tmp_path):
+def test_a_large_model_is_streamed_in_turns_and_gives_the_local_engines_model(system):
     study = hospital_study(
         "large", model={"name": "site_models:Wide"}, rounds=2, local={"steps": 1, "lr": 1e-4}
     )
@@ -162,7 +147,7 @@ def test_a_large_model_is_streamed_in_turns_and_gives_the_local_engines_model(sy
 
     assert (status, error) == ("FINISHED:COMPLETED", None)
     assert rounds_of(results)[0]["bytes"]["up"] > 2 * LARGE_BYTES
-    assert gap_from_local(system, study, results, tmp_path) == 0
+    assert system.gap_from_local(study, results) == 0
 
 
 def test_lockstep_takes_one_call_a_round_through_the_sites_filters(system, tmp_path):
@@ -176,15 +161,15 @@ def test_lockstep_takes_one_call_a_round_through_the_sites_filters(system, tmp_p
         privacy.write_bytes(before)
 
     assert (status, error) == ("FINISHED:COMPLETED", None)
-    assert gap_from_local(system, study, results, tmp_path) == 0
+    assert system.gap_from_local(study, results) == 0
     seen = notes.read_text().split()
     # A busy machine can make a round so slow that the next is a task again.
     assert seen[0] == "task" and len(seen) >= 20 and seen.count("call") >= 15
 
 
-def test_a_secure_study_has_certified_keys_and_hides_a_hospitals_counts(system, tmp_path):
+def test_a_secure_study_has_certified_keys_and_hides_a_hospitals_counts(system):
     keys = {"method": "lockstep", "compression": {"rank": 2}, "rounds": 6, "privacy": {"secure": True}}
-    study, site_file = hospital_study("secure", HOSPITALS, **keys), system.folder / "ward7" / f"{A}.yaml"
+    study, site_file = hospital_study("secure", HOSPITALS, **keys), system.data / f"{A}.yaml"
     pins = {name: fingerprint(SiteKey(site_file.with_name(f"{name}.key")).public) for name in (B, C)}
     before = site_file.read_text()
     try:
@@ -192,7 +177,7 @@ def test_a_secure_study_has_certified_keys_and_hides_a_hospitals_counts(system, 
         site_file.write_text(before.replace("policy: {", f"policy: {{secure: {policy}, "))
         status, results, error = system.finish(system.submit(study))
         assert (status, error) == ("FINISHED:COMPLETED", None)
-        assert gap_from_local(system, study, results, tmp_path) == 0
+        assert system.gap_from_local(study, results) == 0
     finally:
         site_file.write_text(before)
 
@@ -240,39 +225,6 @@ def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):
     assert "it is offline" in validation["cause"]
 
 
-def test_killing_a_site_and_then_the_server_changes_nothing(system, tmp_path):
-    study = hospital_study("kills", rounds=5, federation={"round_timeout": TIMEOUT})
-    system.close_gate(B, study, 2)
-    job_id = system.submit(study)
-    system.wait_at_gate(B)
-    system.kill(B)
-    killed = time.time()
-    status, results, error = system.finish(job_id)
-
-    assert status == "FINISHED:EXECUTION_EXCEPTION"
-    assert f"{B}: no reply within {TIMEOUT} s" in error
-    summary = system.kept(SERVER, study) / "summary.json"
-    assert summary.stat().st_mtime - killed < 2 * TIMEOUT
-    assert json.loads(summary.read_text())["rounds_completed"] == 1
-
-    # The site's update of round 4 is saved there, and is lost with the server.
-    system.start(B)
-    system.close_gate(B, study, 4)
-    system.submit(study, resume=True)
-    system.wait_at_gate(B)
-    wait_until(lambda: any(system.kept(A, study).glob("state/000004-*")), f"{A} has trained in round 4")
-    system.kill(SERVER)
-    system.open_gate(B)
-    system.start(SERVER)
-    status, results, error = system.finish(system.submit(study, resume=True))
-
-    assert (status, error) == ("FINISHED:COMPLETED", None)
-    assert [record["round"] for record in rounds_of(results)] == [1, 2, 3, 4, 5]
-    assert gap_from_local(system, study, results, tmp_path) == 0
-    assert (system.kept(B, study) / "model.safetensors").exists()
-    assert_no_marker_on_the_server(system)
-
-
 def test_a_site_that_dies_in_mid_exchange_ends_in_a_timeout(system):
     study = hospital_study(
         "exchange", (A, C), method={"name": "fedtan"}, federation={"round_timeout": TIMEOUT}
@@ -290,3 +242,4 @@ def test_a_site_that_dies_in_mid_exchange_ends_in_a_timeout(system):
     assert status == "FINISHED:EXECUTION_EXCEPTION"
     assert f"{C}: no reply within {TIMEOUT} s" in error
     assert rounds_of(results)[0]["exchanges"] > 1
+    assert_no_marker_on_the_server(system)

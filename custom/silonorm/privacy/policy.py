@@ -99,7 +99,7 @@ class SitePolicy(Settings):
     models: tuple[str, ...] | None = None
     losses: tuple[str, ...] | None = None
     augmentations: tuple[str, ...] | None = None
-    # The values that an argument of outside code may take, or `any`. One that is not listed takes no text.
+    # The values that an argument of outside code may take, or `any`. One that is not listed takes no path.
     arguments: dict[str, Annotated[tuple[str, ...], BeforeValidator(listed)]] = {}  # noqa: RUF012
     # The columns and tags by which figures may be broken down. None allows any.
     subgroups: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = None

@@ -40,7 +40,7 @@ def require_agreement(roster: Mapping[str, Ready]) -> None:
 def external_sites(study: Study, roster: Mapping[str, Ready]) -> list[str]:
     """Those that only test: the study says so, or they hold nothing else. The others must have enough."""
     sizes = {name: site.size("train") for name, site in roster.items()}
-    unlisted = [] if study.simulate else [name for name in study.training_sites if not sizes[name]]
+    unlisted = [] if study.simulate else [name for name in study.training_sites if sizes.get(name) == 0]
     external = [name for name in roster if name in (*study.test_sites, *unlisted)]
     # With nobody to set them apart from, they are the study.
     external = [] if len(external) == len(roster) else external

@@ -1,6 +1,8 @@
 """Hold a study against a site's policy, before the site reads any image or imports any outside code."""
 
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from silonorm.core.errors import ConfigError
@@ -48,7 +50,7 @@ def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simu
 
 
 def _argument_problems(study: Study, policy: SitePolicy) -> Iterator[str]:
-    """Text could be a path or an address, and only the hospital knows what its classes do with one."""
+    """Only the hospital knows what its classes do with a path or an address."""
     local = study.local
     given = {
         "model.arguments": {} if study.model.is_built_in else study.model.arguments,
@@ -64,10 +66,11 @@ def _argument_problems(study: Study, policy: SitePolicy) -> Iterator[str]:
 
 
 def _is_allowed(value: Any, allowed: tuple[str, ...] | None) -> bool:
-    is_plain = isinstance(value, int | float | None)
+    if isinstance(value, int | float | None):
+        return allowed is None or str(value).lower() in map(str.lower, allowed)
     if allowed is None:
-        return is_plain
-    return str(value).lower() in map(str.lower, allowed) if is_plain else value in allowed
+        return bool(re.fullmatch(r"[\w +-]{0,64}", word := str(value))) and not (word and Path(word).exists())
+    return value in allowed
 
 
 def _parts(value: Any) -> list[Any]:

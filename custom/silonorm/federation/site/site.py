@@ -120,7 +120,7 @@ class Site:
         if not isinstance(header, Request):
             raise RunError(f"it was sent a {header.kind} message, which is not a request.")
         self._require_same_study(header)
-        if not isinstance(header, Prepare) and header.data not in (None, self._data_digest(header)):
+        if header.data and not isinstance(header, Prepare) and header.data != self._data_digest(header):
             raise RunError("its data have changed since the study began. Stop the job, and resume it.")
         if not isinstance(header, Answer):
             self.abandon_round()
