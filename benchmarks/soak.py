@@ -26,8 +26,13 @@ from silonorm import rehearse
 from silonorm.study import Study, write_study
 
 STUDIES: dict[str, dict[str, Any]] = {
-    "lockstep": {"method": "lockstep", "rounds": 3000, "privacy": {"secure": True}},
-    "bn_scaffold": {"method": "bn_scaffold", "rounds": 900, "evaluation": {"every": 30}},
+    "lockstep": {
+        "method": "lockstep",
+        "rounds": 3000,
+        "privacy": {"secure": True},
+        "evaluation": {"keep": "last"},
+    },
+    "bn_scaffold": {"method": "bn_scaffold", "rounds": 900, "evaluation": {"every": 30, "keep": "last"}},
 }
 LINK = {"delay": 0.01, "bits_a_second": 100e6}
 # They are drawn in turn from shuffled decks, so that each kind occurs.

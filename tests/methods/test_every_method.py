@@ -157,12 +157,14 @@ def test_what_stays_is_in_no_message_from_a_site(short_run):
     assert uploaded == (set(names) - staying if row.uploads_weights else set())
 
 
-def test_a_run_that_fails_in_mid_round_resumes_exactly(short_run, tmp_path):
-    def lose_round_3(site, request, reply):
-        return None if request.header.round == 3 and reply.header.kind == "trained" else reply
+def test_a_run_that_fails_twice_in_mid_round_resumes_exactly(short_run, tmp_path):
+    for number in (2, 3):
 
-    with pytest.raises(RunError, match="Round 3"):
-        Wiretap(short_run.study, tmp_path, lose_round_3).run()
+        def lose_the_round(site, request, reply, number=number):
+            return None if request.header.round == number and reply.header.kind == "trained" else reply
+
+        with pytest.raises(RunError, match=f"Round {number}"):
+            Wiretap(short_run.study, tmp_path, lose_the_round).run(resume=number > 2)
     summary = run_locally(short_run.study, tmp_path, resume=True)
     assert largest_gap(all_models(tmp_path), all_models(short_run.folder)) == 0
     assert summary["details"] == short_run.summary["details"]

@@ -154,6 +154,8 @@ def test_few_rounds_are_saved_and_a_resume_is_exact_with_absent_sites_too(compre
     with pytest.raises(RunError, match="Round 7"):
         run_meddled(study, tmp_path / "broken", absent(missing | {(7, "site-1"), (7, "site-3")}))
     assert last_checkpoint(tmp_path / "broken").ledger.round == 4
+    with pytest.raises(RunError, match="Round 9"):
+        run_meddled(study, tmp_path / "broken", absent(missing | {(9, "site-1"), (9, "site-3")}), resume=True)
     run_meddled(study, tmp_path / "broken", absent(missing), resume=True)
     assert largest_gap(final_model(tmp_path / "whole"), final_model(tmp_path / "broken")) == 0
     lines = (tmp_path / "broken" / "rounds.jsonl").read_text().splitlines()

@@ -108,7 +108,7 @@ class Checkpoint:
 
 def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
     ledger = checkpoint.ledger
-    tensors = checkpoint.state.flat() | as_group(checkpoint.optimizer, "optimizer")
+    tensors = checkpoint.state.flat() | as_group(checkpoint.optimizer, _optimizer_group(checkpoint.state))
     for group, tallies in (
         ("validation", checkpoint.validation),
         ("best_validation", checkpoint.best_validation),
@@ -149,7 +149,12 @@ def load_checkpoint(run_folder: Path, method: Method, round_number: int | None =
         for group in ("validation", "best_validation")
     )
     state = method.records.server.from_flat(tensors, header["scalars"])
-    return Checkpoint(ledger, state, in_group(tensors, "optimizer"), validation, best_validation)
+    return Checkpoint(ledger, state, in_group(tensors, _optimizer_group(state)), validation, best_validation)
+
+
+def _optimizer_group(state: ServerState) -> str:
+    """Where the server's optimiser is stored. A method's state may have an `optimizer` of its own."""
+    return "server_optimizer" if hasattr(state, "optimizer") else "optimizer"
 
 
 def has_checkpoint(run_folder: Path) -> bool:
