@@ -87,7 +87,7 @@ class RealSystem:
         write_digit_sites(self.data, HOSPITALS, **options)
         for name in HOSPITALS:
             with (self.data / f"{name}.yaml").open("a") as site_file:
-                site_file.write("policy: {models: ['site_models:Gated', 'site_models:Wide']}\n")
+                site_file.write("policy: {models: [small_cnn, 'site_models:Gated', 'site_models:Wide']}\n")
             (self.kit(name) / "local" / "site.yaml").symlink_to(self.data / f"{name}.yaml")
 
     def gap_from_local(self, study, results):
