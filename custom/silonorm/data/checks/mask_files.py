@@ -96,12 +96,13 @@ class MaskFiles(TargetReader):
 
         self._arrays = dict(reader.each(fill, [sample.name for sample in samples], "masks", UNUSABLE_MASK))
         self._tables: dict[str, np.ndarray] = {}
-        known, kept = class_of_value(self.label_names, self._mapped()), []
+        mapped = self._mapped()
+        known, kept = class_of_value(self.label_names, mapped), []
         for sample in (sample for sample in samples if sample.name in self._arrays):
             notes, mask = self._arrays[sample.name].notes, self._mask_of[sample.name]
             foreign = [value for value in notes["values"] if value not in known]
             # 1 and 255 each mean the foreground, but not in one mask.
-            if foreign or (len(notes["values"]) > len(self.label_names) and not self._mapped()):
+            if foreign or (len(notes["values"]) > len(self.label_names) and not mapped):
                 listed = ", ".join(f"{value:g}" for value in (foreign or notes["values"])[:5])
                 self.findings.add(FOREIGN_VALUE, f"{mask} has {listed}")
                 continue

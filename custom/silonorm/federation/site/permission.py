@@ -61,7 +61,8 @@ def _argument_problems(study: Study, policy: SitePolicy) -> Iterator[str]:
     for key, arguments in given.items():
         for name, value in arguments.items():
             allowed = policy.arguments.get(name)
-            if allowed != ("any",) and not all(_is_allowed(part, allowed) for part in _parts(value)):
+            takes_any = [each.lower() for each in allowed or ()] == ["any"]
+            if not takes_any and not all(_is_allowed(part, allowed) for part in _parts(value)):
                 yield f"its policy does not allow {key}.{name} to be {value!r:.80} (policy.arguments)."
 
 
