@@ -39,7 +39,8 @@ LINK = {"delay": 0.01, "bits_a_second": 100e6}
 DECK = [
     *[("power_cut", "site")] * 3,
     *[("power_cut", "server")] * 2,
-    *[("cut_link", "site")] * 2,
+    ("cut_link", "site"),
+    ("half_cut_link", "site"),
     ("silence_link", "site"),
     ("reboot", "site"),
     ("reboot", "server"),
@@ -122,6 +123,7 @@ def soak(system: RealSystem, study: Study, faults: int, outage: float, seed: int
             sys.exit(run.printed)
     resumptions = run.printed.count("Submitted job") - 1
     print(f"{study.rounds:,} rounds, {faults} faults, {resumptions} resumptions")
+    print(f"Services that ended by themselves and were started again: {system.restarts}")
     if outage:
         print(f"Resumptions after the long outage began: {resumptions + 1 - jobs}")
     for name, size in early_memory.items():

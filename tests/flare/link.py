@@ -40,7 +40,7 @@ class Link:
         """Reset every connection, with whatever is under way, and refuse new ones for a time."""
         self._refuses_until = time.monotonic() + seconds
         for ends in list(self._connections):
-            self._loop.call_soon_threadsafe(_reset, *ends)
+            self._loop.call_soon_threadsafe(_reset, *(ends[:1] if ends in self._stranded else ends))
 
     def fall_silent(self, seconds):
         """Nothing arrives for a time, and then everything does."""

@@ -80,6 +80,7 @@ class RealSystem:
         shutil.move(provision(folder, SERVER, self.port, self.links)[0], folder / "machines")
         (folder / "installed").mkdir()
         shutil.copy(Path(__file__).with_name("site_models.py"), folder / "installed")
+        self.restarts = 0
         self._services = {}
 
     def give_digits(self, **options):
@@ -125,6 +126,14 @@ class RealSystem:
                 stdout=console,
                 stderr=subprocess.STDOUT,
             )
+
+    def restart_ended(self):
+        """As systemd would. FLARE ends a site's service if its login goes unanswered."""
+        for name, service in self._services.items():
+            if service.poll() is not None and SERVICE["Restart"] == "always":
+                self.restarts += 1
+                time.sleep(float(SERVICE["RestartSec"]))
+                self.launch(name)
 
     def start(self, *names):
         for name in names:

@@ -66,7 +66,7 @@ def test_a_secure_study_goes_through_faults_to_the_uninterrupted_model(system, c
     study = hospital_study("soak", HOSPITALS, rounds=90, **keys)
     with closing(Unattended(system, study)) as run:
         run.wait_for_round(5)
-        run.cut_link(A, 1)
+        run.half_cut_link(A, 1)
         assert main(run.words) == 2
         assert "Another command is already following" in capsys.readouterr().err
         run.wait_for_round(25)

@@ -49,6 +49,7 @@ class Unattended:
 
     def wait_until(self, condition, what):
         def holds():
+            self.system.restart_ended()
             has_ended = self.command.poll() is not None
             assert condition() or not has_ended, f"it ended before {what}:\n{self.printed}"
             return condition()
@@ -65,7 +66,7 @@ class Unattended:
 
     def finish(self):
         """The command's exit status."""
-        wait_until(lambda: self.command.poll() is not None, lambda: f"it has ended:\n{self.printed}")
+        self.wait_until(lambda: self.command.poll() is not None, "it has ended")
         return self.command.returncode
 
     # The faults. Each returns when its cause has passed.
@@ -91,6 +92,11 @@ class Unattended:
     def cut_link(self, name, seconds):
         self.system.links[name].cut(seconds)
         time.sleep(seconds)
+
+    def half_cut_link(self, name, seconds):
+        """As when a firewall forgets the connections: only the site hears of it."""
+        self.system.links[name].strand()
+        self.cut_link(name, seconds)
 
     def silence_link(self, name, seconds):
         self.system.links[name].fall_silent(seconds)

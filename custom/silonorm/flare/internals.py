@@ -15,6 +15,8 @@ from nvflare.apis.controller_spec import Task
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.fuel.f3.mpm import MainProcessMonitor
+from nvflare.fuel.f3.sfm.sfm_conn import SfmConnection
+from nvflare.fuel.f3.sfm.sfm_endpoint import SfmEndpoint
 
 from silonorm.flare.layout import UNSAFE_IN_COMMANDS
 
@@ -70,3 +72,18 @@ def set_patience(fl_ctx: FLContext, *, fetch: float, check: float, submit: float
 def forget_resends(task: Task) -> None:
     """FLARE can list a task that it sent again twice, and its monitor thread then dies removing it."""
     del task.client_tasks[1:]
+
+
+def replace_connections_atomically() -> None:
+    """FLARE drops a site's stale connection just before it lists the new one.
+
+    If the stale one reports its end in between, the site counts as gone for as long as the new one lasts.
+    """
+    remove = SfmEndpoint.remove_connection
+
+    def remove_after_any_replacement(endpoint: SfmEndpoint, sfm_conn: SfmConnection) -> None:
+        with endpoint.lock:
+            pass
+        remove(endpoint, sfm_conn)
+
+    SfmEndpoint.remove_connection = remove_after_any_replacement

@@ -14,6 +14,7 @@ from silonorm.core.files import write_json
 from silonorm.flare.layout import AGGREGATOR, CONTROLLER, TEMPLATES
 
 _STORAGE = "silonorm.flare.resources.KitStorage"
+_RECONNECTIONS = "silonorm.flare.resources.Reconnections"
 # FLARE keeps a finished job RUNNING until every site has reported, by default for 15 minutes.
 _SECONDS_FOR_LAST_REPORTS = 20
 
@@ -43,6 +44,7 @@ def _fit_server(local: Path, startup: Path) -> None:
     components = {component["id"]: component for component in resources["components"]}
     components["job_store"].update(path=_STORAGE, args={"root_dir": "."})
     components["job_manager"]["args"]["uri_root"] = "jobs"
+    resources["components"].append({"id": "reconnections", "path": _RECONNECTIONS, "args": {}})
     write_json(local / "resources.json.default", resources)
 
     policy = json.loads((TEMPLATES / "hospital" / "authorization.json").read_text())

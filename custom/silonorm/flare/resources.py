@@ -4,9 +4,12 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.resource_manager_spec import ResourceManagerSpec
 from nvflare.app_common.storages.filesystem_storage import FilesystemStorage
+
+from silonorm.flare.internals import replace_connections_atomically
 
 
 class GpusIfAny(ResourceManagerSpec):
@@ -39,3 +42,11 @@ class KitStorage(FilesystemStorage):
     def __init__(self, root_dir: str) -> None:
         # The server's working directory is its kit.
         super().__init__(str(Path(root_dir).absolute()))
+
+
+class Reconnections(FLComponent):
+    """Keeps a site within the server's reach when it returns before its last connection was seen to end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        replace_connections_atomically()
