@@ -1,11 +1,14 @@
 """What `nvflare provision` makes of poc/project.yml. Only files are inspected; nothing is started."""
 
+import gc
 import json
 import os
+import weakref
 from pydoc import locate
 
 import pytest
 from cryptography import x509
+from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.fl_exception import UnsafeComponentError
 from nvflare.apis.workspace import Workspace
@@ -76,6 +79,21 @@ def test_a_job_starts_whatever_nvidia_smi_says_and_sees_the_gpus_that_the_hospit
     # FLARE calls the consumer, which rewrites the variable, only for what was granted.
     assert enough and not manager.allocate_resources(request, token, FLContext())
     assert os.environ["CUDA_VISIBLE_DEVICES"] == given
+
+
+def test_a_heartbeat_makes_the_server_free_its_old_garbage_but_not_every_heartbeat(provisioned):
+    settings = json.loads((provisioned[0] / FULL_NAME / "local/resources.json.default").read_text())
+    [sweeper] = (locate(each["path"])() for each in settings["components"] if each["id"] == "memory_sweeper")
+
+    def frees_a_cycle():
+        cycle = FLContext()
+        cycle.itself, watch = cycle, weakref.ref(cycle)
+        gc.collect()  # What survives this is old, and the automatic collections pass it by.
+        del cycle
+        sweeper.handle_event(EventType.CLIENT_HEARTBEAT_PROCESSED, FLContext())
+        return watch() is None
+
+    assert [frees_a_cycle(), frees_a_cycle()] == [True, False]
 
 
 def test_the_server_and_each_hospital_get_a_service_file(provisioned):

@@ -1,15 +1,21 @@
 """Components that a kit's `resources.json` names. FLARE's long-lived processes load them: no torch."""
 
+import gc
+import time
 import uuid
 from pathlib import Path
 from typing import Any
 
+from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.resource_manager_spec import ResourceManagerSpec
 from nvflare.app_common.storages.filesystem_storage import FilesystemStorage
+from nvflare.fuel.utils.memory_utils import try_malloc_trim
 
 from silonorm.flare.internals import replace_connections_atomically
+
+_SECONDS_BETWEEN_SWEEPS = 10
 
 
 class GpusIfAny(ResourceManagerSpec):
@@ -50,3 +56,20 @@ class Reconnections(FLComponent):
     def __init__(self) -> None:
         super().__init__()
         replace_connections_atomically()
+
+
+class MemorySweeper(FLComponent):
+    """Frees the megabyte that the server's service leaves in a reference cycle with each reply to an admin.
+
+    Python's collector counts objects, not bytes, so by itself it hardly ever runs there.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._due = time.monotonic()
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type == EventType.CLIENT_HEARTBEAT_PROCESSED and time.monotonic() >= self._due:
+            self._due = time.monotonic() + _SECONDS_BETWEEN_SWEEPS
+            gc.collect()
+            try_malloc_trim()
