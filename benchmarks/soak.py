@@ -32,7 +32,7 @@ STUDIES: dict[str, dict[str, Any]] = {
         "privacy": {"secure": True},
         "evaluation": {"keep": "last"},
     },
-    "bn_scaffold": {"method": "bn_scaffold", "rounds": 900, "evaluation": {"every": 30, "keep": "last"}},
+    "bn_scaffold": {"method": "bn_scaffold", "rounds": 1500, "evaluation": {"every": 30, "keep": "last"}},
 }
 LINK = {"delay": 0.01, "bits_a_second": 100e6}
 # They are drawn in turn from shuffled decks, so that each kind occurs.
@@ -84,6 +84,15 @@ def memory(run: Unattended) -> dict[str, float]:
     return found
 
 
+def peak_memory(run: Unattended, start: int, end: int) -> Counter[str]:
+    """Over those rounds, for a single reading depends on when garbage was last collected."""
+    peak: Counter[str] = Counter()
+    for number in range(start, end + 1):
+        run.wait_for_round(number)
+        peak |= memory(run)
+    return peak
+
+
 def disk(system: RealSystem) -> Counter[str]:
     """Bytes in all kits: of the study's state, of logs, and of what FLARE keeps of each job."""
     sizes: Counter[str] = Counter()
@@ -114,11 +123,9 @@ def soak(system: RealSystem, study: Study, faults: int, outage: float, seed: int
             print(f"Round {run.rounds}: the link of {HOSPITALS[1]} is cut for {outage:.0f} s", flush=True)
             jobs = run.printed.count("Submitted job")
             run.cut_link(HOSPITALS[1], outage)
-        first, last = int(0.72 * study.rounds), int(0.97 * study.rounds)
-        run.wait_for_round(first)
-        early_memory, early_disk = memory(run), least_state(system)
-        run.wait_for_round(last)
-        late_memory, late_disk = memory(run), least_state(system)
+        first, last, span = (int(share * study.rounds) for share in (0.77, 0.97, 0.05))
+        early_memory, early_disk = peak_memory(run, first - span, first), least_state(system)
+        late_memory, late_disk = peak_memory(run, last - span, last), least_state(system)
         if run.finish():
             sys.exit(run.printed)
     resumptions = run.printed.count("Submitted job") - 1
@@ -128,7 +135,7 @@ def soak(system: RealSystem, study: Study, faults: int, outage: float, seed: int
         print(f"Resumptions after the long outage began: {resumptions + 1 - jobs}")
     for name, size in early_memory.items():
         print(
-            f"  memory of {name}: {size:.0f} MB in round {first}, {late_memory[name]:.0f} MB in round {last}"
+            f"  memory of {name}: {size:.0f} MB by round {first}, {late_memory[name]:.0f} MB by round {last}"
         )
     print(f"  state: {early_disk['state'] / 1e6:.2f} MB, then {late_disk['state'] / 1e6:.2f} MB")
     print(
