@@ -120,7 +120,9 @@ def test_the_first_block_ends_before_a_skip_connection_begins():
             return x + self.residual(x)
 
     inputs = torch.linspace(-9, 9, 32).view(8, 4)
-    assert find_first_block(PreActivation(), inputs).layers == ("stem",)
+    for seed in range(30):
+        torch.manual_seed(seed)
+        assert find_first_block(PreActivation(), inputs).layers == ("stem",)
 
 
 def test_the_seed_alone_decides_the_weights_and_the_global_stream_is_untouched():

@@ -43,12 +43,13 @@ def find_first_block(network: nn.Module, inputs: Tensor) -> FirstBlock | None:
         layers = nn.Sequential(*map(network.get_submodule, chain[:length]))
         if not 0 < len(list(layers.parameters())) < len(list(network.parameters())):
             continue
-        # A skip connection around the cut shows as an error or as other logits.
+        # A skip connection around the cut shows as an error or as other logits. They are compared
+        # exactly, because an untrained BatchNorm differs from the identity only by its epsilon.
         with suppress(RuntimeError, ValueError, AttributeError):
             features = layers(inputs)
             block = FirstBlock(tuple(chain[:length]), tuple(features.shape[1:]), features.dtype)
             with block.skipped(network):
-                if torch.allclose(network(features), logits):
+                if torch.equal(network(features), logits):
                     return block
     return None
 
