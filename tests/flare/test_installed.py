@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -26,11 +25,6 @@ def call(*command, folder):
     return done.stdout
 
 
-def wheel_of(source):
-    call(sys.executable, "-m", "pip", "wheel", *OFFLINE, ".", "--wheel-dir", "../wheels", folder=source)
-    return str(next(source.parent.glob("wheels/*.whl")))
-
-
 def git_url_of(source):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Everything"]):
@@ -38,8 +32,8 @@ def git_url_of(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package_of", [wheel_of, git_url_of])
-def test_silonorm_run_trains_through_flare(package_of, tmp_path):
+def test_silonorm_run_trains_through_flare(tmp_path):
+    """From git, pip builds and installs the wheel, so this covers both ways to install."""
     source, environment = tmp_path / "source", tmp_path / "an environment"
     shutil.copytree(
         ROOT / "custom", source / "custom", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info")
@@ -55,7 +49,7 @@ def test_silonorm_run_trains_through_flare(package_of, tmp_path):
         if not path.name.startswith(EXTRAS):
             (dependencies / path.name).symlink_to(path)
     (packages / "dependencies.pth").write_text(str(dependencies))
-    call(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", package_of(source), folder=tmp_path)
+    call(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", git_url_of(source), folder=tmp_path)
     shutil.rmtree(source)
     assert call(python, "-c", "import silonorm; print(silonorm.__file__)", folder=tmp_path).startswith(
         str(packages)
