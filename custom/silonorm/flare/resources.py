@@ -71,5 +71,6 @@ class MemorySweeper(FLComponent):
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.CLIENT_HEARTBEAT_PROCESSED and time.monotonic() >= self._due:
             self._due = time.monotonic() + _SECONDS_BETWEEN_SWEEPS
+            # FLARE's `cleanup_memory` does the same, but would log a line at nearly every sweep.
             gc.collect()
             try_malloc_trim()
