@@ -60,7 +60,7 @@ ARMS = {
     "lockstep, 40 steps": lockstep(40, {}, FIRST_MOMENT),
     "BN-SCAFFOLD": two_rates(OURS, 0.01, 4),
     "FedTAN": two_rates({"method": "fedtan"}, 0.03, 2),
-    "Hybrid BN": two_rates({"method": "hybrid_bn", "method.statistics_rate": 1}, 0.03, 1),
+    "Hybrid BN": two_rates({"method": "hybrid_bn"}, 0.03, 1),
     "FBN": two_rates({"method": "fbn"}, 0.01, 1),
     "FixBN": two_rates({"method": "fixbn"}, 0.03, 1),
     "FedAvg": two_rates({"method": "fedavg"}, 0.03, 1),

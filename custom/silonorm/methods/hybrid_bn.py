@@ -31,6 +31,8 @@ class Site(SiteState):
 
 class HybridBN(PoolingMoments):
     name: Literal["hybrid_bn"] = "hybrid_bn"
+    # Its moments come from one pass of one model, so there is nothing to smooth.
+    statistics_rate: float = Field(1.0, gt=0, le=1)
     # At most this many images, drawn anew each round, measure the moments. None: all.
     samples: int | None = Field(128, ge=2)
 

@@ -3,7 +3,7 @@ name: hybrid_bn
 task: classification
 method:
   name: hybrid_bn
-  statistics_rate: 0.5
+  statistics_rate: 1.0
   samples: 128
 model:
   name: small_cnn
