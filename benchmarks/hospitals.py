@@ -7,11 +7,11 @@
 docs/results/real-sites.md has the method.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
-from experiment import Arm, Axis, Bench, Experiment, Family, Keys, Run, main, outside_auc, table
+from experiment import Arm, Axis, Bench, Experiment, Family, Keys, Run, main, outside_auc, spread, table
 from paired_auc import auc, site_pairs, with_interval
 from plain_loop import plain_auc
 
@@ -20,15 +20,10 @@ from silonorm.study import load_study
 SITES = {"ultrasound": ("cairo", "ciudad_real", "poland"), "cbis": ("dense", "fatty", "scattered")}
 LOCAL_STEPS = 10
 PRIOR: Keys = {"local.balance": "prior"}
+WITH_PRIOR = "lockstep, prior"
 
-LASTING = (
-    Family({"server.optimizer": "adamw"}, [Axis("server.lr", 0.003)]),
-    Family({"server.optimizer": "sgd", "server.momentum": 0.9}, [Axis("server.lr", 0.03)]),
-)
-SGD = Family({"local.momentum": 0.9}, [Axis("local.lr", 0.03)])
-EACH_ROUND = Family({"local.optimizer": "adam"}, [Axis("local.lr", 0.003)]), SGD
-# Its variates rule out Adam.
-ONLY_SGD = Family({"local.momentum": 0}, [Axis("local.lr", 0.1)]), SGD
+AT_SERVER = [Family({"server.optimizer": "sgd", "server.momentum": 0.9}, [Axis("server.lr", 0.03)])]
+AT_SITES = [Family({"local.momentum": 0.9}, [Axis("local.lr", 0.03)])]
 
 
 def experiment(name: str) -> Experiment:
@@ -41,29 +36,35 @@ def experiment(name: str) -> Experiment:
         return keys | {f"method.{key}": value for key, value in settings.items()}
 
     arms = {
-        "centralized": Arm(in_rounds("centralized"), LASTING),
-        "lockstep": Arm({}, LASTING),
-        "bn_scaffold": Arm(in_rounds("bn_scaffold"), ONLY_SGD),
-        "silobn": Arm(in_rounds("silobn"), EACH_ROUND),
-        "fedbps": Arm(in_rounds("fedbps", samples=16), EACH_ROUND),
-        "fedavg": Arm(in_rounds("fedavg"), EACH_ROUND),
-        "local_only": Arm(in_rounds("local_only", one_optimizer=True), LASTING),
+        "centralized": Arm(in_rounds("centralized"), AT_SERVER),
+        "lockstep": Arm({}, AT_SERVER),
+        "bn_scaffold": Arm(in_rounds("bn_scaffold"), AT_SITES),
+        "silobn": Arm(in_rounds("silobn"), AT_SITES),
+        "fedbps": Arm(in_rounds("fedbps", samples=16), AT_SITES),
+        "fedavg": Arm(in_rounds("fedavg"), AT_SITES),
+        "local_only": Arm(in_rounds("local_only", one_optimizer=True), AT_SERVER),
     }
-    if name == "ultrasound":
-        arms["lockstep, prior"] = Arm(PRIOR, LASTING)
-        arms["fedavg, prior"] = Arm(in_rounds("fedavg") | PRIOR, EACH_ROUND)
     splits: list[Keys] = [
         {"seed": n, "simulate.data.path": site_file(name, f"split-{n}")} for n in range(1, 6)
     ]
-    return Experiment(name, path, arms, splits, 2, "within_site_auc", {"simulate.cross_site": False})
+    return Experiment(name, path, arms, splits, 1, "within_site_auc", {"simulate.cross_site": False})
 
 
 def site_file(name: str, stem: str) -> Path:
     return Path("data/splits", name, f"{stem}.yaml")
 
 
+def all_runs(bench: Bench, repeats: Sequence[Keys], arms: Iterable[str] = ()) -> dict[str, list[Run]]:
+    """On the real sources also with `prior`, at the rate that was tuned without it."""
+    runs = bench.runs(repeats, arms)
+    if bench.experiment.name == "ultrasound":
+        runs[WITH_PRIOR] = bench.runs([keys | PRIOR for keys in repeats], ["lockstep"])["lockstep"]
+    return runs
+
+
 def report(bench: Bench) -> Iterator[str]:
-    experiment, sites, runs = bench.experiment, SITES[bench.experiment.name], bench.runs()
+    experiment, sites = bench.experiment, SITES[bench.experiment.name]
+    runs = all_runs(bench, experiment.repeats)
     pairs = {
         arm: [site_pairs([run.folder / f"sites/site-{n}/scores.csv" for run in own], n) for n in (1, 2, 3)]
         for arm, own in runs.items()
@@ -71,22 +72,12 @@ def report(bench: Bench) -> Iterator[str]:
     by_site = {arm: [auc([site]) for site in own] for arm, own in pairs.items()}
 
     def figures(arm: str) -> Iterator[str]:
-        by_split = list(map(experiment.score, runs[arm]))
-        yield from (arm, f"{auc(pairs[arm])[0]:.3f}", f"{stdev(by_split):.3f}")
+        yield from (arm, spread(list(map(experiment.score, runs[arm])), 1, 3), f"{auc(pairs[arm])[0]:.3f}")
         yield with_interval(auc(pairs[arm]) - auc(pairs["centralized"]))
         yield from (f"{each[0]:.3f}" for each in by_site[arm])
         yield f"{fmean(run.summary['metrics']['auc']['value'] for run in runs[arm]):.3f}"
-        yield f"{fmean(by_split):.3f}"
 
-    header = [
-        "Method",
-        "Within-site AUC",
-        "SD, splits",
-        "Less centralized",
-        *sites,
-        "Pooled AUC",
-        "Mean of splits",
-    ]
+    header = ["Method", "Mean of splits", "Within-site AUC", "Less centralized", *sites, "Pooled AUC"]
     yield from table(header, (list(figures(arm)) for arm in runs))
     gains = (
         [arm, *(with_interval(ours - alone) for ours, alone in zip(own, by_site["local_only"], strict=True))]
@@ -94,34 +85,34 @@ def report(bench: Bench) -> Iterator[str]:
         if arm != "local_only"
     )
     yield from table(["Less local_only", *sites], gains)
-    if "lockstep, prior" in pairs:
-        for arm in ("lockstep", "fedavg"):
-            yield f"\n{arm}, prior less {arm}: {with_interval(auc(pairs[f'{arm}, prior']) - auc(pairs[arm]))}"
+    if WITH_PRIOR in pairs:
+        yield f"\n{WITH_PRIOR} less lockstep: {with_interval(auc(pairs[WITH_PRIOR]) - auc(pairs['lockstep']))}"
+    yield from at_other_sites(bench, alone=runs["local_only"][0])
     plain = list(bench.pool.map(plain_auc, [run.folder for run in runs["centralized"]]))
-    yield f"\nA plain PyTorch loop with centralized's settings: {fmean(plain):.3f} ± {stdev(plain):.3f}"
-    yield from at_other_sites(bench)
+    yield f"\nA plain PyTorch loop with centralized's settings, mean of splits: {spread(plain, 1, 3)}"
 
 
-def at_other_sites(bench: Bench) -> Iterator[str]:
-    name = bench.experiment.name
-    without = [
-        {"simulate.sites": 2, "simulate.data.path": site_file(name, f"without-{s}")} for s in SITES[name]
+def at_other_sites(bench: Bench, alone: Run) -> Iterator[str]:
+    """A site that trained alone has seen no other, so the first split's models serve."""
+    name, sites = bench.experiment.name, SITES[bench.experiment.name]
+    without: list[Keys] = [
+        {"simulate.sites": 2, "simulate.data.path": site_file(name, f"without-{site}")} for site in sites
     ]
-    left_out = [site_file(name, f"only-{site}") for site in SITES[name]]
-
-    def models(arm: str, run: Run) -> list[Path]:
-        return sorted(run.folder.glob("sites/*")) if arm == "local_only" else [run.folder]
-
+    runs = all_runs(bench, without, [arm for arm in bench.experiment.arms if arm != "local_only"])
+    models = {arm: [[run.folder] for run in own] for arm, own in runs.items()}
+    models["local_only"] = [
+        [alone.folder / f"sites/site-{n}" for n in (1, 2, 3) if n != out] for out in (1, 2, 3)
+    ]
     scored = {
         arm: [
-            [bench.pool.submit(outside_auc, model, site) for model in models(arm, run)]
-            for run, site in zip(runs, left_out, strict=True)
+            [bench.pool.submit(outside_auc, model, site_file(name, f"only-{site}")) for model in theirs]
+            for theirs, site in zip(own, sites, strict=True)
         ]
-        for arm, runs in bench.runs(without).items()
+        for arm, own in models.items()
     }
     found = {arm: [fmean(each.result() for each in site) for site in own] for arm, own in scored.items()}
     rows = ([arm, *(f"{each:.3f}" for each in (*own, fmean(own)))] for arm, own in found.items())
-    return table(["AUC at a site that took no part", *SITES[name], "Mean"], rows)
+    return table(["AUC at a site that took no part", *sites, "Mean"], rows)
 
 
 if __name__ == "__main__":
