@@ -22,8 +22,12 @@ LOCAL_STEPS = 10
 PRIOR: Keys = {"local.balance": "prior"}
 WITH_PRIOR = "lockstep, prior"
 
-AT_SERVER = [Family({"server.optimizer": "sgd", "server.momentum": 0.9}, [Axis("server.lr", 0.03)])]
-AT_SITES = [Family({"local.momentum": 0.9}, [Axis("local.lr", 0.03)])]
+CLIPS: list[Keys] = [{}, {"local.clip": 1}]
+AT_SERVER = [
+    Family({"server.optimizer": "sgd", "server.momentum": 0.9} | clip, [Axis("server.lr", 0.03)])
+    for clip in CLIPS
+]
+AT_SITES = [Family({"local.momentum": 0.9} | clip, [Axis("local.lr", 0.03)]) for clip in CLIPS]
 
 
 def experiment(name: str) -> Experiment:
@@ -86,7 +90,7 @@ def report(bench: Bench) -> Iterator[str]:
     )
     yield from table(["Less local_only", *sites], gains)
     if WITH_PRIOR in pairs:
-        yield f"\n{WITH_PRIOR} less lockstep: {with_interval(auc(pairs[WITH_PRIOR]) - auc(pairs['lockstep']))}"
+        yield f"\nWith prior less without: {with_interval(auc(pairs[WITH_PRIOR]) - auc(pairs['lockstep']))}"
     yield from at_other_sites(bench, alone=runs["local_only"][0])
     plain = list(bench.pool.map(plain_auc, [run.folder for run in runs["centralized"]]))
     yield f"\nA plain PyTorch loop with centralized's settings, mean of splits: {spread(plain, 1, 3)}"

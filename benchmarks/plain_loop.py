@@ -63,6 +63,8 @@ def _trained_and_scored(study: Study) -> float:
                 logits(augment(images, study.local.augment, generator)), labels
             )
         loss.backward()
+        if study.local.clip:
+            torch.nn.utils.clip_grad_norm_(network.parameters(), study.local.clip)
         optimizer.step()
         schedule.step()
 
