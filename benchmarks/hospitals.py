@@ -22,12 +22,13 @@ LOCAL_STEPS = 10
 PRIOR: Keys = {"local.balance": "prior"}
 WITH_PRIOR = "lockstep, prior"
 
-CLIPS: list[Keys] = [{}, {"local.clip": 1}]
-AT_SERVER = [
-    Family({"server.optimizer": "sgd", "server.momentum": 0.9} | clip, [Axis("server.lr", 0.03)])
-    for clip in CLIPS
-]
-AT_SITES = [Family({"local.momentum": 0.9} | clip, [Axis("local.lr", 0.03)]) for clip in CLIPS]
+
+def sgd(keys: Keys, rate: str) -> list[Family]:
+    return [Family(keys, [Axis(rate, 0.03)]), Family(keys | {"local.clip": 1}, [Axis(rate, 0.1)])]
+
+
+AT_SERVER = sgd({"server.optimizer": "sgd", "server.momentum": 0.9}, "server.lr")
+AT_SITES = sgd({"local.momentum": 0.9}, "local.lr")
 
 
 def experiment(name: str) -> Experiment:
