@@ -1,6 +1,6 @@
-"""FedBPS beside FedPer, FedAvg and training alone, on the data sets of its paper.
+"""FedBPS beside FedPer, FedAvg and training alone, on the two data sets where a short run misses its paper.
 
-    python benchmarks/personalisation.py [personal_mnist personal_fashion_mnist personal_cifar10]
+    python benchmarks/personalisation.py [personal_fashion_mnist personal_cifar10]
 
 docs/results/personalisation.md has the method.
 """
@@ -8,15 +8,26 @@ docs/results/personalisation.md has the method.
 from collections.abc import Iterator
 from pathlib import Path
 
-from experiment import Arm, Axis, Bench, Experiment, Family, main, seeds, spread, table
+from experiment import Arm, Axis, Bench, Experiment, Family, Keys, main, seeds, spread, table
 
 ARMS = {
     method: Arm({"method": method}, [Family({}, [Axis("local.lr", 0.03)])])
     for method in ("fedbps", "fedper", "fedavg", "local_only")
 }
+# 14 passes over a site's images, and 33.
+TRAINING: dict[str, Keys] = {
+    "fashion_mnist": {"local.steps": 30, "local.batch_size": 64},
+    "cifar10": {"local.steps": 20, "local.batch_size": 48, "local.augment": "natural"},
+}
 EXPERIMENTS = [
-    Experiment(f"personal_{name}", Path(f"studies/fedbps/{name}.yaml"), ARMS, seeds(3))
-    for name in ("mnist", "fashion_mnist", "cifar10")
+    Experiment(
+        f"personal_{name}",
+        Path(f"studies/fedbps/{name}.yaml"),
+        ARMS,
+        seeds(3),
+        keys={"rounds": 40, "evaluation.every": 20} | keys,
+    )
+    for name, keys in TRAINING.items()
 ]
 
 
