@@ -18,6 +18,7 @@ from plain_loop import plain_auc
 from silonorm.study import load_study
 
 SITES = {"ultrasound": ("cairo", "ciudad_real", "poland"), "cbis": ("dense", "fatty", "scattered")}
+SITE_FOLDERS = {number: f"sites/site-{number}" for number in (1, 2, 3)}
 LOCAL_STEPS = 10
 PRIOR: Keys = {"local.balance": "prior"}
 WITH_PRIOR = "lockstep, prior"
@@ -52,7 +53,7 @@ def experiment(name: str) -> Experiment:
     splits: list[Keys] = [
         {"seed": n, "simulate.data.path": site_file(name, f"split-{n}")} for n in range(1, 6)
     ]
-    return Experiment(name, path, arms, splits, 1, "within_site_auc", {"simulate.cross_site": False})
+    return Experiment(name, path, arms, splits, metric="within_site_auc", keys={"simulate.cross_site": False})
 
 
 def site_file(name: str, stem: str) -> Path:
@@ -71,7 +72,10 @@ def report(bench: Bench) -> Iterator[str]:
     experiment, sites = bench.experiment, SITES[bench.experiment.name]
     runs = all_runs(bench, experiment.repeats)
     pairs = {
-        arm: [site_pairs([run.folder / f"sites/site-{n}/scores.csv" for run in own], n) for n in (1, 2, 3)]
+        arm: [
+            site_pairs([run.folder / site / "scores.csv" for run in own], n)
+            for n, site in SITE_FOLDERS.items()
+        ]
         for arm, own in runs.items()
     }
     by_site = {arm: [auc([site]) for site in own] for arm, own in pairs.items()}
@@ -105,9 +109,8 @@ def at_other_sites(bench: Bench, alone: Run) -> Iterator[str]:
     ]
     runs = all_runs(bench, without, [arm for arm in bench.experiment.arms if arm != "local_only"])
     models = {arm: [[run.folder] for run in own] for arm, own in runs.items()}
-    models["local_only"] = [
-        [alone.folder / f"sites/site-{n}" for n in (1, 2, 3) if n != out] for out in (1, 2, 3)
-    ]
+    apart = [alone.folder / site for site in SITE_FOLDERS.values()]
+    models["local_only"] = [[model for model in apart if model != out] for out in apart]
     scored = {
         arm: [
             [bench.pool.submit(outside_auc, model, site_file(name, f"only-{site}")) for model in theirs]
