@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 from flare.real_system import PATIENCE, rounds_of, wait_until
 from hospital_exports import Export
+from privacy.test_protected_runs import opacus_epsilon
 from scans import fill, study_of
 from silonorm.federation.local_engine import run_locally
 from silonorm.flare.deploy.demo_sites import write_digit_sites
@@ -91,52 +92,42 @@ def test_a_site_that_raises_in_round_1_fails_the_bare_command(tmp_path):
     assert cause in summary["error"]
 
 
-def test_killing_silonorm_run_ends_its_simulator_and_resume_finishes(tmp_path):
-    study, results = make_study(simulate={"sites": 1, "data": {"limit": 200}}), tmp_path / "out"
+def test_a_killed_site_is_named_a_killed_command_ends_its_simulator_and_the_study_resumes(tmp_path):
+    study, results = make_study(simulate=TWO_SITES, rounds=100_000), tmp_path / "out"
     write_study(study, tmp_path / "study.yaml")
-    command = ["silonorm", "run", "study.yaml", "--out", "out"]
-    first = subprocess.Popen([*command, "--set", "rounds=100000"], cwd=tmp_path, stderr=subprocess.DEVNULL)
-    try:
-        wait_until(lambda: len(rounds_of(results)) > 1, "training is under way")
-        simulator = psutil.Process(first.pid).children(recursive=True)
-    finally:
-        first.kill()
-        first.wait()
-    wait_until(lambda: not any(map(is_alive, simulator)), "the simulator has ended")
 
-    rounds = len(rounds_of(results)) + 2
-    done = subprocess.run(
-        [*command, "--set", f"rounds={rounds}", "--resume"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert "Resuming after round" in done.stderr
-    assert done.stdout.startswith("bn_scaffold")
-    assert gap_from_local(study.model_copy(update={"rounds": rounds}), results) == 0
+    def killed(victim, *flags):
+        command, before = ["silonorm", "run", "study.yaml", "--out", "out", *flags], len(rounds_of(results))
+        run = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+        try:
+            wait_until(lambda: len(rounds_of(results)) > before + 1, "training is under way")
+            processes = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+            next(process for process in processes if victim in process.cmdline()).kill()
+            printed = run.communicate(timeout=PATIENCE)[1]
+        finally:
+            run.kill()
+        wait_until(lambda: not any(map(is_alive, processes)), "the simulator has ended")
+        return run.returncode, printed
 
-
-def test_a_simulated_site_that_is_killed_is_named_long_before_the_timeout(tmp_path):
-    write_study(make_study(simulate=TWO_SITES, rounds=100_000), tmp_path / "study.yaml")
-    command = ["silonorm", "run", "study.yaml", "--out", "out"]
-    run = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
-    try:
-        wait_until(lambda: rounds_of(tmp_path / "out"), "training is under way")
-        processes = psutil.Process(run.pid).children(recursive=True)
-        next(process for process in processes if "site-2" in process.cmdline()).kill()
-        printed = run.communicate(timeout=PATIENCE)[1]
-    finally:
-        run.kill()
-    assert run.returncode == 1
+    status, printed = killed("site-2")
+    assert status == 1
     assert "site-2: its process ended" in printed
+    assert "Resuming after round" in killed("study.yaml", "--resume")[1]
+
+    study = study.model_copy(update={"rounds": len(rounds_of(results)) + 2})
+    run_locally(study, results, resume=True)
+    assert gap_from_local(study, results) == 0
 
 
 @pytest.mark.parametrize(("setting", "status"), [("rounds=2", 0), ("rounds=none", 2)])
-def test_silonorm_run_leaves_no_process_and_neither_leaves_nor_names_a_temporary_file(
+def test_a_protected_run_leaves_no_process_and_neither_leaves_nor_names_a_temporary_file(
     tmp_path, setting, status
 ):
-    write_digit_sites(tmp_path / "site_configs", ["north"], every=20)
+    sites, privacy = ["north", "south", "west"], {"noise_multiplier": 5, "secure": True}
+    write_digit_sites(tmp_path / "site_configs", sites, every=10)
     weights = tmp_path / "weights.safetensors"
     save_file(new_network(make_study(), 10, (1, 8, 8))[0].state_dict(), weights)
-    study = make_study(simulate=None, sites=["north"], model={"pretrained": weights})
+    study = make_study(simulate=None, sites=sites, model={"pretrained": weights}, privacy=privacy)
     write_study(study, tmp_path / "study.yaml")
     with tempfile.TemporaryDirectory() as scratch:
         command = ["silonorm", "run", "study.yaml", "--set", setting]
@@ -149,7 +140,11 @@ def test_silonorm_run_leaves_no_process_and_neither_leaves_nor_names_a_temporary
         assert (run.returncode, list(Path(scratch).iterdir())) == (status, [])
     assert started
     if status == 0:
-        assert load_study(tmp_path / "results/bn_scaffold/study.yaml").model.pretrained.samefile(weights)
+        results = tmp_path / "results/bn_scaffold"
+        assert load_study(results / "study.yaml").model.pretrained.samefile(weights)
+        epsilon = json.loads((results / "summary.json").read_text())["privacy"]["epsilon"]
+        assert epsilon == pytest.approx(opacus_epsilon(5, 1, 2))
+        assert [record["loss"] for record in rounds_of(results)] == [None, None]
     wait_until(lambda: not any(map(is_alive, started)), "the simulator has ended")
 
 

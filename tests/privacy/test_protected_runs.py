@@ -17,7 +17,6 @@ from silonorm.federation.local_engine import run_locally
 from silonorm.federation.protocol.messages import Failed, Message, Prepare, Train, Trained
 from silonorm.federation.site.resources import SharedResources
 from silonorm.federation.site.site import Site
-from silonorm.flare.simulator.runner import run_in_simulator
 from silonorm.methods import METHODS
 from silonorm.methods.records import Broadcast
 from silonorm.nn.roles import copy_tensors
@@ -131,15 +130,6 @@ def test_frozen_weights_get_no_noise(tmp_path):
     assert "features.0.weight" in initial_network(study, 10, (1, 8, 8)).network.state_dict()
     assert not [name for name in sent if name.endswith("features.0.weight")]
     assert sent["model_change/features.3.weight"].all()
-
-
-@pytest.mark.flare
-def test_a_protected_study_runs_on_flare(tmp_path):
-    study = make_study(rounds=2, privacy=NOISE | {"secure": True})
-    summary = run_in_simulator(study, tmp_path / "run")
-    assert summary["privacy"]["epsilon"] == pytest.approx(opacus_epsilon(5, 1, 2))
-    rounds = (tmp_path / "run" / "rounds.jsonl").read_text().splitlines()
-    assert [json.loads(line)["loss"] for line in rounds] == [None, None]
 
 
 def test_the_servers_variates_stay_the_mean_of_the_sites_under_noise(tmp_path):
