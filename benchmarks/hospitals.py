@@ -22,6 +22,7 @@ SITE_FOLDERS = {number: f"sites/site-{number}" for number in (1, 2, 3)}
 LOCAL_STEPS = 10
 PRIOR: Keys = {"local.balance": "prior"}
 WITH_PRIOR = "lockstep, prior"
+POOLED_ALIKE = "centralized, reference BN"
 
 
 def sgd(keys: Keys, rate: str) -> list[Family]:
@@ -61,11 +62,13 @@ def site_file(name: str, stem: str) -> Path:
 
 
 def all_runs(bench: Bench, repeats: Sequence[Keys], arms: Iterable[str] = ()) -> dict[str, list[Run]]:
-    """On the real sources also with `prior`, at the rate that was tuned without it."""
+    """The tuned arms, and one variant that takes the optimiser chosen for lockstep."""
+    pooled = bench.experiment.arms["centralized"].keys | {"model.norm": "reference"}
+    variant, changes = {"ultrasound": (WITH_PRIOR, PRIOR), "cbis": (POOLED_ALIKE, pooled)}[
+        bench.experiment.name
+    ]
     runs = bench.runs(repeats, arms)
-    if bench.experiment.name == "ultrasound":
-        runs[WITH_PRIOR] = bench.runs([keys | PRIOR for keys in repeats], ["lockstep"])["lockstep"]
-    return runs
+    return runs | {variant: bench.runs([keys | changes for keys in repeats], ["lockstep"])["lockstep"]}
 
 
 def report(bench: Bench) -> Iterator[str]:
@@ -94,8 +97,8 @@ def report(bench: Bench) -> Iterator[str]:
         if arm != "local_only"
     )
     yield from table(["Less local_only", *sites], gains)
-    if WITH_PRIOR in pairs:
-        yield f"\nWith prior less without: {with_interval(auc(pairs[WITH_PRIOR]) - auc(pairs['lockstep']))}"
+    for variant in pairs.keys() - experiment.arms.keys():
+        yield f"\n{variant}, less lockstep: {with_interval(auc(pairs[variant]) - auc(pairs['lockstep']))}"
     yield from at_other_sites(bench, alone=runs["local_only"][0])
     plain = list(bench.pool.map(plain_auc, [run.folder for run in runs["centralized"]]))
     yield f"\nA plain PyTorch loop with centralized's settings, mean of splits: {spread(plain, 1, 3)}"
