@@ -10,22 +10,29 @@ from pathlib import Path
 
 from experiment import Arm, Axis, Bench, Experiment, Family, Keys, main, seeds, spread, table
 
-ARMS = {
-    method: Arm({"method": method}, [Family({}, [Axis("local.lr", 0.03)])])
-    for method in ("fedbps", "fedper", "fedavg", "local_only")
-}
-# 14 passes over a site's images, and 33.
+METHODS = ("fedbps", "fedper", "fedavg", "local_only")
+FIRST_RATE = {"fashion_mnist": 0.1, "cifar10": 0.03}
+# 43 passes over a site's images, and 33.
 TRAINING: dict[str, Keys] = {
-    "fashion_mnist": {"local.steps": 30, "local.batch_size": 64},
-    "cifar10": {"local.steps": 20, "local.batch_size": 48, "local.augment": "natural"},
+    "fashion_mnist": {
+        "rounds": 120,
+        "local.steps": 30,
+        "local.batch_size": 64,
+        "local.augment": "shift",
+        "local.weight_decay": 0.0005,
+    },
+    "cifar10": {"rounds": 40, "local.steps": 20, "local.batch_size": 48, "local.augment": "natural"},
 }
 EXPERIMENTS = [
     Experiment(
         f"personal_{name}",
         Path(f"studies/fedbps/{name}.yaml"),
-        ARMS,
+        {
+            method: Arm({"method": method}, [Family({}, [Axis("local.lr", FIRST_RATE[name])])])
+            for method in METHODS
+        },
         seeds(3),
-        keys={"rounds": 40, "evaluation.every": 20} | keys,
+        keys={"evaluation.every": 20} | keys,
     )
     for name, keys in TRAINING.items()
 ]

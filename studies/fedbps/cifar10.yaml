@@ -1,4 +1,4 @@
-# CIFAR-10 at ten sites with skewed classes. docs/results/personalisation.md has the command and results.
+# CIFAR-10 at ten sites with skewed classes. A short run: benchmarks/personalisation.py trains it longer.
 name: fedbps_cifar10
 method: {name: fedbps}
 model: {name: small_cnn}

@@ -1,4 +1,4 @@
-# Fashion-MNIST at ten sites with skewed classes. docs/results/personalisation.md has the command and results.
+# Fashion-MNIST at ten sites with skewed classes. A short run: benchmarks/personalisation.py trains it longer.
 name: fedbps_fashion_mnist
 method: {name: fedbps}
 model: {name: small_cnn}
