@@ -10,6 +10,7 @@ from silonorm.core.settings import FilePath, Settings, listed
 from silonorm.privacy.settings import DEFAULT_DELTA, SMALLEST_COHORT, NoiseSettings, Unit
 
 MIN_CELL = 5
+USUAL_SUBGROUPS = ("age", "density", "vendor")
 
 
 class PrivacyPolicy(Settings):
@@ -89,6 +90,10 @@ def _switch_or_keys(value: object) -> object:
     return {} if word in ("true", "yes", "on", "none") else None if word in ("false", "no", "off") else value
 
 
+def _subgroups(value: object) -> object:
+    return USUAL_SUBGROUPS if value is None else listed(value)
+
+
 class SitePolicy(Settings):
     # Outside code, named as `package.module:Name`, is imported only if it is listed under its key.
     # None allows any other name.
@@ -101,8 +106,8 @@ class SitePolicy(Settings):
     augmentations: tuple[str, ...] | None = None
     # The values that an argument of outside code may take, or `any`. One that is not listed takes no path.
     arguments: dict[str, Annotated[tuple[str, ...], BeforeValidator(listed)]] = {}  # noqa: RUF012
-    # The columns and tags by which figures may be broken down. None allows any.
-    subgroups: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = None
+    # The columns and tags by which figures may be broken down, or `any`.
+    subgroups: Annotated[tuple[str, ...], BeforeValidator(_subgroups)] = USUAL_SUBGROUPS
     # The fewest patients behind a cell of the cohort's table, or behind a subgroup's name.
     min_cell: int = Field(MIN_CELL, ge=MIN_CELL)
     # None allows studies without noise.

@@ -24,7 +24,7 @@ class PrivacySettings(Settings):
     # The noise's standard deviation over the sensitivity, as the accountant takes it. 0 only clips.
     noise_multiplier: float | None = Field(None, ge=0, le=1000)
     # site: clip and add noise to each round's update. Otherwise DP-SGD, which clips each unit's gradient.
-    unit: Unit = "site"
+    unit: Unit = "patient"
     # The largest norm of a round's change in the weights, or of one unit's gradient.
     clip: float = Field(1.0, gt=0, le=1e6)
     # The largest root-mean-square change of the BN statistics, relative to each channel's spread.
@@ -32,8 +32,9 @@ class PrivacySettings(Settings):
     delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
     # A site stops before this run would take it further.
     max_epsilon: float | None = Field(None, gt=0)
-    # Where sites share the noise: ε holds even if so many tell the server theirs.
-    colluders: int = Field(0, ge=0)
+    # Where sites share the noise: ε holds even if so many tell the server theirs. With 1, it also holds
+    # against any one site.
+    colluders: int = Field(1, ge=0)
 
     @property
     def is_dp_sgd(self) -> bool:

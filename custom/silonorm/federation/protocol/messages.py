@@ -29,6 +29,7 @@ from silonorm.core.errors import RunError
 from silonorm.data.images.settings import ImageSettings
 from silonorm.federation.protocol.cohort import SiteCohort
 from silonorm.federation.protocol.subgroups import Subgroup
+from silonorm.privacy.policy import MIN_CELL
 from silonorm.tasks.threshold import Threshold
 
 StateId = Annotated[str, Field(pattern=r"^\d{6}-[0-9a-f]{16}$")]
@@ -190,6 +191,8 @@ class Ready(_Accounted):
     # Those of the study's `evaluation.subgroups` that it does not give.
     lacks_subgroups: list[str] = []
     hides_counts: bool = False
+    # No count of fewer of its patients may be published.
+    min_cell: int = Field(MIN_CELL, ge=MIN_CELL)
     # How many more rounds the site's privacy budget allows, if that is fewer than the study has left.
     affordable_rounds: int | None = None
     # Such as "NVIDIA A100 (cuda:1)", and why that is the CPU on a machine with a GPU.

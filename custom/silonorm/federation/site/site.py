@@ -196,6 +196,7 @@ class Site:
                     name for name in self._study.evaluation.subgroups if name not in resources.subgroups
                 ],
                 hides_counts=self._safeguards.hides_counts,
+                min_cell=resources.min_cell,
                 affordable_rounds=affordable,
                 device=resources.machine.name,
                 gpu_problem=self._gpu_problem,
