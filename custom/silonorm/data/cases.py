@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, field_validator
 
 from silonorm.core.settings import Settings, listed
+from silonorm.data.images.views import SpecialKinds
 from silonorm.data.spelling import heading_key
 
 Level = Literal["image", "breast", "exam"]
@@ -37,6 +38,15 @@ class CaseSettings(Settings):
         BeforeValidator(listed),
         Field(min_length=1, max_length=20),
     ] = (40, 50, 60, 70)
+    # How a site splits its patients where its sheet does not: see `silonorm.data.splits`.
+    split: Literal["by_class", "by_id", "all_test"] = "by_class"
+    # Those that are used, although screening does not take them.
+    special_views: SpecialKinds = ()
+
+    def at_site(self, only_tests: bool) -> Self:
+        """Under `by_id` a patient's split follows from the id and the site file, at a test site too."""
+        is_whole = only_tests and self.split == "by_class"
+        return self.model_copy(update={"split": "all_test"}) if is_whole else self
 
     @field_validator("subgroups")
     @classmethod

@@ -26,9 +26,10 @@ def load_site_data(
     progress: Say | None = None,
     cases: CaseSettings | None = None,
     task: TaskName = "classification",
+    site_column: str | None = None,
 ) -> SiteData:
     """Raises `DataError` if the check finds an error. `classes` are the study's, in label order."""
-    inspection = passed(inspect_site(site_file, images, classes, progress, cases=cases, task=task))
+    inspection = passed(inspect_site(site_file, images, classes, progress, site_column, cases, task))
     for problem in inspection.problems:
         if NAME_THE_ENCODING in (problem.remedy or ""):
             # The log may be forwarded, so it gets the count and none of the values.
@@ -62,9 +63,10 @@ def sheet_column(
     classes: tuple[str, ...] | None,
     column: str,
     task: TaskName = "classification",
+    cases: CaseSettings | None = None,
 ) -> dict[str, np.ndarray]:
     """Another column's text, without its case, for the samples of `train`, `validation` and `test`."""
-    inspection = passed(inspect_site(site_file, images, classes, extra_column=column, task=task))
+    inspection = passed(inspect_site(site_file, images, classes, None, column, cases, task))
     values = np.array([fold(sample.row.cells[column]) for sample in inspection.samples])
     return {split: values[rows] for split, rows in _rows(inspection).items()}
 

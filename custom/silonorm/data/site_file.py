@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from silonorm.core.errors import ConfigError, SiteFileError
 from silonorm.core.plugins import is_plugin
 from silonorm.core.settings import FilePath, Settings, listed, one_or_many, read_yaml, validate
-from silonorm.data.images.views import LeftOutKinds
+from silonorm.data.images.views import SpecialKinds
 from silonorm.data.spelling import label_key
 from silonorm.privacy.policy import SitePolicy
 
@@ -111,7 +111,7 @@ class SiteFile(Settings):
     ignore: Labels = ()
     shares: Shares = Shares()
     skip_unusable: bool = False
-    leave_out: LeftOutKinds = ()
+    leave_out: SpecialKinds = ()
     cache: FilePath | None = None
     output: FilePath | None = None
     device: str | None = None

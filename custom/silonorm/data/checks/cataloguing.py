@@ -76,8 +76,8 @@ def _as_typed(samples: Sequence[Sample], key: str, column: str | None) -> np.nda
 
 
 def _is_allowed(name: str, site_file: SiteFile) -> bool:
-    allowed = site_file.policy.subgroups
-    return allowed is None or characteristics.kind_of(name) in map(characteristics.kind_of, allowed)
+    allowed = list(map(characteristics.kind_of, site_file.policy.subgroups))
+    return allowed == ["any"] or characteristics.kind_of(name) in allowed
 
 
 def _text(sample: Sample, columns: Sequence[str]) -> str:

@@ -84,13 +84,14 @@ def inspect_site(
     images: ImageSettings,
     classes: tuple[str, ...] | None = None,
     progress: Say | None = None,
-    extra_column: str | None = None,
+    site_column: str | None = None,
     cases: CaseSettings | None = None,
     task: TaskName | None = None,
+    record: bool = True,
 ) -> Inspection:
-    """Never raises for a problem in the data. Each sample's row also holds `extra_column`.
+    """Never raises for a problem in the data. Each sample's row also holds a simulation's `site_column`.
 
-    Without a `task`, the site file's columns tell which.
+    Without a `task`, the site file's columns tell which. A mere check does not `record` the splits.
     """
     cases, say, columns = cases or CaseSettings(), progress or (lambda line: None), site_file.columns
     fatal: list[Problem] = []
@@ -100,7 +101,7 @@ def inspect_site(
     task = task or ("segmentation" if columns.mask else "multilabel" if columns.labels else "classification")
     targets = _TARGETS[task](site_file, classes, findings)
     required, optional = targets.columns()
-    wanted = [*required, *filter(None, [extra_column])], [*optional, *subgroup_columns(site_file, cases)]
+    wanted = [*required, *filter(None, [site_column])], [*optional, *subgroup_columns(site_file, cases)]
     labels = _attempt(lambda: joining.read_labels_sheet(site_file, *wanted), fatal)
     if store is None or labels is None:
         return Inspection(fatal)

@@ -29,11 +29,11 @@ def simulate_sites(
     cases: CaseSettings | None = None,
     task: TaskName = "classification",
 ) -> SimulatedSites:
-    data = load_data_set(settings.data, images, classes, cases, task)
+    data = load_data_set(settings.data, images, classes, cases, task, settings.partition.column)
     kept = {name: limited(len(getattr(data, name)), settings.data.limit) for name in SPLITS}
     splits: dict[str, Split] = {name: getattr(data, name).subset(kept[name]) for name in SPLITS}
     if settings.partition.kind == "column":
-        values = _column_values(settings, images, classes, task)
+        values = _column_values(settings, images, classes, task, cases)
         groups = partition.column_groups(settings, np.concatenate(list(values.values())))
         site_of = {n: partition.sites_by_column(splits[n], values[n][kept[n]], groups) for n in SPLITS}
     else:
@@ -64,13 +64,18 @@ def _by_shares(
 
 
 def _column_values(
-    settings: SimulateSettings, images: ImageSettings, classes: tuple[str, ...] | None, task: TaskName
+    settings: SimulateSettings,
+    images: ImageSettings,
+    classes: tuple[str, ...] | None,
+    task: TaskName,
+    cases: CaseSettings | None,
 ) -> dict[str, np.ndarray]:
     from silonorm.data.site_data import sheet_column
     from silonorm.data.site_file import read_site_file
 
     assert settings.data.path is not None and settings.partition.column is not None
-    return sheet_column(read_site_file(settings.data.path), images, classes, settings.partition.column, task)
+    site_file = read_site_file(settings.data.path)
+    return sheet_column(site_file, images, classes, settings.partition.column, task, cases)
 
 
 def _shifted(split: Split, site_of: np.ndarray, settings: SimulateSettings) -> Split:

@@ -27,8 +27,12 @@ def load_data_set(
     classes: tuple[str, ...] | None,
     cases: CaseSettings | None = None,
     task: TaskName = "classification",
+    site_column: str | None = None,
 ) -> SiteData:
-    """The splits depend on no seed, so every method and seed is tested on the same samples."""
+    """The splits depend on no seed, so every method and seed is tested on the same samples.
+
+    Where a sheet's `site_column` makes the sites, each site's patients are split on their own.
+    """
     if isinstance(settings.kind, Plugin):
         return load_outside(settings.kind, "simulate.data.kind", settings.path, classes)
     if settings.kind == "sheet":
@@ -36,7 +40,7 @@ def load_data_set(
         from silonorm.data.site_file import read_site_file
 
         assert settings.path is not None
-        return load_site_data(read_site_file(settings.path), images, classes, cases=cases, task=task)
+        return load_site_data(read_site_file(settings.path), images, classes, None, cases, task, site_column)
     if settings.kind == "shapes":
         return make_shapes(settings, images, classes)
     return _load_in_memory(settings, images, classes, _stamp(settings.path))
