@@ -1,7 +1,7 @@
 """What every reader returns, and all that training knows of data."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -72,16 +72,24 @@ class Split:
         return self.targets.take(self.rows[positions])
 
     def digest(self) -> str:
-        """Of the labelled images, in whatever order."""
+        return digest_of(self.sample_digests())
+
+    def sample_digests(self) -> list[bytes]:
+        """Of each labelled image, in stored order."""
 
         def of_sample(position: int, label: int) -> bytes:
             image, target = (each.numpy().tobytes() for each in self.batch(np.array([position])))
             return hashlib.sha256(image + (b"%d" % label if self.targets is None else target)).digest()
 
-        return hashlib.sha256(b"".join(sorted(map(of_sample, range(len(self)), self.labels)))).hexdigest()
+        return list(map(of_sample, range(len(self)), self.labels))
 
     def class_counts(self, classes: int) -> list[int]:
         return np.bincount(self.labels, minlength=classes).tolist()
+
+
+def digest_of(samples: Iterable[bytes]) -> str:
+    """Of the samples' digests, in whatever order."""
+    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,13 @@ class Prediction:
     exam: str | None = None
     side: str | None = None
     images: int = 1
-    # None unless the model has a threshold for this level.
+    # None unless the model has a threshold.
     above_threshold: bool | None = None
     # Of a segmentation, in place of the probabilities: the mask's file, and its pixels or voxels by class.
     mask: str | None = None
     sizes: dict[str, int] = field(default_factory=dict)
+    # The class that the model's threshold decides on, or else the likeliest. Labels are joined by "; ".
+    prediction: str | None = None
 
 
 class ScoredFile(NamedTuple):
