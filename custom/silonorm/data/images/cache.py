@@ -191,7 +191,8 @@ class ImageCache:
         return self.path("files", fingerprint.identity, "json")
 
     def _image_path(self, digest: str, settled: ImageSettings) -> Path:
-        return self.path("images", f"{digest} {settled.kind} {settled.shape} {settled.channels}", "npz")
+        recipe = f"{settled.kind} {settled.shape} {settled.channels} {settled.version}"
+        return self.path("images", f"{digest} {recipe}", "npz")
 
     def path(self, kind: str, identity: str, suffix: str) -> Path:
         key = hashlib.sha256(f"{preprocessing.VERSION} {identity}".encode()).hexdigest()

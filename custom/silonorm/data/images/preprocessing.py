@@ -17,7 +17,7 @@ from silonorm.data.images.shades import ShadeFault, shade_fault
 from silonorm.data.images.store import open_file
 
 # Raise this with any change to the pixels or the header that a file gives: it is part of every cache key.
-VERSION = 3
+VERSION = 4
 WHITE = 65535
 # ITU-R BT.601.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -47,13 +47,15 @@ def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
     if kind == "auto":
         kind = "mammogram" if 2 * sum(header.is_mammogram for header in headers) > len(headers) else "plain"
     if kind == "mammogram":
-        return ImageSettings(kind=kind, size=images.shape or MAMMOGRAM_SHAPE, channels=images.channels or 1)
+        size = images.shape or MAMMOGRAM_SHAPE
+        return ImageSettings(kind=kind, size=size, channels=images.channels or 1, version=images.version)
     shapes: set[tuple[int, ...]] = {(header.height, header.width) for header in headers}
     native = shapes.pop() if len(shapes) == 1 else PLAIN_SHAPE
     return ImageSettings(
         kind=kind,
         size=images.shape or (native if max(native) <= MAX_NATIVE_SIDE else PLAIN_SHAPE),
         channels=images.channels or (3 if any(header.colour for header in headers) else 1),
+        version=images.version,
     )
 
 

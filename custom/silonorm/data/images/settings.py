@@ -1,7 +1,8 @@
 """A study's `images:` key: how every site turns a file into the model's input."""
 
+import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BeforeValidator, PositiveFloat, model_validator
 
@@ -13,7 +14,12 @@ MAMMOGRAM_SHAPE = (512, 320)
 MAX_NATIVE_SIDE = 512
 PLAIN_SHAPE = (224, 224)
 PATCH_SIDE = 64
+MAX_PATCH_VOXELS = 256**3
 DEFAULT_SPACING = 1.0
+# From air to dense bone, in Hounsfield units.
+CT_WINDOW = (-1000.0, 1000.0)
+# Of the rules by which files become pixels and masks.
+LATEST: Final = 2
 
 
 def _parts(value: object) -> list[str]:
@@ -44,6 +50,20 @@ def _spacing(value: object) -> object:
     return texts * (3 // len(texts))
 
 
+def _window(value: object) -> object:
+    if value is None or value == "percentiles":
+        return value
+    try:
+        black, white = map(float, _parts(value))
+    except ValueError:
+        black = white = math.nan
+    if not -math.inf < black < white < math.inf:
+        raise ValueError(
+            "give `percentiles`, or the values for black and for white, as in [-160, 240]: the lower first."
+        )
+    return black, white
+
+
 def _number(value: object) -> object:
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
@@ -58,8 +78,11 @@ class ImageSettings(Settings):
 
     # Volumes only. Millimetres towards the right, the front and the head.
     spacing: Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(_spacing)] = None
-    # The values that become black and white. None: each volume's own percentiles.
-    window: tuple[float, float] | None = None
+    # The values that become black and white, or each volume's own. None: CT_WINDOW for CT, else the latter.
+    window: Annotated[tuple[float, float] | Literal["percentiles"] | None, BeforeValidator(_window)] = None
+
+    # A stored run or model keeps the rules that it was trained with.
+    version: Annotated[Literal[1, 2], BeforeValidator(_number)] = LATEST
 
     @model_validator(mode="before")
     @classmethod
@@ -78,9 +101,10 @@ class ImageSettings(Settings):
             )
         if self.kind == "volume" and (sides == 2 or self.channels == 3):
             raise ValueError("a volume has one channel, and the size of its patches is one number or three.")
-        if self.window and self.window[0] >= self.window[1]:
+        if self.kind == "volume" and self.version > 1 and math.prod(self.shape or ()) > MAX_PATCH_VOXELS:
             raise ValueError(
-                "window is the values for black and for white, as in [-160, 240]: the lower first."
+                f"size is a patch of {' × '.join(map(str, self.shape or ()))} voxels, and the limit is "
+                "256 × 256 × 256 in all. A volume is cut into patches, so one need not hold all of it."
             )
         return self
 
@@ -102,3 +126,11 @@ class ImageSettings(Settings):
         if self.size is None:
             return MAMMOGRAM_SHAPE if self.kind == "mammogram" else None
         return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+
+def _first_version_if_unstated(content: object) -> object:
+    return {"version": 1} | content if isinstance(content, dict) else content
+
+
+# In a file that silonorm wrote.
+StoredImageSettings = Annotated[ImageSettings, BeforeValidator(_first_version_if_unstated)]
