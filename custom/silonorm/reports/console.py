@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from silonorm.core.text import natural_order
 from silonorm.data.spelling import printable
 from silonorm.reports import figures
 from silonorm.reports.class_mixes import shortcut
@@ -88,7 +89,7 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
         from silonorm.reports.joining import joining_table
 
         lines += ["", joining_table([against], summary["setup"]["evaluation"]["select_by"]).text()]
-    if absent := sorted({absence["site"] for absence in summary["absences"]}):
+    if absent := sorted({absence["site"] for absence in summary["absences"]}, key=natural_order):
         lines.append(f"Absent at times: {', '.join(absent)}")
     if protection := figures.protection(summary):
         lines += ["", *protection]

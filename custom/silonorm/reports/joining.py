@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from silonorm.artifacts.run import RunFolder
+from silonorm.core.text import natural_order
 from silonorm.reports import figures
 from silonorm.reports.comparison import Record, over_seeds, paired_difference, verdict
 from silonorm.reports.table import Table
@@ -40,7 +41,7 @@ def joining(root: Path, arms: Sequence[Record]) -> list[Record]:
                 records.append(
                     {"site": site, "label": arm["label"], "versus": own["label"], "metrics": metrics}
                 )
-    return sorted(records, key=lambda record: record["site"])
+    return sorted(records, key=lambda record: natural_order(record["site"]))
 
 
 def site_difference(pairs: Sequence[tuple[RunFolder, RunFolder]], site: str) -> Record:
