@@ -29,7 +29,9 @@ def make_study(**keys):
     }
     if keys.get("method") == "lockstep":
         quick["local"]["steps"] = 1
-    return Study.model_validate(quick | keys)
+    content = quick | keys
+    # Most tests hold the steps to a paper's equations, which have no clip.
+    return Study.model_validate(content | {"local": {"clip": None} | content["local"]})
 
 
 def final_model(folder):

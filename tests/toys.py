@@ -90,7 +90,6 @@ def workbench(study, network, split, name="site-1", round_number=1, classes=2):
         study.rounds,
         0,
         study.site_names,
-        study.optimizer,
     )
     machine, plan = study.machine(torch.device("cpu")), study.method.plan()
     return Workbench(setup, plan, name, round_number, machine, network, split, split, study.local.batch_size)

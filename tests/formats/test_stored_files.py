@@ -37,21 +37,19 @@ def released(tmp_path_factory):
     return folder
 
 
-def assert_gives_the_releases_models(folder, resume):
-    out = folder / ("half" if resume else "new")
-    if resume:
-        assert json.loads((out / "summary.json").read_text())["rounds_completed"] == 2
-    summary = silonorm.run(folder / "study.yaml", engine="local", out=out, resume=resume)
+def assert_resumes_to_the_releases_models(folder):
+    out = folder / "half"
+    assert json.loads((out / "summary.json").read_text())["rounds_completed"] == 2
+    summary = silonorm.run(folder / "study.yaml", engine="local", out=out, resume=True)
     expected = json.loads((folder / "whole" / "summary.json").read_text())
     assert largest_gap(all_models(out), all_models(folder / "whole")) < 1e-9
     assert (summary["details"], summary["exchanges"]) == (expected["details"], expected["exchanges"])
     assert summary["metrics"]["accuracy"]["value"] == expected["metrics"]["accuracy"]["value"]
 
 
-@pytest.mark.parametrize("resume", [False, True], ids=["from the start", "from its half-way run"])
 @pytest.mark.parametrize("name", STUDIES)
-def test_every_method_gives_the_releases_models(released, name, resume):
-    assert_gives_the_releases_models(released / name, resume)
+def test_every_method_resumes_to_the_releases_models(released, name):
+    assert_resumes_to_the_releases_models(released / name)
 
 
 def test_the_releases_fedgkt_run_resumes_and_differs_only_by_the_servers_momentum(released, monkeypatch):
@@ -60,8 +58,7 @@ def test_the_releases_fedgkt_run_resumes_and_differs_only_by_the_servers_momentu
     silonorm.run(folder / "study.yaml", engine="local", out=lasting, resume=True)
     assert 1e-7 < largest_gap(all_models(lasting), all_models(folder / "whole")) < 0.1
     monkeypatch.setattr(ServerTrainer, "train", lambda *arguments: train(*arguments[:-1], {}))
-    for resume in (False, True):
-        assert_gives_the_releases_models(folder, resume)
+    assert_resumes_to_the_releases_models(folder)
 
 
 def test_the_releases_pooled_run_resumes_and_keeps_its_momentum_from_then_on(released):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import yaml
 from torch import nn
 from torch.nn import functional
 
@@ -162,19 +163,34 @@ def test_few_rounds_are_saved_and_a_resume_is_exact_with_absent_sites_too(compre
     assert [json.loads(line)["round"] for line in lines] == list(range(1, 10))
 
 
-def test_the_defaults_and_which_keys_choose_the_optimiser():
-    def optimiser(*overrides):
-        studies = [load_study(None, [f"method={name}", *overrides]) for name in ("lockstep", "centralized")]
-        return [study.optimizer[:3] for study in studies]
-
-    study = load_study(None, ["method=lockstep"])
-    assert (study.model.norm, study.local.steps, study.rounds) == ("reference", 1, 600)
-    assert optimiser() == [("adamw", 0.003, 0.9), ("sgd", 0.05, 0)]
-    assert optimiser("model.pretrained=imagenet")[0] == ("adamw", 0.001, 0.9)
-    assert optimiser("server.lr=0.01") == [("adamw", 0.01, 0.9)] * 2
-    assert optimiser("local.lr=0.2") == [("sgd", 0.2, 0)] * 2
-    assert optimiser("server.momentum=0.8") == [("sgd", 0.05, 0.8)] * 2
-    assert optimiser("local.optimizer=adam", "local.lr=0.02") == [("adamw", 0.02, 0.9)] * 2
+@pytest.mark.parametrize("method", ["lockstep", "centralized", "local_only"])
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([], ("adamw", 0.003, 0.9)),
+        (["local.lr=0.003"], ("adamw", 0.003, 0.9)),
+        (["server.lr=0.01"], ("adamw", 0.01, 0.9)),
+        (["server.optimizer=adamw"], ("adamw", 0.003, 0.9)),
+        (["local.optimizer=adam"], ("adamw", 0.003, 0.9)),
+        (["model.pretrained=imagenet"], ("adamw", 0.001, 0.9)),
+        (["model.pretrained=false"], ("adamw", 0.003, 0.9)),
+        (["local.optimizer=sgd"], ("sgd", 0.05, 0)),
+        (["server.momentum=0.8"], ("sgd", 0.05, 0.8)),
+        (["local.lr=0.2", "local.momentum=0.9"], ("sgd", 0.2, 0.9)),
+        (["server.optimizer=adamw", "server.momentum=0.7"], ("adamw", 0.003, 0.7)),
+        (["local.optimizer=adam", "local.lr=0.001", "server.optimizer=sgd"], ("sgd", 0.05, 0)),
+        (["local.lr=0.1", "local.momentum=0.9", "server.optimizer=adamw"], ("adamw", 0.003, 0.9)),
+    ],
+)
+def test_a_rate_never_chooses_the_optimiser_and_the_stored_study_shows_it(
+    method, overrides, expected, tmp_path
+):
+    study = load_study(None, [f"method={method}", *overrides])
+    assert (study.local.recipe[:3], study.model.norm) == (expected, "reference")
+    write_study(study, tmp_path / "study.yaml")
+    stored = yaml.safe_load((tmp_path / "study.yaml").read_text())
+    assert (stored["local"]["optimizer"], stored["local"]["lr"], stored["server"]) == (*expected[:2], None)
+    assert load_study(tmp_path / "study.yaml") == study
 
 
 @pytest.mark.parametrize(

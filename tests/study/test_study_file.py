@@ -53,7 +53,7 @@ def test_an_empty_file_is_bn_scaffold_on_the_digits(load):
         ("sites: [a, a]", "'a' is listed twice"),
         ("sites: [../a]", "also names a folder"),
         ("sites: [a]\nsimulate: {sites: 2}", "`simulate` or `sites`, not both"),
-        ("format: 2", "up to format 1"),
+        ("format: 3", "up to format 2"),
         ("#" * (1 << 20) + "\n", "1 MiB limit"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)),

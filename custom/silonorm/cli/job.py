@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from silonorm.cli.options import add_job_options, keywords
+from silonorm.flare.layout import CONFIG, STUDY_FILE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     from silonorm.workflows.api import job
 
     job(**keywords(arguments))
-    for line in idle_settings(load_study(arguments.study, arguments.overrides, evaluate=arguments.evaluate)):
+    for line in idle_settings(load_study(arguments.out / CONFIG / STUDY_FILE)):
         print(line, file=sys.stderr)
     print(arguments.out)
     return 0

@@ -30,7 +30,7 @@ from silonorm.flare.deploy.job import write_study_with_weights
 from silonorm.flare.outcome import record_failure, record_success
 from silonorm.flare.simulator.simulation import join_simulator
 from silonorm.reports.console import closing_table
-from silonorm.study import Study, load_study
+from silonorm.study import ChangedStudy, Study, load_study
 
 
 class StudyController(Controller):
@@ -140,6 +140,10 @@ class StudyController(Controller):
         earlier_summary = _version(folder / "summary.json")
         try:
             return coordinator.run()
+        except ChangedStudy:
+            with suppress(OSError):
+                shutil.copyfile(folder / layout.STUDY_FILE, self._workspace / layout.STORED_STUDY)
+            raise
         finally:
             transport.close()
             # A job that was refused at once must not hand back an earlier job's results.

@@ -18,6 +18,8 @@ LAUNCH_FILE = "launch.json"
 RESULTS = "results"
 PROGRESS = "progress.txt"
 OUTCOME = "outcome.json"
+# The study of the run that the job was to resume, if the job's differs from it.
+STORED_STUDY = "stored_study.yaml"
 
 # In a hospital's kit.
 SITE_FILE = Path("local/site.yaml")

@@ -45,6 +45,11 @@ class Method(Settings):
         """Values, by `section.key`, for what the study file leaves out. Only built-in methods are asked."""
         return {}
 
+    @classmethod
+    def has_one_optimizer(cls, study: dict[str, Any]) -> bool:
+        """What its plan will say, under the study file's content."""
+        return cls().plan().one_optimizer
+
     def fitted(self, model: ModelSettings) -> Self:
         """The form that runs, for a method whose plan depends on the study's model."""
         return self

@@ -29,7 +29,7 @@ class Centralized(Method):
 
     @classmethod
     def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
-        return one_optimizer.defaults(study) if one_optimizer.given(study, "server.lr") else {}
+        return one_optimizer.defaults(study)
 
     def plan(self) -> Plan:
         images = Sent("the images themselves, which only a simulation can", Kind.IMAGES)
@@ -37,7 +37,7 @@ class Centralized(Method):
 
     def site_step(self, site: Workbench, state: Site, down: Broadcast) -> Site:
         site.load(down.model)
-        optimizer = Optimizer(site.setup.optimizer, trainable_weights(site.network), state.optimizer)
+        optimizer = Optimizer(site.setup.local.recipe, trainable_weights(site.network), state.optimizer)
         self.train(site, Steps(optimizer=optimizer))
         site.send(Update(model_change=site.change_from(down.model)))
         return Site(optimizer=optimizer.state())

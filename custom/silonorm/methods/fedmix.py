@@ -91,7 +91,7 @@ class FedAdp(_Mixed):
 
     def plan(self) -> Plan:
         batch_size = Sent("its batch size", Kind.BOOKKEEPING, accepts=lambda size: size in BATCH_SIZES)
-        return Plan(sends={"batch_size": batch_size}, needs=(_a_fixed_alpha,))
+        return Plan(sends={"batch_size": batch_size}, needs=(_a_fixed_alpha,), has_own_parts=True)
 
     def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
         batch_size = self.batch_size(site, down.model)
@@ -114,7 +114,7 @@ class FedAdp(_Mixed):
         for branch in BRANCHES:
             site.load(_with_branch(site.setup, model, branch))
             needs[branch] = measure_memory(site.network.train(), inputs)
-        buffers = 2 if site.setup.local.optimizer == "adam" else int(site.setup.local.momentum > 0)
+        buffers = 2 if site.setup.local.optimizer == "adamw" else int(site.setup.local.momentum > 0)
         mib = {size: needs[branch_for(size)].of_step(size, buffers) / MIB for size in possible}
         fitting = [size for size in possible if mib[size] <= budget]
         if not fitting:

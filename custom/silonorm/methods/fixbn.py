@@ -2,8 +2,8 @@
 
 after the switch    y = γ·(x − running mean)/√(running variance + ε) + β
 
-Our addition: gradients are then clipped. Frozen statistics no longer undo a growth of the weights, and where
-classes differ they describe no site's images, so the first steps can otherwise overflow.
+Our addition: gradients are then clipped, even with `local.clip: null`. Frozen statistics no longer undo a
+growth of the weights, and where classes differ they describe no site's images, so steps can overflow.
 """
 
 from dataclasses import replace
@@ -22,6 +22,7 @@ from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.roles import BN_STATISTICS
 from silonorm.training.loop import Training
+from silonorm.training.settings import DEFAULT_ROUNDS
 
 # Gradients of runs that stay stable are mostly shorter, so it leaves those as the paper has them.
 CLIP = 25.0
@@ -33,6 +34,12 @@ class FixBN(Method):
     switch_round: int | None = Field(None, ge=0)
 
     choose_when = "when classes differ between sites and FedAvg should change as little as possible"
+
+    @classmethod
+    def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
+        """It is stored with the run, so that more rounds later do not undo the switch."""
+        rounds = str(study.get("rounds", DEFAULT_ROUNDS))
+        return {"method.switch_round": (int(rounds) + 1) // 2} if rounds.isdecimal() else {}
 
     def plan(self) -> Plan:
         return Plan(needs=(needs.replaceable_statistics, self._a_switch_in_time))

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from silonorm.core.tensors import Tensors
 from silonorm.methods.base import Method
-from silonorm.methods.parts import sharing
+from silonorm.methods.parts import one_optimizer, sharing
 from silonorm.methods.plan import Plan
 from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total, Update, tensors
 from silonorm.methods.server_round import ServerRound
@@ -19,11 +19,19 @@ class Site(SiteState):
 
 class LocalOnly(Method):
     name: Literal["local_only"] = "local_only"
-    # As in lockstep: `server:` and `local:` together set one optimiser, whose state lasts.
-    one_optimizer: bool = False
+    # The optimiser's state lasts, as in lockstep. Otherwise it starts anew in each round, as in FedAvg.
+    one_optimizer: bool = True
 
     records = Records(site=Site)
     choose_when = "as a baseline of what each site reaches alone"
+
+    @classmethod
+    def has_one_optimizer(cls, study: dict[str, Any]) -> bool:
+        return str(one_optimizer.given(study, "method.one_optimizer")).lower() not in ("false", "no", "off")
+
+    @classmethod
+    def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
+        return one_optimizer.defaults(study) if cls.has_one_optimizer(study) else {}
 
     def plan(self) -> Plan:
         return Plan(sharing.NOTHING, one_optimizer=self.one_optimizer)
@@ -32,7 +40,7 @@ class LocalOnly(Method):
         if not self.one_optimizer:
             return super().site_step(site, state, down)
         site.load(self.site_model(site.setup, state, down))
-        optimizer = Optimizer(site.setup.optimizer, trainable_weights(site.network), state.optimizer)
+        optimizer = Optimizer(site.setup.local.recipe, trainable_weights(site.network), state.optimizer)
         self.train(site, Steps(optimizer=optimizer))
         site.send(Update())
         return Site(personal=site.personal(), optimizer=optimizer.state())

@@ -53,7 +53,6 @@ class Lockstep(JoiningStatistics):
         twentieth = int(rounds) // 20 if rounds.isdecimal() else 0
         return {
             "rounds": DEFAULT_ROUNDS,
-            "model.norm": "reference",
             "local.steps": None if one_optimizer.given(study, "local.epochs") else 1,
             "local.warmup_rounds": max(twentieth, 5),
             "evaluation.every": max(twentieth, 5),
@@ -102,7 +101,7 @@ def take_step(setup: Setup, round_number: int, holder: Any, gradient: Tensors) -
     """`holder` is a record with the `model` and the `optimizer`'s state."""
     rate = learning_rate(setup.local, setup.rounds, round_number)
     in_order = pick(gradient, setup.roles.trainable)
-    weights, state = stepped(setup.optimizer, holder.model, in_order, holder.optimizer, rate)
+    weights, state = stepped(setup.local.recipe, holder.model, in_order, holder.optimizer, rate)
     return replace(holder, model=holder.model | setup.roles.with_aliases(weights), optimizer=state)
 
 

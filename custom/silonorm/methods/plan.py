@@ -69,7 +69,9 @@ class Plan:
     personal_weights: bool = False
     # The server's state is a sum of the sites', so nothing may change an update after it has left.
     has_variates: bool = False
-    # All steps are taken by `Setup.optimizer`, whose state lasts, and not by the sites' and the server's.
+    # Sites may fill different parts of the update: see `Method.own_part`.
+    has_own_parts: bool = False
+    # All steps are taken by the optimiser of `local:`, whose state lasts. The server has none besides.
     one_optimizer: bool = False
     # A round is one step, so few are saved, and a site that misses one can start afresh.
     one_step: bool = False

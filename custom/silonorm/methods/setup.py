@@ -29,8 +29,7 @@ class Setup:
     rounds: int
     seed: int
     sites: tuple[str, ...]
-    # For a method whose plan says `one_optimizer`.
-    optimizer: Recipe
+    optimizer: Recipe | None = None
 
     def new_network(self) -> nn.Module:
         """The study's network, for weights to be loaded into."""

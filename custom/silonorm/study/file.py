@@ -1,10 +1,12 @@
-"""Read a study file, apply `KEY=VALUE` overrides, and write it back."""
+"""Read a study file with its `KEY=VALUE` overrides, write it back, and square it with a stored run's."""
 
 import copy
 import os
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,29 @@ import yaml
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_text
 from silonorm.core.settings import InvalidSettings, parse_yaml, read_yaml, validate
+from silonorm.methods.outside import OutsideMethod
 from silonorm.nn.settings import is_hub_name
+from silonorm.study.defaults import DEFAULT_METHOD
 from silonorm.study.evaluation_only import evaluating
-from silonorm.study.schema import DEFAULT_METHOD, Study
+from silonorm.study.schema import FREE_KEYS, Study
+from silonorm.study.upgrade import upgraded
 
 _PATH_KEYS = ("simulate.data.path", "model.pretrained")
 _EITHER_OR = {"steps": "epochs", "epochs": "steps"}
 # A wrong value under these keys leaves nothing sound for further checks to look at.
 _DEFINING_KEYS = ("method", "model", "simulate", "sites", "images", "classes")
+# A resumed run does not remember these. They are about where it runs, or about this once.
+_OF_THE_MOMENT = ("name", "device", "compute.workers", "federation.allow_changed_data")
+_OPTIMIZER_KEYS = ("optimizer", "lr", "momentum", "beta1", "weight_decay")
+
+
+class ChangedStudy(ConfigError):
+    def __init__(self, differences: dict[str, tuple[Any, Any]]) -> None:
+        super().__init__(
+            f"Cannot resume: {key} was {was!r} and is now {now!r}. Restore it, or start a new run."
+            for key, (was, now) in sorted(differences.items())
+        )
+        self.differences = differences
 
 
 class _Dumper(yaml.SafeDumper):
@@ -36,19 +53,22 @@ def load_study(
     *,
     check: Callable[[Study], None] | None = None,
     evaluate: Path | str | None = None,
+    like: Study | None = None,
+    settle: Callable[[Study], Study] | None = None,
 ) -> Study:
     """The study in `path`. Paths in the file start from its folder, and those in overrides from here.
 
     Without a path, every key has its default. With `check`, the files that the study names must exist,
     and one error lists the check's problems with the file's own. With `evaluate`, the study's sites
-    only score the model in that folder.
+    only score the model in that folder. A baseline takes the optimiser and normaliser that it leaves open
+    from `like`. What `settle` makes of the study is checked and returned in its place.
     """
     if evaluate:
         study = evaluating(load_study(path, overrides), Path(evaluate))
         if check:
             check(study)
         return study
-    content = {} if path is None else read_yaml(Path(path))
+    content = {} if path is None else upgraded(read_yaml(Path(path)))
     path = Path(path or "the default study")
     for override in overrides:
         _apply(content, override)
@@ -57,9 +77,62 @@ def load_study(
     except InvalidSettings as error:
         further = _problems_of_the_rest(content, error, path, check) if check else []
         raise ConfigError(error.problems + further) from error
+    if like:
+        study = _replaced(study, _inherited(study, like))
+    is_assumed_secure = study.secure and "privacy.secure" not in study.stated
+    if check and is_assumed_secure and isinstance(study.method, OutsideMethod):
+        is_secure = not study.obstacle_to_secure_sums(study.loaded_method)
+        study = _replaced(study, {"privacy.secure": is_secure})
+    if settle:
+        study = settle(study)
     if check:
         check(study)
     return study
+
+
+def resumed(study: Study, stored: Study) -> Study:
+    """The stored study, with what `study` may change. What it leaves to the defaults stays as it was."""
+    before, now, stated = stored.identity(), study.identity(), study.stated
+    differences = {
+        key: (before.get(key), now.get(key))
+        for key in stated & (before.keys() | now.keys())
+        if before.get(key) != now.get(key) and not (key == "privacy.secure" and stored.secure == study.secure)
+    }
+    # A section that one study has and the other lacks.
+    old, new = stored.model_dump(), study.model_dump()
+    for key in stated & {"compression", "simulate"}:
+        if (old[key] is None) != (new[key] is None):
+            differences[key] = (old[key], new[key])
+    if differences:
+        raise ChangedStudy(differences)
+    kept = [*_OF_THE_MOMENT, *(key for key in (*FREE_KEYS, *_PATH_KEYS) if key in stated)]
+    return _replaced(stored.stating(stated), {key: reduce(getitem, key.split("."), new) for key in kept})
+
+
+def resumed_from(path: Path, study: Study, strict: bool = True) -> Study:
+    """As `resumed`, if a study is stored at `path`. Unless `strict`, that may be another run's."""
+    if not path.is_file():
+        return study
+    with nullcontext() if strict else suppress(ConfigError):
+        return resumed(study, load_study(path))
+    return study
+
+
+def _inherited(study: Study, like: Study) -> dict[str, Any]:
+    theirs, stated = like.local.model_dump(), study.stated
+    has_its_own = bool(stated & {"local.optimizer", "local.momentum"})
+    is_the_same = study.local.optimizer == like.local.optimizer or not has_its_own
+    keys = ["clip", *_OPTIMIZER_KEYS] if is_the_same else ["clip"]
+    values = {f"local.{key}": theirs[key] for key in keys} | {"model.norm": like.model.norm}
+    return {key: value for key, value in values.items() if key not in stated}
+
+
+def _replaced(study: Study, values: dict[str, Any]) -> Study:
+    content = study.model_dump()
+    for key, value in values.items():
+        *parents, last = key.split(".")
+        reduce(getitem, parents, content)[last] = value
+    return validate(Study, content, None, "the study").stating(study.stated)
 
 
 def write_study(study: Study, path: Path) -> None:

@@ -29,7 +29,12 @@ def check_study(study: Study) -> None:
     try:
         if study.simulate:
             data = load_data_set(
-                study.simulate.data, study.images, study.classes, study.evaluation, study.task
+                study.simulate.data,
+                study.images,
+                study.classes,
+                study.evaluation,
+                study.task,
+                study.simulate.partition.column,
             )
             problems += _partition_problems(study)
         if classes := data.classes if data else study.classes:
@@ -155,7 +160,9 @@ def prior_problems(
 def _partition_problems(study: Study) -> list[str]:
     assert study.simulate
     try:
-        sites = simulate_sites(study.simulate, study.images, study.classes, study.seed, task=study.task).sites
+        sites = simulate_sites(
+            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
+        ).sites
     except ConfigError as error:
         return error.problems
     counts = [site.train.class_counts(len(site.classes)) for site in sites.values()]

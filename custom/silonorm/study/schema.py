@@ -4,12 +4,24 @@ import hashlib
 import json
 import operator
 import re
+from collections.abc import Container, Iterable, Iterator
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import torch
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from silonorm.core.cores import available_cores
 from silonorm.core.plugins import is_plugin, or_plugin
@@ -23,20 +35,20 @@ from silonorm.methods.centralized import Centralized
 from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.lockstep_low_rank import LowRankLockstep
 from silonorm.methods.outside import OutsideMethod
+from silonorm.methods.plan import Kind
 from silonorm.nn.settings import ModelSettings
-from silonorm.privacy.settings import NoiseSettings, PrivacySettings
+from silonorm.privacy.settings import SMALLEST_COHORT, NoiseSettings, PrivacySettings
+from silonorm.study.defaults import filled_in, spelled_out, task_name, with_defaults
+from silonorm.study.upgrade import STUDY_FORMAT
 from silonorm.tasks.by_name import TASKS
-from silonorm.tasks.settings import SELECTABLE, EvaluationSettings
+from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.task import Task
 from silonorm.training.devices import Machine
-from silonorm.training.settings import ComputeSettings, LocalSettings, Recipe, ServerSettings
+from silonorm.training.settings import DEFAULT_ROUNDS, ComputeSettings, LocalSettings, Recipe, ServerSettings
 from silonorm.uplink.low_rank import CompressionSettings
 
-STUDY_FORMAT = 1
-DEFAULT_METHOD = "bn_scaffold"
-
 # Keys that may differ between a run and its resumption, or between the server's study and a site's.
-_FREE_KEYS = (
+FREE_KEYS = (
     "format",
     "name",
     "rounds",
@@ -71,10 +83,6 @@ def _not_reserved(name: str) -> str:
     return name
 
 
-def _task_name(name: object) -> object:
-    return re.sub(r"[\s_-]", "", name).lower() if isinstance(name, str) else name
-
-
 Name = Annotated[str, AfterValidator(_plain_name)]
 DataSetName = Annotated[str, AfterValidator(lambda name: name if is_plugin(name) else _plain_name(name))]
 
@@ -94,11 +102,11 @@ class FederationSettings(Settings):
 class Study(Settings):
     format: int = STUDY_FORMAT
     name: Name
-    task: Annotated[TaskName, BeforeValidator(_task_name)] = "classification"
+    task: Annotated[TaskName, BeforeValidator(task_name)] = "classification"
     method: AnyMethod
     model: ModelSettings = ModelSettings()
     # 0: see `silonorm.study.evaluation_only`.
-    rounds: int = Field(60, ge=0, le=999_999)
+    rounds: int = Field(DEFAULT_ROUNDS, ge=0, le=999_999)
     local: LocalSettings = LocalSettings()
     server: ServerSettings = ServerSettings()
     compression: CompressionSettings | None = None
@@ -113,13 +121,35 @@ class Study(Settings):
     ] = Field((), max_length=MAX_SITES)
     # The name under which the sites know the data that this study asks for.
     dataset: DataSetName | None = None
-    classes: tuple[str, ...] | None = Field(None, min_length=2)
+    classes: Annotated[tuple[str, ...] | None, BeforeValidator(lambda names: names and listed(names))] = None
     images: ImageSettings = ImageSettings()
     federation: FederationSettings = FederationSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     privacy: PrivacySettings | None = None
     device: str = "auto"
     compute: ComputeSettings = ComputeSettings()
+
+    _stated: frozenset[str] = PrivateAttr(frozenset())
+    _overruled: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def stated(self) -> frozenset[str]:
+        """The sections and keys that its author gave, as `a` and `a.b`. The rest are defaults."""
+        return self._stated
+
+    @property
+    def overruled(self) -> tuple[str, ...]:
+        """The keys of `local:` that the author gave, and for which `server:` names another value."""
+        return self._overruled
+
+    def stating(self, keys: Iterable[str]) -> Self:
+        study = self.model_copy()
+        study._stated = frozenset(keys)
+        return study
+
+    def __eq__(self, other: object) -> bool:
+        """Whether a value was stated or is a default makes no difference."""
+        return isinstance(other, Study) and vars(self) == vars(other)
 
     @property
     def site_names(self) -> tuple[str, ...]:
@@ -155,6 +185,19 @@ class Study(Settings):
     def secure(self) -> bool:
         """Pooled training sends nothing, so it can stand beside secure methods as their baseline."""
         return bool(self.privacy and self.privacy.secure) and not isinstance(self.method, Centralized)
+
+    def obstacle_to_secure_sums(self, method: Method) -> str | None:
+        """Why real sites do not mask their updates by default."""
+        plan, name = method.plan(), self.method.name
+        if not plan.leaving or plan.first_of(Kind.PER_IMAGE, Kind.IMAGES):
+            return f"what method {name} sends is no sum"
+        if plan.has_own_parts:
+            return f"the sites of method {name} can each fill another part of the sum"
+        if self.sites_per_round < SMALLEST_COHORT:
+            return f"it needs {SMALLEST_COHORT} sites in a round, and the study has {self.sites_per_round}"
+        if self.smallest_cohort < SMALLEST_COHORT:
+            return f"it needs {SMALLEST_COHORT} sites, and federation.min_sites is {self.smallest_cohort}"
+        return None
 
     @property
     def noise(self) -> NoiseSettings | None:
@@ -193,14 +236,11 @@ class Study(Settings):
 
     @property
     def optimizer(self) -> Recipe:
-        """Of a method that has only one."""
-        return self.server.over(self.local.recipe)
+        return self.local.recipe
 
     @property
     def local_as_run(self) -> LocalSettings:
-        """Where there is one optimiser, the schedule is of its rate."""
-        has_one = self.loaded_method.plan().one_optimizer
-        return self.local.model_copy(update={"lr": self.optimizer.lr}) if has_one else self.local
+        return self.local
 
     @property
     def loaded_task(self) -> Task:
@@ -214,46 +254,50 @@ class Study(Settings):
 
     def identity(self) -> dict[str, Any]:
         """The keys that decide the result, as `a.b: value`. Paths count as equal, since files move."""
-        return {key: value for key, value in _flat(self.model_dump()).items() if key not in _FREE_KEYS}
+        return {key: value for key, value in _flat(self.model_dump()).items() if key not in FREE_KEYS}
 
-    def fingerprint(self) -> str:
-        return hashlib.sha256(
-            json.dumps([self.rounds, self.identity()], sort_keys=True).encode()
-        ).hexdigest()[:16]
+    def fingerprint(self, keys: Container[str] | None = None) -> str:
+        """Of all that decides the result, or of those among `keys`."""
+        deciding = self.identity() | {"rounds": self.rounds}
+        chosen = {key: value for key, value in deciding.items() if keys is None or key in keys}
+        return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
 
-    @model_validator(mode="before")
+    @field_serializer("server", mode="wrap")
+    def _no_idle_server(self, server: ServerSettings, dump: SerializerFunctionWrapHandler) -> Any:
+        return None if server == ServerSettings() else dump(server)
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _fill_in(cls, content: Any) -> Any:
+    def _settled(cls, content: Any, checked: ModelWrapValidatorHandler[Self]) -> Self:
+        """Every choice is made here, so that a study that is written out leaves none to its reader."""
         if not isinstance(content, dict):
-            return content
-        content = {key: value for key, value in content.items() if value is not None or key not in _SECTIONS}
-        for key in ("method", "model"):
-            if isinstance(content.get(key), str):
-                content[key] = {"name": content[key]}
-        method = content.setdefault("method", {})
-        if isinstance(method, dict):
-            method = content["method"] = {"name": DEFAULT_METHOD} | method
-        name = str(method["name"] if isinstance(method, dict) else getattr(method, "name", ""))
-        content.setdefault(
-            "name",
-            re.sub(r".*:_*", "", name).lower() if name in METHODS or is_plugin(name) else DEFAULT_METHOD,
+            return checked(content)
+        stated = spelled_out(content)
+        typed, content = _flat(content), filled_in(stated)
+        is_real = content.get("simulate") is None
+        if is_real or "privacy" in content:
+            study = checked(with_defaults(content, {"privacy.secure": True}))
+            # Reading a study imports no plug-in, so `load_study` asks such a method later.
+            method = Method() if isinstance(study.method, OutsideMethod) else study.loaded_method
+            is_secure = is_real and not study.obstacle_to_secure_sums(method)
+            content = with_defaults(content, {"privacy.secure": is_secure})
+        study = checked(content)
+        # Where null stands for a default, it states nothing.
+        kept = _flat(stated)
+        blank = {key for key, value in kept.items() if value is None}
+        filled = {key for key, value in _flat(study.model_dump()).items() if value is not None}
+        study._stated = frozenset(_paths(stated)) - (blank & filled)
+        study._overruled = tuple(
+            key for key in typed if key.startswith("local.") and kept.get(key) != typed[key]
         )
-        if name in METHODS:
-            content = _with_defaults(content, METHODS[name].defaults(content))
-        if name in METHODS and METHODS[name].norm:
-            content["model"] = _with_norm(content.get("model", {}), METHODS[name].norm)
-        if isinstance(method, dict) and "alpha" in method and name in METHODS and METHODS[name].norm:
-            raise ValueError("method.alpha belongs to the model's layers. Write it as model.alpha.")
-        if content.get("sites") is None and not content.get("test_sites"):
-            content.setdefault("simulate", {})
-        return _for_task(content, str(_task_name(content.get("task"))))
+        return study
 
     @field_validator("format")
     @classmethod
     def _known_format(cls, number: int) -> int:
         if not 1 <= number <= STUDY_FORMAT:
             raise ValueError(f"this silonorm reads study files up to format {STUDY_FORMAT}, not {number}.")
-        return number
+        return STUDY_FORMAT
 
     @field_validator("sites", "test_sites", "classes")
     @classmethod
@@ -268,6 +312,13 @@ class Study(Settings):
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
             raise ValueError(f"{device!r} is not auto, cpu, cuda, cuda:N or mps.")
         return device
+
+    @field_validator("classes")
+    @classmethod
+    def _enough_classes(cls, names: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
+        if names is not None and len(names) < (1 if info.data.get("task") == "multilabel" else 2):
+            raise ValueError("give two names or more, as in [benign, malignant]. Only multilabel takes one.")
+        return names
 
     @model_validator(mode="after")
     def _simulated_or_real(self) -> Self:
@@ -285,54 +336,11 @@ class Study(Settings):
         return self
 
 
-_SECTIONS = (
-    "name",
-    "method",
-    "model",
-    "local",
-    "server",
-    "simulate",
-    "images",
-    "federation",
-    "evaluation",
-    "compute",
-)
-
-
-def _with_defaults(content: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    content = dict(content)
-    for path, value in defaults.items():
-        key, _, inner = path.partition(".")
-        if not inner:
-            content.setdefault(key, value)
-        elif isinstance(section := content.get(key, {}), dict) and section.get(inner) is None:
-            content[key] = section | {inner: value}
-    return content
-
-
-def _for_task(content: dict[str, Any], task: str) -> dict[str, Any]:
-    if task not in ("multilabel", "segmentation"):
-        return content
-    defaults: dict[str, Any] = {"evaluation.select_by": SELECTABLE[task][0]}
-    if task == "segmentation":
-        defaults["model.name"] = "unet"
-    if isinstance(simulate := content.get("simulate"), dict):
-        defaults |= {"simulate.partition": {"kind": "iid"}}
-        if task == "segmentation" and isinstance(data := simulate.get("data") or {}, dict):
-            content = content | {"simulate": simulate | {"data": {"kind": "shapes"} | data}}
-    return _with_defaults(content, defaults)
-
-
-def _with_norm(model: Any, norm: str | None) -> Any:
-    """`norm: batch` leaves a network's BN layers in place, for the method to convert."""
-    if isinstance(model, ModelSettings):
-        model = model.model_dump()
-    if isinstance(model, dict) and model.get("norm", "batch") not in ("batch", norm):
-        raise ValueError(
-            f"the method turns BN layers into norm: {norm}, but model.norm is {model['norm']}. "
-            "Leave model.norm out."
-        )
-    return model | {"norm": norm} if isinstance(model, dict) else model
+def _paths(content: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in content.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, dict):
+            yield from _paths(value, f"{prefix}{key}.")
 
 
 def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -21,9 +21,7 @@ _NEGLIGIBLE_GRADIENT = 1e-19
 
 class Diverged(RunError):
     def __init__(self, what: str) -> None:
-        super().__init__(
-            f"training diverged ({what} is not finite). Lower local.lr or server.lr, or set local.clip."
-        )
+        super().__init__(f"training diverged ({what} is not finite). Lower local.lr or server.lr.")
 
 
 class Training(NamedTuple):

@@ -2,14 +2,15 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from silonorm.core.plugins import Plugin, or_plugin
 from silonorm.core.settings import Settings
 
+DEFAULT_ROUNDS = 60
 DEFAULT_STEPS = 10
 ADAMW_RATE = 0.001
-ADAMW_MOMENTUM = 0.9
+ADAMW_BETA1 = 0.9
 
 if TYPE_CHECKING:
     LossChoice = str | Plugin
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 else:
     LossChoice = Annotated[Literal["cross_entropy"], *or_plugin(Plugin)]
     Augmentation = Annotated[Literal["none", "shift", "natural", "medical"], *or_plugin(Plugin)]
+
+
+OptimizerName = Annotated[
+    Literal["sgd", "adamw"], BeforeValidator(lambda name: "adamw" if name == "adam" else name)
+]
 
 
 class Recipe(NamedTuple):
@@ -30,14 +36,16 @@ class Recipe(NamedTuple):
 
 
 class LocalSettings(Settings):
-    """A site's training in one round."""
+    """A site's training in one round. For a method with one optimiser, this is that optimiser."""
 
     steps: int | None = Field(None, ge=1, le=1_000_000)
     epochs: int | None = Field(None, ge=1, le=10_000)
     batch_size: int = Field(32, ge=1)
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: OptimizerName = "sgd"
     lr: float = Field(0.05, gt=0)
+    # Of sgd, and of adamw.
     momentum: float = Field(0.0, ge=0, lt=1)
+    beta1: float = Field(ADAMW_BETA1, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
     warmup_rounds: int = Field(5, ge=0)
     schedule: Literal["cosine", "step", "constant"] = "cosine"
@@ -49,49 +57,51 @@ class LocalSettings(Settings):
 
     @property
     def recipe(self) -> Recipe:
-        if self.optimizer == "adam":
-            return Recipe("adamw", self.lr, ADAMW_MOMENTUM, self.weight_decay, self.clip)
-        return Recipe("sgd", self.lr, self.momentum, self.weight_decay, self.clip)
+        momentum = self.momentum if self.optimizer == "sgd" else self.beta1
+        return Recipe(self.optimizer, self.lr, momentum, self.weight_decay, self.clip)
 
     @model_validator(mode="before")
     @classmethod
-    def _steps_unless_epochs(cls, content: Any) -> Any:
-        if isinstance(content, dict) and content.get("steps") is None and content.get("epochs") is None:
-            return content | {"steps": DEFAULT_STEPS}
-        return content
+    def _fill_in(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            return content
+        if content.get("steps") is None and content.get("epochs") is None:
+            content = content | {"steps": DEFAULT_STEPS}
+        return {"lr": ADAMW_RATE} | content if _is_adamw(content) else content
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both.")
-        if self.optimizer == "adam" and self.momentum:
-            raise ValueError("momentum is for the sgd optimizer; adam has its own.")
+        if self.optimizer == "adamw" and self.momentum:
+            raise ValueError("momentum is for the sgd optimizer; adamw has beta1.")
         return self
 
 
 class ServerSettings(Settings):
     """The optimiser that takes the sites' mean change for a gradient. By default it adds that change."""
 
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    # None: 1 for sgd, and 0.001 for adamw.
-    lr: float | None = Field(None, gt=0)
-    # For adamw, β₁. None: 0 for sgd, and 0.9 for adamw.
-    momentum: float | None = Field(None, ge=0, lt=1)
+    optimizer: OptimizerName = "sgd"
+    lr: float = Field(1.0, gt=0)
+    # For adamw, β₁.
+    momentum: float = Field(0.0, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
 
     @property
     def recipe(self) -> Recipe:
-        return self.over(Recipe("sgd", 1.0, 0.0, 0.0))
+        return Recipe(self.optimizer, self.lr, self.momentum, self.weight_decay)
 
-    def over(self, other: Recipe) -> Recipe:
-        """These settings where they are given, and the other's where they are not."""
-        if self.optimizer == "adamw" != other.kind:
-            other = other._replace(kind="adamw", lr=ADAMW_RATE, momentum=ADAMW_MOMENTUM)
-        return other._replace(
-            lr=self.lr or other.lr,
-            momentum=other.momentum if self.momentum is None else self.momentum,
-            weight_decay=self.weight_decay or other.weight_decay,
-        )
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            return content
+        given = {key: value for key, value in content.items() if value is not None}
+        return {"lr": ADAMW_RATE, "momentum": ADAMW_BETA1} | given if _is_adamw(given) else given
+
+
+def _is_adamw(section: dict[str, Any]) -> bool:
+    return section.get("optimizer") in ("adam", "adamw")
 
 
 class ComputeSettings(Settings):

@@ -8,11 +8,13 @@ from silonorm.data.cases import Level
 from silonorm.data.checks.inspection import inspect_site
 from silonorm.data.site_file import read_site_file
 from silonorm.flare.deploy.job import write_job
+from silonorm.flare.layout import CONFIG, STUDY_FILE
 from silonorm.handover import predict as prediction
 from silonorm.handover.cases import Prediction
 from silonorm.reports.report import write_report
-from silonorm.study import load_study
+from silonorm.study import Study, load_study, resumed_from
 from silonorm.study.preflight import check_study
+from silonorm.workflows.run_checks import results_folder
 
 
 def job(
@@ -25,21 +27,26 @@ def job(
     evaluate: Path | str | None = None,
 ) -> None:
     """As `silonorm job`."""
-    write_job(
-        load_study(study, overrides, check=check_study, evaluate=evaluate),
-        Path(out),
-        resume=resume,
-        readmit=readmit,
-    )
+
+    def as_stored(asked: Study) -> Study:
+        """The run's study is in the job that this one replaces, or among its fetched results."""
+        places = (Path(out) / CONFIG / STUDY_FILE, results_folder(asked, None) / STUDY_FILE)
+        found = (resumed_from(place, asked, strict=False) for place in places if resume)
+        return next((each for each in found if each is not asked), asked)
+
+    loaded = load_study(study, overrides, check=check_study, evaluate=evaluate, settle=as_stored)
+    write_job(loaded, Path(out), resume=resume, readmit=readmit)
 
 
 def check(site_file: Path | str, *, study: Path | str | None = None) -> dict[str, Any]:
     """What `silonorm check --json --all` prints."""
     loaded = load_study(study)
-    site = read_site_file(Path(site_file))
-    return inspect_site(
-        site, loaded.images, loaded.classes, cases=loaded.evaluation, task=loaded.task if study else None
-    ).as_json(None)
+    path, task = Path(site_file), loaded.task if study else None
+    cases = loaded.evaluation.at_site(path.stem in loaded.test_sites)
+    found = inspect_site(
+        read_site_file(path), loaded.images, loaded.classes, cases=cases, task=task, record=False
+    )
+    return found.as_json(None)
 
 
 def predict(

@@ -8,9 +8,9 @@ from typing import Any
 
 from silonorm.artifacts.folders import check_folder
 from silonorm.flare.deploy.job import write_job
-from silonorm.flare.deploy.poc import DEMO_STUDY, Poc
-from silonorm.flare.layout import CONFIG, STUDY_FILE
-from silonorm.study import Study, load_study
+from silonorm.flare.deploy.poc import DEMO_STUDY, SERVER, Poc
+from silonorm.flare.layout import CONFIG, STUDY_FILE, kept_folder
+from silonorm.study import Study, load_study, resumed_from
 from silonorm.study.preflight import check_study
 from silonorm.study.site_files import site_configs_folder
 
@@ -62,7 +62,14 @@ class PocRun:
 
     @cached_property
     def _study(self) -> Study:
-        return load_study(self.study or DEMO_STUDY, self.overrides, check=check_study, evaluate=self.evaluate)
+        path = self.study or DEMO_STUDY
+        return load_study(
+            path, self.overrides, check=check_study, evaluate=self.evaluate, settle=self._as_stored
+        )
+
+    def _as_stored(self, asked: Study) -> Study:
+        stored = kept_folder(self.system.kits / SERVER, asked.name) / STUDY_FILE
+        return resumed_from(stored, asked) if self.resume else asked
 
     def _write_job(self) -> None:
         write_job(self._study, self.system.job_folder, resume=self.resume, readmit=self.readmit)

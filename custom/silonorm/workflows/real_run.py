@@ -8,9 +8,10 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.progress import Say
 from silonorm.flare.deploy.remote import checked_kit
 from silonorm.flare.deploy.supervisor import Supervisor
-from silonorm.study import load_study
+from silonorm.flare.layout import STUDY_FILE
+from silonorm.study import Study, load_study, resumed_from
 from silonorm.study.preflight import check_study
-from silonorm.workflows.run_checks import check_request
+from silonorm.workflows.run_checks import check_request, results_folder
 
 
 def run_with_kit(
@@ -27,8 +28,14 @@ def run_with_kit(
 ) -> dict[str, Any]:
     if max_resumes < 0:
         raise ConfigError(f"--max-resumes is {max_resumes}, but it should be 0 or more.")
-    loaded = load_study(study, overrides, check=check_study, evaluate=evaluate)
-    folder = Path(out or Path("results") / loaded.name).resolve()
+
+    def as_stored(asked: Study) -> Study:
+        """The run is the server's, which has the last word. Results that were fetched save asking it."""
+        stored = results_folder(asked, out) / STUDY_FILE
+        return resumed_from(stored, asked, strict=False) if resume else asked
+
+    loaded = load_study(study, overrides, check=check_study, evaluate=evaluate, settle=as_stored)
+    folder = results_folder(loaded, out)
     supervisor = Supervisor(checked_kit(kit, loaded, site_configs), loaded, folder, say, max_resumes)
     check_request(loaded, folder, resume, readmit)
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from silonorm.core.errors import ConfigError
-from silonorm.flare.layout import MAX_RESUMES
+from silonorm.flare.layout import MAX_RESUMES, STUDY_FILE
 from silonorm.flare.simulator.launcher import Launcher
 
 if TYPE_CHECKING:
@@ -43,16 +43,19 @@ def run(
         # These import torch, which the simulator's process is now doing too.
         from silonorm.federation.local_engine import run_locally
         from silonorm.nn.models.zoo import TORCHVISION_MODELS
-        from silonorm.study import load_study
-        from silonorm.workflows.run_checks import check_on_this_machine, check_start
+        from silonorm.study import load_study, resumed_from
+        from silonorm.workflows.run_checks import check_on_this_machine, check_start, results_folder
 
         def check(candidate: "Study") -> None:
             if launcher and candidate.model.name in TORCHVISION_MODELS:
                 launcher.preload("torchvision")
             check_on_this_machine(candidate, configs)
 
-        loaded = load_study(study, overrides, check=check, evaluate=evaluate)
-        folder = Path(out or Path("results") / loaded.name).resolve()
+        def as_stored(asked: "Study") -> "Study":
+            return resumed_from(results_folder(asked, out) / STUDY_FILE, asked) if resume else asked
+
+        loaded = load_study(study, overrides, check=check, evaluate=evaluate, settle=as_stored)
+        folder = results_folder(loaded, out)
         check_start(loaded, folder, resume, readmit)
         options: dict[str, Any] = {"resume": resume, "readmit": readmit, "site_configs": configs}
         if launcher:

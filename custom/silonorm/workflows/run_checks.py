@@ -13,6 +13,10 @@ from silonorm.study.site_files import require_site_files
 from silonorm.training.devices import choose_device
 
 
+def results_folder(study: Study, out: Path | str | None) -> Path:
+    return Path(out or Path("results") / study.name).resolve()
+
+
 def check_start(study: Study, folder: Path, resume: bool, readmit: tuple[str, ...]) -> None:
     check_request(study, folder, resume, readmit)
     if resume:

@@ -17,7 +17,8 @@ from silonorm.methods.base import Method
 from silonorm.methods.migration import from_format_1
 from silonorm.methods.records import ServerState
 from silonorm.nn.models.pretrained import WeightsFile
-from silonorm.study import Study
+from silonorm.study import ChangedStudy, Study
+from silonorm.study.upgrade import upgraded
 
 CHECKPOINT_FORMAT = 2
 # Beyond so many, an absence that is like an earlier one is only counted there.
@@ -174,21 +175,16 @@ def holds_run(run_folder: Path, run_id: str) -> bool:
 def resumable_checkpoint(run_folder: Path, study: Study) -> Checkpoint:
     """The latest checkpoint, if `study` is the same study."""
     checkpoint = load_checkpoint(run_folder, study.loaded_method)
-    # Read as a study again, so that keys added by a later release take their defaults.
-    before = validate(Study, checkpoint.ledger.study, None, "the checkpoint's study").identity()
-    now = study.identity()
-    problems = [
-        f"Cannot resume: {key} was {before.get(key)!r} and is now {now.get(key)!r}. "
-        "Restore it, or start a new run."
-        for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key)
-    ]
-    if study.rounds < checkpoint.ledger.round:
-        problems.append(
-            f"Cannot resume: rounds is {study.rounds}, but {checkpoint.ledger.round} are already done."
-        )
-    if problems:
-        raise ConfigError(problems)
+    stored = upgraded(checkpoint.ledger.study)
+    before, now = validate(Study, stored, None, "the checkpoint's study").identity(), study.identity()
+    # Format 1 left some of a method's settings open, to follow the rounds.
+    unsettled = {f"method.{key}" for key, value in stored["method"].items() if value is None}
+    unsettled &= {key for key, value in before.items() if value is not None}
+    compared = (before.keys() | now.keys()) - unsettled
+    if changed := [key for key in compared if before.get(key) != now.get(key)]:
+        raise ChangedStudy({key: (before.get(key), now.get(key)) for key in changed})
+    if study.rounds < (done := checkpoint.ledger.round):
+        raise ConfigError(f"Cannot resume: rounds is {study.rounds}, but {done} are already done.")
     return checkpoint
 
 

@@ -15,6 +15,7 @@ from nvflare.apis.signal import Signal
 from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from silonorm.core.errors import RunError
+from silonorm.core.text import natural_order
 from silonorm.federation.protocol.messages import Describe, Evaluate, Message, Prepare, Rehearse
 from silonorm.federation.protocol.transport import Inbox
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
@@ -171,7 +172,7 @@ class FlareTransport:
         if self.simulation and self.simulation.is_interrupted():
             raise RunError("Interrupted.")
         if self.abort_signal.triggered:
-            waiting = ", ".join(sorted(inbox.waiting_for))
+            waiting = ", ".join(sorted(inbox.waiting_for, key=natural_order))
             raise RunError(
                 f"FLARE stopped the job while waiting for {waiting}: an abort, or a site's process ended."
             )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import read_json, write_json, writing
 
-SUBMISSION_FORMAT = 1
+SUBMISSION_FORMAT = 2
 
 
 class Job(BaseModel):
@@ -26,7 +27,10 @@ class Job(BaseModel):
 class Submission(BaseModel):
     format: int = SUBMISSION_FORMAT
     name: str
+    # Of the keys that the user stated. Format 1 has that of all keys, as its release filled them in.
     fingerprint: str
+    # With every key, as it runs. Format 1 has none.
+    study: dict[str, Any] | None = None
     # None stands for whichever run of that name the server holds.
     run_id: str | None
     # For the next job. The server starts the run of that id if it has nothing of it to resume.

@@ -13,15 +13,18 @@ from typing import Any
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.progress import Say
+from silonorm.core.settings import validate
+from silonorm.core.text import natural_order
 from silonorm.flare.bulletin import Bulletin
 from silonorm.flare.deploy.admin import Administrator, ServerAway, administer, early_end, keep_results
 from silonorm.flare.deploy.job import fewest_sites
 from silonorm.flare.deploy.site_watch import SiteWatch, require_sites, sites_line
-from silonorm.flare.deploy.submission import Job, Submission, SubmissionFile
-from silonorm.flare.layout import MAX_RESUMES, OUTCOME
+from silonorm.flare.deploy.submission import SUBMISSION_FORMAT, Job, Submission, SubmissionFile
+from silonorm.flare.layout import MAX_RESUMES, OUTCOME, STORED_STUDY
 from silonorm.flare.outcome import passing_cause, summary_or_raise
 from silonorm.reports.figures import counted
-from silonorm.study import Study
+from silonorm.study import Study, load_study, resumed
+from silonorm.study.upgrade import upgraded
 
 POLL_SECONDS = 1.0
 # The server is asked less often once the study has run for this long without a fault.
@@ -51,6 +54,7 @@ class Supervisor:
         self._last_note = self._last_sites_line = ""
         # Those for whose sake a job was replaced, and that have not taken part since.
         self._called_back: set[str] = set()
+        self._last_readmitted: list[str] = []
 
     def run(self, resume: bool = False, readmit: Sequence[str] = (), patient: bool = False) -> dict[str, Any]:
         """Returns the summary. Unless `patient`, a new study is refused if the server or a site is away."""
@@ -72,7 +76,15 @@ class Supervisor:
     def _take_up(self, readmit: Sequence[str]) -> bool:
         """Whether an earlier command left this very study under way."""
         earlier = self._file.read()
-        if not earlier or (earlier.name, earlier.fingerprint) != (self.study.name, self.study.fingerprint()):
+        if not earlier or earlier.name != self.study.name:
+            return False
+        if earlier.study is None:
+            # Only the server knows what that release ran. It starts the run if it has nothing of it.
+            earlier.resume = True
+        elif earlier.fingerprint == self.study.fingerprint(self.study.stated):
+            stored = validate(Study, upgraded(earlier.study), None, self._file.path.name)
+            self.study = resumed(self.study, stored)
+        else:
             return False
         self._submission = earlier
         if readmit and not earlier.job:
@@ -94,7 +106,8 @@ class Supervisor:
             )
         self._submission = Submission(
             name=study.name,
-            fingerprint=study.fingerprint(),
+            fingerprint=study.fingerprint(study.stated),
+            study=study.model_dump(mode="json"),
             run_id=None if resume else secrets.token_hex(8),
             readmit=list(readmit),
             job=Job(id=job_id) if job_id else None,
@@ -114,6 +127,8 @@ class Supervisor:
             if record["status"].startswith("FINISHED"):
                 assert job.id
                 with admin.workspace(job.id) as workspace:
+                    if self._adopts_stored_study(workspace):
+                        continue
                     outcome = workspace / OUTCOME
                     own_cause = passing_cause(outcome) if outcome.exists() else early_end(record)
                     if own_cause and not cause and record["status"] == "FINISHED:ABORTED":
@@ -126,6 +141,25 @@ class Supervisor:
                     if self._is_hopeless:
                         keep_results(workspace, self.folder, self.say)
             self._prepare_to_resume(cause or early_end(record))
+
+    def _adopts_stored_study(self, workspace: Path) -> bool:
+        """The server refuses a study that differs from its run's, which it may do only in its defaults."""
+        if not (path := workspace / STORED_STUDY).exists():
+            return False
+        try:
+            study = resumed(self.study, load_study(path))
+        except ConfigError:
+            self._close(workspace)
+            raise
+        if study.fingerprint() == self.study.fingerprint():
+            return False
+        self.say("Going on with the settings that the server stored with the run")
+        self.study, submission = study, self._submission
+        submission.format, submission.fingerprint = SUBMISSION_FORMAT, study.fingerprint(study.stated)
+        submission.study, submission.job = study.model_dump(mode="json"), None
+        submission.readmit = self._last_readmitted
+        self._save()
+        return True
 
     def _close(self, workspace: Path) -> None:
         keep_results(workspace, self.folder, self.say)
@@ -168,7 +202,7 @@ class Supervisor:
             options = {"resume": resume, "readmit": submission.readmit, "run_id": submission.run_id}
             job.id = admin.submit_study(self.study, job.token, **options)
             self._note(f"Submitted job {job.id}")
-        submission.readmit = []
+        self._last_readmitted, submission.readmit = submission.readmit, []
         self._save()
         return job
 
@@ -249,7 +283,11 @@ class Supervisor:
         is_needed = len(self.study.site_names) - len(left_out) < self._sites_needed
         if left_out and (is_needed or (left_out - self._called_back and not self._is_hopeless)):
             self._called_back |= left_out
-            self._give_up(admin, job, f"{', '.join(sorted(left_out))} came back, and needs a new job.")
+            self._give_up(
+                admin,
+                job,
+                f"{', '.join(sorted(left_out, key=natural_order))} came back, and needs a new job.",
+            )
 
     def _give_up(self, admin: Administrator, job: Job, cause: str) -> None:
         assert job.id

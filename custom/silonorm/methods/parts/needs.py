@@ -30,3 +30,7 @@ def batch_norm(setup: Setup, network: nn.Module) -> str | None:
 def replaceable_statistics(setup: Setup, network: nn.Module) -> str | None:
     problem = override_problem(network, setup.example_inputs(network))
     return f"changes how BN layers normalise, but {problem}" if problem else batch_norm(setup, network)
+
+
+# A method with one of these needs works only with BN layers that follow their batch.
+BATCH_STATISTICS = {ordinary_layers, batch_norm, replaceable_statistics}

@@ -1,4 +1,4 @@
-"""The optimiser of `lockstep` and `centralized`. The same keys mean the same for both."""
+"""The optimiser of `lockstep`, and of the baselines `centralized` and `local_only`. Its state lasts."""
 
 from typing import Any
 
@@ -7,18 +7,34 @@ RATE_FROM_RANDOM_WEIGHTS = 0.003
 RATE_FROM_PRETRAINED_WEIGHTS = 0.001
 
 
-def given(study: dict[str, Any], *keys: str) -> bool:
-    """Whether the study file sets any of these `section.key`."""
-    sections = ((study.get(section), key) for section, _, key in (each.partition(".") for each in keys))
-    return any(isinstance(section, dict) and section.get(key) is not None for section, key in sections)
+def given(study: dict[str, Any], path: str) -> Any:
+    """What the study file gives as `section.key`, or None."""
+    section, _, key = path.partition(".")
+    return study[section].get(key) if isinstance(study.get(section), dict) else None
 
 
 def defaults(study: dict[str, Any]) -> dict[str, Any]:
-    """AdamW, unless the study speaks of SGD. `local.lr` alone does, as it does for every other method."""
-    if given(study, "local.optimizer", "local.lr", "local.momentum", "server.optimizer", "server.momentum"):
-        return {}
-    pretrained = given(study, "model.pretrained")
-    return {
-        "server.optimizer": "adamw",
-        "server.lr": RATE_FROM_PRETRAINED_WEIGHTS if pretrained else RATE_FROM_RANDOM_WEIGHTS,
-    }
+    """AdamW, whatever the rate. A study has SGD if it says so, or gives it a `momentum`."""
+    kind = given(study, "local.optimizer") or ("adamw" if given(study, "local.momentum") is None else "sgd")
+    chosen: dict[str, Any] = {"model.norm": "reference", "local.optimizer": kind}
+    if kind != "sgd":
+        is_pretrained = str(given(study, "model.pretrained")).lower() not in ("none", "false", "no")
+        chosen["local.lr"] = RATE_FROM_PRETRAINED_WEIGHTS if is_pretrained else RATE_FROM_RANDOM_WEIGHTS
+    return chosen
+
+
+def under_local(study: dict[str, Any]) -> dict[str, Any]:
+    """There is no second optimiser, so a key under `server:` is another name for that key of `local:`."""
+    local, server = study.get("local", {}), study.get("server")
+    if not (isinstance(local, dict) and isinstance(server, dict)):
+        return study
+    twins = ("optimizer", "lr", "momentum", "weight_decay")
+    moved = {key: value for key, value in server.items() if key in twins and value is not None}
+    was_sgd = local.get("optimizer", "sgd") == "sgd"
+    is_sgd = moved["optimizer"] == "sgd" if "optimizer" in moved else was_sgd
+    if is_sgd != was_sgd:
+        # One optimiser's rate and momentum mean nothing to another.
+        local = {key: value for key, value in local.items() if key not in ("lr", "momentum", "beta1")}
+    if not is_sgd and "momentum" in moved:
+        moved["beta1"] = moved.pop("momentum")
+    return study | {"local": local | moved, "server": {k: v for k, v in server.items() if k not in twins}}
