@@ -64,3 +64,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'silonorm' has no attribute {name!r}")
     return getattr(importlib.import_module(f"silonorm.{_MODULES.get(name, 'workflows.api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -163,6 +163,24 @@ def test_a_model_that_cannot_be_built_is_refused_with_the_cause(settings, cause)
 
 
 @pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("raise ImportError('needs /opt/cuda')", "raises ImportError: needs /opt/cuda"),
+        ("from json import absent", "raises ImportError: cannot import name 'absent' from 'json'"),
+        ("import json; json.absent", "raises AttributeError: module 'json' has no attribute 'absent'"),
+        ("def broken(", "raises SyntaxError"),
+        ("import its_dependency", "no module named 'its_dependency'"),
+    ],
+)
+def test_a_modules_own_failure_is_named_and_its_words_stay_at_the_site(code, cause, tmp_path, monkeypatch):
+    (tmp_path / "failing.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConfigError, match=cause) as caught:
+        build(name="failing:Net")
+    assert "/" not in caught.value.shareable
+
+
+@pytest.mark.parametrize(
     ("alpha", "weights"), [("auto", (0.1, 0.9)), ("learn", (0.1, 0.9)), ((1, 0.5), (1, 0.5))]
 )
 def test_the_mix_is_the_weighted_sum_of_bn_and_gn(alpha, weights):

@@ -1,6 +1,6 @@
 """Other people's code, named as `package.module:Name`. A site reads its policy before it comes here."""
 
-import pkgutil
+import importlib
 import re
 from collections.abc import Callable
 from functools import partial
@@ -18,18 +18,33 @@ def is_plugin(name: object) -> bool:
     return isinstance(name, str) and _PATH.fullmatch(name) is not None
 
 
+class _ImportFailed(ConfigError):
+    """The code's own words may hold a site's paths."""
+
+    def __init__(self, what: str, error: Exception) -> None:
+        self._kind = f"{what}: importing it raises {type(error).__name__}"
+        super().__init__(f"{self._kind}: {error}")
+
+    @property
+    def shareable(self) -> str:
+        return self._kind
+
+
 def resolve(path: str, key: str) -> Any:
     """The class or function at `path`, which the study gave under `key`."""
+    module, _, name = path.partition(":")
+    what = f"{key}: cannot import {path}"
     try:
-        found = pkgutil.resolve_name(path)
-    except ImportError as error:
+        found = getattr(importlib.import_module(module), name, None)
+    # A module may raise anything as it loads.
+    except Exception as error:
+        if not (isinstance(error, ModuleNotFoundError) and error.name):
+            raise _ImportFailed(what, error) from error
         raise ConfigError(
-            f"{key}: cannot import {path}: no module named {error.name!r}. "
-            "Install its package or add it to PYTHONPATH."
+            f"{what}: no module named {error.name!r}. Install its package or add it to PYTHONPATH."
         ) from error
-    except AttributeError as error:
-        module, _, name = path.partition(":")
-        raise ConfigError(f"{key}: cannot import {path}: no {name!r} in {module}.") from error
+    if found is None:
+        raise ConfigError(f"{what}: no {name!r} in {module}.")
     if not callable(found):
         raise ConfigError(f"{key}: {path} is neither a class nor a function.")
     return found
