@@ -1,15 +1,21 @@
 """Where and how a network computes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from silonorm.core.errors import ConfigError
 from silonorm.training.gpus import usable_gpus, why_no_gpu
 from silonorm.training.settings import ComputeSettings
+
+_CONVOLUTIONS = {getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)}
+# Of a gradient's norm. Rounding to bfloat16 costs under 1%, and the known fault about 100% or more.
+_BFLOAT16_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -37,13 +43,68 @@ class Machine:
         layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
         return tensor.to(memory_format=layout) if layout and self.compute.channels_last else tensor
 
-    def mixed_precision(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute.precision == "bfloat16")
+    @contextmanager
+    def mixed_precision(self) -> Iterator[None]:
+        mixed, kind = self.compute.precision == "bfloat16", self.device.type
+        checked = _CheckedConvolutions() if mixed and kind == "cpu" else nullcontext()
+        with torch.autocast(kind, torch.bfloat16, enabled=mixed), checked:
+            yield
 
     def seed(self, seed: int) -> None:
         """For what draws on the global stream, such as dropout."""
         # torch.manual_seed records a stack trace for each kind of accelerator that is absent: 2 ms a call.
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
+
+
+class _CheckedConvolutions(TorchFunctionMode):
+    """Runs a convolution in float32 if bfloat16 gets it wrong, as some CPUs do for 3-D maps two voxels wide.
+
+    Each shape is tried on its own, at its first use. In a whole network, rounding alone moves gradients
+    by 20%, which would hide a fault.
+    """
+
+    _sound: ClassVar[dict[str, bool]] = {}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function not in _CONVOLUTIONS or len(args) < 2 or args[1].dtype != torch.float32:
+            return function(*args, **kwargs)
+        maps, weight = args[:2]
+        geometry = {name: value for name, value in kwargs.items() if name != "bias"}
+        # Two images are enough to choose the kernel that a batch gets.
+        like = (maps[:2] if maps.dim() == weight.dim() else maps), weight
+        key = repr((function, [(each.shape, each.stride()) for each in like], args[3:], geometry))
+        if key not in self._sound:
+            self._sound[key] = _is_sound(lambda x, w: function(x, w, None, *args[3:], **geometry), like)
+        if self._sound[key]:
+            return function(*args, **kwargs)
+        with torch.autocast("cpu", enabled=False):
+            return function(maps.float(), *args[1:], **kwargs).bfloat16()
+
+
+def _is_sound(convolve: Callable[[Tensor, Tensor], Tensor], like: tuple[Tensor, Tensor]) -> bool:
+    """Whether the output and both gradients in bfloat16 are float32's, on noise."""
+    results = []
+    for dtype in (torch.float32, torch.bfloat16):
+        noise = torch.Generator().manual_seed(0)
+        # The hooks keep this pass out of any activation checkpointing around it.
+        own_graph = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept)
+        with torch.autocast("cpu", enabled=False), torch.enable_grad(), own_graph:
+            operands = [torch.empty_like(each, dtype=torch.float32).normal_(generator=noise) for each in like]
+            operands = [each.to(dtype).requires_grad_() for each in operands]
+            output = convolve(*operands)
+            upstream = torch.randn(output.shape, generator=noise).to(dtype)
+            results.append([output.detach(), *torch.autograd.grad(output, operands, upstream)])
+    return all(
+        (rounded - exact).norm() <= _BFLOAT16_TOLERANCE * exact.norm()
+        for exact, rounded in zip(*results, strict=True)
+    )
 
 
 @contextmanager
