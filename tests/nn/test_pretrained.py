@@ -1,12 +1,17 @@
 """Starting weights, as people save them."""
 
 import hashlib
+import json
+import shutil
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torchvision
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from torch import nn
 
@@ -14,10 +19,13 @@ import user_models
 from silonorm.artifacts.model import load_model
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_tensors
+from silonorm.federation.local_engine import run_locally
 from silonorm.nn.models.pretrained import WeightsFile, load_pretrained
-from silonorm.nn.models.zoo import build_network
+from silonorm.nn.models.zoo import build_network, network_input
 from silonorm.nn.settings import ModelSettings
-from support import ROOT, largest_gap
+from silonorm.study.evaluation_only import evaluating
+from silonorm.study.networks import initial_network, new_network
+from support import ROOT, largest_gap, make_study, need
 
 
 def build(shape=(1, 8, 8), classes=3, seed=0, **settings):
@@ -182,4 +190,164 @@ def test_imagenet_weights_come_from_torchvisions_cache(tmp_path, monkeypatch):
     settings = ModelSettings(name="torchvision.models:squeezenet1_1", pretrained="imagenet")
     network = build_network(settings, 2, (1, 32, 32), seed=0)
     assert load_pretrained(network, settings, (1, 32, 32)).name == name
+    assert torch.equal(network.features[0].weight, source["features.0.weight"])
+
+
+def test_one_channel_weights_see_the_grey_of_three_channels(tmp_path):
+    source = torchvision.models.resnet18(num_classes=3).eval()
+    source.conv1 = nn.Conv2d(1, 64, 7, 2, 3, bias=False)
+    network, images = build(name="resnet18").eval(), torch.randn(2, 3, 32, 32)
+    network.load_state_dict(loaded(source.state_dict(), tmp_path / "w.safetensors", name="resnet18"))
+    torch.testing.assert_close(network(images), source(images.mean(dim=1, keepdim=True)), atol=1e-4, rtol=0)
+
+
+def test_every_kernel_that_sees_the_image_is_adapted(tmp_path):
+    grey, colour = build(name="unet", seed=1).eval(), build((3, 8, 8), name="unet").eval()
+    colour.load_state_dict(loaded(grey.state_dict(), tmp_path / "w.pt", (3, 8, 8), name="unet"))
+    images = torch.rand(2, 1, 8, 8)
+    torch.testing.assert_close(colour(images.repeat(1, 3, 1, 1)), grey(images))
+
+
+def of_timm(model_name, **arguments):
+    return {"name": "timm:create_model", "arguments": {"model_name": model_name, **arguments}}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "sides"),
+    [
+        ("vit_tiny_patch16_224", {"depth": 1}, (32, 80)),
+        ("vit_small_patch14_reg4_dinov2", {"depth": 1}, (28, 28)),
+        ("deit_tiny_distilled_patch16_224", {"depth": 1}, (96, 96)),
+        ("beit_base_patch16_224", {"depth": 1, "embed_dim": 24}, (96, 96)),
+    ],
+)
+def test_a_transformer_at_another_size_gets_the_weights_that_timm_gives_it(name, arguments, sides, tmp_path):
+    source = timm.create_model(name, img_size=64, num_classes=3, **arguments).state_dict()
+    source, path = {key: torch.randn_like(each) for key, each in source.items()}, tmp_path / "w.safetensors"
+    found = loaded(source, path, (3, *sides), **of_timm(name, img_size=sides, **arguments))
+    overlay = {"file": str(path), "num_classes": 3}
+    theirs = timm.create_model(
+        name, True, pretrained_cfg_overlay=overlay, img_size=sides, num_classes=3, **arguments
+    )
+    assert largest_gap(found, theirs.state_dict()) < 1e-6
+
+
+def test_torchvisions_transformer_takes_its_published_names_at_another_size(tmp_path):
+    sizes = {"patch_size": 8, "num_layers": 1, "num_heads": 2, "hidden_dim": 8, "mlp_dim": 8}
+    source = torchvision.models.VisionTransformer(32, **sizes).state_dict()
+    source["encoder.pos_embedding"][0, 1:] = torch.arange(4.0).repeat_interleave(4)[:, None]
+    published = {
+        name.replace("mlp.0", "mlp.linear_1").replace("mlp.3", "mlp.linear_2"): each
+        for name, each in source.items()
+    }
+    model = {"name": "torchvision.models:VisionTransformer", "arguments": sizes | {"image_size": 48}}
+    positions = loaded(published, tmp_path / "w.pt", (3, 48, 48), **model)["encoder.pos_embedding"][0]
+    assert torch.equal(positions[0], source["encoder.pos_embedding"][0, 0])
+    rows = positions[1:, 0].view(6, 6)
+    assert (rows.diff(dim=0) > 0).all() and rows.diff(dim=1).abs().max() < 1e-6
+
+
+SMALL_VIT = of_timm("vit_tiny_patch16_224", img_size=8, patch_size=4, depth=1, embed_dim=12)
+ONE_ROUND = {"method": "fedavg", "rounds": 1, "simulate": {"sites": 2, "data": {"limit": 40}}}
+IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+
+
+def scaling_of(study, shape=(3, 8, 8)):
+    """The mean and the deviation by which the study's network gets its pixels."""
+    model = new_network(study, 10, shape)[1].model
+    black, white = (network_input(torch.full((1, *shape), each), model)[0, :, 0, 0] for each in (0.0, 1.0))
+    std = 1 / (white - black)
+    return {"mean": pytest.approx((-black * std).tolist()), "std": pytest.approx(std.tolist())}
+
+
+def test_a_pretrained_timm_model_keeps_its_own_scaling_from_training_to_the_next_study(tmp_path):
+    model = of_timm("test_resnet", pretrained_cfg_overlay=IMAGENET)
+    source = timm.create_model(num_classes=10, **model["arguments"]).eval()
+    save_file(source.state_dict(), weights := tmp_path / "w.safetensors")
+    model |= {"pretrained": weights, "norm": "frozen"}
+    study = make_study(model=model, local={"lr": 1e-12}, **ONE_ROUND)
+    run_locally(study, tmp_path / "run")
+    images = torch.rand(4, 1, 8, 8)
+    mean, std = torch.tensor([*IMAGENET.values()])[..., None, None]
+    stored = load_model(tmp_path / "run")
+    torch.testing.assert_close(
+        stored.network(stored.inputs(images)), source((images - mean) / std), atol=1e-4, rtol=0
+    )
+    again = make_study(model=of_timm("test_resnet") | {"pretrained": tmp_path / "run/model.safetensors"})
+    assert scaling_of(again) == IMAGENET == scaling_of(evaluating(study, tmp_path / "run"))
+
+
+def test_a_timm_model_that_was_stored_without_a_scaling_keeps_raw_pixels(tmp_path):
+    header = {"format": 1, "model": SMALL_VIT | {"pretrained": None}}
+    write_tensors(weights := tmp_path / "model.safetensors", build(**SMALL_VIT).state_dict(), header)
+    raw = {"mean": [0, 0, 0], "std": [1, 1, 1]}
+    assert scaling_of(make_study(model=SMALL_VIT | {"pretrained": weights})) == raw
+    assert scaling_of(make_study(model=SMALL_VIT)) == raw
+
+
+def test_a_site_learns_the_scaling_from_the_hubs_name_and_the_server_checks_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, revision: tmp_path / name)
+    by_name = make_study(
+        model=SMALL_VIT | {"pretrained": "timm/vit_base_patch16_224.mae@main"}, method="fedavg"
+    )
+    other = make_study(model=SMALL_VIT | {"pretrained": "lab/encoder"}, method="fedavg")
+    assert scaling_of(by_name) == IMAGENET
+    assert scaling_of(other) == {"mean": [0.5] * 3, "std": [0.5] * 3}
+    digests = {new_network(each, 10, (3, 8, 8))[1].roles.layout_digest for each in (by_name, other)}
+    assert len(digests) == 2
+
+    save_file(build((3, 8, 8), **SMALL_VIT).state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": IMAGENET}))
+    assert (
+        scaling_of(make_study(model=SMALL_VIT | {"pretrained": tmp_path / "model.safetensors"})) == IMAGENET
+    )
+    initial_network(by_name, 10, (3, 8, 8))
+    with pytest.raises(ConfigError, match=r"Set model.standardisation: \{mean: \[0.485, 0.456, 0.406\]"):
+        initial_network(other, 10, (3, 8, 8))
+
+
+def test_the_same_weights_by_revision_by_path_and_through_timm_give_one_start(tmp_path):
+    try:
+        cached = Path(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    except Exception as error:
+        need(False, f"needs timm/resnet18.a1_in1k from Hugging Face: {error}")
+    pinned = f"timm/resnet18.a1_in1k@{cached.parent.name}"
+    models = [
+        of_timm("resnet18") | {"pretrained": pinned},
+        of_timm("resnet18") | {"pretrained": shutil.copy(cached, tmp_path / "copy.safetensors")},
+        of_timm("resnet18", pretrained=True),
+    ]
+    first, *others = (initial_network(make_study(model=model), 2, (1, 32, 32)) for model in models)
+    assert first.pretrained.name == pinned
+    for other in others:
+        assert largest_gap(first.network.state_dict(), other.network.state_dict()) == 0
+        assert other.setup.model.standardisation == first.setup.model.standardisation
+
+
+def test_the_hub_is_asked_for_the_revision(monkeypatch):
+    def refuse(repository, name, revision):
+        raise OSError(f"no {revision} in {repository}")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    with pytest.raises(ConfigError, match="no refs/pr/1 in lab/encoder"):
+        initial_network(make_study(model={"pretrained": "lab/encoder@refs/pr/1"}), 2, (1, 8, 8))
+
+
+def test_only_the_server_lets_a_library_fetch_weights_and_only_if_asked(monkeypatch):
+    def offline(*arguments, **options):
+        raise OSError("no network")
+
+    monkeypatch.setattr("torch.utils.model_zoo.load_url", offline)
+    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", offline)
+    efficient = {"name": "monai.networks.nets:EfficientNetBN", "arguments": {"model_name": "efficientnet-b0"}}
+    build((1, 32, 32), **efficient)
+    build((1, 32, 32), name="torchvision.models.segmentation:lraspp_mobilenet_v3_large")
+    efficient["arguments"]["pretrained"] = True
+    with pytest.raises(ConfigError, match="EfficientNetBN for weights, and it gave none: no network"):
+        load_pretrained(build((1, 32, 32), **efficient), ModelSettings(**efficient), (1, 32, 32))
+
+    model = {"name": "torchvision.models:squeezenet1_1", "arguments": {"weights": "DEFAULT"}}
+    network, source = build((1, 32, 32), **model), trained(torchvision.models.squeezenet1_1())
+    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", lambda *_, **options: source)
+    load_pretrained(network, ModelSettings(**model), (1, 32, 32))
     assert torch.equal(network.features[0].weight, source["features.0.weight"])

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
@@ -47,6 +48,8 @@ class Roles:
     aliases: dict[str, str]
     # Each tensor's shape and type, without its values.
     layout: Tensors
+    # What else the server and a site each work out from their own code, and must agree on.
+    derived: tuple[Any, ...] = ()
 
     def names(self, *roles: Role) -> frozenset[str]:
         return frozenset(name for name, role in self.by_name.items() if role in roles)
@@ -57,7 +60,7 @@ class Roles:
     @property
     def layout_digest(self) -> str:
         layout = [(name, list(tensor.shape), str(tensor.dtype)) for name, tensor in self.layout.items()]
-        return hashlib.sha256(json.dumps(layout).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps([*layout, *self.derived]).encode()).hexdigest()[:16]
 
 
 def batch_norm_layers(network: nn.Module) -> dict[str, BatchNorm]:

@@ -1,5 +1,6 @@
 """The study's `model:` key."""
 
+import json
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -15,17 +16,24 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from safetensors import SafetensorError, safe_open
 
 from silonorm.core.settings import Arguments, FilePath, Settings, nearest_name, one_or_many
 
 BUILT_IN_MODELS = ("small_cnn", "resnet18", "resnet50", "densenet121", "unet")
 _CLASS_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
+# The arguments by which a library loads weights as it builds a model.
+WEIGHTS_ARGUMENTS = {
+    "monai": ("pretrained", "pretrained_url", "weights"),
+    "timm": ("pretrained", "checkpoint_path"),
+    "torchvision": ("pretrained", "pretrained_backbone", "weights", "weights_backbone"),
+}
 
 
 def is_hub_name(text: str, base: Path) -> bool:
-    """`owner/model`, unless it is a file. A job keeps its copy of a file under `pretrained/`."""
+    """`owner/model[@revision]`, unless it is a file. A job keeps its copy of a file under `pretrained/`."""
     looks_like_a_file = text.lower().endswith(_WEIGHTS_SUFFIXES) or text.startswith("pretrained/")
     return bool(_HUB_NAME.fullmatch(text)) and not looks_like_a_file and not (base / text).is_file()
 
@@ -45,6 +53,50 @@ else:
     Pretrained = Annotated[FilePath, WrapValidator(_name_or_file), PlainSerializer(lambda value: value)]
 
 
+class Standardisation(Settings):
+    """The network takes (pixel − mean)/std. One value serves all channels."""
+
+    mean: Annotated[tuple[float, ...], BeforeValidator(one_or_many)] = Field(min_length=1)
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(one_or_many)]
+
+    @model_validator(mode="after")
+    def _as_many(self) -> Self:
+        if len(self.mean) != len(self.std):
+            raise ValueError(f"mean has {len(self.mean)} values and std has {len(self.std)}. Give as many.")
+        return self
+
+    @classmethod
+    def of_timm(cls, config: dict[str, Any]) -> Self:
+        mean, std = config["mean"], config["std"]
+        alike = len(set(mean)) == len(set(std)) == 1
+        return cls(mean=mean[:1], std=std[:1]) if alike else cls(mean=mean, std=std)
+
+
+def stored_description(weights: Path) -> dict[str, Any]:
+    """What silonorm wrote into a file of weights. Any other file has nothing."""
+    with suppress(OSError, SafetensorError, ValueError), safe_open(weights, "numpy") as file:
+        return dict(json.loads((file.metadata() or {}).get("silonorm", "{}")))
+    return {}
+
+
+def stated_standardisation(weights: Path, library: str) -> Standardisation | Literal["auto", "none"]:
+    """What the weights were trained with, by our own description or by the config.json of timm's folders."""
+    if model := stored_description(weights).get("model"):
+        stated = model.get("standardisation", "auto")
+        if stated == "auto":
+            return "none" if library == "timm" else "auto"
+        return "none" if stated == "none" else Standardisation(**stated)
+    if library == "timm" and weights.name in ("model.safetensors", "pytorch_model.bin"):
+        with suppress(OSError, KeyError, ValueError):
+            config = json.loads(weights.with_name("config.json").read_bytes())
+            return Standardisation.of_timm(config.get("pretrained_cfg", config))
+    return "auto"
+
+
+def _library(name: str) -> str:
+    return re.split("[.:]", name)[0]
+
+
 class ModelSettings(Settings):
     name: str = "small_cnn"
     norm: Literal["batch", "reference", "frozen", "group", "mix"] = "batch"
@@ -56,6 +108,10 @@ class ModelSettings(Settings):
     stem: Literal["standard", "small"] = "standard"
     # A file, a model's name on Hugging Face, or `imagenet` for torchvision's. Only the server reads it.
     pretrained: Pretrained | None = None
+    # auto: ImageNet's for torchvision's functions, and their own for pretrained timm models.
+    standardisation: Standardisation | Literal["auto", "none"] = Field("auto", validate_default=True)
+    # Under SGD, weights from elsewhere get the norm of fresh ones: see `silonorm.nn.models.rescaling`.
+    rescale: bool = True
     # Modules whose parameters are not trained. Their BN statistics still follow the data.
     freeze: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
     # Keyword arguments for the class.
@@ -64,6 +120,19 @@ class ModelSettings(Settings):
     @property
     def is_built_in(self) -> bool:
         return self.name in BUILT_IN_MODELS
+
+    @property
+    def library(self) -> str:
+        """The top package of a `package.module:Name`."""
+        return _library(self.name)
+
+    @property
+    def weights_arguments(self) -> tuple[str, ...]:
+        return WEIGHTS_ARGUMENTS.get("torchvision" if self.is_built_in else self.library, ())
+
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self.pretrained) or any(map(self.arguments.get, self.weights_arguments))
 
     @property
     def hub_name(self) -> str | None:
@@ -83,6 +152,18 @@ class ModelSettings(Settings):
                 "Name your own as package.module:Name."
             )
         return name
+
+    @field_validator("standardisation", mode="wrap")
+    @classmethod
+    def _as_the_weights_state(cls, value: Any, _: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        """Sites never see the file, so what it states must go into the study."""
+        if isinstance(value, dict | Standardisation):
+            return Standardisation.model_validate(value)
+        if value not in ("auto", "none"):
+            raise ValueError(f"{value!r} is not auto, none, or values such as {{mean: 0.5, std: 0.25}}.")
+        if value == "auto" and isinstance(weights := info.data.get("pretrained"), Path) and weights.is_file():
+            return stated_standardisation(weights, _library(info.data.get("name", "")))
+        return str(value)
 
     @field_validator("alpha", mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """The study's network, as the server starts it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import nn
@@ -11,8 +12,7 @@ from silonorm.core.seeds import derive_seed
 from silonorm.methods.setup import Setup
 from silonorm.nn.models.checks import network_problems
 from silonorm.nn.models.pretrained import WeightsFile, load_pretrained
-from silonorm.nn.models.rescaling import rescale_convolutions
-from silonorm.nn.models.zoo import build_network
+from silonorm.nn.models.zoo import build_network, with_own_standardisation
 from silonorm.nn.norm.reference import keep_function
 from silonorm.nn.roles import find_roles
 from silonorm.nn.tracing import undisturbed
@@ -21,18 +21,22 @@ from silonorm.study.schema import Study
 
 
 def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tuple[nn.Module, Setup]:
-    network = build_network(study.model, classes, image_shape, derive_seed(study.seed, "initial weights"))
+    # A finished model is scored as it was stored.
+    model = with_own_standardisation(study.model, classes, image_shape) if study.rounds else study.model
+    network = build_network(model, classes, image_shape, derive_seed(study.seed, "initial weights"))
+    roles = find_roles(network)
+    if model.standardisation not in (study.model.standardisation, "none"):
+        roles = replace(roles, derived=(model.model_dump()["standardisation"],))
     return network, Setup(
-        study.model,
-        study.local_as_run,
+        model,
+        study.local,
         study.loaded_task,
-        find_roles(network),
+        roles,
         classes,
         image_shape,
         study.rounds,
         study.seed,
         study.training_sites,
-        study.optimizer,
     )
 
 
@@ -48,7 +52,7 @@ def initial_network(
     """The network of round 0, checked against the images and the method."""
     network, setup = new_network(study, classes, image_shape)
     # The other checks run the network to look at it, so that must work first.
-    if problems := network_problems(network, study.model, classes, image_shape, setup.task.is_dense):
+    if problems := network_problems(network, setup.model, classes, image_shape, setup.task.is_dense):
         raise ConfigError(problems)
     if not study.rounds:
         tensors, description, weights = evaluated_model(study)
@@ -64,13 +68,18 @@ def initial_network(
     if not setup.roles.trainable:
         problems.append(f"model {study.model.name} has no trainable parameter.")
     try:
-        pretrained = load_pretrained(network, study.model, image_shape, class_names)
+        pretrained = load_pretrained(
+            network,
+            setup.model,
+            image_shape,
+            class_names,
+            rescale=study.model.rescale and study.local.optimizer == "sgd",
+            check_standardisation=study.model.standardisation == "auto",
+        )
     except ConfigError as error:
         problems += error.problems
     if problems := problems or _normaliser_problems(network, setup):
         raise ConfigError(problems)
-    if study.model.hub_name and study.optimizer.kind == "sgd":
-        rescale_convolutions(network, setup.example_inputs(network))
     if pretrained and study.model.norm == "reference":
         keep_function(network, setup.reference_inputs(network))
     return Start(network, setup, pretrained)

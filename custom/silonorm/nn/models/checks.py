@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from silonorm.nn.models.zoo import build_network, example_inputs, failure, library_of, network_input
+from silonorm.nn.models.zoo import build_network, example_inputs, failure, network_input
 from silonorm.nn.roles import batch_norm_layers
 from silonorm.nn.settings import ModelSettings
 from silonorm.nn.tracing import feeding, find_head, graph_only, undisturbed
@@ -65,7 +65,7 @@ def problems_without_images(
     A model may take only the real images, or be installed only at the server and the sites. Neither is a
     fault: the server checks it before round 1.
     """
-    if not settings.is_built_in and find_spec(library_of(settings)) is None:
+    if not settings.is_built_in and find_spec(settings.library) is None:
         return []
     of_running: list[list[str]] = []
     of_failing: list[list[str]] = []

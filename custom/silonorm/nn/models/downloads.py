@@ -1,5 +1,6 @@
 """Fetch pretrained weights by name, into the library's own cache. Only the server does."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -12,14 +13,12 @@ _OFFLINE = "Offline, give the path of a weights file."
 
 
 def download(settings: ModelSettings) -> Path:
-    return (
-        _from_torchvision(settings)
-        if settings.pretrained == "imagenet"
-        else _from_hub(str(settings.pretrained))
-    )
+    return _from_torchvision(settings) if settings.pretrained == "imagenet" else _from_hub(settings)
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(settings: ModelSettings) -> Path:
+    name = str(settings.pretrained)
+    repository, _, revision = name.partition("@")
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
@@ -29,7 +28,7 @@ def _from_hub(name: str) -> Path:
         ) from error
 
     try:
-        return Path(hf_hub_download(name, "model.safetensors"))
+        path = Path(hf_hub_download(repository, "model.safetensors", revision=revision or None))
     # Its errors come from several libraries, and have no common base.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
@@ -37,6 +36,11 @@ def _from_hub(name: str) -> Path:
             f"model.pretrained: {name} is no file, and Hugging Face gave no model.safetensors for it "
             f"({reason}). {_OFFLINE}"
         ) from error
+    if settings.library == "timm":
+        # It states the standardisation, and lands beside the weights. Not every model has one.
+        with suppress(Exception):
+            hf_hub_download(repository, "config.json", revision=revision or None)
+    return path
 
 
 def _from_torchvision(settings: ModelSettings) -> Path:

@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
 from silonorm.nn.models.downloads import download
+from silonorm.nn.models.rescaling import rescale_convolutions
+from silonorm.nn.models.resizing import resized
 from silonorm.nn.models.weights_file import read_weights
-from silonorm.nn.models.zoo import example_inputs
+from silonorm.nn.models.zoo import example_inputs, for_channels, library_weights, standardisation
 from silonorm.nn.norm.layers import unmixed_names
 from silonorm.nn.roles import Role, find_roles
-from silonorm.nn.settings import ModelSettings
+from silonorm.nn.settings import ModelSettings, Standardisation, stated_standardisation, stored_description
 from silonorm.nn.tracing import feeding, find_head, graph_only, undisturbed
 
 
@@ -33,23 +36,65 @@ def load_pretrained(
     settings: ModelSettings,
     image_shape: tuple[int, ...],
     classes: Sequence[str] | None = None,
+    *,
+    rescale: bool = False,
+    check_standardisation: bool = False,
 ) -> WeightsFile | None:
     """Load every tensor but the head's, if its classes differ, and a small stem's."""
-    if settings.pretrained is None:
+    if not settings.is_pretrained:
         return None
-    path = settings.pretrained if isinstance(settings.pretrained, Path) else download(settings)
-    own = network.state_dict()
-    source, trained_classes = read_weights(path, own)
-    inputs = example_inputs(network, settings, image_shape)
-    head = find_head(network, inputs)
+    own, inputs = network.state_dict(), example_inputs(network, settings, image_shape)
+    if settings.pretrained is None:
+        (source, record), ours = _from_library(network, settings, image_shape, inputs), {}
+    else:
+        path = settings.pretrained if isinstance(settings.pretrained, Path) else download(settings)
+        source, ours = read_weights(path, own), stored_description(path)
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        record = WeightsFile(settings.hub_name or path.name, digest)
+        if check_standardisation:
+            _require_stated_standardisation(path, settings, image_shape[0])
+    head, trained_classes = find_head(network, inputs), ours.get("classes", [])
+    source = resized(source, network, inputs, ours.get("image_shape"))
     fitting = _fitting_tensors(network, settings, source, head, inputs)
     wanted = list(classes) if classes and trained_classes else trained_classes
     same_names = sorted(wanted) == sorted(trained_classes)
     network.load_state_dict(own | {name: fitting[name] for name in fitting if same_names or name not in head})
     if same_names and wanted != trained_classes:
         _reorder_head(network, head, inputs, trained_classes, wanted)
-    with path.open("rb") as file:
-        return WeightsFile(settings.hub_name or path.name, hashlib.file_digest(file, "sha256").hexdigest())
+    # A study that goes on from one of our models keeps the norms that its training reached.
+    if rescale and not ours:
+        rescale_convolutions(network, inputs)
+    return record
+
+
+def _from_library(
+    network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...], inputs: Tensor
+) -> tuple[Tensors, WeightsFile]:
+    with graph_only():
+        classes = network.eval()(inputs).shape[1]
+    loaded, fresh = library_weights(settings, classes, image_shape)
+    if not loaded:
+        raise ConfigError(
+            f"model.arguments asks {settings.name} for weights, and it has none for this model and these "
+            "images. Leave that argument out, or give a weights file as model.pretrained."
+        )
+    # What the library left random follows the study's seed.
+    own = network.state_dict()
+    source = {name: own.get(name, tensor) for name, tensor in fresh.items()} | loaded
+    return source, WeightsFile(settings.name, hashlib.sha256(save(loaded)).hexdigest())
+
+
+def _require_stated_standardisation(path: Path, settings: ModelSettings, channels: int) -> None:
+    """The sites have worked theirs out already, and cannot see what came with a download."""
+    stated = stated_standardisation(path, settings.library)
+    wanted = for_channels(stated, settings, channels) if isinstance(stated, Standardisation) else None
+    if stated != "auto" and wanted != standardisation(settings):
+        values = f"{{mean: {list(wanted.mean)}, std: {list(wanted.std)}}}" if wanted else "none"
+        raise ConfigError(
+            f"model.pretrained: {settings.pretrained} was trained on pixels scaled otherwise than this model "
+            f"scales them, which sites cannot learn without a download. Set model.standardisation: {values}."
+        )
 
 
 def _fitting_tensors(
@@ -64,10 +109,6 @@ def _fitting_tensors(
             found.setdefault(name, found[before])
         elif before is None and (name not in found or settings.alpha != "learn"):
             found[name] = own[name]
-    for name, tensor in own.items():
-        # The sum of a kernel over red, green and blue does to a grey image what it did to three copies of it.
-        if name in found and tensor.dim() > 2 and (tensor.shape[1], *found[name].shape[1:2]) == (1, 3):
-            found[name] = found[name].sum(dim=1, keepdim=True)
     fitting = {name: found[name] for name in own if name in found and found[name].shape == own[name].shape}
     replaceable = head | find_roles(network).names(Role.COUNTER)
     if settings.stem == "small":
@@ -75,7 +116,9 @@ def _fitting_tensors(
     if (own.keys() & found.keys()) - fitting.keys() - replaceable:
         # An auxiliary head has as many classes as the main one.
         replaceable |= _without_effect(network, inputs) & found.keys()
-    misfit = f"model.pretrained: {settings.pretrained} does not fit {settings.name}"
+    misfit = (
+        f"model.pretrained: {settings.pretrained or 'what the library gave'} does not fit {settings.name}"
+    )
     if lacking := [name for name in own if name not in fitting and name not in replaceable]:
         raise ConfigError(
             f"{misfit}: {len(lacking)} tensors, such as {lacking[0]}, are missing or have another shape. "

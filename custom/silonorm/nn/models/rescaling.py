@@ -47,5 +47,6 @@ def _trace(network: nn.Module, inputs: Tensor) -> tuple[Tensor, dict[Convolution
 
     with ExitStack() as hooks:
         for module in network.modules():
-            hooks.enter_context(module.register_forward_hook(ran))
+            if isinstance(module, Convolution | BatchNorm):
+                hooks.enter_context(module.register_forward_hook(ran))
         return network.eval()(inputs), pairs

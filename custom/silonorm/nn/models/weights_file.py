@@ -1,6 +1,5 @@
 """Read a file of weights as people save them: bare, from a wrapped model, or in a training checkpoint."""
 
-import json
 import re
 from argparse import Namespace
 from collections import Counter
@@ -10,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -19,6 +17,8 @@ from silonorm.core.tensors import Tensors
 
 # torchvision's DenseNet files were written when layer names could hold a dot: norm.1 is now norm1.
 _DOTTED_DENSENET_NAME = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
+# Those of its ViTs have mlp.linear_1 and mlp.linear_2 for mlp.0 and mlp.3.
+_NAMED_VIT_LAYER = re.compile(r"(encoder_layer_\d+\.mlp\.)linear_([12])")
 _MOVING_AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])")
 _NUMPY_SCALAR = np.float64().__reduce__()[0]
 # What training scripts save beside the weights: their arguments and their best score. These only hold values.
@@ -28,30 +28,30 @@ _PLAIN_VALUES: list[Any] = [
 ]
 
 
-def read_weights(path: Path, wanted: Tensors) -> tuple[Tensors, list[str]]:
-    """The tensors of the model in the file that is most like `wanted`, and its classes if we trained it."""
+def read_weights(path: Path, wanted: Tensors) -> Tensors:
+    """The tensors of the model in the file that is most like `wanted`."""
     if not path.is_file():
         raise ConfigError(f"model.pretrained: {path} is not a file.")
-    classes = []
     try:
         if path.suffix == ".safetensors":
             content = load_file(path)
-            with safe_open(path, "pt") as file:
-                classes = json.loads((file.metadata() or {}).get("silonorm", "{}")).get("classes", [])
         else:
             # weights_only admits tensors and plain containers, and runs no code from the file.
             with torch.serialization.safe_globals(_PLAIN_VALUES):
                 content = torch.load(path, map_location="cpu", weights_only=True)
-        tensors = {_DOTTED_DENSENET_NAME.sub(r"\1\2", name): tensor for name, tensor in _flattened(content)}
+        tensors = {_renamed(name): tensor for name, tensor in _flattened(content)}
     except Exception as error:
         raise ConfigError(
             f"model.pretrained: {path} is neither a safetensors file nor a PyTorch file of tensors alone. "
             "Save the model's state_dict(), without other objects."
         ) from error
     prefix = _prefix(path, tensors, wanted)
-    return {
-        name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)
-    }, classes
+    return {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+
+
+def _renamed(name: str) -> str:
+    name = _NAMED_VIT_LAYER.sub(lambda found: found[1] + {"1": "0", "2": "3"}[found[2]], name)
+    return _DOTTED_DENSENET_NAME.sub(r"\1\2", name)
 
 
 def _flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from statistics import fmean
 from typing import Any, get_type_hints
 
 import torch
@@ -15,18 +16,18 @@ from torch.nn.parameter import is_lazy
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import resolve
 from silonorm.core.settings import nearest_name
+from silonorm.core.tensors import Tensors, plain_copy
 from silonorm.nn.models.small_cnn import SmallCNN
 from silonorm.nn.models.unet import unet
 from silonorm.nn.norm.layers import convert_normalisation
-from silonorm.nn.settings import ModelSettings
+from silonorm.nn.settings import ModelSettings, Standardisation
 from silonorm.nn.tracing import undisturbed
 
 TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
 _OWN_MODELS: dict[str, Callable[..., nn.Module]] = {"small_cnn": SmallCNN, "unet": unet}
 # Its functions are in lower case, and its classes are not.
 _TORCHVISION_FUNCTION = re.compile(r"torchvision\.models[\w.]*:([a-z]\w*)")
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
+_IMAGENET = Standardisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 def build_network(
@@ -57,9 +58,53 @@ def module_problem(network: nn.Module, name: str) -> str | None:
     return f"has no module {name!r}. {nearest_name(name, as_deep)}"
 
 
-def library_of(settings: ModelSettings) -> str:
-    """The top package of a `package.module:Name`."""
-    return re.split("[.:]", settings.name)[0]
+def library_weights(
+    settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
+) -> tuple[Tensors, Tensors]:
+    """The tensors that the model's own library loads as `model.arguments` asks, and a fresh model's."""
+    states = []
+    for loads in (True, False):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            states.append(_construct(settings, classes, image_shape, loads).state_dict())
+    asked, fresh = states
+    changed = [name for name in asked if name not in fresh or not torch.equal(asked[name], fresh[name])]
+    return {name: plain_copy(asked[name]) for name in changed}, fresh
+
+
+def with_own_standardisation(
+    settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
+) -> ModelSettings:
+    """A pretrained timm model's mean and deviation are in timm's code, so a site needs no download."""
+    values = settings.standardisation
+    if values == "auto" and settings.library == "timm":
+        config = _timm_config(settings, classes, image_shape) if settings.is_pretrained else None
+        values = Standardisation.of_timm(config) if config else "none"
+    if isinstance(values, Standardisation):
+        values = for_channels(values, settings, image_shape[0])
+    return settings.model_copy(update={"standardisation": values})
+
+
+def for_channels(values: Standardisation, settings: ModelSettings, channels: int) -> Standardisation:
+    """timm's values are for colour. A model of other channels gets their mean, as in timm's own loaders."""
+    taken = settings.arguments.get("in_chans") or (len(values.mean) if channels == 1 else channels)
+    if settings.library != "timm" or len(values.mean) in (1, taken):
+        return values
+    return Standardisation(mean=(fmean(values.mean),), std=(fmean(values.std),))
+
+
+def _timm_config(settings: ModelSettings, classes: int, image_shape: tuple[int, ...]) -> dict[str, Any]:
+    """Of the weights that the hub's name tells, or else of those that the model's name and tag do."""
+    with torch.random.fork_rng(devices=[]):
+        config = dict(getattr(_construct(settings, classes, image_shape), "pretrained_cfg", {}))
+    if (hub_name := settings.hub_name or "").startswith("timm/"):
+        from timm.models import get_pretrained_cfg
+
+        # Weights newer than this timm have an unknown tag. The server checks them against their config.json.
+        with suppress(RuntimeError):
+            if named := get_pretrained_cfg(re.split("[/@]", hub_name)[1]):
+                config = named.to_dict() | (settings.arguments.get("pretrained_cfg_overlay") or {})
+    return config
 
 
 def torchvision_function(settings: ModelSettings) -> str | None:
@@ -72,18 +117,27 @@ def network_input(images: Tensor, settings: ModelSettings) -> Tensor:
     """Turn a batch in [0, 1] into what the network takes.
 
     torchvision's networks keep their three input channels, so that their weights load into the plain class.
+    A grey image is repeated for them, and for a standardisation that differs between the colours.
     """
-    if not torchvision_function(settings):
-        return images.expand(-1, 3, -1, -1) if settings.name.startswith("torchvision.models") else images
-    mean, std = _imagenet_statistics(images.device, images.dtype)
+    if _path(settings).startswith("torchvision.models") and images.dim() == 4:
+        images = images.expand(-1, 3, -1, -1)
+    if not (values := standardisation(settings)):
+        return images
+    mean, std = _statistics(values, images.device, images.dtype, images.dim() - 2)
     return (images - mean) / std
 
 
+def standardisation(settings: ModelSettings) -> Standardisation | None:
+    if isinstance(settings.standardisation, Standardisation):
+        return settings.standardisation
+    return _IMAGENET if settings.standardisation == "auto" and torchvision_function(settings) else None
+
+
 @cache
-def _imagenet_statistics(device: torch.device, dtype: torch.dtype) -> Tensor:
+def _statistics(values: Standardisation, device: torch.device, dtype: torch.dtype, sides: int) -> Tensor:
     """Made once, because copying them to a GPU makes the host wait for it."""
     with torch.inference_mode(False):
-        return torch.tensor([_IMAGENET_MEAN, _IMAGENET_STD], device=device, dtype=dtype).view(2, 3, 1, 1)
+        return torch.tensor([values.mean, values.std], device=device, dtype=dtype).view(2, -1, *[1] * sides)
 
 
 def example_inputs(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> Tensor:
@@ -112,15 +166,22 @@ def _path(settings: ModelSettings) -> str:
     return f"torchvision.models:{settings.name}" if settings.name in TORCHVISION_MODELS else settings.name
 
 
-def _construct(settings: ModelSettings, classes: int, image_shape: tuple[int, ...]) -> nn.Module:
+def _construct(
+    settings: ModelSettings, classes: int, image_shape: tuple[int, ...], loads: bool = False
+) -> nn.Module:
     build = _OWN_MODELS.get(settings.name) or resolve(_path(settings), "model.name")
     if len(image_shape) == 4 and torchvision_function(settings):
         raise ConfigError(
             f"model {settings.name} takes 2-D images. For volumes, use small_cnn, unet or one of MONAI's."
         )
     try:
-        network = build(**(_data_arguments(build, settings, classes, image_shape) | settings.arguments))
+        network = build(**_arguments(build, settings, classes, image_shape, loads))
     except Exception as error:
+        if loads:
+            raise ConfigError(
+                f"model.arguments asks {settings.name} for weights, and it gave none: {_reason(error)}. "
+                "Offline, give the path of a weights file as model.pretrained."
+            ) from error
         raise ConfigError(
             f"model: cannot build {settings.name}: {_reason(error)}. Check model.arguments."
         ) from error
@@ -133,22 +194,47 @@ def _construct(settings: ModelSettings, classes: int, image_shape: tuple[int, ..
     return network
 
 
+def _arguments(
+    build: Callable[..., Any],
+    settings: ModelSettings,
+    classes: int,
+    image_shape: tuple[int, ...],
+    loads: bool,
+) -> dict[str, Any]:
+    """A library loads weights only if `loads` and the study asks. Some of its models would by default."""
+    arguments = _data_arguments(build, settings, classes, image_shape)
+    for name, parameter in inspect.signature(build).parameters.items():
+        if name in settings.weights_arguments and parameter.default:
+            arguments[name] = False if name == "pretrained" else None
+    if not loads:
+        return arguments | {
+            name: value
+            for name, value in settings.arguments.items()
+            if name not in settings.weights_arguments
+        }
+    if torchvision_function(settings) and any(map(settings.arguments.get, ("weights", "pretrained"))):
+        # torchvision loads them only with the head that they came with.
+        return {name: value for name, value in settings.arguments.items() if name != "num_classes"}
+    return arguments | settings.arguments
+
+
 def _data_arguments(
     build: Callable[..., Any], settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
 ) -> dict[str, Any]:
     """What `build` must be told of the data, in its own library's words."""
     channels, *sides = image_shape
+    if channels == 1 and (values := standardisation(settings)):
+        channels = len(values.mean)
     offered: dict[str, Any] = {"num_classes": classes, "in_channels": channels}
     parameters = inspect.signature(build).parameters
     accepted = set(parameters)
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    library = library_of(settings)
     if settings.name in _OWN_MODELS:
         offered |= {"side": min(sides), "sides": sides, "is_3d": len(sides) == 3}
-    elif library == "timm":
+    elif settings.library == "timm":
         offered["in_chans"] = channels
         accepted |= {"num_classes", "in_chans"} if passes_on else set()
-    elif library == "monai":
+    elif settings.library == "monai":
         offered |= {"out_channels": classes, "classes": classes, "n_input_channels": channels}
         offered |= {"spatial_dims": len(sides), "in_shape": image_shape, "img_size": sides}
         if passes_on:
