@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -19,7 +19,9 @@ import yaml
 
 from flare.link import Link, free_port
 from silonorm.core.errors import SilonormError
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local_engine import LocalTransport
+from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.site.site import Site
 from silonorm.flare.deploy.admin import administer
 from silonorm.flare.deploy.demo_sites import write_digit_sites
 from silonorm.flare.deploy.job import write_job
@@ -92,10 +94,17 @@ class RealSystem:
             (self.kit(name) / "local" / "site.yaml").symlink_to(self.data / f"{name}.yaml")
 
     def gap_from_local(self, study, results):
-        """From the model of an uninterrupted run in one process."""
-        with pytest.MonkeyPatch.context() as patch:
+        """From the model of an uninterrupted run in one process, whose sites have the real ones' secrets."""
+        local = self.folder / "local" / study.name
+        transport = LocalTransport(study, local, self.data)
+        for name in study.site_names:
+            (folder := local.with_name(f"{study.name}.{name}") / name).mkdir(parents=True, exist_ok=True)
+            marker = Path(shutil.copy(self.kept(name, study) / "run.json", folder))
+            site_file = None if study.simulate else self.data / f"{name}.yaml"
+            transport.sites[name] = Site(study, name, folder, site_file=site_file, simulated=False)
+        with pytest.MonkeyPatch.context() as patch, closing(transport):
             patch.syspath_prepend(Path(__file__).parent)
-            run_locally(study, local := self.folder / "local" / study.name, site_configs=self.data)
+            Coordinator(study, local, transport, run_id=json.loads(marker.read_text())["run_id"]).run()
         return largest_gap(final_model(results), final_model(local))
 
     def kit(self, name):

@@ -10,7 +10,7 @@ from silonorm.core.errors import RunError
 from silonorm.federation.server.coordinator import Coordinator
 from silonorm.federation.site.site import Site
 from silonorm.privacy.keys import SiteKey, fingerprint
-from support import final_model, largest_gap, make_study
+from support import make_study
 from toys import Meddling
 
 SECURE = {"secure": True}
@@ -36,11 +36,11 @@ def run(folder, policy, meddle=lambda site, request, handle: [handle(request)], 
     ("policy", "keys", "cause"),
     [
         ("{secure: yes}", {"privacy": None}, "requires secure aggregation"),
-        ("{secure: }", {"privacy": {"noise_multiplier": 1}}, "requires secure aggregation"),
+        ("{secure: }", {"privacy": {"noise_multiplier": 1, "unit": "site"}}, "requires secure aggregation"),
         ("{secure: {min_sites: 5}}", {}, "a round has 4 sites, and its policy requires 5"),
         ("{secure: {peers: {site-2: %s}}}" % ("a" * 64), {}, "pinned no key for site-3, site-4"),
         ("{privacy: {}}", SHARED_NOISE, "requires privacy.colluders: 3"),
-        ("{privacy: {colluders: 1}}", SHARED_NOISE, "requires privacy.colluders: 1"),
+        ("{privacy: {colluders: 2}}", SHARED_NOISE, "requires privacy.colluders: 2"),
         ("{privacy: {colluders: 0, unit: patient}}", SHARED_NOISE, "requires privacy.unit: patient"),
     ],
 )
@@ -99,16 +99,3 @@ def test_one_site_that_hides_its_counts_hides_all_and_does_not_give_them_if_aske
 
     with pytest.raises(RunError, match="site-1: it was asked for its own counts, which it keeps back"):
         run(tmp_path, "{secure: {hide_counts: true}}", asking_outright, name="outright")
-
-
-def test_a_later_study_with_the_same_seed_and_fewer_sites_has_other_batches(tmp_path):
-    fewer = {"federation": {"participation": 0.75}}
-    for hospitals, first in (("same", fewer), ("other", {})):
-        (tmp_path / hospitals).mkdir()
-        run(tmp_path / hospitals, "{}", name="first", **first)
-        run(tmp_path / hospitals, "{}", name="second", **fewer)
-    alone, again, after = (
-        final_model(tmp_path / run) for run in ("same/first", "same/second", "other/second")
-    )
-    assert largest_gap(alone, again) == 0
-    assert largest_gap(alone, after) > 1e-3

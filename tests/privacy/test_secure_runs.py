@@ -8,7 +8,7 @@ import pytest
 from opacus.accountants import PRVAccountant
 
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.core.tensors import in_group
+from silonorm.core.tensors import as_group, in_group
 from silonorm.federation.local_engine import run_locally
 from silonorm.methods import METHODS
 from silonorm.reports.console import closing_table
@@ -36,7 +36,7 @@ FORMS = {name: {"method": name} for name in METHODS if name not in ("fedgkt", "c
     "frozen layers": {"method": "fedper", "model": SMOOTH | {"freeze": ["layers.0"]}},
     "low rank": {"method": "lockstep", "compression": {"rank": 2}, "rounds": 5},
     "lockstep with BN": {"method": "lockstep", "model": SMOOTH | {"norm": "batch"}},
-    "clipped": {"privacy": {"noise_multiplier": 0, "clip": 0.1}},
+    "clipped": {"privacy": {"noise_multiplier": 0, "clip": 0.1, "unit": "site"}},
 }
 
 
@@ -145,34 +145,6 @@ def late(pattern, seen=None, kind="trained"):
     return meddle
 
 
-def sums_by_cohort(seen, number):
-    """What a server that keeps every reply can read: Σ p_i·u_i, in float64 models."""
-    found = {}
-    for _, request, reply in seen:
-        if reply.header.kind == "trained" and reply.header.round == number:
-            found.setdefault(tuple(request.header.cohort.weights.items()), []).append(reply.tensors)
-    return [
-        matrices(masks.add_up(replies)) * 2.0**fixed_point.WIDE.exponent * sum(p for _, p in cohort)
-        for cohort, replies in found.items()
-    ]
-
-
-@pytest.mark.parametrize("batch_size", [8, 1000])
-@pytest.mark.parametrize("varied", [True, False], ids=["as built", "with the same batches"])
-def test_a_late_reply_and_the_repeated_round_do_not_differ_by_the_sites_update(
-    batch_size, varied, tmp_path, monkeypatch
-):
-    if not varied:
-        monkeypatch.setattr("silonorm.federation.site.masking.MaskedRound.vary_batches", lambda *_: None)
-    keys = ONE_MAY_MISS | {"method": "lockstep", "rounds": 1, "local": {"batch_size": batch_size}}
-    plain, seen = Wiretap(make_study(**keys), tmp_path / "plain").run(), []
-    own = matrices(plain.replies("trained", "site-2")[0].tensors) * plain.summary["sites"]["site-2"]["weight"]
-    run_meddled(make_study(**keys, privacy=SECURE), tmp_path / "secure", late({(1, "site-2")}, seen))
-    with_it, without = sums_by_cohort(seen, 1)
-    error = np.linalg.norm(with_it - without - own) / np.linalg.norm(own)
-    assert error > 0.5 if varied else error < 1e-6
-
-
 @pytest.mark.parametrize(
     ("form", "kind"), [("bn_scaffold", "trained"), ("low rank", "trained"), ("fedtan", "question")]
 )
@@ -202,24 +174,6 @@ def test_a_site_that_stays_away_costs_one_repeat_and_too_few_sites_stop_the_run(
     assert run_locally(study, tmp_path, resume=True)["rounds_completed"] == 5
 
 
-def test_the_round_after_a_readmission_has_other_batches(tmp_path):
-    """The server may have seen that round's sum before, with the site's old state."""
-    study, sums = make_study(method="lockstep", model=SMOOTH, rounds=2, privacy=SECURE), []
-    for readmit in (None, [], ["site-1"]):
-        seen = []
-        with pytest.raises(RunError, match="Round 2 failed"):
-            run_meddled(
-                study,
-                tmp_path,
-                late({(2, "site-3")}, seen),
-                resume=readmit is not None,
-                readmit=readmit or [],
-            )
-        sums += sums_by_cohort(seen, 2)
-    assert (sums[0] == sums[1]).all()
-    assert correlation(sums[0], sums[2]) < 0.95
-
-
 def with_cohort(request, **changes):
     cohort = request.header.cohort.model_copy(update=changes)
     return replace(request, header=request.header.model_copy(update={"cohort": cohort}))
@@ -238,8 +192,8 @@ def reweighted(request, **weights):
     ("change", "error"),
     [
         (scaled_model, "masks of site-1, site-2, site-3 do not cancel"),
-        (lambda request: reweighted(request, s2=0.3), "do not cancel"),
-        (lambda request: reweighted(request, s1=1e-6), "under half of its due weight"),
+        (lambda request: reweighted(request, s2=0.3), "weights are not those that it was first given"),
+        (lambda request: with_cohort(request, states={}), "another state than its peers were told"),
         (lambda request: reweighted(request, s2=0), "would hold 2 sites' train images"),
         (lambda request: with_cohort(request, number=1), "asked to use a mask twice"),
         (
@@ -260,6 +214,25 @@ def test_a_server_that_treats_one_site_differently_gets_no_sum(change, error, tm
     with pytest.raises(RunError, match=error):
         run_meddled(make_study(model=SMOOTH, privacy=SECURE), tmp_path, meddle)
     assert json.loads((tmp_path / "summary.json").read_text())["rounds_completed"] == 1
+
+
+def test_a_site_refuses_a_weight_far_below_its_due(tmp_path):
+    def meddle(site, request, handle):
+        return [handle(reweighted(request, s1=1e-6) if request.header.kind == "train" else request)]
+
+    with pytest.raises(RunError, match="site-1: it was given under half of its due weight"):
+        run_meddled(make_study(model=SMOOTH, privacy=SECURE), tmp_path, meddle)
+
+
+def test_an_answer_is_not_taken_twice(tmp_path):
+    def meddle(site, request, handle):
+        if request.header.kind == "answer":
+            handle(request)
+            request = with_cohort(request, number=request.header.cohort.number + 1)
+        return [handle(request)]
+
+    with pytest.raises(RunError, match="an answer out of turn"):
+        run_meddled(make_study(method="fedtan", model=SMOOTH, privacy=SECURE), tmp_path, meddle)
 
 
 def test_fedadp_refuses_a_branch_that_few_sites_train(tmp_path):
@@ -362,11 +335,13 @@ def noise_study(method="lockstep", privacy=None, **keys):
     ("keys", "absent", "expected"),
     [
         ({"method": "centralized"}, set(), 1 / 32),
-        ({}, set(), 1 / 32),
-        ({"federation": {"weights": "equal"}}, set(), 1 / 32),
+        ({"privacy": {"colluders": 0}}, set(), 1 / 32),
+        # By default, any three of the four sites' shares are enough.
+        ({}, set(), (4 / 3) ** 0.5 / 32),
+        ({"federation": {"weights": "equal"}}, set(), (4 / 3) ** 0.5 / 32),
         ({"privacy": {"colluders": 2}}, set(), 2**0.5 / 32),
-        # The other three hold six tenths of the pooled batch, and still add the whole noise.
-        ({"federation": {"min_sites": 3}}, {(1, "site-4")}, 1 / (0.6 * 32)),
+        # The other three hold six tenths of the pooled batch, and any two of them add the whole noise.
+        ({"federation": {"min_sites": 3}}, {(1, "site-4")}, 1.5**0.5 / (0.6 * 32)),
         # Each site adds all of it, to a batch of 8.
         ({"method": "fedavg"}, set(), (0.1**2 + 0.2**2 + 0.3**2 + 0.4**2) ** 0.5 / 8),
     ],
@@ -384,7 +359,7 @@ def test_the_sum_carries_the_noise_of_pooled_dp_sgd_once(keys, absent, expected,
 
 def test_epsilon_is_pooled_dp_sgds_and_larger_against_a_fellow_site(tmp_path):
     lines = []
-    privacy = {"unit": "patient", "noise_multiplier": 2, "max_epsilon": 1.5}
+    privacy = {"unit": "patient", "noise_multiplier": 2, "max_epsilon": 1.5, "colluders": 0}
     study = noise_study(privacy=privacy, rounds=3, model=SMOOTH)
     summary = run_locally(study, tmp_path / "short")
     rate = 32 / sum(sum(site["class_counts"]["train"]) for site in summary["sites"].values())
@@ -398,6 +373,54 @@ def test_epsilon_is_pooled_dp_sgds_and_larger_against_a_fellow_site(tmp_path):
     covered = len(logged(tmp_path / "long", "round"))
     assert f"Round {covered + 1} failed" in str(stopped.value)
     assert f"site-1 covers {covered} of the 30 rounds" in "\n".join(lines)
+
+
+def test_by_default_one_epsilon_holds_against_the_server_and_any_one_site(tmp_path):
+    stated = run_locally(make_study(method="lockstep", privacy=SECURE | {"noise_multiplier": 2}), tmp_path)
+    assert stated["privacy"]["unit"] == "patient"
+    assert stated["privacy"]["epsilon"] == stated["privacy"]["epsilon_against_a_site"] > 0
+
+
+def coarse(request):
+    return with_cohort(request, grids=[(32, 0)] * len(request.header.cohort.grids))
+
+
+def short_basis(request):
+    return replace(request, tensors=request.tensors | as_group(scaled(request.tensors, "basis"), "basis"))
+
+
+def scaled(tensors, group):
+    return {name: each * 1e-3 for name, each in in_group(tensors, group).items()}
+
+
+@pytest.mark.parametrize(
+    ("keys", "change", "error"),
+    [
+        ({}, coarse, "could remove its share of the noise"),
+        ({"compression": {"rank": 2}}, short_basis, "not of length 1"),
+        # Sixteen bits cannot hold so little noise.
+        (
+            {"compression": {"rank": 2}, "privacy": {"clip": 4e-9}},
+            None,
+            "could remove its share of the noise",
+        ),
+    ],
+)
+def test_a_site_does_not_round_its_share_of_the_noise_away(keys, change, error, tmp_path):
+    def meddle(site, request, handle):
+        return [handle(change(request) if change and request.header.kind == "train" else request)]
+
+    with pytest.raises(RunError, match=error):
+        run_meddled(noise_study(**keys), tmp_path, meddle)
+
+
+def test_a_site_refuses_a_larger_cohort_than_its_policy_was_checked_for(tmp_path):
+    def meddle(site, request, handle):
+        is_round = request.header.kind == "train"
+        return [handle(reweighted(request, s1=0.1, s2=0.2, s3=0.3, s4=0.4) if is_round else request)]
+
+    with pytest.raises(RunError, match="the study has no round 1 with these sites"):
+        run_meddled(noise_study(federation={"participation": 0.75}), tmp_path, meddle)
 
 
 def test_secure_dp_sgd_on_every_image_without_noise_is_pooled_training(tmp_path):

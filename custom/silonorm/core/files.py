@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import glob
 import hashlib
 import itertools
 import json
@@ -87,16 +88,26 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
+def clear_scratch_files(folder: Path, name: str = "**/.*") -> None:
+    """Remove what `atomic_path` left behind when its process was killed."""
+    with writing(folder):
+        for path in folder.glob(f"{name}.{'[0-9a-f]' * 8}.tmp"):
+            path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, mode: int = 0o666) -> None:
     with atomic_path(path) as scratch:
+        scratch.touch(mode)
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+def write_json(path: Path, content: Mapping[str, Any], mode: int = 0o666) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n", mode)
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]], mode: int = 0o666) -> None:
+    # These tables may name patients, so no copy of one is left lying.
+    clear_scratch_files(path.parent, glob.escape(f".{path.name}"))
     with atomic_path(path) as scratch:
         scratch.touch(mode)
         with scratch.open("w", encoding="utf-8", newline="") as file:

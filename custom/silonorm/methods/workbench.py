@@ -26,7 +26,7 @@ from silonorm.training.devices import Machine
 from silonorm.training.loading import read_ahead
 from silonorm.training.loop import Training, train_locally, without_tiny_gradients
 from silonorm.training.optimizers import Stepper
-from silonorm.training.schedule import cut_into_batches, learning_rate, round_batches
+from silonorm.training.schedule import cut_into_batches, learning_rate, one_pass, round_batches
 from silonorm.uplink.noise import Yardstick
 from silonorm.uplink.stages import Stage
 
@@ -88,6 +88,16 @@ class Workbench:
     on_training_batch: Callable[[np.ndarray, Tensor, Tensor], None] | None = None
     # What `train` last did.
     training: Training | None = None
+    # In a secure round at a real site: what it draws by, in place of the study's seed.
+    secret: str | None = None
+
+    @property
+    def seed(self) -> int | str:
+        return self.secret or self.setup.seed
+
+    def draw_by(self, secret: str | None) -> None:
+        self.secret = secret
+        self.machine.seed(derive_seed(self.seed, "network", self.name, self.round))
 
     # The model
 
@@ -140,9 +150,7 @@ class Workbench:
     def train(self, steps: Steps) -> Training:
         trained = self.network if steps.network is None else steps.network
         planned = self.planned_batches(steps.batch_size)
-        generator = torch.Generator().manual_seed(
-            derive_seed(self.setup.seed, "augment", self.name, self.round)
-        )
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, "augment", self.name, self.round))
 
         def task_loss(batch: Batch) -> Tensor:
             return self.loss(without_tiny_gradients(trained(batch.inputs)), batch.labels)
@@ -164,10 +172,9 @@ class Workbench:
 
     def planned_batches(self, batch_size: int | None = None) -> list[np.ndarray]:
         """The positions that each of this round's steps trains on."""
-        setup, size = self.setup, batch_size or self.batch_size
-        return round_batches(
-            setup.local, self.training_split.labels, size, self.round, setup.seed, "epoch", self.name
-        )
+        labels, size = self.training_split.labels, batch_size or self.batch_size
+        stream = self.seed, "epoch", self.name
+        return round_batches(self.setup.local, labels, size, self.round, *stream, secret=bool(self.secret))
 
     def rates(self, steps: int) -> list[float]:
         local, rounds = self.setup.local, self.setup.rounds
@@ -176,7 +183,7 @@ class Workbench:
     def full_gradient(self, normaliser: Normaliser | None = None) -> Tensors:
         """The gradient of the training objective, weight decay included, over all training samples."""
         split, local = self.training_split, self.setup.local
-        order = random_stream(self.setup.seed, "full pass", self.name, self.round).permutation(len(split))
+        order = self._one_pass(split, "full pass")
         # Balanced sampling has the same expected gradient as class weights.
         loss = self._weighted_loss if local.balance == "sampling" else self.loss
         self.network.train().zero_grad()
@@ -212,11 +219,14 @@ class Workbench:
     def batches(
         self, split: Literal["train", "validation"], batch_size: int | None = None, drawn: int | None = None
     ) -> Iterator[Batch]:
-        """Each sample of the split once, not augmented: in stored order, or `drawn` at random."""
+        """Each sample of the split once, not augmented: in stored order, or `drawn` at random.
+
+        With a `secret`, they are a resample, so that no two sums hold the same images.
+        """
         chosen = self.training_split if split == "train" else self.validation_split
         order = np.arange(len(chosen))
-        if drawn is not None:
-            order = random_stream(self.setup.seed, "drawn", split, self.name, self.round).permutation(order)
+        if drawn is not None or self.secret:
+            order = self._one_pass(chosen, "drawn", split)
         return self._batches(chosen, cut_into_batches(order[:drawn], batch_size or self.batch_size))
 
     def batch(self, split: Split, positions: np.ndarray, generator: torch.Generator | None = None) -> Batch:
@@ -250,6 +260,10 @@ class Workbench:
             else np.empty((0, len(task.prediction_names([""] * self.setup.classes))))
         )
 
+    def _one_pass(self, split: Split, *purpose: str) -> np.ndarray:
+        random = random_stream(self.seed, *purpose, self.name, self.round)
+        return one_pass(len(split), random, resampled=bool(self.secret))
+
     def _batches(
         self, split: Split, steps: list[np.ndarray], generator: torch.Generator | None = None
     ) -> Iterator[Batch]:
@@ -261,7 +275,7 @@ class Workbench:
         pinned = self.machine.device.type == "cuda"
         return [
             tensor.pin_memory() if pinned else tensor
-            for tensor in split.batch(positions, (self.setup.seed, self.name, self.round))
+            for tensor in split.batch(positions, (self.seed, self.name, self.round))
         ]
 
     def _for_network(

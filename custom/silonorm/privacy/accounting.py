@@ -47,24 +47,33 @@ class Charge(BaseModel):
     def against_a_fellow_site(self) -> "Charge":
         return self.model_copy(update={"noise_multiplier": self.noise_multiplier * self.noise_of_others})
 
+    def for_unit(self, unit: Unit) -> "Charge":
+        """Removing one image replaces its patient's clipped gradient, which moves the sum by up to twice the
+        bound. `site` allows for any change already, and a smaller unit says nothing of a larger one."""
+        if _UNITS.index(self.unit) > _UNITS.index(unit):
+            multiplier = 0.0
+        elif (self.unit, unit) == ("patient", "image"):
+            multiplier = self.noise_multiplier / 2
+        else:
+            multiplier = self.noise_multiplier
+        return self.model_copy(update={"unit": unit, "noise_multiplier": multiplier})
+
     def times(self, count: int) -> "Charge":
         return self.model_copy(update={"steps": self.steps * count})
 
 
-def epsilon(charges: Iterable[Charge], delta: float, unit: Unit = "image") -> float:
-    """The tightest ε of all the charges together."""
-    spent = tuple(charge for charge in charges if charge.steps)
-    bound = quick_epsilon(spent, delta, unit)
+def epsilon(charges: Iterable[Charge], delta: float, unit: Unit | None = None) -> float:
+    """The tightest ε of all the charges together: for `unit`, or for the smallest of their own."""
+    spent = _for_unit(charges, unit)
+    bound = quick_epsilon(spent, delta)
     fits = 0 < bound <= _PRV_MAX_EPSILON and sum(charge.steps for charge in spent) <= _PRV_MAX_STEPS
     return min(bound, _prv_epsilon(spent, delta)) if fits else bound
 
 
-def quick_epsilon(charges: Iterable[Charge], delta: float, unit: Unit = "image") -> float:
-    """A charge for a larger unit also counts for a smaller, but not the reverse."""
-    spent, strong_enough = [charge for charge in charges if charge.steps], _UNITS[: _UNITS.index(unit) + 1]
-    if not spent:
+def quick_epsilon(charges: Iterable[Charge], delta: float, unit: Unit | None = None) -> float:
+    if not (spent := _for_unit(charges, unit)):
         return 0.0
-    if any(not charge.noise_multiplier or charge.unit not in strong_enough for charge in spent):
+    if any(not charge.noise_multiplier for charge in spent):
         return math.inf
     from opacus.accountants.analysis.rdp import get_privacy_spent
 
@@ -75,6 +84,12 @@ def quick_epsilon(charges: Iterable[Charge], delta: float, unit: Unit = "image")
         # That another order might give a tighter bound; this one holds all the same.
         warnings.simplefilter("ignore")
         return max(0.0, float(get_privacy_spent(orders=_orders(), rdp=total, delta=delta)[0]))
+
+
+def _for_unit(charges: Iterable[Charge], unit: Unit | None) -> tuple[Charge, ...]:
+    spent = [charge for charge in charges if charge.steps]
+    wanted = unit or max((charge.unit for charge in spent), key=_UNITS.index, default="image")
+    return tuple(charge.for_unit(wanted) for charge in spent)
 
 
 @lru_cache(maxsize=256)

@@ -126,7 +126,7 @@ class Budget:
             ) from error
 
 
-def _total(charges: list[Charge], limit: float, delta: float, unit: Unit = "image") -> float:
+def _total(charges: list[Charge], limit: float, delta: float, unit: Unit | None = None) -> float:
     """As tight as it takes to tell whether `limit` holds."""
     steps: Counter[Charge] = Counter()
     for charge in charges:

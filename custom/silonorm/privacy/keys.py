@@ -1,12 +1,15 @@
 """A site's own X25519 key, with which it agrees on a secret with each peer. It never leaves the site."""
 
 import hashlib
+import hmac
 from pathlib import Path
 from typing import Protocol
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from filelock import FileLock
 
 from silonorm.core.files import StorageError, atomic_path, writing
@@ -39,6 +42,11 @@ class SiteKey:
 
     def secret_with(self, public: str) -> bytes:
         return self._key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(public)))
+
+    def keyed_digest(self, text: str) -> str:
+        """The same for the same text in any run. Without the key, it confirms no guess at the text."""
+        key = HKDF(SHA256(), 32, salt=None, info=b"silonorm digest").derive(self._key.private_bytes_raw())
+        return hmac.digest(key, text.encode(), "sha256").hex()[:32]
 
 
 def fingerprint(public: str) -> str:

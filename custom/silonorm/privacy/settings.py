@@ -51,7 +51,9 @@ class PrivacySettings(Settings):
     def _protects_something(self) -> Self:
         if self.hide_counts and not self.secure:
             raise ValueError("hide_counts needs `secure: true`.")
-        of_noise = sorted(self.model_dump(exclude_defaults=True).keys() - {"secure", "hide_counts"})
+        # A stored study gives every key, and says outright that it has no noise.
+        stated = set() if "noise_multiplier" in self.model_fields_set else self.model_fields_set
+        of_noise = sorted({*self.model_dump(exclude_defaults=True), *stated} - {"secure", "hide_counts"})
         if self.noise_multiplier is None and of_noise:
             raise ValueError(f"noise_multiplier is required with {of_noise[0]}. 0 only clips.")
         if self.noise_multiplier is None and "secure" not in self.model_fields_set:

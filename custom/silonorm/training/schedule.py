@@ -40,15 +40,29 @@ def cut_into_batches(positions: np.ndarray, batch_size: int) -> list[np.ndarray]
     return np.split(positions, ends) if len(positions) else []
 
 
+def one_pass(size: int, random: np.random.Generator, resampled: bool) -> np.ndarray:
+    """Every position in random order, or as many drawn with replacement."""
+    return random.integers(size, size=size) if resampled else random.permutation(size)
+
+
 def round_batches(
-    local: LocalSettings, labels: np.ndarray, batch_size: int, round_number: int, *stream: int | str
+    local: LocalSettings,
+    labels: np.ndarray,
+    batch_size: int,
+    round_number: int,
+    *stream: int | str,
+    secret: bool = False,
 ) -> list[np.ndarray]:
-    """Each step's positions. A round takes up the site's shuffled epochs where the round before left off."""
+    """Each step's positions. A round takes up the site's shuffled epochs where the round before left off.
+
+    A `secret` order hides little if a round takes most of the images, so such a round takes a resample.
+    """
+    resampled = secret and (not local.steps or 2 * local.steps * batch_size > len(labels))
 
     def epoch(number: int) -> np.ndarray:
         random = random_stream(*stream, number)
         if local.balance != "sampling":
-            return random.permutation(len(labels))
+            return one_pass(len(labels), random, resampled)
         chances = 1 / np.bincount(labels)[labels]
         return random.choice(len(labels), len(labels), p=chances / chances.sum())
 

@@ -92,6 +92,21 @@ def _fitting(bits: int, size: float) -> Grid:
     return Grid(bits, max(math.ceil(math.log2(size)) + _HEADROOM[bits] - (bits - 1), WIDE.exponent))
 
 
+def require_fine_grids(tensors: Tensors, share: float, grids: Mapping[str, Grid], deviation: float) -> None:
+    """Rounding could remove a share of the noise, of this `deviation`, and leave the signal.
+
+    At two steps to a deviation, its trace in the sum is of the order exp(−2π²·2²) = 5e-35.
+    """
+    for name, tensor in tensors.items():
+        kind = torch.finfo(tensor.dtype)
+        step = max(2.0 ** _grid(name, tensor, grids).exponent / share, kind.smallest_normal * kind.eps)
+        if 2 * step > deviation:
+            raise RunError(
+                f"{name} would be rounded in steps of {step:.1e}, which could remove its share of the noise "
+                f"({deviation:.1e}). Raise privacy.noise_multiplier or privacy.clip."
+            )
+
+
 def coded_layout(layout: Tensors, grids: Mapping[str, Grid]) -> Tensors:
     coded = {
         name: torch.empty(each.shape, dtype=_TYPES[_grid(name, each, grids).bits], device="meta")

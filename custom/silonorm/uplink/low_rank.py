@@ -18,6 +18,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from silonorm.core.errors import RunError
 from silonorm.core.settings import Settings
 from silonorm.core.tensors import Tensors
 
@@ -65,6 +66,9 @@ def compress(gradient: Tensors, residual: Tensors, basis: Tensors, left: bool) -
         own = gradient[name]
         rest[name] = own.add(residual[name], alpha=RESIDUAL_DECAY) if residual else own.clone()
         matrix, directions = _matrix(rest[name], left), directions.to(own.dtype)
+        # A shorter one would shrink the noise of DP-SGD until rounding removes it.
+        if ((directions.norm(dim=0) - 1).abs() > 0.01).any():
+            raise RunError(f"it was sent a basis for {name} whose directions are not of length 1.")
         factors[name] = _narrowed(matrix @ directions)
         matrix.addmm_(factors[name].to(own.dtype), directions.T, alpha=-1)
     return factors, rest

@@ -1,6 +1,6 @@
 """Pairwise masks, which cancel in the sum over a cohort (after Bonawitz et al. 2017).
 
-    k_ij = HKDF-SHA256(X25519(site i, site j), context)        m_ij = AES-256-CTR's stream under k_ij
+    k_ij = HKDF-SHA256(X25519(site i, site j), i, j, context)      m_ij = AES-256-CTR's stream under k_ij
     site i sends  q_i + Σ_{j > i} m_ij − Σ_{j < i} m_ij   mod 2^b
 
 The context is a digest of all that the site was told, so the masks cancel only if all were told the same
@@ -38,7 +38,8 @@ def add_masks(coded: Tensors, site: str, secrets: Mapping[str, bytes], context: 
     """In place. `secrets` holds what this site shares with each of the others."""
     streams = []
     for peer, secret in secrets.items():
-        key = HKDF(SHA256(), 32, salt=None, info=f"silonorm mask {context}".encode()).derive(secret)
+        info = f"silonorm mask {min(site, peer)} {max(site, peer)} {context}"
+        key = HKDF(SHA256(), 32, salt=None, info=info.encode()).derive(secret)
         stream = Cipher(algorithms.AES(key), modes.CTR(bytes(_AES_BLOCK))).encryptor()
         streams.append((stream, np.add if site < peer else np.subtract))
     mask = bytearray(len(_ZEROS) + _AES_BLOCK)

@@ -26,13 +26,14 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, 
 from torch import Tensor
 
 from silonorm.core.errors import RunError
-from silonorm.data.images.settings import ImageSettings
+from silonorm.data.images.settings import StoredImageSettings
 from silonorm.federation.protocol.cohort import SiteCohort
 from silonorm.federation.protocol.subgroups import Subgroup
 from silonorm.privacy.policy import MIN_CELL
 from silonorm.tasks.threshold import Threshold
 
-StateId = Annotated[str, Field(pattern=r"^\d{6}-[0-9a-f]{16}$")]
+# The round; in a secure study, a digest of what the state was made from; and a random part.
+StateId = Annotated[str, Field(pattern=r"^\d{6}(-[0-9a-f]{16}){1,2}$")]
 Subgroups = Annotated[list[Subgroup], Field(max_length=400)]
 Remark = Annotated[str, Field(max_length=4000)]
 
@@ -41,6 +42,11 @@ MAX_PROBE_BYTES = 6 << 20
 
 def round_of(state_id: str) -> int:
     return int(state_id.partition("-")[0])
+
+
+def origin_of(state_id: str | None) -> str | None:
+    """The same for two states that were made from the same inputs, as by a round that a crash repeats."""
+    return state_id and "-".join(state_id.split("-")[:2])
 
 
 def padding(size: int) -> dict[str, Tensor]:
@@ -59,6 +65,9 @@ class Offer(_Strict):
     salt: str = Field(max_length=64)
     # By split.
     images: dict[str, int]
+    # Keyed digests, which confirm no guess: of its data and the run's secret, and of each split alone.
+    inputs: str = Field("", max_length=64)
+    splits: dict[str, str] = {}
     # See `Method.own_part`.
     part: str = ""
     # Those of its test cases.
@@ -73,6 +82,8 @@ class Cohort(_Strict):
     number: int
     # Their p_i, which add up to 1 if they are all the sites.
     weights: dict[str, Annotated[float, Field(gt=0, le=1)]]
+    # The `origin_of` each site's state. A site that has none is left out.
+    states: dict[str, str] = {}
     # They, and no others, took the last round.
     in_step: bool = False
     # How often a site's data or state has been replaced since that round.
@@ -178,7 +189,7 @@ class Ready(_Accounted):
     kind: Literal["ready"] = "ready"
     classes: list[str]
     image_shape: list[int]
-    images: ImageSettings
+    images: StoredImageSettings
     # A digest of the tensors' names, shapes and types.
     model_layout: str
     # Samples of each class, by split.

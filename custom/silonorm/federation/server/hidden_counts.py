@@ -35,7 +35,12 @@ def require_room(setup: Setup, replicates: int, groups: int) -> None:
 
 
 def collect(
-    roll: Roll, current: ServerRound, split: Any, replicates: int, scored: Mapping[str, Scored]
+    roll: Roll,
+    current: ServerRound,
+    split: Any,
+    replicates: int,
+    scored: Mapping[str, Scored],
+    state_ids: Mapping[str, str],
 ) -> tuple[list[str], Tensors, dict[Subgroup, Tensors]]:
     """The sites in the sum, the sum, and that of each subgroup which all of them have."""
     task, classes, number = current.setup.task, current.setup.classes, current.number
@@ -51,7 +56,7 @@ def collect(
     subgroups = summable([roll.present[site].offer.subgroups for site in sites]) if split == "test" else []
     groups, one = ["own", *map(group_name, range(len(subgroups)))], task.summand_layout(classes, replicates)
     layout = {name: each for group in groups for name, each in as_group(one, group).items()}
-    cohort = roll.cohort(sites)
+    cohort = roll.cohort(sites, state_ids)
     expected = masked_layout(layout, {})
     requests = {
         site: Message(Collect(**roll.common(site, number), split=split, cohort=cohort)) for site in sites

@@ -7,7 +7,7 @@ from typing import Any
 
 from silonorm.core.errors import RunError
 from silonorm.core.tensors import Tensors, as_group, in_group
-from silonorm.federation.protocol.messages import Cohort, Message, Present, RollCall
+from silonorm.federation.protocol.messages import Cohort, Message, Present, RollCall, origin_of
 from silonorm.federation.protocol.sums import MASKED
 from silonorm.federation.server.checkpoint import Ledger
 from silonorm.federation.server.inbox import Check, Replies
@@ -64,12 +64,13 @@ class Roll:
         for site in sites:
             del self._spoiled[site]
 
-    def cohort(self, sites: list[str], **keys: Any) -> Cohort:
+    def cohort(self, sites: list[str], state_ids: Mapping[str, str], **keys: Any) -> Cohort:
         """For one request."""
         informed = self._informed.issuperset(sites)
         offers = {} if informed else {site: present.offer for site, present in self.present.items()}
         weights = {site: self.ledger.weights[site] for site in sites}
-        return Cohort(number=next(self._numbers), weights=weights, offers=offers, **keys)
+        states = {site: origin for site in sites if (origin := origin_of(state_ids.get(site)))}
+        return Cohort(number=next(self._numbers), weights=weights, states=states, offers=offers, **keys)
 
 
 def masked_layout(layout: Tensors, grids: Mapping[str, Grid]) -> Tensors:

@@ -14,7 +14,7 @@ _MUST_AGREE: dict[str, tuple[Callable[[Ready], object], str]] = {
     ),
     "preprocessing": (
         lambda site: (site.images.model_dump(mode="json"), site.image_shape),
-        "Set images.kind, images.size and images.channels in the study.",
+        "Set images.kind, images.size and images.channels in the study, and for volumes images.window.",
     ),
     "model's tensor shapes": (lambda site: site.model_layout, "Install the same model code at every site."),
 }

@@ -78,7 +78,9 @@ class SecureRequester(Requester):
         visits = last_rounds if in_step else {last and _LONG_AGO for last in last_rounds}
         numbers, tensors = self._for_all(current, state, visits, trains=True)
         changes = sum(after == number - 1 for after, _ in (*ledger.readmissions, *ledger.data_changes))
-        cohort = self._roll.cohort(sites, in_step=in_step, changes=changes, grids=list(grids.values()))
+        cohort = self._roll.cohort(
+            sites, ledger.state_ids, in_step=in_step, changes=changes, grids=list(grids.values())
+        )
         requests = {}
         for site in sites:
             common, best = self._common(site, number), ledger.best_state_ids.get(site)
@@ -115,7 +117,7 @@ class SecureRequester(Requester):
             if all(isinstance(header, Trained) for header in replies.headers.values()):
                 return state, replies
             state, answer = self._answer(current, state, replies)
-            told: dict[str, Any] = {"exchange": exchange, "cohort": self._roll.cohort(list(requests))}
+            told: dict[str, Any] = {"exchange": exchange, "cohort": self._roll.cohort(list(requests), {})}
             requests = {
                 site: Message(Answer(**self._common(site, current.number), **told), answer)
                 for site in requests
@@ -194,7 +196,7 @@ class SecureRequester(Requester):
             return scores
         try:
             sites, counts, subgroups = hidden_counts.collect(
-                self._roll, current, split, self._replicates(split), scored
+                self._roll, current, split, self._replicates(split), scored, state_ids
             )
         except hidden_counts.CountsWithheld as failure:
             if split == "test":

@@ -1,6 +1,6 @@
-"""Whom a site masks with, and what it must remember so that no two sums betray it.
+"""Whom a site masks with, which sums it agrees to, and what it remembers of them.
 
-The run's record is on disk, because a site's process may end between any two requests.
+The records are on disk, because a site's process may end between any two requests.
 """
 
 import secrets
@@ -9,31 +9,38 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from pydantic import BaseModel
 
 from silonorm.core.errors import RunError
 from silonorm.core.files import read_json, write_json, writing
-from silonorm.federation.protocol.messages import Cohort, Offer
+from silonorm.federation.protocol.messages import Answer, Cohort, Collect, Offer, Train, origin_of
 from silonorm.federation.protocol.subgroups import Subgroup, summable
 from silonorm.privacy.keys import Endorser, SiteKey, fingerprint
 from silonorm.privacy.policy import SecurePolicy
 from silonorm.study import Study
 from silonorm.uplink import masks
 
-RECORD_FORMAT = 1
-SEEDS_FORMAT = 1
+RECORD_FORMAT = 2
+REPEATS_FORMAT = 1
+# An honest server repeats a round once for each site that fails in it, and now and then for a wider grid.
+SPARE_REPEATS = 8
 # Weights stay as in round 1 when a site's data change, so a share may be somewhat below its due.
 _LEAST_OF_ITS_DUE = 0.5
 
 
 class _Record(BaseModel):
-    format: int = RECORD_FORMAT
     # The site's own, and those of its peers that it has checked.
     offers: dict[str, Offer] = {}
     # The last request that it has masked for under its present offer.
     number: int = 0
+    # Each site's weight as it was first named, which holds for the run.
+    weights: dict[str, float] = {}
+    # The latest round that it has trained, and how many answers it has had in its last attempt at a round.
+    round: int = 0
+    answers: int = 0
     # By split, the one cohort with which it adds up its counts in this run.
     counted_with: dict[str, list[str]] = {}
 
@@ -44,8 +51,6 @@ class Keyring:
     site: str
     folder: Path
     key_file: Path
-    # Outlasts the run.
-    seeds_file: Path
     policy: SecurePolicy
     endorser: Endorser | None
 
@@ -53,25 +58,23 @@ class Keyring:
         self._secrets: dict[str, bytes] = {}
         self._record = _Record()
 
-    def offer(self, images: dict[str, int], part: str, subgroups: list[Subgroup]) -> Offer:
+    def offer(self, **about: Any) -> Offer:
         """A new salt gives new masks, so the requests' numbers may start again."""
-        public = self._key.public
+        public = self.key.public
         endorsement = self.endorser.endorse(_statement(self.site, public)) if self.endorser else {}
-        own = Offer(
-            key=public,
-            salt=secrets.token_hex(16),
-            images=images,
-            part=part,
-            subgroups=subgroups,
-            endorsement=endorsement,
-        )
+        own = Offer(key=public, salt=secrets.token_hex(16), endorsement=endorsement, **about)
         with self._recording() as record:
             record.offers, record.number = {self.site: own.model_copy(update={"endorsement": {}})}, 0
         return own
 
     @contextmanager
-    def serving(self, cohort: Cohort, split: str) -> Iterator[None]:
-        """Around a request whose reply is masked. Its number is on disk as used before that reply leaves."""
+    def serving(self, request: Train | Answer | Collect, inputs: str) -> Iterator[None]:
+        """Around a request whose reply is masked. Its number is on disk as used before that reply leaves.
+
+        `inputs` is what the site would offer now under that name.
+        """
+        cohort = request.cohort
+        assert cohort
         with self._recording() as record:
             if cohort.number <= record.number:
                 raise RunError("it was asked to use a mask twice.")
@@ -79,40 +82,55 @@ class Keyring:
                 if peer != self.site:
                     self._require_authentic(peer, offer)
                     record.offers[peer] = offer.model_copy(update={"endorsement": {}})
-            if problem := self._cohort_problem(cohort, split):
+            if problem := self._cohort_problem(cohort, inputs) or self._request_problem(request, cohort):
                 raise RunError(problem)
-            if split != "train":
-                record.counted_with[split] = sorted(cohort.weights)
             record.number = cohort.number
+            if isinstance(request, Collect):
+                record.counted_with[request.split] = sorted(cohort.weights)
+            else:
+                record.weights |= cohort.weights
+                record.answers = request.exchange + 1 if isinstance(request, Answer) else 0
             yield
+
+    def count_attempt(self, round_number: int, request: str) -> None:
+        """`request` is a digest of what the sum depends on. The same request again tells nothing new."""
+        if round_number > self._record.round:
+            self._record.round = round_number
+            return
+        path = self.folder / "repeats.json"
+        by_round = read_json(path, REPEATS_FORMAT)["rounds"] if path.exists() else {}
+        repeats = by_round.setdefault(str(round_number), [])
+        if request[:16] in repeats:
+            return
+        if len(repeats) >= SPARE_REPEATS + self.study.sites_per_round:
+            raise RunError(
+                f"it has repeated round {round_number} in {len(repeats)} different ways, and gives no more "
+                "sums of it. If failures caused them, its staff can delete repeats.json in its folder."
+            )
+        repeats.append(request[:16])
+        write_json(path, {"format": REPEATS_FORMAT, "rounds": by_round})
 
     def counted_with(self, split: str) -> list[str]:
         return self._read().counted_with.get(split, [])
 
+    def offers(self, cohort: Cohort) -> dict[str, Offer]:
+        """For the request that is being served. They go into the masks, so no sum comes of a forged one."""
+        return {site: self._record.offers[site] for site in cohort.weights}
+
     def summed_subgroups(self, cohort: Cohort) -> list[Subgroup]:
-        """For the request that is being served. The peers' offers go into the masks, so they hold."""
-        return summable([self._record.offers[site].subgroups for site in cohort.weights])
+        return summable([offer.subgroups for offer in self.offers(cohort).values()])
 
     def secrets_and_context(self, cohort: Cohort, told: str) -> tuple[dict[str, bytes], str]:
         """For the request that is being served."""
-        offers = {site: self._record.offers[site] for site in cohort.weights}
+        offers = self.offers(cohort)
         keys = {peer: offer.key for peer, offer in offers.items() if peer != self.site}
-        self._secrets |= {
-            key: self._key.secret_with(key) for key in set(keys.values()) - self._secrets.keys()
-        }
+        self._secrets |= {key: self.key.secret_with(key) for key in set(keys.values()) - self._secrets.keys()}
         facts = [self._record.number, told, {site: offer.model_dump() for site, offer in offers.items()}]
         return {peer: self._secrets[key] for peer, key in keys.items()}, masks.digest(facts)
 
     @cached_property
-    def seed_has_served_other_sites(self) -> bool:
-        """Two studies with one seed start from the same weights and batches, whichever sites they have."""
-        path, seed = self.seeds_file, f"{self.study.model.name} {self.study.seed}"
-        sites = [sorted(self.study.training_sites), self.study.sites_per_round]
-        with _locked(path):
-            known = read_json(path, SEEDS_FORMAT)["sites"] if path.exists() else {}
-            if seed not in known:
-                write_json(path, {"format": SEEDS_FORMAT, "sites": known | {seed: sites}})
-        return bool(known.get(seed, sites) != sites)
+    def key(self) -> SiteKey:
+        return SiteKey(self.key_file)
 
     def _require_authentic(self, peer: str, offer: Offer) -> None:
         if self.policy.peers is not None and self.policy.peers.get(peer) != fingerprint(offer.key):
@@ -123,30 +141,50 @@ class Keyring:
         if self.endorser and not self.endorser.is_endorsed(peer, statement, offer.endorsement):
             raise RunError(f"the key that it was given for {peer} is not signed by that site's certificate.")
 
-    def _cohort_problem(self, cohort: Cohort, split: str) -> str | None:
-        offers, sites, fewest = self._record.offers, sorted(cohort.weights), self.policy.min_sites
-        if self.site not in sites or not set(sites) <= offers.keys() & set(self.study.training_sites):
+    def _cohort_problem(self, cohort: Cohort, inputs: str) -> str | None:
+        known, sites = self._record.offers.keys(), set(cohort.weights)
+        if self.site not in sites or not sites <= known & set(self.study.training_sites):
             return "it was named a cohort whose keys it does not have."
-        images = {site: offers[site].images[split] for site in sites}
+        offers, holders = self.offers(cohort), dict[str, str]()
+        if offers[self.site].inputs != inputs:
+            return "its data have changed since its peers last heard of them. Stop the job, and resume it."
+        for site in sorted(sites):
+            if (first := holders.setdefault(offers[site].key, site)) != site:
+                return f"{first} and {site} have the same key. One of them must delete its copied key file."
+        return None
+
+    def _request_problem(self, request: Train | Answer | Collect, cohort: Cohort) -> str | None:
+        sites, fewest = sorted(cohort.weights), self.policy.min_sites
+        split = request.split if isinstance(request, Collect) else "train"
+        images = {site: offer.images[split] for site, offer in self.offers(cohort).items()}
         if (count := sum(map(bool, images.values()))) < fewest:
             return f"the sum would hold {count} sites' {split} images, and it requires {fewest}."
-        if split != "train":
+        if isinstance(request, Collect):
             earlier = self._record.counted_with.get(split, sites)
             return (
                 None if earlier == sites else f"it adds up its {split} counts only with {', '.join(earlier)}."
             )
+        if isinstance(request, Answer):
+            is_next = request.exchange == self._record.answers
+            return None if is_next else "it was sent an answer out of turn."
+        if cohort.states.get(self.site) != origin_of(request.state_id):
+            return "it was named another state than its peers were told."
+        return self._round_problem(request.round, cohort, images)
+
+    def _round_problem(self, number: int, cohort: Cohort, images: dict[str, int]) -> str | None:
+        study, offers, fewest = self.study, self.offers(cohort), self.policy.min_sites
+        if not (1 <= number <= study.rounds and set(offers) <= set(study.planned_sites(number))):
+            return f"the study has no round {number} with these sites, so its policy was not checked for it."
         part = offers[self.site].part
-        if (count := sum(offers[site].part == part for site in sites)) < fewest:
+        if (count := sum(offer.part == part for offer in offers.values())) < fewest:
             return f"only {count} of the sites would train {part}, and it requires {fewest} in any sum."
-        by_samples = self.study.federation.weights == "samples"
-        due = images[self.site] / sum(images.values()) if by_samples else 1 / len(sites)
+        if any(self._record.weights.get(site, weight) != weight for site, weight in cohort.weights.items()):
+            return "the sites' weights are not those that it was first given, which hold for the whole run."
+        by_samples = study.federation.weights == "samples"
+        due = images[self.site] / sum(images.values()) if by_samples else 1 / len(offers)
         if cohort.share(self.site) < _LEAST_OF_ITS_DUE * due:
             return "it was given under half of its due weight, which would expose the other sites."
         return None
-
-    @cached_property
-    def _key(self) -> SiteKey:
-        return SiteKey(self.key_file)
 
     @property
     def _path(self) -> Path:
@@ -157,10 +195,10 @@ class Keyring:
 
     @contextmanager
     def _recording(self) -> Iterator[_Record]:
-        with _locked(self._path):
+        with locked(self._path):
             self._record = self._read()
             yield self._record
-            write_json(self._path, self._record.model_dump(mode="json"))
+            write_json(self._path, {"format": RECORD_FORMAT} | self._record.model_dump(mode="json"))
 
 
 def _statement(site: str, key: str) -> str:
@@ -168,7 +206,7 @@ def _statement(site: str, key: str) -> str:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     with writing(path):
         lock = FileLock(path.with_name(f".{path.name}.lock")).acquire()
     with lock:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
-from silonorm.methods.workbench import Steps, Workbench
+from silonorm.methods.workbench import Batch, Steps, Workbench
 from silonorm.nn.roles import Roles
 from silonorm.privacy import dp_sgd
 from silonorm.privacy.accounting import Charge
@@ -86,23 +86,31 @@ class DPSGDWorkbench(Workbench):
         """Those whose shares alone must make up the noise."""
         return max(self.share.sites - self.privacy.colluders, 1) if self.share else 1
 
+    @property
+    def deviation_of_gradient(self) -> float:
+        """Of the noise that this site adds to each value of a step's gradient."""
+        return self._deviation / self._expected_size
+
+    @property
+    def _deviation(self) -> float:
+        return self.privacy.noise_multiplier * self.privacy.clip / math.sqrt(self._trusted_sites)
+
     def train(self, steps: Steps) -> Training:
         own_way = steps.loss or steps.network or (steps.normaliser and self.setup.roles.batch_norms)
         if own_way or steps.batch_size not in (None, self.batch_size) or self.training:
             self._refuse("trains in a way of its own")
-        charge, split, clip = self.charge(), self.training_split, self.privacy.clip
+        charge, split = self.charge(), self.training_split
         units = split.patients if self.privacy.unit == "patient" else np.arange(len(split))
-        deviation = charge.noise_multiplier * clip / math.sqrt(self._trusted_sites)
-        # The accountant assumes that the server can predict neither the samples nor what is done to them.
-        generator = torch.Generator().manual_seed(secrets.randbits(63))
-        self.machine.seed(secrets.randbits(63))
-        samples = (poisson_sample(units, charge.sample_rate) for _ in range(charge.steps))
+        # Without noise, only a resample keeps two sums apart. With it, an image twice would break the bound.
+        resampled = self.secret and not charge.noise_multiplier
+        pool = self._one_pass(split, "clipped") if resampled else np.arange(len(split))
+        samples = (pool[poisson_sample(units[pool], charge.sample_rate)] for _ in range(charge.steps))
         parameters, normaliser = dict(self.network.named_parameters()), self.setup.normaliser(self.network)
 
         def stand_in_loss(positions: np.ndarray, step: int) -> Tensor:
             """⟨w, g⟩, whose gradient is the private gradient g, so that the usual loop can take the step."""
-            pieces = self._pieces(positions, units, generator)
-            mechanism = dp_sgd.Mechanism(clip, deviation, self._expected_size)
+            pieces = self._pieces(positions, units)
+            mechanism = dp_sgd.Mechanism(self.privacy.clip, self._deviation, self._expected_size)
             gradient = dp_sgd.private_gradient(self.network, normaliser, pieces, self.loss, mechanism)
             terms = [(parameters[name] * each).sum() for name, each in gradient.items()]
             return sum((penalty() for penalty in steps.penalties), torch.stack(terms).sum())
@@ -119,14 +127,21 @@ class DPSGDWorkbench(Workbench):
     def batches(self, *arguments: Any, **keywords: Any) -> NoReturn:
         self._refuse("reads the images outside the noisy steps")
 
-    def _pieces(
-        self, positions: np.ndarray, units: np.ndarray, generator: torch.Generator
-    ) -> Iterator[dp_sgd.Piece]:
+    def _pieces(self, positions: np.ndarray, units: np.ndarray) -> Iterator[dp_sgd.Piece]:
         size = dp_sgd.images_at_once(self.network, self.setup.image_shape)
         for start in range(0, len(positions), size):
             taken = positions[start : start + size]
-            batch = self.batch(self.training_split, taken, generator)
-            yield dp_sgd.Piece(batch.inputs, batch.labels, torch.from_numpy(units[taken]))
+            inputs, labels, _ = map(torch.cat, zip(*map(self._alone, taken), strict=True))
+            yield dp_sgd.Piece(inputs, labels, torch.from_numpy(units[taken]))
+
+    def _alone(self, position: int) -> Batch:
+        """The accountant assumes that what is done to an image is secret, and depends on no other image.
+
+        So each is cut and augmented by itself, by a secret of its own. Dropout gets a new one too.
+        """
+        self.draw_by(secrets.token_hex(32))
+        generator = torch.Generator().manual_seed(secrets.randbits(63))
+        return self.batch(self.training_split, np.array([position]), generator)
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ConfigError(f"privacy.unit: {self.privacy.unit} cannot cover the method, because it {reason}.")

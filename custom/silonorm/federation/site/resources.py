@@ -1,5 +1,6 @@
 """What a site needs before it can work: leave from its policy, its data, its device and a network."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +14,7 @@ from torch import nn
 from silonorm.core.errors import ConfigError, SiteFileError
 from silonorm.core.plugins import Plugin, is_plugin
 from silonorm.core.progress import throttled
-from silonorm.core.seeds import derive_seed
-from silonorm.data.dataset import SiteData
+from silonorm.data.dataset import SiteData, digest_of
 from silonorm.data.outside import load_outside
 from silonorm.data.simulation.sites import SimulatedSites, simulate_sites
 from silonorm.data.site_file import SiteFile
@@ -94,12 +94,25 @@ class SiteResources:
         ]
 
     @cached_property
-    def data_digest(self) -> str:
-        return " ".join(split.digest() for split in (self.data.train, self.data.validation, self.data.test))
+    def split_digests(self) -> dict[str, str]:
+        return {name: digest_of(samples) for name, samples in self._sample_digests.items()}
+
+    @cached_property
+    def ordered_digest(self) -> str:
+        """Batches are drawn by position, so samples in another order are other inputs."""
+        return hashlib.sha256(b" ".join(map(b"".join, self._sample_digests.values()))).hexdigest()
+
+    @cached_property
+    def _sample_digests(self) -> dict[str, list[bytes]]:
+        return {name: getattr(self.data, name).sample_digests() for name in ("train", "validation", "test")}
 
     @contextmanager
     def workbench(
-        self, round_number: int, protected: bool = True, share: NoiseShare | None = None
+        self,
+        round_number: int,
+        protected: bool = True,
+        share: NoiseShare | None = None,
+        secret: str | None = None,
     ) -> Iterator[Workbench]:
         study, setup, machine = self.study, self.setup, self.machine
         held = len(study.trainers.get(self.name, ()))
@@ -111,12 +124,13 @@ class SiteResources:
         kind = partial(DPSGDWorkbench, privacy=noise, share=share) if noise and noise.is_dp_sgd else Workbench
         idle = self.shared.idle_networks[id(setup), machine.device]
         network = idle.pop() if idle else machine.place(setup.new_network())
-        machine.seed(derive_seed(study.seed, "network", self.name, round_number))
         data = training.train, self.data.validation, factor * study.local.batch_size
+        bench = kind(
+            setup, self.method.plan(), self.name, round_number, machine, network, *data, self.memory_mb
+        )
+        bench.draw_by(secret)
         try:
-            yield kind(
-                setup, self.method.plan(), self.name, round_number, machine, network, *data, self.memory_mb
-            )
+            yield bench
         finally:
             idle.append(network)
 

@@ -62,9 +62,8 @@ class Safeguards:
         if self.site_file and self.site_file_path:
             own = key_path(self.site_file_path, self.site_file)
             key = own if own.exists() or not self.simulated else home
-        seeds = (home if self.simulated else key).with_suffix(".seeds.json")
         policy = self._policy.secure or SecurePolicy()
-        return Keyring(self.study, self.site, self.folder, key, seeds, policy, self.endorser)
+        return Keyring(self.study, self.site, self.folder, key, policy, self.endorser)
 
     @property
     def _policy(self) -> SitePolicy:

@@ -64,6 +64,7 @@ from silonorm.privacy.keys import Endorser
 from silonorm.study import Study
 from silonorm.training.devices import threads, unwanted_cpu
 from silonorm.training.loop import Diverged
+from silonorm.uplink import masks
 from silonorm.version import VERSION
 
 
@@ -143,9 +144,7 @@ class Site:
             return self._take_part(request, header)
         if header.cohort is None:
             raise RunError("it was asked for a reply without masks.")
-        with self._safeguards.keyring.serving(
-            header.cohort, header.split if isinstance(header, Collect) else "train"
-        ):
+        with self._safeguards.keyring.serving(header, self._inputs(header)):
             if isinstance(header, Collect):
                 counts = held_counts.masked(self._store.folder, resources, self._safeguards.keyring, header)
                 return Message(Collected(**request.echo), counts)
@@ -225,9 +224,15 @@ class Site:
         study, resources, data = self._study, self._resources, self._resources.data
         images = {"train": len(data.train), "validation": len(data.validation), "test": len(data.test)}
         with resources.workbench(header.round, protected=False) as bench:
-            offer = self._safeguards.keyring.offer(
-                images, resources.method.own_part(bench), resources.test_subgroups
-            )
+            part = resources.method.own_part(bench)
+        keyring = self._safeguards.keyring
+        offer = keyring.offer(
+            images=images,
+            inputs=self._inputs(header),
+            splits={name: keyring.key.keyed_digest(each) for name, each in resources.split_digests.items()},
+            part=part,
+            subgroups=resources.test_subgroups,
+        )
         share = NoiseShare.of(study, header.weight, study.sites_per_round)
         affordable = self._affordable_rounds(header, header.rounds_done, share)
         return Message(
@@ -250,14 +255,14 @@ class Site:
         assert isinstance(header, Train)
         kept = self._store.load(header, method)
         self._store.prune(header)
-        down, masking, share = self._received(request, header), None, None
+        down, masking, share, secret = self._received(request, header), None, None, None
         if cohort := header.cohort:
             masking = MaskedRound(self._safeguards.keyring, header, down, kept)
             kept, ask_server = masking.kept, masking.asking(ask_server)
             share = NoiseShare.of(self._study, cohort.weights[self._name], len(cohort.weights))
-        with self._resources.workbench(header.round, share=share) as bench:
-            if masking:
-                masking.vary_batches(bench)
+            # A simulation has nothing to hide, and is to follow from its seed.
+            secret = None if self._simulated else masking.secret_seed(self._store.secret(header))
+        with self._resources.workbench(header.round, share=share, secret=secret) as bench:
             self._safeguards.spend(header, bench)
             step = SiteStep(method, bench, noise, kept, down, ask_server)
             kept = step.take()
@@ -298,8 +303,11 @@ class Site:
                     "drift": measure_drift(bench, resources, state, down),
                     **self._safeguards.spent(header, tight=True),
                 }
-        if header.hold:
-            held_counts.hold(self._store.folder, resources, header, down, counts)
+            scored = held_counts.scored_name(bench, header) if header.hold or not self._simulated else None
+        if scored and not header.hold:
+            held_counts.release(self._store.folder, self._name, scored, {})
+        elif scored:
+            held_counts.hold(self._store.folder, resources, header, down, counts, scored)
             counts = as_group(in_group(counts, "cross_site"), "cross_site")
             told["counted_with"] = self._safeguards.keyring.counted_with(header.split)
         return Message(Scored(**request.echo, **told), counts)
@@ -310,7 +318,12 @@ class Site:
         return resources.method.records.down.from_flat(tensors, header.numbers)
 
     def _data_digest(self, request: Request) -> str:
-        return hashlib.sha256(f"{request.run_id} {self._resources.data_digest}".encode()).hexdigest()[:16]
+        text = " ".join([request.run_id, *self._resources.split_digests.values()])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def _inputs(self, request: Request) -> str:
+        """By this the site's peers notice that its data or its secret have changed."""
+        return masks.digest([self._store.secret(request).value, self._resources.ordered_digest])[:32]
 
     @cached_property
     def _safeguards(self) -> Safeguards:

@@ -10,11 +10,13 @@ from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from silonorm.core.errors import RunError
 from silonorm.core.files import (
     StorageError,
     append_json_line,
+    clear_scratch_files,
     move_aside,
     read_json,
     read_tensors,
@@ -28,8 +30,16 @@ from silonorm.methods.base import Method
 from silonorm.methods.migration import from_format_1
 
 SITE_STATE_FORMAT = 2
-MARKER_FORMAT = 1
+MARKER_FORMAT = 2
 SENT_LOG_FORMAT = 1
+
+
+class RunSecret(NamedTuple):
+    """Made anew for each run, and never sent. A real site draws the images of a secure round by it."""
+
+    value: str
+    # The run was begun by a release that drew by the study's seed, and resumes to the same model.
+    began_seeded: bool
 
 
 class SiteStore:
@@ -44,15 +54,36 @@ class SiteStore:
 
     def join(self, request: Request) -> None:
         """Make the folder this run's. Another run's is moved aside, unless state is expected in it."""
-        marker = self.folder / "run.json"
+        # A kill leaves them, and one may be a copy of scores.csv.
+        clear_scratch_files(self.folder)
         if request.state_id is not None:
             return
         with suppress(StorageError):
-            if read_json(marker, MARKER_FORMAT).get("run_id") == request.run_id:
+            if read_json(self._marker, MARKER_FORMAT).get("run_id") == request.run_id:
                 return
-        if marker.exists() or (self.folder / "state").exists():
+        if self._marker.exists() or (self.folder / "state").exists():
             move_aside(self.folder)
-        write_json(marker, {"format": MARKER_FORMAT, "run_id": request.run_id, "site": self._site})
+        self._mark(request, began_seeded=False)
+
+    def secret(self, request: Request) -> RunSecret:
+        if not self._marker.exists():
+            self._mark(request, began_seeded=False)
+        marker = read_json(self._marker, MARKER_FORMAT)
+        if marker["run_id"] != request.run_id:
+            raise RunError("its folder is from another run. Stop the job, and resume it.")
+        if marker["format"] == 1:
+            marker = self._mark(request, began_seeded=True)
+        return RunSecret(marker["secret"], marker["began_seeded"])
+
+    def _mark(self, request: Request, began_seeded: bool) -> dict[str, Any]:
+        marker = {"format": MARKER_FORMAT, "run_id": request.run_id, "site": self._site}
+        marker |= {"secret": secrets.token_hex(32), "began_seeded": began_seeded}
+        write_json(self._marker, marker, mode=0o600)
+        return marker
+
+    @property
+    def _marker(self) -> Path:
+        return self.folder / "run.json"
 
     def load(self, request: Request, method: Method) -> Kept:
         if request.state_id is None:
@@ -78,7 +109,8 @@ class SiteStore:
         return Kept(state, in_group(tensors, "uplink"), tuple(header.get("lineage", ())))
 
     def save(self, request: Train, kept: Kept) -> str:
-        state_id = f"{request.round:06d}-{secrets.token_hex(8)}"
+        origin = f"-{kept.lineage[0][:16]}" if kept.lineage else ""
+        state_id = f"{request.round:06d}{origin}-{secrets.token_hex(8)}"
         owner = {"run_id": request.run_id, "site": self._site, "id": state_id}
         if request.store:
             header = {
@@ -116,8 +148,6 @@ class SiteStore:
         for path in self.folder.glob("state/[0-9]*-*.safetensors"):
             if round_of(path.stem) < request.round and path.stem not in keep:
                 path.unlink(missing_ok=True)
-        for left_by_a_crash in self.folder.glob("state/.*.tmp"):
-            left_by_a_crash.unlink(missing_ok=True)
 
     def log_sent(self, reply: Message) -> None:
         """The header in full, and the tensors by group. Their names are listed whenever they change."""
@@ -144,7 +174,7 @@ class SiteStore:
         if path.exists():
             return f"cannot be read ({error.shareable})"
         with suppress(StorageError):
-            if read_json(self.folder / "run.json", MARKER_FORMAT).get("run_id") != request.run_id:
+            if read_json(self._marker, MARKER_FORMAT).get("run_id") != request.run_id:
                 return "is missing, and its folder is from another study or run"
         return "is missing"
 
