@@ -8,18 +8,20 @@ columns:
   # exam: Accession No.  # these two in place of `image`, for DICOM files and a row for each breast
   # side: Side
   patient: Patient ID    # a patient's images always stay in one split
-  label: BI-RADS
-  # split: Split         # train, validation or test; without it, the split follows from the patient's id
+  label: Outcome
+  # split: Split         # train, validation or test; without it, patients are split by class
 
 # Which labels make each of the study's classes. Leave this out if the sheet holds the class names.
-# The mapping is a clinical decision: agree on it with the other hospitals.
+# The mapping is a clinical decision: agree on it with the other hospitals. BI-RADS grades are no
+# outcome: name classes made of them for what they are, as vindr.yaml does.
 classes:
-  benign: [1, 2]
-  malignant: [4, 4a, 4b, 4c, 5, 6]
-ignore: [0, 3]           # rows with these labels are not used
+  benign: [normal at follow-up, benign biopsy]
+  malignant: [DCIS, invasive]
+ignore: [no follow-up]   # rows with these labels are not used
 
 # encoding: cp1250                       # of a CSV that is not UTF-8
-# shares: {validation: 0.1, test: 0.2}   # of patients; {test: 1} for a site that only tests
+# blank: {side: both}                    # what an empty cell means
+# shares: {validation: 0.1, test: 0.2}   # of patients
 # skip_unusable: true                    # leave out missing or unreadable images, and go on
 # cache: /scratch/silonorm               # holds patients' images; by default ~/.cache/silonorm
 # output: results/                       # this site's state, model and logs
@@ -27,5 +29,5 @@ ignore: [0, 3]           # rows with these labels are not used
 # memory_mb: 4000                        # for a training step; fedadp picks its batch size by it
 # policy:                                # refuse a study that asks for more
 #   methods: [bn_scaffold, silobn]
-#   subgroups: [age, density, vendor]
-#   privacy: {unit: site, max_epsilon: 8}
+#   subgroups: [age, density, side]      # without it, a study may ask only for age, density and vendor
+#   privacy: {unit: patient, max_epsilon: 8}

@@ -6,7 +6,7 @@ columns:
   image: <File Name>_<patient>_*.dcm
   patient: patient
   label: Bi-Rads
-classes:
-  benign: [1, 2]
-  malignant: [4a, 4b, 4c, 5, 6]
+classes:                 # grades say what a radiologist suspected, not what a biopsy found
+  not_suspicious: [1, 2]
+  suspicious: [4a, 4b, 4c, 5, 6]
 ignore: [3]

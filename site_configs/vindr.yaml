@@ -7,6 +7,6 @@ columns:
   label: breast_birads
   split: split           # training or test; the validation patients are taken from the training ones
 classes:                 # `4` also matches `BI-RADS 4`
-  benign: [1, 2]
-  malignant: [4, 5]
+  not_suspicious: [1, 2]
+  suspicious: [4, 5]
 ignore: [3]

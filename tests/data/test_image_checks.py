@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from pydicom import Dataset, uid
 
-from hospital_exports import breast, dicom, found, messages, noise, raster
+from hospital_exports import HEADER, breast, dicom, found, messages, noise, raster
 from silonorm.cli.main import main
 from silonorm.core.errors import DataError, SiteFileError
+from silonorm.data.cases import CaseSettings
+from silonorm.data.checks.inspection import inspect_site
 from silonorm.data.images.files import read_picture
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.shades import shade_fault
@@ -78,12 +80,12 @@ def write_views(export, views):
 
 STANDARD = [
     view() | image_type("", "") | {"BreastImplantPresent": "NO", "BurnedInAnnotation": "NO"},
-    view("R-10226", ["R-102D2"]),
+    view("R-10226", ["R-40AB3"]),
     {"ViewCodeSequence": [], "ImageType": "ORIGINAL"},
     {},
 ]
 SPECIAL = {
-    "2 spot compression views": [view(modifiers=["399055006"]), view("R-10242", ["R-102D3", "R-102D7"])],
+    "2 spot compression views": [view(modifiers=["399055006"]), view("R-10242", ["R-40AB3", "R-102D7"])],
     "2 magnification views": [view(modifiers=["399163009"]), {"ViewModifierCodeSequence": [code("R-102D6")]}],
     "3 biopsy images": [image_type(word) for word in ("POSTBIOPSY", "STEREO_MINUS", "PREFIRE_PLUS")],
     "2 specimen images": [view("127457009"), view("G-8310")],
@@ -95,24 +97,76 @@ SPECIAL = {
     ],
     "1 contrast subtraction image": [image_type("POST_CONTRAST", "SUBTRACTION")],
     "1 picture with burnt-in annotation": [{"BurnedInAnnotation": "YES"}],
+    "2 rolled views": [view(modifiers=["414493004"]), {"ViewPosition": "CCRM"}],
+    "1 tangential view": [view(modifiers=["R-102C2"])],
+    "1 cleavage view": [view(modifiers=["399161006"])],
+    "1 view of the axilla": [view(modifiers=["399011000"])],
+    "2 true lateral views": [view("399260004"), {"ViewPosition": "LM"}],
+    "2 contrast images": [image_type("POST_CONTRAST", "", "LOW_ENERGY"), image_type("PRE_CONTRAST")],
+    "2 tomosynthesis slices": [
+        image_type("TOMOSYNTHESIS", "NONE"),
+        {"SOPClassUID": uid.BreastTomosynthesisImageStorage},
+    ],
     "1 raw image (FOR PROCESSING)": [{"SOPClassUID": uid.DigitalMammographyXRayImageStorageForProcessing}],
 }
 
 
-def test_special_views_are_counted_by_kind_and_left_out_on_request(export):
-    def about_views():
-        others = ("treated as plain", "split", "class")
-        return {text for text in found(export.inspect(kind="plain")) if not any(w in text for w in others)}
+def used(export, **cases):
+    """The images' numbers, and what the check says of their kinds."""
+    inspection = inspect_site(export.site_file, ImageSettings(kind="plain"), cases=CaseSettings(**cases))
+    others = ("treated as plain", "split", "class")
+    said = {text for text in found(inspection) if not any(word in text for word in others)}
+    return sorted(int(sample.name[:-4]) for sample in inspection.samples), said
 
+
+def test_views_from_outside_screening_are_left_out_unless_the_study_asks(export):
     write_views(export, STANDARD + [tags for same in SPECIAL.values() for tags in same])
-    assert about_views() == set(SPECIAL)
-    assert len(export.inspect(kind="plain").samples) == 21
+    stay = {
+        text for text in SPECIAL if any(word in text for word in ("implant", "synthetic", "burnt", "raw"))
+    }
+    numbers, said = used(export)
+    assert said == stay | {f"{text}, left out" for text in set(SPECIAL) - stay}
+    assert numbers == [0, 1, 2, 3, 13, 14, 15, 19, 31]
+    assert used(export, special_views="spot")[0] == sorted([*numbers, 4, 5])
+    assert used(export, special_views="all")[0] == list(range(32))
 
-    export.configure(leave_out=["spot", "biopsy"])
-    left_out = {"2 spot compression views", "3 biopsy images"}
-    assert about_views() == set(SPECIAL) - left_out | {f"{text}, left out" for text in left_out}
-    kept = {sample.name for sample in export.inspect(kind="plain").samples}
-    assert kept == {f"{number}.dcm" for number in range(21) if number not in (4, 5, 8, 9, 10)}
+    export.configure(leave_out=["spot", "implant"])
+    assert used(export, special_views="spot")[0] == [0, 1, 2, 3, 15, 19, 31]
+    assert used(export, special_views="all")[0] == [n for n in range(32) if n not in (4, 5, 13, 14)]
+
+
+@pytest.mark.parametrize(("heading", "columns"), [("ViewPosition", {}), ("Aufnahme", {"view": "Aufnahme"})])
+def test_a_sheets_view_column_tells_special_views(export, heading, columns):
+    standard = ["CC", "LMLO", "R-MLO", "rcc", "XCCL", "Mediolateral oblique", "", "CCID", "tomo C-View"]
+    special = [
+        "LMCC",
+        "RSMLO",
+        "CC spot",
+        "Mag ML",
+        "RCCRL",
+        "TAN",
+        "CV",
+        "LML",
+        "LM",
+        "AT",
+        "CESM",
+        "MLO tomo",
+    ]
+    rows = [[f"{n}.png", n // 2, ("benign", "malignant")[n % 2], v] for n, v in enumerate(standard + special)]
+    for row in rows:
+        export.add(row[0])
+    export.write_sheet(rows, [*HEADER, heading])
+    export.configure(columns=columns)
+    assert used(export)[0] == list(range(len(standard)))
+    export.configure(columns=columns, leave_out=["spot"])
+    assert used(export, special_views="all")[0] == list(range(len(rows)))
+
+
+def test_other_examinations_keep_their_lateral_and_contrast_images(export):
+    write_views(
+        export, [{"Modality": "DX", "ViewPosition": "ML"}, {"Modality": "XA"} | image_type("SUBTRACTION")] * 2
+    )
+    assert used(export) == ([0, 1, 2, 3], set())
 
 
 @pytest.mark.parametrize("typed", ["[spot, biopsy]", "spot, biopsy", "[Spot, BIOPSY]", "\n- spot\n- biopsy"])

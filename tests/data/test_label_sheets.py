@@ -1,13 +1,15 @@
 import csv
 import io
 import zipfile
-from itertools import zip_longest
+from itertools import product, zip_longest
 
 import openpyxl
 import pytest
 
-from hospital_exports import HEADER, contents, found, messages
+from hospital_exports import HEADER, contents, dicom, found, messages, noise
 from silonorm.core.errors import SiteFileError
+from silonorm.data.cases import CaseSettings
+from silonorm.data.checks.inspection import inspect_site
 from silonorm.data.images.names import FileIndex
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.sheets import tables
@@ -157,6 +159,62 @@ def test_a_heading_of_the_other_sign_is_not_taken(export):
     assert "has no column 'ER+'" in messages(export.inspect())
 
 
+@pytest.mark.parametrize(
+    ("classes", "typed"),
+    [
+        (("ER-", "ER+"), ("er –", "ER +")),
+        (("<=50", ">50"), ("≤ 50", "> 50")),
+        (("4a", "4A"), ("4a", "4A")),
+        (("-", "+"), ("−", "+")),
+        (None, ("-", "+")),
+    ],
+)
+def test_classes_that_differ_by_a_mark_stay_apart(export, classes, typed):
+    export.write_sheet(
+        [[name, patient, typed[label == "malignant"]] for name, patient, label in export.fill(3)]
+    )
+    inspection = export.inspect(classes)
+    assert ([sample.label for sample in inspection.samples], inspection.problems) == ([0, 1] * 3, [])
+
+
+def test_a_label_that_fits_two_classes_is_refused(export):
+    export.write_sheet([[name, patient, "Type a"] for name, patient, _ in export.fill(3)])
+    assert "1 label without a class: 'Type a'" in messages(export.inspect(("type a", "type A")))
+
+
+def test_signs_tell_subgroups_and_their_values_apart(export):
+    rows = [[*row, "+-"[n % 2], "-+"[n % 2]] for n, row in enumerate(export.fill(3))]
+    export.write_sheet(rows, [*HEADER, "ER+", "ER-"])
+    cases = CaseSettings(subgroups=["ER+", "ER-"])
+    export.configure(policy={"subgroups": "any"})
+    given = inspect_site(export.site_file, ImageSettings(), cases=cases).catalogue.characteristics
+    assert [values[:2].tolist() for values in given.values()] == [
+        ["positive", "negative"],
+        ["negative", "positive"],
+    ]
+    export.configure(policy={"subgroups": ["ER+"]})
+    assert [*inspect_site(export.site_file, ImageSettings(), cases=cases).catalogue.characteristics] == [
+        "ER+"
+    ]
+
+
+def test_a_site_says_what_a_blank_label_and_a_blank_side_mean(export):
+    for patient, side in product("123", "LR"):
+        pixels = noise([int(patient), ord(side)])
+        export.add(f"{patient}{side}.dcm", dicom(pixels, bits=8, PatientID=patient, ImageLaterality=side))
+    rows = [[1, "", ""], [2, "L", "malignant"], [2, "R", "NaN"], [3, "B", "#N/A"]]
+    export.write_sheet(rows, ["patient_id", "side", "label"])
+    export.configure(columns={"side": "side"}, blank={"label": "benign"})
+    assert "`blank: {side: both}`" in export.inspect(kind="plain").errors[0].message()
+    export.configure(columns={"side": "side"}, blank={"label": "benign", "side": "both"})
+    assert {name: label for name, _, label, _ in contents(export.inspect(kind="plain"))} == {
+        "1L.dcm": "benign",
+        "1R.dcm": "benign",
+        "2L.dcm": "malignant",
+        "2R.dcm": "benign",
+    }
+
+
 def test_a_failed_formula_is_no_patient(export):
     rows = export.fill()
     blanks = ["#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#N/A", "#NV", "#ЗНАЧ!", "####", "Err:502", "None"]
@@ -302,7 +360,7 @@ def test_vindr_layout(export):
     example(export, "vindr.yaml")
     inspection = export.inspect()
     assert not inspection.errors
-    assert (inspection.counts(), inspection.patients("test")) == ({"benign": 16, "malignant": 16}, 2)
+    assert (inspection.counts(), inspection.patients("test")) == ({"not_suspicious": 16, "suspicious": 16}, 2)
 
 
 def test_inbreast_layout(export):
@@ -322,7 +380,7 @@ def test_inbreast_layout(export):
     example(export, "inbreast.yaml")
     inspection = export.inspect()
     assert not inspection.errors
-    assert inspection.counts() == {"benign": 2, "malignant": 5}
+    assert inspection.counts() == {"not_suspicious": 2, "suspicious": 5}
     assert {sample.patient for sample in inspection.samples} == {"61b0", "61b1", "61b2", "61b3"}
 
 
@@ -383,6 +441,8 @@ def test_the_study_fixes_the_order_of_classes(export):
         ("p3/CC.dcm", []),
         ("/mnt/export/p2/CC.dcm", ["p2/CC.dcm"]),
         ("both", ["both.dcm", "both.png"]),
+        ("4A", ["4A.png"]),
+        ("4a.PNG", ["4a.png", "4A.png"]),
         ("../labels.csv", []),
         ("café", ["cafe\u0301.png"]),
         ("über", ["\udcfcber.png"]),
@@ -398,6 +458,8 @@ def test_names_find_their_files(wanted, expected):
         "p2/CC.dcm",
         "both.dcm",
         "both.png",
+        "4a.png",
+        "4A.png",
     ]
     assert FileIndex([*names, "cafe\u0301.png", "\udcfcber.png"], [wanted]).find(wanted) == expected
 
@@ -432,6 +494,8 @@ def test_a_zip_reads_as_its_folder(export):
         ({"policy": {"methods": "fedavg, silobn"}}, "a list in brackets"),
         ({"cache": "~nobody-here/cache"}, "no user's home folder"),
         ({"cache": "D:\\cache"}, "a Windows path"),
+        ({"answers": {"yes": [-1]}, "ignore": ["-1.0"]}, "in both answers.yes and ignore"),
+        ({"blank": {"side": "none"}}, "not left, right or both"),
         ({"labels": []}, "labels is required"),
     ],
 )

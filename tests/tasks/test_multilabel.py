@@ -62,6 +62,98 @@ def test_answers_are_read_as_people_write_them(tmp_path):
     assert np.array_equal(found.targets.pixels[:, 0], [1] * 4 + [0] * 2 + [math.nan] * 4, equal_nan=True)
 
 
+def read(folder, header, cells, classes, /, **site):
+    """The check, and each row's answers, with `?` for an unknown one."""
+    export = Export(folder)
+    rows = [[f"{n:02}.png", n, *([each] if isinstance(each, str) else each)] for n, each in enumerate(cells)]
+    for row in rows:
+        export.add(row[0])
+    export.write_sheet(rows, ["image", "patient_id", *header])
+    export.configure(**site)
+    found = inspect_site(export.site_file, ImageSettings(), classes, task="multilabel")
+    answers = [
+        "".join("?" if math.isnan(each) else f"{each:.0f}" for each in row) for row in found.targets.pixels
+    ]
+    return found, answers
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize(
+    ("classes", "header"),
+    [
+        (("ER+", "ER-"), ("er +", "ER–")),
+        (("ER+/PR-", "ER-/PR+"), ("ER+ / PR-", "ER- / PR+")),
+        (("<50", ">50"), ("< 50", "> 50")),
+        (("1.5 cm", "15 cm"), ("1.5cm", "15cm")),
+        (("4a", "4A"), ("4a", "4A")),
+        (("HER2+", "HER2-"), ("HER2", "HER2-")),
+    ],
+)
+def test_labels_that_differ_by_a_mark_are_each_read_from_their_own_column(tmp_path, classes, header, named):
+    site = {"columns": {"labels": list(classes[::-1])}} if named else {}
+    found, answers = read(tmp_path, header[::-1], [["0", "1"], ["1", "0"], ["1", ""]], classes, **site)
+    assert (found.errors, answers) == ([], ["10", "01", "?1"])
+
+
+def test_a_column_serves_no_label_of_the_other_sign_nor_two_labels(tmp_path):
+    assert read(tmp_path / "a", ["ER"], ["1", "0"], ("ER+", "ER-"))[1] == ["1?", "0?"]
+    found, _ = read(tmp_path / "b", ["4a"], ["1", "0"], ("4a", "4A"))
+    assert [error.summary for error in found.errors] == ["1 column that several labels fit"]
+
+
+def test_a_minus_is_no_beside_a_plus_and_otherwise_a_blank(tmp_path):
+    assert read(tmp_path / "a", ["a", "b"], [["+", "-"], ["–", ""]], ("a", "b"))[1] == ["10", "0?"]
+    assert read(tmp_path / "b", ["a", "b"], [["1", "-"], ["0", "1"]], ("a", "b"))[1] == ["1?", "01"]
+
+
+@pytest.mark.parametrize(
+    ("site", "expected"),
+    [
+        ({"ignore": [-1]}, ["1??", "?0?"]),
+        ({"ignore": [-1], "blank": {"label": "no"}}, ["10?", "?0?", "00?", "?0?"]),
+        ({"answers": {"yes": [-1]}, "blank": {"label": 0}}, ["10?", "10?", "00?", "?0?"]),
+    ],
+)
+def test_a_site_says_what_its_blanks_and_uncertain_answers_mean(tmp_path, site, expected):
+    cells = [["1.0", ""], ["-1.0", "0.0"], ["", ""], ["#REF!", "NaN"]]
+    found, answers = read(tmp_path, ["Edema", "Fracture"], cells, ("edema", "fracture", "no column"), **site)
+    assert (found.errors, answers) == ([], expected)
+
+
+FINDINGS = ("Edema", "Pleural thickening", "Nodule/Mass")
+
+
+@pytest.mark.parametrize("key", ["label", "labels"])
+@pytest.mark.parametrize("join", ["|".join, ", ".join, ";".join, "\n".join, " + ".join, str])
+def test_findings_may_be_listed_in_one_cell(tmp_path, join, key):
+    listed = [["EDEMA", "Pleural_Thickening"], ["No Finding"], ["Hernia", "Nodule/Mass"], ["Oedema"]]
+    site = {"columns": {key: "Finding Labels"}, "classes": {"edema": ["oedema"]}}
+    found, answers = read(tmp_path, ["Finding Labels"], [*map(join, listed), ""], FINDINGS, **site)
+    assert (found.errors, answers) == ([], ["110", "000", "001", "100"])
+    assert "does not ask for, passed over: 'Hernia' (row" in messages(found)
+
+
+@pytest.mark.parametrize("finding", ["Edma", "no edema", "Edema?Hernia", "Nodule"])
+def test_a_finding_that_is_nearly_a_label_is_not_taken_for_its_absence(tmp_path, finding):
+    found, _ = read(tmp_path, ["label"], ["Edema", finding], FINDINGS)
+    assert found.errors[0].summary == "1 finding named nearly as one of the labels"
+
+
+def test_a_sheet_without_any_labels_column_is_told_both_ways_to_name_one(tmp_path):
+    found, _ = read(tmp_path, ["Finding Labels"], ["Edema", "No Finding"], FINDINGS)
+    assert "`columns.label` the one that lists" in messages(found) and len(found.problems) == 1
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [("Mass", ["1", "0", "1"]), ("label", ["yes", "no", "y"]), ("label", ["mass", "none", "Mass"])],
+)
+def test_one_label_alone_is_read(tmp_path, heading, cells):
+    found, answers = read(tmp_path, [heading], cells, ("mass",))
+    assert (found.errors, answers) == ([], ["1", "0", "1"])
+    assert "class only" not in messages(found)
+
+
 def test_each_labels_figures_are_scikit_learns_on_the_images_for_which_it_is_known(sites, tmp_path, capsys):
     run, study = (
         tmp_path / "run",

@@ -47,7 +47,7 @@ def _verdict(inspection: "Inspection") -> str:
 
 
 def study_settings(
-    path: Path | None,
+    path: Path | None, site: str = ""
 ) -> tuple["ImageSettings", tuple[str, ...] | None, dict[str, Any]]:
     """Its images and classes, and the rest that a check takes."""
     from silonorm.data.images.settings import ImageSettings
@@ -57,7 +57,11 @@ def study_settings(
     from silonorm.study import load_study
 
     study = load_study(path)
-    return study.images, study.classes, {"cases": study.evaluation, "task": study.task}
+    return (
+        study.images,
+        study.classes,
+        {"cases": study.evaluation.at_site(site in study.test_sites), "task": study.task},
+    )
 
 
 def inspect(site_file: Path, study: Path | None) -> "Inspection":
@@ -65,8 +69,8 @@ def inspect(site_file: Path, study: Path | None) -> "Inspection":
     from silonorm.data.site_file import read_site_file
 
     site = read_site_file(site_file)
-    images, classes, rest = study_settings(study)
-    return inspect_site(site, images, classes, throttled(), **rest)
+    images, classes, rest = study_settings(study, site_file.stem)
+    return inspect_site(site, images, classes, throttled(), record=False, **rest)
 
 
 def describe(settled: "ImageSettings") -> str:

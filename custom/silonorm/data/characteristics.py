@@ -22,7 +22,7 @@ _HEADINGS = {
     DENSITY: ("density", "breast density", "BI-RADS density", "ACR density", "ACR"),
     VENDOR: ("vendor", "manufacturer"),
     "side": ("side", "laterality", "image laterality"),
-    "view": ("view", "view position"),
+    "view": ("view", "view position", "image view"),
 }
 _KINDS = {heading_key(heading): kind for kind, headings in _HEADINGS.items() for heading in headings}
 _TAGS = {_KINDS.get(heading_key(tag), heading_key(tag)): tag for tag in SUBGROUP_TAGS}
@@ -50,7 +50,7 @@ def kind_of(name: str) -> str:
 def headings(name: str, columns: Columns) -> Sequence[str]:
     """The columns that may hold it, the likeliest first."""
     kind = kind_of(name)
-    own = {AGE: columns.age, DENSITY: columns.density, VENDOR: columns.vendor, "side": columns.side}.get(kind)
+    own = getattr(columns, kind) if kind in _HEADINGS else None
     return [own] if own else [name, *_HEADINGS.get(kind, ())]
 
 

@@ -36,7 +36,7 @@ def load_site_data(
             logging.getLogger(__name__).warning("The label sheet has %s. %s", problem.summary, problem.remedy)
     cached = inspection.images
     assert cached is not None
-    if len(inspection.classes) < 2:
+    if len(inspection.classes) < 2 and task != "multilabel":
         raise DataError(
             f"The label sheet has one class only, {inspection.classes[0]!r}. List all under `classes`.",
             "its label sheet has one class only, and the study lists no classes",

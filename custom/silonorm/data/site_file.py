@@ -4,14 +4,15 @@ import os
 import re
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from silonorm.core.errors import ConfigError, SiteFileError
 from silonorm.core.plugins import is_plugin
 from silonorm.core.settings import FilePath, Settings, listed, one_or_many, read_yaml, validate
 from silonorm.data.images.views import SpecialKinds
+from silonorm.data.sides import named_sides
 from silonorm.data.spelling import label_key
 from silonorm.privacy.policy import SitePolicy
 
@@ -45,16 +46,19 @@ class Columns(Settings):
     image: Name | None = "image"
     # None: every image is taken to come from another patient.
     patient: Name | None = "patient_id"
+    # For `task: multilabel`, where the classes have no columns: one that lists each image's findings.
     label: Name = "label"
     # For `task: multilabel`: each class's column. Without it, a class's column has its name.
     labels: Annotated[dict[Name, Name], BeforeValidator(_by_class)] = Field({})
-    # For `task: segmentation`: a column or a pattern, as for `image`. None: the column `mask`.
-    mask: Name | None = None
-    # None: each patient's split follows from the id.
+    # For `task: segmentation`: a column or a pattern, as for `image`, or a list of them. None: `mask`.
+    mask: Name | tuple[Name, ...] | None = None
+    # None: see `silonorm.data.splits`.
     split: Name | None = None
     # The accession number or the Study Instance UID.
     exam: Name | None = None
     side: Name | None = None
+    # None: a column of about that name, if there is one.
+    view: Name | None = None
     # None: a column of about that name, or else the DICOM tag.
     age: Name | None = None
     density: Name | None = None
@@ -76,6 +80,20 @@ class Columns(Settings):
         if not (self.image or self.exam or self.patient):
             raise ValueError("name a column for image, exam or patient, or no row can find its files.")
         return self
+
+
+class Blanks(Settings):
+    """What an empty cell is read as. By default, a label is then unknown and a side is an error."""
+
+    label: Name | None = None
+    side: Name | None = None
+
+    @field_validator("side")
+    @classmethod
+    def _is_a_side(cls, side: str | None) -> str | None:
+        if side and not named_sides(side):
+            raise ValueError(f"{side!r} is not left, right or both.")
+        return side
 
 
 class Shares(Settings):
@@ -109,8 +127,12 @@ class SiteFile(Settings):
     columns: Columns = Columns()
     classes: dict[Name, Labels] | None = None
     ignore: Labels = ()
+    # For `task: multilabel`: this sheet's own ways to say yes and no.
+    answers: dict[Literal["yes", "no"], Labels] = Field({})
+    blank: Blanks = Blanks()
     shares: Shares = Shares()
     skip_unusable: bool = False
+    # Besides those that the study leaves out.
     leave_out: SpecialKinds = ()
     cache: FilePath | None = None
     output: FilePath | None = None
@@ -118,6 +140,16 @@ class SiteFile(Settings):
     # MiB that a training step may use. fedadp picks its batch size by it.
     memory_mb: float | None = Field(None, gt=0)
     policy: SitePolicy = SitePolicy()
+    _path: Path | None = PrivateAttr(None)
+
+    @property
+    def path(self) -> Path | None:
+        """Of the file itself, where it was read through a link."""
+        return self._path
+
+    @property
+    def states_its_splits(self) -> bool:
+        return bool(self.columns.split) or "shares" in self.model_fields_set
 
     @model_validator(mode="before")
     @classmethod
@@ -145,14 +177,19 @@ class SiteFile(Settings):
         names = [label_key(name) for name in self.classes or {}]
         if len(set(names)) < len(names):
             raise ValueError("classes names one class twice, in different spellings. Keep one.")
-        places: dict[str, str] = {}
-        groups = {f"classes.{name}": labels for name, labels in (self.classes or {}).items()}
-        for place, labels in (groups | {"ignore": self.ignore}).items():
-            for label in labels:
-                first = places.setdefault(label_key(label), place)
-                if first != place:
-                    raise ValueError(f"the label {label!r} is in both {first} and {place}. Keep one.")
+        for key in ("classes", "answers"):
+            groups = {f"{key}.{name}": labels for name, labels in (getattr(self, key) or {}).items()}
+            _each_in_one(groups | {"ignore": self.ignore})
         return self
+
+
+def _each_in_one(groups: dict[str, tuple[str, ...]]) -> None:
+    places: dict[str, str] = {}
+    for place, labels in groups.items():
+        for label in labels:
+            first = places.setdefault(label_key(label), place)
+            if first != place:
+                raise ValueError(f"the label {label!r} is in both {first} and {place}. Keep one.")
 
 
 def key_path(path: Path, site_file: SiteFile) -> Path:
@@ -163,6 +200,8 @@ def key_path(path: Path, site_file: SiteFile) -> Path:
 
 def read_site_file(path: Path) -> SiteFile:
     try:
-        return validate(SiteFile, read_yaml(path), path.absolute().parent, str(path), variables=os.environ)
+        read = validate(SiteFile, read_yaml(path), path.absolute().parent, str(path), variables=os.environ)
     except ConfigError as error:
         raise SiteFileError(str(error)) from error
+    read._path = path.resolve()
+    return read

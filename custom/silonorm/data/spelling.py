@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 import ftfy
 
@@ -10,6 +12,10 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _GRADE = re.compile(r"(bi[- _]?rads[- _:]*)?0*([0-6]) ?([abc]?)")
 # A formula that failed, in any language: #REF!, #NAME?, #N/A, #NV, ##### and LibreOffice's Err:502.
 _FORMULA_ERROR = re.compile(r"#\S+[!?]|#\w/\w|#nv|#+|err:\d+", re.IGNORECASE)
+_SIGNS = str.maketrans(dict.fromkeys("‐‑‒–—−", "-") | {"≤": "<=", "≥": ">="})
+# What tells names apart: letters, digits, and the marks of `ER+`, `ER-/PR+`, `-1`, `<=50` and `1.5`.
+# A hyphen that joins two words is none.
+_TELLING = re.compile(r"[^\W_]|[+±]|[<>]=?|(?<=\d)[.,](?=\d)|-(?= *(?:$|[-/,;)]))|(?<=\w)-(?=[ _])|^-(?=\d)")
 _CONTROLS = ("Cc", "Cf", "Cs", "Zl", "Zp")
 # Persian words and emoji are spelt with these.
 _JOINERS = "\u200c\u200d"
@@ -45,8 +51,9 @@ def fold(text: str) -> str:
 
 
 def heading_key(text: str) -> str:
-    """`Patient ID`, `patient_id` and `PatientID` name one column."""
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", text).casefold())) or tidy(text)
+    """`Patient ID`, `patient_id` and `PatientID` name one column. `ER+` and `ER-` name two."""
+    plain = unicodedata.normalize("NFKC", text).casefold().translate(_SIGNS).strip()
+    return "".join(_TELLING.findall(plain)) or tidy(text)
 
 
 def label_key(text: str) -> str:
@@ -56,9 +63,32 @@ def label_key(text: str) -> str:
     return grade[2] + grade[3] if grade else without_leading_zeros(text.replace(" ", "_"))
 
 
+def listed_label_key(text: str) -> str:
+    """For matching with a list, where `ER –` is also `ER-`, and `≤ 50` is `<=50`."""
+    return re.sub(r"_*([-+<>=/])_*", r"\1", label_key(text).translate(_SIGNS))
+
+
+def exact_first(key: Callable[[str], str], names: Iterable[str]) -> Callable[[str], str]:
+    """As `key`, but where that takes several of `names` for one, only their exact spellings match them."""
+    spellings = defaultdict(set)
+    for name in names:
+        spellings[key(name)].add(tidy(name))
+    return lambda text: tidy(text) if len(spellings.get(loose := key(text), ())) > 1 else loose
+
+
+def is_empty(text: str) -> bool:
+    """A blank that stands for an empty cell, and not for doubt or a failed formula."""
+    return is_blank(text) and text.casefold() not in ("?", "n/a") and not _FORMULA_ERROR.fullmatch(text)
+
+
+def is_minus(text: str) -> bool:
+    """It is a blank, except in a column that also holds `+`."""
+    return fold(text).translate(_SIGNS) == "-"
+
+
 def is_blank(text: str) -> bool:
     """Empty, or what spreadsheets, pandas and databases write for empty."""
-    blanks = ("", "-", "–", "—", "?", "n/a", "na", "<na>", "nan", "null", "\\n")
+    blanks = ("", "-", "–", "—", "−", "?", "n/a", "na", "<na>", "nan", "null", "\\n")
     return text.casefold() in blanks or bool(_FORMULA_ERROR.fullmatch(text))
 
 

@@ -1,10 +1,27 @@
-"""Which split a patient belongs to. It depends on that patient's id alone, so new patients move nobody."""
+"""Which split a patient belongs to.
 
+Each patient has a place in [0, 1), which the site's shares cut into validation, training and test. It is a
+hash of the id. But chance can leave a split without a rare class, so under `by_class` the patients of a small
+class are dealt out by count. That depends on who else is there, so the site records every patient's place.
+"""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from silonorm.core.files import DamagedFile, read_json, write_json, writing
 from silonorm.core.seeds import derive_seed
-from silonorm.data.site_file import Shares
+from silonorm.data.site_file import Shares, SiteFile
 from silonorm.data.spelling import label_key, without_leading_zeros
 
 SPLITS = ("train", "validation", "test")
+RECORD_FORMAT = 1
+# With this many patients, the hash leaves a tenth empty once in 38,000 times: 0.9 ** 100.
+LARGE_CLASS = 100
 
 _SPELLINGS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -18,17 +35,106 @@ def named_split(text: str) -> str | None:
 
 
 def split_of(patient: str, shares: Shares) -> str:
-    place = _place(patient)
+    """By the id alone."""
+    return _split_at(_hash(patient) / 2**63, shares)
+
+
+def _hash(patient: str) -> int:
+    """A spreadsheet that drops an id's leading zeros does not move the patient."""
+    return derive_seed("split", without_leading_zeros(patient))
+
+
+def _split_at(place: float, shares: Shares) -> str:
     if place >= 1 - shares.test:
         return "test"
     return "validation" if place < shares.validation else "train"
 
 
-def held_for_validation(patient: str, shares: Shares) -> bool:
-    """For a sheet that names only training and test patients."""
-    return _place(patient) < shares.validation
+def _new_places(members: set[int], known: Mapping[int, float], shares: Shares) -> dict[int, float]:
+    """For those of one class who have none. They keep the hashes' order, so few leave their hash's split."""
+    new = sorted(member for member in members if member not in known)
+    if len(members) >= LARGE_CLASS:
+        return {member: member / 2**63 for member in new}
+    held = Counter(_split_at(known[member], shares) for member in members if member in known)
+    # The first patient trains, the second is tested, and the third validates.
+    spare, counts = len(new) - (0 if held["train"] else 1), {}
+    for split, share in (("test", shares.test), ("validation", shares.validation)):
+        due = max(round(share * len(members)), 1) if share else 0
+        counts[split] = max(min(due - held[split], spare), 0)
+        spare -= counts[split]
+    places = []
+    for low, high, count in (
+        (0, shares.validation, counts["validation"]),
+        (shares.validation, 1 - shares.test, len(new) - sum(counts.values())),
+        (1 - shares.test, 1, counts["test"]),
+    ):
+        # Evenly spread, so that other shares would cut the class in proportion too.
+        places += [low + (high - low) * (rank + 0.5) / count for rank in range(count)]
+    return dict(zip(new, places, strict=True))
 
 
-def _place(patient: str) -> float:
-    """In [0, 1). A spreadsheet that drops an id's leading zeros does not move the patient."""
-    return derive_seed("split", without_leading_zeros(patient)) / 2**63
+class _Places(BaseModel):
+    format: int = RECORD_FORMAT
+    # By the hash of each patient's id. Nobody is removed, since a patient may come back.
+    places: dict[int, float]
+
+
+class SplitRecord:
+    """It lies beside the site file, as the key and the privacy ledger do, unless that folder is read-only."""
+
+    def __init__(self, site_file: SiteFile) -> None:
+        self._paths = []
+        if own := site_file.path:
+            state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
+            name = f"{own.stem}-{derive_seed(str(own)):016x}.splits.json"
+            folders = (each for each in (site_file.output, Path(state, "silonorm")) if each)
+            self._paths = [own.with_suffix(".splits.json")]
+            self._paths += [folder / name for folder in folders if folder.is_absolute()]
+        self.path = next(filter(_is_writable, self._paths), None)
+
+    def deal(self, classes: Mapping[str, Hashable], shares: Shares, record: bool) -> dict[str, str]:
+        """The split of each patient in `classes`. Where no record can be kept, new ones go by their id."""
+        hashes = {patient: _hash(patient) for patient in classes}
+        # Ids that differ in leading zeros are one patient here.
+        class_of = {hashes[patient]: classes[patient] for patient in sorted(classes)}
+        known = self._read()
+        places = self._with_new(class_of, known, shares) if self.path else known
+        if self.path and record and len(places) > len(known):
+            with writing(self.path):
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with FileLock(f"{self.path}.lock"):
+                    # Another job may have come first.
+                    places = self._with_new(class_of, self._read(), shares)
+                    write_json(self.path, _Places(places=places).model_dump(mode="json"))
+        return {patient: _split_at(places.get(key, key / 2**63), shares) for patient, key in hashes.items()}
+
+    @staticmethod
+    def _with_new(
+        class_of: Mapping[int, Hashable], known: dict[int, float], shares: Shares
+    ) -> dict[int, float]:
+        by_class: dict[Hashable, set[int]] = defaultdict(set)
+        for patient, name in class_of.items():
+            by_class[name].add(patient)
+        places = dict(known)
+        for members in by_class.values():
+            places |= _new_places(members, known, shares)
+        return places
+
+    def _read(self) -> dict[int, float]:
+        """A record in a later folder is this user's own, made while the earlier ones were read-only."""
+        places: dict[int, float] = {}
+        for path in filter(os.path.exists, self._paths):
+            try:
+                places |= _Places.model_validate(read_json(path, RECORD_FORMAT)).places
+            except (DamagedFile, ValidationError) as error:
+                raise DamagedFile(
+                    f"{path}, the record of the patients' splits, is damaged or may not be read. Restore it, "
+                    "or delete it to split the patients anew.",
+                    "its record of the patients' splits cannot be read",
+                ) from error
+        return places
+
+
+def _is_writable(path: Path) -> bool:
+    folder = next(filter(os.path.exists, path.parents))
+    return folder.is_dir() and os.access(folder, os.W_OK)

@@ -1,6 +1,6 @@
 """Fills a site's catalogue from its sheet and headers, with the subgroups that are fit to leave."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from silonorm.data.checks.problems import Findings, Kind
 from silonorm.data.checks.samples import Sample
 from silonorm.data.images.picture import SUBGROUP_TAGS, Header
 from silonorm.data.site_file import SiteFile
-from silonorm.data.spelling import is_blank
+from silonorm.data.spelling import is_blank, is_minus
 from silonorm.data.subgroups import OTHER
 
 # More make no subgroups. In a column of names or dates, some would also be shared by chance, and leave.
@@ -54,7 +54,8 @@ def catalogue(
             findings.add(NOT_ALLOWED, repr(name))
             continue
         columns, tag = characteristics.headings(name, site_file.columns), characteristics.tag(name)
-        texts = [_text(sample, columns) or headers[sample.name].tags.get(tag or "", "") for sample in samples]
+        signed = {column for column in columns if any(each.row.cells.get(column) == "+" for each in samples)}
+        texts = [_text(s, columns, signed) or headers[s.name].tags.get(tag or "", "") for s in samples]
         if values := _values(name, texts, samples, cases, findings):
             given[name] = np.array(values, dtype=str)
             if characteristics.kind_of(name) == characteristics.AGE:
@@ -80,8 +81,15 @@ def _is_allowed(name: str, site_file: SiteFile) -> bool:
     return allowed == ["any"] or characteristics.kind_of(name) in allowed
 
 
-def _text(sample: Sample, columns: Sequence[str]) -> str:
-    return next((text for column in columns if not is_blank(text := sample.row.cells.get(column, ""))), "")
+def _text(sample: Sample, columns: Sequence[str], signed: Container[str]) -> str:
+    """In a column that holds `+`, a `-` is no blank."""
+    for column in columns:
+        text = sample.row.cells.get(column, "")
+        if column in signed and (text == "+" or is_minus(text)):
+            return "positive" if text == "+" else "negative"
+        if not is_blank(text):
+            return text
+    return ""
 
 
 def _values(

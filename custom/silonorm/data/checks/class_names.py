@@ -16,7 +16,7 @@ _MAX_WORDS = 5
 _MIN_ID_LENGTH = 4
 # However few patients have one of these, it says nothing of who they are.
 _COMMON = re.compile(
-    r"[a-z0-9]|-1|4[abc]|benign|malignant|(ab)?normal|healthy|(no_|non-?)?cancer|neg(ative)?|pos(itive)?|"
+    r"[-+a-z0-9]|-1|4[abc]|benign|malignant|(ab)?normal|healthy|(no_|non-?)?cancer|neg(ative)?|pos(itive)?|"
     r"yes|no|true|false"
 )
 

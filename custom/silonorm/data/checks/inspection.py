@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from silonorm.core.errors import DataError
@@ -11,19 +11,20 @@ from silonorm.core.progress import Say
 from silonorm.data.cases import CaseSettings, Catalogue, TaskName
 from silonorm.data.checks import exams, joining, problems
 from silonorm.data.checks.cataloguing import catalogue, subgroup_columns
+from silonorm.data.checks.doubts import view_columns, wanted_views
 from silonorm.data.checks.identities import with_own_files
 from silonorm.data.checks.label_columns import LabelColumns
 from silonorm.data.checks.mask_files import MaskFiles
 from silonorm.data.checks.problems import Findings, Problem
 from silonorm.data.checks.reading import ExportReader
-from silonorm.data.checks.samples import Sample
+from silonorm.data.checks.samples import Sample, splits_by_class
 from silonorm.data.checks.targets import TargetReader
 from silonorm.data.checks.volume_reading import CachedVolumes, VolumeReader
 from silonorm.data.images.cache import CachedImages, Entry, ImageCache
 from silonorm.data.images.names import FileIndex, ImagePattern
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore
-from silonorm.data.site_file import Columns, SiteFile
+from silonorm.data.site_file import Columns, Shares, SiteFile
 from silonorm.data.splits import SPLITS
 from silonorm.data.volumes.store import VolumeStore, is_nifti
 
@@ -94,6 +95,8 @@ def inspect_site(
     Without a `task`, the site file's columns tell which. A mere check does not `record` the splits.
     """
     cases, say, columns = cases or CaseSettings(), progress or (lambda line: None), site_file.columns
+    if cases.split == "all_test" and not site_file.states_its_splits:
+        site_file = site_file.model_copy(update={"shares": Shares(validation=0, test=1)})
     fatal: list[Problem] = []
     own_folders = [folder for folder in (site_file.cache, site_file.output) if folder]
     store = _attempt(lambda: ImageStore(site_file.images, own_folders), fatal)
@@ -101,7 +104,8 @@ def inspect_site(
     task = task or ("segmentation" if columns.mask else "multilabel" if columns.labels else "classification")
     targets = _TARGETS[task](site_file, classes, findings)
     required, optional = targets.columns()
-    wanted = [*required, *filter(None, [site_column])], [*optional, *subgroup_columns(site_file, cases)]
+    optional = [*optional, *subgroup_columns(site_file, cases), *view_columns(site_file, cases)]
+    wanted = [*required, *filter(None, [site_column])], optional
     labels = _attempt(lambda: joining.read_labels_sheet(site_file, *wanted), fatal)
     if store is None or labels is None:
         return Inspection(fatal)
@@ -124,13 +128,23 @@ def inspect_site(
         labels.sheet, [each for each in located if each.files or not each.row.may_be_total]
     )
     classes = targets.classes or ()
-    headers = reader.headers([sample.name for sample in samples], site_file.leave_out)
-    samples = with_own_files([sample for sample in samples if sample.name in headers], headers, findings)
-    samples = exams.with_exams(samples, headers, columns, findings)
-    settled = reader.settle(images, list(headers.values()))
+    headers = reader.headers([sample.name for sample in samples])
+    listed = [sample for sample in samples if sample.name in headers]
+    listed = wanted_views(listed, headers, site_file, images, cases, labels.by_headers, findings)
+    samples = exams.with_exams(listed, headers, columns, findings)
+    settled = reader.settle(images, [headers[sample.name] for sample in listed])
     entries = reader.fill([sample.name for sample in samples], settled)
     samples = targets.completed([s for s in samples if s.name in entries], entries, settled, reader)
-    samples = _without_conflicting_copies(samples, entries, findings)
+    if cases.split != "by_id":
+        # Labels that are still to be corrected decide nothing for good.
+        record = record and all(problem.severity != "error" for problem in findings.problems())
+        splits = splits_by_class(samples, targets.shown, site_file, site_column, record, findings)
+        listed, samples = (
+            [replace(each, split=splits.get(each.patient, each.split)) for each in group]
+            for group in (listed, samples)
+        )
+    owned = {sample.name for sample in with_own_files(listed, headers, findings)}
+    samples = _without_conflicting_copies([each for each in samples if each.name in owned], entries, findings)
     catalogued = None
     if samples:
         _check_coverage(samples, classes, task == "classification", site_file, findings)
@@ -210,7 +224,7 @@ def _without_conflicting_copies(
 def _check_coverage(
     samples: list[Sample], classes: tuple[str, ...], needs_each: bool, site_file: SiteFile, findings: Findings
 ) -> None:
-    if len(classes) == 1:
+    if len(classes) == 1 and needs_each:
         findings.add(problems.ONE_CLASS, repr(classes[0]))
     present = {(sample.split, sample.label) for sample in samples}
     filled = [split for split in SPLITS if any(split == other for other, _ in present)]

@@ -1,7 +1,7 @@
 """Finds each row's files: by their names, or by the exam, patient and side in their DICOM headers."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from silonorm.data.images.store import Listing
 from silonorm.data.sheets.label_sheet import MissingColumns, Row, Sheet, read_sheets
 from silonorm.data.sides import SIDE_NAMES, named_sides
 from silonorm.data.site_file import Columns, SiteFile
-from silonorm.data.spelling import heading_key
+from silonorm.data.spelling import heading_key, is_empty
 
 _EXPECTED = "That is usual in a whole export"
 NO_MATCH = Kind(
@@ -24,7 +24,12 @@ NO_MATCH = Kind(
     "`columns.patient` the Patient ID",
     True,
 )
-UNKNOWN_SIDE = Kind("error", "row{s} without a side that can be read", "Write L, R or both", True)
+UNKNOWN_SIDE = Kind(
+    "error",
+    "row{s} without a side that can be read",
+    "Write L, R or both, or say what a blank means, as in `blank: {side: both}`",
+    True,
+)
 SHARED_EXAM = Kind(
     "error",
     "row{s} whose exam number is in the files of several patients",
@@ -73,12 +78,15 @@ def read_labels_sheet(site_file: SiteFile, required: Sequence[str], optional: Se
 
     def read(in_name: Sequence[str], patient_is_optional: bool) -> Sheet:
         names = [*in_name, columns.patient, *required, columns.split, columns.exam, columns.side]
-        names += [columns.age, columns.density, columns.vendor]
+        names += [columns.view, columns.age, columns.density, columns.vendor]
         spare = [columns.patient] if columns.patient and patient_is_optional else []
         needed = [name for name in dict.fromkeys(names) if name and name not in spare]
-        return read_sheets(
+        sheet = read_sheets(
             site_file.labels, site_file.worksheet, needed, [*spare, *optional], site_file.encoding
         )
+        if columns.side and site_file.blank.side:
+            fill_blanks(sheet.rows, columns.side, site_file.blank.side)
+        return sheet
 
     missing = None
     if columns.image:
@@ -96,6 +104,12 @@ def read_labels_sheet(site_file: SiteFile, required: Sequence[str], optional: Se
                     raise
                 missing = error
     return LabelSheet(read((), bool(columns.exam) and "patient" not in stated), True, missing)
+
+
+def fill_blanks(rows: Iterable[Row], column: str, meaning: str) -> None:
+    for row in rows:
+        if is_empty(row.cells[column]):
+            row.cells[column] = meaning
 
 
 def by_name(

@@ -3,59 +3,69 @@
 import difflib
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, combinations
 
 from silonorm.data.checks import problems
 from silonorm.data.checks.problems import Findings
 from silonorm.data.sheets.label_sheet import Row
 from silonorm.data.site_file import SiteFile
-from silonorm.data.spelling import heading_key, is_blank, label_key
+from silonorm.data.spelling import exact_first, heading_key, is_blank, is_minus, label_key, listed_label_key
 
 _GRADE = re.compile(r"[0-6]|4[abc]")
 # With two classes the second counts as positive, so these sort first.
-_NEGATIVE = ("benign", "false", "healthy", "negative", "no", "normal")
+_NEGATIVE = ("-", "benign", "false", "healthy", "negative", "no", "normal")
 _FEW_CLASSES = 20
+
+Key = Callable[[str], str]
 
 
 @dataclass(frozen=True)
 class Labelling:
     classes: tuple[str, ...]
     indices: dict[str, int]
+    key: Key
 
     def index(self, label: str) -> int | None:
         """None for a row that is not used."""
-        return self.indices.get(label_key(label))
+        return self.indices.get(self.key(label))
 
 
 def read_labels(
     rows: Sequence[Row], site_file: SiteFile, classes: tuple[str, ...] | None, findings: Findings
 ) -> Labelling:
     """`classes` are the study's, and fix the order."""
-    column = site_file.columns.label
-    mapping, ignored = _entries(site_file, {label_key(row.cells[column]) for row in rows}, findings)
+    column, is_listed = site_file.columns.label, bool(classes or site_file.classes)
+    key_of = exact_first(listed_label_key, classes or ()) if is_listed else label_key
+    in_sheet = {key_of(row.cells[column]) for row in rows}
+    mapping, ignored = _entries(site_file, in_sheet, key_of, findings)
     first_rows: dict[str, Row] = {}
     counts: Counter[str] = Counter()
     for row in rows:
-        key = label_key(row.cells[column])
+        key = key_of(row.cells[column])
         if key not in ignored:
             first_rows.setdefault(key, row)
             counts[key] += 1
-    typed = {key: row.cells[column] for key, row in first_rows.items() if not is_blank(row.cells[column])}
+    labels = {key: row.cells[column] for key, row in first_rows.items()}
+    has_signs = "+" in in_sheet and not is_listed
+    typed = {
+        key: label for key, label in labels.items() if not is_blank(label) or (has_signs and is_minus(label))
+    }
 
     if mapping:
-        labelling = _mapped(mapping, classes or tuple(mapping), findings)
-    elif _are_grades(column, typed) and not set(typed) <= set(map(label_key, classes or ())):
+        labelling = _mapped(mapping, _named(classes or tuple(mapping), key_of), findings)
+    elif _are_grades(column, typed) and not set(typed) <= set(map(key_of, classes or ())):
         findings.add(problems.UNMAPPED_GRADES, ", ".join(sorted(typed)[:_FEW_CLASSES]), len(typed))
         # Go on with the grades as classes, so that the other checks still see these rows.
-        labelling = _named(_in_order(typed))
+        labelling = _named(_in_order(typed), key_of)
     else:
-        labelling = _named(classes or _in_order(typed))
+        labelling = _named(classes or _in_order(typed), key_of)
         for pair in combinations(labelling.classes if not classes and len(typed) <= _FEW_CLASSES else (), 2):
-            if not re.search(r"\d", "".join(pair)) and difflib.SequenceMatcher(None, *pair).ratio() > 0.87:
+            is_graded = re.search(r"[\d+]", "".join(pair))
+            if not is_graded and difflib.SequenceMatcher(None, *pair).ratio() > 0.87:
                 findings.add(problems.SIMILAR_CLASSES, " and ".join(map(repr, pair)))
-    labelling = Labelling(labelling.classes, {k: i for k, i in labelling.indices.items() if k not in ignored})
+    labelling = replace(labelling, indices={k: i for k, i in labelling.indices.items() if k not in ignored})
 
     for key, label in typed.items():
         if labelling.index(label) is None:
@@ -63,45 +73,46 @@ def read_labels(
             findings.add(problems.UNMAPPED_LABEL, f"{label!r} ({first_rows[key].place}{more})")
     for row in rows:
         label = row.cells[column]
-        if is_blank(label) and label_key(label) not in ignored and labelling.index(label) is None:
+        if is_blank(label) and key_of(label) not in ignored and labelling.index(label) is None:
             findings.add(problems.NO_LABEL, row.place)
     return labelling
 
 
+def listed_keys(labels: tuple[str, ...], in_sheet: Container[str], key_of: Key) -> set[str]:
+    """To YAML `benign: 1, 2` is one label. Unless the sheet has that label, a list was meant."""
+    is_list = len(labels) == 1 and labels[0] and key_of(labels[0]) not in in_sheet
+    return set(map(key_of, re.findall("[^,;]+", labels[0]) if is_list else labels))
+
+
 def _entries(
-    site_file: SiteFile, in_sheet: set[str], findings: Findings
+    site_file: SiteFile, in_sheet: set[str], key_of: Key, findings: Findings
 ) -> tuple[dict[str, set[str]], set[str]]:
     """The keys of each class's labels, and of the ignored ones."""
-
-    def keys(labels: tuple[str, ...]) -> set[str]:
-        # To YAML `benign: 1, 2` is one label. Unless the sheet has that label, a list was meant.
-        is_list = len(labels) == 1 and labels[0] and label_key(labels[0]) not in in_sheet
-        return set(map(label_key, re.findall("[^,;]+", labels[0]) if is_list else labels))
-
-    mapping = {name: keys(labels) for name, labels in (site_file.classes or {}).items()}
-    ignored = keys(site_file.ignore)
+    mapping = {
+        name: listed_keys(labels, in_sheet, key_of) for name, labels in (site_file.classes or {}).items()
+    }
+    ignored = listed_keys(site_file.ignore, in_sheet, key_of)
     for key, count in sorted(Counter(chain(ignored, *mapping.values())).items()):
         if count > 1 and key in in_sheet:
             findings.add(problems.LABEL_MAPPED_TWICE, repr(key))
     return mapping, ignored
 
 
-def _named(classes: tuple[str, ...]) -> Labelling:
-    return Labelling(classes, {label_key(name): index for index, name in enumerate(classes)})
+def _named(classes: tuple[str, ...], key_of: Key) -> Labelling:
+    return Labelling(classes, {key_of(name): index for index, name in enumerate(classes)}, key_of)
 
 
-def _mapped(mapping: dict[str, set[str]], classes: tuple[str, ...], findings: Findings) -> Labelling:
-    by_name = _named(classes)
+def _mapped(mapping: dict[str, set[str]], by_name: Labelling, findings: Findings) -> Labelling:
     # A class's own name needs no mapping, unless it could be a grade: class `0` is not BI-RADS 0.
-    indices = {label_key(name): index for name in mapping if (index := by_name.index(name)) is not None}
+    indices = {by_name.key(name): index for name in mapping if (index := by_name.index(name)) is not None}
     indices = {key: index for key, index in indices.items() if not _GRADE.fullmatch(key)}
     for name, keys in mapping.items():
         index = by_name.index(name)
         if index is None:
-            findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(classes)}")
+            findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(by_name.classes)}")
         else:
-            indices |= dict.fromkeys(keys or [label_key(name)], index)
-    return Labelling(classes, indices)
+            indices |= dict.fromkeys(keys or [by_name.key(name)], index)
+    return replace(by_name, indices=indices)
 
 
 def _are_grades(column: str, typed: dict[str, str]) -> bool:

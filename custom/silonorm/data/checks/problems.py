@@ -87,7 +87,11 @@ SIMILAR_PATIENTS = Kind(
 DUPLICATE_ROW = Kind("warning", "duplicate row{s}, counted once", "Remove the repeats")
 DUPLICATE_PIXELS = Kind("warning", "set{s} of duplicate images (identical pixels)", "Keep one of each")
 NO_ROW = Kind("warning", "file{s} without a row, left out", "Add rows to use them")
-NO_LABEL = Kind("warning", "row{s} with a blank label, left out", "Fill in the labels to use them")
+NO_LABEL = Kind(
+    "warning",
+    "row{s} with a blank label, left out",
+    "Fill in the labels, or say what a blank means with `blank.label`",
+)
 SIMILAR_CLASSES = Kind("warning", "pair{s} of classes with nearly one name", "Correct any typing mistake")
 MISSING_CLASS = Kind(
     "warning", "missing class name{s}", "This site can take part, but its own AUC may be undefined"
@@ -99,6 +103,11 @@ ONLY_TESTS = Kind(
     "warning",
     "test image{s} and none to train on",
     "This site can validate a model, but not help to train it",
+)
+UNRECORDED = Kind(
+    "warning",
+    "patient{s} split without regard to class, as no record of their splits can be kept",
+    "Make the site file's folder writable, or name one that is as `output`",
 )
 EMPTY_SPLIT = Kind("warning", "empty split{s}", "Raise `shares`, or add patients")
 UNUSED_SPLIT = Kind(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from silonorm.core.cores import available_cores
 from silonorm.core.progress import Say
 from silonorm.data.checks import problems
-from silonorm.data.checks.doubts import doubts, left_out, special_view
+from silonorm.data.checks.doubts import doubts
 from silonorm.data.checks.problems import Findings, Kind
 from silonorm.data.images.cache import CachedImages, ImageCache, Sighting
 from silonorm.data.images.picture import ConstantImageError, Header, ImageError, SliceGap
@@ -39,25 +39,18 @@ class ExportReader:
         self._sightings |= self.each(look, self.store.names, "headers", problems.NOT_AN_IMAGE)
         return {name: sighting.header for name, sighting in self._sightings.items()}
 
-    def headers(self, names: list[str], leave_out: Collection[str]) -> dict[str, Header]:
-        """Of the files that have one and are of no kind that the site leaves out."""
+    def headers(self, names: list[str]) -> dict[str, Header]:
+        """Of the files that have one."""
         unseen = [name for name in names if name not in self._sightings]
         self._sightings |= self.each(self._look, unseen, "headers")
-        headers = {}
-        for name in filter(self._sightings.__contains__, names):
-            header = self._sightings[name].header
-            if unwanted := [special for special in header.special if special in leave_out]:
-                self._findings.add(left_out(unwanted[0]), name)
-            else:
-                headers[name] = header
-        return headers
+        return {name: self._sightings[name].header for name in names if name in self._sightings}
 
     def fill(self, names: list[str], settled: ImageSettings) -> dict[str, Any]:
         """Puts the files into the cache. `headers` must have seen them."""
         entries = dict(self.each(lambda name: self._fill(name, settled), names, "images"))
         for name, entry in entries.items():
             header = self._sightings[name].header
-            for doubt in (*doubts(header, entry.flaws, settled), *map(special_view, header.special)):
+            for doubt in doubts(header, entry.flaws, settled):
                 self._findings.add(doubt.kind, name)
             if header.is_mammogram and settled.kind == "plain":
                 self._findings.add(problems.UNCROPPED, name)

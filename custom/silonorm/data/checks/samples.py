@@ -1,19 +1,20 @@
 """Joins a site's label sheet to its files: one sample for each image that has a usable row."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from silonorm.data.checks import problems
 from silonorm.data.checks.class_names import fit_to_send
-from silonorm.data.checks.joining import Located
+from silonorm.data.checks.joining import Located, fill_blanks
 from silonorm.data.checks.labels import read_labels
 from silonorm.data.checks.problems import Findings
 from silonorm.data.images.names import patient_in_name, shown
 from silonorm.data.sheets.label_sheet import Row, Sheet
-from silonorm.data.site_file import SiteFile
-from silonorm.data.spelling import fold, heading_key, is_blank, is_blank_id, without_leading_zeros
-from silonorm.data.splits import held_for_validation, named_split, split_of
+from silonorm.data.site_file import Shares, SiteFile
+from silonorm.data.spelling import fold, heading_key, is_blank, is_blank_id, label_key, without_leading_zeros
+from silonorm.data.splits import SplitRecord, named_split, split_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,8 @@ class Sample:
     # Empty where they are not known.
     exam: str = ""
     side: str = ""
+    # Where the sheet does not say the split, the shares that decide it. Until `splits_by_class`, the id does.
+    shares: Shares | None = field(default=None, compare=False)
 
 
 def find_samples(
@@ -38,6 +41,13 @@ def find_samples(
     """The samples in the order of their files' names, and the classes that their labels index."""
     columns = site_file.columns
     rows = {id(found.row): found.row for found in located}
+    if site_file.blank.label:
+        # A `-` or an `NA` that is listed has a meaning of its own.
+        listed = set(
+            map(label_key, chain(classes or (), site_file.ignore, *(site_file.classes or {}).values()))
+        )
+        unlisted = (row for row in rows.values() if label_key(row.cells[columns.label]) not in listed)
+        fill_blanks(unlisted, columns.label, site_file.blank.label)
     labelling = read_labels(list(rows.values()), site_file, classes, findings)
     if len(labelling.classes) > problems.MAX_CLASSES:
         findings.add(problems.TOO_MANY_CLASSES, None, len(labelling.classes))
@@ -118,7 +128,7 @@ def _sample(site_file: SiteFile, found: Located, label: int, findings: Findings)
         findings.add_once(problems.NO_PATIENT, row.place)
         return None
     if columns.split is None:
-        return Sample(name, patient, label, split_of(patient, site_file.shares), row)
+        return Sample(name, patient, label, split_of(patient, site_file.shares), row, shares=site_file.shares)
     if split := named_split(row.cells[columns.split]):
         return Sample(name, patient, label, split, row)
     findings.add_once(problems.UNKNOWN_SPLIT, f"{row.cells[columns.split]!r} ({row.place})")
@@ -164,11 +174,38 @@ def _check_patients(samples: list[Sample], site_file: SiteFile, findings: Findin
 
 
 def _with_validation(samples: list[Sample], site_file: SiteFile) -> list[Sample]:
+    """A sheet that names only training and test patients gives some of the former."""
     if site_file.columns.split is None or any(sample.split == "validation" for sample in samples):
         return samples
+    shares = Shares(validation=site_file.shares.validation, test=0)
     return [
-        replace(sample, split="validation")
-        if sample.split == "train" and held_for_validation(sample.patient, site_file.shares)
+        replace(sample, split=split_of(sample.patient, shares), shares=shares)
+        if sample.split == "train"
         else sample
         for sample in samples
     ]
+
+
+def splits_by_class(
+    samples: list[Sample],
+    shown: Callable[[Sample], Collection[int]],
+    site_file: SiteFile,
+    site_column: str | None,
+    record: bool,
+    findings: Findings,
+) -> dict[str, str]:
+    """Of the patients whose split the sheet leaves open. Each counts for the rarest class that she shows."""
+    free = [sample for sample in samples if sample.shares]
+    shares = free[0].shares if free else None
+    if shares is None or shares.test == 1 or shares.test == shares.validation == 0:
+        return {}
+    classes: dict[str, set[tuple[str, int]]] = defaultdict(set)
+    for sample in free:
+        site = fold(sample.row.cells[site_column]) if site_column else ""
+        classes[sample.patient].update((site, place) for place in shown(sample) or [-1])
+    sizes = Counter(name for own in classes.values() for name in own)
+    rarest = {patient: min(own, key=lambda name: (sizes[name], name)) for patient, own in classes.items()}
+    book = SplitRecord(site_file)
+    if book.path is None:
+        findings.add(problems.UNRECORDED, None, len(rarest))
+    return book.deal(rarest, shares, record)

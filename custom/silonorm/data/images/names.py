@@ -78,9 +78,11 @@ class FileIndex:
             return [exact]
         key = _key(wanted)
         whole, endings = self._loose
-        if found := whole.get(key) or endings.get(key):
-            return found
-        return next((whole[tail] for tail in _tails(key) if tail in whole), [])
+        found = whole.get(key) or endings.get(key) or next((whole[t] for t in _tails(key) if t in whole), [])
+        # Of files that differ in case alone, such as 4a.png and 4A.png, `4a` means the first.
+        if len(found) > 1 and len(set(map(_key, found))) == 1:
+            return [name for name in found if exact in name] or found
+        return found
 
     @cached_property
     def _loose(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:

@@ -30,9 +30,11 @@ SCREENING_KINDS = ("implant", "synthetic", "annotated")
 
 # The labels of the ACR's quality control manual: side, technique, view and modifier, as in LMCC or RCCRL.
 _ABBREVIATION = re.compile(r"[lr]?(m|s|sm|ms)?(cc|mlo|xcc[lm]?|ml|lm|lmo|fb|sio|iso)(id|r[lmsi]|tan|at)?")
+_TECHNIQUES = {"m": "mag", "s": "spot"}
+_STANDARD = {"CC": r"cc|cranio ?caudal", "MLO": r"mlo|medio ?lateral obl\w*"}
 _WORDS: dict[SpecialKind, str] = {
-    "spot": r"spot\w*|coned?|s",
-    "magnification": r"(spot)?mag|magni\w+|m",
+    "spot": r"spot\w*|coned?",
+    "magnification": r"(spot)?mag|magni\w+",
     "rolled": r"roll(ed)?|r[lmsi]",
     "tangential": r"[lr]?tan|tangen\w+",
     "cleavage": r"[lr]?cv|cleavage",
@@ -42,29 +44,34 @@ _WORDS: dict[SpecialKind, str] = {
     "specimen": r"specimen",
     "contrast": r"contrast|ces?m|(low|high) energy",
     "subtraction": r"subtract\w+|recombined",
-    "slice": r"slices?",
+    "slice": r"slices?|tomo\w*|dbt",
     "implant": r"id|implant",
     "synthetic": r"synth\w*|c ?view",
 }
 
 
 def _spelled_out(view: str) -> str:
-    """`LMCC` as `m cc`."""
-    words = re.findall(r"[^\W_]+", view.casefold())
-    found = ((word, _ABBREVIATION.fullmatch(word)) for word in words)
-    return " ".join(" ".join([*(m[1] or ""), m[2], m[3] or ""]).strip() if m else word for word, m in found)
+    """`LMCC` as `mag cc`."""
+    words = []
+    for word in re.findall(r"[^\W_]+", view.casefold()):
+        if parts := _ABBREVIATION.fullmatch(word):
+            words += [*map(_TECHNIQUES.__getitem__, parts[1] or ""), *filter(None, [parts[2], parts[3]])]
+        else:
+            words.append(word)
+    return " ".join(words)
 
 
 @lru_cache(maxsize=1000)
 def named_kinds(view: str) -> frozenset[SpecialKind]:
     """Those that a sheet's cell or View Position names, such as `LMCC` or `CC spot`."""
     words = _spelled_out(view)
-    return frozenset(kind for kind, known in _WORDS.items() if re.search(rf"\b({known})\b", words))
+    kinds = frozenset(kind for kind, known in _WORDS.items() if re.search(rf"\b({known})\b", words))
+    return kinds - {"slice"} if "synthetic" in kinds else kinds
 
 
-def is_of_a_breast(view: str) -> bool:
-    """A knee has a mediolateral view too, but none of these."""
-    return bool(re.search(r"\b(cc|mlo|cranio ?caudal)\b", _spelled_out(view)))
+def standard_view(view: str) -> str | None:
+    words = _spelled_out(view)
+    return next((name for name, known in _STANDARD.items() if re.search(rf"\b({known})\b", words)), None)
 
 
 def _kinds(value: object) -> list[str]:

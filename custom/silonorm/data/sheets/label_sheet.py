@@ -16,8 +16,6 @@ _ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
 _TOTAL = re.compile(
     r"(grand |sub-?)?(total\w*|sum|summe|gesamt\w*|count|итого|合計|合计|总计)\b", re.IGNORECASE
 )
-# The sign that tells `ER+` from `ER-`.
-_SIGN = re.compile(r"([-+])\)?$")
 
 
 class MissingColumns(SheetError):
@@ -102,7 +100,7 @@ def _find_header(
 def _best_header(reading: Reading, required: Sequence[str]) -> list[_Header]:
     headers = []
     for number, cells, _ in islice(reading.lines(), _HEADER_DEPTH):
-        header = _Header(reading, number, cells, [name for name in required if not _columns(name, cells)])
+        header = _Header(reading, number, cells, [name for name in required if not closest(name, cells)])
         if not header.missing:
             return [header]
         if any(cells):
@@ -110,18 +108,17 @@ def _best_header(reading: Reading, required: Sequence[str]) -> list[_Header]:
     return sorted(headers, key=_shortfall)[:1]
 
 
-def _columns(name: str, headings: list[str]) -> list[int]:
+def closest(name: str, headings: Sequence[str]) -> list[int]:
     """The headings closest to `name` in spelling, so that `Image` is not taken for `Image #` beside it."""
-    key = heading_key(name)
-    alike = [
-        position
-        for position, heading in enumerate(headings)
-        if heading_key(heading) == key and len({*_SIGN.findall(name), *_SIGN.findall(heading)}) < 2
-    ]
+    key, keys = heading_key(name), list(map(heading_key, headings))
+    alike = [position for position, other in enumerate(keys) if other == key]
     for spelling in (tidy, _without_spacing):
         if same := [position for position in alike if spelling(headings[position]) == spelling(name)]:
             return same
-    return alike
+    if alike or f"{key}-" in keys:
+        return alike
+    # `HER2` and `HER2+` ask the same question. `HER2-` asks the opposite.
+    return [position for position, other in enumerate(keys) if key == f"{other}+" or other == f"{key}+"]
 
 
 def _without_spacing(heading: str) -> str:
@@ -150,7 +147,7 @@ def _missing_columns(path: Path, header: _Header) -> MissingColumns:
 
 def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iterator[Row]:
     keys = [heading_key(heading) for heading in header.headings]
-    positions = {name: found for name in names if (found := _columns(name, header.headings))}
+    positions = {name: found for name in names if (found := closest(name, header.headings))}
     for number, cells, inside in header.reading.lines():
         filled = [cell for cell in cells if cell]
         if number <= header.number or not filled or (len(filled) == 1 and filled[0].startswith("#")):
@@ -158,7 +155,7 @@ def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iter
         where = f"{path}, row {number}"
         # Joined exports repeat the header, and not always in the same order.
         if len(filled) >= len(positions) and heading_key(filled[0]) in keys:
-            repeated = {name: _columns(name, cells) for name in positions}
+            repeated = {name: closest(name, cells) for name in positions}
             if all(repeated.values()):
                 positions = repeated
                 continue

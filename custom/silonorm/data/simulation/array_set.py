@@ -46,7 +46,12 @@ class ArraySet:
         shape = (wanted.channels or stored_shape[0], *(wanted.shape or stored_shape[1:]))
         kind = "plain" if wanted.kind == "auto" else wanted.kind
         settled = ImageSettings.model_validate(
-            {"kind": kind, "size": shape[1:] if flat else None, "channels": shape[0]}
+            {
+                "kind": kind,
+                "size": shape[1:] if flat else None,
+                "channels": shape[0],
+                "version": wanted.version,
+            }
         )
         as_stored = shape == stored_shape and kind == "plain"
         images = self._stored if as_stored else PreparedArrays(self._stored, settled)

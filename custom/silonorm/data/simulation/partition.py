@@ -9,6 +9,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import random_stream
 from silonorm.data.dataset import Split
 from silonorm.data.simulation.settings import SimulateSettings
+from silonorm.data.spelling import fold
 
 NOBODY = -1
 
@@ -81,7 +82,7 @@ def column_groups(settings: SimulateSettings, values: np.ndarray) -> dict[str, i
     """The site of each value of the column."""
     found = sorted(set(values.tolist()))
     groups = settings.partition.groups or tuple((value,) for value in found)
-    site_of = {value: site for site, group in enumerate(groups) for value in group}
+    site_of = {fold(value): site for site, group in enumerate(groups) for value in group}
     where = f"simulate.partition: column {settings.partition.column!r}"
     if len(groups) != settings.sites:
         raise ConfigError(f"{where} makes {len(groups)} sites, but simulate.sites is {settings.sites}.")

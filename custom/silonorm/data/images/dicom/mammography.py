@@ -11,16 +11,32 @@ from silonorm.data.images.views import SpecialKind
 _VIEW_CODES: dict[SpecialKind, set[str]] = {
     "spot": {"399055006", "R-102D7"},
     "magnification": {"399163009", "R-102D6"},
+    "rolled": {
+        "399197002",
+        "R-102D3",
+        "399226006",
+        "R-102D4",
+        "414493004",
+        "R-102CA",
+        "415670009",
+        "R-102C9",
+    },
+    "tangential": {"399110001", "R-102C2"},
+    "cleavage": {"399161006", "R-102D2"},
+    "axillary": {"399011000", "R-102D1", "442580003", "R-40AB2"},
+    "lateral": {"399260004", "R-10224", "399352003", "R-10228"},
     "specimen": {"127457009", "G-8310"},
     "implant": {"399209000", "R-102D5"},
 }
 _STANDARD_VIEWS = {"399162004": "CC", "R-10242": "CC", "399368009": "MLO", "R-10226": "MLO"}
-# Image Type's third and later values, PS3.3 C.8.11.7.1.4.
+# Image Type's third and later values, PS3.3 C.8.11.7.1.4 and C.8.21.6.1.1.
 _IMAGE_TYPES: dict[SpecialKind, str] = {
     "biopsy": r"STEREO_(SCOUT|MINUS|PLUS)|TOMO_SCOUT|(PREFIRE|POSTFIRE|POSTBIOPSY|POSTMARKER)(_MINUS|_PLUS)?",
     "synthetic": r"GENERATED_2D",
     "projection": r"TOMO_PROJ",
     "subtraction": r"SUBTRACTION|ADDITION",
+    "contrast": r"(PRE|POST)_CONTRAST|(LOW|HIGH)_ENERGY",
+    "slice": r"TOMOSYNTHESIS",
 }
 _PROJECTION_CLASSES = (
     uid.BreastProjectionXRayImageStorageForPresentation,
@@ -44,6 +60,13 @@ def special_kinds(dataset: Dataset) -> list[SpecialKind]:
         kinds.add("projection")
     if text(dataset, "BurnedInAnnotation") == "YES":
         kinds.add("annotated")
+    if dataset.get("SOPClassUID") == uid.BreastTomosynthesisImageStorage:
+        kinds.add("slice")
+    # Each of these says more exactly what the image is.
+    if kinds & {"synthetic", "projection"}:
+        kinds.discard("slice")
+    if "subtraction" in kinds:
+        kinds.discard("contrast")
     return sorted(kinds)
 
 
