@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from silonorm import BNScaffoldSite, ConfigError, add_variates
+from silonorm import BNScaffoldSite, ConfigError, RunError, add_variates
 from silonorm.data.simulation.sites import simulate_sites
 from silonorm.federation.local_engine import run_locally
 from silonorm.study.networks import new_network
@@ -69,6 +69,96 @@ def test_it_gives_the_model_of_our_loop(correction, tmp_path):
     server = add_variates(new_network(study, 10, (1, 8, 8))[0])
     theirs = federate(server, shares, 4, train, correction=correction)
     assert largest_gap(learned(theirs), learned(final_model(tmp_path))) < 1e-10
+
+
+WEIGHTS = {"a": 1, "b": 2, "c": 3, "d": 5}
+
+
+def play(server, kept, replies, dropped=""):
+    """A round in which the server averages the state dicts of `replies`, and never holds a model."""
+    sent = {}
+    for site in replies + dropped:
+        model = small_network(absences=bool(server["variates_before"].numel()))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        scaffold = BNScaffoldSite(model, optimizer)
+        scaffold.load_state_dict(kept.get(site, {}))
+        model.load_state_dict(server)
+        label = "abcd".index(site)
+        images = torch.randn(8, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(label))
+        with scaffold.round():
+            for _ in range(3):
+                optimizer.zero_grad()
+                functional.cross_entropy(model(images + label), torch.full((8,), label)).backward()
+                optimizer.step()
+        kept[site], sent[site] = scaffold.state_dict(), model.state_dict()
+    return mean_of({site: sent[site] for site in replies}), {site: sent[site] for site in replies}
+
+
+def mean_of(states):
+    total = sum(WEIGHTS[site] for site in states)
+    names = next(iter(states.values()))
+    return {name: sum(WEIGHTS[site] / total * each[name] for site, each in states.items()) for name in names}
+
+
+def small_network(**options):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6), torch.nn.Tanh(), torch.nn.Linear(6, 4)
+    return add_variates(torch.nn.Sequential(*layers).double(), **options)
+
+
+@pytest.mark.parametrize(
+    "rounds",
+    [
+        ["abcd", "ab", "cd", "a", "d", "abcd", "bc"],
+        ["ab", "bc", "ad", "c"],
+        ["abcd", "ab+cd", "a+d", "bcd", "ac"],
+    ],
+    ids=["absent", "joining late", "replies dropped"],
+)
+def test_the_variates_stay_the_mean_over_all_sites_whoever_replies(rounds):
+    reader, kept, latest = small_network(), {}, {}
+    server = reader.state_dict()
+    for sites in rounds:
+        server, counted = play(server, kept, *sites.split("+"))
+        latest |= counted
+        reader = small_network()
+        reader.load_state_dict(server)
+        for buffer in ("gradient_variate", "statistic_variate"):
+            torch.testing.assert_close(reader.get_buffer(buffer), mean_of(latest)[buffer], atol=1e-10, rtol=0)
+
+
+def test_the_variate_of_a_site_that_lost_its_state_is_forgotten(monkeypatch):
+    monkeypatch.setattr("silonorm.methods.own_loop._PATIENCE", 2)
+    reader, kept = small_network(), {}
+    server, _ = play(reader.state_dict(), kept, "ab")
+    del kept["b"]
+    for _ in range(3):
+        server, latest = play(server, kept, "ab")
+    reader.load_state_dict(server)
+    assert torch.equal(reader.gradient_variate, mean_of(latest)["gradient_variate"])
+
+
+def test_without_room_for_absences_one_is_an_error():
+    server, kept = small_network(absences=False).state_dict(), {}
+    for sites in ("abc", "abc", "ab"):
+        server, _ = play(server, kept, sites)
+    with pytest.raises(RunError, match="missed the last round"):
+        play(server, kept, "abc")
+
+
+def test_a_run_that_stored_only_the_variates_goes_on_to_the_same_model():
+    kept = {}
+    server, _ = play(small_network().state_dict(), kept, "abc")
+    stored = {
+        site: {name: each for name, each in state.items() if name.partition("/")[0].endswith("_variate")}
+        for site, state in kept.items()
+    }
+    model = small_network()
+    model.load_state_dict({name: each for name, each in server.items() if not name.startswith("variate")})
+    resumed = model.state_dict()
+    for sites in ("abc", "ac", "abc"):
+        server, resumed = play(server, kept, sites)[0], play(resumed, stored, sites)[0]
+    assert largest_gap(learned(server), learned(resumed)) < 1e-12
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,26 @@
 """BN-SCAFFOLD around a user's own model, optimiser and loop, for any server that takes a weighted mean.
 
-The variates ride in two buffers of the model. A site sends c_i and k_i in them and gets back their means,
-which are c and k, so the server need not know of them.
+The variates ride in buffers of the model. A site sends c_i and k_i in them and gets back their means, which
+are c and k if all sites replied, so the server need not know of them. If only the sites S did, then
+
+    c⁺ = (c + r·(mean_S c_i⁺ − mean_S c_i)) / (1 + r·n)        and k alike
+
+where r is the weight of S over that of the sites which c holds, and n the share of S that is new to c. So a
+site also sends the c and c_i that it started from. The server tells no weights, but each site marks a few
+random slots with 1, and their mean is its share of the round.
 """
 
 import math
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from silonorm.core.errors import ConfigError
-from silonorm.core.tensors import Tensors, add, pick, scaled
+from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.tensors import Tensors, add, as_group, in_group, pick, scaled
 from silonorm.methods.bn_scaffold import BNScaffold, Down, Site
 from silonorm.methods.parts.statistic_variates import Corrected, zero_variate
 from silonorm.methods.scaffold import mean_descent
@@ -21,15 +28,72 @@ from silonorm.nn.roles import Roles, copy_tensors, find_roles
 from silonorm.training.loop import gradient_shift
 from silonorm.training.schedule import rate_sum
 
+# One slot that it shares with no other is enough for a site. Of 100 sites, each lacks one once in 200,000.
+_SLOTS, _SLOTS_OF_A_SITE = 8192, 4
+# A smaller share is rounding.
+_NO_SHARE = 1e-6
+# Rounds after which a site counts as gone. One that lost its state has come back with other slots.
+_PATIENCE = 20
 
-def add_variates(model: nn.Module) -> nn.Module:
-    """Give the model the two buffers. The server's model needs them too."""
-    for buffer, like in _layouts(find_roles(model)).items():
-        if not hasattr(model, buffer):
-            model.register_buffer(
-                buffer, next(model.parameters()).new_zeros(sum(each.numel() for each in like.values()))
-            )
+
+def add_variates(model: nn.Module, *, absences: bool = True) -> nn.Module:
+    """Give the model its buffers. The server's model needs them too.
+
+    Without `absences`, half as much is sent, and a site that misses a round is an error.
+    """
+    if hasattr(model, "variate_attendance"):
+        return model
+    sizes = {
+        buffer: sum(each.numel() for each in like.values())
+        for buffer, like in _layouts(find_roles(model)).items()
+    }
+    zeros = next(model.parameters()).new_zeros
+    for buffer, size in sizes.items():
+        model.register_buffer(buffer, zeros(size))
+    # c and k, and then c_i and k_i, as they were before the round.
+    model.register_buffer("variates_before", zeros(2, sum(sizes.values()) if absences else 0))
+    # For each slot: the marks of the sites that c holds, those of new sites, its weight in c, its last round.
+    model.register_buffer("variate_attendance", zeros(4, _SLOTS))
+    model.register_load_state_dict_pre_hook(_without_attendance)
+    model.register_load_state_dict_post_hook(_settle)
     return model
+
+
+def _without_attendance(model: nn.Module, tensors: Tensors, prefix: str, *_: Any) -> None:
+    """A stored model may have only the two variates."""
+    for buffer in ("variates_before", "variate_attendance"):
+        tensors.setdefault(prefix + buffer, torch.zeros_like(model.get_buffer(buffer)))
+
+
+@torch.no_grad()
+def _settle(model: nn.Module, *_: Any) -> None:
+    """Turn the mean over the sites that replied into c and k over all. A second call changes nothing."""
+    known, new, weights, last_round = model.get_buffer("variate_attendance")
+    shares, before = known + new, model.get_buffer("variates_before")
+    if not (present := shares > _NO_SHARE).any():
+        return
+    absent, returned = ~present & (weights > _NO_SHARE), known > _NO_SHARE
+    last_round.round_()
+    if absent.any() and not before.numel():
+        raise RunError(
+            "A site missed the last round, so the variates are no longer the mean of all sites'. Make the "
+            "server wait for every site, or leave absences=False out of add_variates."
+        )
+    if returned.any() and (last_round[absent] > last_round.max() - _PATIENCE).any():
+        # A slot that an absent site shares gives too much.
+        ratio = (weights[returned] / known[returned]).min()
+        total = 1 + ratio * new.sum() / _SLOTS_OF_A_SITE
+        variates = [model.get_buffer("gradient_variate"), model.get_buffer("statistic_variate")]
+        settled = (before[0] + ratio * (torch.cat(variates) - before[1])) / total
+        for variate, part in zip(variates, settled.split([*map(len, variates)]), strict=True):
+            variate.copy_(part)
+        weights.copy_((weights + ratio * new) / total)
+    else:
+        # c is now the mean of these alone. Any others join again as new sites.
+        weights.copy_(shares)
+    last_round[present] = last_round.max() + 1
+    for spent in (known, new, before):
+        spent.zero_()
 
 
 def _layouts(roles: Roles) -> dict[str, Tensors]:
@@ -60,10 +124,18 @@ class BNScaffoldSite:
             raise ConfigError(f"correction is {correction!r}. Choose renormalised, additive or none.")
         self._model, self._optimizer, self._roles = add_variates(model), optimizer, find_roles(model)
         self._method, self._state = BNScaffold(correction=correction), Site()
+        # The server may drop a reply, so the state before it is kept, with the round that it was for.
+        self._state_before, self._replied_to = Site(), 0
+        # Sites often seed their random streams alike.
+        self._slots = torch.tensor(secrets.SystemRandom().sample(range(_SLOTS), _SLOTS_OF_A_SITE))
 
     @contextmanager
     def round(self) -> Iterator[None]:
         """Correct every step inside. Load the server's model before, and send the model's state after."""
+        _settle(self._model)
+        last_round = self._model.get_buffer("variate_attendance")[3]
+        if self._replied_to > last_round[self._slots].min().round():
+            self._state = self._state_before
         down, start = self._received(), copy_tensors(self._model, self._roles.trainable)
         shift = gradient_shift(self._model, add(down.gradient_variate, self._state.gradient_variate, -1))
         corrected = Corrected(
@@ -85,17 +157,38 @@ class BNScaffoldSite:
         variate = add(
             add(self._state.gradient_variate, down.gradient_variate, -1), self._descent(start, rates)
         )
-        self._state = Site(gradient_variate=variate, statistic_variate=corrected.variate(self._roles))
-        for buffer, like in _layouts(self._roles).items():
-            for name, place in self._places(buffer, like).items():
-                place.copy_(getattr(self._state, buffer)[name])
+        self._reply(Site(gradient_variate=variate, statistic_variate=corrected.variate(self._roles)))
 
     def state_dict(self) -> Tensors:
-        """c_i and k_i, for a site whose process does not last from round to round."""
-        return self._state.flat()
+        """c_i, k_i and the site's slots, for a site whose process does not last from round to round."""
+        own = {"slots": self._slots, "replied_to": torch.tensor(self._replied_to)}
+        return self._state.flat() | as_group(self._state_before.flat(), "before") | own
 
     def load_state_dict(self, state: Tensors) -> None:
         self._state = Site.from_flat(state, {})
+        self._state_before = Site.from_flat(in_group(state, "before"), {})
+        self._slots, self._replied_to = state.get("slots", self._slots), int(state.get("replied_to", 0))
+
+    def _reply(self, state: Site) -> None:
+        known, new, weights, last_round = self._model.get_buffer("variate_attendance")
+        is_known = bool(self._state.gradient_variate) and bool((weights[self._slots] > _NO_SHARE).all())
+        (known if is_known else new)[self._slots] = 1
+        if (before := self._model.get_buffer("variates_before")).numel():
+            before[0] = self._flat_variates()
+            if is_known:
+                self._write(self._state)
+                before[1] = self._flat_variates()
+        self._write(state)
+        self._state_before, self._state = self._state, state
+        self._replied_to = round(float(last_round.max())) + 1
+
+    def _flat_variates(self) -> Tensor:
+        return torch.cat([self._model.get_buffer(buffer) for buffer in _layouts(self._roles)])
+
+    def _write(self, state: Site) -> None:
+        for buffer, like in _layouts(self._roles).items():
+            for name, place in self._places(buffer, like).items():
+                place.copy_(getattr(state, buffer)[name])
 
     def _received(self) -> Down:
         def read(buffer: str) -> Tensors:
