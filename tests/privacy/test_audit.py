@@ -152,7 +152,7 @@ def test_a_real_image_is_rebuilt_unless_there_is_noise(data, shared_data, tmp_pa
         overrides=ONE_IMAGE,
         site_file=tmp_path / "here.yaml",
         out=tmp_path / "audit",
-        compare=[["privacy.noise_multiplier=1"]],
+        compare=[["privacy.noise_multiplier=1", "privacy.unit=site"]],
         iterations=200,
         restarts=1,
     )
@@ -194,7 +194,12 @@ def test_a_users_model_without_bn_gets_the_comparisons_that_suit_it(tmp_path, mo
         "        super().__init__(nn.Flatten(), nn.Linear(64, 10))\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    overrides = ["method=fedavg", "model=audited_net:Net", *ONE_IMAGE, "privacy.noise_multiplier=0"]
+    overrides = [
+        "method=fedavg",
+        "model=audited_net:Net",
+        *ONE_IMAGE,
+        "privacy={noise_multiplier: 0, unit: site}",
+    ]
     found = audit(overrides=overrides, out=tmp_path / "audit", iterations=2)
     assert [row["title"] for row in found["settings"]] == ["The study's settings", "One image, no protection"]
 

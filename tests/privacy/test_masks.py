@@ -106,3 +106,13 @@ def test_a_fingerprint_may_be_typed_in_groups_and_capitals_but_not_in_part():
         assert SitePolicy(secure={"peers": {"b": typed}}).secure.peers == {"b": "ab" * 32}
     with pytest.raises(ValueError, match="64 hexadecimal digits"):
         SitePolicy(secure={"peers": {"b": "ab" * 31}})
+
+
+def test_two_peers_with_one_secret_do_not_cancel_each_others_masks():
+    coded = {"w": torch.zeros(100, dtype=torch.int32)}
+    masks.add_masks(coded, "b", {"a": b"the same", "c": b"the same"}, "x")
+    assert coded["w"].count_nonzero() == 100
+
+
+def test_a_site_gives_only_the_usual_subgroups_until_it_lists_more():
+    assert SitePolicy().subgroups == SitePolicy(subgroups=None).subgroups == ("age", "density", "vendor")

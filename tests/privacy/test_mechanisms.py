@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 from opacus.accountants import PRVAccountant, RDPAccountant
-from scipy import stats
+from opacus.accountants.analysis.rdp import compute_rdp
+from scipy import special, stats
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -216,3 +217,29 @@ def test_epsilon_of_one_gaussian_is_just_above_the_exact_one():
 
     found = epsilon([Charge(unit="site", noise_multiplier=4, sample_rate=1, steps=4)], 1e-5)
     assert delta(found) <= 1e-5 < delta(found - 0.03)
+
+
+def test_for_an_image_a_patients_charge_counts_as_a_replacement():
+    charge = Charge(unit="patient", noise_multiplier=3, sample_rate=1, steps=10)
+    # Ten steps at 2/3 of a deviation are one Gaussian mechanism, whose δ(ε) is known exactly.
+    found, mu = epsilon([charge], 1e-5, "image"), 10**0.5 * 2 / 3
+    exact = stats.norm.cdf(mu / 2 - found / mu) - math.exp(found) * stats.norm.cdf(-mu / 2 - found / mu)
+    assert 0.9e-5 < exact <= 1e-5
+    assert epsilon([charge], 1e-5) == epsilon([charge], 1e-5, "patient") < found / 2
+
+
+@pytest.mark.parametrize(("multiplier", "rate"), [(1, 0.01), (2, 0.1), (3, 0.5), (8, 0.9)])
+def test_that_holds_for_a_sampled_patient_whose_gradient_is_reversed(multiplier, rate):
+    points, orders = np.linspace(-200, 200, 400_001), np.array([2, 4, 8, 16])
+    with_it, without = (
+        np.logaddexp(
+            math.log1p(-rate) + stats.norm.logpdf(points, 0, multiplier),
+            math.log(rate) + stats.norm.logpdf(points, sign, multiplier),
+        )
+        for sign in (1, -1)
+    )
+    true = [special.logsumexp(a * with_it + (1 - a) * without, b=1e-3) / (a - 1) for a in orders]
+    counted = Charge(unit="patient", noise_multiplier=multiplier, sample_rate=rate, steps=1).for_unit("image")
+    assert (
+        compute_rdp(q=rate, noise_multiplier=counted.noise_multiplier, steps=1, orders=orders) >= true
+    ).all()

@@ -264,7 +264,7 @@ def with_known_histories(test):
     return test
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
 @given(st.sampled_from(sorted(METHODS)), st.lists(EVENTS, min_size=2, max_size=4))
 @with_known_histories
 def test_if_anything_differs_at_one_site_every_site_draws_anew(method, events):

@@ -12,12 +12,12 @@ from opacus.accountants import PRVAccountant, RDPAccountant
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import read_tensors
-from silonorm.data.dataset import ArrayImages
+from silonorm.data.dataset import ArrayImages, Split
 from silonorm.federation.local_engine import run_locally
 from silonorm.federation.protocol.messages import Failed, Message, Prepare, Train, Trained
-from silonorm.federation.site.resources import SharedResources
+from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.federation.site.site import Site
-from silonorm.methods import METHODS
+from silonorm.methods import METHODS, workbench
 from silonorm.methods.records import Broadcast
 from silonorm.nn.roles import copy_tensors
 from silonorm.reports.console import closing_table
@@ -28,7 +28,7 @@ from silonorm.version import VERSION
 from support import final_model, largest_gap, make_study
 from toys import last_checkpoint
 
-NOISE = {"noise_multiplier": 5}
+NOISE = {"unit": "site", "noise_multiplier": 5}
 DP_SGD = {"unit": "image", "noise_multiplier": 1.5}
 GROUP_NORM = {"norm": "group"}
 PROTECTABLE = [
@@ -77,7 +77,7 @@ def hospital(study, folder, policy):
 @pytest.mark.parametrize("method", ["fedavg", "bn_scaffold"])
 def test_loose_bounds_without_noise_give_plain_training_and_noise_does_not(method, tmp_path):
     loose = {"clip": 1e4, "statistics_clip": 1e4}
-    for name, privacy in {"plain": None, "off": loose | {"noise_multiplier": 0}, "on": NOISE}.items():
+    for name, privacy in {"plain": None, "off": NOISE | loose | {"noise_multiplier": 0}, "on": NOISE}.items():
         run_locally(make_study(method=method, rounds=2, privacy=privacy), tmp_path / name)
     plain, off, on = (final_model(tmp_path / name) for name in ("plain", "off", "on"))
     assert largest_gap(plain, off) < 1e-4
@@ -99,7 +99,7 @@ def test_nothing_in_a_message_depends_on_the_images_beyond_the_bounds(method, tm
     """With bounds near zero and no noise, very different images must give the same message."""
     study = make_study(
         method=method,
-        privacy={"noise_multiplier": 0, "clip": 1e-9, "statistics_clip": 1e-9},
+        privacy=NOISE | {"noise_multiplier": 0, "clip": 1e-9, "statistics_clip": 1e-9},
     )
     changes = [lambda pixels: pixels, lambda pixels: 100 * (1 - pixels), lambda pixels: pixels * math.nan]
     first, *others = (
@@ -116,7 +116,7 @@ def test_nothing_in_a_message_depends_on_the_images_beyond_the_bounds(method, tm
 
 @pytest.mark.parametrize("option", ["I", "II"])
 def test_every_tensor_gets_fresh_noise_whatever_the_seed(option, tmp_path):
-    study = make_study(method={"option": option}, privacy={"noise_multiplier": 0.01})
+    study = make_study(method={"option": option}, privacy=NOISE | {"noise_multiplier": 0.01})
     site = Site(study, "site-1", tmp_path / "site-1", simulated=True)
     first, second = (first_round(study, site).tensors for _ in range(2))
     same = [name for name in first if torch.equal(first[name], second[name])]
@@ -133,7 +133,7 @@ def test_frozen_weights_get_no_noise(tmp_path):
 
 
 def test_the_servers_variates_stay_the_mean_of_the_sites_under_noise(tmp_path):
-    run_locally(make_study(privacy={"noise_multiplier": 0.01, "clip": 0.1}), tmp_path)
+    run_locally(make_study(privacy=NOISE | {"noise_multiplier": 0.01, "clip": 0.1}), tmp_path)
     checkpoint = last_checkpoint(tmp_path)
     ledger, server = checkpoint.ledger, checkpoint.state.flat()
     states = {
@@ -211,7 +211,7 @@ def test_a_lost_ledger_stops_the_site(damage, tmp_path):
     ("keys", "policy", "cause"),
     [
         ({}, {}, "requires noise"),
-        ({"privacy": {"noise_multiplier": 0}}, {}, "requires noise"),
+        ({"privacy": NOISE | {"noise_multiplier": 0}}, {}, "requires noise"),
         ({"privacy": NOISE}, {"min_noise_multiplier": 6}, "requires 6 or more"),
         ({"privacy": DP_SGD, "method": "fedavg", "model": GROUP_NORM}, {"unit": "site"}, "unit: site"),
         # A site checks for itself what the server should have refused.
@@ -243,3 +243,29 @@ def test_a_hospital_refuses_too_little_protection(keys, policy, cause, tmp_path)
 def test_what_cannot_be_covered_is_refused_before_training(keys, problem):
     with pytest.raises(ConfigError, match=problem):
         check_study(make_study(**keys))
+
+
+def test_under_dp_sgd_each_image_is_cut_and_augmented_alone_and_in_secret(monkeypatch):
+    """Patches follow from a stream's name, and an augmentation from outside may mix a batch's images."""
+    study = make_study(
+        method="fedavg", model=GROUP_NORM, privacy=DP_SGD, local={"steps": 2, "augment": "shift"}
+    )
+    resources = gather_resources(study, "site-1", None, True, SharedResources(study))
+    streams, sizes, seeds, read, augment = [], [], [], Split.batch, workbench.augment
+
+    def reading(split, positions, stream):
+        streams.append(stream[0])
+        return read(split, positions, stream)
+
+    def augmenting(images, kind, generator):
+        sizes.append(len(images))
+        seeds.append(generator.initial_seed())
+        return augment(images, kind, generator)
+
+    monkeypatch.setattr(Split, "batch", reading)
+    monkeypatch.setattr(workbench, "augment", augmenting)
+    for _ in range(2):
+        with resources.workbench(1) as bench:
+            bench.train(workbench.Steps())
+    assert len(sizes) > 40 and set(sizes) == {1}
+    assert len(set(streams)) == len(set(seeds)) == len(sizes)

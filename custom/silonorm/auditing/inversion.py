@@ -101,7 +101,7 @@ class Matcher:
     def _mismatch(self, total: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The cosine distance, and the same with the statistics' term added."""
         gradient, moments = total[: len(self._target)], total[len(self._target) :]
-        if self._seen.local.optimizer == "adam":
+        if self._seen.local.optimizer == "adamw":
             # Adam's first steps follow the gradient's sign, for which this stands in smoothly.
             gradient = [each / (each.abs() + each.detach().abs().mean() + 1e-30) for each in gradient]
         cosine = _dot(gradient, list(self._target.values())) / _norm(gradient) / self._target_norm

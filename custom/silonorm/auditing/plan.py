@@ -74,9 +74,11 @@ def _usual_comparisons(study: Study) -> dict[str, list[str]]:
         comparisons["One site's update, without masks"] = unmasked
     else:
         comparisons["One image a site, secure sum"] = [*_ONE_IMAGE, "privacy.secure=true"]
-    if study.privacy:
-        return comparisons | {"One image, no protection": [*_ONE_IMAGE, "privacy=null"]}
-    return comparisons | {"One image, with noise": [*_ONE_IMAGE, "privacy.noise_multiplier=1"]}
+    if study.noise or study.secure:
+        return comparisons | {"One image, no protection": [*_ONE_IMAGE, "privacy={secure: false}"]}
+    # Noise on the whole update leaves the method and the network as they are.
+    with_noise = ["privacy.noise_multiplier=1", "privacy.unit=site"]
+    return comparisons | {"One image, with noise": [*_ONE_IMAGE, *with_noise]}
 
 
 def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple[str, SiteFile | None]:
@@ -126,7 +128,9 @@ def prepare(
         file = weights / WEIGHTS_FILE if weights.is_dir() else weights
         if not file.is_file():
             raise ConfigError(f"--weights: {file} does not exist. Give a run's folder, or a weights file.")
-    started = study.model_copy(update={"model": study.model.model_copy(update={"pretrained": file})})
+    # The weights are taken as they are, at the study's scaling.
+    as_given = setup.model.model_copy(update={"pretrained": file, "rescale": False})
+    started = study.model_copy(update={"model": as_given})
     network = initial_network(started, setup.classes, setup.image_shape)[0]
     if file is None:
         try:

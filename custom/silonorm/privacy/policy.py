@@ -7,6 +7,7 @@ from typing import Annotated, get_args
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from silonorm.core.settings import FilePath, Settings, listed
+from silonorm.core.text import natural_order
 from silonorm.privacy.settings import DEFAULT_DELTA, SMALLEST_COHORT, NoiseSettings, Unit
 
 MIN_CELL = 5
@@ -80,7 +81,8 @@ class SecurePolicy(Settings):
                 "(policy.secure.min_sites)."
             )
         if self.peers is not None and (unknown := set(sites) - {own_name, *self.peers}):
-            problems.append(f"it has pinned no key for {', '.join(sorted(unknown))} (policy.secure.peers).")
+            names = ", ".join(sorted(unknown, key=natural_order))
+            problems.append(f"it has pinned no key for {names} (policy.secure.peers).")
         return problems
 
 

@@ -48,7 +48,7 @@ class OutOfRange(RunError):
     def __init__(self, name: str) -> None:
         super().__init__(
             f"{name} has a value beyond {LARGEST_VALUE:,.0f}, which a secure sum cannot hold. "
-            "Lower local.lr or server.lr, or set local.clip."
+            "Lower local.lr or server.lr."
         )
 
 

@@ -203,7 +203,7 @@ class Ready(_Accounted):
     lacks_subgroups: list[str] = []
     hides_counts: bool = False
     # No count of fewer of its patients may be published.
-    min_cell: int = Field(MIN_CELL, ge=MIN_CELL)
+    min_cell: int = Field(MIN_CELL, ge=1)
     # How many more rounds the site's privacy budget allows, if that is fewer than the study has left.
     affordable_rounds: int | None = None
     # Such as "NVIDIA A100 (cuda:1)", and why that is the CPU on a machine with a GPU.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from silonorm.core.errors import ConfigError
 from silonorm.federation.protocol.messages import Ready
+from silonorm.privacy.settings import SMALLEST_COHORT
 from silonorm.study import Study
 from silonorm.study.preflight import prior_problems, size_problems
 
@@ -51,10 +52,11 @@ def external_sites(study: Study, roster: Mapping[str, Ready]) -> list[str]:
     problems = problems or prior_problems(
         study, [site.class_counts["train"] for site in members], members[0].classes
     )
-    if external and unlisted and (study.secure or study.federation.participation < 1):
+    too_few = study.secure and len(members) < SMALLEST_COHORT
+    if external and unlisted and (too_few or study.federation.participation < 1):
         problems.append(
-            f"{', '.join(unlisted)} holds only test data. With privacy.secure or federation.participation, "
-            "the other sites must know that beforehand: list it under test_sites."
+            f"{', '.join(unlisted)} holds only test data, which leaves fewer sites to a round than the study "
+            "was planned for. List it under test_sites."
         )
     if problems:
         raise ConfigError(problems)

@@ -164,7 +164,9 @@ def gather_resources(
         raise SiteFileError(f"{name} has no site file.", "it has no site file")
     else:
         data, pooled = _own_data(study, name, site_file), None
-    limits = (site_file.memory_mb, site_file.policy.min_cell) if site_file else ()
+    # Without a label sheet, a simulation has no patients to protect.
+    without_file = None, MIN_CELL if study.has_label_sheets else 1
+    limits = (site_file.memory_mb, site_file.policy.min_cell) if site_file else without_file
     setup = shared.setup(data, machine)
     return SiteResources(study, study.loaded_method, name, data, pooled, machine, setup, shared, *limits)
 
@@ -180,6 +182,6 @@ def _own_data(study: Study, name: str, site_file: SiteFile) -> SiteData:
         study.images,
         study.classes,
         lambda line: say(f"{name}: {line}"),
-        study.evaluation,
+        study.evaluation.at_site(name in study.test_sites),
         study.task,
     )
