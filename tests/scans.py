@@ -41,11 +41,11 @@ def nifti(values, affine=ASKEW):
     return nibabel.Nifti1Image(values, affine).to_bytes()
 
 
-def series(values, affine=ASKEW):
+def series(values, affine=ASKEW, places=None, **own):
     """A CT file for each place along the third axis, stored with an offset that its header takes back."""
     to_patient, identity = np.diag([-1.0, -1, 1, 1]) @ affine, uid.generate_uid()
     spacing = np.linalg.norm(to_patient[:3, :2], axis=0)
-    for place in range(values.shape[2]):
+    for index, place in enumerate(range(values.shape[2]) if places is None else places):
         tags = {
             "SeriesInstanceUID": identity,
             "ImagePositionPatient": (to_patient @ [0, 0, place, 1])[:3].tolist(),
@@ -54,12 +54,14 @@ def series(values, affine=ASKEW):
             "RescaleSlope": 1,
             "RescaleIntercept": -1024,
         }
-        yield encoded(dataset(values[..., place].T.astype(np.uint16) + 1024, modality="CT", **tags))
+        yield encoded(
+            dataset((values[..., index].T.astype(int) + 1024).astype(np.uint16), modality="CT", **tags | own)
+        )
 
 
-def add_series(export, name, values, affine=ASKEW):
+def add_series(export, name, values, affine=ASKEW, **keys):
     """The files' names are not in the order of the slices."""
-    files = list(series(values, affine))
+    files = list(series(values, affine, **keys))
     names = np.random.default_rng(0).permutation(len(files))
     return [export.add(f"{name}/IM{number}", file) for number, file in zip(names, files, strict=True)]
 

@@ -34,9 +34,7 @@ main(["check", sys.argv[1]])
 @pytest.fixture
 def decoded(monkeypatch):
     calls, read_picture = [], preprocessing.read_picture
-    monkeypatch.setattr(
-        preprocessing, "read_picture", lambda content: calls.append(1) or read_picture(content)
-    )
+    monkeypatch.setattr(preprocessing, "read_picture", lambda *given: calls.append(1) or read_picture(*given))
     return calls
 
 

@@ -94,6 +94,8 @@ def test_real_files_agree_with_pydicom_or_are_refused_with_their_cause(shared_da
             np.testing.assert_allclose(ours.transpose(1, 2, 0) * 255, stored, atol=1e-3)
             continue
         expected = apply_voi_lut(apply_modality_lut(stored, source), source).astype(float)
+        if source.get("Modality") == "CT":
+            expected = expected.clip(-1000, 1000)
         expected *= -1 if source.PhotometricInterpretation == "MONOCHROME1" else 1
         # pydicom's output range depends on the file, so compare on a common one.
         np.testing.assert_allclose(

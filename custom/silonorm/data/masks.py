@@ -1,11 +1,12 @@
 """A segmentation's masks: the values in a file, the classes that they stand for, and those in the cache."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from PIL import ImageOps
+from PIL import ImageColor, ImageOps
 
 from silonorm.data.images.array_cache import CachedArray
 from silonorm.data.images.files import file_format, named_cause
@@ -17,40 +18,148 @@ if TYPE_CHECKING:
 
 DEFAULT_CLASSES = ("background", "foreground")
 MAX_CLASSES = 255
+# In place of a class, for a pixel that counts in neither the loss nor the figures.
+IGNORED = 255
 # How programs write "yes" in a mask of two classes.
 _FOREGROUND = (1, 255, 65535)
-_WHITE = 255
-# Black, and then Paul Tol's vibrant colours in turn.
-PALETTE = [(0, 0, 0), *[(238, 119, 51), (51, 187, 238), (238, 51, 119), (0, 153, 136), (204, 51, 17)] * 51]
+WHITE = 255
+# As a value, a grey is its level, and any other colour is this plus 0xRRGGBB.
+COLOUR = 1 << 24
+# Black, then Paul Tol's vibrant colours in turn, and grey for IGNORED.
+_VIBRANT = [(238, 119, 51), (51, 187, 238), (238, 51, 119), (0, 153, 136), (204, 51, 17)]
+PALETTE = [(0, 0, 0), *(_VIBRANT * 51)[: MAX_CLASSES - 1], (187, 187, 187)]
+# More levels of opacity than this are a brush's soft edge.
+_FLAT_OPACITIES = 4
 
 
-def read_mask(file: IO[bytes]) -> np.ndarray:
-    """H × W values. A palette gives its indices, unless it is of greys, or its black is not index 0."""
+class Drawn(NamedTuple):
+    """What a mask holds."""
+
+    values: Sequence[float]
+    # If the values are indices, the colour of each.
+    palette: Sequence[int]
+
+
+def read_mask(
+    file: IO[bytes], version: int, admit: Callable[[tuple[int, ...]], None]
+) -> tuple[np.ndarray, list[int]]:
+    """H × W values, and the palette if they index one. `admit` sees the shape before a pixel is decoded."""
     with named_cause():
         if file_format(file) != "raster":
             raise ImageError("a 2-D image's mask must be a PNG or TIFF file")
         read_header(file)
-        image = ImageOps.exif_transpose(open_page(file))
+        image = open_page(file)
+        admit((image.height, image.width))
+        image = ImageOps.exif_transpose(image)
         if image.mode[0] in "IF":
-            return np.asarray(image)
-        colours = np.asarray(image.convert("RGB"))
-        if (colours == colours[..., :1]).all():
-            return colours[..., 0]
-        is_marked = colours.any(axis=-1)
-        if image.mode == "P" and not np.asarray(image)[~is_marked].any():
-            return np.asarray(image)
-        if (colours[is_marked] == colours[is_marked][0]).all():
-            return np.where(is_marked, _WHITE, 0)
-        raise ImageError("it is in several colours; save it with a palette, or with each class as its number")
+            return np.asarray(image), []
+        pixels = np.asarray(image.convert("RGBA"))
+        values, alpha = _as_values(pixels), pixels[..., 3]
+        # One opacity throughout marks nothing.
+        if version > 1 and (alpha.min() < alpha.max() or not alpha.any()):
+            is_drawn = alpha > (alpha.max() // 2 if len(np.unique(alpha)) > _FLAT_OPACITIES else 0)
+            if not values[is_drawn].any():
+                # A black brush on a clear layer.
+                return np.where(is_drawn, WHITE, 0), []
+            values = np.where(is_drawn, values, 0)
+        if image.mode != "P":
+            return values, []
+        indices, palette = np.asarray(image), np.zeros(256, int)
+        listed = _as_values(np.reshape(image.getpalette() or (), (-1, 3)))
+        palette[: len(listed)] = listed
+        # A transparent entry is black.
+        palette[indices] = values
+        return indices, palette[: max(indices.max(), *np.flatnonzero(palette), 0) + 1].tolist()
 
 
-def class_of_value(classes: Sequence[str], mapped: Mapping[int, int]) -> dict[int, int]:
+def _as_values(colours: np.ndarray) -> np.ndarray:
+    red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
+    return np.where((red == green) & (red == blue), red, COLOUR | red << 16 | green << 8 | blue)
+
+
+def named_value(text: str) -> int | None:
+    """Of a whole number, or of a colour such as `red` or `#ff0000`."""
+    if text.removeprefix("-").isdecimal():
+        return int(text)
+    try:
+        return int(_as_values(np.array(ImageColor.getrgb(text))))
+    except ValueError:
+        return None
+
+
+def shown_value(value: float) -> str:
+    return f"#{int(value) - COLOUR:06x}" if COLOUR <= value < 2 * COLOUR else f"{value:g}"
+
+
+def colours_in(mask: Drawn) -> list[float]:
+    return [mask.palette[int(index)] for index in mask.values] if mask.palette else list(mask.values)
+
+
+def own_numbers(mask: Drawn) -> list[float]:
+    """What a mask says on its own: a palette's indices, unless it is of greys or its black is not index 0."""
+    colours = colours_in(mask)
+    marks = set(colours) - {0}
+    if max(marks, default=0) < COLOUR:
+        return colours
+    if mask.palette and not any(i and not colour for i, colour in zip(mask.values, colours, strict=True)):
+        return list(mask.values)
+    return [WHITE if colour and len(marks) == 1 else colour for colour in colours]
+
+
+class Legend:
+    """The number that each colour has at a site, since programs reorder a palette or drop what it lacks.
+
+    Palettes that all agree number their colours. Otherwise only those do that have room for every class:
+    first the longest, and then that of most masks. If that does not decide, a colour has no number.
+    """
+
+    def __init__(self, masks: Iterable[Drawn], classes: int) -> None:
+        files: Counter[tuple[int, ...]] = Counter()
+        entries: dict[tuple[int, ...], set[tuple[int, int]]] = defaultdict(set)
+        for mask in masks:
+            palette = tuple(mask.palette)
+            colours = {*palette[:classes], *map(int, colours_in(mask))} - {0}
+            if palette and max(colours, default=0) >= COLOUR and not (palette[0] and 0 in colours_in(mask)):
+                files[palette] += 1
+                entries[palette].update((colour, palette.index(colour)) for colour in colours)
+        pairs = set().union(*entries.values())
+        agree = len(pairs) == len(dict(pairs)) == len({index for _, index in pairs})
+        self._whole = {palette for palette in entries if agree or len(palette) >= classes}
+        claims: dict[float, dict[tuple[int, int], set[int]]] = defaultdict(lambda: defaultdict(set))
+        for palette in self._whole:
+            for colour, index in entries[palette]:
+                claims[colour][len(palette), files[palette]].add(index)
+        winners = {colour: ranks[max(ranks)] for colour, ranks in claims.items()}
+        self._numbers = {colour: min(numbers) for colour, numbers in winners.items() if len(numbers) == 1}
+        self._classes = classes
+
+    def numbers(self, mask: Drawn) -> list[float]:
+        colours, palette = colours_in(mask), tuple(mask.palette)
+        marks = [colour for colour in colours if colour]
+        if not self._whole and not palette:
+            return own_numbers(mask)
+        if palette in self._whole and all(self._numbers.get(c) == palette.index(int(c)) for c in marks):
+            # Its own indices also tell apart two classes of one colour.
+            return [index if colour else 0 for index, colour in zip(mask.values, colours, strict=True)]
+        if max(palette or colours) < COLOUR and not (palette and set(marks) <= self._numbers.keys()):
+            return colours
+        if len(marks) == 1 and marks[0] not in self._numbers and self._classes == 2:
+            return own_numbers(mask)
+        return [self._numbers.get(colour, colour) for colour in colours]
+
+
+def class_of_value(classes: Sequence[str], mapped: Mapping[int, int]) -> dict[float, int]:
     """The site's own mapping, or else each class's place in the study's list."""
-    if mapped:
-        return {0: 0, **mapped}
-    return (
-        {0: 0, **dict.fromkeys(_FOREGROUND, 1)} if len(classes) == 2 else {i: i for i in range(len(classes))}
-    )
+    if not mapped:
+        mapped = dict.fromkeys(_FOREGROUND, 1) if len(classes) == 2 else {i: i for i in range(len(classes))}
+    return dict([(0, 0), *mapped.items()])
+
+
+def merged(masks: Iterable[np.ndarray]) -> np.ndarray:
+    """Of one image's classes. A later class covers an earlier one, and any structure an ignored pixel."""
+    order = np.array([0, IGNORED, *range(1, IGNORED)], np.uint8)
+    rank = np.argsort(order).astype(np.uint8)
+    return order[np.maximum.reduce([rank[mask] for mask in masks])]
 
 
 @dataclass(frozen=True)

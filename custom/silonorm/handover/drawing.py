@@ -26,7 +26,8 @@ def draw_saliency(model: TrainedModel, image: LoadedImage, scores: Sequence[floa
     inputs = model.inputs(torch.from_numpy(image.pixels[None]))
     evidence = saliency(model.network, inputs, int(np.argmax(scores)) if positive is None else positive)
     cover = _OPACITY * image.placement.on_original(evidence.numpy())
-    save_png(as_image((1 - cover) * read_picture(image.content).pixels + cover * _COLOUR), path)
+    picture = read_picture(image.content, model.description.images.version)
+    save_png(as_image((1 - cover) * picture.pixels + cover * _COLOUR), path)
 
 
 def write_mask(image: Loaded, probabilities: np.ndarray, path: Path) -> np.ndarray:
@@ -40,9 +41,9 @@ def write_mask(image: Loaded, probabilities: np.ndarray, path: Path) -> np.ndarr
         save_png(picture, path)
     else:
         mask = (
-            resampled(Volume(probabilities, image.affine), image.stored, "bilinear")
+            resampled(Volume(probabilities, image.affine), image.stored.grid, "bilinear")
             .argmax(axis=0)
             .astype(np.uint8)
         )
-        write_nifti(path, Volume(mask, image.stored.affine))
+        write_nifti(path, mask, image.stored)
     return mask

@@ -14,12 +14,12 @@ from silonorm.data.checks.doubts import remarks
 from silonorm.data.images.files import read_content, read_exam, read_header
 from silonorm.data.images.picture import Header, ImageError
 from silonorm.data.images.placement import Placement
-from silonorm.data.images.preprocessing import WHITE, model_input, prepare
+from silonorm.data.images.preprocessing import model_input, prepare
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore, open_file
-from silonorm.data.volumes.nifti import read_nifti
+from silonorm.data.volumes.nifti import DOUBTS, read_nifti
 from silonorm.data.volumes.store import VolumeStore, is_nifti
-from silonorm.data.volumes.volume import Grid, Volume, prepare_volume
+from silonorm.data.volumes.volume import Volume, prepare_volume, require_preparable
 
 
 class LoadedImage(NamedTuple):
@@ -34,8 +34,8 @@ class LoadedImage(NamedTuple):
 class LoadedVolume(NamedTuple):
     pixels: np.ndarray
     affine: np.ndarray
-    stored: Grid
-    remark: None = None
+    stored: Volume
+    remark: str | None
     header: None = None
     exam: None = None
 
@@ -60,13 +60,13 @@ def sources(path: Path, settled: ImageSettings) -> list[Source]:
     is_volume = settled.kind == "volume"
     if not path.is_dir() and path.suffix.lower() != ".zip":
         if is_volume:
-            return [Source(str(path), partial(_volume, partial(_nifti, path), settled))]
+            return [Source(str(path), partial(_volume, partial(_nifti, path, settled), settled))]
         return [Source(str(path), partial(_image, partial(open_file, path), settled))]
     store = ImageStore(path)
     if is_volume:
         volumes = VolumeStore(store)
         reads = {
-            name: partial(_volume, partial(volumes.read, name), settled)
+            name: partial(_volume, partial(volumes.read, name, settled), settled)
             for name in filter(volumes.holds_image, volumes.names)
         }
     else:
@@ -91,17 +91,18 @@ def _image(open_it: Callable[[], IO[bytes]], settled: ImageSettings) -> Loaded:
     )
 
 
-def _nifti(path: Path) -> Volume:
+def _nifti(path: Path, settled: ImageSettings) -> Volume:
     if not is_nifti(path.name):
         raise ImageError("the model takes volumes: a NIfTI file, or a folder of DICOM slices")
     with open_file(path) as file:
-        return read_nifti(file)
+        return read_nifti(file, settled.version, partial(require_preparable, settled))
 
 
 def _volume(read: Callable[[], Volume], settled: ImageSettings) -> Loaded:
     prepared = prepare_volume(stored := read(), settled)
-    # Rounded as the cache rounds.
-    return LoadedVolume(np.rint(prepared.voxels * WHITE) / np.float32(WHITE), prepared.affine, stored.grid)
+    said = ["it has {}, so {}".format(*DOUBTS[doubt]) for doubt in stored.doubts]
+    remark = "; ".join(filter(None, [*said, remarks(Header(1, 1, colour=False), prepared.flaws, settled)]))
+    return LoadedVolume(model_input(prepared.pixels, settled), prepared.grid.affine, stored, remark or None)
 
 
 class OutputFolder:

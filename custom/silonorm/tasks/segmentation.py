@@ -4,7 +4,8 @@
 
 Each is a structure's mean over the images whose true mask T holds it, and then the mean over structures. A
 missed one has a Dice of 0, and the image's diagonal as its distance. The other images count as false alarms
-if the predicted mask P holds it. A site sends sums of whole numbers:
+if the predicted mask P holds it. An ignored pixel is in neither P nor T. A site sends
+sums of whole numbers:
 
     sums      (1 + R) × structures × 6   in the data and in each resample; see `_SUMS`
     images    1 + R
@@ -22,6 +23,7 @@ from torch import Tensor
 
 from silonorm.core.tensors import Tensors, add, layout_problem
 from silonorm.data.dataset import Split
+from silonorm.data.masks import IGNORED
 from silonorm.tasks.counts import mean_of_defined, ratio
 from silonorm.tasks.intervals import cautioned
 from silonorm.tasks.resampling import patient_keys, resampled_sums
@@ -31,6 +33,8 @@ _SUMS = ("present", "dice", "iou", "measured", "hd95", "false_alarm")
 # Scores become whole numbers of this size.
 _UNIT = 1e-6
 _MAX_SUM = 1 << 54
+# A logit that leaves no doubt in float32, after a softmax or a sigmoid.
+_CERTAIN = 20
 
 
 class Segmentation(Task):
@@ -42,16 +46,17 @@ class Segmentation(Task):
         from monai.losses import DiceCELoss
 
         loss = own or DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)
-        return lambda logits, masks: loss(logits.float() if logits.itemsize < 4 else logits, masks.long())
+        return lambda logits, masks: loss(*_counted(logits.float() if logits.itemsize < 4 else logits, masks))
 
     def _labels_of(self, targets: Tensor) -> Tensor:
-        return targets.flatten(1).amax(dim=1).long()
+        return targets.masked_fill(targets == IGNORED, 0).flatten(1).amax(dim=1).long()
 
     def predictions(
         self, outputs: Tensor, targets: Tensor, spacing: Sequence[float] | None, final: bool
     ) -> Tensor:
         """For each structure: its size in truth and as predicted, Dice, IoU, and the distance or else −1."""
         found, truth = outputs.argmax(dim=1).cpu(), targets[:, 0].cpu()
+        found = found.masked_fill(truth == IGNORED, 0)
         rows = [
             [
                 value
@@ -150,6 +155,17 @@ class Segmentation(Task):
             del found["hd95"]
         found["dice"] |= {"images": int(counts["images"][0]), "patients": patients}
         return found
+
+
+def _counted(logits: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+    """An ignored pixel becomes background that is predicted with certainty.
+
+    It then adds nothing to the cross-entropy or to a structure's Dice, and has no gradient in any loss.
+    """
+    ignored = masks == IGNORED
+    is_background = torch.arange(logits.shape[1], device=logits.device) == 0
+    certain = torch.where(is_background, _CERTAIN, -_CERTAIN).view(-1, *[1] * (logits.ndim - 2))
+    return logits * ~ignored + certain.to(logits) * ignored, masks.masked_fill(ignored, 0).long()
 
 
 def _scores(found: Tensor, truth: Tensor, spacing: Sequence[float] | None, final: bool) -> list[float]:

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from silonorm.core.files import atomic_path
 from silonorm.core.seeds import random_stream
 from silonorm.data.checks.inspection import Inspection
-from silonorm.data.masks import PALETTE, Masks
+from silonorm.data.masks import IGNORED, PALETTE, Masks
 from silonorm.data.spelling import printable
 
 MOST_TILES = 48
@@ -65,7 +65,8 @@ def _tile(inspection: Inspection, row: int) -> Image.Image:
     shades, masks = inspection.images.image(row), inspection.targets
     mask = masks.classes_in(row)[0] if isinstance(masks, Masks) else np.zeros(shades.shape[1:], np.uint8)
     if mask.ndim == 3:
-        level = np.count_nonzero(mask, axis=(0, 1)).argmax() if mask.any() else len(mask.T) // 2
+        marked = np.count_nonzero((mask > 0) & (mask != IGNORED), axis=(0, 1))
+        level = marked.argmax() if marked.any() else len(marked) // 2
         # As radiologists see it: the front at the top, and the patient's right on the left.
         shades, mask = shades[:, ::-1, ::-1, level].swapaxes(1, 2), mask[::-1, ::-1, level].T
     if mask.any():

@@ -181,10 +181,10 @@ class ImageCache:
         self.write(self._image_path(digest, settled), packed.getvalue())
         return prepared
 
-    def write(self, path: Path, content: bytes, durable: bool = False) -> None:
+    def write(self, path: Path, content: bytes) -> None:
         # Someone may have deleted the whole cache meanwhile.
         self._make_folder()
-        with atomic_path(path, durable=durable) as scratch:
+        with atomic_path(path, durable=False) as scratch:
             scratch.write_bytes(content)
 
     def _record_path(self, fingerprint: Fingerprint) -> Path:

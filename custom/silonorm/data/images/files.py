@@ -13,6 +13,7 @@ from PIL import Image
 
 from silonorm.data.images import raster
 from silonorm.data.images.picture import MAX_FILE_BYTES, MAX_PIXELS, Header, ImageError, Picture
+from silonorm.data.images.settings import LATEST
 
 SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
 
@@ -60,10 +61,11 @@ def read_content(file: IO[bytes]) -> bytes:
         return b"".join(chunks)
 
 
-def read_picture(content: bytes) -> Picture:
+def read_picture(content: bytes, version: int = LATEST) -> Picture:
     file = io.BytesIO(content)
     with named_cause():
-        return _reader(file).read_picture(file)
+        reader = _reader(file)
+        return raster.read_picture(file) if reader is raster else reader.read_picture(file, version)
 
 
 def _reader(file: IO[bytes]) -> ModuleType:

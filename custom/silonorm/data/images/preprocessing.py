@@ -72,7 +72,7 @@ def prepare_file(source: Path | bytes, images: ImageSettings) -> tuple[Prepared,
 
 
 def prepare(content: bytes, settled: ImageSettings) -> Prepared:
-    picture = read_picture(content)
+    picture = read_picture(content, settled.version)
     turns = picture.quarter_turns if settled.kind == "mammogram" else 0
     cutout = _cut_out(np.rot90(picture.pixels, turns, (1, 2)), settled, picture.stretched)
     flaws = Flaws(not cutout.found, shade_fault(cutout.shades))

@@ -10,13 +10,15 @@ ShadeFault = Literal["black", "white", "few_levels"]
 _DARK, _BRIGHT, _FEW_LEVELS = 38, 242, 20
 # Below this many pixels, as in handwritten digits, a sound image may be white strokes in a few levels.
 _SMALL = 32 * 32
-_SAMPLED_SIDE = 512
+# By the number of sides.
+_SAMPLED_SIDE = {2: 512, 3: 64}
 
 
 def shade_fault(shades: np.ndarray) -> ShadeFault | None:
-    """Of C × H × W in [0, 1], before any resizing, which would make new levels."""
-    down, across = (max(1, side // _SAMPLED_SIDE) for side in shades.shape[1:])
-    levels = np.rint(shades[:, ::down, ::across] * 255).astype(np.uint8)
+    """Of an image or a volume, C × sides in [0, 1], before any resizing, which would make new levels."""
+    sides = shades.shape[1:]
+    sampled = (slice(None, None, max(1, side // _SAMPLED_SIDE[len(sides)])) for side in sides)
+    levels = np.rint(shades[:, *sampled] * 255).astype(np.uint8)
     # Shares and not extremes, as lettering or a dead pixel says nothing of the rest.
     if (levels > _DARK).mean() < 0.01:
         return "black"

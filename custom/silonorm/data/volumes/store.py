@@ -1,17 +1,22 @@
 """The volumes among a site's files: each NIfTI file, and each folder of DICOM slices."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from functools import partial
+from types import ModuleType
 
-from silonorm.data.images.files import NIFTI_SUFFIXES, dicom_reader, file_format, named_cause, read_header
+from silonorm.data.images.files import (
+    IMPORTING,
+    NIFTI_SUFFIXES,
+    dicom_reader,
+    file_format,
+    named_cause,
+    read_header,
+)
 from silonorm.data.images.picture import Header, ImageError
+from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore
 from silonorm.data.volumes.nifti import read_nifti
-from silonorm.data.volumes.volume import Volume
-
-if TYPE_CHECKING:
-    from pydicom import Dataset
+from silonorm.data.volumes.volume import Volume, require_preparable
 
 
 def is_nifti(name: str) -> bool:
@@ -33,29 +38,37 @@ class VolumeStore:
         return [name] if is_nifti(name) else list(filter(self._is_dicom, self._files[name]))
 
     def header(self, name: str) -> Header:
-        """Of a series, its first file's. A NIfTI file says nothing of its patient."""
+        """Of a series, its first slice's. A NIfTI file says nothing of its patient."""
         if is_nifti(name):
             return Header(1, 1, colour=False)
         if not (first := next(filter(self._is_dicom, self._files[name]), None)):
             raise ImageError("it is neither a NIfTI file nor a folder of DICOM slices")
+        with named_cause():
+            slices = (each for each in self._files[name] if self._is_slice(each))
+            first = next(slices, first)
         with self._store.open(first) as file:
             return read_header(file)
 
-    def read(self, name: str) -> Volume:
+    def read(self, name: str, settled: ImageSettings) -> Volume:
+        """Refuses by the headers alone what could not be prepared."""
+        admit = partial(require_preparable, settled)
         if is_nifti(name):
             with self._store.open(name) as file:
-                return read_nifti(file)
-        dicom_reader()
-        from silonorm.data.volumes.series import stack
-
+                return read_nifti(file, settled.version, admit)
+        openers = [partial(self._store.open, each) for each in self.files(name)]
         with named_cause():
-            return stack(self._slices(name))
+            return _series().stack(openers, settled.version, admit)
 
-    def _slices(self, name: str) -> Iterator["Dataset"]:
-        for each in self.files(name):
-            with self._store.open(each) as file:
-                yield dicom_reader().read_dataset(file)
+    def _is_slice(self, name: str) -> bool:
+        return self._is_dicom(name) and _series().look(partial(self._store.open, name)).is_slice
 
     def _is_dicom(self, name: str) -> bool:
         with self._store.open(name) as file:
             return file_format(file) == "dicom"
+
+
+def _series() -> ModuleType:
+    dicom_reader()
+    with IMPORTING:
+        from silonorm.data.volumes import series
+    return series

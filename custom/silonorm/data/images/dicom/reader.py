@@ -34,12 +34,16 @@ _DEFLATED_CHUNK = 1 << 16
 
 
 def read_header(file: IO[bytes]) -> Header:
-    return _header(_read(file, stop_before_pixels=True))
+    return _header(read_tags(file))
+
+
+def read_tags(file: IO[bytes]) -> Dataset:
+    return _read(file, stop_before_pixels=True)
 
 
 def read_exam(file: IO[bytes]) -> str:
     """For people to read, where a header holds only digests."""
-    dataset = _read(file, stop_before_pixels=True)
+    dataset = read_tags(file)
     return next((str(dataset.get(key)) for key in _EXAM_IDS[::-1] if id_digest(text(dataset, key))), "")
 
 
@@ -53,12 +57,12 @@ def read_dataset(file: IO[bytes]) -> Dataset:
     return dataset
 
 
-def read_picture(file: IO[bytes]) -> Picture:
+def read_picture(file: IO[bytes], version: int) -> Picture:
     dataset = read_dataset(file)
     colour = dataset.PhotometricInterpretation not in _GREY
     stored = stored_pixels(dataset)
     if not colour:
-        shades, stretched = grey_levels(stored, dataset)
+        shades, stretched = grey_levels(stored, dataset, version)
         return Picture(shades[None], stretched, digest_pixels(stored), quarter_turns(dataset))
     bits = dataset.BitsStored
     if dataset.PhotometricInterpretation == "PALETTE COLOR":

@@ -5,26 +5,27 @@ from collections.abc import Iterator
 import numpy as np
 from pydicom import Dataset
 
-from silonorm.data.images.dicom.tags import numbers, text
+from silonorm.data.images.dicom.tags import numbers, text, texts
 from silonorm.data.images.picture import ConstantImageError, ImageError, stretch
+from silonorm.data.images.settings import CT_WINDOW
 
 # A table may be a few entries short. Below this share of the length that it claims, it was cut off.
 _WHOLE_TABLE = 0.95
 
 
-def grey_levels(stored: np.ndarray, dataset: Dataset) -> tuple[np.ndarray, bool]:
+def grey_levels(stored: np.ndarray, dataset: Dataset, version: int) -> tuple[np.ndarray, bool]:
     """Shades in [0, 1] with padding black, and whether they were stretched to the image's own range."""
-    padding = _padding(stored, dataset)
+    padding = padding_of(stored, dataset)
     content = stored if padding is None else stored[~padding]
     if content.size == 0 or content.min() == content.max():
         raise ConstantImageError
     low, high = content.min(), content.max()
     if stored.dtype.kind in "iu" and stored.itemsize <= 2:
         # At most 65,536 values stand for millions of pixels, so transform those and look the pixels up.
-        table, stretched = _transform(np.arange(int(low), int(high) + 1), dataset)
+        table, stretched = _transform(np.arange(int(low), int(high) + 1), dataset, version)
         shades = table.take(stored.astype(np.int32) - int(low), mode="clip")
     else:
-        shades, stretched = _transform(stored.clip(low, high), dataset)
+        shades, stretched = _transform(stored.clip(low, high), dataset, version)
     if padding is not None:
         shades[padding] = 0
     if shades.min() == shades.max():
@@ -32,22 +33,34 @@ def grey_levels(stored: np.ndarray, dataset: Dataset) -> tuple[np.ndarray, bool]
     return shades, stretched
 
 
-def _transform(stored: np.ndarray, dataset: Dataset) -> tuple[np.ndarray, bool]:
-    values = _modality_values(stored, dataset)
+def _transform(stored: np.ndarray, dataset: Dataset, version: int) -> tuple[np.ndarray, bool]:
+    values = modality_values(stored, dataset)
     shades, stretched = None, False
     for shades in _stated_shades(values, dataset):
         if shades.min() < shades.max():
             break
+    # Hounsfield units mean the same in every image. Without values below water's, these are none.
+    if shades is None and version > 1 and is_ct(dataset) and values.min() < 0:
+        shades = stretch(values, *CT_WINDOW)
     if shades is None:
         unsigned_byte = dataset.get("BitsStored") == 8 and dataset.PixelRepresentation == 0
         stretched = not (unsigned_byte and np.array_equal(values, stored))
         shades = stretch(values, values.min(), values.max()) if stretched else stretch(values, 0, 255)
-    # MONOCHROME1 and INVERSE state the same fact (PS3.3 C.8.11.3.1.2), so together they invert once.
+    return 1 - shades if is_inverted(dataset) else shades, stretched
+
+
+def is_inverted(dataset: Dataset) -> bool:
+    """MONOCHROME1 and INVERSE state the same fact (PS3.3 C.8.11.3.1.2), so together they invert once."""
     inverse = text(dataset, "PresentationLUTShape") == "INVERSE"
-    return 1 - shades if inverse or dataset.PhotometricInterpretation == "MONOCHROME1" else shades, stretched
+    return inverse or dataset.PhotometricInterpretation == "MONOCHROME1"
 
 
-def _modality_values(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
+def is_ct(dataset: Dataset) -> bool:
+    """A localiser is a projection, whose values have no unit."""
+    return text(dataset, "Modality") == "CT" and "LOCALIZER" not in texts(dataset, "ImageType")
+
+
+def modality_values(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
     if items := dataset.get("ModalityLUTSequence"):
         table = _table(items[0], dataset)
         if table is None:
@@ -101,7 +114,7 @@ def _look_up(values: np.ndarray, table: np.ndarray, item: Dataset) -> np.ndarray
     return table.take(np.rint(values).astype(np.int64) - first, mode="clip")
 
 
-def _padding(stored: np.ndarray, dataset: Dataset) -> np.ndarray | None:
+def padding_of(stored: np.ndarray, dataset: Dataset) -> np.ndarray | None:
     first = dataset.get("PixelPaddingValue")
     if first is None:
         return None
