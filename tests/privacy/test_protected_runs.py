@@ -215,7 +215,7 @@ def test_a_lost_ledger_stops_the_site(damage, tmp_path):
         ({"privacy": NOISE}, {"min_noise_multiplier": 6}, "requires 6 or more"),
         ({"privacy": DP_SGD, "method": "fedavg", "model": GROUP_NORM}, {"unit": "site"}, "unit: site"),
         # A site checks for itself what the server should have refused.
-        ({"privacy": DP_SGD}, {}, "BN layer"),
+        ({"privacy": DP_SGD, "model": {"norm": "batch"}}, {}, "BN layer"),
         ({"privacy": NOISE, "method": "fedtan"}, {}, "cannot cover method fedtan"),
     ],
 )
@@ -227,7 +227,7 @@ def test_a_hospital_refuses_too_little_protection(keys, policy, cause, tmp_path)
 @pytest.mark.parametrize(
     ("keys", "problem"),
     [
-        ({"privacy": DP_SGD}, "BN layer features.1 mixes the images of a batch"),
+        ({"privacy": DP_SGD, "model": {"norm": "batch"}}, "BN layer features.1 mixes the images of a batch"),
         ({"privacy": NOISE, "method": "fedtan"}, "cannot cover method fedtan, because"),
         ({"privacy": NOISE, "method": "centralized"}, "sends the images themselves"),
         (
