@@ -81,7 +81,11 @@ class _CheckedConvolutions(TorchFunctionMode):
         like = (maps[:2] if maps.dim() == weight.dim() else maps), weight
         key = repr((function, [(each.shape, each.stride()) for each in like], args[3:], geometry))
         if key not in self._sound:
-            self._sound[key] = _is_sound(lambda x, w: function(x, w, None, *args[3:], **geometry), like)
+            # On the smallest maps the fault reads stale memory, which can pass by luck.
+            is_tiny = weight.dim() == 5 and min(maps.shape[-3:]) < max(3, *weight.shape[-3:])
+            self._sound[key] = not is_tiny and _is_sound(
+                lambda x, w: function(x, w, None, *args[3:], **geometry), like
+            )
         if self._sound[key]:
             return function(*args, **kwargs)
         with torch.autocast("cpu", enabled=False):
