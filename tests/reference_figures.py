@@ -16,6 +16,7 @@ def threshold_of(labels, scores, specificity):
 def assert_agrees(found, labels, scores, threshold=None, ties=0.02):
     """Counts agree exactly. A figure that orders scores may be off by the `ties` that bins make."""
     labels = np.asarray(labels, dtype=bool)
+    recalled = scores > 0.5 if threshold is None else scores >= threshold
 
     def agrees(name, expected, margin):
         entry = found[name]
@@ -23,13 +24,12 @@ def assert_agrees(found, labels, scores, threshold=None, ties=0.02):
         assert entry["ci95"][0] <= entry["value"] <= entry["ci95"][1], name
 
     assert found["accuracy"]["images"] == len(labels)
-    agrees("accuracy", sk.accuracy_score(labels, scores > 0.5), 1e-12)
-    agrees("balanced_accuracy", sk.balanced_accuracy_score(labels, scores > 0.5), 1e-12)
+    agrees("accuracy", sk.accuracy_score(labels, recalled), 1e-12)
+    agrees("balanced_accuracy", sk.balanced_accuracy_score(labels, recalled), 1e-12)
     agrees("auc", sk.roc_auc_score(labels, scores), ties)
     agrees("average_precision", sk.average_precision_score(labels, scores), 2 * ties)
     agrees("brier", sk.brier_score_loss(labels, scores), 0.001)
     if threshold is not None:
-        recalled = scores >= threshold
         agrees("threshold_sensitivity", sk.recall_score(labels, recalled), 1e-12)
         agrees("threshold_specificity", sk.recall_score(~labels, ~recalled), 1e-12)
         agrees("threshold_ppv", sk.precision_score(labels, recalled), 1e-12)

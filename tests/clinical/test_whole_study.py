@@ -183,7 +183,7 @@ def check_figures(walk):
     exams = defaultdict(lambda: np.zeros(2))
     for (accession, _, label), score in walk.breasts(members, "test").items():
         exams[accession] = np.maximum(exams[accession], [label, score])
-    assert_agrees(json_of("by-exam/summary.json")["metrics"], *np.array([*exams.values()]).T)
+    assert_agrees(json_of("by-exam/summary.json")["metrics"], *np.array([*exams.values()]).T, threshold)
 
 
 def check_joining(walk, printed):

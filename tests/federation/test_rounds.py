@@ -150,18 +150,19 @@ def test_a_site_refuses_another_version_or_study(tmp_path, change, named):
         )
 
 
-def scores_with_auc(auc):
-    """Ten negatives, and one positive that outranks the right number of them."""
-    positive = np.append(np.linspace(0.05, 0.95, 10), auc)
-    counts = tally(
-        np.stack([1 - positive, positive], 1), np.repeat([0, 1], [10, 1]), np.arange(11), replicates=0, seed=0
-    )
+def scores_with_auc(auc, copies):
+    """Copies of ten negatives, and of one positive that outranks the right number of them."""
+    positive = np.repeat(np.append(np.linspace(0.05, 0.95, 10), auc), copies)
+    labels = np.repeat([0, 1], [10 * copies, copies])
+    counts = tally(np.stack([1 - positive, positive], 1), labels, np.arange(11 * copies), replicates=0)
     return {f"own/{name}": tensor for name, tensor in counts.items()}
 
 
 @pytest.mark.parametrize("method", ["bn_scaffold", "silobn"])
-@pytest.mark.parametrize(("keep", "chosen"), [("best", 2), ("last", 3)])
-def test_the_best_round_is_chosen_on_validation_data(tmp_path, method, keep, chosen):
+@pytest.mark.parametrize(
+    ("keep", "positives", "chosen"), [("best", 1, 2), ("last", 20, 3), ("auto", 20, 2), ("auto", 1, 3)]
+)
+def test_the_best_round_is_chosen_on_validation_data(tmp_path, method, keep, positives, chosen):
     random = np.random.default_rng(0)
     np.savez(tmp_path / "two.npz", train_images=random.random((80, 8, 8)), train_labels=np.arange(80) % 2)
     keys = {"method": method, "simulate": {"data": {"kind": "npz", "path": tmp_path / "two.npz"}}}
@@ -169,14 +170,16 @@ def test_the_best_round_is_chosen_on_validation_data(tmp_path, method, keep, cho
     def scripted(site, request, handle):
         reply = handle(request)
         if getattr(request.header, "split", None) == "validation":
-            return [replace(reply, tensors=scores_with_auc([0.6, 0.8, 0.7][request.header.round - 1]))]
+            return [
+                replace(reply, tensors=scores_with_auc([0.6, 0.8, 0.7][request.header.round - 1], positives))
+            ]
         return [reply]
 
-    study = make_study(**keys, evaluation={"every": 1, "select_by": "auc", "keep": keep, "replicates": 0})
+    study = make_study(**keys, evaluation={"every": 1, "keep": keep, "replicates": 0})
     summary = run_meddled(study, tmp_path / "run", scripted)
     run_locally(make_study(**keys, rounds=chosen), tmp_path / "short")
 
-    assert summary["selected_round"] == chosen
+    assert (summary["selected_round"], summary["kept"]) == (chosen, {2: "best", 3: "last"}[chosen])
     assert summary["validation"]["auc"]["value"] == pytest.approx({2: 0.8, 3: 0.7}[chosen])
     model = "sites/site-2" if method == "silobn" else ""
     assert largest_gap(final_model(tmp_path / "run" / model), final_model(tmp_path / "short" / model)) == 0

@@ -2,27 +2,29 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import read_tensors, write_json, write_tensors
 from silonorm.core.tensors import Tensors
 from silonorm.data.cases import TaskName
-from silonorm.data.images.settings import ImageSettings
+from silonorm.data.images.settings import ImageSettings, StoredImageSettings
 from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.nn.models.zoo import build_network, network_input
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks.by_name import TASKS
+from silonorm.tasks.operating_point import Calibration, OperatingPoint
 from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.task import Task
 from silonorm.tasks.threshold import Threshold
 from silonorm.tasks.windows import over_windows
 from silonorm.version import VERSION
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "model.json"
 
@@ -38,7 +40,7 @@ class ModelDescription(BaseModel):
     model: ModelSettings
     classes: tuple[str, ...]
     image_shape: tuple[int, ...]
-    images: ImageSettings
+    images: StoredImageSettings
     # The file that training started from. Only the server knows it.
     pretrained: WeightsFile | None = None
     # What never left the sites, and so still has its initial values in a global model.
@@ -46,6 +48,28 @@ class ModelDescription(BaseModel):
     # As the study had it. Models of earlier releases have neither.
     evaluation: EvaluationSettings | None = None
     threshold: Threshold | None = None
+    # Of a multilabel model, in its place: by label.
+    thresholds: dict[str, Threshold] = {}
+    calibration: Calibration | None = None
+
+    @field_validator("evaluation", mode="before")
+    @classmethod
+    def _as_it_was_trained(cls, stored: Any) -> Any:
+        """A model that states neither was trained before there was a choice."""
+        return {"split": "by_id", "special_views": "all"} | stored if isinstance(stored, dict) else stored
+
+    @property
+    def point(self) -> OperatingPoint:
+        held = [self.threshold] if self.threshold else self.thresholds.values()
+        by_place = {self.classes.index(each.positive_class): each for each in held}
+        return OperatingPoint(calibration=self.calibration, thresholds=by_place)
+
+    @property
+    def loaded_task(self) -> Task:
+        return TASKS[self.task](self.evaluation or EvaluationSettings()).at(self.point)
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return self.calibration.apply(logits) if self.calibration else logits
 
     def file_settings(self) -> ImageSettings:
         """What turns an image file into this model's input."""
@@ -57,7 +81,9 @@ class ModelDescription(BaseModel):
             raise ConfigError(f"This model takes arrays of {shape}, not image files. Load it in Python.")
         # Only a model trained on arrays still says `auto`.
         kind = "mammogram" if self.images.kind == "mammogram" else "plain"
-        return ImageSettings.model_validate({"kind": kind, "size": sides, "channels": channels})
+        return ImageSettings.model_validate(
+            {"kind": kind, "size": sides, "channels": channels, "version": self.images.version}
+        )
 
     def positive_index(self) -> int | None:
         if self.task != "classification":
@@ -74,6 +100,10 @@ class TrainedModel:
         """What `network` takes, from preprocessed images in [0, 1]."""
         return network_input(images, self.description.model).to(next(self.network.parameters()))
 
+    def risks(self, logits: Tensor) -> Tensor:
+        """The calibrated probabilities, from `network`'s outputs."""
+        return TASKS[self.description.task].probabilities(self.description.calibrated(logits))
+
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
         """N × classes, and in a segmentation × the images' sides, from preprocessed images in [0, 1]."""
@@ -87,7 +117,7 @@ class TrainedModel:
                 for each in images.cpu()
             )
             outputs = torch.cat(list(wholes))
-        return task.probabilities(outputs if task.is_dense else outputs.double())
+        return self.risks(outputs if task.is_dense else outputs.double())
 
 
 def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -> None:

@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--level",
         type=str.lower,
         choices=("image", "breast", "exam"),
-        help="a row for each of these, with a verdict if the model's threshold is for them",
+        help="a row for each of these",
     )
     parser.add_argument("--explain", type=Path, metavar="DIR", help="draw a saliency map on each image, here")
     parser.add_argument("--out", type=Path, metavar="DIR", help="for a segmentation: write the masks here")
@@ -52,10 +52,8 @@ def run(arguments: Namespace) -> int:
     threshold = model.description.threshold
     predictions = predict(model, arguments.images, level, arguments.explain, arguments.out)
     # Without --level the columns are those of every release.
-    has_verdict = bool(arguments.level and threshold and threshold.level == level)
-    if arguments.level and threshold and not has_verdict:
-        _say(f"The model's threshold is for {threshold.level}s, so these rows get no verdict.")
-    names, task, classes = _NAMING[level], model.description.task, model.description.classes
+    has_verdict = bool(arguments.level and threshold)
+    names, classes = _NAMING[level], model.description.classes
     if arguments.out:
         _write_row([*names, "mask", *(f"size_{name}" for name in classes)])
     else:
@@ -64,7 +62,7 @@ def run(arguments: Namespace) -> int:
         )
     failed = False
     for prediction in predictions:
-        subject, results = prediction.image, _results(prediction, task)
+        subject, results = prediction.image, _results(prediction)
         if results:
             cells = [str(getattr(prediction, name)) for name in names]
             _write_row(cells + results + ["yes" if prediction.above_threshold else "no"] * has_verdict)
@@ -75,15 +73,10 @@ def run(arguments: Namespace) -> int:
     return int(failed)
 
 
-def _results(prediction: "Prediction", task: str) -> list[str]:
+def _results(prediction: "Prediction") -> list[str]:
     if not (scores := prediction.probabilities):
         return [prediction.mask, *map(str, prediction.sizes.values())] if prediction.mask else []
-    likely = (
-        [name for name in scores if scores[name] >= 0.5]
-        if task == "multilabel"
-        else [max(scores, key=scores.__getitem__)]
-    )
-    return ["; ".join(likely), *(f"{p:.6f}" for p in scores.values())]
+    return [prediction.prediction or "", *(f"{p:.6f}" for p in scores.values())]
 
 
 def _say(line: str) -> None:

@@ -1,6 +1,7 @@
 """Score new images with a trained model, preprocessed as its training images were."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -23,7 +24,7 @@ from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.seeds import random_stream
 from silonorm.data.cases import Level
 from silonorm.data.images.settings import ImageSettings
-from silonorm.handover.cases import Prediction, ScoredFile, by_case, with_verdict
+from silonorm.handover.cases import Prediction, ScoredFile, by_case
 from silonorm.handover.drawing import draw_saliency, write_mask
 from silonorm.handover.inputs import LoadedImage, OutputFolder, Source, sources
 from silonorm.nn.norm.adaptation import reestimate_statistics
@@ -58,8 +59,7 @@ def load_for_prediction(
         )
     batches = _adaptation_batches(adapt, description.file_settings(), say)
     reestimate_statistics(model.network, map(model.inputs, batches))
-    # The threshold was fixed for other statistics.
-    adapted = {"lacks": None, "site": "adapted", "threshold": None}
+    adapted = {"lacks": None, "site": "adapted"}
     return TrainedModel(model.network, description.model_copy(update=adapted))
 
 
@@ -90,7 +90,17 @@ def predict(
         if level == "image"
         else by_case(list(scored), description, level)
     )
-    return (with_verdict(prediction, description, level) for prediction in results)
+    return map(partial(_with_verdict, description), results)
+
+
+def _with_verdict(description: ModelDescription, prediction: Prediction) -> Prediction:
+    """One threshold decides at every level, so an exam is recalled if one of its breasts is."""
+    if not prediction.probabilities:
+        return prediction
+    scores, threshold = np.array([[*prediction.probabilities.values()]]), description.threshold
+    [verdict] = description.loaded_task.verdicts(scores, description.classes)
+    above = verdict == threshold.positive_class if threshold else None
+    return replace(prediction, prediction=verdict, above_threshold=above)
 
 
 def _require_fitting_options(description: ModelDescription, level: str, explain: bool, out: bool) -> None:

@@ -23,6 +23,8 @@ def evaluating(study: Study, folder: Path) -> Study:
         raise ConfigError(
             f"The model in {folder} is for task {description.task}, and the study for {study.task}."
         )
+    # Under another split, the model would be tested on its own training patients.
+    split = description.evaluation.split if description.evaluation else "by_id"
     reads_files = study.has_label_sheets
     content: dict[str, Any] = study.model_dump(include=_KEPT) | {
         "name": f"{study.name[:52]}-evaluation",
@@ -34,7 +36,8 @@ def evaluating(study: Study, folder: Path) -> Study:
         "local": {"batch_size": study.local.batch_size},
         "classes": description.classes,
         "images": (description.file_settings() if reads_files else description.images).model_dump(),
-        "evaluation": study.evaluation.model_dump() | {"every": 0},
+        "evaluation": study.evaluation.model_dump()
+        | {"every": 0, "split": split if study.training_sites else "all_test"},
     }
     content["federation"]["participation"] = 1
     if not study.training_sites:

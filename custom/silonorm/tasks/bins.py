@@ -14,12 +14,15 @@ def score_bins(classes: int) -> int:
     return 512 if classes == 2 else 128
 
 
-def bins_of(probabilities: np.ndarray) -> np.ndarray:
+def log_odds_of(probabilities: np.ndarray) -> np.ndarray:
     """Summing the other classes, in place of 1 − p, keeps the order of scores that have rounded to 1."""
+    others, floor = probabilities @ (1 - np.eye(probabilities.shape[1])), np.finfo(np.float64).tiny
+    return np.log(np.maximum(probabilities, floor)) - np.log(np.maximum(others, floor))
+
+
+def bins_of(probabilities: np.ndarray) -> np.ndarray:
     classes = probabilities.shape[1]
-    others = probabilities @ (1 - np.eye(classes)) / max(classes - 1, 1)
-    floor = np.finfo(np.float64).tiny
-    z = np.log(np.maximum(probabilities, floor)) - np.log(np.maximum(others, floor))
+    z = log_odds_of(probabilities) + np.log(max(classes - 1, 1))
     return np.clip(_place(z, classes), 0, score_bins(classes) - 1).astype(np.int64)
 
 

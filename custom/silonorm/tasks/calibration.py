@@ -58,9 +58,10 @@ def calibration(tally: Tally, classes: Sequence[str], positive: int | None) -> d
     count, (patients, *by_class) = len(classes), tally["patients"].tolist()
     if positive is None:
         parts = zip(*(histogram(tally, count, index) for index in range(count)), strict=True)
-        return {
-            "curve": _curve(Histogram(*(np.concatenate(part, axis=-1) for part in parts)), count, patients)
-        }
+        scores = Histogram(*(np.concatenate(part, axis=-1) for part in parts))
+        # Most of these probabilities are near 0, so quantiles would show nothing else.
+        tenths = probability_at(np.arange(score_bins(count)) + 0.5, count)
+        return {"curve": _curve(scores, tenths, count, patients)}
     bins, negatives, positives = scores = histogram(tally, count, positive)
     expected = (negatives + positives) @ probability_at(bins + 0.5, count)
     slopes = _slopes(log_odds_at(bins + 0.5, count), negatives, positives)
@@ -71,14 +72,20 @@ def calibration(tally: Tally, classes: Sequence[str], positive: int | None) -> d
     return {
         "observed_over_expected": cautioned(ratio(positives.sum(axis=1), expected), *ill, is_share=False),
         "slope": slope,
-        "curve": _curve(scores, count, patients),
+        "curve": _curve(scores, _quantiles(scores, count), count, patients),
     }
 
 
-def _curve(scores: Histogram, classes: int, patients: int) -> list[dict[str, Any]]:
-    """Tenths of probability, each widened or narrowed to whole bins."""
+def _quantiles(scores: Histogram, classes: int) -> np.ndarray:
+    """For each bin of the scale, the share of cases below its middle."""
+    cases = np.bincount(scores.bins, scores.negatives[0] + scores.positives[0], score_bins(classes))
+    return (cases.cumsum() - cases / 2) / max(cases.sum(), 1)
+
+
+def _curve(scores: Histogram, places: np.ndarray, classes: int, patients: int) -> list[dict[str, Any]]:
+    """A point for each tenth of `places`, which run from 0 to 1 over the bins."""
     risks = probability_at(np.arange(score_bins(classes)) + 0.5, classes)
-    groups, points = np.minimum(risks * GROUPS, GROUPS - 1).astype(int), []
+    groups, points = np.minimum(places * GROUPS, GROUPS - 1).astype(int), []
     for group in np.unique(groups[scores.bins]).tolist():
         inside, span = groups[scores.bins] == group, np.flatnonzero(groups == group)
         cases = (scores.negatives + scores.positives)[:, inside]

@@ -10,13 +10,24 @@ from torch.nn import functional
 
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
+from silonorm.tasks import within_site
 from silonorm.tasks.calibration import calibration, precision_and_brier
 from silonorm.tasks.dense import dense_layout, from_dense, to_dense
 from silonorm.tasks.levels import case_labels, case_scores
 from silonorm.tasks.metrics import resampled_metrics, summarise
+from silonorm.tasks.operating_point import (
+    FEWEST_TO_CALIBRATE,
+    Calibration,
+    OperatingPoint,
+    Recount,
+    TrainingSet,
+    fit_finding,
+    platt,
+)
+from silonorm.tasks.settings import WITHIN_SITE
 from silonorm.tasks.tally import add_tallies, tally, tally_problem
-from silonorm.tasks.task import Loss, Task
-from silonorm.tasks.threshold import Threshold, at_threshold, fix_threshold
+from silonorm.tasks.task import Loss, Metrics, Task
+from silonorm.tasks.threshold import Finding
 
 
 class Classification(Task):
@@ -32,8 +43,77 @@ class Classification(Task):
     def _mean_loss(self, own: Loss | None) -> Loss:
         return own or functional.cross_entropy
 
+    def support(self, validation: Tensors, classes: Sequence[str]) -> float:
+        """Those outside the commonest class."""
+        by_class = validation["patients"][1:].long().numpy()
+        if self.evaluation.select_by in WITHIN_SITE and (paired := within_site.support(validation)[0]).any():
+            by_class = paired
+        return round(float(by_class.sum() - by_class.max()))
+
+    def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
+        positive = self.evaluation.positive_index(classes)
+        return [] if positive is None else [_finding(counts, classes, positive)]
+
+    def fix_point(
+        self,
+        validation: Tensors | None,
+        classes: Sequence[str],
+        balance: str,
+        trained_on: Sequence[TrainingSet],
+        recount: Recount,
+    ) -> OperatingPoint:
+        point = self._fit(validation, classes, _prior_shift(balance, trained_on))
+        calibration, keeps_order = point.calibration, len(classes) == 2 and self.evaluation.level == "image"
+        if keeps_order or not (calibration and point.thresholds):
+            return point
+        # A mean over images, or a share among several classes, does not move as one image's log odds do. So
+        # the fit is corrected on the scores that it gives, and the threshold is fixed on the final ones.
+        if calibration.fitted and (again := recount(OperatingPoint(calibration=calibration))):
+            calibration = calibration.then(self._fit(again, classes, np.zeros(len(classes))).calibration)
+        if not (final := recount(OperatingPoint(calibration=calibration))):
+            return point
+        [finding] = self.findings(final, classes)
+        threshold = finding.threshold(self.evaluation)
+        return OperatingPoint(
+            calibration=calibration, thresholds={finding.output: threshold} if threshold else {}
+        )
+
+    def _fit(self, validation: Tensors | None, classes: Sequence[str], prior: np.ndarray) -> OperatingPoint:
+        count, ones = len(classes), np.ones(len(classes))
+        if not validation:
+            return OperatingPoint(calibration=Calibration.of(ones, prior, fitted=False))
+        # By class, what the prior adds to its log odds.
+        offsets = prior - np.log((np.exp(prior).sum() - np.exp(prior)) / (count - 1))
+        if not (findings := self.findings(validation, classes)):
+            # One temperature, which leaves the likeliest class alone (Guo et al. 2017).
+            fitted = sum(sorted(validation["patients"][1:].tolist())[:-1]) >= FEWEST_TO_CALIBRATE
+            each = [_finding(validation, classes, index) for index in range(count)]
+            slope = platt(each, offsets.tolist())[0] if fitted else 1.0
+            return OperatingPoint(calibration=Calibration.of(slope * ones, prior, fitted))
+        [finding] = findings
+        positive = finding.positive
+        fit = fit_finding(finding, offsets[positive], self.evaluation)
+        shift = prior - prior[positive] + offsets[positive]
+        # The scale leaves equal logits, whose log odds are −log(classes − 1), where they are.
+        shift[positive] = fit.intercept + (1 - fit.slope) * np.log(count - 1)
+        return OperatingPoint(
+            calibration=Calibration.of(fit.slope * ones, shift, fit.fitted),
+            thresholds={positive: fit.threshold} if fit.threshold else {},
+        )
+
+    def verdicts(self, scores: np.ndarray, classes: Sequence[str]) -> list[str]:
+        return [classes[index] for index in self._decide(scores)]
+
+    def _decide(self, scores: np.ndarray) -> np.ndarray:
+        """The positive class at or above its threshold, and otherwise the likeliest of the rest."""
+        ranks = scores.copy()
+        for positive, threshold in self.point.thresholds.items():
+            ranks[:, positive] = np.where(threshold.recalls(scores, positive), np.inf, -np.inf)
+        return ranks.argmax(axis=1)
+
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
-        count = partial(tally, *self._by_case(predictions, split), replicates=replicates)
+        scores, labels, patients = self._by_case(self.scores(predictions), split)
+        count = partial(tally, scores, labels, patients, replicates=replicates, verdicts=self._decide(scores))
         # Without the site's seed, a patient keeps their draws at any site, so runs pair across partitions.
         return count(seed=0, simulated=True) if self.simulated else count(seed=seed)
 
@@ -72,17 +152,37 @@ class Classification(Task):
     def metrics(self, counts: Tensors, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
         return summarise(counts, classes, self.evaluation)
 
-    def threshold(self, validation: Tensors, classes: Sequence[str]) -> Threshold | None:
-        return fix_threshold(validation, classes, self.evaluation)
+    def test_metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+        positive = self.evaluation.positive_index(classes)
+        found = self.metrics(counts, classes) | precision_and_brier(counts, classes, positive)
+        for index in self.point.thresholds:
+            finding = _finding(counts, classes, index if positive is None else positive)
+            found |= finding.figures(finding.decided())
+        return found
 
-    def test_metrics(
-        self, counts: Tensors, classes: Sequence[str], threshold: Threshold | None
-    ) -> dict[str, dict[str, Any]]:
-        return (
-            self.metrics(counts, classes)
-            | precision_and_brier(counts, classes, self.evaluation.positive_index(classes))
-            | (at_threshold(counts, classes, threshold) if threshold else {})
-        )
+    def at_thresholds(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+        for finding in self.findings(counts, classes):
+            if threshold := self.point.thresholds.get(finding.output):
+                return finding.figures(finding.above(threshold))
+        return {}
 
     def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any]:
         return calibration(counts, classes, self.evaluation.positive_index(classes))
+
+
+def _finding(counts: Tensors, classes: Sequence[str], index: int) -> Finding:
+    return Finding(classes[index], index, counts, len(classes), index)
+
+
+def _prior_shift(balance: str, trained_on: Sequence[TrainingSet]) -> np.ndarray:
+    """log(a class's share of the training images / the share that training gave it)"""
+    counts = np.array([each.class_counts for each in trained_on])
+    if balance == "none":
+        return np.zeros(counts.shape[1])
+    shares = (counts.sum(axis=0) + 1) / (counts.sum() + counts.shape[1])
+    if balance == "prior":
+        return np.log(shares * len(shares))
+    # A site gives equal shares to the classes that it holds.
+    held = counts > 0
+    given = np.average(held / held.sum(axis=1, keepdims=True), 0, [each.weight for each in trained_on])
+    return np.log(shares / np.where(given > 0, given, shares))

@@ -72,7 +72,11 @@ def summarise(tally: Tally, classes: Sequence[str], settings: EvaluationSettings
     for name, form in WITHIN_SITE.items():
         cautions = [*_small_sites(name, tally, positive, settings.specificity)] if summed else []
         summary[form] = entry(name, form, effective, cautions)
-    summary["accuracy"] |= {"images": int(tally["confusion"][0].sum()), "patients": patients}
+    summary["accuracy"] |= {
+        "images": int(tally["confusion"][0].sum()),
+        "patients": patients,
+        "counts": counts,
+    }
     for form in ("sensitivity", WITHIN_SITE["sensitivity"]):
         summary[form] |= {
             "specificity": settings.specificity,

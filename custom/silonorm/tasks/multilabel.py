@@ -8,6 +8,8 @@ the same resamples of the patients, so a mean over labels has an interval too.
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,16 +19,19 @@ from torch.nn import functional
 from silonorm.core.tensors import Tensors, layout_problem
 from silonorm.data.dataset import Split
 from silonorm.tasks.calibration import precision_and_brier, precision_and_brier_rows
-from silonorm.tasks.counts import mean_of_defined
+from silonorm.tasks.counts import mean_of_defined, ratio
 from silonorm.tasks.dense import dense_layout, from_dense, to_dense
 from silonorm.tasks.intervals import cautioned
 from silonorm.tasks.metrics import resampled_metrics, summarise
+from silonorm.tasks.operating_point import Calibration, Fit, OperatingPoint, Recount, TrainingSet, fit_finding
 from silonorm.tasks.resampling import patient_keys, resampled_sums
 from silonorm.tasks.settings import ALL_METRICS
 from silonorm.tasks.tally import add_tallies, tally, tally_problem
 from silonorm.tasks.task import Loss, Metrics, Task
+from silonorm.tasks.threshold import Finding, Outcomes
 
 _ANSWERS = ("no", "yes")
+_OVER_LABELS = "with the rarer answer, over all labels"
 
 
 class Multilabel(Task):
@@ -61,6 +66,47 @@ class Multilabel(Task):
     def probabilities(outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
 
+    def support(self, validation: Tensors, classes: Sequence[str]) -> float:
+        """Those with the rarer answer, over all labels."""
+        return sum(min(finding.patients) for finding in self.findings(validation, classes))
+
+    def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
+        tallies = _parts(counts, len(classes))[0]
+        return [Finding(name, place, tallies[place], 2, 1) for place, name in enumerate(classes)]
+
+    def fix_point(
+        self,
+        validation: Tensors | None,
+        classes: Sequence[str],
+        balance: str,
+        trained_on: Sequence[TrainingSet],
+        recount: Recount,
+    ) -> OperatingPoint:
+        prior = _prior_shift(balance, trained_on).tolist()
+        if validation:
+            findings = self.findings(validation, classes)
+            fits = [fit_finding(each, prior[each.output], self.evaluation) for each in findings]
+        else:
+            fits = [Fit(1.0, shift, False, None) for shift in prior]
+        slopes, intercepts, fitted, thresholds = zip(*fits, strict=True)
+        return OperatingPoint(
+            calibration=Calibration.of(np.array(slopes), np.array(intercepts), any(fitted)),
+            thresholds={place: each for place, each in enumerate(thresholds) if each},
+        )
+
+    def stored_thresholds(self) -> dict[str, Any]:
+        by_label = {each.positive_class: each.model_dump() for each in self.point.thresholds.values()}
+        return {"threshold": None, "thresholds": by_label}
+
+    def verdicts(self, scores: np.ndarray, classes: Sequence[str]) -> list[str]:
+        return ["; ".join(compress(classes, row)) for row in self._decide(scores)]
+
+    def _decide(self, scores: np.ndarray) -> np.ndarray:
+        found = scores >= 0.5
+        for place, threshold in self.point.thresholds.items():
+            found[:, place] = threshold.recalls(np.c_[1 - scores[:, place], scores[:, place]], 1)
+        return found
+
     def label_texts(self, split: Split, classes: Sequence[str]) -> list[str]:
         known = (
             [(name, each) for name, each in zip(classes, row, strict=True) if each in (0, 1)]
@@ -71,11 +117,11 @@ class Multilabel(Task):
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
         answers = _answers(split)
         keys = patient_keys(split.patients, answers, 0 if self.simulated else seed, self.simulated)
-        tallies = []
-        for scores, column in zip(predictions.T, answers.T, strict=True):
+        tallies, risks = [], self.scores(predictions)
+        for scores, verdicts, column in zip(risks.T, self._decide(risks).T, answers.T, strict=True):
             known = ~np.isnan(column)
             rows = np.c_[1 - scores, scores][known], column[known], split.patients[known]
-            tallies.append(tally(*rows, replicates=replicates, keys=keys))
+            tallies.append(tally(*rows, replicates=replicates, keys=keys, verdicts=verdicts[known]))
         images = resampled_sums(np.ones((len(split), 1), np.int64), split.patients, keys, replicates)[:, 0]
         return _joined(
             tallies, {"images": torch.from_numpy(images.copy()), "patients": torch.tensor([len(keys)])}
@@ -131,9 +177,7 @@ class Multilabel(Task):
                 size for size, each in zip(fewest, by_label, strict=True) if each[metric]["value"] is not None
             ]
             # The rarest label would give the mean the whole of its own doubt.
-            found[metric] = cautioned(
-                rows[metric], max(sum(defined), bool(defined)), "with the rarer answer, over all labels"
-            )
+            found[metric] = cautioned(rows[metric], max(sum(defined), bool(defined)), _OVER_LABELS)
             found[metric]["by_class"] = {
                 name: each[metric] for name, each in zip(classes, by_label, strict=True)
             }
@@ -141,6 +185,43 @@ class Multilabel(Task):
         for form in ("sensitivity", "within_site_sensitivity"):
             found[form] |= {"specificity": self.evaluation.specificity, "positive_class": None}
         return found
+
+    def test_metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+        findings = self.findings(counts, classes) if self.point.thresholds else []
+        return self.metrics(counts, classes) | _mean_figures([(each, each.decided()) for each in findings])
+
+    def at_thresholds(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+        thresholds = self.point.thresholds
+        return _mean_figures(
+            [
+                (each, each.above(thresholds[each.output]) if each.output in thresholds else each.decided())
+                for each in self.findings(counts, classes)
+            ]
+        )
+
+
+def _mean_figures(labels: Sequence[tuple[Finding, Outcomes]]) -> Metrics:
+    by_label = {finding.name: finding.figures(outcomes) for finding, outcomes in labels}
+    rarer, found = max(sum(min(finding.patients) for finding, _ in labels), 1), {}
+    for metric in next(iter(by_label.values()), ()):
+        rows = np.array([ratio(*outcomes.shares()[metric]) for _, outcomes in labels])
+        found[metric] = cautioned(mean_of_defined(rows, axis=0), rarer, _OVER_LABELS)
+        found[metric]["by_class"] = {name: each[metric] for name, each in by_label.items()}
+    return found
+
+
+def _prior_shift(balance: str, trained_on: Sequence[TrainingSet]) -> np.ndarray:
+    """For each label, its log odds in the training images less those that training gave it."""
+    from scipy.special import logit
+
+    found = np.sum([each.class_counts for each in trained_on], axis=0)
+    shares = (found + 1) / (sum(each.images for each in trained_on) + 2)
+    if balance == "none":
+        return np.zeros(len(shares))
+    if balance == "prior":
+        return logit(shares)
+    # Images with any label get half of the weight. Their share is not told, so take labels as independent.
+    return logit(shares) - logit(shares / (1 - np.prod(1 - shares)) / 2)
 
 
 def _answers(split: Split) -> np.ndarray:

@@ -16,7 +16,7 @@ ALL_METRICS = (*METRICS, *WITHIN_SITE.values())
 SEGMENTATION_METRICS = ("dice", "iou", "hd95", "false_alarms")
 # By task, those that can choose a round, with the default first.
 SELECTABLE = {
-    "classification": METRICS,
+    "classification": ("auc", "accuracy", "balanced_accuracy", "sensitivity"),
     "multilabel": ("auc", "accuracy", "balanced_accuracy", "sensitivity"),
     "segmentation": SEGMENTATION_METRICS[:2],
 }
@@ -50,9 +50,10 @@ def _value(metrics: Mapping[str, Any], name: str) -> float | None:
 class EvaluationSettings(CaseSettings):
     # Rounds between validations; 0 is never.
     every: int = Field(5, ge=0)
-    select_by: str = "accuracy"
-    keep: Literal["best", "last"] = "best"
-    # Sensitivity is read off the ROC curve here, and the threshold is fixed here on validation data.
+    select_by: str = "auc"
+    # `auto` is the best round, or the last where validation is too small to choose.
+    keep: Literal["auto", "best", "last"] = "auto"
+    # The threshold is fixed here on validation data, and the ROC curve's height is read here.
     specificity: float = Field(0.9, gt=0, lt=1)
     positive_class: str | None = None
     # Resamples of the test patients; 0 gives no intervals.
@@ -96,4 +97,5 @@ class EvaluationSettings(CaseSettings):
         if len(names) != 2:
             return None
         first, second = (name.casefold() for name in names)
-        return 0 if first in _FINDINGS or second in _NO_FINDINGS else 1
+        is_first = first in _FINDINGS or first.endswith("+") or second in _NO_FINDINGS or second.endswith("-")
+        return 0 if is_first else 1

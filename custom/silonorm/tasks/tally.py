@@ -43,10 +43,12 @@ def tally(
     seed: int = 0,
     simulated: bool = False,
     keys: dict[int, bytes] | None = None,
+    verdicts: np.ndarray | None = None,
 ) -> dict[str, Tensor]:
     """Count N × C probabilities. The resamples depend on the seed, patients and labels, not on the scores.
 
-    `keys` stand in for those that `patient_keys` makes of `seed` and `simulated`.
+    `keys` stand in for those that `patient_keys` makes of `seed` and `simulated`. `verdicts` are the
+    predicted classes, if not the likeliest.
     """
     probabilities = np.asarray(probabilities, dtype=np.float64)
     if not np.isfinite(probabilities).all():
@@ -57,7 +59,7 @@ def tally(
     scored = np.array(scored_classes(classes))
     score_cells = (scored * score_bins(classes) + bins_of(probabilities)[:, scored]) * 2
     score_cells += labels[:, None] == scored
-    confusion_cells = labels * classes + probabilities.argmax(axis=1)
+    confusion_cells = labels * classes + (probabilities.argmax(axis=1) if verdicts is None else verdicts)
 
     # Numbering the score cells after the confusion cells lets one pass count both.
     all_cells = np.column_stack([confusion_cells, classes**2 + score_cells])

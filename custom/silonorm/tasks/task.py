@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from silonorm.core.plugins import Plugin
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
+from silonorm.tasks.operating_point import OperatingPoint, Recount, TrainingSet
 from silonorm.tasks.settings import EvaluationSettings
-from silonorm.tasks.threshold import Threshold
+from silonorm.tasks.threshold import Finding
 
 # The mean over a batch, from the network's outputs and the targets.
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -28,6 +29,8 @@ class Task(ABC):
     own_loss: Plugin | None = None
     # Simulated sites share one numbering of the patients, and each seed deals them out anew.
     simulated: bool = False
+    # Where predictions are scored and counted.
+    point: OperatingPoint = field(default_factory=OperatingPoint)
 
     name: ClassVar[str]
     # The network gives a class for each pixel, and not one answer for the image.
@@ -66,6 +69,45 @@ class Task(ABC):
         smoothed = torch.tensor(split.class_counts(classes), dtype=torch.float64) + 1
         return (smoothed / smoothed.sum()).log()
 
+    # Between training and the test
+
+    def at(self, point: OperatingPoint) -> Self:
+        return replace(self, point=point)
+
+    def support(self, validation: Tensors, classes: Sequence[str]) -> float:
+        """The number of patients on whom a choice between models would rest."""
+        return float(next(iter(self.metrics(validation, classes).values()))["patients"])
+
+    def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
+        """What gets a threshold."""
+        return []
+
+    def fix_point(
+        self,
+        validation: Tensors | None,
+        classes: Sequence[str],
+        balance: str,
+        trained_on: Sequence[TrainingSet],
+        recount: Recount,
+    ) -> OperatingPoint:
+        """From the counts of the network's own scores."""
+        return OperatingPoint()
+
+    def own_point(self, validation: Tensors, classes: Sequence[str]) -> OperatingPoint:
+        """From a site's counts at `point`: that point, with the site's threshold wherever it needs one."""
+        shared = self.point.thresholds
+        own = {
+            finding.output: finding.threshold(self.evaluation)
+            for finding in self.findings(validation, classes)
+            if finding.output in shared and finding.refutes(shared[finding.output])
+        }
+        return self.point.model_copy(update={"thresholds": shared | own})
+
+    def stored_thresholds(self) -> dict[str, Any]:
+        """As a model and a summary hold them: one `threshold`, or `thresholds` by label."""
+        only = next(iter(self.point.thresholds.values()), None)
+        return {"threshold": only and only.model_dump(), "thresholds": {}}
+
     # Scoring at a site
 
     @staticmethod
@@ -76,7 +118,18 @@ class Task(ABC):
         self, outputs: Tensor, targets: Tensor, spacing: Sequence[float] | None, final: bool
     ) -> Tensor:
         """A few numbers for each image, from which `counts` follow. Costly ones wait for the `final` test."""
-        return self.probabilities(outputs.cpu().double())
+        return outputs.cpu().double()
+
+    def scores(self, predictions: np.ndarray) -> np.ndarray:
+        """The numbers that `prediction_names` names."""
+        if self.is_dense:
+            return predictions
+        logits, calibration = torch.from_numpy(predictions), self.point.calibration
+        return self.probabilities(calibration.apply(logits) if calibration else logits).numpy()
+
+    def verdicts(self, scores: np.ndarray, classes: Sequence[str]) -> list[str]:
+        """What the model says of each image or case. A mask has no such word."""
+        return []
 
     def prediction_names(self, classes: Sequence[str]) -> list[str]:
         return [f"p_{name}" for name in classes]
@@ -116,12 +169,13 @@ class Task(ABC):
     def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
         """The first also holds the numbers of `images` and `patients`."""
 
-    def test_metrics(self, counts: Tensors, classes: Sequence[str], threshold: Threshold | None) -> Metrics:
+    def test_metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
         """`metrics`, and those that only the final test needs."""
         return self.metrics(counts, classes)
 
-    def threshold(self, validation: Tensors, classes: Sequence[str]) -> Threshold | None:
-        return None
+    def at_thresholds(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+        """What `point` would have decided, whichever thresholds the sites used."""
+        return {}
 
     def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any] | None:
         return None

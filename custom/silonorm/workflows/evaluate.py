@@ -42,10 +42,16 @@ def evaluate(
     studies = [load_study(None, keys, check=check_study, evaluate=each) for each in models]
     if studies[0].classes != studies[-1].classes:
         raise ConfigError("--against needs a model with the same classes, in the same order.")
+    split = split or ("test" if against else "all")
+    if split == "test" and studies[0].evaluation.split != studies[-1].evaluation.split:
+        raise ConfigError(
+            "These models were trained on different splits of the patients, so no test split suits both. "
+            "Compare them at a site that trained neither, with --split all."
+        )
     folder = Path(out or Path("results") / studies[0].name).resolve()
     for study in studies:
         check_start(study, folder, False, ())
-    site = _for_scoring(read_site_file(Path(site_file)), studies, split or ("test" if against else "all"))
+    site = _for_scoring(read_site_file(Path(site_file)), studies, split)
     seen = _images_seen(site, studies[0], models, say)
 
     summary = run_locally(studies[0], folder, site_configs=site, progress=say)

@@ -30,7 +30,7 @@ from silonorm.data.images.settings import StoredImageSettings
 from silonorm.federation.protocol.cohort import SiteCohort
 from silonorm.federation.protocol.subgroups import Subgroup
 from silonorm.privacy.policy import MIN_CELL
-from silonorm.tasks.threshold import Threshold
+from silonorm.tasks.operating_point import OperatingPoint
 
 # The round; in a secure study, a digest of what the state was made from; and a random part.
 StateId = Annotated[str, Field(pattern=r"^\d{6}(-[0-9a-f]{16}){1,2}$")]
@@ -169,8 +169,8 @@ class Evaluate(_Request):
     numbers: dict[str, float] = {}
     # The site keeps its own counts until they are collected.
     hold: bool = False
-    # With the test: for the site's own model and figures.
-    threshold: Threshold | None = None
+    # The calibration and thresholds at which to count. With the test, they go into the site's model too.
+    point: OperatingPoint = OperatingPoint()
 
 
 class Collect(_Summed):
@@ -278,6 +278,8 @@ class Scored(_Accounted):
     counted_with: list[str] = []
     # Those whose counts follow the site's own, in this order.
     subgroups: Subgroups = []
+    # The site's own, if it counted its test there. It stays with held counts.
+    point: OperatingPoint | None = None
 
 
 class Collected(_Header):

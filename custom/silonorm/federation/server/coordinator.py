@@ -47,7 +47,7 @@ from silonorm.study.evaluation_only import evaluated_model
 from silonorm.study.idle_settings import idle_settings
 from silonorm.study.networks import initial_network, new_network
 from silonorm.study.preflight import settings_problems, size_problems
-from silonorm.tasks.threshold import Threshold
+from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.training.devices import choose_device
 from silonorm.training.server_optimizer import ServerOptimizer
 
@@ -235,7 +235,8 @@ class Coordinator:
         if validates:
             checkpoint.validation = self._validate(checkpoint)
             # An off-schedule last round competes only at the end, so extending a study changes no choice.
-            if number % every == 0 and study.evaluation.keep == "best" and self._improves(checkpoint):
+            competes = number % every == 0 and results.can_choose(study, ledger, checkpoint.validation)
+            if competes and self._improves(checkpoint):
                 ledger.best_round, ledger.best_state_ids = number, dict(ledger.state_ids)
                 checkpoint.best_validation = checkpoint.validation
         self._count_time()
@@ -266,7 +267,8 @@ class Coordinator:
 
     def _validate(self, checkpoint: Checkpoint) -> Tallies:
         current, state_ids = self._round(self._ledger.round), self._ledger.state_ids
-        return self._sites.evaluate(current, checkpoint.state, state_ids, "validation").counts("own")
+        scores = self._sites.evaluate(current, checkpoint.state, state_ids, "validation", OperatingPoint())
+        return scores.counts("own")
 
     def _improves(self, checkpoint: Checkpoint) -> bool:
         return bool(checkpoint.validation) and results.at_least_as_good(
@@ -289,39 +291,52 @@ class Coordinator:
                 ledger.best_state_ids,
             )
         state, number = checkpoint.state, checkpoint.ledger.round
-        validation, classes = [*checkpoint.validation.values()], results.classes_of(ledger)
-        threshold = (
-            study.loaded_task.threshold(study.loaded_task.total(validation), classes) if validation else None
-        )
+        point = self._calibrate(checkpoint, state_ids)
         self._say(f"Testing the model of round {number}")
         try:
-            summary = self._test(state, state_ids, number, threshold)
+            summary = self._test(state, state_ids, number, point)
         except CountsWithheld:
             # Unlike other failures, this one may never pass.
-            self._export(state.model, setup, number, threshold)
+            self._export(state.model, setup, number, point)
             raise
-        self._export(state.model, setup, number, threshold)
+        self._export(state.model, setup, number, point)
         return summary | {
             "selected_round": number,
-            "validation": results.pooled_metrics(study, ledger, validation),
+            "kept": "last" if ledger.best_round is None else "best",
+            "validation": results.pooled_metrics(study, ledger, checkpoint.validation.values()),
             "details": self._method.details(setup, state),
         }
 
+    def _calibrate(self, kept: Checkpoint, state_ids: dict[str, str]) -> OperatingPoint:
+        """The kept round's calibration and thresholds. Most studies need only the counts that chose it."""
+        study, ledger, task = self._study, self._ledger, self._study.loaded_task
+
+        def total(tallies: Tallies) -> Tensors | None:
+            return task.total(tallies.values()) if tallies else None
+
+        def recount(point: OperatingPoint) -> Tensors | None:
+            current = self._round(kept.ledger.round)
+            return total(
+                self._sites.evaluate(current, kept.state, state_ids, "validation", point).counts("own")
+            )
+
+        classes, trained_on = results.classes_of(ledger), results.training_sets(study, ledger)
+        return task.fix_point(total(kept.validation), classes, study.local.balance, trained_on, recount)
+
     def _evaluate_only(self, checkpoint: Checkpoint) -> dict[str, Any]:
         _, model, weights = evaluated_model(self._study)
-        suits = model.threshold and model.threshold.suits(self._study.evaluation, model.classes)
         self._say("Testing the model")
-        summary = self._test(checkpoint.state, {}, 0, model.threshold if suits else None)
+        summary = self._test(checkpoint.state, {}, 0, model.point)
         about = model.model_dump(mode="json", include={"site", "lacks", "threshold"}) | {
             "sha256": weights.sha256
         }
         return summary | {"method": model.method, "selected_round": model.round, "evaluated": about}
 
     def _test(
-        self, state: ServerState, state_ids: dict[str, str], number: int, threshold: Threshold | None
+        self, state: ServerState, state_ids: dict[str, str], number: int, point: OperatingPoint
     ) -> dict[str, Any]:
         study, ledger, setup = self._study, self._ledger, self._setup
-        scores = self._sites.evaluate(self._round(number), state, state_ids, "test", threshold)
+        scores = self._sites.evaluate(self._round(number), state, state_ids, "test", point)
         scored = {site: header for site, (header, _) in scores.by_site.items()}
         ledger.note_privacy_spent(scored)
         self._count_time()
@@ -329,14 +344,14 @@ class Coordinator:
             results.base_summary(study, ledger, "finished"),
             self._method.plan().is_personal(setup),
         )
-        results.add_test_results(summary, study, ledger, self._folder, scores, threshold, personal=personal)
+        results.add_test_results(summary, study, ledger, self._folder, scores, point, personal=personal)
         for site in self._sites.without_a_model(setup, state_ids):
             summary["sites"][site]["untrained"] = True
         for site, header in scored.items():
             summary["sites"][site]["bn_drift"] = header.drift
         return summary
 
-    def _export(self, model: Tensors, setup: Setup, number: int, threshold: Threshold | None) -> None:
+    def _export(self, model: Tensors, setup: Setup, number: int, point: OperatingPoint) -> None:
         first, stays = next(iter(self._ledger.roster.values())), self._method.plan().stays(setup)
         if not setup.model.has_batch_statistics:
             stays -= setup.roles.names(*BN_STATISTICS)
@@ -350,7 +365,8 @@ class Coordinator:
             "lacks": lacks if stays else None,
             "task": self._study.task,
             "evaluation": self._study.evaluation,
-            "threshold": threshold,
+            "calibration": point.calibration,
+            **self._study.loaded_task.at(point).stored_thresholds(),
         }
         write_model(
             self._folder,

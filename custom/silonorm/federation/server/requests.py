@@ -38,7 +38,7 @@ from silonorm.methods.records import ServerState, Total, add_up
 from silonorm.methods.server_round import ServerRound
 from silonorm.methods.setup import Setup
 from silonorm.study import Study
-from silonorm.tasks.threshold import Threshold
+from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.version import VERSION
 
 # A site's accepted reply, and what reads its tensors, perhaps from disk.
@@ -213,14 +213,14 @@ class Requester:
         state: ServerState,
         state_ids: Mapping[str, str],
         split: Any,
-        threshold: Threshold | None = None,
+        point: OperatingPoint,
     ) -> Scores:
         """Have the sites score the model of this round. All sites take the test, to get their model."""
         return self._score(
             current,
             state_ids,
             split,
-            threshold,
+            point,
             lambda site: self._broadcast(current, state, state_ids.get(site), False),
             [site for site in self._ledger.external if self._ledger.roster[site].hides_counts],
         )
@@ -230,7 +230,7 @@ class Requester:
         current: ServerRound,
         state_ids: Mapping[str, str],
         split: Any,
-        threshold: Threshold | None,
+        point: OperatingPoint,
         broadcast: Callable[[str], tuple[dict[str, float], Tensors]],
         holding: Collection[str],
     ) -> Scores:
@@ -241,9 +241,7 @@ class Requester:
             if takes_part and site not in left_out:
                 common = self._common(site, current.number) | {"state_id": state_ids.get(site)}
                 numbers, tensors = broadcast(site)
-                header = Evaluate(
-                    **common, split=split, numbers=numbers, hold=site in holding, threshold=threshold
-                )
+                header = Evaluate(**common, split=split, numbers=numbers, hold=site in holding, point=point)
                 requests[site] = Message(header, self._undelivered(site, tensors))
         if not requests:
             return Scores({})

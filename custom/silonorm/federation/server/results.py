@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from silonorm.artifacts.run import SUMMED
 from silonorm.core.files import read_json, write_json, write_tensors
 from silonorm.core.tensors import Tensors, as_group
@@ -13,7 +15,9 @@ from silonorm.federation.server.checkpoint import Ledger, Tallies
 from silonorm.federation.server.requests import Scores
 from silonorm.privacy.accounting import describe
 from silonorm.study import Study
-from silonorm.tasks.threshold import Threshold
+from silonorm.tasks.intervals import FEW_PATIENTS
+from silonorm.tasks.operating_point import OperatingPoint, TrainingSet
+from silonorm.tasks.task import Task
 from silonorm.training.settings import ServerSettings
 from silonorm.version import VERSION
 
@@ -44,6 +48,23 @@ def at_least_as_good(study: Study, ledger: Ledger, later: Tallies, earlier: Tall
     return new is None or old is None or new >= old
 
 
+def can_choose(study: Study, ledger: Ledger, validation: Tallies) -> bool:
+    """Among few validation patients, one lucky image can make an early round the best."""
+    task, keep = study.loaded_task, study.evaluation.keep
+    if keep == "auto" and validation:
+        return task.support(task.total(validation.values()), classes_of(ledger)) >= FEW_PATIENTS
+    return keep == "best"
+
+
+def training_sets(study: Study, ledger: Ledger) -> list[TrainingSet]:
+    sets = []
+    for trainer, weight in ledger.weights.items():
+        sites = [ledger.roster[name] for name in study.trainers[trainer]]
+        counts = np.sum([site.class_counts["train"] for site in sites], axis=0).tolist()
+        sets.append(TrainingSet(weight, counts, sum(site.size("train") for site in sites)))
+    return sets
+
+
 def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
     return {
         "format": SUMMARY_FORMAT,
@@ -61,7 +82,11 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "classes": classes_of(ledger),
         "level": study.evaluation.level,
         "selected_round": None,
+        "kept": None,
         "threshold": None,
+        "thresholds": {},
+        "recalibration": None,
+        "at_shared_threshold": None,
         "metrics": {},
         "validation": {},
         "calibration": None,
@@ -70,7 +95,9 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "cross_site": None,
         "sites": {
             name: {"weight": ledger.weights.get(name), "class_counts": site.class_counts, "metrics": {}}
-            | site.model_dump(include={"sizes", "patients", "lacks_subgroups"}, exclude_defaults=True)
+            | site.model_dump(
+                include={"sizes", "patients", "lacks_subgroups", "min_cell"}, exclude_defaults=True
+            )
             | ({"external": True} if name in ledger.external else {})
             | ({"epsilon": ledger.epsilons.get(name)} if study.noise else {})
             for name, site in ledger.roster.items()
@@ -130,7 +157,7 @@ def add_test_results(
     ledger: Ledger,
     folder: Path,
     scores: Scores,
-    threshold: Threshold | None,
+    point: OperatingPoint,
     *,
     personal: bool,
 ) -> None:
@@ -138,12 +165,12 @@ def add_test_results(
     own, cross_site, task, classes = (
         scores.counts("own"),
         scores.counts("cross_site"),
-        study.loaded_task,
+        study.loaded_task.at(point),
         classes_of(ledger),
     )
 
     def metrics(tallies: Iterable[Tensors]) -> dict[str, dict[str, Any]]:
-        return task.test_metrics(task.total(tallies), classes, threshold)
+        return task.test_metrics(task.total(tallies), classes)
 
     def figures(sites: list[str]) -> dict[str, Any]:
         if not (tallies := [own[site] for site in sites if site in own]):
@@ -161,10 +188,15 @@ def add_test_results(
         }
 
     summary |= figures([*ledger.members, SUMMED]) | {"external": figures(ledger.external) or None}
-    summary["threshold"] = threshold and threshold.model_dump()
-    for site in scores.by_site:
+    summary |= task.stored_thresholds() | {"recalibration": point.model_dump()["calibration"]}
+    pooled = [own[site] for site in ledger.members if site in own]
+    if pooled and point.thresholds and not personal:
+        shared = task.at_thresholds(task.total(pooled), classes)
+        if any(entry != summary["metrics"][name] for name, entry in shared.items()):
+            summary["at_shared_threshold"] = shared
+    for site, (scored, _) in scores.by_site.items():
         if site in own:
-            summary["sites"][site]["metrics"] = metrics([own[site]])
+            summary["sites"][site] |= _site_results(task, own[site], classes, scored.point)
         elif site in (*scores.summed_sites, *ledger.external):
             summary["sites"][site]["counts_hidden"] = True
     for site, counts in cross_site.items():
@@ -178,6 +210,21 @@ def add_test_results(
         name: each for owner, counts in stored.items() for name, each in as_group(counts, owner).items()
     }
     write_tensors(folder / "test_counts.safetensors", tensors, {"format": COUNTS_FORMAT})
+
+
+def _site_results(
+    task: Task, counts: Tensors, classes: tuple[str, ...], own: OperatingPoint | None
+) -> dict[str, Any]:
+    found: dict[str, Any] = {"metrics": task.at(own or task.point).test_metrics(counts, classes)}
+    if ratio := (task.calibration(counts, classes) or {}).get("observed_over_expected"):
+        found["observed_over_expected"] = ratio
+    if own:
+        found |= task.at(own).stored_thresholds()
+        if own.calibration == task.point.calibration:
+            found["at_shared_threshold"] = task.at_thresholds(counts, classes)
+        else:
+            found["recalibration"] = own.model_dump()["calibration"]
+    return found
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:

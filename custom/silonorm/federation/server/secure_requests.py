@@ -22,7 +22,7 @@ from silonorm.methods.base import Exchanging, Visit
 from silonorm.methods.records import ServerState, Total
 from silonorm.methods.server_round import ServerRound
 from silonorm.methods.setup import Setup
-from silonorm.tasks.threshold import Threshold
+from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.uplink import fixed_point
 from silonorm.uplink.fixed_point import Grid, Wrapped
 
@@ -181,17 +181,17 @@ class SecureRequester(Requester):
         state: ServerState,
         state_ids: Mapping[str, str],
         split: Any,
-        threshold: Threshold | None = None,
+        point: OperatingPoint,
     ) -> Scores:
         """If one site hides its counts all must, or its own would be the sum less the others'."""
         if not self._roll.hides_counts:
-            return super().evaluate(current, state, state_ids, split, threshold)
+            return super().evaluate(current, state, state_ids, split, point)
         visits = {_LONG_AGO if site in state_ids else None for site in self._ledger.roster}
         broadcast = self._for_all(current, state, visits, trains=False)
         # The sites first only score, so that one that fails at that is not yet part of the cohort.
         members, roster = self._ledger.members, self._ledger.roster
         holding = {*members, *(site for site in roster if roster[site].hides_counts)}
-        scores = self._score(current, state_ids, split, threshold, lambda site: broadcast, holding)
+        scores = self._score(current, state_ids, split, point, lambda site: broadcast, holding)
         if not (scored := {site: header for site, (header, _) in scores.by_site.items() if site in members}):
             return scores
         try:

@@ -14,8 +14,10 @@ from silonorm.federation.protocol.subgroups import group_name
 from silonorm.federation.site.keyring import Keyring, locked
 from silonorm.federation.site.masking import UNBOUND, Masker
 from silonorm.federation.site.resources import SiteResources
+from silonorm.federation.site.scoring import AT_HOME
 from silonorm.methods.records import Broadcast
 from silonorm.methods.workbench import Workbench
+from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.uplink import masks
 
 HELD_FORMAT = 2
@@ -56,12 +58,20 @@ def release(folder: Path, site: str, scored: str, group: dict[str, list[str | No
 
 
 def hold(
-    folder: Path, resources: SiteResources, request: Evaluate, down: Broadcast, counts: Tensors, scored: str
+    folder: Path,
+    resources: SiteResources,
+    request: Evaluate,
+    down: Broadcast,
+    counts: Tensors,
+    scored: str,
+    point: OperatingPoint,
 ) -> None:
     asked = {"round": request.round, "split": request.split}
-    task, own, classes = resources.setup.task, in_group(counts, "own"), resources.data.classes
-    is_test = request.split == "test"
-    metrics = task.test_metrics(own, classes, request.threshold) if is_test else task.metrics(own, classes)
+    task, classes = resources.setup.task.at(point), resources.data.classes
+    if request.split == "test":
+        metrics = task.test_metrics(in_group(counts, AT_HOME), classes)
+    else:
+        metrics = task.metrics(in_group(counts, "own"), classes)
     append_json_line(folder / "scores.jsonl", {"format": SCORES_FORMAT, **asked, "metrics": metrics})
     header = asked | {
         "format": HELD_FORMAT,

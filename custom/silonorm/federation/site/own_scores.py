@@ -21,16 +21,22 @@ def write_own_scores(
     folder: Path,
     task: Task,
     data: SiteData,
-    scores: Mapping[str, np.ndarray],
+    predictions: Mapping[str, np.ndarray],
     subgroups: Mapping[str, np.ndarray],
 ) -> None:
-    """`scores` is by split, and `subgroups` holds each characteristic's value by row."""
+    """`predictions` are by split, and `subgroups` holds each characteristic's value by row."""
     names = task.prediction_names(data.classes)
+    cells = {name: task.scores(each).tolist() for name, each in predictions.items()}
+    if not task.is_dense:
+        names.append("prediction")
+        for name, each in predictions.items():
+            for row, verdict in zip(cells[name], task.verdicts(task.scores(each), data.classes), strict=True):
+                row.append(verdict)
     header = ["image", "patient", "exam", "side", "split", "label", *names]
     lines: list[list[object]] = [[*header, *(f"subgroup_{name}" for name in subgroups), "format"]]
     for name in SPLITS:
         split = getattr(data, name)
-        found = scores[name].tolist() if name in scores else [[""] * len(names)] * len(split)
+        found = cells.get(name, [[""] * len(names)] * len(split))
         for row, who, label, score in zip(
             split.rows, _identities(split), task.label_texts(split, data.classes), found, strict=True
         ):

@@ -295,11 +295,12 @@ class Site:
                 scoring.estimate_own_statistics(bench, resources.data)
             bench.setup.finalise(bench.network)
             if header.split == "validation":
-                counts, told = scoring.validate(bench), {}
+                counts, point, told = scoring.validate(bench, header.point), header.point, {}
             else:
-                counts = scoring.test(bench, resources, self._store.folder, header.threshold)
+                counts, point = scoring.test(bench, resources, self._store.folder, header.point, header.hold)
                 told = {
                     "subgroups": [] if header.hold else resources.test_subgroups,
+                    "point": None if header.hold or point == header.point else point,
                     "drift": measure_drift(bench, resources, state, down),
                     **self._safeguards.spent(header, tight=True),
                 }
@@ -307,7 +308,7 @@ class Site:
         if scored and not header.hold:
             held_counts.release(self._store.folder, self._name, scored, {})
         elif scored:
-            held_counts.hold(self._store.folder, resources, header, down, counts, scored)
+            held_counts.hold(self._store.folder, resources, header, down, counts, scored, point)
             counts = as_group(in_group(counts, "cross_site"), "cross_site")
             told["counted_with"] = self._safeguards.keyring.counted_with(header.split)
         return Message(Scored(**request.echo, **told), counts)
