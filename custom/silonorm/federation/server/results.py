@@ -121,8 +121,7 @@ def _setup(study: Study, ledger: Ledger) -> dict[str, Any] | None:
     """The study as it ran, with nothing left to choose, for the report and the model's card."""
     if not (site := next(iter(ledger.roster.values()), None)):
         return None
-    has_one = study.loaded_method.plan().one_optimizer
-    has_server = not has_one and study.server != ServerSettings()
+    has_server = study.server != ServerSettings()
     return {
         "model": study.model.name,
         "norm": study.model.norm,
@@ -133,9 +132,9 @@ def _setup(study: Study, ledger: Ledger) -> dict[str, Any] | None:
         "image_shape": site.image_shape,
         "simulated": study.simulate is not None,
         "local": study.local.model_dump(
-            mode="json", exclude={"optimizer", "lr", "momentum", "weight_decay", "clip"}
+            mode="json", exclude={"optimizer", "lr", "momentum", "beta1", "weight_decay", "clip"}
         ),
-        "optimizer": (study.optimizer if has_one else study.local.recipe)._asdict(),
+        "optimizer": study.local.recipe._asdict(),
         "server_optimizer": study.server.recipe._asdict() if has_server else None,
         "compression": study.compression and study.compression.rank,
         "evaluation": study.evaluation.model_dump(mode="json"),

@@ -77,7 +77,7 @@ def round_record(
         by_site.setdefault(site, {}).update({f"validation_{name}": value for name, value in values.items()})
     record = {
         "round": ledger.round,
-        "lr": learning_rate(study.local_as_run, study.rounds, ledger.round),
+        "lr": learning_rate(study.local, study.rounds, ledger.round),
         "loss": played.loss,
         "sites": list(replies),
         "absent": [site for site in asked if site not in replies],
