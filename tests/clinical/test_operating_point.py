@@ -81,6 +81,8 @@ def test_several_classes_that_were_balanced_and_are_overconfident_get_their_true
     if positive:
         recalled = np.array(task.verdicts(risks, THREE)) == positive
         assert 0.9 <= 1 - recalled[labels != 2].mean() < 0.92
+    else:
+        assert task.verdicts(risks, THREE) == [THREE[index] for index in evidence.argmax(axis=1)]
 
 
 def test_an_exams_risk_and_specificity_hold_though_each_image_is_calibrated_alone():

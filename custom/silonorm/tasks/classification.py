@@ -105,8 +105,9 @@ class Classification(Task):
         return [classes[index] for index in self._decide(scores)]
 
     def _decide(self, scores: np.ndarray) -> np.ndarray:
-        """The positive class at or above its threshold, and otherwise the likeliest of the rest."""
-        ranks = scores.copy()
+        """The positive class at or above its threshold, and otherwise the network's choice of the rest."""
+        # Without the shift, since rare classes were balanced in order that they be found.
+        ranks = np.log(np.maximum(scores, np.finfo(np.float64).tiny)) - self.point.shift
         for positive, threshold in self.point.thresholds.items():
             ranks[:, positive] = np.where(threshold.recalls(scores, positive), np.inf, -np.inf)
         return ranks.argmax(axis=1)

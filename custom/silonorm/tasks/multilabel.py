@@ -102,7 +102,7 @@ class Multilabel(Task):
         return ["; ".join(compress(classes, row)) for row in self._decide(scores)]
 
     def _decide(self, scores: np.ndarray) -> np.ndarray:
-        found = scores >= 0.5
+        found = scores >= torch.from_numpy(self.point.shift).sigmoid().numpy()
         for place, threshold in self.point.thresholds.items():
             found[:, place] = threshold.recalls(np.c_[1 - scores[:, place], scores[:, place]], 1)
         return found

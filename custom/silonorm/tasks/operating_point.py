@@ -49,13 +49,17 @@ class Calibration(BaseModel):
 
 
 class OperatingPoint(BaseModel):
-    """With neither part, the network's own probabilities stand, and the likeliest class is the verdict."""
+    """Where there is no threshold, the verdict is the network's own, which no calibration changes."""
 
     model_config = ConfigDict(frozen=True)
 
     calibration: Calibration | None = None
     # On the calibrated scale, by the place of their class.
     thresholds: dict[int, Threshold] = {}
+
+    @property
+    def shift(self) -> np.ndarray:
+        return np.array(self.calibration.shift if self.calibration else 0.0)
 
 
 # Counts the validation data at a point. None if that cannot be done now.

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from silonorm.core.errors import RunError
 from silonorm.core.progress import Say
 from silonorm.core.tensors import Tensors, in_group
+from silonorm.core.text import natural_order
 from silonorm.federation.protocol.cohort import SiteCohort
 from silonorm.federation.protocol.messages import (
     Answer,
@@ -84,7 +85,7 @@ class RoundFailed(RunError):
 
     def __init__(self, what: str, causes: Mapping[str, str], diverged: bool, refused: bool = False) -> None:
         by_cause: dict[str, list[str]] = {}
-        for site, cause in sorted(causes.items()):
+        for site, cause in _by_name(causes.items()):
             by_cause.setdefault(cause, []).append(site)
         listed = " ".join(f"{', '.join(sites)}: {cause}" for cause, sites in by_cause.items())
         super().__init__(f"{what} failed. {listed}")
@@ -310,12 +311,12 @@ class Requester:
         traffic.up += replies.bytes
         traffic.down += sum(request.size for request in requests.values())
         number = next(iter(requests.values())).header.round
-        for site, cause in sorted(replies.causes.items()):
+        for site, cause in _by_name(replies.causes.items()):
             ledger.note_absence(Absence(round=number, site=site, during=during, cause=cause))
         if during != "preparation" and len(replies.headers) >= needed:
             causes, before = replies.stale | replies.causes, self._last_causes.get(during, {})
             # A site may be away for thousands of rounds.
-            for site, cause in sorted(causes.items() - before.items()):
+            for site, cause in _by_name(causes.items() - before.items()):
                 self._say(f"Round {number}, {during}, {site}: {cause}")
             self._last_causes[during] = causes
         return replies
@@ -334,6 +335,10 @@ class Requester:
             "data": self._ledger.roster[site].data if site in self._ledger.roster else None,
             "variates_since": self._ledger.variates_since,
         }
+
+
+def _by_name(causes: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    return sorted(causes, key=lambda each: natural_order(each[0]))
 
 
 def _answer_problem(expected: type[Reply], reply: Message) -> str | None:

@@ -125,12 +125,15 @@ def _setup(study: Study, ledger: Ledger) -> dict[str, Any] | None:
     return {
         "model": study.model.name,
         "norm": study.model.norm,
+        "alpha": study.model.alpha,
         "freeze": study.model.freeze,
         "pretrained": ledger.pretrained and asdict(ledger.pretrained),
         "images": site.images.kind,
         "spacing": site.images.spacing,
         "image_shape": site.image_shape,
         "simulated": study.simulate is not None,
+        "label_sheets": study.has_label_sheets,
+        "participation": study.federation.participation,
         "local": study.local.model_dump(
             mode="json", exclude={"optimizer", "lr", "momentum", "beta1", "weight_decay", "clip"}
         ),

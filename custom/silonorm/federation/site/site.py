@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from silonorm.core.errors import ConfigError, DataError, RunError, SilonormError
+from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.tensors import as_group, in_group
 from silonorm.data.dataset import Split
 from silonorm.data.site_file import SiteFile, read_site_file
@@ -357,7 +357,7 @@ class Site:
                 "it ran out of memory. Lower local.batch_size or images.size, or set "
                 "compute.precision to bfloat16."
             )
-        if isinstance(error, DataError) and private:
+        if isinstance(error, SilonormError) and private and error.shareable != str(error):
             return f"{error.shareable.rstrip('.')}. {where}"
         if isinstance(error, SilonormError):
             return str(error)
