@@ -44,6 +44,7 @@ ORDINARY = {
     "title and blank rows": lambda rows: as_text(
         [["Export, May"], [], *rows[:5], ["", "", ""], *rows[5:], []]
     ),
+    "a footnote": lambda rows: as_text([*rows, ["Exported on 3 May"]]),
     "repeated header": lambda rows: as_text([*rows[:5], *(row[::-1] for row in [rows[0], *rows[5:]])]),
     "header spelling": lambda rows: as_text([[" Image", "Patient ID", "LABEL "], *rows[1:]]),
     "spaces after commas": lambda rows: "\n".join(", ".join(row) for row in rows),

@@ -115,7 +115,7 @@ def test_a_minus_is_no_beside_a_plus_and_otherwise_a_blank(tmp_path):
     ],
 )
 def test_a_site_says_what_its_blanks_and_uncertain_answers_mean(tmp_path, site, expected):
-    cells = [["1.0", ""], ["-1.0", "0.0"], ["", ""], ["#REF!", "NaN"]]
+    cells = [["1.000e+00", ""], ["−1.0", "0.0"], ["", ""], ["#REF!", "NaN"]]
     found, answers = read(tmp_path, ["Edema", "Fracture"], cells, ("edema", "fracture", "no column"), **site)
     assert (found.errors, answers) == ([], expected)
 
@@ -128,7 +128,7 @@ FINDINGS = ("Edema", "Pleural thickening", "Nodule/Mass")
 def test_findings_may_be_listed_in_one_cell(tmp_path, join, key):
     listed = [["EDEMA", "Pleural_Thickening"], ["No Finding"], ["Hernia", "Nodule/Mass"], ["Oedema"]]
     site = {"columns": {key: "Finding Labels"}, "classes": {"edema": ["oedema"]}}
-    found, answers = read(tmp_path, ["Finding Labels"], [*map(join, listed), ""], FINDINGS, **site)
+    found, answers = read(tmp_path, ["Finding Labels"], [*map(join, listed), "", "Pending"], FINDINGS, **site)
     assert (found.errors, answers) == ([], ["110", "000", "001", "100"])
     assert "does not ask for, passed over: 'Hernia' (row" in messages(found)
 
@@ -137,6 +137,11 @@ def test_findings_may_be_listed_in_one_cell(tmp_path, join, key):
 def test_a_finding_that_is_nearly_a_label_is_not_taken_for_its_absence(tmp_path, finding):
     found, _ = read(tmp_path, ["label"], ["Edema", finding], FINDINGS)
     assert found.errors[0].summary == "1 finding named nearly as one of the labels"
+
+
+def test_a_column_that_names_no_label_does_not_make_all_absent(tmp_path):
+    found, _ = read(tmp_path, ["label"], ["benign", "malignant"], FINDINGS)
+    assert found.errors[0].summary == "3 labels that the column of findings never names"
 
 
 def test_a_sheet_without_any_labels_column_is_told_both_ways_to_name_one(tmp_path):

@@ -128,7 +128,7 @@ class SiteFile(Settings):
     classes: dict[Name, Labels] | None = None
     ignore: Labels = ()
     # For `task: multilabel`: this sheet's own ways to say yes and no.
-    answers: dict[Literal["yes", "no"], Labels] = Field({})
+    answers: dict[Annotated[Literal["yes", "no"], BeforeValidator(label_key)], Labels] = Field({})
     blank: Blanks = Blanks()
     shares: Shares = Shares()
     skip_unusable: bool = False

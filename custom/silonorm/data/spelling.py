@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import ftfy
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u2060\ufeff"))
-_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0{1,2}|(?:[.,]0+)?[eE]\+00)")
 _GRADE = re.compile(r"(bi[- _]?rads[- _:]*)?0*([0-6]) ?([abc]?)")
 # A formula that failed, in any language: #REF!, #NAME?, #N/A, #NV, ##### and LibreOffice's Err:502.
 _FORMULA_ERROR = re.compile(r"#\S+[!?]|#\w/\w|#nv|#+|err:\d+", re.IGNORECASE)
@@ -65,7 +65,7 @@ def label_key(text: str) -> str:
 
 def listed_label_key(text: str) -> str:
     """For matching with a list, where `ER –` is also `ER-`, and `≤ 50` is `<=50`."""
-    return re.sub(r"_*([-+<>=/])_*", r"\1", label_key(text).translate(_SIGNS))
+    return re.sub(r"_*([-+<>=/])_*", r"\1", label_key(text.translate(_SIGNS)))
 
 
 def exact_first(key: Callable[[str], str], names: Iterable[str]) -> Callable[[str], str]:

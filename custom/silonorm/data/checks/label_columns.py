@@ -19,7 +19,15 @@ from silonorm.data.checks.samples import Sample, samples_of
 from silonorm.data.checks.targets import TargetReader
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.sheets.label_sheet import Row, Sheet, closest
-from silonorm.data.spelling import exact_first, heading_key, is_blank, is_empty, is_minus, label_key, tidy
+from silonorm.data.spelling import (
+    exact_first,
+    heading_key,
+    is_blank,
+    is_empty,
+    is_minus,
+    listed_label_key,
+    tidy,
+)
 
 # For each label 1, 0, or None where it is unknown.
 Answers = tuple[float | None, ...]
@@ -28,6 +36,7 @@ _YES = ("1", "+", "yes", "y", "true", "present", "positive", "pos", "ja", "oui",
 _NO = ("0", "no", "n", "false", "absent", "negative", "neg", "nein", "non", "falsch")
 _ANSWERS = dict.fromkeys(_YES, 1.0) | dict.fromkeys(_NO, 0.0)
 _NO_FINDING = {*_NO, "nofinding", "nofindings", "none", "normal"}
+_UNREAD = {"unknown", "uncertain", "pending", "notread"}
 # The surest first, since a finding's own name may hold the later ones.
 _SEPARATORS = (r"[|\n]", ";", ",", r"(?i)&| and | \+ |(?<=\w)\+(?=\w)", "/")
 
@@ -38,6 +47,11 @@ NO_COLUMNS = Kind(
     "error",
     "label{s} without a column, and none with one",
     "Name their columns under `columns.labels`, or as `columns.label` the one that lists an image's findings",
+)
+NEVER_NAMED = Kind(
+    "error",
+    "label{s} that the column of findings never names",
+    "Correct `columns.label`, or give this sheet's names for the labels under `classes`",
 )
 SHARED_COLUMN = Kind(
     "error", "column{s} that several labels fit", "Name each label's column exactly under `columns.labels`"
@@ -146,36 +160,40 @@ class LabelColumns(TargetReader):
         meanings: dict[str, float | None] = {**_ANSWERS, "unknown": None}
         own = self.site_file.answers
         for labels, meaning in ((own.get("yes"), 1.0), (own.get("no"), 0.0), (self.site_file.ignore, None)):
-            meanings |= dict.fromkeys(listed_keys(labels or (), (), label_key), meaning)
+            meanings |= dict.fromkeys(listed_keys(labels or (), (), listed_label_key), meaning)
         return meanings
 
     def _holds_answers(self, sheet: Sheet, column: str) -> bool:
         """A list of findings may say `no`, but never `yes`."""
         meanings = self._meanings()
-        keys = {label_key(text) for row in sheet.rows if not is_blank(text := row.cells.get(column, ""))}
-        named = {*map(label_key, self.classes or ())}
+        keys = {
+            listed_label_key(text) for row in sheet.rows if not is_blank(text := row.cells.get(column, ""))
+        }
+        named = {*map(listed_label_key, self.classes or ())}
         return keys.isdisjoint(named) and any(meanings.get(key) == 1 for key in keys)
 
     def _by_column(self, sheet: Sheet, columns: list[str]) -> Callable[[Row], Answers]:
         meanings, blank = self._meanings(), self.site_file.blank.label
         has_signs = any(
-            label_key(row.cells.get(column, "")) == "+" for row in sheet.rows for column in columns
+            listed_label_key(row.cells.get(column, "")) == "+" for row in sheet.rows for column in columns
         )
 
         def answer(row: Row, column: str) -> float | None:
             if (text := row.cells.get(column)) is None:
                 return None
-            if label_key(text) not in meanings and has_signs and is_minus(text):
+            if listed_label_key(text) not in meanings and has_signs and is_minus(text):
                 return 0.0
-            if label_key(text) not in meanings and blank and is_empty(text):
+            if listed_label_key(text) not in meanings and blank and is_empty(text):
                 text = blank
-            if (key := label_key(text)) not in meanings and not is_blank(text):
+            if (key := listed_label_key(text)) not in meanings and not is_blank(text):
                 self.findings.add_once(UNREADABLE_ANSWER, f"{text!r} under {column} ({row.place})", key)
             return meanings.get(key)
 
         return lambda row: tuple(answer(row, column) for column in columns)
 
-    def _listed_findings(self, sheet: Sheet, column: str, classes: list[str]) -> Callable[[Row], Answers]:
+    def _listed_findings(
+        self, sheet: Sheet, column: str, classes: list[str]
+    ) -> Callable[[Row], Answers] | None:
         """A label that a cell does not list is absent."""
         key_of = cache(exact_first(heading_key, classes))
         in_sheet = "|".join({key_of(row.cells.get(column, "")) for row in sheet.rows})
@@ -198,7 +216,7 @@ class LabelColumns(TargetReader):
         def answers(row: Row) -> Answers:
             text = row.cells.get(column, "")
             text = (self.site_file.blank.label or "") if is_empty(text) else text
-            if is_blank(text) or label_key(text) == "unknown":
+            if is_blank(text) or key_of(text) in _UNREAD - places.keys():
                 return (None,) * len(classes)
             found = {key_of(finding): finding for finding in _parts(text, key_of, places)}
             for key, finding in found.items():
@@ -207,6 +225,12 @@ class LabelColumns(TargetReader):
             shown = set(map(places.get, found))
             return tuple(float(place in shown) for place in range(len(classes)))
 
+        cells = {row.cells.get(column, "") for row in sheet.rows}
+        named = {key_of(finding) for text in cells for finding in _parts(text, key_of, places)}
+        # Such a column tells something else, and not that every label is absent.
+        if named.isdisjoint(labels) and named - places.keys():
+            self.findings.add(NEVER_NAMED, f"{', '.join(map(repr, classes))} in {column!r}", len(classes))
+            return None
         return answers
 
     def completed(

@@ -12,7 +12,9 @@ from silonorm.data.spelling import fold, heading_key, tidy
 
 # Titles and notes may fill this many rows above the header.
 _HEADER_DEPTH = 100
-_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
+_ROUNDED = re.compile(r"\d([.,]\d+)?E\+(?!00)\d\d", re.IGNORECASE)
+# Unlike an id, it has several words or none.
+_PROSE = re.compile(r"\s|^\W+$")
 _TOTAL = re.compile(
     r"(grand |sub-?)?(total\w*|sum|summe|gesamt\w*|count|итого|合計|合计|总计)\b", re.IGNORECASE
 )
@@ -33,7 +35,7 @@ class Row:
     doubtful: tuple[str, ...] = ()
     # The further lines of a quoted cell, read as rows. They are rows if the quote is a stray one.
     inside: tuple[dict[str, str], ...] = ()
-    # It starts with a word such as Total.
+    # It starts with a word such as Total, or is a line of text such as a footnote.
     may_be_total: bool = False
 
 
@@ -169,7 +171,9 @@ def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iter
         guessed = header.reading.guessed
         doubtful = [text for text in values.values() if "\ufffd" in text or (guessed and not text.isascii())]
         quoted = [{name: "".join(line[at[0] :][:1]) for name, at in positions.items()} for line in inside]
-        yield Row(f"{place} {number}", values, tuple(doubtful), tuple(quoted), bool(_TOTAL.match(filled[0])))
+        is_a_line = len(positions) > 2 and filled == cells[:1] and _PROSE.search(filled[0])
+        may_be_total = bool(is_a_line or _TOTAL.match(filled[0]))
+        yield Row(f"{place} {number}", values, tuple(doubtful), tuple(quoted), may_be_total)
 
 
 def _value(where: str, name: str, cells: list[str], positions: list[int]) -> str:
