@@ -13,6 +13,7 @@ from silonorm.version import VERSION as __version__
 if TYPE_CHECKING:
     from silonorm.artifacts.model import load_model
     from silonorm.handover.export import export
+    from silonorm.handover.onnx_file import Scorer
     from silonorm.handover.preprocess import preprocess
     from silonorm.methods.own_loop import BNScaffoldSite, add_variates
     from silonorm.workflows.api import check, job, predict, report
@@ -27,6 +28,7 @@ __all__ = [
     "ConfigError",
     "DataError",
     "RunError",
+    "Scorer",
     "SilonormError",
     "__version__",
     "add_variates",
@@ -47,6 +49,7 @@ __all__ = [
 
 _MODULES = {
     "BNScaffoldSite": "methods.own_loop",
+    "Scorer": "handover.onnx_file",
     "add_variates": "methods.own_loop",
     "audit": "workflows.audit",
     "cohort": "workflows.inquiries",

@@ -1,18 +1,21 @@
 """Exported models, the public preprocessing, and scores and saliency of exams."""
 
+import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from monai.bundle import ConfigParser
+from monai.bundle import ConfigParser, run, verify_net_in_out
 from monai.visualize import GradCAM
 from torch import nn
 
 import silonorm
-from hospital_exports import dicom, noise, raster
+from hospital_exports import Export, dicom, noise, raster
 from pacs import mammogram
+from scans import add_series, boxed, nifti
 from silonorm.artifacts.model import ModelDescription, write_model
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.data.images.preprocessing import prepare
@@ -26,24 +29,57 @@ MAMMOGRAM = ImageSettings(kind="mammogram", size=(64, 48), channels=1)
 AWKWARD = ("$print('ran')", "@x|<b>")
 
 
-def stored_model(folder, classes=("benign", "malignant"), lacks=None, **model):
-    settings = ModelSettings(**model)
-    description = ModelDescription(
-        method="silobn",
-        round=1,
-        model=settings,
-        classes=classes,
-        image_shape=(1, 64, 48),
-        images=MAMMOGRAM,
-        lacks=lacks,
-    )
-    write_model(folder, build_network(settings, len(classes), (1, 64, 48), 0).state_dict(), description)
+def stored_model(folder, classes=("benign", "malignant"), lacks=None, about=None, **model):
+    keys = {"method": "silobn", "round": 1, "image_shape": (1, 64, 48), "images": MAMMOGRAM} | (about or {})
+    description = ModelDescription(model=ModelSettings(**model), classes=classes, lacks=lacks, **keys)
+    network = build_network(description.model, len(classes), description.image_shape, 0)
+    write_model(folder, network.state_dict(), description)
     return folder
 
 
-@pytest.mark.parametrize("model", [{"name": "resnet18"}, {"norm": "mix"}])
+CALIBRATED = {"calibration": {"scale": (30, 30), "shift": (0, -2), "fitted": True}}
+TIMM = {"name": "timm:create_model", "arguments": {"model_name": "test_resnet"}}
+SCALED = {"standardisation": {"mean": (0.2, 0.4, 0.6), "std": (0.1, 0.2, 0.3)}}
+
+
+def rows_from(bundle, images):
+    """After MONAI's own check of `network_def` against the metadata."""
+    files = {"config_file": str(bundle / "configs/inference.json"), "bundle_root": str(bundle)}
+    verify_net_in_out("network_def", str(bundle / "configs/metadata.json"), **files)
+    run(**files, dataset_dir=str(images))
+    assert (bundle / "LICENSE").read_text()
+    return list(csv.reader((bundle / "eval/predictions.csv").read_text().splitlines()))
+
+
+def test_the_default_volume_classifier_gives_predicts_risks_in_both_formats(tmp_path):
+    images = ImageSettings(kind="volume", size=(12, 10, 20), channels=1, spacing=1.5, window=(0, 255))
+    about = {"image_shape": (1, 12, 10, 20), "images": images} | CALIBRATED
+    folder, export = stored_model(tmp_path / "run", about=about), Export(tmp_path)
+    scans = export.add("one.nii", nifti(boxed(0, (20, 9, 12))[0])).parent
+    add_series(export, "two", boxed(1, (30, 14, 12))[0])
+    predicted = {each.image: [*each.probabilities.values()] for each in silonorm.predict(folder, scans)}
+    rows = rows_from(silonorm.export(folder, tmp_path / "bundle", format="bundle"), scans)
+    assert len(rows) == 2
+    assert {path: pytest.approx([*map(float, scores)]) for path, *scores in rows} == predicted
+
+    session = onnxruntime.InferenceSession(silonorm.export(folder, tmp_path / "out.onnx", format="onnx"))
+    patches = torch.rand(3, 1, 12, 10, 20, generator=torch.Generator().manual_seed(0))
+    expected = silonorm.load_model(folder).probabilities(patches).numpy()
+    assert session.run(None, {"images": patches.numpy()})[0] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_segmentations_bundle_writes_predicts_masks(tmp_path):
+    about = {"task": "segmentation", "images": ImageSettings(kind="plain", size=(64, 48), channels=1)}
+    folder = stored_model(tmp_path / "run", about=about, name="unet", arguments={"width": 2})
+    images = Export(tmp_path).add("scan.png", raster(noise(0))).parent
+    [[_, mask, _]] = rows_from(silonorm.export(folder, tmp_path / "bundle", format="bundle"), images)
+    [predicted] = silonorm.predict(folder, images, out=tmp_path / "masks")
+    assert Path(mask).read_bytes() == Path(predicted.mask).read_bytes()
+
+
+@pytest.mark.parametrize("model", [{"name": "resnet18"}, {"norm": "mix"}, TIMM | SCALED])
 def test_onnx_holds_the_standardisation_and_no_path(model, tmp_path):
-    folder = stored_model(tmp_path / "run", **model)
+    folder = stored_model(tmp_path / "run", about=CALIBRATED, **model)
     path = silonorm.export(folder, tmp_path / "out.onnx", format="onnx")
     (tmp_path / "image").write_bytes(dicom(mammogram("R", 0, contrast=900)))
     [predicted] = silonorm.predict(folder, [tmp_path / "image"])

@@ -3,21 +3,22 @@
 import json
 import logging
 import warnings
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from silonorm.artifacts.model import TrainedModel
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import atomic_path, write_text
 from silonorm.handover.model_card import facts
-from silonorm.nn.models.zoo import network_input
 from silonorm.nn.norm.reference_images import reference_images
-from silonorm.tasks.by_name import TASKS
 
 if TYPE_CHECKING:
     import onnx
@@ -26,14 +27,45 @@ INPUT, OUTPUT = "images", "probabilities"
 TOLERANCE = 1e-4
 
 
-class _Scorer(nn.Module):
+class Scorer(nn.Module):
+    """A model as one module, from images or a volume's patches in [0, 1] to their probabilities."""
+
     def __init__(self, model: TrainedModel) -> None:
         super().__init__()
-        self.network, self._settings = model.network, model.description.model
-        self._task = TASKS[model.description.task]
+        self.network, self._model = model.network, model
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._task.probabilities(self.network(network_input(images, self._settings)))
+        return self._model.risks(self.network(self._model.inputs(images))).float()
+
+
+class _PoolingByAxis(TorchFunctionMode):
+    """ONNX has no adaptive pooling, and torch spells it out only in 2-D."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        pools = {functional.adaptive_avg_pool3d: torch.mean, functional.adaptive_max_pool3d: torch.amax}
+        if function not in pools or len(args) < 2:
+            return function(*args, **(kwargs or {}))
+        maps, size = args[:2]
+        for axis, cells in zip((-3, -2, -1), [size] * 3 if isinstance(size, int) else size, strict=True):
+            side = maps.shape[axis]
+            n = cells or side
+            # Cell i of n spans ⌊i·side/n⌋ to ⌈(i + 1)·side/n⌉.
+            edges = [(i * side // n, -(-(i + 1) * side // n)) for i in range(n)]
+            pooled = [pools[function](maps.narrow(axis, start, end - start), axis) for start, end in edges]
+            maps = torch.stack(pooled, axis)
+        return maps
+
+
+class _Exportable(Scorer):
+    def forward(self, images: Tensor) -> Tensor:
+        with _PoolingByAxis():
+            return super().forward(images)
 
 
 def write_onnx(model: TrainedModel, card: str, path: Path) -> None:
@@ -68,7 +100,7 @@ def _graph(model: TrainedModel, example: Tensor) -> "onnx.ModelProto":
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _Scorer(model).eval(),
+                _Exportable(model).eval(),
                 (example,),
                 input_names=[INPUT],
                 output_names=[OUTPUT],
