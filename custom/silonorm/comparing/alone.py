@@ -23,4 +23,4 @@ def alone(study: Study) -> Study:
         content["rounds"] //= steps
         content["local"] |= {"steps": steps, "warmup_rounds": study.local.warmup_rounds // steps}
         content["evaluation"]["every"] //= steps
-    return validate(Study, content, None, "the sites' own study")
+    return validate(Study, content, None, "the sites' own study").stating(study.stated)

@@ -22,7 +22,17 @@ class Inputs:
 
     def digest(self, study: Study) -> str:
         where = (study.simulate.data, study.simulate.partition) if study.simulate else (study.site_names,)
-        source = repr((*where, study.task, study.images, study.classes, study.model.pretrained))
+        source = repr(
+            (
+                *where,
+                study.task,
+                study.images,
+                study.classes,
+                study.model.pretrained,
+                study.evaluation.split,
+                study.evaluation.special_views,
+            )
+        )
         if source not in self._known:
             parts = _simulated(study) if study.simulate else [] if self._remote else self._of_sites(study)
             if isinstance(study.model.pretrained, Path):
@@ -35,22 +45,28 @@ class Inputs:
         parts: list[object] = []
         for site in study.site_names if study.has_label_sheets else ():
             site_file = read_site_file(find_site_file(site, self._site_configs))
-            data = load_site_data(
-                site_file, study.images, study.classes, cases=study.evaluation, task=study.task
-            )
+            cases = study.evaluation.at_site(site in study.test_sites)
+            data = load_site_data(site_file, study.images, study.classes, cases=cases, task=study.task)
             parts += [getattr(data, name).digest() for name in SPLITS]
         return parts
 
 
 def _simulated(study: Study) -> list[object]:
     assert study.simulate
-    data = load_data_set(study.simulate.data, study.images, study.classes, task=study.task)
+    data = load_data_set(
+        study.simulate.data,
+        study.images,
+        study.classes,
+        study.evaluation,
+        study.task,
+        study.simulate.partition.column,
+    )
     parts: list[object] = [data.classes, *(getattr(data, name).digest() for name in SPLITS)]
     parts += [getattr(data, name).labels.tolist() + getattr(data, name).patients.tolist() for name in SPLITS]
     if study.simulate.partition.kind == "column":
         # Only here do the files decide who holds what.
         sites = simulate_sites(
-            study.simulate, study.images, study.classes, study.seed, task=study.task
+            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
         ).sites.values()
         parts += [getattr(site, name).rows.tolist() for site in sites for name in SPLITS]
     return parts

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +15,12 @@ from silonorm.core.settings import nearest_name, read_yaml
 from silonorm.reports.comparison import Arm
 from silonorm.reports.joining import OWN_METHOD
 from silonorm.study import Study, load_study
+from silonorm.study.defaults import DEFAULT_METHOD
 from silonorm.study.preflight import check_study
 
 MAX_RUNS = 2000
 _YARDSTICK = "centralized"
+_BASELINES = (_YARDSTICK, OWN_METHOD)
 _NAME = re.compile(r"\w[\w+-]{0,39}")
 _ASSIGNMENT = re.compile(r"(?:(?P<name>[^:=]+):)?(?P<key>[^:=]+)=(?P<value>.*)", re.DOTALL)
 
@@ -185,12 +188,13 @@ def _check(study_path: Path, arms: list[Arm], is_real: bool) -> list[Study]:
     studies: list[Study] = []
     problems: dict[str, list[str]] = {}
     for arm in arms:
-        settings = ["=".join(each) for each in (arm.fixed | arm.swept | arm.tuned).items()]
+        settings, like = _overrides(arm.fixed | arm.swept | arm.tuned), _leader(study_path, arm, arms)
         try:
             if is_real and arm.method == OWN_METHOD:
-                check_study(study := alone(load_study(study_path, settings)))
+                check_study(study := alone(load_study(study_path, settings, like=like)))
             else:
-                study = load_study(study_path, [f"method.name={arm.method}", *settings], check=check_study)
+                overrides = [f"method.name={arm.method}", *settings]
+                study = load_study(study_path, overrides, check=check_study, like=like)
             if arm.tuned and not study.evaluation.every:
                 raise ConfigError("--tune chooses on validation data, so evaluation.every cannot be 0.")
             studies.append(study)
@@ -200,6 +204,26 @@ def _check(study_path: Path, arms: list[Arm], is_real: bool) -> list[Study]:
     if problems:
         raise ConfigError(_blame(problem, labels, len(arms)) for problem, labels in problems.items())
     return studies
+
+
+def _overrides(settings: dict[str, str]) -> list[str]:
+    return ["=".join(each) for each in settings.items()]
+
+
+def _leader(study_path: Path, baseline: Arm, arms: list[Arm]) -> Study | None:
+    """The study that this arm is a baseline of: that of the file's own method, or else of the first."""
+    rivals = [arm for arm in arms if arm.method not in _BASELINES]
+    if baseline.method not in _BASELINES or not rivals:
+        return None
+    method = read_yaml(study_path).get("method") or DEFAULT_METHOD
+    own = method.get("name", DEFAULT_METHOD) if isinstance(method, dict) else method
+    leader = min(rivals, key=lambda arm: (arm.method != own, arm.name != own))
+    varied = leader.swept | leader.tuned
+    in_common = {key: value for key, value in (baseline.swept | baseline.tuned).items() if key in varied}
+    # The leader's own row reports what is wrong with it.
+    with suppress(ConfigError):
+        return load_study(study_path, [f"method.name={leader.method}", *_overrides(leader.fixed | in_common)])
+    return None
 
 
 def _blame(problem: str, labels: list[str], arms: int) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -18,11 +19,19 @@ from silonorm.reports.comparison import FILE_NAME, FORMAT, Arm, Record, best_arm
 from silonorm.reports.comparison_tables import write_tables
 from silonorm.reports.joining import joining
 from silonorm.reports.report import write_report
-from silonorm.study import Study, load_study
+from silonorm.study import ChangedStudy, Study, load_study, resumed
 from silonorm.study.idle_settings import idle_settings
 
 _RESULTS = ("finished", "diverged")
 _TABLES = (FILE_NAME, "comparison.csv", "runs.csv", "report.html")
+# Their defaults differ between releases. A row that is added later must be like the stored ones in these.
+_OF_ALL_ROWS = (
+    "evaluation.select_by",
+    "evaluation.split",
+    "evaluation.special_views",
+    "images.version",
+    "local.clip",
+)
 
 
 class Progress(Protocol):
@@ -62,6 +71,7 @@ def run_comparison(
     ):
         progress.note(line)
     with claim(folder, resume, progress.note, "comparison"):
+        plan = _as_stored(plan, folder)
         engine = remote or partial(run_jobs, workers=workers, site_configs=site_configs)
         inputs = Inputs(site_configs, remote=bool(remote))
         return _Comparison(plan, folder, workers, progress, engine, inputs).carry_out()
@@ -111,7 +121,6 @@ class _Comparison:
             if not (path := self._folder / run.folder / "study.yaml").exists():
                 continue
             stored = load_study(path)
-            _refuse_changed_study(run, stored)
             unrecorded += run.folder not in recorded
             before = recorded.get(run.folder) or self._digest_today(stored)
             if before not in (None, self._digests[run.folder]):
@@ -190,11 +199,43 @@ class _Comparison:
         return comparison
 
 
-def _refuse_changed_study(run: PlannedRun, stored: Study) -> None:
-    before, now = (study.identity() | {"rounds": study.rounds} for study in (stored, run.study))
-    for key in now | before:
-        if before.get(key) != now.get(key):
-            raise ConfigError(
-                f"Cannot resume: {run.arm.label} was run with {key} = {before.get(key)}, and now has "
-                f"{now.get(key)}. Restore it, give the changed method a new name, or leave out --resume."
-            )
+def _as_stored(plan: Plan, folder: Path) -> Plan:
+    """Each row goes on with the values that it stored, in its further seeds too."""
+    paths = {run.folder: folder / run.folder / "study.yaml" for run in plan.runs}
+    stored = {name: load_study(path) for name, path in paths.items() if path.exists()}
+    started = [run for run in plan.runs if run.folder in stored]
+    if not started:
+        return plan
+    by_row = {run.arm.label: _resumed(run, stored[run.folder]) for run in started}
+    runs = []
+    for run in plan.runs:
+        if sibling := stored.get(run.folder) or by_row.get(run.arm.label):
+            study = _resumed(run, sibling.model_copy(update={"seed": run.study.seed}))
+        else:
+            study = _like_the_others(run.study, [*by_row.values()])
+        runs.append(replace(run, study=study))
+    return replace(plan, runs=runs, metric=runs[0].study.evaluation.select_by)
+
+
+def _resumed(run: PlannedRun, stored: Study) -> Study:
+    try:
+        study = resumed(run.study, stored)
+        if study.rounds != stored.rounds:
+            raise ChangedStudy({"rounds": (stored.rounds, study.rounds)})
+    except ChangedStudy as error:
+        raise ConfigError(
+            f"Cannot resume: {run.arm.label} was run with {key} = {before}, and now has {now}. "
+            "Restore it, give the changed method a new name, or leave out --resume."
+            for key, (before, now) in sorted(error.differences.items())
+        ) from error
+    return study
+
+
+def _like_the_others(study: Study, others: list[Study]) -> Study:
+    for path in _OF_ALL_ROWS:
+        section, key = path.split(".")
+        source = next((other for other in others if path not in other.stated), None)
+        if source and path not in study.stated:
+            values = getattr(study, section).model_copy(update={key: getattr(getattr(source, section), key)})
+            study = study.model_copy(update={section: values})
+    return study
