@@ -128,19 +128,6 @@ def test_every_summed_subgroup_and_the_rest_span_all_sites(by_site):
     assert len({bool(own - summed) for own in by_site}) == 1
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=5))
-def test_no_small_cell_is_shown_or_follows_from_the_total(sizes):
-    values = [str(value) for value, size in enumerate(sizes) for _ in range(size)]
-    shown = cells(values, np.arange(len(values)), 5)
-    numbers = {value: cell for value, cell in shown.items() if isinstance(cell, int)}
-    assert all(5 <= cell == sizes[int(value)] for value, cell in numbers.items())
-    if numbers and len(numbers) < len(sizes):
-        assert sum(sizes) - sum(numbers.values()) >= 5
-        assert len(sizes) - len(numbers) >= 2
-    assert len(sizes) - len(numbers) <= sum(size < 5 for size in sizes) + 1
-
-
 def test_many_exams_of_few_patients_are_a_small_cell():
     assert cells(["a"] * 9 + ["b"] * 9, np.array([0, 1, 2] * 3 + [*range(3, 12)]), 5) == {
         "a": "few",

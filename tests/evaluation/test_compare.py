@@ -175,6 +175,17 @@ def test_the_first_releases_comparison_resumes(tmp_path, capsys):
     assert {name: after[name] for name in before} == before and "within_site_auc" in after
 
 
+def test_further_seeds_keep_the_stored_values_where_the_users_file_is_silent(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/formats/v1/comparison", tmp_path / "out")
+    (tmp_path / "silent.yaml").write_text("method: bn_scaffold\nrounds: 2")
+    words = ["--methods", "bn_scaffold,fedavg", "--seeds", "2", "--set", "fedavg:local.steps=1", "--resume"]
+    assert compare(tmp_path / "silent.yaml", folder, *words) == 0
+    first, second = (load_study(folder / f"runs/bn_scaffold/seed-{seed}/study.yaml") for seed in (0, 1))
+    assert second.identity() == first.identity() | {"seed": 1}
+    added = load_study(folder / "runs/fedavg/seed-0/study.yaml")
+    assert (added.local.clip, added.evaluation.select_by, read(folder)["metric"]) == (None, *["accuracy"] * 2)
+
+
 def test_the_digest_follows_labels_splits_sites_and_weights_but_not_the_seed(tmp_path):
     write_digit_sites(tmp_path, ["all"], every=30)
     site, sheet, weights = tmp_path / "all.yaml", tmp_path / "all/labels.csv", tmp_path / "w.safetensors"
@@ -288,6 +299,54 @@ def test_a_plan_crosses_methods_settings_and_seeds(study):
         ("centralized", "batch", 5, 0.05),
     }
     assert plan.runs[0].study.simulate.partition.sizes == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "methods", "overrides", "expected"),
+    [
+        ("method: lockstep", ["fedavg", "lockstep"], [], ("reference", "adamw", 0.003)),
+        ("method: lockstep", ["fedavg"], [], ("batch", "sgd", 0.05)),
+        ("method: fedavg", ["gn=fedavg"], ["gn:model.norm=group", "gn:local.lr=0.2"], ("group", "sgd", 0.2)),
+        ("method: lockstep", ["lockstep"], ["lockstep:local.lr=0.01"], ("reference", "adamw", 0.01)),
+    ],
+)
+def test_a_baseline_has_the_optimiser_and_normaliser_of_its_method(
+    tmp_path, content, methods, overrides, expected
+):
+    (path := tmp_path / "study.yaml").write_text(content)
+    methods, overrides = (
+        [*methods, "centralized", "local_only", "own=centralized"],
+        [*overrides, "own:local.lr=0.7"],
+    )
+    studies = [run.study for run in plan_comparison(path, methods, seeds=1, overrides=overrides).runs]
+    found = [(study.model.norm, study.local.optimizer, study.local.lr) for study in studies[-3:]]
+    assert found == [expected, expected, (*expected[:2], 0.7)]
+
+
+def test_the_page_says_what_each_row_had_only_where_they_differ(study, tmp_path, finished):
+    words = [
+        "--methods",
+        "fedavg,gn=fedavg",
+        "--set",
+        "gn:model.norm=group",
+        "--seeds",
+        "1",
+        "--set",
+        "rounds=1",
+    ]
+    assert compare(study, tmp_path / "out", *words) == 0
+    page = (tmp_path / "out/report.html").read_text()
+    assert "<td>gn</td><td>group normalisation</td><td>SGD (learning rate 0.05" in page
+    assert "The rows differ in optimiser or normalisation" in page
+    assert "The rows differ" not in (finished / "report.html").read_text()
+
+
+def test_sites_are_listed_in_natural_order(study, tmp_path):
+    changes = ["rounds=1", "simulate.sites=10", "simulate.partition.kind=iid", "simulate.data.limit=400"]
+    changes += ["evaluation.every=0", "evaluation.replicates=0", "local.steps=1"]
+    plan = plan_comparison(study, ["fedavg", "local_only"], seeds=1, overrides=changes)
+    listed = [record["site"] for record in run_comparison(plan, tmp_path / "out")["joining"]]
+    assert listed == [f"site-{number}" for number in range(1, 11)]
 
 
 @pytest.mark.parametrize(

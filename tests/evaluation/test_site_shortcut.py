@@ -70,7 +70,11 @@ def test_the_console_leads_with_it_and_shows_the_cautions(run):
     assert first.startswith("within sites") and second.startswith("all sites")
     assert f"{run.summary['metrics']['within_site_auc']['value']:.3f}" in first
     assert "class mixes differ" in text
-    assert f"] {run.summary['metrics']['within_site_sensitivity']['caution']}" in text
+    # That one would set a threshold of its own on the test data.
+    assert "sensitivity on the ROC curve" not in text
+    few = run.summary["metrics"]["within_site_auc"] | {"caution": "Take care."}
+    cautioned = run.summary | {"metrics": run.summary["metrics"] | {"within_site_auc": few}}
+    assert "] Take care." in closing_table(cautioned, run.path)
 
 
 def test_a_comparison_ranks_by_it_and_says_so_where_it_cannot(run):

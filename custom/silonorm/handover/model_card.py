@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from silonorm.artifacts.model import ModelDescription
-from silonorm.artifacts.run import RunFolder
 from silonorm.core.errors import ConfigError
 from silonorm.data.spelling import printable
 from silonorm.reports import figures, paper, parts
 from silonorm.reports.methods_text import CASE_SCORES, methods_paragraph
+from silonorm.reports.published import published_run
 from silonorm.reports.remarks import remarks
 from silonorm.reports.table import Table
 
@@ -43,7 +43,7 @@ def _preprocessing(description: ModelDescription) -> dict[str, Any] | None:
 
 
 def model_card(folder: Path, description: ModelDescription) -> str:
-    summary = RunFolder(folder).summary if (folder / "summary.json").is_file() else {}
+    summary = published_run(folder).summary if (folder / "summary.json").is_file() else {}
     # A resumed run that failed leaves the earlier model beside a newer summary.
     if summary.get("selected_round") != description.round:
         summary = {}
@@ -83,7 +83,7 @@ def _about(description: ModelDescription) -> Iterator[str]:
         yield _text(
             f"Threshold: {threshold.level}s are recalled at a probability of {threshold.positive_class} of "
             f"{threshold.probability!r} or more. That gave at least {100 * threshold.specificity:g}% "
-            f"specificity on {threshold.negatives:,} negative validation {threshold.level}s."
+            f"specificity on the validation {threshold.level}s."
         )
     else:
         yield "Threshold: none was fixed."
@@ -99,6 +99,7 @@ def _test(summary: Mapping[str, Any]) -> Iterator[str]:
     ]
     tables = [
         paper.figures_table(summary) or Table("", ["", "Test"], basic),
+        paper.threshold_table(summary),
         *paper.class_tables(summary),
         paper.patients_table(summary),
     ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from silonorm.core import small_cells
 from silonorm.core.files import write_csv, write_json
 from silonorm.data.characteristics import AGE, kind_of
 from silonorm.data.splits import SPLITS
@@ -18,8 +19,8 @@ FORMAT = 1
 FILE_NAME = "cohort.json"
 
 Record = Mapping[str, Any]
-# A count, `few`, `hidden`, or None where the site does not say.
-Cell = int | str | None
+# None where the site does not say.
+Cell = small_cells.Cell | None
 
 
 def write_cohort(folder: Path, cohort: Record) -> None:
@@ -30,11 +31,14 @@ def write_cohort(folder: Path, cohort: Record) -> None:
 
 def warnings(cohort: Record) -> list[str]:
     found = []
-    auc = site_only_auc(np.array([_class_counts(site) for site in cohort["sites"].values()]))
+    sites = cohort["sites"].values()
+    auc = site_only_auc(
+        np.array([small_cells.guessed(site["classes"], _exams(site), site["min_cell"]) for site in sites])
+    )
     if auc > HARMLESS_AUC:
         found.append(
             f"The site predicts the label: recognising the site alone would earn a pooled AUC of about "
-            f"{auc:.2f}. Judge models by their figures within sites, and set evaluation.select_by: auc."
+            f"{auc:.2f}. Judge models by their figures within sites."
         )
     for name in cohort["characteristics"]:
         if lacking := [
@@ -42,15 +46,6 @@ def warnings(cohort: Record) -> list[str]:
         ]:
             found.append(f"There is no {name} from {', '.join(lacking)}.")
     return found
-
-
-def _class_counts(site: Record) -> list[float]:
-    """A small cell is taken at half its limit, and hidden ones share what is left."""
-    cells = [site["min_cell"] / 2 if cell == "few" else cell for cell in site["classes"].values()]
-    if "hidden" not in cells:
-        return cells
-    rest = max(_exams(site) - sum(cell for cell in cells if cell != "hidden"), 0)
-    return [rest / cells.count("hidden") if cell == "hidden" else cell for cell in cells]
 
 
 def _exams(site: Record) -> Any:
@@ -95,15 +90,15 @@ def _of(value: str, cells: Mapping[str, Cell] | None) -> Cell:
 
 def _cell(cell: Cell, total: Cell, min_cell: int) -> str:
     if not isinstance(cell, int):
-        return {"few": f"<{min_cell}", "hidden": "*", None: figures.MISSING}[cell]
+        return figures.count(cell and small_cells.shown(cell, min_cell))
     return f"{cell:,} ({100 * cell / total:.1f}%)" if isinstance(total, int) and total else f"{cell:,}"
 
 
 def _sum(cells: Sequence[Cell], totals: Sequence[Cell]) -> str:
-    known = [cell for cell in cells if isinstance(cell, int)]
-    if len(known) < len(cells):
-        return f"≥{sum(known):,}" if any(known) else "*"
-    return _cell(sum(known), sum(total for total in totals if isinstance(total, int)), 0)
+    whole = small_cells.total(cells)
+    if isinstance(whole, str):
+        return whole
+    return _cell(whole, sum(total for total in totals if isinstance(total, int)), 0)
 
 
 def _ages(sites: Sequence[Record], name: str) -> list[str]:
@@ -125,14 +120,10 @@ def _ages(sites: Sequence[Record], name: str) -> list[str]:
 
 
 def notes(cohort: Record) -> list[str]:
-    cells = {cell for row in table(cohort).rows for cell in row[1:]}
-    marks = {
-        "<": "<n: fewer than n patients.",
-        "*": "*: suppressed, so that no small cell follows by subtraction.",
-        "≥": "≥: the sum of the cells that are shown.",
-        figures.MISSING: f"{figures.MISSING}: not given, or among that site's other values.",
-    }
-    found = [note for mark, note in marks.items() if any(cell.startswith(mark) for cell in cells)]
+    cells = [cell for row in table(cohort).rows for cell in row[1:]]
+    found = figures.count_notes(cells)
+    if figures.MISSING in cells:
+        found.append(f"{figures.MISSING}: not given, or among that site's other values.")
     unnamed = [name for name, site in cohort["sites"].items() if site["exams"] is None]
     if 0 < len(unnamed) < len(cohort["sites"]):
         found.append(f"At {', '.join(unnamed)} no exams are named, so each patient counts as one.")
@@ -141,6 +132,9 @@ def notes(cohort: Record) -> list[str]:
 
 def cohort_page(cohort: Record) -> dict[str, Any]:
     content = table(cohort)
-    patients, sites = content.rows[0][-1], figures.counted(len(cohort["sites"]), "site")
-    answer = [f"{patients} patients at {sites}.", *cohort["warnings"]]
+    patients = figures.counted(
+        small_cells.total(site["patients"] for site in cohort["sites"].values()), "patient"
+    )
+    sites = figures.counted(len(cohort["sites"]), "site")
+    answer = [f"{patients[0].upper()}{patients[1:]} at {sites}.", *cohort["warnings"]]
     return {"cohort": cohort, "answer": answer, "table": content, "notes": notes(cohort)}

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from silonorm.artifacts.run import RunFolder
-from silonorm.reports.figures import MISSING
+from silonorm.reports.figures import AT_THRESHOLD, MISSING
+from silonorm.reports.published import min_cell
 from silonorm.reports.remarks import untrained_sites
 from silonorm.tasks.intervals import estimate
 from silonorm.tasks.settings import metrics_of, pooled_form, ranking_form
@@ -59,6 +60,10 @@ def describe_run(root: Path, folder: str, seed: int, error: str | None = None) -
         "error": summary.get("error") or error,
         "untrained": [site for site in untrained_sites(summary) if site in members],
         "counts_hidden": any(site.get("counts_hidden") for site in members.values()),
+        "min_cell": min_cell(*members.values()),
+        "setup": (setup := summary.get("setup"))
+        and {key: setup[key] for key in ("norm", "optimizer", "server_optimizer")},
+        "classes": len(summary.get("classes", ())),
         **{key: summary.get(key) for key in kept},
     }
 
@@ -110,6 +115,8 @@ def _summarise_arm(arm: Arm, runs: list[Record], chosen: bool, names: Sequence[s
         record[status] = sum(run["status"] == status for run in runs)
     for part in ("validation", *VIEWS):
         record[part] = {name: mean_of(finished, part, name) for name in names}
+    if any(AT_THRESHOLD[0] in run["metrics"] for run in finished):
+        record["metrics"] |= {name: mean_of(finished, "metrics", name) for name in AT_THRESHOLD}
     record["bytes"] = {way: _mean([run["bytes"][way] for run in finished]) for way in ("up", "down")}
     for cost in ("exchanges", "seconds"):
         record[cost] = _mean([run[cost] for run in finished])

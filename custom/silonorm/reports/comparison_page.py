@@ -4,12 +4,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from silonorm.artifacts.run import RunFolder
 from silonorm.reports import comparison_tables, figures, parts
 from silonorm.reports.charts import Axis, Forest, ForestRow, Line, Plot, colour, plot, style
 from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.comparison import VIEWS, Record
 from silonorm.reports.parts import Series
+from silonorm.reports.published import Shown, published_comparison, published_run
 from silonorm.reports.table import Table
 from silonorm.tasks.settings import METRICS, SEGMENTATION_METRICS, WITHIN_SITE, pooled_form
 
@@ -17,9 +17,10 @@ _MOST_SITE_ROWS = 400
 
 
 def comparison_page(folder: Path, comparison: Record) -> dict[str, Any]:
+    comparison = published_comparison(comparison)
     metric, arms = comparison_tables.shown_metric(comparison), comparison_tables.chosen_arms(comparison)
     scored = [
-        Series([RunFolder(folder / run["folder"]) for run in _finished(arm)], arm["label"], *style(index))
+        Series([published_run(folder / run["folder"]) for run in _finished(arm)], arm["label"], *style(index))
         for index, arm in enumerate(arms)
         if arm["finished"]
     ]
@@ -97,6 +98,7 @@ def _sweep(arms: list[Record], metric: str, key: str) -> Plot | None:
 
 def _all_metrics(arms: list[Record]) -> list[Table]:
     forms = {
+        "At the threshold": figures.AT_THRESHOLD,
         "Every test metric, pooled": METRICS,
         "Every test metric": SEGMENTATION_METRICS,
         "Every test metric, within sites": (*WITHIN_SITE.values(),),
@@ -108,15 +110,18 @@ def _all_metrics(arms: list[Record]) -> list[Table]:
             [
                 [arm["label"], *(figures.with_interval(name, arm["metrics"][name]) for name in names)]
                 for arm in arms
+                if names[0] in arm["metrics"]
             ],
         )
         for title, names in forms.items()
-        if names[0] in arms[0]["metrics"]
+        if any(names[0] in arm["metrics"] for arm in arms)
     ]
 
 
 def _roc(scored: list[Series]) -> Plot | None:
     runs = [each.runs[0] for each in scored]
+    if any(run.summary["shown"] < Shown.EXACT for run in runs):
+        return None
     positives = [run.evaluation.positive_index(run.summary["classes"]) for run in runs]
     both = list(zip(runs, positives, strict=True))
     curves = [parts.within_site_roc_points(run.pooled_tally, positive) for run, positive in both]

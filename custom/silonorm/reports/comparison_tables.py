@@ -11,6 +11,8 @@ from silonorm.core.files import write_csv
 from silonorm.reports import figures
 from silonorm.reports.comparison import VIEWS, Record, form_in, mean_of, verdict
 from silonorm.reports.joining import OWN_METHOD, joining_table
+from silonorm.reports.methods_text import NORMS, optimisers
+from silonorm.reports.published import published_comparison
 from silonorm.reports.table import Table
 from silonorm.tasks.settings import METRICS, WITHIN_SITE, metrics_of
 
@@ -42,6 +44,7 @@ def is_personal(record: Mapping[str, Any]) -> bool:
 
 def answer(comparison: Record) -> list[str]:
     """The result in a few sentences, the most important first."""
+    comparison = published_comparison(comparison)
     metric, arms = shown_metric(comparison), chosen_arms(comparison)
     name = figures.METRIC_NAMES[metric]
     findings = _across_settings if any(arm["swept"] for arm in arms) else _findings
@@ -57,6 +60,12 @@ def answer(comparison: Record) -> list[str]:
         and any(arm["validation"][tuned_by]["seeds"] for arm in arms)
     ):
         sentences.append(f"Some runs have no validation {name}, so the validation figures are pooled.")
+    kinds = {
+        (setup["norm"], setup["optimizer"]["kind"], (setup["server_optimizer"] or {}).get("kind"))
+        for setup in _setups(arms).values()
+    }
+    if len(kinds) > 1:
+        sentences.append("The rows differ in optimiser or normalisation too; a table says what each had.")
     if len(comparison["seeds"]) == 1:
         sentences.append("With one seed, the variation between trainings is unknown.")
     if any(arm["tuned"] and arm["finished"] and not arm["validation"][tuned_by]["seeds"] for arm in arms):
@@ -97,7 +106,7 @@ def _findings(arms: list[Record], metric: str) -> list[str]:
             + [f"{best['label']} is the best of those set against the baseline."] * rivals
         )
     # A site of few classes flatters its own model, so that figure never stands alone.
-    own, across = (figures.with_unit(metric, best[view][metric]["value"]) for view in VIEWS)
+    own, across = (figures.stated(metric, best[view][metric]) for view in VIEWS)
     return [
         f"{best['label']} reaches a test {figures.METRIC_NAMES[metric]} of {own} on each site's own data, "
         f"and {across} on all sites' data.",
@@ -146,9 +155,7 @@ def _best(arms: list[Record], metric: str, view: str) -> Record | None:
 
 def _standing(arm: Record, metric: str, view: str) -> list[str]:
     quantity = f"{VIEWS[view]} {figures.METRIC_NAMES[metric]}"
-    reaches = (
-        f"{arm['label']} reaches a {quantity} of {figures.with_unit(metric, arm[view][metric]['value'])}"
-    )
+    reaches = f"{arm['label']} reaches a {quantity} of {figures.stated(metric, arm[view][metric])}"
     difference = arm["difference"][view][metric] if arm["difference"] else None
     if difference is None or difference["value"] is None:
         return [f"{reaches}."]
@@ -161,6 +168,7 @@ def _standing(arm: Record, metric: str, view: str) -> list[str]:
 
 
 def tables(comparison: Record) -> list[Table]:
+    comparison = published_comparison(comparison)
     metric, tuned_by, arms = (
         shown_metric(comparison),
         shown_metric(comparison, "validation"),
@@ -172,10 +180,22 @@ def tables(comparison: Record) -> list[Table]:
         _scores(f"Mean {name}", arms, metric, tuned_by, personal),
         _differences(f"Paired difference in test {name}", arms, metric, "metrics"),
         _differences(f"Paired difference in cross-site {name}", arms * personal, metric, "cross_site"),
+        _what_each_had(arms),
         joining_table(comparison.get("joining", ()), comparison["metric"]),
         _tuning(f"Tuning, by validation {tuned_name}", comparison, tuned_by),
     ]
     return [table for table in found if table.rows]
+
+
+def _setups(arms: list[Record]) -> dict[str, Record]:
+    return {arm["label"]: run["setup"] for arm in arms for run in arm["runs"] if run.get("setup")}
+
+
+def _what_each_had(arms: list[Record]) -> Table:
+    """It has rows only if they differ."""
+    rows = [[label, NORMS[setup["norm"]], optimisers(setup)] for label, setup in _setups(arms).items()]
+    differ = len({tuple(row[1:]) for row in rows}) > 1
+    return Table("What each row had", ["Method", "Normalisation", "Optimiser"], rows if differ else [])
 
 
 def _tally(runs: list[Record]) -> str:
@@ -233,6 +253,7 @@ def _tuning(title: str, comparison: Record, metric: str) -> Table:
 
 def write_tables(folder: Path, comparison: Record) -> None:
     """comparison.csv has a row for each arm, and runs.csv one for each run."""
+    comparison = published_comparison(comparison)
     arms, figure_columns = comparison["arms"], partial(_figure_columns, metrics_of(comparison["metric"]))
     keys = list(dict.fromkeys(key for arm in arms for key in arm["swept"] | arm["tuned"]))
     arm_rows, run_rows = [], []

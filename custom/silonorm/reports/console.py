@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from silonorm.core.small_cells import suppress
 from silonorm.core.text import natural_order
 from silonorm.data.spelling import printable
 from silonorm.reports import figures
@@ -34,10 +35,9 @@ def roster_warnings(ledger: "Ledger") -> list[str]:
     lines = []
     for name, site in ledger.roster.items():
         if name in ledger.external:
-            tested, unused = site.size("test"), site.size("train") + site.size("validation")
-            lines.append(f"{name} only tests the final model, on {figures.counted(tested, 'image')}")
-            if unused:
-                lines[-1] += f"; to use its other {unused:,}, its site file needs shares: {{test: 1}}"
+            is_shown = isinstance(suppress(site.patients, site.patients, site.min_cell).get("test"), int)
+            size = f", on {figures.counted(site.size('test'), 'image')}" if is_shown else ""
+            lines.append(f"{name} only tests the final model{size}")
         if site.gpu_problem:
             lines.append(f"{name} computes on its CPU: {printable(site.gpu_problem)}")
         if site.lacks_subgroups:
@@ -71,6 +71,9 @@ def round_line(
 
 def closing_table(summary: dict[str, Any], folder: Path) -> str:
     """The text that ends a finished run."""
+    from silonorm.reports.published import published
+
+    summary = published(summary)
     form = ", ".join(
         f"{key} {summary['settings'][key]}" for key in _FORM_SETTINGS if key in summary["settings"]
     )
@@ -113,8 +116,8 @@ def _scores(summary: dict[str, Any]) -> list[str]:
     marks = {text: f"[{number}]" for number, text in enumerate(dict.fromkeys(filter(None, cautions)), 1)}
 
     def row(label: str, metrics: dict[str, Any], counted: dict[str, Any]) -> list[str]:
-        cases = figures.tested(counted)["images"]
-        return [label, f"{cases:,}", *(_cell(name, metrics.get(name), marks) for name in shown)]
+        cases = figures.count(figures.tested(counted)["images"])
+        return [label, cases, *(_cell(name, metrics.get(name), marks) for name in shown)]
 
     rows = [row(label, metrics, summary["metrics"]) for label, metrics in together]
     hidden = [name for name, site in sites.items() if site.get("counts_hidden")]
@@ -131,25 +134,18 @@ def _scores(summary: dict[str, Any]) -> list[str]:
     notes = [warning] if warning else []
     notes += ["Each site has its own figures in scores.jsonl, in its folder."] if hidden else []
     notes += [f"{mark} {printable(text)}" for text, mark in marks.items()]
-    if any(cell.endswith("*") for cells in rows for cell in cells[2:]):
-        notes.append("* Has a caution, such as too few patients; summary.json gives it.")
+    notes += figures.count_notes(cells[1] for cells in rows)
+    if any(cell.endswith("†") for cells in rows for cell in cells[2:]):
+        notes.append("† Has a caution, such as too few patients; summary.json gives it.")
     return [*lines, "", *notes] if notes else lines
 
 
 def _at_threshold(summary: dict[str, Any]) -> list[str]:
-    from silonorm.reports.paper import AT_THRESHOLD, test_sets, threshold_sentence
+    from silonorm.reports.paper import threshold_sentence, threshold_table
 
-    if not (sentence := threshold_sentence(summary)):
+    if not (table := threshold_table(summary, MAX_SITE_ROWS)):
         return []
-    rows = [
-        [title.lower(), *(_cell(name, found["metrics"][name], {}) for name in AT_THRESHOLD)]
-        for title, found in test_sets(summary).items()
-    ]
-    return [
-        "",
-        printable(sentence),
-        Table("", ["", "sensitivity", "specificity", "PPV", "recall rate"], rows).text(),
-    ]
+    return ["", printable(threshold_sentence(summary) or ""), table.text()]
 
 
 def _by_class(summary: dict[str, Any]) -> list[str]:
@@ -166,6 +162,6 @@ def _both_forms(pooled: str, within: str, metrics: dict[str, Any]) -> list[tuple
 def _cell(name: str, entry: dict[str, Any] | None, marks: dict[str, str]) -> str:
     if not entry:
         return "absent" if entry is None else figures.MISSING
-    bounds = f" ({figures.interval(name, entry['ci95'])})" if entry["ci95"] else ""
-    mark = f" {marks.get(entry['caution'], '*')}" if "caution" in entry else ""
-    return figures.with_unit(name, entry["value"]) + bounds + mark
+    bounds = f" ({figures.bounds(name, entry)})" if entry["ci95"] else ""
+    mark = f" {marks.get(entry['caution'], '†')}" if "caution" in entry else ""
+    return figures.stated(name, entry) + bounds + mark

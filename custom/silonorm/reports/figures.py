@@ -1,17 +1,18 @@
 """How figures are written, the same in the terminal and in a report."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from silonorm.tasks.settings import METRICS, SEGMENTATION_METRICS, WITHIN_SITE, pooled_form
 
 MISSING = "–"
+AT_THRESHOLD = ("threshold_sensitivity", "threshold_specificity", "threshold_ppv", "threshold_recall_rate")
 METRIC_NAMES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
     "auc": "AUC",
-    "sensitivity": "sensitivity",
+    "sensitivity": "sensitivity on the ROC curve",
 }
 METRIC_NAMES |= {form: f"{METRIC_NAMES[name]} (within sites)" for name, form in WITHIN_SITE.items()}
 METRIC_NAMES |= {
@@ -63,9 +64,32 @@ def interval(metric: str, bounds: Sequence[float] | None, signed: bool = False) 
     return MISSING if not bounds else " to ".join(number(metric, bound, signed) for bound in bounds)
 
 
+def stated(metric: str, entry: Mapping[str, Any], units: bool = True, signed: bool = False) -> str:
+    """An entry's value, which `silonorm.reports.published` may have withheld or rounded."""
+    if entry.get("withheld"):
+        return "withheld"
+    if entry.get("rounded"):
+        return f"≈{scale(metric) * entry['value']:{'+' if signed else ''}zg}{unit(metric) if units else ''}"
+    return with_unit(metric, entry["value"]) if units else number(metric, entry["value"], signed)
+
+
+def bounds(metric: str, entry: Mapping[str, Any], signed: bool = False) -> str:
+    if entry.get("rounded"):
+        return " to ".join(f"{scale(metric) * bound:g}" for bound in entry["ci95"])
+    return interval(metric, entry["ci95"], signed)
+
+
 def with_interval(metric: str, entry: Mapping[str, Any], signed: bool = False) -> str:
-    text = number(metric, entry["value"], signed)
-    return f"{text} ({interval(metric, entry['ci95'], signed)})" if entry.get("ci95") else text
+    text = stated(metric, entry, False, signed)
+    return f"{text} ({bounds(metric, entry, signed)})" if entry.get("ci95") else text
+
+
+def cases(entry: Mapping[str, Any]) -> str:
+    """The counts behind a share, as far as they may be shown."""
+    if "cases" not in entry:
+        return ""
+    part, whole = entry["cases"]
+    return f" · n = {whole:,}" if part is None else f" · {part:,} of {whole:,}"
 
 
 def probability(value: float) -> str:
@@ -79,18 +103,24 @@ def is_classification(summary: Mapping[str, Any]) -> bool:
 
 
 def headline(summary: Mapping[str, Any]) -> tuple[str, ...]:
-    """The metrics that every table of a run shows."""
-    return SEGMENTATION_METRICS if summary.get("task") == "segmentation" else METRICS
+    """The metrics that every table of a run shows.
+
+    `sensitivity` sets a threshold of its own on the test data, so it is shown only if it chose the round.
+    """
+    if summary.get("task") == "segmentation":
+        return SEGMENTATION_METRICS
+    select_by = (summary.get("setup") or {}).get("evaluation", {}).get("select_by")
+    return tuple(name for name in METRICS if name != "sensitivity" or name == select_by)
 
 
-def tested(metrics: Mapping[str, Any]) -> Mapping[str, int]:
+def tested(metrics: Mapping[str, Any]) -> Mapping[str, Any]:
     """The numbers of `images` and `patients` behind these metrics."""
     return next((entry for entry in metrics.values() if entry and "images" in entry), {"images": 0})
 
 
-def images_in(site: Mapping[str, Any], split: str) -> int:
+def images_in(site: Mapping[str, Any], split: str) -> Any:
     """Earlier releases stored only the counts by class."""
-    return site.get("sizes", {}).get(split, sum(site["class_counts"].get(split, ())))
+    return site.get("sizes", {}).get(split, sum((site.get("class_counts") or {}).get(split, ())))
 
 
 def level(summary: Mapping[str, Any]) -> str:
@@ -118,21 +148,54 @@ def duration(seconds: float | None) -> str:
     return f"{seconds / 3600:.1f} h" if seconds < 3 * 86400 else f"{seconds / 86400:,.1f} days"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def count(cell: int | str | None) -> str:
+    """A number, or the mark that stands for one that is not shown."""
+    return f"{cell:,}" if isinstance(cell, int) else cell or MISSING
+
+
+def counted(cell: int | str, noun: str) -> str:
+    if isinstance(cell, int):
+        return f"{cell:,} {noun}{'' if cell == 1 else 's'}"
+    words = {"<": "fewer than ", "≥": "at least ", "*": "an undisclosed number of"}[cell[0]]
+    return f"{words}{cell[1:]} {noun}s"
+
+
+def count_notes(cells: Iterable[str]) -> list[str]:
+    marks = {
+        "<": "<n: fewer than n patients.",
+        "*": "*: suppressed, so that no small cell follows by subtraction.",
+        "≥": "≥: the sum of the cells that are shown.",
+    }
+    used = {cell[:1] for cell in cells}
+    return [note for mark, note in marks.items() if mark in used]
+
+
+def server_view(summary: Mapping[str, Any]) -> str:
+    """What the server saw of single sites. Pooled training and a site's own evaluation have no server."""
+    trains, secure = "evaluated" not in summary, summary.get("secure")
+    if (trains and summary["method"] == "centralized") or not (trains or len(summary["sites"]) > 1):
+        return ""
+    hidden = any(site.get("counts_hidden") and not site.get("external") for site in summary["sites"].values())
+    sent = {"updates": bool(secure)} if trains and summary["method"] != "local_only" else {}
+    sent["scores"] = bool(secure) and hidden
+    summed = " and ".join(name for name, is_summed in sent.items() if is_summed)
+    words = {"updates": "updates", "scores": "histograms of scores"}
+    if summary["method"] == "fedgkt":
+        words["updates"] = "feature maps, logits and labels of single images"
+    apart = " and ".join(words[name] for name, is_summed in sent.items() if not is_summed)
+    if not (secure and summed):
+        return f"There was no secure aggregation: the server saw each site's own {apart}."
+    sums = (
+        f"With secure aggregation, the server saw {summed} only as sums over {secure['min_sites']} "
+        "or more sites"
+    )
+    return f"{sums}, and each site's own {apart}." if apart else f"{sums}."
 
 
 def protection(summary: Mapping[str, Any]) -> list[str]:
     """What the server could not see, and what the noise promises."""
-    lines = []
-    if secure := summary.get("secure"):
-        hidden = any(
-            site.get("counts_hidden") and not site.get("external") for site in summary["sites"].values()
-        )
-        saw = " and ".join(["updates"] * ("evaluated" not in summary) + ["scores"] * hidden)
-        lines += [
-            f"Secure aggregation: the server saw {saw} only as sums over {secure['min_sites']} or more sites."
-        ] * bool(saw)
+    is_real = not (summary.get("setup") or {"simulated": True})["simulated"]
+    lines = [view] if (is_real or summary.get("secure")) and (view := server_view(summary)) else []
     return lines + (_guarantee(summary["privacy"]) if summary.get("privacy") else [])
 
 

@@ -10,7 +10,9 @@ from silonorm.artifacts.run import RunFolder
 from silonorm.core.text import natural_order
 from silonorm.reports import figures
 from silonorm.reports.comparison import Record, over_seeds, paired_difference, verdict
+from silonorm.reports.published import min_cell, published_metrics
 from silonorm.reports.table import Table
+from silonorm.tasks.settings import METRICS, SEGMENTATION_METRICS
 
 OWN_METHOD = "local_only"
 _MOST_SITES = 50
@@ -52,7 +54,9 @@ def site_difference(pairs: Sequence[tuple[RunFolder, RunFolder]], site: str) -> 
     is_paired = all(np.array_equal(ours["images"], theirs["images"]) for ours, theirs in resamples)
     counts = (count for ours, _ in pairs for count in ours.site_tallies[site]["patients"].tolist())
     found, fewest = {}, min(filter(None, counts), default=0)
-    for metric in figures.headline(pairs[0][0].summary) if pairs else ():
+    summary = pairs[0][0].summary if pairs else {}
+    names = SEGMENTATION_METRICS if summary.get("task") == "segmentation" else METRICS
+    for metric in names if pairs else ():
         ours, theirs = (
             over_seeds([run.summary["sites"][site]["metrics"][metric] for run in runs])
             for runs in zip(*pairs, strict=True)
@@ -63,19 +67,24 @@ def site_difference(pairs: Sequence[tuple[RunFolder, RunFolder]], site: str) -> 
         if not is_paired or fewest < _FEWEST_PATIENTS:
             difference |= {"ci95": None, "seed_ci95": None}
         found[metric] = {"model": ours, "own": theirs, "difference": difference}
+        found[metric] |= {"min_cell": min_cell(summary["sites"][site]), "classes": len(summary["classes"])}
     return found
 
 
 def joining_table(records: Sequence[Mapping[str, Any]], metric: str) -> Table:
     rows, marks = [], dict[str, int]()
     for record in records:
-        ours, theirs, difference = (record["metrics"][metric][key] for key in ("model", "own", "difference"))
+        found = record["metrics"][metric]
+        ours, theirs, difference = (
+            published_metrics({metric: found[key]}, min_cell(found), found.get("classes", 2))[metric]
+            for key in ("model", "own", "difference")
+        )
         caution = difference.get("caution")
         rows.append(
             [
                 record["site"],
                 record["label"],
-                *(figures.number(metric, each["value"]) for each in (ours, theirs)),
+                *(figures.stated(metric, each, units=False) for each in (ours, theirs)),
                 figures.with_interval(metric, difference, signed=True),
                 figures.interval(metric, difference["seed_ci95"], signed=True),
                 _ANSWERS.get(verdict(difference), "cannot tell")

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from silonorm.core.small_cells import total
+from silonorm.data.images.views import SPECIAL_KINDS
 from silonorm.data.splits import SPLITS
 from silonorm.reports import figures
+from silonorm.reports.departures import credit, departure_sentences
 from silonorm.reports.paper import threshold_sentence
 from silonorm.reports.table import Table
 from silonorm.tasks.settings import ranking_form
@@ -12,7 +15,7 @@ from silonorm.tasks.settings import ranking_form
 Record = Mapping[str, Any]
 
 _OPTIMISERS = {"sgd": "SGD", "adamw": "AdamW"}
-_NORMS = {
+NORMS = {
     "batch": "batch normalisation",
     "reference": "batch normalisation by a fixed reference batch",
     "frozen": "frozen batch normalisation",
@@ -46,7 +49,7 @@ CASE_SCORES = {
 def settings_table(summary: Record) -> Table | None:
     if not (setup := summary.get("setup")):
         return None
-    rows = {"Model": setup["model"], "Normalisation": _NORMS[setup["norm"]], "Input": _input(setup)}
+    rows = {"Model": setup["model"], "Normalisation": NORMS[setup["norm"]], "Input": _input(setup)}
     rows["Classes"] = ", ".join(summary["classes"])
     if evaluated := summary.get("evaluated"):
         rows["SHA-256 of the model's file"] = evaluated["sha256"]
@@ -57,7 +60,7 @@ def settings_table(summary: Record) -> Table | None:
             "Frozen": ", ".join(setup["freeze"]) or "nothing",
             "Method": summary["method"],
             "A round at a site": _round(local),
-            "Optimiser": _optimisers(setup),
+            "Optimiser": optimisers(setup),
             "Schedule": f"{local['schedule']}, with warm-up until round {local['warmup_rounds']}",
             "Loss": _LOSSES[summary["task"]] if isinstance(local["loss"], str) else local["loss"]["name"],
             "Augmentation": _named(local["augment"]),
@@ -77,11 +80,12 @@ def methods_paragraph(summary: Record) -> str | None:
 def _evaluation(summary: Record) -> Iterator[str]:
     setup, sites = summary["setup"], list(summary["sites"].values())
     yield (
-        f"A {setup['model']} network that had been trained by the method {summary['method']} was tested with "
-        f"silonorm {summary['silonorm']} on "
+        f"A {setup['model']} network that had been trained by silonorm's method {summary['method']} was "
+        f"tested with silonorm {summary['silonorm']} on "
         f"{_people(sites, 'test')} at {figures.counted(len(sites), 'site')}."
     )
     yield _preprocessing(setup)
+    yield figures.server_view(summary)
     if summary["evaluated"]["lacks"]:
         yield "Each site first estimated the batch normalisation statistics on its own images."
 
@@ -92,31 +96,32 @@ def _training(summary: Record) -> Iterator[str]:
     start = f"pretrained weights ({setup['pretrained']['name']})" if setup["pretrained"] else "random weights"
     where = figures.counted(len(sites), "simulated site" if setup["simulated"] else "site")
     yield (
-        f"A {setup['model']} network with {_NORMS[setup['norm']]} was trained from {start} on the data of "
-        f"{where}, by the method {summary['method']} of silonorm {summary['silonorm']}."
+        f"A {setup['model']} network with {NORMS[setup['norm']]} was trained from {start} on the data of "
+        f"{where}, by {credit(summary)}, with the method {summary['method']} of silonorm "
+        f"{summary['silonorm']}."
     )
+    yield from departure_sentences(summary)
     if setup["freeze"]:
         yield f"The weights of {', '.join(setup['freeze'])} were frozen."
     train, validation, test = (_people(sites, split) for split in SPLITS)
     yield f"There were {train} for training, {validation} for validation and {test} for testing."
+    if setup.get("label_sheets"):
+        yield from _selection(setup)
     yield _preprocessing(setup)
     yield (
         f"Training took {figures.counted(summary['rounds_completed'], 'round')} of {_round(local)} "
-        f"at a site, with {_optimisers(setup)} and a {local['schedule']} schedule."
+        f"at a site, with {optimisers(setup)} and a {local['schedule']} schedule."
     )
-    if setup["compression"]:
-        yield f"Gradients were compressed to rank {setup['compression']}."
     if local["augment"] != "none":
         yield f"Training images were augmented ({_named(local['augment'])})."
     yield _BALANCE.get(local["balance"], "")
-    if secure := summary["secure"]:
-        yield f"Updates were securely aggregated, in sums over {secure['min_sites']} or more sites."
+    yield figures.server_view(summary)
     if (privacy := summary["privacy"]) and privacy["epsilon"] is not None:
         yield (
             f"The training messages were differentially private for {privacy['protects']}, with "
             f"ε = {figures.rounded_up(privacy['epsilon']):g} and δ = {privacy['delta']:g}."
         )
-    if evaluation["keep"] == "best" and summary["validation"]:
+    if summary.get("kept", evaluation["keep"]) == "best" and summary["validation"]:
         name = figures.METRIC_NAMES[ranking_form(evaluation["select_by"], [summary["validation"]])]
         yield f"The model of round {summary['selected_round']} had the best validation {name}, and was kept."
     else:
@@ -129,22 +134,53 @@ def _training(summary: Record) -> Iterator[str]:
         )
 
 
+def _selection(setup: Record) -> Iterator[str]:
+    evaluation = setup["evaluation"]
+    if evaluation["split"] == "by_class":
+        yield (
+            "Where a site's sheet named no split, its patients were split at random, stratified by class for "
+            "classes of fewer than 100 patients."
+        )
+    kept = evaluation["special_views"]
+    if setup["images"] == "mammogram" and set(kept) != set(SPECIAL_KINDS):
+        but = f", but for these kinds: {', '.join(kept)}" if kept else ""
+        yield f"Views that screening does not take, such as those after a recall, were excluded{but}."
+
+
+def _calibration(summary: Record) -> str:
+    if not (recalibration := summary.get("recalibration")):
+        return "The scores were not calibrated."
+    if not recalibration["fitted"]:
+        return (
+            "The scores were corrected for the balancing of classes, but not calibrated on validation data."
+        )
+    has_finding = summary["threshold"] or summary.get("thresholds")
+    kind = "logistic recalibration (Platt scaling)" if has_finding else "temperature scaling"
+    return f"The scores were calibrated on the validation data, by {kind}."
+
+
 def _testing(summary: Record) -> Iterator[str | None]:
     yield CASE_SCORES.get(summary["level"])
-    if sentence := threshold_sentence(summary):
-        yield f"{sentence.replace(' is ', ' was ', 1)} It was fixed before the test."
+    if summary.get("task") != "segmentation":
+        yield _calibration(summary)
+    if own := sum(bool(site.get("recalibration")) for site in summary["sites"].values()):
+        yield f"At {figures.counted(own, 'site')}, the site's own validation data calibrated its own model."
+    if sentence := threshold_sentence(summary, "was"):
+        yield f"{sentence} It was fixed before the test."
+        own = sum(bool(site.get("threshold") or site.get("thresholds")) for site in summary["sites"].values())
+        if own:
+            yield f"At {figures.counted(own, 'site')}, the site's own validation data fixed another."
     yield _FIGURES[summary.get("task", "classification")]
     if replicates := summary["setup"]["evaluation"]["replicates"]:
         yield f"95% confidence intervals came from {replicates:,} Poisson bootstrap resamples of patients."
 
 
 def _people(sites: list[Record], split: str) -> str:
-    patients = sum(site.get("patients", {}).get(split, 0) for site in sites)
-    images = sum(figures.images_in(site, split) for site in sites)
+    patients = total(site.get("patients", {}).get(split, 0) for site in sites)
+    images = total(figures.images_in(site, split) for site in sites)
     # Without a patient column, each image stands for a patient.
-    return figures.counted(images, "image") + (
-        f" of {figures.counted(patients, 'patient')}" * (0 < patients < images)
-    )
+    of = f" of {figures.counted(patients, 'patient')}" if patients not in (0, images) else ""
+    return figures.counted(images, "image") + of
 
 
 def _preprocessing(setup: Record) -> str:
@@ -177,7 +213,7 @@ def _round(local: Record) -> str:
     return f"{work} in batches of {local['batch_size']}"
 
 
-def _optimisers(setup: Record) -> str:
+def optimisers(setup: Record) -> str:
     def one(recipe: Record) -> str:
         extras = {
             "momentum": recipe["kind"] == "sgd" and recipe["momentum"],

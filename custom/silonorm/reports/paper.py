@@ -1,4 +1,4 @@
-"""The tables and curves of a run that a journal asks for."""
+"""The tables and curves of a run that a journal asks for, from its published summary."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 
 from silonorm.artifacts.run import RunFolder
+from silonorm.core.small_cells import total
 from silonorm.data.splits import SPLITS
 from silonorm.reports import figures, parts
 from silonorm.reports.charts import INK, Forest, ForestRow, Line, Plot, colour, linear_axis
+from silonorm.reports.figures import AT_THRESHOLD
+from silonorm.reports.published import Shown
 from silonorm.reports.table import Table
 from silonorm.tasks.counts import Tally, roc
 from silonorm.tasks.settings import SEGMENTATION_METRICS
 
 Record = Mapping[str, Any]
 
-AT_THRESHOLD = ("threshold_sensitivity", "threshold_specificity", "threshold_ppv", "threshold_recall_rate")
 _BY_SUBGROUP = ("auc", *AT_THRESHOLD, *SEGMENTATION_METRICS)
-_BY_CLASS = ("auc", "within_site_auc", "average_precision", "sensitivity", "brier", *SEGMENTATION_METRICS)
+_BY_CLASS = ("auc", "within_site_auc", "average_precision", *AT_THRESHOLD[:2], "brier", *SEGMENTATION_METRICS)
 _GREY = "#b6bec8"
 
 
@@ -37,28 +39,36 @@ def patients_table(summary: Record) -> Table | None:
     def row(label: str, members: list[Record]) -> list[str]:
         cells = []
         for split in splits:
-            images = sum(figures.images_in(site, split) for site in members)
-            cells.append(f"{sum(site['patients'][split] for site in members):,} ({images:,})")
+            patients = [site["patients"][split] for site in members]
+            images = total(site["sizes"][split] for site in members)
+            cell = figures.count(patients[0] if len(members) == 1 else total(patients))
+            cells.append(cell if images == "*" else f"{cell} ({figures.count(images)})")
         return [label, *cells]
 
     own = {name: site for name, site in sites.items() if not site.get("external")}
     rows = [row(name, [site]) for name, site in own.items()] + [row("All", [*own.values()])] * (len(own) > 1)
     rows += [row(f"{name}, external", [site]) for name, site in sites.items() if name not in own]
-    return Table("Patients (images)", ["Site", *map(str.capitalize, splits)], rows) if sites else None
+    notes = figures.count_notes(cell for row in rows for cell in row[1:])
+    return Table("Patients (images)", ["Site", *map(str.capitalize, splits)], rows, notes) if sites else None
+
+
+class _Cautions(dict[str, int]):
+    """A mark leads from each figure with a caution to the table's notes."""
+
+    def cell(self, name: str, entry: Record) -> str:
+        caution = entry.get("caution")
+        mark = f" [{self.setdefault(caution, len(self) + 1)}]" if caution else ""
+        return figures.with_interval(name, entry) + figures.cases(entry) + mark
+
+    def notes(self) -> list[str]:
+        return [f"[{mark}] {text}" for text, mark in self.items()]
 
 
 def figures_table(summary: Record) -> Table | None:
-    """A mark leads from each figure with a caution to the table's notes."""
     if "task" not in summary and "brier" not in summary["metrics"]:
         return None
-    sets, marks = test_sets(summary), dict[str, int]()
+    sets, marks = test_sets(summary), _Cautions()
     entries = [each["metrics"] | (each["calibration"] or {}) for each in sets.values()]
-
-    def cell(name: str, entry: Record) -> str:
-        caution = entry.get("caution")
-        mark = f" [{marks.setdefault(caution, len(marks) + 1)}]" if caution else ""
-        cases = " · {:,} of {:,}".format(*entry["cases"]) if "cases" in entry else ""
-        return figures.with_interval(name, entry) + cases + mark
 
     several_sites = len([site for site in summary["sites"].values() if not site.get("external")]) > 1
     names = ["auc", *["within_site_auc"] * several_sites, "average_precision", *AT_THRESHOLD]
@@ -67,27 +77,64 @@ def figures_table(summary: Record) -> Table | None:
     rows = [
         [
             f"{figures.level(summary).capitalize()}s (patients)",
-            *(f"{each['images']:,} ({each['patients']:,})" for each in counts),
+            *(f"{figures.count(each['images'])} ({figures.count(each['patients'])})" for each in counts),
         ],
         *(
-            [parts.axis_title(name), *(cell(name, each[name]) for each in entries)]
+            [parts.axis_title(name), *(marks.cell(name, each[name]) for each in entries)]
             for name in names
             if name in entries[0]
         ),
     ]
-    return Table(
-        "With 95% intervals", ["", *sets], rows, [f"[{mark}] {text}" for text, mark in marks.items()]
-    )
+    return Table("With 95% intervals", ["", *sets], rows, [*figures.count_notes(rows[0][1:]), *marks.notes()])
 
 
-def threshold_sentence(summary: Record) -> str | None:
-    if not (threshold := summary.get("threshold")):
+def threshold_table(summary: Record, most_sites: int | None = None) -> Table | None:
+    """Every site's verdicts, since a threshold that suits all sites together can fail one of them."""
+    if AT_THRESHOLD[0] not in summary["metrics"]:
         return None
-    level = threshold["level"]
+    rows, marks = [], _Cautions()
+
+    def add(label: str, found: Record, threshold: str) -> None:
+        rows.append([label, threshold, *(marks.cell(name, found["metrics"][name]) for name in AT_THRESHOLD)])
+        if shared := found.get("at_shared_threshold"):
+            add("  at the shared threshold", {"metrics": shared}, _threshold(summary))
+
+    sites = {name: site for name, site in summary["sites"].items() if AT_THRESHOLD[0] in site["metrics"]}
+    has_own = any(map(_threshold, sites.values()))
+    together = "by site" if has_own else _threshold(summary)
+    if len(summary["sites"]) > 1 or not sites:
+        add("All sites", summary, together)
+    for name, site in list(sites.items())[:most_sites]:
+        own = _threshold(site)
+        add(
+            f"{name}, external" if site.get("external") else name,
+            site,
+            f"{own}, own" if own else _threshold(summary),
+        )
+    if sum(site.get("external", False) for site in sites.values()) > 1:
+        add("All external sites", summary["external"], _threshold(summary))
+    header = ["", "Threshold", "Sensitivity, %", "Specificity, %", "PPV, %", "Recall rate, %"]
+    return Table("Each site at the threshold, with 95% intervals", header, rows, marks.notes())
+
+
+def _threshold(found: Record) -> str:
+    if threshold := found.get("threshold"):
+        return figures.probability(threshold["probability"])
+    return "by label" if found.get("thresholds") else ""
+
+
+def threshold_sentence(summary: Record, verb: str = "is") -> str | None:
+    """Without the number of negative cases, since the positive ones would follow from it."""
+    if threshold := summary.get("threshold"):
+        chance = figures.probability(threshold["probability"])
+        subject = f"The threshold {verb} a probability of {chance} for {threshold['positive_class']},"
+    elif threshold := next(iter(summary.get("thresholds", {}).values()), None):
+        subject = f"Each label's threshold {verb}"
+    else:
+        return None
     return (
-        f"The threshold is a probability of {figures.probability(threshold['probability'])} for "
-        f"{threshold['positive_class']}, the lowest with {100 * threshold['specificity']:g}% specificity on "
-        f"{figures.counted(threshold['negatives'], f'negative validation {level}')}."
+        f"{subject} the lowest with {100 * threshold['specificity']:g}% specificity on the validation "
+        f"{threshold['level']}s."
     )
 
 
@@ -97,8 +144,11 @@ def curves(run: RunFolder) -> list[Plot | None]:
         return []
     positive, sets = run.evaluation.positive_index(summary["classes"]), test_sets(summary)
     tallies = [run.pooled_tally, *([run.external_tally] if len(sets) > 1 else [])]
-    calibration, precision = [Line("", [(0, 0), (1, 1)], _GREY, "4 4", width=1)], []
+    calibration: list[Line] = []
+    precision: list[Line] = []
     for index, ((label, found), counts) in enumerate(zip(sets.items(), tallies, strict=True)):
+        if found["shown"] < Shown.EXACT:
+            continue
         label, points = label if len(sets) > 1 else "", found["calibration"]["curve"]
         for point in points:
             ends = [(point["predicted"], bound) for bound in point["observed"]["ci95"] or ()]
@@ -110,8 +160,14 @@ def curves(run: RunFolder) -> list[Plot | None]:
                 Line(label, _precision_points(counts, len(summary["classes"]), positive), colour(index))
             )
 
-    def square(title: str, across: str, up: str, lines: list[Line]) -> Plot | None:
-        axes = [linear_axis(f"{name}, %", [0, 1], scale=100) for name in (across, up)]
+    # Where the class is rare, all risks lie in one corner.
+    reach = linear_axis(
+        "", [0, *(each for line in calibration for point in line.points for each in point)]
+    ).high
+    diagonal = [Line("", [(0, 0), (reach, reach)], _GREY, "4 4", width=1)] if calibration else []
+
+    def square(title: str, across: str, up: str, lines: list[Line], top: float = 1) -> Plot | None:
+        axes = [linear_axis(f"{name}, %", [0, top], scale=100) for name in (across, up)]
         return (
             Plot(title, axes[0], axes[1], drawn)
             if (drawn := [line for line in lines if line.points])
@@ -119,7 +175,7 @@ def curves(run: RunFolder) -> list[Plot | None]:
         )
 
     return [
-        square("Calibration, with 95% intervals", "Predicted", "Observed", calibration),
+        square("Calibration, with 95% intervals", "Predicted", "Observed", diagonal + calibration, reach),
         square("Precision and recall", "Sensitivity (recall)", "PPV (precision)", precision),
     ]
 
@@ -173,7 +229,7 @@ def subgroup_tables(summary: Record) -> list[Table]:
         rows = [
             [
                 f"{name}: {value}",
-                f"{figures.tested(each)['images']:,}",
+                figures.count(_size(each)),
                 *(figures.with_interval(key, each[key]) for key in names),
             ]
             for name, values in (found.get("subgroups") or {}).items()
@@ -184,8 +240,17 @@ def subgroup_tables(summary: Record) -> list[Table]:
             f"{figures.level(summary).capitalize()}s",
             *(parts.axis_title(name).replace(" at the threshold", "") for name in names),
         ]
-        tables += [Table(f"{title}, by subgroup", header, rows)] * bool(rows)
+        notes = figures.count_notes(row[1] for row in rows)
+        if any(cell.startswith(("≈", "withheld")) for row in rows for cell in row[2:]):
+            notes.append("Figures that would give away a count of few patients are rounded (≈) or withheld.")
+        if rows:
+            tables.append(Table(f"{title}, by subgroup", header, rows, notes))
     return tables
+
+
+def _size(metrics: Record) -> int | str:
+    tested = figures.tested(metrics)
+    return tested["patients" if tested["images"] == "*" else "images"]
 
 
 def subgroup_forests(summary: Record) -> list[Forest]:
@@ -195,17 +260,9 @@ def subgroup_forests(summary: Record) -> list[Forest]:
         rows, metric = [], next(name for name in _BY_SUBGROUP if name in found["metrics"])
         for name, values in subgroups.items():
             rows.append(ForestRow(name, "", strong=True))
-            rows += [
-                parts.forest_row(value, metric, _briefly(each[metric])) for value, each in values.items()
-            ]
+            rows += [parts.forest_row(value, metric, each[metric]) for value, each in values.items()]
         if rows:
             whole = found["metrics"][metric]
-            rows.append(parts.forest_row("All", metric, _briefly(whole), colour=INK, strong=True))
+            rows.append(parts.forest_row("All", metric, whole, colour=INK, strong=True))
             forests.append(Forest(f"{title}: {parts.axis_title(metric)}", rows, 1, whole["value"]))
     return forests
-
-
-def _briefly(entry: Record) -> Record:
-    """Each subgroup's own count of patients would make a note for every row."""
-    is_small = entry.get("caution", "").startswith("Rests on only")
-    return {**entry, "caution": "Rests on few patients."} if is_small else entry

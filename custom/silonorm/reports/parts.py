@@ -18,6 +18,8 @@ from silonorm.tasks.settings import ranking_form
 
 Points = list[tuple[float, float]]
 
+_NOT_SHOWN = ("not shown, since a class has few patients", "#dfe4ea")
+
 
 @dataclass(frozen=True)
 class Series:
@@ -50,7 +52,11 @@ def forest_row(
 ) -> ForestRow:
     if not entry:
         return ForestRow(label, "no result")
-    text = "undefined" if entry["value"] is None else figures.with_interval(metric, entry, signed)
+    text = (
+        figures.stated(metric, entry)
+        if entry["value"] is None
+        else figures.with_interval(metric, entry, signed)
+    )
     return ForestRow(label, text, entry["value"], entry["ci95"], note=entry.get("caution", ""), **look)
 
 
@@ -127,11 +133,24 @@ def roc_plot(title: str, lines: Sequence[Line], specificity: float) -> Plot | No
 
 
 def class_mix(summary: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Each site's training images by class."""
-    sites = summary.get("sites") or {}
-    counts = {name: site["class_counts"] for name, site in sites.items() if site.get("class_counts")}
+    """Each site's images by class, from a published summary. The classes that it hides share one bar."""
     classes = [(name, colour(index)) for index, name in enumerate(summary.get("classes", ()))]
-    return {"classes": classes, "sites": counts} if counts and figures.is_classification(summary) else None
+    sites, legend = {}, dict.fromkeys(classes)
+    for name, site in summary["sites"].items():
+        if "class_cells" not in site:
+            continue
+        cells, whole = site["class_cells"].values(), sum(site["class_counts"]["all"])
+        bars = [
+            (*each, cell / whole)
+            for each, cell in zip(classes, cells, strict=True)
+            if isinstance(cell, int) and cell
+        ]
+        if not all(isinstance(cell, int) for cell in cells):
+            bars.append((*_NOT_SHOWN, 1 - sum(share for *_, share in bars)))
+            legend[_NOT_SHOWN] = None
+        sizes = (f"{figures.count(size)} {split}" for split, size in site["sizes"].items())
+        sites[name] = {"bars": bars, "sizes": " · ".join(sizes)}
+    return {"classes": list(legend), "sites": sites} if sites else None
 
 
 def drift_by_site(summary: Mapping[str, Any]) -> dict[str, dict[str, Sequence[float]]]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from silonorm.reports import figures
+
 _MOST_SITES = 10
 
 
@@ -15,7 +17,7 @@ def untrained_sites(summary: Mapping[str, Any]) -> list[str]:
 
 
 def remarks(summary: Mapping[str, Any]) -> list[str]:
-    sentences = []
+    sentences = _failed_by_the_threshold(summary)
     if changes := summary.get("data_changes"):
         each = [f"{change['site']} changed after round {change['after_round']}" for change in changes]
         sentences.append(f"The data of {_listed(each, '; those of ')}. Test images may have been trained on.")
@@ -32,16 +34,30 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
         sentences.append(
             f"The subgroups by {subgroup} leave out {_listed(lacking, ', ')}, which did not give it."
         )
-    if (evaluated := summary.get("evaluated")) and evaluated["threshold"] and not summary["threshold"]:
-        fixed = evaluated["threshold"]
+    if (summary.get("evaluated") or {}).get("images_seen"):
         sentences.append(
-            f"The model's threshold is for {fixed['positive_class']} {fixed['level']}s, so it was not used."
-        )
-    if seen := (evaluated or {}).get("images_seen"):
-        sentences.append(
-            f"{seen:,} of these images trained the model or chose its round, which flatters it. "
+            "Some of these images trained the model or chose its round, which flatters it. "
             "Give --split test to leave them out."
         )
+    return sentences
+
+
+def _failed_by_the_threshold(summary: Mapping[str, Any]) -> list[str]:
+    """Sites whose whole 95% interval lies below the figure of all sites."""
+    sentences = []
+    for name in figures.AT_THRESHOLD[:2]:
+        if (whole := summary.get("metrics", {}).get(name)) and whole["value"] is not None:
+            entries = {site: found["metrics"].get(name, {}) for site, found in summary["sites"].items()}
+            below = [
+                f"{site} ({figures.stated(name, entry)})"
+                for site, entry in entries.items()
+                if entry.get("ci95") and entry["ci95"][1] < whole["value"]
+            ]
+            if below:
+                sentences.append(
+                    f"The {figures.METRIC_NAMES[name]} is {figures.stated(name, whole)} over all sites, but "
+                    f"clearly lower at {_listed(below, ', ')}."
+                )
     return sentences
 
 

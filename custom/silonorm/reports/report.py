@@ -4,11 +4,11 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from silonorm.artifacts.run import RunFolder
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import StorageError, read_json, write_text
 from silonorm.reports import cohort, comparison
 from silonorm.reports.comparison_page import comparison_page
+from silonorm.reports.published import published_run
 from silonorm.reports.run_page import run_page
 from silonorm.version import VERSION
 
@@ -26,7 +26,7 @@ def write_report(folder: Path) -> Path:
             content = read_json(folder / cohort.FILE_NAME, cohort.FORMAT)
             page = _templates().get_template("cohort.html").render(cohort.cohort_page(content))
         elif (folder / "summary.json").is_file():
-            page = _templates().get_template("run.html").render(run_page(RunFolder(folder)))
+            page = _templates().get_template("run.html").render(run_page(published_run(folder)))
         else:
             raise ConfigError(
                 f"{folder} holds no summary.json or {comparison.FILE_NAME}. "

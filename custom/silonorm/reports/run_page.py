@@ -10,14 +10,16 @@ from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.comparison_tables import is_personal, traffic
 from silonorm.reports.joining import joining_table
 from silonorm.reports.methods_text import methods_paragraph, settings_table
+from silonorm.reports.published import Shown
 from silonorm.reports.remarks import remarks, was_tested
 from silonorm.reports.table import Table
-from silonorm.tasks.settings import METRICS, WITHIN_SITE, pooled_form, ranking_form
+from silonorm.tasks.settings import WITHIN_SITE, pooled_form, ranking_form
 
 _MOST_CURVES = 20
 
 
 def run_page(run: RunFolder) -> dict[str, Any]:
+    """`run` is a `published_run`."""
     summary, metric = run.summary, run.select_by
     scored = summary["status"] == "finished"
     return {
@@ -30,7 +32,9 @@ def run_page(run: RunFolder) -> dict[str, Any]:
         "about": [paper.patients_table(summary), settings_table(summary)],
         **parts.learning_plots([parts.Series([run])], metric, summary["selected_round"] if scored else None),
         "forests": _forests(summary, metric) if scored else [],
-        "roc": _roc(run) if scored and figures.is_classification(summary) else None,
+        "roc": _roc(run)
+        if scored and figures.is_classification(summary) and summary["shown"] == Shown.EXACT
+        else None,
         "mix": None if "evaluated" in summary else parts.class_mix(summary),
         "drift": _drift(run),
         "records": _records(summary),
@@ -42,6 +46,7 @@ def _for_a_paper(run: RunFolder) -> dict[str, Any]:
     return {
         "figures": paper.figures_table(summary),
         "threshold": paper.threshold_sentence(summary),
+        "at_threshold": paper.threshold_table(summary),
         "joining": joining_table([summary["against"]], run.select_by) if "against" in summary else None,
         "by_class": paper.class_tables(summary),
         "curves": paper.curves(run),
@@ -62,22 +67,23 @@ def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
     metric = _leading_form(summary, metric)
     entry, name = summary["metrics"][metric], figures.METRIC_NAMES[metric]
     if entry["value"] is None:
-        return [f"{summary['method']} finished, but its test {name} is undefined.", entry.get("caution", "")]
+        ending = f"its test {name} is {figures.stated(metric, entry)}"
+        return [f"{summary['method']} finished, but {ending}.", entry.get("caution", "")]
     images = figures.counted(figures.tested(summary["metrics"])["images"], f"test {figures.level(summary)}")
     scored = sum(was_tested(site) for site in summary["sites"].values() if not site.get("external"))
     data = f"{images} at {figures.counted(scored, 'site')}"
     sentences = [
-        f"{summary['method']} reaches a test {name} of {figures.with_unit(metric, entry['value'])}.",
+        f"{summary['method']} reaches a test {name} of {figures.stated(metric, entry)}.",
         f"The 95% interval is {figures.interval(metric, entry['ci95'])}, from {data}."
         if entry["ci95"]
         else f"That is from {data}.",
     ]
     if external := summary.get("external"):
         found = external["metrics"][pooled_form(metric)]
-        sentences.append(f"In the external test it reaches {figures.with_unit(metric, found['value'])}")
+        sentences.append(f"In the external test it is {figures.stated(metric, found)}")
         sentences[-1] += f" ({figures.interval(metric, found['ci95'])})." if found["ci95"] else "."
     if is_personal(summary) and metric in summary["cross_site"]:
-        across = figures.with_unit(metric, summary["cross_site"][metric]["value"])
+        across = figures.stated(metric, summary["cross_site"][metric])
         sentences.append(f"Each site has its own model; on all sites' test data, those reach {across}.")
     return [*sentences, *filter(None, [entry.get("caution"), shortcut(summary)])]
 
@@ -91,20 +97,26 @@ def _failure(summary: Mapping[str, Any]) -> list[str]:
 def _cards(summary: Mapping[str, Any]) -> list[dict[str, str]]:
     """One for each metric, with its other form in small print."""
     cards, metrics = [], summary["metrics"]
-    for metric in dict.fromkeys(["auc", *METRICS]) if shortcut(summary) else figures.headline(summary):
+    names = figures.headline(summary)
+    if figures.AT_THRESHOLD[0] in metrics:
+        # Balanced accuracy is the mean of those two. Earlier releases' accuracy is not at the threshold.
+        names = ("auc", *figures.AT_THRESHOLD[:2], "accuracy" if "kept" in summary else "threshold_ppv")
+    elif shortcut(summary):
+        names = ("auc", *names)
+    for metric in dict.fromkeys(names):
         form = _leading_form(summary, metric)
         entry, title = metrics[form], figures.METRIC_NAMES[form]
         if metric == "sensitivity":
             found = entry["positive_class"] or "mean of classes"
             title += f" for {found}, at {100 * entry['specificity']:g}% specificity"
-        lines = [f"95%: {figures.interval(metric, entry['ci95'])}"] if entry["ci95"] else []
+        lines = [f"95%: {figures.bounds(metric, entry)}"] if entry["ci95"] else []
         if metric in WITHIN_SITE and len(summary["sites"]) > 1:
             label, other = ("Within sites", WITHIN_SITE[metric]) if form == metric else ("Pooled", metric)
             lines.append(f"{label}: {figures.with_interval(metric, metrics[other])}")
         cards.append(
             {
                 "title": title[0].upper() + title[1:],
-                "value": figures.with_unit(metric, entry["value"]),
+                "value": figures.stated(metric, entry),
                 "lines": "\n".join(lines),
                 "caution": entry.get("caution", ""),
             }
@@ -126,7 +138,7 @@ def _facts(summary: Mapping[str, Any]) -> dict[str, Any]:
 def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
     views = [
         ("metrics", name, "test ")
-        for name in dict.fromkeys([metric, "accuracy", "auc", "hd95"])
+        for name in dict.fromkeys([metric, "accuracy", "auc", *figures.AT_THRESHOLD[:2], "hd95"])
         if name in summary["metrics"]
     ]
     if is_personal(summary):
@@ -164,6 +176,8 @@ def _roc(run: RunFolder) -> Plot | None:
         curves = [
             (site + ", external" * run.summary["sites"][site].get("external", False), counts, positive)
             for site, counts in run.site_tallies.items()
+            # Its steps could be counted.
+            if run.summary["sites"][site]["shown"] == Shown.EXACT
         ]
     lines = [
         Line(label, parts.roc_points(counts, len(classes), found), *style(index), width=1.2)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
-# Under `min_cell` patients are `few`. A `hidden` count would give such a cell away by subtraction.
+# See `silonorm.core.small_cells`.
 Cell = NonNegativeInt | Literal["few", "hidden"]
 
 

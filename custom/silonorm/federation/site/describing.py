@@ -1,14 +1,14 @@
 """A site's answer to `Describe`: counts of its patients and exams. Small cells are suppressed here."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
+from silonorm.core.small_cells import is_blank, suppress
 from silonorm.data.characteristics import public_values
 from silonorm.data.dataset import SiteData
 from silonorm.data.splits import SPLITS
-from silonorm.data.subgroups import subgroups_of
+from silonorm.data.subgroups import OTHER, reading_order, subgroups_of
 from silonorm.federation.protocol.cohort import Cell, SiteCohort
 from silonorm.tasks.levels import case_labels
 from silonorm.tasks.settings import EvaluationSettings
@@ -25,14 +25,16 @@ def describe(data: SiteData, settings: EvaluationSettings, min_cell: int) -> Sit
     patients, positive = owners[first], settings.positive_index(names := data.label_names or data.classes)
     worst = case_labels(labels, exams, len(names) - 1 if positive is None else positive)
 
-    by_split = {name: np.unique(split.patients) for name, split in zip(SPLITS, splits, strict=True)}
-    in_split = [name for name, members in by_split.items() for _ in members]
-    characteristics, ages = {}, np.full(len(first), np.nan)
+    by_split = {name: len(set(split.patients.tolist())) for name, split in zip(SPLITS, splits, strict=True)}
+    characteristics: dict[str, dict[str, Cell]] = {}
+    ages = np.full(len(first), np.nan)
     if catalogue:
         ages = catalogue.ages[rows[first]]
         for name in catalogue.characteristics:
             values = subgroups_of(catalogue, name, "exam", min_cell, public_values(name, settings.age_bands))
-            characteristics[name] = cells(values[rows[first]].tolist(), patients, min_cell)
+            found = cells(values[rows[first]].tolist(), patients, min_cell)
+            # A value's name would tell that its cell is not empty.
+            characteristics[name] = {OTHER: "hidden"} if is_blank(found) else found
 
     def total(count: int) -> Cell:
         return count if len(set(patients)) >= min_cell else "few"
@@ -44,26 +46,19 @@ def describe(data: SiteData, settings: EvaluationSettings, min_cell: int) -> Sit
         patients=total(len(set(patients))),
         exams=total(len(first)) if catalogue and any(catalogue.exams) else None,
         images=total(len(rows)),
-        splits=dict.fromkeys(SPLITS, 0) | cells(in_split, np.concatenate([*by_split.values()]), min_cell),
-        classes=dict.fromkeys(names, 0) | cells([names[each] for each in worst], patients, min_cell),
+        splits=suppress(by_split, by_split, min_cell),
+        classes=cells([names[each] for each in worst], patients, min_cell, names),
         characteristics=characteristics,
         age=(round(ages[known].mean(), 1), round(ages[known].std(ddof=1), 1)) if has_ages else None,
     )
 
 
-def cells(values: Sequence[str], patients: np.ndarray, min_cell: int) -> dict[str, Cell]:
-    """Counts that add up to a known total. So the suppressed ones together must hold enough patients too."""
-    members: dict[str, list[int]] = defaultdict(list)
+def cells(
+    values: Sequence[str], patients: np.ndarray, min_cell: int, names: Sequence[str] = ()
+) -> dict[str, Cell]:
+    """Exams by value, in the order of `names`, or else as the values are read."""
+    members: dict[str, list[int]] = {name: [] for name in names or sorted(set(values), key=reading_order)}
     for value, patient in zip(values, patients.tolist(), strict=True):
         members[value].append(patient)
-    found: dict[str, Cell] = {}
-    suppressed: set[int] = set()
-    for value in sorted(members, key=lambda value: (len(set(members[value])), value)):
-        if len(set(members[value])) < min_cell:
-            found[value] = "few"
-        else:
-            found[value] = "hidden" if 0 < len(suppressed) < min_cell else len(members[value])
-        if isinstance(found[value], str):
-            suppressed.update(members[value])
-    # In the order of their names, since the order of their sizes would tell more.
-    return dict(sorted(found.items()))
+    exams = {name: len(each) for name, each in members.items()}
+    return suppress(exams, {name: len(set(each)) for name, each in members.items()}, min_cell)

@@ -1,0 +1,178 @@
+"""What a reader who knows the rule can work out from the published pages, by trying every table."""
+
+import html
+import json
+import re
+from collections import defaultdict
+from functools import cache
+from itertools import combinations, permutations
+
+import numpy as np
+import pytest
+
+import silonorm
+from hospital_exports import Export, dicom, noise
+from silonorm.core.small_cells import suppress
+from silonorm.data.splits import SPLITS
+from silonorm.reports import cohort, paper, parts
+from silonorm.reports.class_mixes import shortcut
+from silonorm.reports.console import closing_table
+from silonorm.reports.published import published, published_metrics
+from silonorm.tasks.intervals import cautioned
+
+CLASSES = ("benign", "malignant")
+
+
+def tables_of(total, cells):
+    for bars in combinations(range(total + cells - 1), cells - 1):
+        yield tuple((np.diff([-1, *bars, total + cells - 1]) - 1).tolist())
+
+
+def by_rule(names, counts, min_cell=5):
+    named = dict(zip(names, counts, strict=True))
+    return suppress(named, named, min_cell)
+
+
+@pytest.mark.parametrize(("cells", "most", "min_cell"), [(2, 30, 5), (3, 22, 5), (4, 21, 5), (3, 27, 8)])
+def test_every_small_cell_keeps_three_values_beside_the_total(cells, most, min_cell):
+    alike = defaultdict(list)
+    for total in range(min_cell, most + 1):
+        for table in tables_of(total, cells):
+            alike[total, *by_rule(range(cells), table, min_cell).values()].append(table)
+    for (_, *shown), tables in alike.items():
+        for cell, values in zip(shown, map(set, zip(*tables, strict=True)), strict=True):
+            if any(0 < value < min_cell for value in values):
+                assert isinstance(cell, str) and len(values) >= 3, (shown, tables)
+
+
+def test_no_more_is_hidden_than_must_be():
+    assert [*by_rule("ABC", (60, 5, 0)).values()] == [60, 5, 0]
+    assert [*by_rule("ABCD", (4, 60, 90, 4)).values()] == ["few", "hidden", 90, "few"]
+    # Beside a total of 6, "few" and "hidden" could only be 1 and 5.
+    assert [*by_rule("ABCD", (1, 5, 60, 90)).values()] == ["few", "hidden", "hidden", 90]
+
+
+def share(part, whole, who=""):
+    value = np.array([part / whole if whole else np.nan])
+    return cautioned(value, whole, who) | {"cases": [part, whole]}
+
+
+def figures_of(well, ill):
+    """Of a model that recalls nobody, whose accuracy is thus the share of benign cases."""
+    sizes = {"images": well + ill, "patients": well + ill, "counts": {"benign": well, "malignant": ill}}
+    return {
+        "accuracy": cautioned(np.array([well / max(well + ill, 1)]), well + ill) | sizes,
+        "threshold_sensitivity": share(0, ill, "of class malignant"),
+        "threshold_specificity": share(well, well, "of another class than malignant"),
+        "threshold_ppv": share(0, 0),
+        "threshold_recall_rate": share(0, well + ill),
+    }
+
+
+@cache
+def both_pages(table):
+    """All that the cohort's table and the report show of a site with these patients by split and class.
+
+    Beside it stands a large site. Left out are the decimals of the two sites' pooled figures.
+    """
+    sites, columns = {}, {}
+    for name, counts in {"large": (300, 200, 40, 30, 60, 40), "own": table}.items():
+        grid = np.reshape(counts, (3, 2))
+        sizes, whole = dict(zip(SPLITS, grid.sum(axis=1).tolist(), strict=True)), int(grid.sum())
+        sites[name] = {"sizes": sizes, "patients": sizes, "metrics": figures_of(*counts[4:])}
+        sites[name]["class_counts"] = dict(zip(SPLITS, grid.tolist(), strict=True))
+        columns[name] = {"min_cell": 5, "patients": whole, "images": whole, "exams": None}
+        columns[name]["splits"] = by_rule(SPLITS, sizes.values())
+        columns[name]["classes"] = by_rule(CLASSES, grid.sum(axis=0).tolist())
+    pooled = figures_of(60 + table[4], 40 + table[5])
+    summary = published({"classes": CLASSES, "sites": sites, "metrics": pooled})
+    return repr(
+        [
+            cohort.table({"sites": columns, "characteristics": []}),
+            paper.patients_table(summary),
+            paper.threshold_table(summary).rows[1:],
+            [{**entry, "value": None} for entry in summary["metrics"].values()],
+            summary["sites"]["own"]["metrics"]["accuracy"],
+            parts.class_mix(summary),
+            shortcut(summary),
+        ]
+    )
+
+
+def neighbours(table, moves):
+    """The tables that moving so many patients to another split or class gives."""
+    if not moves:
+        yield table
+        return
+    for source, target in permutations(range(len(table)), 2):
+        if table[source]:
+            moved = [count - (at == source) + (at == target) for at, count in enumerate(table)]
+            yield from neighbours(tuple(moved), moves - 1)
+
+
+def test_no_small_cell_follows_from_the_two_pages_together():
+    # Each split, each class, and each class of the test.
+    cells = [(0, 1), (2, 3), (4, 5), (0, 2, 4), (1, 3, 5), (4,), (5,)]
+    random, tried = np.random.default_rng(0), 0
+    for _ in range(300):
+        table = tuple(random.choice([0, 0, 1, 1, 2, 4, 5, 6, 8, 30], 6).tolist())
+        for cell in cells if sum(table) >= 5 else ():
+            if 0 < (true := sum(table[at] for at in cell)) < 5:
+                others = (each for moves in (1, 2, 3) for each in neighbours(table, moves))
+                others = (each for each in others if sum(each[at] for at in cell) != true)
+                assert any(both_pages(each) == both_pages(table) for each in others), (table, cell)
+                tried += 1
+    assert tried > 300
+
+
+def test_a_share_keeps_its_counts_only_if_none_of_them_is_small():
+    shares = {"none": share(0, 13), "many": share(8, 13), "two": share(2, 13), "all but two": share(11, 13)}
+    found = published_metrics(shares | {"of three": share(2, 3)}, 5, with_counts=True)
+    assert [each.get("cases") for each in found.values()] == [[0, 13], [8, 13], [None, 13], [None, 13], None]
+    assert (found["two"]["value"], found["of three"]["value"]) == (2 / 13, None)
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """Patients by split and class. South has 3 to validate on and 2 cancers to test; 3 patients are 85."""
+    folder = tmp_path_factory.mktemp("small")
+    for site, counts in {"north": (20, 20, 8, 8, 23, 14), "south": (15, 16, 2, 1, 19, 2)}.items():
+        export, rows = Export(folder / site), []
+        for number, cell in enumerate(np.repeat(range(6), counts).tolist()):
+            export.add(f"{number}", dicom(noise([number, ord(site[0])]), bits=8, modality="OT"))
+            age = 85 if site == "north" and number in (56, 57, 58) else 45 + 10 * (number % 2)
+            age = 85 if site == "north" and number in (0, 1) else age
+            rows.append([f"{number}", f"id{number}", CLASSES[cell % 2], SPLITS[cell // 2], age])
+        export.write_sheet(rows, ["image", "patient_id", "label", "part", "age"])
+        content = {"images": f"{site}/images", "labels": f"{site}/labels.csv", "columns": {"split": "part"}}
+        (folder / f"{site}.yaml").write_text(json.dumps(content))
+    keys = {"sites": ["north", "south"], "classes": CLASSES, "rounds": 1, "local": {"steps": 1}}
+    keys["evaluation"] = {"replicates": 40, "subgroups": ["age"], "every": 1}
+    (folder / "study.yaml").write_text(json.dumps(keys))
+    return folder
+
+
+def text_of(page):
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", page.read_text())).split())
+
+
+def test_the_report_the_console_and_the_card_hide_what_the_cohort_hides(study):
+    from silonorm.artifacts.model import read_model
+    from silonorm.handover.model_card import model_card
+
+    summary = silonorm.run(study / "study.yaml", engine="local", site_configs=study, out=study / "run")
+    silonorm.cohort(study / "study.yaml", site_configs=study, out=study / "cohort")
+    table = (study / "cohort/cohort.csv").read_text()
+    assert re.search(r"train,40 \S+,\*,≥40\n +validation,16 \S+,<5,≥16\n +test,37 \S+,21 ", table)
+
+    assert summary["sites"]["south"]["patients"] == {"train": 31, "validation": 3, "test": 21}
+    page, card = text_of(study / "run/report.html"), model_card(study / "run", read_model(study / "run")[1])
+    assert "south * <5 21 (21) All ≥40 (≥40) ≥16 (≥16) 58 (58)" in page
+    assert "at least 40 images for training, at least 16 images for validation and 58 images" in page
+    assert "age: 40–49 * " in page and "age: 70+ <5 withheld" in page
+    for text in (page, card.replace("|", " "), closing_table(summary, study)):
+        # 16 cancers in all, less north's 14, would be south's 2.
+        assert not re.search(
+            r"\d of (14|16|19|2)\b|n = |only \d+ patient|\b31\b(?!\.)", re.sub(r"\d\.\d+", "", text)
+        )
+        assert re.search(r"south +[\d.]+ +withheld \S+ +≈", text)
