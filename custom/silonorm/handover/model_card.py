@@ -31,6 +31,8 @@ def facts(description: ModelDescription) -> dict[str, Any]:
         "task": description.task,
         "classes": description.classes,
         "threshold": description.threshold and description.threshold.model_dump(),
+        "thresholds": {label: each.model_dump() for label, each in description.thresholds.items()},
+        "calibration": description.calibration and description.calibration.model_dump(mode="json"),
         "preprocessing": _preprocessing(description),
     }
 
@@ -55,7 +57,7 @@ def model_card(folder: Path, description: ModelDescription) -> str:
         "## Test",
         *_test(summary),
         "## Limits",
-        "\n".join(f"- {line}" for line in (*_LIMITS, *_cautions(summary))),
+        "\n".join(f"- {line}" for line in (*_LIMITS, *_cautions(summary, description))),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -79,13 +81,21 @@ def _about(description: ModelDescription) -> Iterator[str]:
     yield _text(f"Output: the probabilities of {', '.join(description.classes)}{each}, in that order.")
     if description.evaluation and (rule := CASE_SCORES.get(description.evaluation.level)):
         yield f"It scores single images. In its test: {rule[0].lower()}{rule[1:]}"
-    if threshold := description.threshold:
+    if calibration := description.calibration:
+        how = (
+            "calibrated on validation data"
+            if calibration.fitted
+            else "corrected for the balancing of classes"
+        )
+        yield f"The probabilities are {how}."
+    thresholds = [description.threshold] if description.threshold else description.thresholds.values()
+    for threshold in thresholds:
         yield _text(
             f"Threshold: {threshold.level}s are recalled at a probability of {threshold.positive_class} of "
             f"{threshold.probability!r} or more. That gave at least {100 * threshold.specificity:g}% "
             f"specificity on the validation {threshold.level}s."
         )
-    else:
+    if not thresholds:
         yield "Threshold: none was fixed."
 
 
@@ -106,8 +116,9 @@ def _test(summary: Mapping[str, Any]) -> Iterator[str]:
     yield from map(_markdown, filter(None, [*tables, *paper.subgroup_tables(summary)]))
 
 
-def _cautions(summary: Mapping[str, Any]) -> Iterator[str]:
-    if (summary.get("setup") or {}).get("local", {}).get("balance", "none") != "none":
+def _cautions(summary: Mapping[str, Any], description: ModelDescription) -> Iterator[str]:
+    balance = (summary.get("setup") or {}).get("local", {}).get("balance", "none")
+    if balance != "none" and not description.calibration:
         yield "It was trained with balanced classes, so its scores overstate a rare class, and are not risks."
     yield from map(_text, remarks(summary))
 
