@@ -49,7 +49,8 @@ def write_sites(folder, **keys):
             )
         export.write_sheet(rows, ["image", "patient_id", "label", "Breast density", "Reader", "Surname"])
         content = {"images": f"{site}/images", "labels": f"{site}/labels.csv", "shares": {"test": 0.6}}
-        (folder / f"{site}.yaml").write_text(json.dumps(content | keys.get(site, {})))
+        policy = {"subgroups": "age, density, vendor, Reader, Surname, PatientName, StudyDate"}
+        (folder / f"{site}.yaml").write_text(json.dumps(content | {"policy": policy | keys.get(site, {})}))
     (folder / "study.yaml").write_text(STUDY)
 
 
@@ -80,7 +81,7 @@ def test_values_are_spelled_one_way(name, values):
 
 
 def test_a_study_cannot_use_subgroups_to_ask_for_names_or_rare_values(tmp_path):
-    write_sites(tmp_path, south={"policy": {"subgroups": "age, density"}})
+    write_sites(tmp_path, south={"subgroups": "age, density"})
     summary = run(tmp_path, "run")
     assert {name: [*values] for name, values in summary["subgroups"].items()} == {
         "age": ["40–49", "50–59", "other"],
@@ -136,7 +137,7 @@ def test_many_exams_of_few_patients_are_a_small_cell():
 
 
 def test_the_cohorts_table_keeps_each_sites_limit_and_warns_only_if_the_site_predicts(tmp_path, capsys):
-    write_sites(tmp_path, west={"policy": {"min_cell": 17}})
+    write_sites(tmp_path, west={"min_cell": 17})
     words = [
         "cohort",
         str(tmp_path / "study.yaml"),

@@ -79,7 +79,7 @@ def comparison(tmp_path_factory):
     study.write_text(
         "rounds: 4\nlocal: {steps: 3, warmup_rounds: 0}\nsimulate: {sites: 3, data: {limit: 200}}\n"
     )
-    changes = ["evaluation.every=2", "evaluation.replicates=50", "wild:local.lr=1e30"]
+    changes = ["evaluation={every: 2, replicates: 50, select_by: accuracy}", "wild:local.lr=1e30"]
     methods = ["fedavg", "bn_scaffold", "local_only", "wild=fedavg"]
     plan = plan_comparison(study, methods, seeds=2, overrides=changes, sweeps=["fedavg:local.steps=1,3"])
     run_comparison(plan, study.parent / "out")

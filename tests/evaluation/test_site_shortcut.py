@@ -23,7 +23,7 @@ STUDY = """
 sites: [screening, referral]
 classes: [benign, malignant]
 rounds: 6
-local: {steps: 5, warmup_rounds: 0}
+local: {steps: 5, warmup_rounds: 0, clip: null}
 evaluation: {select_by: auc, every: 3, replicates: 50}
 """
 RELEASED = Path(__file__).parents[1] / "formats/v1/comparison"
