@@ -115,7 +115,7 @@ def test_a_minus_is_no_beside_a_plus_and_otherwise_a_blank(tmp_path):
     ],
 )
 def test_a_site_says_what_its_blanks_and_uncertain_answers_mean(tmp_path, site, expected):
-    cells = [["1.000e+00", ""], ["−1.0", "0.0"], ["", ""], ["#REF!", "NaN"]]
+    cells = [["1.000e+00", ""], ["−1.0", "0E-01"], ["", ""], ["#REF!", "NaN"]]
     found, answers = read(tmp_path, ["Edema", "Fracture"], cells, ("edema", "fracture", "no column"), **site)
     assert (found.errors, answers) == ([], expected)
 

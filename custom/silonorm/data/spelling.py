@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 import ftfy
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u2060\ufeff"))
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0{1,2}|(?:[.,]0+)?[eE]\+00)")
+# As in 1.0, and as numpy and databases print it: 1.000e+00, and 0E-01 for zero.
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0{1,2}|(?:[.,]0+)?[eE]\+00|(?<=^0)[eE]-0\d)")
 _GRADE = re.compile(r"(bi[- _]?rads[- _:]*)?0*([0-6]) ?([abc]?)")
 # A formula that failed, in any language: #REF!, #NAME?, #N/A, #NV, ##### and LibreOffice's Err:502.
 _FORMULA_ERROR = re.compile(r"#\S+[!?]|#\w/\w|#nv|#+|err:\d+", re.IGNORECASE)
