@@ -77,7 +77,7 @@ def test_a_missed_structure_scores_zero_and_an_empty_mask_counts_only_for_false_
 
 def test_a_lockstep_round_is_a_plain_monai_step_on_the_pooled_images(tmp_path):
     model = {"name": "unet", "arguments": {"width": 4}, "norm": "batch"}
-    local = {"batch_size": 30, "lr": 0.5, "warmup_rounds": 0, "schedule": "constant"}
+    local = {"batch_size": 30, "optimizer": "sgd", "lr": 0.5, "warmup_rounds": 0, "schedule": "constant"}
     study = study_of("segmentation", sites=None, simulate=SHAPES, model=model, local=local, rounds=1)
     run_locally(study, tmp_path)
     data = simulate_sites(study.simulate, study.images, study.classes, 0, task="segmentation")
@@ -207,7 +207,10 @@ def sites(tmp_path_factory):
 
 @pytest.mark.parametrize("task", ["segmentation", "multilabel"])
 def test_a_secure_study_with_hidden_counts_gives_the_plain_figures(task, sites, tmp_path):
-    keys = {"evaluation": {"every": 1, "replicates": 50}, "local": {"batch_size": 4, "lr": 0.5}}
+    keys = {
+        "evaluation": {"every": 1, "replicates": 50},
+        "local": {"batch_size": 4, "optimizer": "sgd", "lr": 0.5},
+    }
     plain = run_locally(study_of(task, **keys), tmp_path / "plain", site_configs=sites)
     keys["privacy"] = {"secure": True, "hide_counts": True}
     secure = run_locally(study_of(task, **keys), tmp_path / "secure", site_configs=sites)
@@ -220,7 +223,8 @@ def test_a_secure_study_with_hidden_counts_gives_the_plain_figures(task, sites, 
 
 @pytest.mark.parametrize("task", ["segmentation", "multilabel"])
 def test_dp_sgd_without_noise_or_clipping_takes_the_plain_step(task, sites, tmp_path):
-    keys = {"rounds": 1, "local": {"batch_size": 12, "lr": 0.5, "warmup_rounds": 0, "schedule": "constant"}}
+    local = {"batch_size": 12, "optimizer": "sgd", "lr": 0.5, "warmup_rounds": 0, "schedule": "constant"}
+    keys = {"rounds": 1, "local": local}
     run_locally(study_of(task, **keys), tmp_path / "plain", site_configs=sites)
     keys["privacy"] = {"unit": "image", "noise_multiplier": 0, "clip": 1000}
     run_locally(study_of(task, **keys), tmp_path / "private", site_configs=sites)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -40,16 +40,6 @@ class Prediction:
 class ScoredFile(NamedTuple):
     prediction: Prediction
     header: Header | None
-
-
-def with_verdict(prediction: Prediction, description: ModelDescription, level: Level) -> Prediction:
-    threshold = description.threshold
-    if not (threshold and threshold.level == level and prediction.probabilities):
-        return prediction
-    return replace(
-        prediction,
-        above_threshold=prediction.probabilities[threshold.positive_class] >= threshold.probability,
-    )
 
 
 def by_case(files: Sequence[ScoredFile], description: ModelDescription, level: Level) -> Iterator[Prediction]:

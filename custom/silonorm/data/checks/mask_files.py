@@ -108,7 +108,8 @@ class MaskFiles(TargetReader):
         self.classes = self.classes or tuple(self.site_file.classes or masks.DEFAULT_CLASSES)
         of_row, columns = self._masks_by_row(located), self.site_file.columns
         self._masks_of: dict[str, set[str]] = defaultdict(set)
-        lacking, first, kept = set(), {}, []
+        first: dict[str, list[str | None]] = {}
+        lacking, kept = set(), []
         for each in located:
             files, name = of_row[id(each.row)], each.files[0] if len(each.files) == 1 else None
             if name and files is None:

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from silonorm.data.images.dicom import tones
 from silonorm.data.images.dicom.codecs import stored_pixels
-from silonorm.data.images.dicom.reader import read_dataset, read_tags
+from silonorm.data.images.dicom.reader import read_dataset, read_header, read_tags
 from silonorm.data.images.dicom.tags import numbers, text, texts
 from silonorm.data.images.picture import ImageError, SliceGap
 from silonorm.data.volumes.volume import Admit, Grid, Volume, require_size
@@ -77,7 +77,7 @@ def stack(openers: Sequence[Opener], version: int, admit: Admit) -> Volume:
     aside = np.linalg.norm(positions - positions[0] - np.outer(heights / heights[-1], span), axis=1).max()
     if version > 1 and aside > max(2 * spacing.max(), _ROUNDING):
         raise ImageError(f"its slices lie up to {aside:.3g} mm to the side of each other")
-    places = _even_places(heights) if version > 1 else None
+    places = _even_places(heights, version)
     count = len(slices) if places is None else len(places)
     stacked = grid(count, span / (count - 1))
     require_size(stacked.shape)
@@ -110,6 +110,9 @@ def _slices(files: list[_File]) -> list[_File]:
     for each in files:
         is_of_the_scan = not slices or (each.kind in kinds and each.series in (*series, ""))
         if is_of_the_scan and each.geometry is None and not each.is_extra:
+            with each.open() as file:
+                # It names a likelier cause, such as several frames.
+                read_header(file)
             raise ImageError("a slice lacks its position, orientation or pixel spacing")
     if len(slices) < 2:
         raise ImageError("it has fewer than two slices")
@@ -141,11 +144,13 @@ def _require_whole(steps: np.ndarray) -> None:
         )
 
 
-def _even_places(heights: np.ndarray) -> np.ndarray | None:
+def _even_places(heights: np.ndarray, version: int) -> np.ndarray | None:
     """Where even slices at the finer step lie among these, as fractional indices. None if they are even."""
     steps = np.diff(heights)
     drift = np.abs(heights - np.linspace(0, heights[-1], len(heights))).max()
-    if drift <= max(0.05 * steps.mean(), _ROUNDING):
+    usual = np.quantile(steps, 0.5, method="lower")
+    passed_as_even = version == 1 and np.abs(steps - usual).max() <= 0.25 * usual
+    if passed_as_even or drift <= max(0.05 * steps.mean(), _ROUNDING):
         return None
     count = round(heights[-1] / np.quantile(steps, 0.1, method="lower")) + 1
     return np.interp(np.linspace(0, heights[-1], count), heights, np.arange(len(heights)))
