@@ -15,7 +15,7 @@ from silonorm.nn.roles import Roles
 from silonorm.nn.settings import ModelSettings
 from silonorm.nn.tracing import find_head
 from silonorm.tasks.task import Task
-from silonorm.training.settings import LocalSettings, Recipe
+from silonorm.training.settings import LocalSettings
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,6 @@ class Setup:
     rounds: int
     seed: int
     sites: tuple[str, ...]
-    optimizer: Recipe | None = None
 
     def new_network(self) -> nn.Module:
         """The study's network, for weights to be loaded into."""

@@ -4,17 +4,22 @@ These work on the file's content, before it is checked. What is malformed is lef
 """
 
 import re
+from contextlib import suppress
 from typing import Any
 
+from pydantic import ValidationError
+
 from silonorm.core.plugins import is_plugin
-from silonorm.methods import METHODS
+from silonorm.methods import METHODS, Method
 from silonorm.methods.parts import needs, one_optimizer
+from silonorm.methods.parts.one_optimizer import given
+from silonorm.methods.plan import Kind
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks.settings import SELECTABLE
 
 DEFAULT_METHOD = "bn_scaffold"
 # Chosen on training loss and validation data: see docs/results/defaults.md.
-DEFAULT_CLIP = 1.0
+DEFAULT_CLIP = 5.0
 
 Content = dict[str, Any]
 
@@ -42,7 +47,10 @@ def filled_in(stated: Content) -> Content:
     name = _method_name(stated)
     own_name = re.sub(r".*:_*", "", name).lower() if name in METHODS or is_plugin(name) else DEFAULT_METHOD
     content = {"name": own_name, "local": {}} | stated
-    if _asks_for_dp_sgd(content):
+    has_noise = given(content, "privacy.noise_multiplier") is not None
+    if has_noise and not _allows_dp_sgd(content):
+        content = with_defaults(content, {"privacy.unit": "site"})
+    if has_noise and given(content, "privacy.unit") != "site":
         content = _for_dp_sgd(content)
     elif isinstance(content["local"], dict):
         content["local"] = {"clip": DEFAULT_CLIP} | content["local"]
@@ -71,21 +79,31 @@ def _method_name(content: Content) -> str:
     )
 
 
-def _asks_for_dp_sgd(content: Content) -> bool:
-    privacy = content.get("privacy")
-    has_noise = isinstance(privacy, dict) and privacy.get("noise_multiplier") is not None
-    return has_noise and content["privacy"].get("unit") != "site"
+def _needs_batch_statistics(method: Method) -> bool:
+    return bool(method.norm or needs.BATCH_STATISTICS & set(method.plan().needs))
+
+
+def _allows_dp_sgd(content: Content) -> bool:
+    """As far as the file's own keys tell. Otherwise the noise goes on the site's whole update."""
+    if given(content, "model.norm") in ("batch", "mix") or given(content, "local.balance") == "sampling":
+        return False
+    if "method" not in content or not (kind := METHODS.get(_method_name(content))):
+        return True
+    with suppress(ValidationError):
+        method = kind.model_validate(content["method"])
+        return not (_needs_batch_statistics(method) or method.plan().first_of(Kind.MEAN))
+    return True
 
 
 def _for_dp_sgd(content: Content) -> Content:
-    """BN must not mix a batch's images. No step is clipped, since its norm is mostly the noise's."""
-    if "method" not in content:
-        # The default method, without its part for batch statistics.
-        content = content | {"method": {"name": "scaffold"}}
-    method = METHODS.get(_method_name(content))
-    if method and (method.norm or needs.BATCH_STATISTICS & set(method().plan().needs)):
-        return content
-    return with_defaults(content, {"model.norm": "reference"})
+    """It has no default clip, since the norm of a step's gradient is mostly the noise's."""
+    # The default method, without its part for batch statistics.
+    content = {"method": {"name": "scaffold"}} | content
+    # In a split by class, one patient could move others into training or out of it.
+    defaults = {"evaluation.split": "by_id"}
+    if not ((kind := METHODS.get(_method_name(content))) and _needs_batch_statistics(kind())):
+        defaults["model.norm"] = "reference"
+    return with_defaults(content, defaults)
 
 
 def _for_method(content: Content) -> Content:

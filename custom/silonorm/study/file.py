@@ -60,8 +60,8 @@ def load_study(
 
     Without a path, every key has its default. With `check`, the files that the study names must exist,
     and one error lists the check's problems with the file's own. With `evaluate`, the study's sites
-    only score the model in that folder. A baseline takes the optimiser and normaliser that it leaves open
-    from `like`. What `settle` makes of the study is checked and returned in its place.
+    only score the model in that folder. A baseline takes from `like` whatever it leaves open of the
+    optimiser, the normaliser and the number of steps. What `settle` makes of the study is checked.
     """
     if evaluate:
         study = evaluating(load_study(path, overrides), Path(evaluate))
@@ -119,12 +119,26 @@ def resumed_from(path: Path, study: Study, strict: bool = True) -> Study:
 
 
 def _inherited(study: Study, like: Study) -> dict[str, Any]:
-    theirs, stated = like.local.model_dump(), study.stated
-    has_its_own = bool(stated & {"local.optimizer", "local.momentum"})
-    is_the_same = study.local.optimizer == like.local.optimizer or not has_its_own
-    keys = ["clip", *_OPTIMIZER_KEYS] if is_the_same else ["clip"]
-    values = {f"local.{key}": theirs[key] for key in keys} | {"model.norm": like.model.norm}
-    return {key: value for key, value in values.items() if key not in stated}
+    """Keys that belong together are inherited together, unless the study states what they go with."""
+    theirs, stated = like.model_dump(), study.stated
+    keys = ["rounds", "local.warmup_rounds", "local.clip", "evaluation.every"]
+    if not stated & {"local.steps", "local.epochs"}:
+        keys += ["local.steps", "local.epochs"]
+    if "model.norm" not in stated or study.model.norm == like.model.norm:
+        keys += ["model.norm", "model.groups", "model.alpha", "model.reference_images"]
+    if not stated & {"local.optimizer", "local.momentum"} or study.local.optimizer == like.local.optimizer:
+        keys += [f"local.{key}" for key in _OPTIMIZER_KEYS]
+    values = {key: reduce(getitem, key.split("."), theirs) for key in keys if key not in stated}
+    # The server's AdamW is the optimiser whose state lasts, unless the baseline's was set apart.
+    is_set_apart = any(
+        f"local.{key}" in stated and getattr(study.local, key) != getattr(like.local, key)
+        for key in _OPTIMIZER_KEYS
+    )
+    if like.server.optimizer == "adamw" and study.loaded_method.plan().one_optimizer and not is_set_apart:
+        server = like.server
+        lasting = ("adamw", server.lr, 0.0, server.momentum, server.weight_decay or like.local.weight_decay)
+        values |= {f"local.{key}": value for key, value in zip(_OPTIMIZER_KEYS, lasting, strict=True)}
+    return values
 
 
 def _replaced(study: Study, values: dict[str, Any]) -> Study:

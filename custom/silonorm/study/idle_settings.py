@@ -28,7 +28,7 @@ def _idle(study: Study) -> dict[str, str]:
         idle["model.groups"] = f"model.norm is {model.norm}"
     if model.reference_images and model.norm != "reference":
         idle["model.reference_images"] = f"model.norm is {model.norm}"
-    if model.norm == "frozen" and not model.pretrained:
+    if model.norm == "frozen" and not model.is_pretrained:
         idle["BN"] = "model.norm is frozen, and without model.pretrained the statistics stay at 0 and 1"
     if study.privacy and study.privacy.secure and not study.secure:
         idle["privacy.secure"] = f"{study.method.name} trains in one place"

@@ -44,7 +44,7 @@ from silonorm.tasks.by_name import TASKS
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.task import Task
 from silonorm.training.devices import Machine
-from silonorm.training.settings import DEFAULT_ROUNDS, ComputeSettings, LocalSettings, Recipe, ServerSettings
+from silonorm.training.settings import DEFAULT_ROUNDS, ComputeSettings, LocalSettings, ServerSettings
 from silonorm.uplink.low_rank import CompressionSettings
 
 # Keys that may differ between a run and its resumption, or between the server's study and a site's.
@@ -233,14 +233,6 @@ class Study(Settings):
         if self.compression and isinstance(self.method, Lockstep):
             method = LowRankLockstep.of_rank(self.compression.rank)
         return method.fitted(self.model)
-
-    @property
-    def optimizer(self) -> Recipe:
-        return self.local.recipe
-
-    @property
-    def local_as_run(self) -> LocalSettings:
-        return self.local
 
     @property
     def loaded_task(self) -> Task:

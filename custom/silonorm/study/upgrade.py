@@ -1,6 +1,10 @@
 """A study that an earlier release stored is read so that it means what it meant then."""
 
+import re
+from pathlib import Path
 from typing import Any
+
+from silonorm.nn.settings import is_hub_name
 
 STUDY_FORMAT = 2
 
@@ -22,8 +26,11 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
         return content
     study = {key: dict(value) if isinstance(value, dict) else value for key, value in content.items()}
     # A copy that was edited by hand may have anything in any place. The schema then says what is wrong.
-    if isinstance(study["method"], str):
-        study["method"] = {"name": study["method"]}
+    for key in ("method", "model"):
+        if isinstance(study[key], str):
+            study[key] = {"name": study[key]}
+    if isinstance(study["model"], dict):
+        _state_the_starting_weights(study)
     for path, value in _NEW_KEYS.items():
         section, key = path.split(".")
         if isinstance(study[section], dict):
@@ -32,6 +39,15 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
         _state_the_optimizer(study)
     _state_privacy(study)
     return study | {"format": STUDY_FORMAT}
+
+
+def _state_the_starting_weights(study: dict[str, Any]) -> None:
+    """timm's models took raw pixels. Only Hugging Face's weights were rescaled, and not under AdamW."""
+    model, server = study["model"], study.get("server")
+    is_timm = re.match(r"timm[.:]", str(model.get("name")))
+    model.setdefault("standardisation", "none" if is_timm else "auto")
+    has_adamw = isinstance(server, dict) and server.get("optimizer") == "adamw"
+    model.setdefault("rescale", is_hub_name(str(model.get("pretrained")), Path()) and not has_adamw)
 
 
 def _state_the_optimizer(study: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ def refuse_filters_that_break_sums(study: Study, fl_ctx: FLContext) -> None:
         )
         if not np.array_equal(from_shareable(filtered).data.get(_PROBE), probe):
             broken, other = (
-                ("masks of privacy.secure", "")
+                ("masks of privacy.secure", ", or set privacy.secure: false")
                 if study.secure
                 else (f"control variates of {method.name}", ", or a method without variates")
             )

@@ -1,6 +1,11 @@
 """The optimiser of `lockstep`, and of the baselines `centralized` and `local_only`. Its state lasts."""
 
+from contextlib import suppress
 from typing import Any
+
+from pydantic import ValidationError
+
+from silonorm.nn.settings import ModelSettings
 
 # Chosen on validation data: see docs/results/lockstep.md.
 RATE_FROM_RANDOM_WEIGHTS = 0.003
@@ -18,9 +23,19 @@ def defaults(study: dict[str, Any]) -> dict[str, Any]:
     kind = given(study, "local.optimizer") or ("adamw" if given(study, "local.momentum") is None else "sgd")
     chosen: dict[str, Any] = {"model.norm": "reference", "local.optimizer": kind}
     if kind != "sgd":
-        is_pretrained = str(given(study, "model.pretrained")).lower() not in ("none", "false", "no")
-        chosen["local.lr"] = RATE_FROM_PRETRAINED_WEIGHTS if is_pretrained else RATE_FROM_RANDOM_WEIGHTS
+        chosen["local.lr"] = (
+            RATE_FROM_PRETRAINED_WEIGHTS if _is_pretrained(study) else RATE_FROM_RANDOM_WEIGHTS
+        )
     return chosen
+
+
+def _is_pretrained(study: dict[str, Any]) -> bool:
+    if str(given(study, "model.pretrained")).lower() not in ("none", "false", "no"):
+        return True
+    # Its own library may fetch the weights. The schema explains a model that is malformed.
+    with suppress(ValidationError):
+        return ModelSettings.model_validate(study.get("model", {})).is_pretrained
+    return False
 
 
 def under_local(study: dict[str, Any]) -> dict[str, Any]:

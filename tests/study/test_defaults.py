@@ -1,0 +1,140 @@
+"""What a study that says little gets, and what a resumed one keeps."""
+
+import pytest
+import torch
+import yaml
+
+import silonorm
+from silonorm.methods import METHODS
+from silonorm.methods.fedgkt import FedGKT
+from silonorm.study import ChangedStudy, load_study, resumed, write_study
+from silonorm.study.idle_settings import idle_settings
+from silonorm.study.preflight import check_study, settings_problems
+from support import final_model
+
+THREE = "sites=[a, b, c]"
+
+
+class SendsFeatures(FedGKT):
+    pass
+
+
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"centralized"}))
+def test_three_real_sites_mask_whatever_can_be_summed(method):
+    study = load_study(None, [THREE, f"method={method}"])
+    assert study.secure == (method not in ("fedgkt", "fedadp", "local_only"))
+    assert settings_problems(study) == []
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_secure", "why"),
+    [
+        ([THREE, "format=1", "privacy=null"], True, None),
+        ([THREE, "privacy.noise_multiplier=1"], True, None),
+        ([THREE, "privacy.hide_counts=true"], True, None),
+        ([THREE, "privacy.secure=false"], False, "privacy.secure: false"),
+        ([THREE, "federation.min_sites=2"], False, "federation.min_sites is 2"),
+        ([THREE, "federation.participation=0.67"], False, "the study has 2"),
+        ([THREE, "test_sites=c"], False, "the study has 2"),
+        ([THREE, "method=fedgkt"], False, "no sum"),
+        (["simulate.sites=3"], False, None),
+        (["simulate.sites=3", "privacy.noise_multiplier=1"], False, None),
+    ],
+)
+def test_the_choice_is_stored_and_real_sites_that_go_unmasked_are_told(overrides, is_secure, why, tmp_path):
+    study = load_study(None, overrides)
+    write_study(study, tmp_path / "study.yaml")
+    stored = yaml.safe_load((tmp_path / "study.yaml").read_text())
+    assert study.secure == is_secure == (stored["privacy"] or {"secure": False})["secure"]
+    assert load_study(tmp_path / "study.yaml") == study
+    lines = idle_settings(study)
+    assert len(lines) == bool(why)
+    assert all(why in line and "The server will see each site's update" in line for line in lines)
+
+
+def test_a_plug_in_is_not_imported_to_read_a_study_but_is_asked_before_it_runs():
+    assert load_study(None, [THREE, "method=no.such:Method"]).secure
+    overrides = [THREE, f"method={__name__}:SendsFeatures"]
+    assert not load_study(None, overrides, check=check_study).secure
+
+
+@pytest.mark.parametrize("method", [[], ["method=fedavg"], ["method=lockstep"]])
+def test_noise_alone_gives_a_study_that_dp_sgd_can_protect(method):
+    study = load_study(None, [*method, "privacy.noise_multiplier=1"], check=check_study)
+    assert (study.noise.unit, study.model.norm, study.local.clip) == ("patient", "reference", None)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["method=bn_scaffold"],
+        ["model.norm=batch"],
+        ["local.balance=sampling"],
+        ["method={name: scaffold, option: I}"],
+    ],
+)
+def test_where_dp_sgd_is_ruled_out_the_noise_protects_the_site(keys):
+    study = load_study(None, [*keys, "privacy.noise_multiplier=1"], check=check_study)
+    assert (study.noise.unit, study.model.norm) == ("site", "batch")
+
+
+def test_the_default_clip_bounds_a_step_and_null_turns_it_off(tmp_path):
+    def weights(rate, *overrides):
+        keys = ["rounds=1", "method=fedavg", "model.norm=group", "simulate={sites: 1, data: {limit: 100}}"]
+        keys += [
+            f"local={{lr: {rate}, steps: 1, batch_size: 2, warmup_rounds: 1}}",
+            "evaluation.replicates=0",
+        ]
+        silonorm.run(overrides=[*keys, *overrides], engine="local", out=tmp_path)
+        return torch.cat([each.flatten() for each in final_model(tmp_path).values()])
+
+    # (w − 0.1·g) − (w − 0.2·g) = 0.1·g
+    assert float((weights(0.1) - weights(0.2)).norm()) == pytest.approx(0.1 * 5, rel=1e-4)
+    assert float((weights(0.1, "local.clip=null") - weights(0.2, "local.clip=null")).norm()) > 0.1 * 6
+
+
+def test_fixbn_keeps_its_switch_when_the_run_is_extended(tmp_path):
+    keys = ["method=fixbn", "local.steps=1", "simulate.data.limit=100", "evaluation.replicates=0"]
+    silonorm.run(overrides=[*keys, "rounds=2"], engine="local", out=tmp_path)
+    keys += ["rounds=6", "method.switch_round=null"]
+    summary = silonorm.run(overrides=keys, engine="local", out=tmp_path, resume=True)
+    assert (summary["rounds_completed"], summary["details"]) == (6, {"switch_round": 1})
+
+
+def test_a_resumed_study_keeps_what_is_left_open_but_no_permission():
+    before = ["method=lockstep", "rounds=400", "seed=3", "federation.allow_changed_data=true"]
+    study = resumed(load_study(None, ["method=lockstep", "rounds=800"]), load_study(None, before))
+    assert (study.rounds, study.seed, study.local.warmup_rounds) == (800, 3, 20)
+    assert not study.federation.allow_changed_data
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ("server.lr=0.1", "local.lr"),
+        ("local.clip=null", "local.clip"),
+        ("compression={}", "compression"),
+        ("privacy.secure=false", "privacy.secure"),
+        ("model.arguments.width=4", "model.arguments.width"),
+    ],
+)
+def test_whatever_is_stated_differently_is_refused(change, key):
+    keys = [THREE, "method=lockstep"]
+    with pytest.raises(ChangedStudy) as caught:
+        resumed(load_study(None, [*keys, change]), load_study(None, keys))
+    assert list(caught.value.differences) == [key]
+
+
+@pytest.mark.parametrize(
+    ("leader", "own", "expected"),
+    [
+        (["method=bn_scaffold"], [], (("sgd", 0.05, 0), "batch", 60, 10)),
+        (["method=bn_scaffold"], ["local.lr=0.2"], (("sgd", 0.2, 0), "batch", 60, 10)),
+        (["method=lockstep"], [], (("adamw", 0.003, 0.9), "reference", 600, 1)),
+        (["method=fedavg", "server.optimizer=adamw"], [], (("adamw", 0.001, 0.9), "batch", 60, 10)),
+        (["method=fedmix"], ["model.norm=group", "local.epochs=1"], (("sgd", 0.05, 0), "group", 60, None)),
+    ],
+)
+def test_a_baseline_inherits_what_it_leaves_open(leader, own, expected):
+    study = load_study(None, ["method=centralized", *own], like=load_study(None, leader))
+    assert (study.local.recipe[:3], study.model.norm, study.rounds, study.local.steps) == expected
