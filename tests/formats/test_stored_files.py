@@ -14,6 +14,7 @@ import torch
 from opacus.accountants import RDPAccountant
 
 import silonorm
+from formats.write_runs_0_3 import STUDIES as STUDIES_0_3
 from silonorm.federation.local_engine import run_locally
 from silonorm.methods.server_round import ServerTrainer
 from silonorm.privacy.budget import Budget
@@ -29,6 +30,10 @@ RUNS = Path(__file__).with_name("v1_runs.zip")
 # The release dropped the momentum of these in each round.
 CORRECTED = ("centralized", "fedgkt")
 STUDIES = sorted(path.name for path in zipfile.Path(RUNS).iterdir() if path.name not in ("job", *CORRECTED))
+
+
+# See write_runs_0_3.py.
+RUNS_0_3 = Path(__file__).with_name("v0_3_runs.zip")
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +76,49 @@ def test_the_releases_pooled_run_resumes_and_keeps_its_momentum_from_then_on(rel
     )
     assert ours[:3] == pytest.approx(theirs[:3], abs=1e-9)
     assert 1e-7 < abs(ours[3] - theirs[3]) < 0.1
+
+
+@pytest.fixture(scope="module")
+def released_0_3(tmp_path_factory):
+    shutil.unpack_archive(RUNS_0_3, folder := tmp_path_factory.mktemp("released_0_3"))
+    return folder
+
+
+@pytest.mark.parametrize("name", STUDIES_0_3)
+def test_a_run_resumes_with_the_defaults_that_it_began_with(released_0_3, name):
+    study, half, whole = (released_0_3 / name / each for each in ("study.yaml", "half", "whole"))
+    assert json.loads((half / "summary.json").read_text())["rounds_completed"] == 5
+    sites = released_0_3 / "sites" if "sites" in STUDIES_0_3[name] else None
+    expected = json.loads((whole / "summary.json").read_text())
+    # The second time, the study that is stored is this release's.
+    for _ in range(2):
+        summary = silonorm.run(study, engine="local", out=half, resume=True, site_configs=sites)
+        assert summary["selected_round"] == expected["selected_round"]
+        assert largest_gap(all_models(half), all_models(whole)) < 1e-6
+
+
+def test_a_key_that_the_user_states_differently_is_refused_alone(released_0_3):
+    folder = released_0_3 / "bn_scaffold"
+    with pytest.raises(silonorm.ConfigError) as caught:
+        silonorm.run(
+            folder / "study.yaml",
+            overrides=["local.clip=3"],
+            out=folder / "half",
+            resume=True,
+            engine="local",
+        )
+    assert [each.partition(". ")[0] for each in caught.value.problems] == [
+        "Cannot resume: local.clip was None and is now 3.0"
+    ]
+
+
+def test_a_job_that_resumes_has_the_study_of_the_job_that_it_replaces(released, tmp_path):
+    job = shutil.copytree(released / "job", tmp_path / "job")
+    before = load_study(job / "app/config/study.yaml")
+    silonorm.job(released / "bn_scaffold" / "study.yaml", job, resume=True)
+    assert load_study(job / "app/config/study.yaml") == before
+    silonorm.job(released / "bn_scaffold" / "study.yaml", job)
+    assert (before.local.clip, bool(load_study(job / "app/config/study.yaml").local.clip)) == (None, True)
 
 
 @pytest.mark.flare
