@@ -21,6 +21,7 @@ SITES = {"ultrasound": ("cairo", "ciudad_real", "poland"), "cbis": ("dense", "fa
 SITE_FOLDERS = {number: f"sites/site-{number}" for number in (1, 2, 3)}
 LOCAL_STEPS = 10
 PRIOR: Keys = {"local.balance": "prior"}
+BN: Keys = {"model.norm": "batch"}
 WITH_PRIOR = "lockstep, prior"
 POOLED_ALIKE = "centralized, reference BN"
 
@@ -43,13 +44,13 @@ def experiment(name: str) -> Experiment:
         return keys | {f"method.{key}": value for key, value in settings.items()}
 
     arms = {
-        "centralized": Arm(in_rounds("centralized"), AT_SERVER),
+        "centralized": Arm(in_rounds("centralized") | BN, AT_SERVER),
         "lockstep": Arm({}, AT_SERVER),
         "bn_scaffold": Arm(in_rounds("bn_scaffold"), AT_SITES),
         "silobn": Arm(in_rounds("silobn"), AT_SITES),
         "fedbps": Arm(in_rounds("fedbps", samples=16), AT_SITES),
         "fedavg": Arm(in_rounds("fedavg"), AT_SITES),
-        "local_only": Arm(in_rounds("local_only", one_optimizer=True), AT_SERVER),
+        "local_only": Arm(in_rounds("local_only", one_optimizer=True) | BN, AT_SERVER),
     }
     splits: list[Keys] = [
         {"seed": n, "simulate.data.path": site_file(name, f"split-{n}")} for n in range(1, 6)

@@ -17,6 +17,7 @@ from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_s
 from silonorm.reports.comparison import paired_difference
 from silonorm.tasks.classification import Classification
 from silonorm.tasks.metrics import resampled_metrics, summarise
+from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.tasks.settings import ALL_METRICS, EvaluationSettings, pooled_form
 from silonorm.tasks.tally import add_tallies, tally
 
@@ -179,12 +180,17 @@ def paper() -> None:
     for count, share in ((600, 0.4), (100, 0.4), (1500, 0.04), (600, 0.04), (300, 0.04)):
         rng, covered, cautioned, errors = np.random.default_rng(0), [], [], []
         scores, labels, patients = draw(rng, 1_000_000, share)
-        threshold = task.threshold(tally(scores, labels, patients, replicates=0, seed=0), CLASSES)
+        everyone = tally(scores, labels, patients, replicates=0, seed=0)
+        threshold = task.findings(everyone, CLASSES)[0].threshold(SETTINGS)
+        at_threshold = task.at(OperatingPoint(thresholds={1: threshold}))
         truth = exact(scores[:, 1].astype(float), labels, threshold.probability)
         for trial in range(TRIALS):
             scores, labels, patients = draw(rng, count, share)
-            counts = tally(scores, labels, patients, replicates=SETTINGS.replicates, seed=trial)
-            found = task.test_metrics(counts, CLASSES, threshold) | task.calibration(counts, CLASSES)
+            verdicts = threshold.recalls(scores, 1).astype(int)
+            counts = tally(
+                scores, labels, patients, replicates=SETTINGS.replicates, seed=trial, verdicts=verdicts
+            )
+            found = at_threshold.test_metrics(counts, CLASSES) | task.calibration(counts, CLASSES)
             covered.append([holds(found[name], value) for name, value in truth.items()])
             cautioned.append(["caution" in found[name] for name in truth])
             own = exact(scores[:, 1].astype(float), labels, threshold.probability)

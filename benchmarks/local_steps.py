@@ -54,7 +54,7 @@ def other_steps(method: str, steps: int, local: float) -> Arm:
 
 OURS: Keys = {"method": "bn_scaffold"}
 ARMS = {
-    "centralized": Arm({"method": "centralized"}, POOLED),
+    "centralized": Arm({"method": "centralized", "model.norm": "batch"}, POOLED),
     "lockstep": lockstep(400, {}),
     "lockstep, rank 8": lockstep(400, {"compression.rank": 8}),
     "lockstep, 40 steps": lockstep(40, {}, FIRST_MOMENT),

@@ -11,6 +11,8 @@ from pathlib import Path
 from experiment import Arm, Axis, Bench, Experiment, Family, Keys, main, seeds, spread, table
 
 METHODS = ("fedbps", "fedper", "fedavg", "local_only")
+# A site alone takes the steps that it would take in FedAvg.
+OWN: dict[str, Keys] = {"local_only": {"method.one_optimizer": False}}
 FIRST_RATE = {"fashion_mnist": 0.1, "cifar10": 0.03}
 # 43 passes over a site's images, and 33.
 TRAINING: dict[str, Keys] = {
@@ -28,7 +30,9 @@ EXPERIMENTS = [
         f"personal_{name}",
         Path(f"studies/fedbps/{name}.yaml"),
         {
-            method: Arm({"method": method}, [Family({}, [Axis("local.lr", FIRST_RATE[name])])])
+            method: Arm(
+                {"method": method} | OWN.get(method, {}), [Family({}, [Axis("local.lr", FIRST_RATE[name])])]
+            )
             for method in METHODS
         },
         seeds(3),

@@ -29,7 +29,8 @@ def _trained_and_scored(study: Study) -> float:
     """Of silonorm it takes the images, their splits and augmentation, and for SGD the rescaled weights."""
     torch.set_num_threads(1)
     generator = torch.manual_seed(study.seed)
-    data, recipe = simulate_sites(study.simulate, study.images, study.classes, study.seed), study.optimizer
+    data = simulate_sites(study.simulate, study.images, study.classes, study.seed, study.evaluation)
+    recipe = study.local.recipe
     network = resnet18()
     network.load_state_dict(load_file(hf_hub_download(study.model.pretrained, "model.safetensors")))
     network.fc = torch.nn.Linear(512, 2)

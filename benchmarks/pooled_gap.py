@@ -78,12 +78,15 @@ def run(
         "local.batch_size": setting.batch // sites,
         "local.warmup_rounds": rounds // 20,
         "local.augment": setting.augment,
+        "local.clip": "null",
         "simulate.data.kind": setting.kind,
         "simulate.data.path": Path(setting.path).absolute(),
         "simulate.sites": sites,
         "simulate.partition.kind": "labels",
         "simulate.checkpoint_seconds": 300,
         "evaluation.every": rounds // 2,
+        "evaluation.select_by": "accuracy",
+        "evaluation.keep": "best",
         "evaluation.replicates": 0,
         "compute.threads": 1,
     }
@@ -120,9 +123,9 @@ def table(name: str) -> Iterator[str]:
         chosen[arm] = max(scores, key=scores.__getitem__)
         yield f"{arm}: " + ", ".join(f"{kind} {rate:g}: {each:.1f}" for (kind, rate), each in scores.items())
     yield "\n| Run | Optimiser | Test accuracy | Less pooled | MB a site and step |\n|---|---|---|---|---|"
-    for pooled_choice, choice in ((chosen["centralized"], chosen["reference"]), (None, None)):
-        pooled = [run(name, "centralized", pooled_choice, seed) for seed in SEEDS]
-        yield row("`centralized`", pooled_choice, pooled, pooled, setting)
+    pooled = [run(name, "centralized", chosen["centralized"], seed) for seed in SEEDS]
+    yield row("`centralized`", chosen["centralized"], pooled, pooled, setting)
+    for choice in (chosen["reference"], None):
         forms = [(sites, 0) for sites in setting.sites] + [(5, rank) for rank in setting.ranks if choice]
         for sites, rank in forms:
             ours = [run(name, "lockstep", choice, seed, sites, rank) for seed in SEEDS]

@@ -24,6 +24,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import silonorm
+from silonorm.data.cases import CaseSettings
 from silonorm.data.dataset import SiteData
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation.settings import DataSettings
@@ -106,7 +107,8 @@ def hospital_data(name: str) -> SiteData:
         sheet.writerows(row for row in rows if row["label_conflict"] != "1")
     described = {"images": str(source / "images.zip"), "labels": f"{name}.csv", "skip_unusable": True}
     (path := OUT / f"{name}-images.yaml").write_text(json.dumps(described | {"shares": {"validation": 0.15}}))
-    return load_site_data(read_site_file(path), ImageSettings(size=224), ULTRASOUND_CLASSES)
+    cases = CaseSettings(split="by_id")
+    return load_site_data(read_site_file(path), ImageSettings(size=224), ULTRASOUND_CLASSES, cases=cases)
 
 
 @cache
@@ -148,6 +150,7 @@ def run(arm: Arm, rate: float, seed: int, purpose: str) -> dict[str, Any]:
     keys = keys | {"method": arm.method, "model.name": HEAD, "seed": seed, "rounds": STEPS, "server.lr": rate}
     keys |= {"local.steps": 1, "local.batch_size": batch_size, "local.warmup_rounds": 3, "compute.threads": 1}
     keys |= {"evaluation.every": STEPS, "evaluation.replicates": 0, "privacy.secure": True}
+    keys |= {"local.clip": "null"}
     if arm.epsilon:
         keys |= {"privacy.noise_multiplier": noise_multiplier(arm.epsilon), "privacy.unit": arm.unit}
         keys |= {"privacy.colluders": arm.colluders}

@@ -42,13 +42,13 @@ ADAMW, ADAM = ["server.optimizer=adamw", "server.lr={}"], ["local.optimizer=adam
 # Each with its keys, and the middle of the three rates that are tried first. None takes `centralized`'s best.
 ARMS = {
     "plain": ([], 0.03),
-    "centralized": (ADAMW, 0.03),
+    "centralized": ([*ADAMW, "model.norm=batch"], 0.03),
     "lockstep": (ADAMW, 0.03),
     "lockstep with BN": ([*ADAMW, "model.norm=batch"], None),
     "bn_scaffold": (["local.momentum=0.9", "local.lr={}"], 0.1),
     "silobn": (ADAM, 0.01),
     "fedavg": (ADAM, 0.01),
-    "local_only": (ADAM, 0.01),
+    "local_only": ([*ADAM, "method.one_optimizer=false"], 0.01),
 }
 
 
@@ -87,7 +87,7 @@ def ours(name: str, arm: str, rate: float, seed: int, folder: Path) -> dict[str,
 def plain(name: str, rate: float, seed: int) -> dict[str, float]:
     """Of silonorm it takes the preprocessed images and their splits, and nothing else."""
     study = load_study(STUDIES[name])
-    data = simulate_sites(study.simulate, study.images, study.classes, seed, task=study.task)
+    data = simulate_sites(study.simulate, study.images, study.classes, seed, study.evaluation, study.task)
     classes, size, steps = len(data.pooled.classes), data.pooled.image_shape[1:], study.rounds
     set_determinism(seed)
     channels = [study.model.arguments["width"] << level for level in range(4)]

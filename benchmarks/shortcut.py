@@ -27,7 +27,7 @@ SPLITS = ["train", "train", "validation", "test", "test"]
 LASTING = [Family({"server.optimizer": "adamw"}, [Axis("server.lr", 0.003)])]
 EACH_ROUND = [Family({"local.optimizer": "adam"}, [Axis("local.lr", 0.003)])]
 IN_ROUNDS: Keys = {"rounds": 20, "local.steps": 10, "local.warmup_rounds": 1}
-ARMS = {"centralized": Arm(IN_ROUNDS | {"method": "centralized"}, LASTING)} | {
+ARMS = {"centralized": Arm(IN_ROUNDS | {"method": "centralized", "model.norm": "batch"}, LASTING)} | {
     f"{method}, {balance}": Arm(keys | {"method": method, "local.balance": balance}, families)
     for method, keys, families in (("lockstep", {}, LASTING), ("fedavg", IN_ROUNDS, EACH_ROUND))
     for balance in ("none", "weights", "prior")

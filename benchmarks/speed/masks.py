@@ -18,6 +18,7 @@ from silonorm.federation.server.coordinator import Coordinator
 from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.study import Study
 
+SGD = {"optimizer": "sgd", "lr": 0.01, "clip": None}
 STEPS = {"lockstep": 1, "bn_scaffold": 4}
 
 
@@ -30,7 +31,7 @@ def segmentation_steps(scratch: Path, turns: int) -> Iterator[Row]:
     for title, (images, batch, data) in sizes.items():
         for method, steps in STEPS.items():
             keys = {"task": "segmentation", "method": method, "model": "unet", "images": images}
-            keys |= {"rounds": 5 * turns + 2, "local": {"steps": steps, "batch_size": batch, "lr": 0.01}}
+            keys |= {"rounds": 5 * turns + 2, "local": {"steps": steps, "batch_size": batch} | SGD}
             keys |= {"compute": {"threads": 2}, "evaluation": {"every": 0, "replicates": 0}}
             keys["simulate"] = {"data": data, "sites": 1, "checkpoint_seconds": 1e9}
             ours, theirs = _times(Study.model_validate(keys), scratch / f"{method}{batch}")

@@ -62,7 +62,8 @@ def _system(scratch: Path, sites: Sequence[str], site_configs: Path | None, slow
 
 def _train(system: Poc, keys: dict[str, Any], enough: Callable[[Rounds], bool] = lambda _: False) -> Rounds:
     """The study's rounds, until there are `enough`."""
-    study = Study.model_validate({"name": f"run-{time.time_ns()}", "compute": {"threads": 1}} | keys)
+    plain = {"local": {"clip": None}, "privacy": {"secure": False}, "compute": {"threads": 1}}
+    study = Study.model_validate({"name": f"run-{time.time_ns()}"} | plain | keys)
     write_job(study, system.job_folder)
     folder = kept_folder(system.kits / SERVER, study.name)
     with administer(system.kits / ADMIN, timeout=120) as admin:
@@ -105,16 +106,19 @@ def round_rate(scratch: Path, turns: int) -> Iterator[Row]:
 
 
 def slow_link(scratch: Path, turns: int) -> Iterator[Row]:
-    """small_cnn on CIFAR-10 at five sites of two classes each. Both methods have their defaults."""
+    """small_cnn on CIFAR-10 at five sites of two classes each. Both methods have their default rates."""
     sites, classes = _write_cifar_sites(scratch / "sites")
     ours, theirs = [], []
     with _system(scratch, sites, scratch / "sites", slow=True) as system:
         for seed in range(turns):
             keys = {"sites": sites, "classes": classes, "images": {"size": 32, "channels": 3}, "seed": seed}
-            fedavg = _train(system, keys | {"method": "fedavg", "evaluation": {"every": 2, "replicates": 0}})
+            evaluation = {"split": "by_id", "replicates": 0}
+            fedavg = _train(system, keys | {"method": "fedavg", "evaluation": evaluation | {"every": 2}})
             goal = fedavg[-1]["validation"]["accuracy"]
             reached = partial(_rounds_to, goal)
-            lockstep = _train(system, keys | {"method": "lockstep", "evaluation": {"every": 5}}, reached)
+            lockstep = _train(
+                system, keys | {"method": "lockstep", "evaluation": evaluation | {"every": 5}}, reached
+            )
             for name, rounds, times in (("FedAvg", fedavg, theirs), ("lockstep", lockstep, ours)):
                 times.append(_training_seconds(rounds, reached(rounds)) if reached(rounds) else float("inf"))
                 print(f"  {name}: {goal:.1%} in {reached(rounds)} rounds, {times[-1]:.1f} s", file=sys.stderr)

@@ -115,7 +115,9 @@ def lockstep_step(scratch: Path, turns: int) -> Iterator[Row]:
     data = {"kind": "npz", "path": scratch / "large.npz", "validation": 0}
     simulate = {"data": data, "sites": 1, "partition": {"kind": "iid"}, "checkpoint_seconds": 1e9}
     keys = {"method": "lockstep", "model": "resnet18", "simulate": simulate, "compute": {"threads": 2}}
-    study = Study.model_validate(keys | {"rounds": turns + 2, "evaluation": {"every": 0}})
+    study = Study.model_validate(
+        keys | {"rounds": turns + 2, "local": {"clip": None}, "evaluation": {"every": 0}}
+    )
     with gather_resources(study, "site-1", None, True, SharedResources(study)).workbench(1) as bench:
         network, batch = bench.network.train(), next(bench.batches("train"))
     optimizer = torch.optim.AdamW(network.parameters())
@@ -153,7 +155,9 @@ def cached_epoch(scratch: Path, turns: int) -> Iterator[Row]:
         rows.append(f"{number}.png,{number // 2},{'ab'[number % 2]}")
     (scratch / "labels.csv").write_text("\n".join(rows))
     site_file = SiteFile(images=folder, labels=(scratch / "labels.csv",), cache=scratch / "cache")
-    study = Study.model_validate({"sites": ["a"], "local": {"epochs": 1, "batch_size": 8, "lr": RATE}})
+    study = Study.model_validate(
+        {"sites": ["a"], "local": {"epochs": 1, "batch_size": 8, "lr": RATE, "clip": None}}
+    )
     with gather_resources(study, "a", site_file, True, SharedResources(study)).workbench(1) as cached:
         split = cached.training_split
         in_memory = replace(split, images=ArrayImages(split.images.take(split.rows).numpy(), 1))

@@ -24,7 +24,7 @@ def write_images(folder: Path, sites: int, side: int = SIDE) -> Path:
 
 def write_study(folder: Path, sites: int, side: int = SIDE, **keys: Any) -> Path:
     data = {"kind": "npz", "path": str(write_images(folder, sites, side)), "validation": 0}
-    study = {
+    study: dict[str, Any] = {
         "model": "resnet18",
         "rounds": ROUNDS,
         "local": {
@@ -38,5 +38,7 @@ def write_study(folder: Path, sites: int, side: int = SIDE, **keys: Any) -> Path
         "compute": {"threads": 1},
     }
     path = folder / f"study-{len(list(folder.glob('study-*')))}.yaml"
-    path.write_text(yaml.safe_dump(study | keys))
+    study |= keys
+    # The other contenders clip nothing.
+    path.write_text(yaml.safe_dump(study | {"local": study["local"] | {"clip": None}}))
     return path

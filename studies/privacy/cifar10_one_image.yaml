@@ -2,7 +2,7 @@
 name: cifar10_one_image
 method: fedavg
 model: small_cnn
-local: {steps: 1, batch_size: 1}
+local: {steps: 1, batch_size: 1, clip: null}
 simulate:
   data: {kind: folder, path: ../../data/cifar10}
   sites: 2

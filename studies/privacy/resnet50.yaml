@@ -5,7 +5,7 @@
 name: resnet50_three_images
 method: fedavg
 model: {name: resnet50, pretrained: timm/resnet50.a1_in1k}
-local: {steps: 1, batch_size: 3, lr: 0.01}
+local: {steps: 1, batch_size: 3, lr: 0.01, clip: null}
 simulate:
   data: {kind: folder, path: ../../data/cifar10}
   sites: 2

@@ -20,7 +20,9 @@ from silonorm.workflows.run import run
 STUDY = Path(__file__).with_suffix(".yaml")
 # Beyond this, the PRV accountant needs gigabytes.
 PRV_MAX_EPSILON = 50
-NOISES = {"none": []} | {f"noise-{z}": [f"privacy.noise_multiplier={z}"] for z in (0.002, 0.02)}
+NOISES = {"none": []} | {
+    f"noise-{z}": [f"privacy.noise_multiplier={z}", "privacy.unit=site"] for z in (0.002, 0.02)
+}
 ROWS = {
     f"{method}/{name}": [f"method={method}", *overrides]
     for method in ("fedavg", "silobn", "bn_scaffold")

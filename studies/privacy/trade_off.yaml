@@ -3,7 +3,7 @@ name: trade_off
 method: fedavg
 model: small_cnn
 rounds: 40
-local: {steps: 10, batch_size: 32, lr: 0.05}
+local: {steps: 10, batch_size: 32, lr: 0.05, clip: null}
 simulate:
   data: {kind: folder, path: ../../data/cifar10}
   sites: 4

@@ -1,10 +1,10 @@
 # Fashion-MNIST at five sites with the same mix of classes, whose images lose contrast and gain noise by degrees.
 rounds: 40
-local: {steps: 10, batch_size: 32, lr: 0.05, warmup_rounds: 3}
+local: {steps: 10, batch_size: 32, lr: 0.05, warmup_rounds: 3, clip: null}
 images: {size: 14}
 simulate:
   data: {kind: idx, path: ../../data/fashion-mnist}
   sites: 5
   partition: {kind: iid}
   appearance: {contrast: 0.8, noise: 0.05}
-evaluation: {every: 1000, replicates: 100}
+evaluation: {every: 1000, replicates: 100, select_by: accuracy}

@@ -10,6 +10,6 @@ classes: [benign, malignant]
 images: {kind: plain, size: 64}
 model: {name: resnet18, pretrained: timm/resnet18.a1_in1k, freeze: [conv1, bn1, layer1], reference_images: 16}
 rounds: 100
-local: {batch_size: 16, warmup_rounds: 10, augment: medical}
+local: {batch_size: 16, warmup_rounds: 10, augment: medical, clip: null}
 evaluation: {every: 100, select_by: auc, positive_class: malignant}
 compute: {precision: bfloat16}

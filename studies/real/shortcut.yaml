@@ -9,5 +9,5 @@ classes: [t-shirt, shirt]
 images: {kind: plain, size: 28}
 model: small_cnn
 rounds: 200
-local: {batch_size: 32, warmup_rounds: 10}
+local: {batch_size: 32, warmup_rounds: 10, clip: null}
 evaluation: {every: 200, select_by: auc, positive_class: shirt}

@@ -10,6 +10,6 @@ classes: [other, malignant]
 images: {kind: plain, size: 128}
 model: {name: resnet18, pretrained: timm/resnet18.a1_in1k, freeze: [conv1, bn1, layer1], reference_images: 8}
 rounds: 120
-local: {batch_size: 16, warmup_rounds: 10, augment: natural}
+local: {batch_size: 16, warmup_rounds: 10, augment: natural, clip: null}
 evaluation: {every: 120, select_by: auc, positive_class: malignant}
 compute: {precision: bfloat16}

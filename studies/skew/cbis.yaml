@@ -9,5 +9,5 @@ classes: [benign, malignant]
 images: {kind: plain, size: 64}
 model: {name: resnet18, pretrained: timm/resnet18.a1_in1k, freeze: [conv1, bn1, layer1]}
 rounds: 120
-local: {steps: 1, batch_size: 16, warmup_rounds: 6, augment: medical}
-evaluation: {every: 20, positive_class: malignant}
+local: {steps: 1, batch_size: 16, warmup_rounds: 6, augment: medical, clip: null}
+evaluation: {every: 20, positive_class: malignant, select_by: accuracy, keep: best, split: by_id}

@@ -1,9 +1,9 @@
-format: 1
+format: 2
 name: fixbn
 task: classification
 method:
   name: fixbn
-  switch_round: null
+  switch_round: 30
 model:
   name: small_cnn
   norm: batch
@@ -12,6 +12,8 @@ model:
   alpha: auto
   stem: standard
   pretrained: null
+  standardisation: auto
+  rescale: true
   freeze: []
   arguments: {}
 rounds: 60
@@ -22,18 +24,15 @@ local:
   optimizer: sgd
   lr: 0.05
   momentum: 0.0
+  beta1: 0.9
   weight_decay: 0.0
   warmup_rounds: 5
   schedule: cosine
-  clip: null
+  clip: 5.0
   loss: cross_entropy
   augment: none
   balance: none
-server:
-  optimizer: sgd
-  lr: null
-  momentum: null
-  weight_decay: 0.0
+server: null
 compression: null
 seed: 0
 simulate:
@@ -67,6 +66,7 @@ images:
   channels: null
   spacing: null
   window: null
+  version: 2
 federation:
   participation: 1.0
   weights: samples
@@ -81,9 +81,11 @@ evaluation:
   - 50
   - 60
   - 70
+  split: by_class
+  special_views: []
   every: 5
-  select_by: accuracy
-  keep: best
+  select_by: auc
+  keep: auto
   specificity: 0.9
   positive_class: null
   replicates: 500

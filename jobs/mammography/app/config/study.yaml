@@ -1,4 +1,4 @@
-format: 1
+format: 2
 name: mammography
 task: classification
 method:
@@ -11,6 +11,8 @@ model:
   alpha: auto
   stem: standard
   pretrained: timm/resnet18.a1_in1k
+  standardisation: auto
+  rescale: true
   freeze: []
   arguments: {}
 rounds: 5000
@@ -18,21 +20,18 @@ local:
   steps: 1
   epochs: null
   batch_size: 16
-  optimizer: sgd
-  lr: 0.05
+  optimizer: adamw
+  lr: 0.001
   momentum: 0.0
+  beta1: 0.9
   weight_decay: 0.0
   warmup_rounds: 250
   schedule: cosine
-  clip: null
+  clip: 5.0
   loss: cross_entropy
   augment: medical
   balance: sampling
-server:
-  optimizer: adamw
-  lr: 0.001
-  momentum: null
-  weight_decay: 0.0
+server: null
 compression:
   rank: 48
 seed: 0
@@ -54,6 +53,7 @@ images:
   channels: null
   spacing: null
   window: null
+  version: 2
 federation:
   participation: 1.0
   weights: samples
@@ -68,13 +68,24 @@ evaluation:
   - 50
   - 60
   - 70
+  split: by_class
+  special_views: []
   every: 250
   select_by: auc
-  keep: best
+  keep: auto
   specificity: 0.9
   positive_class: malignant
   replicates: 500
-privacy: null
+privacy:
+  secure: true
+  hide_counts: false
+  noise_multiplier: null
+  unit: patient
+  clip: 1.0
+  statistics_clip: 0.25
+  delta: 1.0e-05
+  max_epsilon: null
+  colluders: 1
 device: auto
 compute:
   threads: null

@@ -1,4 +1,4 @@
-format: 1
+format: 2
 name: segmentation
 task: segmentation
 method:
@@ -11,6 +11,8 @@ model:
   alpha: auto
   stem: standard
   pretrained: null
+  standardisation: auto
+  rescale: true
   freeze: []
   arguments:
     width: 8
@@ -19,21 +21,18 @@ local:
   steps: 1
   epochs: null
   batch_size: 8
-  optimizer: sgd
-  lr: 0.05
+  optimizer: adamw
+  lr: 0.01
   momentum: 0.0
+  beta1: 0.9
   weight_decay: 0.0
   warmup_rounds: 7
   schedule: cosine
-  clip: null
+  clip: 5.0
   loss: cross_entropy
   augment: none
   balance: none
-server:
-  optimizer: adamw
-  lr: 0.01
-  momentum: null
-  weight_decay: 0.0
+server: null
 compression: null
 seed: 0
 simulate:
@@ -67,6 +66,7 @@ images:
   channels: null
   spacing: null
   window: null
+  version: 2
 federation:
   participation: 1.0
   weights: samples
@@ -81,9 +81,11 @@ evaluation:
   - 50
   - 60
   - 70
+  split: by_class
+  special_views: []
   every: 7
   select_by: dice
-  keep: best
+  keep: auto
   specificity: 0.9
   positive_class: null
   replicates: 500
