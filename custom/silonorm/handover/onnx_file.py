@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 INPUT, OUTPUT = "images", "probabilities"
 TOLERANCE = 1e-4
+_POOLS: dict[Any, Callable[[Tensor, int], Tensor]] = {
+    functional.adaptive_avg_pool3d: torch.mean,
+    functional.adaptive_max_pool3d: torch.amax,
+}
 
 
 class Scorer(nn.Module):
@@ -48,8 +52,7 @@ class _PoolingByAxis(TorchFunctionMode):
         args: Any = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        pools = {functional.adaptive_avg_pool3d: torch.mean, functional.adaptive_max_pool3d: torch.amax}
-        if function not in pools or len(args) < 2:
+        if function not in _POOLS or len(args) < 2:
             return function(*args, **(kwargs or {}))
         maps, size = args[:2]
         for axis, cells in zip((-3, -2, -1), [size] * 3 if isinstance(size, int) else size, strict=True):
@@ -57,7 +60,7 @@ class _PoolingByAxis(TorchFunctionMode):
             n = cells or side
             # Cell i of n spans ⌊i·side/n⌋ to ⌈(i + 1)·side/n⌉.
             edges = [(i * side // n, -(-(i + 1) * side // n)) for i in range(n)]
-            pooled = [pools[function](maps.narrow(axis, start, end - start), axis) for start, end in edges]
+            pooled = [_POOLS[function](maps.narrow(axis, start, end - start), axis) for start, end in edges]
             maps = torch.stack(pooled, axis)
         return maps
 
