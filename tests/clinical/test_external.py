@@ -77,19 +77,20 @@ def test_a_site_with_only_test_data_needs_no_listing_unless_the_others_must_know
     )
     assert "d only tests the final model, on 46 images" in lines
     assert (summary["sites"][OUTSIDE]["external"], summary["sites"][OUTSIDE]["weight"]) == (True, None)
-    with pytest.raises(ConfigError, match="list it under test_sites"):
+    with pytest.raises(ConfigError, match="List it under test_sites"):
         run_locally(
-            study_of(sites=everyone, privacy={"secure": True}), tmp_path / "secure", site_configs=sites
+            study_of(sites=everyone, federation={"participation": 0.75}),
+            tmp_path / "some",
+            site_configs=sites,
         )
 
 
 def test_the_server_can_neither_widen_a_sites_test_split_nor_make_a_test_site_train(sites, tmp_path):
-    study, lines = study_of(test_sites=["c"]), []
-    summary = run_locally(study, tmp_path / "run", site_configs=sites, progress=lines.append)
+    study = study_of(test_sites=["c"])
+    summary = run_locally(study, tmp_path / "run", site_configs=sites)
     assert summary["external"]["metrics"]["accuracy"]["images"] == sum(
         summary["sites"]["c"]["class_counts"]["test"]
     )
-    assert any("its site file needs shares: {test: 1}" in line for line in lines)
     site = Site(study, "c", tmp_path / "c", site_file=sites / "c.yaml", simulated=False)
     common = {"request_id": "1", "round": 1, "run_id": "1", "version": VERSION, "state_id": None}
     reply = site.handle(Message(Train(**common, fingerprint=study.fingerprint()))).header

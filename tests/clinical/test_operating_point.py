@@ -17,6 +17,7 @@ from silonorm.cli.main import main
 from silonorm.data.cases import Catalogue
 from silonorm.data.dataset import ArrayImages
 from silonorm.federation.local_engine import run_locally
+from silonorm.federation.server import results
 from silonorm.tasks.classification import Classification
 from silonorm.tasks.multilabel import Multilabel
 from silonorm.tasks.operating_point import OperatingPoint, TrainingSet
@@ -278,3 +279,15 @@ def test_a_sites_own_network_is_calibrated_on_its_own_validation_data(sites, tmp
     for name in ("dark", "bright"):
         _, ill, risks, _ = scored(tmp_path, name, "validation")
         assert risks.mean() == pytest.approx(ill.mean(), rel=0.1)
+
+
+@pytest.mark.parametrize("privacy", [{"secure": False}, {"secure": True, "hide_counts": True}], ids=str)
+def test_exams_are_counted_again_under_the_kept_rounds_model(sites, tmp_path, monkeypatch, privacy):
+    monkeypatch.setattr(results, "at_least_as_good", lambda study, ledger, later, earlier: not earlier)
+    evaluation = {"every": 2, "replicates": 0, "level": "exam", "keep": "best"}
+    summary = run(sites, tmp_path, evaluation=evaluation, privacy=privacy)
+    validation = [scored(tmp_path, site, "validation") for site in summary["sites"]]
+    ill, risks = (np.concatenate([each[column] for each in validation]) for column in (1, 2))
+    assert summary["selected_round"] == 2
+    assert risks.mean() == pytest.approx(ill.mean(), rel=0.05)
+    assert 0.9 <= (risks[~ill] < summary["threshold"]["probability"]).mean() < 0.93

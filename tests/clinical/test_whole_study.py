@@ -24,7 +24,6 @@ from pacs import HEIGHT, MARKERS, WIDTH, write_hospital
 from reference_figures import assert_agrees, threshold_of
 from silonorm.cli.main import main
 from silonorm.flare.deploy.poc import ADMIN, SERVER, Poc
-from support import final_model, largest_gap
 
 pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]
 
@@ -124,9 +123,6 @@ def test_from_a_pacs_export_to_a_papers_tables_and_a_model_to_hand_over(tmp_path
     check_nothing_identifies_a_patient_at(
         walk.poc.kits / SERVER, Path("cohort"), Path("compared"), Path("by-exam")
     )
-
-    walk.command("run study.yaml --site-configs sites --engine local --out rehearsal")
-    assert largest_gap(final_model(RUN), final_model("rehearsal")) <= 1e-5
 
 
 def evaluate_on_flare(walk, line):

@@ -125,9 +125,7 @@ def test_the_kept_round_is_not_the_one_that_recognises_the_site(tmp_path):
         counts = tally(np.c_[1 - scores, scores], own, np.arange(10), replicates=0, seed=0)
         return [replace(reply, tensors={f"own/{name}": each for name, each in counts.items()})]
 
-    study = on_arrays(
-        tmp_path / "a.npz", rounds=2, evaluation={"every": 1, "select_by": "auc", "replicates": 0}
-    )
+    study = on_arrays(tmp_path / "a.npz", rounds=2, evaluation={"every": 1, "keep": "best", "replicates": 0})
     assert run_meddled(study, tmp_path / "run", scripted)["selected_round"] == 1
     first, second = RunFolder(tmp_path / "run").rounds
     assert (first["validation"]["auc"], second["validation"]["auc"]) == pytest.approx((0.19, 0.81))

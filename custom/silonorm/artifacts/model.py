@@ -121,7 +121,8 @@ class TrainedModel:
 
 
 def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -> None:
-    content = description.model_dump(mode="json") | {"format": MODEL_FORMAT}
+    content = description.model_dump(mode="json")
+    content["format"] = MODEL_FORMAT
     # A path means nothing on another machine.
     content["model"]["pretrained"] = None
     # The weights carry the description too, so the two cannot come apart.

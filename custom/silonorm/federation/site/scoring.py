@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from silonorm.artifacts.model import ModelDescription, write_model
+from silonorm.artifacts.model import DESCRIPTION_FILE, WEIGHTS_FILE, ModelDescription, write_model
 from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors, as_group
 from silonorm.data.dataset import SiteData, Split
@@ -59,7 +59,7 @@ def test(
     task = bench.setup.task.at(point)
 
     # In a hidden sum, verdicts at one site's own threshold would stand out against the histograms.
-    summed = task.at(shared) if hold else task
+    summed = task.at(shared) if hold and point.thresholds else task
     groups = {"own": (summed, predictions["test"], data.test)}
     for position, (name, value) in enumerate(resources.test_subgroups):
         members = np.flatnonzero(resources.subgroups[name][data.test.rows] == value)
@@ -89,6 +89,10 @@ def test(
             **task.stored_thresholds(),
         )
         write_model(folder, copy_tensors(bench.network), description)
+    elif study.rounds:
+        # The site may have had a threshold of its own before the study was extended.
+        for name in (WEIGHTS_FILE, DESCRIPTION_FILE):
+            (folder / name).unlink(missing_ok=True)
     return counts, point
 
 
