@@ -9,6 +9,7 @@ from itertools import combinations, permutations
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
 import silonorm
 from hospital_exports import Export, dicom, noise
@@ -18,6 +19,7 @@ from silonorm.reports import cohort, paper, parts
 from silonorm.reports.class_mixes import shortcut
 from silonorm.reports.console import closing_table
 from silonorm.reports.published import published, published_metrics
+from silonorm.reports.remarks import remarks
 from silonorm.tasks.intervals import cautioned
 
 CLASSES = ("benign", "malignant")
@@ -176,3 +178,19 @@ def test_the_report_the_console_and_the_card_hide_what_the_cohort_hides(study):
             r"\d of (14|16|19|2)\b|n = |only \d+ patient|\b31\b(?!\.)", re.sub(r"\d\.\d+", "", text)
         )
         assert re.search(r"south +[\d.]+ +withheld \S+ +≈", text)
+
+
+def test_a_site_that_the_threshold_fails_is_shown_and_named():
+    def finding(found, ill):
+        bounds = binomtest(found, ill).proportion_ci()
+        entry = share(found, ill) | {"ci95": [bounds.low, bounds.high]}
+        return {"metrics": figures_of(100, ill) | {"threshold_sensitivity": entry}}
+
+    sites = {"screening": finding(0, 13), "referral": finding(48, 67)}
+    threshold = {"probability": 0.25}
+    summary = published({"classes": CLASSES, "sites": sites, "threshold": threshold, **finding(48, 80)})
+    rows = {row[0]: row[1:3] for row in paper.threshold_table(summary).rows}
+    assert rows["screening"] == ["0.25", "0.0 (0.0 to 24.7) · 0 of 13 [1]"]
+    assert remarks(summary) == [
+        "The sensitivity at the threshold is 60.0% over all sites, but clearly lower at screening (0.0%)."
+    ]

@@ -166,10 +166,7 @@ def _testing(summary: Record) -> Iterator[str | None]:
     if own := sum(bool(site.get("recalibration")) for site in summary["sites"].values()):
         yield f"At {figures.counted(own, 'site')}, the site's own validation data calibrated its own model."
     if sentence := threshold_sentence(summary, "was"):
-        yield f"{sentence} It was fixed before the test."
-        own = sum(bool(site.get("threshold") or site.get("thresholds")) for site in summary["sites"].values())
-        if own:
-            yield f"At {figures.counted(own, 'site')}, the site's own validation data fixed another."
+        yield f"{sentence} No test data had a part in that."
     yield _FIGURES[summary.get("task", "classification")]
     if replicates := summary["setup"]["evaluation"]["replicates"]:
         yield f"95% confidence intervals came from {replicates:,} Poisson bootstrap resamples of patients."

@@ -132,9 +132,13 @@ def threshold_sentence(summary: Record, verb: str = "is") -> str | None:
         subject = f"Each label's threshold {verb}"
     else:
         return None
+    own = sum(bool(_threshold(site)) for site in summary["sites"].values())
+    others = (
+        f" At {figures.counted(own, 'site')}, the site's own validation data fixed another." if own else ""
+    )
     return (
         f"{subject} the lowest with {100 * threshold['specificity']:g}% specificity on the validation "
-        f"{threshold['level']}s."
+        f"{threshold['level']}s.{others}"
     )
 
 

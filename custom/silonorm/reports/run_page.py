@@ -162,7 +162,16 @@ def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
         ]
         rule = summary[view].get(_leading_form(summary, name), {}).get("value")
         forests.append(Forest(parts.axis_title(name, prefix), rows + external, figures.scale(name), rule))
-    return forests
+    return [*forests, *_calibration_by_site(summary)]
+
+
+def _calibration_by_site(summary: Mapping[str, Any]) -> list[Forest]:
+    """Scores can be risks over all sites, and too high or too low at each."""
+    name = "observed_over_expected"
+    rows = [
+        parts.forest_row(site, name, found[name]) for site, found in summary["sites"].items() if name in found
+    ]
+    return [Forest(parts.axis_title(name), rows, 1, rule=1)] if len(rows) > 1 else []
 
 
 def _roc(run: RunFolder) -> Plot | None:
