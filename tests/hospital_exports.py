@@ -113,7 +113,7 @@ class Export:
         return read_site_file(self.site_path)
 
     def inspect(self, classes=None, **images):
-        return inspect_site(self.site_file, ImageSettings(**images), classes)
+        return inspect_site(self.site_file, ImageSettings(**images), classes, record=False)
 
 
 def found(inspection, severity=None):

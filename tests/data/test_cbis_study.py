@@ -12,9 +12,10 @@ STUDIES = ROOT / "studies"
 def test_the_sites_and_the_pooled_yardstick_hold_the_same_patients(shared_data, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     runpy.run_path(STUDIES / "cbis_sites.py")["cut"](shared_data / "cbis_ddsm", tmp_path)
-    names = [*load_study(STUDIES / "cbis.yaml").sites, "pooled"]
+    study = load_study(STUDIES / "cbis.yaml")
     *sites, pooled = (
-        inspect_site(read_site_file(tmp_path / f"{name}.yaml"), ImageSettings()) for name in names
+        inspect_site(read_site_file(tmp_path / f"{name}.yaml"), ImageSettings(), cases=study.evaluation)
+        for name in (*study.sites, "pooled")
     )
     assert not any(inspection.problems for inspection in (*sites, pooled))
     assert (pooled.counts(), pooled.patients()) == ({"benign": 720, "malignant": 752}, 769)
@@ -25,5 +26,5 @@ def test_the_sites_and_the_pooled_yardstick_hold_the_same_patients(shared_data, 
 
 def test_the_yardstick_differs_only_in_pooling():
     federated, pooled = (load_study(STUDIES / name) for name in ("cbis.yaml", "cbis_centralized.yaml"))
-    others = {"name", "method", "sites", "simulate"}
+    others = {"name", "method", "sites", "simulate", "privacy"}
     assert federated.model_dump(exclude=others) == pooled.model_dump(exclude=others)

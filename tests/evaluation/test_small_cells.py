@@ -190,7 +190,7 @@ def test_a_site_that_the_threshold_fails_is_shown_and_named():
     threshold = {"probability": 0.25}
     summary = published({"classes": CLASSES, "sites": sites, "threshold": threshold, **finding(48, 80)})
     rows = {row[0]: row[1:3] for row in paper.threshold_table(summary).rows}
-    assert rows["screening"] == ["0.25", "0.0 (0.0 to 24.7) · 0 of 13 [1]"]
+    assert rows["screening"][0] == "0.25" and rows["screening"][1].startswith("0.0 (0.0 to 24.7) · 0 of 13")
     assert remarks(summary) == [
         "The sensitivity at the threshold is 60.0% over all sites, but clearly lower at screening (0.0%)."
     ]

@@ -131,7 +131,7 @@ def test_with_one_site_it_is_plain_training(method, trained):
 
 
 def test_centralized_is_plain_training_on_as_many_samples_as_all_sites_see(trained):
-    keys = {"method": "centralized", "model": SMOOTH, "local": WITH_MOMENTUM}
+    keys = {"method": "centralized", "model": SMOOTH | {"norm": "batch"}, "local": WITH_MOMENTUM}
     study = make_study(**keys)
     pooled = simulate_sites(study.simulate, study.images, None, 0).pooled.train
     assert largest_gap(trained(**keys), plain_pytorch(study, pooled, 3 * 8, momentum_lasts=True)) < SAME

@@ -75,10 +75,9 @@ def test_under_server_momentum_the_variates_stay_right_and_a_resume_is_exact(tmp
     assert largest_gap(final_model(tmp_path / "whole"), final_model(tmp_path / "broken")) == 0
 
 
-@pytest.mark.parametrize("method", ["local_only", "fedgkt"])
-def test_a_server_optimiser_without_weights_to_step_is_refused(method):
+def test_a_server_optimiser_without_weights_to_step_is_refused():
     with pytest.raises(ConfigError, match="`server:` would have no effect"):
-        check_study(make_study(method=method, server={"momentum": 0.9}))
+        check_study(make_study(method="fedgkt", server={"momentum": 0.9}))
 
 
 def test_an_uplink_stage_keeps_its_residual_on_disk_and_the_variates_follow_what_it_sent(

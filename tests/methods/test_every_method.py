@@ -88,9 +88,9 @@ def short_run(request, tmp_path_factory):
 def full_run(request, tmp_path_factory):
     study = study_of(
         request.param,
-        model={"arguments": {"width": 8}},
+        model={"arguments": {"width": 8}} | ({} if request.param == "lockstep" else {"norm": "batch"}),
         rounds=6,
-        local={"steps": 8, "batch_size": 16, "lr": 0.1, "warmup_rounds": 0},
+        local={"steps": 8, "batch_size": 16, "optimizer": "sgd", "lr": 0.1, "warmup_rounds": 0},
         simulate={"sites": 2, "data": {"limit": 400}, "partition": {"kind": "iid"}},
     )
     return Wiretap(study, tmp_path_factory.mktemp(request.param)).run()

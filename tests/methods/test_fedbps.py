@@ -19,6 +19,9 @@ from wiretap import Wiretap
 NARROW = {"arguments": {"width": 4}}
 
 
+ALONE = {"name": "local_only", "one_optimizer": False}
+
+
 def fedbps(model=NARROW, simulate=None, **settings):
     keys = {"simulate": simulate} if simulate else {}
     return make_study(method={"name": "fedbps", "samples": 8, **settings}, model=model, **keys)
@@ -33,10 +36,10 @@ def site_model(folder, site="site-2"):
     ("settings", "other", "same"),
     [
         ({"share": 0}, "fedavg", True),
-        ({"share": 1}, "local_only", True),
+        ({"share": 1}, ALONE, True),
         ({"share": 0, "statistics": "local"}, "silobn", True),
         ({"share": 0.5}, "silobn", False),
-        ({"share": 0.5}, "local_only", False),
+        ({"share": 0.5}, ALONE, False),
     ],
 )
 @pytest.mark.parametrize("model", [NARROW, "user_models:Tied"], ids=["small_cnn", "tied"])

@@ -23,7 +23,13 @@ def study_of(sizes=(1, 2, 4), **keys):
         "method": "lockstep",
         "model": "toys:Unbiased",
         "rounds": 6,
-        "local": {"batch_size": 100, "lr": 0.1, "warmup_rounds": 0, "schedule": "constant"},
+        "local": {
+            "batch_size": 100,
+            "optimizer": "sgd",
+            "lr": 0.1,
+            "warmup_rounds": 0,
+            "schedule": "constant",
+        },
         "compression": {"rank": 2},
         "simulate": {
             "sites": len(sizes),

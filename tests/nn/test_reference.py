@@ -46,7 +46,11 @@ def test_small_maps_get_more_images(side, count):
         {"name": "toys:Smooth", "arguments": {"dropout": 0.0}},
         {"name": "small_cnn", "freeze": ["features.0", "features.1"]},
         # Its BN layers have a fused activation.
-        {"name": "timm:create_model", "arguments": {"model_name": "test_efficientnet"}},
+        {
+            "name": "timm:create_model",
+            "arguments": {"model_name": "test_efficientnet"},
+            "standardisation": "none",
+        },
     ],
     ids=["dense", "partly frozen", "fused"],
 )

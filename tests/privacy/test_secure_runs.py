@@ -109,7 +109,7 @@ def test_of_all_that_the_server_receives_only_the_whole_sum_follows_the_updates(
 
 def test_a_sum_that_outgrows_its_range_is_taken_again(tmp_path, monkeypatch):
     monkeypatch.setattr(fixed_point, "first_grid", lambda size: fixed_point.Grid(32, -36))
-    plain, secure = both(tmp_path, method="lockstep", local={"lr": 0.1, "batch_size": 8})
+    plain, secure = both(tmp_path, method="lockstep", local={"optimizer": "sgd", "lr": 0.1, "batch_size": 8})
     assert secure.summary["secure"]["widenings"] == 1
     assert largest_gap(final_model(plain.folder), final_model(secure.folder)) < 1e-4
 
@@ -325,7 +325,14 @@ def test_pooled_training_stands_beside_secure_methods(tmp_path):
 
 def noise_study(method="lockstep", privacy=None, **keys):
     """One step of plain SGD at rate 1, so that the change is the private gradient."""
-    local = {"steps": 1, "batch_size": 8, "lr": 1, "warmup_rounds": 0, "schedule": "constant"}
+    local = {
+        "steps": 1,
+        "batch_size": 8,
+        "optimizer": "sgd",
+        "lr": 1,
+        "warmup_rounds": 0,
+        "schedule": "constant",
+    }
     privacy = SECURE | {"unit": "image", "noise_multiplier": 500, "clip": 0.002} | (privacy or {})
     keys = {"simulate": UNEQUAL, "model": {"norm": "frozen"}, "rounds": 1, "local": local} | keys
     return make_study(method=method, privacy=privacy, **keys)
@@ -430,7 +437,9 @@ def test_secure_dp_sgd_on_every_image_without_noise_is_pooled_training(tmp_path)
         "simulate": {"sites": 3, "data": {"limit": 60}},
     }
     study = make_study(
-        method="centralized", local={"steps": 1, "batch_size": 1000, "warmup_rounds": 0}, **keys
+        method="centralized",
+        local={"steps": 1, "optimizer": "sgd", "batch_size": 1000, "warmup_rounds": 0},
+        **keys,
     )
     images = sum(
         sum(site["class_counts"]["train"])
@@ -440,6 +449,7 @@ def test_secure_dp_sgd_on_every_image_without_noise_is_pooled_training(tmp_path)
     local = {
         "steps": 1,
         "batch_size": 2 * images // 3,
+        "optimizer": "sgd",
         "lr": 0.05 * (2 * images // 3) * 3 / images,
         "warmup_rounds": 0,
     }

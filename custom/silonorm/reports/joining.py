@@ -53,7 +53,8 @@ def site_difference(pairs: Sequence[tuple[RunFolder, RunFolder]], site: str) -> 
     # A site draws the same resamples in every run, as long as its test patients are the same.
     is_paired = all(np.array_equal(ours["images"], theirs["images"]) for ours, theirs in resamples)
     counts = (count for ours, _ in pairs for count in ours.site_tallies[site]["patients"].tolist())
-    found, fewest = {}, min(filter(None, counts), default=0)
+    found: dict[str, Any] = {}
+    fewest = min(filter(None, counts), default=0)
     summary = pairs[0][0].summary if pairs else {}
     names = SEGMENTATION_METRICS if summary.get("task") == "segmentation" else METRICS
     for metric in names if pairs else ():

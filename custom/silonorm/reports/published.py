@@ -104,7 +104,7 @@ def _together(found: Record, sites: Sequence[Record], summary: Record, with_coun
     # That four sites hold fewer than five such patients would show each to hold one.
     limit = min_cell(*sites) + max(sum(site["small_classes"] for site in sites) - 1, 0)
     allowed = sites[0]["shown"] if len(sites) == 1 else _allowed_of(found["metrics"], limit)
-    result = _figures(found, summary, limit, allowed, with_counts) | {"shown": allowed}
+    result: dict[str, Any] = _figures(found, summary, limit, allowed, with_counts) | {"shown": allowed}
     is_sized = all(isinstance(site["tested"], int) for site in sites)
     if not is_sized:
         own = [figures.tested(site["metrics"]) if site.get("metrics") else {} for site in sites]

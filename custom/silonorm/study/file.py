@@ -128,7 +128,9 @@ def _inherited(study: Study, like: Study) -> dict[str, Any]:
         keys += ["model.norm", "model.groups", "model.alpha", "model.reference_images"]
     if not stated & {"local.optimizer", "local.momentum"} or study.local.optimizer == like.local.optimizer:
         keys += [f"local.{key}" for key in _OPTIMIZER_KEYS]
-    values = {key: reduce(getitem, key.split("."), theirs) for key in keys if key not in stated}
+    values: dict[str, Any] = {
+        key: reduce(getitem, key.split("."), theirs) for key in keys if key not in stated
+    }
     # The server's AdamW is the optimiser whose state lasts, unless the baseline's was set apart.
     is_set_apart = any(
         f"local.{key}" in stated and getattr(study.local, key) != getattr(like.local, key)
