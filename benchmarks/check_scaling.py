@@ -20,8 +20,8 @@ import pydicom
 from PIL import Image
 
 from silonorm import preprocess
-from silonorm.data.cases import CaseSettings
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.case import CaseSettings
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.cache import SETTLED_NS
 from silonorm.data.images.files import read_header
 from silonorm.data.images.picture import ImageError

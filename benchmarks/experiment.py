@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 from grid import Point, climb
 
 import silonorm
-from silonorm.core.cores import available_cores
 from silonorm.core.files import write_json
+from silonorm.core.process import available_cores
 from silonorm.study import load_study
 
 Keys = dict[str, object]

@@ -13,10 +13,10 @@ from torchvision.models import resnet18
 from torchvision.transforms.functional import normalize
 
 from silonorm.core.files import write_json
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.nn.models.rescaling import rescale_convolutions
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.nn.models.pretrained import rescale_convolutions
 from silonorm.study import Study, load_study
-from silonorm.training.augmentation import augment
+from silonorm.training.augment import augment
 
 
 def plain_auc(run: Path) -> float:

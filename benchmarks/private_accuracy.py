@@ -24,11 +24,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import silonorm
-from silonorm.data.cases import CaseSettings
+from silonorm.data.case import CaseSettings
 from silonorm.data.dataset import SiteData
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulation.settings import DataSettings
-from silonorm.data.simulation.sources import load_data_set
+from silonorm.data.simulate.settings import DataSettings
+from silonorm.data.simulate.sources import load_data_set
 from silonorm.data.site_data import load_site_data
 from silonorm.data.site_file import read_site_file
 from silonorm.nn.models.zoo import network_input

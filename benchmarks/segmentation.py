@@ -30,7 +30,7 @@ import silonorm
 from silonorm.core.files import write_json
 from silonorm.core.process import keep_freed_memory
 from silonorm.data.dataset import Split
-from silonorm.data.simulation.sites import simulate_sites
+from silonorm.data.simulate.sites import simulate_sites
 from silonorm.study import load_study
 
 OUT = Path("results/segmentation")

@@ -15,7 +15,7 @@ import numpy as np
 from experiment import Arm, Axis, Bench, Experiment, Family, Keys, main, outside_auc, seeds, spread, table
 from PIL import Image
 
-from silonorm.data.simulation.arrays import read_idx
+from silonorm.data.simulate.sources import read_idx
 
 OUT = Path("data/splits/shortcut")
 CLASSES = {"t-shirt": 0, "shirt": 6}

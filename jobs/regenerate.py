@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from silonorm.flare.deploy.job import write_job
+from silonorm.flare.job import write_job
 from silonorm.methods import METHODS
 from silonorm.study import load_study
 

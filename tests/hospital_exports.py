@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 from pydicom import uid
 
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.preprocessing import model_input, prepare_file
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file

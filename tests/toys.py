@@ -8,10 +8,10 @@ from torch import nn
 
 from silonorm.core.files import read_tensors
 from silonorm.data.dataset import ArrayImages, Split
-from silonorm.federation.local_engine import LocalTransport
+from silonorm.federation.local import LocalTransport
 from silonorm.federation.server.checkpoint import load_checkpoint
-from silonorm.federation.server.coordinator import Coordinator
-from silonorm.federation.site.step import Kept, SiteStep
+from silonorm.federation.server.run import Coordinator
+from silonorm.federation.site.train import Kept, SiteStep
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import Workbench
 from silonorm.nn.roles import find_roles

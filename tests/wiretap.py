@@ -2,8 +2,8 @@
 
 from safetensors.torch import load_file
 
-from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.local import LocalTransport
+from silonorm.federation.server.run import Coordinator
 from silonorm.federation.site.site import Site
 
 

@@ -11,10 +11,9 @@ import torch
 from measure import Row, seconds
 from monai.losses import DiceCELoss
 
-from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.protocol.messages import Message
-from silonorm.federation.protocol.transport import Inbox
-from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.local import LocalTransport
+from silonorm.federation.messages import Inbox, Message
+from silonorm.federation.server.run import Coordinator
 from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.study import Study
 

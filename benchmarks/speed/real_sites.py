@@ -22,11 +22,11 @@ from sklearn.datasets import load_digits
 from workload import BATCH, RATE
 
 from flare.link import Link, free_port
-from silonorm.artifacts.run import RunFolder
-from silonorm.flare.deploy.admin import administer
-from silonorm.flare.deploy.job import write_job
-from silonorm.flare.deploy.poc import ADMIN, SERVER, Poc, loopback_project
+from silonorm.flare.admin import administer
+from silonorm.flare.job import write_job
 from silonorm.flare.layout import kept_folder
+from silonorm.flare.poc import ADMIN, SERVER, Poc, loopback_project
+from silonorm.results.schema import RunFolder
 from silonorm.study import Study
 
 CIFAR10 = Path("data/cifar10/train.zip")

@@ -21,17 +21,16 @@ from silonorm.core.tensors import pick
 from silonorm.data.dataset import ArrayImages
 from silonorm.data.images.settings import MAMMOGRAM_SHAPE
 from silonorm.data.site_file import SiteFile
-from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.protocol.messages import Message
-from silonorm.federation.protocol.transport import Inbox
-from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.local import LocalTransport
+from silonorm.federation.messages import Inbox, Message
+from silonorm.federation.server.run import Coordinator
 from silonorm.federation.site.resources import SharedResources, gather_resources
-from silonorm.federation.site.step import Kept, SiteStep
+from silonorm.federation.site.train import Kept, SiteStep
 from silonorm.methods.bn_scaffold import BNScaffold, Down, Site
+from silonorm.methods.low_rank import CompressionSettings
 from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.roles import Role, copy_tensors
 from silonorm.study import Study, load_study
-from silonorm.uplink.low_rank import CompressionSettings
 
 # A GPU's steps are so short that more are needed to time them.
 STEPS = 12 if torch.cuda.is_available() else 4

@@ -12,11 +12,10 @@ from nvflare.fuel.utils import fobs
 from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 from workload import write_study
 
-from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.protocol.messages import Message
-from silonorm.federation.protocol.transport import Inbox
-from silonorm.federation.server.coordinator import Coordinator
-from silonorm.flare.carrier.wire import to_shareable
+from silonorm.federation.local import LocalTransport
+from silonorm.federation.messages import Inbox, Message
+from silonorm.federation.server.run import Coordinator
+from silonorm.flare.wire import to_shareable
 from silonorm.study import Study, load_study
 
 SITES = 2

@@ -11,13 +11,12 @@ from silonorm.core.errors import ConfigError, DataError, RunError, SilonormError
 from silonorm.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from silonorm.artifacts.model import load_model
-    from silonorm.handover.export import export
-    from silonorm.handover.onnx_file import Scorer
-    from silonorm.handover.preprocess import preprocess
+    from silonorm.auditing.run import audit
+    from silonorm.inference.export import Scorer, export
+    from silonorm.inference.inputs import preprocess
     from silonorm.methods.own_loop import BNScaffoldSite, add_variates
+    from silonorm.results.model import load_model
     from silonorm.workflows.api import check, job, predict, report
-    from silonorm.workflows.audit import audit
     from silonorm.workflows.compare import compare
     from silonorm.workflows.evaluate import evaluate
     from silonorm.workflows.inquiries import cohort, rehearse
@@ -49,15 +48,15 @@ __all__ = [
 
 _MODULES = {
     "BNScaffoldSite": "methods.own_loop",
-    "Scorer": "handover.onnx_file",
+    "Scorer": "inference.export",
     "add_variates": "methods.own_loop",
-    "audit": "workflows.audit",
+    "audit": "auditing.run",
     "cohort": "workflows.inquiries",
     "compare": "workflows.compare",
     "evaluate": "workflows.evaluate",
-    "export": "handover.export",
-    "load_model": "artifacts.model",
-    "preprocess": "handover.preprocess",
+    "export": "inference.export",
+    "load_model": "results.model",
+    "preprocess": "inference.inputs",
     "rehearse": "workflows.inquiries",
     "run": "workflows.run",
 }

@@ -2,8 +2,18 @@
 
 from silonorm.methods.base import Method, Visit
 from silonorm.methods.bn_scaffold import BNScaffold
-from silonorm.methods.plan import Kind, Plan, Sent, Sharing
-from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Update, tensors
+from silonorm.methods.plan import (
+    Broadcast,
+    Kind,
+    Plan,
+    Records,
+    Sent,
+    ServerState,
+    Sharing,
+    SiteState,
+    Update,
+    tensors,
+)
 from silonorm.methods.scaffold import Scaffold
 from silonorm.methods.sharing import FedBN, SiloBN
 from silonorm.methods.workbench import Steps

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from opacus.accountants import PRVAccountant, RDPAccountant
 
+from silonorm.auditing.run import audit
 from silonorm.privacy.accounting import format_epsilon
 from silonorm.study import load_study
-from silonorm.workflows.audit import audit
 from silonorm.workflows.run import run
 
 STUDY = Path(__file__).with_suffix(".yaml")

@@ -85,7 +85,7 @@ def test_verbose_shows_the_traceback(capsys):
 
 
 def test_an_error_of_the_operating_system_is_put_in_words(monkeypatch, capsys):
-    monkeypatch.setattr("silonorm.reports.report.write_report", Path.read_text)
+    monkeypatch.setattr("silonorm.reports.pages.write_report", Path.read_text)
     assert main(["report", "absent"]) == 1
     assert capsys.readouterr().err == "silonorm: absent: No such file or directory.\n"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from full_disk import files_of_at_most
-from silonorm.artifacts.folders import claim
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import StorageError, append_json_line
+from silonorm.results.folders import claim
 from support import ROOT
 
 KINDS = ("run", "comparison", "audit")

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import silonorm
-from silonorm.comparing.alone import alone
+from silonorm.comparing.plan import alone
 from silonorm.core.errors import ConfigError, DataError
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.protocol.messages import Failed, Message, Train
+from silonorm.federation.local import run_locally
+from silonorm.federation.messages import Failed, Message, Train
 from silonorm.federation.site.site import Site
-from silonorm.flare.deploy.demo_sites import write_digit_sites
+from silonorm.flare.poc import write_digit_sites
 from silonorm.study import load_study, write_study
 from silonorm.version import VERSION
 from support import final_model, largest_gap, make_study

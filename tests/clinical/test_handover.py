@@ -16,13 +16,13 @@ import silonorm
 from hospital_exports import Export, dicom, noise, raster
 from pacs import mammogram
 from scans import add_series, boxed, nifti
-from silonorm.artifacts.model import ModelDescription, write_model
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.data.images.preprocessing import prepare
 from silonorm.data.images.settings import ImageSettings
+from silonorm.inference.predict import saliency
 from silonorm.nn.models.zoo import build_network
-from silonorm.nn.saliency import saliency
 from silonorm.nn.settings import ModelSettings
+from silonorm.results.model import ModelDescription, write_model
 from support import ROOT
 
 MAMMOGRAM = ImageSettings(kind="mammogram", size=(64, 48), channels=1)

@@ -6,10 +6,10 @@ from pydicom import Dataset
 
 from hospital_exports import Export, dataset, dicom, encoded, found, messages, noise
 from pacs import mammogram
-from silonorm.data.cases import CaseSettings
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.case import CaseSettings
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.sides import named_sides
+from silonorm.data.spelling import named_sides
 
 BY_BREAST = {"exam": "Accession", "side": "Side"}
 HEADER = ["Accession", "Side", "label"]

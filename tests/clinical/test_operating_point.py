@@ -14,10 +14,10 @@ from torch import nn
 
 import silonorm
 from silonorm.cli.main import main
-from silonorm.data.cases import Catalogue
+from silonorm.data.case import Catalogue
 from silonorm.data.dataset import ArrayImages
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.server import results
+from silonorm.federation.local import run_locally
+from silonorm.federation.server import summary as results
 from silonorm.tasks.classification import Classification
 from silonorm.tasks.multilabel import Multilabel
 from silonorm.tasks.operating_point import OperatingPoint, TrainingSet

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 import silonorm
 from hospital_exports import Export, dicom, found, noise
 from silonorm.cli.main import main
-from silonorm.data.cases import CaseSettings
-from silonorm.data.characteristics import standard_value
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.case import CaseSettings, standard_value
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
-from silonorm.federation.protocol.subgroups import summable
-from silonorm.federation.site.describing import cells
+from silonorm.federation.messages import summable
+from silonorm.federation.site.evaluate import cells
 
 STUDY = """
 sites: [north, south, west]

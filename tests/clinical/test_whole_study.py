@@ -23,7 +23,7 @@ from flare.link import free_port
 from pacs import HEIGHT, MARKERS, WIDTH, write_hospital
 from reference_figures import assert_agrees, threshold_of
 from silonorm.cli.main import main
-from silonorm.flare.deploy.poc import ADMIN, SERVER, Poc
+from silonorm.flare.poc import ADMIN, SERVER, Poc
 
 pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from silonorm.core.errors import ConfigError
-from silonorm.training.augmentation import augment
+from silonorm.training.augment import augment
 
 
 def seeded(seed=0):

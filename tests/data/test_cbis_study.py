@@ -1,6 +1,6 @@
 import runpy
 
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
 from silonorm.study import load_study

@@ -9,11 +9,11 @@ from pydicom import Dataset, uid
 from hospital_exports import HEADER, breast, dicom, found, messages, noise, raster
 from silonorm.cli.main import main
 from silonorm.core.errors import DataError, SiteFileError
-from silonorm.data.cases import CaseSettings
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.case import CaseSettings
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.files import read_picture
+from silonorm.data.images.picture import shade_fault
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.images.shades import shade_fault
 from silonorm.data.site_data import load_site_data
 
 PHANTOM = breast(75, 60)

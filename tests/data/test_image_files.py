@@ -18,8 +18,8 @@ from pydicom.pixels import apply_modality_lut, apply_voi_lut, get_decoder, pixel
 
 from hospital_exports import breast, dataset, dicom, encoded, load_image, noise, raster
 from silonorm.core.errors import DataError
-from silonorm.data.images.dicom import codecs as dicom_codecs
-from silonorm.data.images.dicom import reader as dicom_reader
+from silonorm.data.images import dicom as dicom_codecs
+from silonorm.data.images import dicom as dicom_reader
 from silonorm.data.images.files import read_header, read_picture
 from silonorm.data.images.picture import ConstantImageError, ImageError
 from silonorm.data.images.settings import ImageSettings

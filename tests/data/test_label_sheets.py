@@ -8,12 +8,12 @@ import pytest
 
 from hospital_exports import HEADER, contents, dicom, found, messages, noise
 from silonorm.core.errors import SiteFileError
-from silonorm.data.cases import CaseSettings
-from silonorm.data.checks.inspection import inspect_site
-from silonorm.data.images.names import FileIndex
+from silonorm.data import sheets as tables
+from silonorm.data.case import CaseSettings
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.sheets import tables
-from silonorm.data.sheets.label_sheet import read_sheets
+from silonorm.data.images.store import FileIndex
+from silonorm.data.sheets import read_sheets
 from silonorm.data.site_data import load_site_data
 from silonorm.data.site_file import read_site_file
 from silonorm.data.spelling import printable

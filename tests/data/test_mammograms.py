@@ -5,7 +5,7 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
 from hospital_exports import breast, dicom, load_image, noise, raster, real_mammograms
-from silonorm.data.checks.doubts import remarks
+from silonorm.data.check.reading import remarks
 from silonorm.data.images.picture import Header
 from silonorm.data.images.preprocessing import prepare_file, settle
 from silonorm.data.images.settings import ImageSettings

@@ -11,12 +11,12 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from hospital_exports import Export, breast, dicom, load_image, noise, raster
-from silonorm.artifacts.model import load_model
 from silonorm.cli.main import main
 from silonorm.core.errors import SilonormError
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
+from silonorm.results.model import load_model
 from silonorm.workflows.run import run
 
 SITES = ("north", "south")

@@ -15,11 +15,9 @@ from hospital_exports import breast, load_image, raster
 from silonorm.core.errors import ConfigError
 from silonorm.data.dataset import Split
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulation.arrays import read_digits
-from silonorm.data.simulation.partition import sites_by_shares
-from silonorm.data.simulation.settings import DataSettings, SimulateSettings
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.data.simulation.sources import load_data_set
+from silonorm.data.simulate.settings import DataSettings, SimulateSettings
+from silonorm.data.simulate.sites import simulate_sites, sites_by_shares
+from silonorm.data.simulate.sources import load_data_set, read_digits
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(256, size=(12, 6, 5), dtype=np.uint8)
@@ -194,7 +192,7 @@ def test_arrays_are_resized_a_batch_at_a_time(tmp_path):
 def test_a_folder_is_limited_before_it_is_read_and_refused_if_too_large(tmp_path, monkeypatch):
     write_images(tmp_path)
     # Room for five images of 6 × 5 at two bytes a pixel.
-    monkeypatch.setattr("silonorm.data.simulation.arrays.MAX_BYTES", 300)
+    monkeypatch.setattr("silonorm.data.simulate.sources.MAX_BYTES", 300)
     with pytest.raises(ConfigError, match=r"GiB.*data.limit"):
         load("folder", tmp_path)
     few = load("folder", tmp_path, limit=5).train

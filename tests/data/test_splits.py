@@ -11,11 +11,11 @@ from hospital_exports import HEADER, found
 from silonorm.cli.main import main
 from silonorm.core.errors import DataError
 from silonorm.data import splits
-from silonorm.data.cases import CaseSettings
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.case import CaseSettings
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulation.settings import SimulateSettings
-from silonorm.data.simulation.sites import simulate_sites
+from silonorm.data.simulate.settings import SimulateSettings
+from silonorm.data.simulate.sites import simulate_sites
 from silonorm.data.site_file import Shares
 from silonorm.data.splits import SplitRecord, split_of
 

@@ -12,16 +12,15 @@ import numpy as np
 import psutil
 import pytest
 
-from silonorm.artifacts.folders import claim
-from silonorm.artifacts.run import RunFolder
 from silonorm.cli.main import main
-from silonorm.comparing.inputs import Inputs
-from silonorm.comparing.plan import plan_comparison
+from silonorm.comparing.plan import Inputs, plan_comparison
 from silonorm.comparing.runner import run_comparison
-from silonorm.core.cores import available_cores
 from silonorm.core.errors import ConfigError
-from silonorm.federation.local_engine import run_locally
-from silonorm.flare.deploy.demo_sites import write_digit_sites
+from silonorm.core.process import available_cores
+from silonorm.federation.local import run_locally
+from silonorm.flare.poc import write_digit_sites
+from silonorm.results.folders import claim
+from silonorm.results.schema import RunFolder
 from silonorm.study import load_study
 from support import ROOT, final_model, largest_gap
 

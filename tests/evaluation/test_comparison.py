@@ -9,7 +9,7 @@ from scipy import stats
 
 from silonorm.core.files import write_json, write_tensors
 from silonorm.reports.comparison import Arm, best_arms, compare_arms, describe_run, paired_difference, verdict
-from silonorm.reports.comparison_tables import answer, tables, write_tables
+from silonorm.reports.comparison_page import comparison_answer, comparison_tables, write_tables
 from silonorm.tasks.metrics import resampled_metrics, summarise
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.tally import add_tallies, tally
@@ -132,7 +132,7 @@ def test_the_interval_over_seeds_is_the_paired_t_interval(tmp_path):
     )
     assert found["ci95"][0] > 0
     assert verdict(found) == "unclear"
-    assert answer(comparison)[:2] == [
+    assert comparison_answer(comparison)[:2] == [
         "other reaches a test accuracy of 77.9%, 7.9 points above base.",
         "Chance could explain the difference, at the 95% level.",
     ]
@@ -143,7 +143,7 @@ def test_a_diverged_seed_is_counted_and_left_out_of_the_pairs(tmp_path):
     shaky = comparison["arms"][1]
     assert (shaky["finished"], shaky["diverged"]) == (2, 1)
     assert (difference(shaky)["seeds"], difference(shaky)["value"]) == (2, pytest.approx(20 / 400))
-    assert "1 of 6 runs diverged; the means leave them out." in answer(comparison)
+    assert "1 of 6 runs diverged; the means leave them out." in comparison_answer(comparison)
 
 
 def test_tuning_goes_by_validation_and_shows_no_test_figure_of_the_rest(tmp_path):
@@ -154,7 +154,7 @@ def test_tuning_goes_by_validation_and_shows_no_test_figure_of_the_rest(tmp_path
         arm("m", [60, None], validation=0.9, tuned={"lr": "diverges once"}),
     )
     assert [record["chosen"] for record in comparison["arms"]] == [False, True, False]
-    shown = str(tables(comparison)) + str(answer(comparison))
+    shown = str(comparison_tables(comparison)) + str(comparison_answer(comparison))
     assert "best on test" in shown
     assert "90.0 (" not in shown
 
@@ -166,14 +166,14 @@ def test_a_sweep_sets_each_row_against_the_baseline_at_the_same_value(tmp_path):
         *(arm("ours", [wrong], swept={"sites": sites}) for sites, wrong in (("2", 60), ("5", 100))),
     )
     assert [record["versus"] for record in comparison["arms"]] == [None, None, "base sites=2", "base sites=5"]
-    assert "ahead of base in 1 of 2 settings, and clearly behind in 1" in answer(comparison)[0]
+    assert "ahead of base in 1 of 2 settings, and clearly behind in 1" in comparison_answer(comparison)[0]
 
 
 def test_a_personal_model_is_never_praised_without_its_cross_site_figure(tmp_path):
     comparison = compare(
         tmp_path, arm("base", [40]), arm("shared", [60]), arm("alone", [4], wrong_across=200)
     )
-    first, second = answer(comparison)[:2]
+    first, second = comparison_answer(comparison)[:2]
     assert "99.0% on each site's own data, and 50.0% on all sites' data" in first
     assert second == "shared reaches a cross-site accuracy of 85.0%, 5.0 points below base."
 

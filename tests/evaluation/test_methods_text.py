@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.methods import METHODS
 from silonorm.reports.methods_text import methods_paragraph
 from silonorm.reports.published import published

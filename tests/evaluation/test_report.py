@@ -15,8 +15,8 @@ from silonorm.comparing.plan import plan_comparison
 from silonorm.comparing.runner import run_comparison
 from silonorm.core.files import read_tensors, write_json, write_tensors
 from silonorm.reports.charts import MAX_POINTS, Line, linear_axis, log_axis
-from silonorm.reports.report import write_report
-from silonorm.reports.table import Table
+from silonorm.reports.figures import Table
+from silonorm.reports.pages import write_report
 from support import need
 
 AWKWARD = (

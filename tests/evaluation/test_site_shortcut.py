@@ -10,12 +10,12 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import silonorm
-from silonorm.artifacts.run import RunFolder
 from silonorm.core.files import write_json
-from silonorm.reports.class_mixes import shortcut, site_only_auc
 from silonorm.reports.comparison import Arm, compare_arms, describe_run
-from silonorm.reports.comparison_tables import answer, tables
+from silonorm.reports.comparison_page import comparison_answer, comparison_tables
 from silonorm.reports.console import closing_table
+from silonorm.reports.remarks import shortcut, site_only_auc
+from silonorm.results.schema import RunFolder
 from silonorm.tasks.metrics import summarise
 from silonorm.tasks.settings import WITHIN_SITE
 
@@ -81,11 +81,11 @@ def test_a_comparison_ranks_by_it_and_says_so_where_it_cannot(run):
     runs = [(Arm("m", "m", {}, {}, {}), [describe_run(run.path.parent, "run", 0)])]
     comparison = {"metric": "auc", "seeds": [0], "arms": compare_arms(run.path.parent, runs, "auc", "m")}
     within = f"{run.summary['metrics']['within_site_auc']['value']:.3f}"
-    assert answer(comparison)[0] == f"m reaches a test AUC (within sites) of {within}."
-    assert tables(comparison)[0].rows[0][3].startswith(within)
+    assert comparison_answer(comparison)[0] == f"m reaches a test AUC (within sites) of {within}."
+    assert comparison_tables(comparison)[0].rows[0][3].startswith(within)
 
     comparison = json.loads((RELEASED / "comparison.json").read_text()) | {"metric": "auc"}
-    assert "The pooled one also rewards recognising the site." in " ".join(answer(comparison))
+    assert "The pooled one also rewards recognising the site." in " ".join(comparison_answer(comparison))
 
 
 def test_a_summary_without_within_site_figures_gets_them_from_its_counts(run, tmp_path):

@@ -13,14 +13,14 @@ from scipy.stats import binomtest
 
 import silonorm
 from hospital_exports import Export, dicom, noise
-from silonorm.core.small_cells import suppress
 from silonorm.data.splits import SPLITS
-from silonorm.reports import cohort, paper, parts
-from silonorm.reports.class_mixes import shortcut
+from silonorm.privacy.small_cells import suppress
+from silonorm.reports import charts, cohort
+from silonorm.reports import tables as paper
 from silonorm.reports.console import closing_table
 from silonorm.reports.published import published, published_metrics
-from silonorm.reports.remarks import remarks
-from silonorm.tasks.intervals import cautioned
+from silonorm.reports.remarks import remarks, shortcut
+from silonorm.tasks.metrics import cautioned
 
 CLASSES = ("benign", "malignant")
 
@@ -95,7 +95,7 @@ def both_pages(table):
             paper.threshold_table(summary).rows[1:],
             [{**entry, "value": None} for entry in summary["metrics"].values()],
             summary["sites"]["own"]["metrics"]["accuracy"],
-            parts.class_mix(summary),
+            charts.class_mix(summary),
             shortcut(summary),
         ]
     )
@@ -159,8 +159,8 @@ def text_of(page):
 
 
 def test_the_report_the_console_and_the_card_hide_what_the_cohort_hides(study):
-    from silonorm.artifacts.model import read_model
-    from silonorm.handover.model_card import model_card
+    from silonorm.inference.export import model_card
+    from silonorm.results.model import read_model
 
     summary = silonorm.run(study / "study.yaml", engine="local", site_configs=study, out=study / "run")
     silonorm.cohort(study / "study.yaml", site_configs=study, out=study / "cohort")

@@ -9,10 +9,10 @@ import torch
 from torch.nn import functional
 
 from silonorm import BNScaffoldSite, ConfigError, RunError, add_variates
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
 from silonorm.study.networks import new_network
-from silonorm.training.schedule import learning_rate, round_batches
+from silonorm.training.loop import learning_rate, round_batches
 from support import ROOT, final_model, largest_gap, make_study
 
 EXAMPLE = ROOT / "examples" / "own_loop"

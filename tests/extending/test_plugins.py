@@ -10,14 +10,14 @@ import torch
 
 import silonorm
 from silonorm.core.errors import ConfigError, DataError, RunError
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
 from silonorm.federation.site.site import Site
 from silonorm.methods import METHODS
 from silonorm.study import load_study
 from silonorm.study.networks import new_network
 from silonorm.study.preflight import check_study
-from silonorm.training.schedule import round_batches
+from silonorm.training.loop import round_batches
 from support import ROOT, final_model, largest_gap, make_study
 from wiretap import all_models
 
@@ -193,7 +193,7 @@ def test_a_plugin_that_cannot_work_is_refused_before_training(keys, cause):
     ],
 )
 def test_a_site_imports_nothing_that_its_policy_does_not_list(key, keys, tmp_path, monkeypatch):
-    from silonorm.federation.protocol.messages import Message, Prepare
+    from silonorm.federation.messages import Message, Prepare
 
     (tmp_path / "uninvited.py").write_text("class Code: ...")
     monkeypatch.syspath_prepend(tmp_path)

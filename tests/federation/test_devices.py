@@ -7,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from silonorm.core.errors import RunError
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.methods import METHODS, workbench
-from silonorm.training.loading import read_ahead
+from silonorm.training.loop import read_ahead
 from support import final_model, largest_gap, make_study
 from toys import committed_states, variate_gap
 from wiretap import all_models
@@ -156,7 +156,7 @@ def test_each_feature_on_a_gpu_gives_the_cpus_model(tmp_path, monkeypatch, featu
 @gpu
 @pytest.mark.flare
 def test_flares_engine_on_a_gpu_gives_the_local_engines_model(tmp_path):
-    from silonorm.flare.simulator.runner import run_in_simulator
+    from silonorm.flare.simulator import run_in_simulator
 
     summary = run_in_simulator(make_study(**SMOOTH_LOCKSTEP, device="cuda"), tmp_path / "cuda")
     run_locally(make_study(**SMOOTH_LOCKSTEP, device="cpu"), tmp_path / "cpu")

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from silonorm.core.errors import ConfigError
-from silonorm.federation.local_engine import run_locally
-from silonorm.training.devices import choose_device
-from silonorm.training.gpus import take_place, why_no_gpu
+from silonorm.federation.local import run_locally
+from silonorm.training.device import choose_device, take_place, why_no_gpu
 from support import make_study
 
 V100, A100 = (7, 0), (8, 0)

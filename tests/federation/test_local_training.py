@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from silonorm.core.errors import ConfigError
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.study.preflight import check_study
-from silonorm.training.schedule import learning_rate, round_batches
+from silonorm.training.loop import learning_rate, round_batches
 from silonorm.training.settings import LocalSettings
 from support import final_model, largest_gap, make_study
 from toys import OneByOne, split_of, workbench

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from silonorm.core.errors import RunError
-from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.local import LocalTransport
+from silonorm.federation.server.run import Coordinator
 from silonorm.federation.site.site import Site
 from support import make_study
 

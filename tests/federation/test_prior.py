@@ -12,7 +12,7 @@ from torch import nn
 import silonorm
 from silonorm.core.errors import ConfigError
 from silonorm.data.dataset import ArrayImages
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.study.preflight import check_study, prior_problems
 from support import final_model, largest_gap, make_study
 from toys import OneByOne, split_of, workbench

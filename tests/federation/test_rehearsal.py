@@ -5,10 +5,10 @@ import json
 import pytest
 
 from silonorm.cli.main import main
-from silonorm.federation.protocol.messages import Trial
-from silonorm.federation.server.forecast import Link, SitePace, forecast
-from silonorm.federation.server.pace import Pace
-from silonorm.flare.deploy.demo_sites import write_digit_sites
+from silonorm.federation.messages import Trial
+from silonorm.federation.server.inquiries import Link, SitePace, forecast
+from silonorm.federation.server.progress import Pace
+from silonorm.flare.poc import write_digit_sites
 from silonorm.study.networks import initial_network
 from support import make_study
 

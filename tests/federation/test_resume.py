@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 from silonorm.core.errors import ConfigError, RunError, SilonormError
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.federation.server.checkpoint import has_checkpoint
 from support import final_model, largest_gap, make_study
 from toys import committed_states, last_checkpoint, run_meddled, variate_gap
@@ -65,7 +65,7 @@ def test_a_crash_before_any_write_or_deletion_changes_nothing(tmp_path, monkeypa
     keys = KEYS | {"evaluation": {"every": every, "replicates": 0}}
     keys["simulate"] = KEYS["simulate"] | {"checkpoint_seconds": 1000}
     study = make_study(**keys, method=method, rounds=max(saved))
-    monkeypatch.setattr("silonorm.federation.server.coordinator.write_report", lambda folder: None)
+    monkeypatch.setattr("silonorm.federation.server.run.write_report", lambda folder: None)
     run_locally(study, tmp_path / "whole")
     expected = everything(tmp_path / "whole")
     resumed_after = set()
@@ -114,8 +114,8 @@ def test_a_simulation_skips_checkpoints_only_where_a_round_can_be_repeated(
     tmp_path, monkeypatch, keys, stored
 ):
     # So that the default pause is the one for the models' size alone, and is long.
-    monkeypatch.setattr("silonorm.federation.server.coordinator.CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("silonorm.federation.server.coordinator.SAVED_BYTES_A_SECOND", 1)
+    monkeypatch.setattr("silonorm.federation.server.run.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("silonorm.federation.server.run.SAVED_BYTES_A_SECOND", 1)
     rounds = set()
 
     def watch(site, request, handle):

@@ -13,14 +13,14 @@ import pytest
 import torch
 
 import silonorm
-from silonorm.artifacts.run import RunFolder
 from silonorm.core.errors import ConfigError, DataError, RunError
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.server.round_log import RoundLog
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
+from silonorm.federation.server.progress import RoundLog
 from silonorm.reports.comparison import Arm, compare_arms, describe_run
-from silonorm.reports.comparison_tables import answer
+from silonorm.reports.comparison_page import comparison_answer
 from silonorm.reports.console import closing_table, round_line
+from silonorm.results.schema import RunFolder
 from silonorm.tasks.tally import tally
 from support import final_model, largest_gap, make_study
 from toys import absent, run_meddled
@@ -109,7 +109,9 @@ def test_a_site_whose_own_weights_were_never_trained_is_marked_and_left_out(meth
         "seeds": [0],
         "arms": compare_arms(tmp_path, runs, "accuracy", method),
     }
-    assert f"The figures of {method} leave out sites that never trained" in " ".join(answer(comparison))
+    assert f"The figures of {method} leave out sites that never trained" in " ".join(
+        comparison_answer(comparison)
+    )
 
 
 def test_the_kept_round_is_not_the_one_that_recognises_the_site(tmp_path):

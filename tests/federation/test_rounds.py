@@ -9,12 +9,12 @@ import torch
 from sklearn.metrics import accuracy_score, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from silonorm.artifacts.model import load_model
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import LocalTransport, run_locally
-from silonorm.federation.server import inbox
-from silonorm.federation.server.coordinator import Coordinator
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import LocalTransport, run_locally
+from silonorm.federation.server import sites as inbox
+from silonorm.federation.server.run import Coordinator
+from silonorm.results.model import load_model
 from silonorm.tasks.tally import tally
 from support import final_model, largest_gap, make_study
 from toys import absent, last_checkpoint, run_meddled, with_tensors

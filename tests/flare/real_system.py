@@ -19,13 +19,13 @@ import yaml
 
 from flare.link import Link, free_port
 from silonorm.core.errors import SilonormError
-from silonorm.federation.local_engine import LocalTransport
-from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.local import LocalTransport
+from silonorm.federation.server.run import Coordinator
 from silonorm.federation.site.site import Site
-from silonorm.flare.deploy.admin import administer
-from silonorm.flare.deploy.demo_sites import write_digit_sites
-from silonorm.flare.deploy.job import write_job
+from silonorm.flare.admin import administer
+from silonorm.flare.job import write_job
 from silonorm.flare.layout import TEMPLATES, kept_folder
+from silonorm.flare.poc import write_digit_sites
 from support import ROOT, final_model, largest_gap, make_study
 
 SERVER = "localhost"

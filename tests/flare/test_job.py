@@ -11,7 +11,7 @@ from full_disk import files_of_at_most
 from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import StorageError
-from silonorm.flare.deploy.job import write_job
+from silonorm.flare.job import write_job
 from silonorm.methods import METHODS
 from silonorm.study import load_study
 from support import ROOT, make_study

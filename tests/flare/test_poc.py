@@ -42,7 +42,7 @@ def test_a_step_that_cannot_run_says_what_to_do(words, remedy, capsys, tmp_path)
 
 
 def test_a_flare_command_that_does_not_return_in_time_fails_the_step(monkeypatch, capsys):
-    monkeypatch.setattr("silonorm.flare.deploy.poc._START_SECONDS", 0)
-    monkeypatch.setattr("silonorm.flare.deploy.poc._GRACE_SECONDS", 0.01)
+    monkeypatch.setattr("silonorm.flare.poc._START_SECONDS", 0)
+    monkeypatch.setattr("silonorm.flare.poc._GRACE_SECONDS", 0.01)
     assert main(["poc", "prepare", "--port", str(free_port())]) == 1
     assert "`nvflare poc prepare` failed" in capsys.readouterr().err

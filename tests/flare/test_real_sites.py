@@ -19,10 +19,10 @@ from flare.real_system import (
     wait_until,
 )
 from flare.unattended import Unattended
-from silonorm.flare.carrier.turns import LARGE_BYTES
-from silonorm.flare.credentials import KitEndorser
-from silonorm.flare.deploy.job import write_job
-from silonorm.privacy.keys import SiteKey, fingerprint
+from silonorm.flare.executor import KitEndorser
+from silonorm.flare.job import write_job
+from silonorm.flare.wire import LARGE_BYTES
+from silonorm.privacy.masks import SiteKey, fingerprint
 
 pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]
 

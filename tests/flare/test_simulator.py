@@ -17,9 +17,9 @@ from flare.real_system import PATIENCE, rounds_of, wait_until
 from hospital_exports import Export
 from privacy.test_protected_runs import opacus_epsilon
 from scans import fill, study_of
-from silonorm.federation.local_engine import run_locally
-from silonorm.flare.deploy.demo_sites import write_digit_sites
-from silonorm.flare.deploy.job import write_job
+from silonorm.federation.local import run_locally
+from silonorm.flare.job import write_job
+from silonorm.flare.poc import write_digit_sites
 from silonorm.study import load_study, write_study
 from silonorm.study.networks import new_network
 from support import final_model, largest_gap, make_study

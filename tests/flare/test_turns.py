@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from silonorm.flare.carrier.turns import Turns
+from silonorm.flare.wire import Turns
 
 
 def test_a_site_waits_until_another_has_had_its_turn():

@@ -13,13 +13,12 @@ from nvflare.fuel.utils import fobs
 from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 
 from flare.site_models import TwoLayers
-from silonorm.federation.local_engine import LocalTransport, run_locally
-from silonorm.federation.protocol.messages import Message, Question
-from silonorm.federation.server.coordinator import Coordinator
-from silonorm.federation.server.inbox import Replies, Spool
+from silonorm.federation.local import LocalTransport, run_locally
+from silonorm.federation.messages import Message, Question
+from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.sites import Replies, Spool
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
-from silonorm.flare.carrier.small_arrays import SmallArray
-from silonorm.flare.carrier.wire import from_shareable, to_shareable
+from silonorm.flare.wire import SmallArray, from_shareable, to_shareable
 from support import final_model, largest_gap, make_study
 
 HEADER = Question(request_id="r", round=1, exchange=0)

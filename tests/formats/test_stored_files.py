@@ -15,10 +15,10 @@ from opacus.accountants import RDPAccountant
 
 import silonorm
 from formats.write_runs_0_3 import STUDIES as STUDIES_0_3
-from silonorm.federation.local_engine import run_locally
-from silonorm.methods.server_round import ServerTrainer
-from silonorm.privacy.budget import Budget
-from silonorm.privacy.settings import PrivacySettings
+from silonorm.federation.local import run_locally
+from silonorm.methods.workbench import ServerTrainer
+from silonorm.privacy.accounting import Budget
+from silonorm.privacy.policy import PrivacySettings
 from silonorm.study import load_study
 from support import final_model, largest_gap
 from wiretap import all_models

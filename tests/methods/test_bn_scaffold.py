@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from silonorm.core.errors import ConfigError
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
 from silonorm.study.networks import initial_network, new_network
-from silonorm.training.schedule import round_batches
+from silonorm.training.loop import round_batches
 from support import final_model, largest_gap, make_study
 from toys import absent, committed_states, run_meddled, variate_gap
 

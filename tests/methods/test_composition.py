@@ -5,11 +5,11 @@ import torch
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.tensors import in_group
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.site import step
+from silonorm.federation.local import run_locally
+from silonorm.federation.site import train as step
+from silonorm.privacy.noise import Outgoing
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study
-from silonorm.uplink.stages import Outgoing
 from support import final_model, largest_gap, make_study
 from toys import absent, committed_states, run_meddled, variate_gap
 from wiretap import Wiretap, all_models

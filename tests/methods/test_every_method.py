@@ -11,13 +11,13 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from silonorm.artifacts.model import load_model
 from silonorm.cli.main import main
 from silonorm.core.errors import RunError
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
-from silonorm.flare.carrier.wire import to_shareable
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
+from silonorm.flare.wire import to_shareable
 from silonorm.methods import METHODS
+from silonorm.results.model import load_model
 from silonorm.study import load_study
 from support import ROOT, largest_gap, make_study
 from wiretap import Wiretap, all_models

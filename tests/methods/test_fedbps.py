@@ -5,12 +5,12 @@ from safetensors.torch import load_file
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import in_group
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.protocol.messages import Message
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
+from silonorm.federation.messages import Message
 from silonorm.methods.fedbps import AUTO_SHARES, Up, levels, pooled_variance
-from silonorm.methods.records import add_up
-from silonorm.nn.fisher import diagonal_fisher
+from silonorm.methods.plan import add_up
+from silonorm.nn.per_sample import diagonal_fisher
 from silonorm.study import load_study
 from silonorm.study.networks import new_network
 from support import final_model, largest_gap, make_study

@@ -6,16 +6,16 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from silonorm.artifacts.model import load_model
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.protocol.messages import Message
-from silonorm.federation.server import inbox
-from silonorm.federation.site.permission import require_permission
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
+from silonorm.federation.messages import Message
+from silonorm.federation.server import sites as inbox
+from silonorm.federation.site.policy import require_permission
 from silonorm.methods import fedgkt
-from silonorm.nn.models.resnet8 import ResNet8Top
+from silonorm.nn.models.first_block import ResNet8Top
 from silonorm.privacy.policy import SitePolicy
+from silonorm.results.model import load_model
 from silonorm.study.networks import initial_network
 from support import largest_gap, make_study
 from wiretap import Wiretap, all_models
@@ -187,7 +187,7 @@ def test_a_model_that_cannot_be_cut_is_refused(model):
 
 @pytest.mark.flare
 def test_flare_gives_the_local_engines_models(tmp_path):
-    from silonorm.flare.simulator.runner import run_in_simulator
+    from silonorm.flare.simulator import run_in_simulator
 
     study = make_study(method="fedgkt", rounds=2, simulate={"sites": 2, "data": {"limit": 100}})
     run_in_simulator(study, tmp_path / "flare")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.protocol.messages import Message
+from silonorm.federation.local import run_locally
+from silonorm.federation.messages import Message
 from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.nn.roles import copy_tensors
 from silonorm.study import load_study

@@ -10,9 +10,9 @@ import torch
 from torch.nn import functional
 
 from silonorm.core.errors import RunError
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.protocol.messages import Message
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
+from silonorm.federation.messages import Message
 from silonorm.study.networks import initial_network
 from support import final_model, largest_gap, make_study
 from wiretap import Wiretap
@@ -125,7 +125,7 @@ def test_the_server_rejects_a_bad_question(name, value, cause, tmp_path):
 
 @pytest.mark.flare
 def test_flare_gives_the_local_engines_model(tmp_path):
-    from silonorm.flare.simulator.runner import run_in_simulator
+    from silonorm.flare.simulator import run_in_simulator
 
     study = fedtan(simulate={"sites": 2, "data": {"limit": 100}})
     over_flare = run_in_simulator(study, tmp_path / "flare")

@@ -11,11 +11,10 @@ from torch.nn import functional
 from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.data.dataset import Split
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.study import load_study, write_study
-from silonorm.study.idle_settings import idle_settings
 from silonorm.study.networks import initial_network
-from silonorm.study.preflight import check_study
+from silonorm.study.preflight import check_study, idle_settings
 from silonorm.training.loop import without_tiny_gradients
 from support import final_model, largest_gap, make_study
 from toys import absent, last_checkpoint, run_meddled

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from silonorm.core.tensors import in_group
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.site import step
+from silonorm.federation.local import run_locally
+from silonorm.federation.site import train
+from silonorm.methods import low_rank
 from silonorm.study.networks import initial_network
-from silonorm.uplink import low_rank
 from support import final_model, largest_gap, make_study
 from toys import absent, run_meddled
 from wiretap import Wiretap
@@ -41,13 +41,13 @@ def study_of(sizes=(1, 2, 4), **keys):
 
 
 def test_the_steps_are_those_of_alternating_power_iteration_on_the_pooled_gradient(tmp_path, monkeypatch):
-    gradients, send = [], step.SiteStep.send
+    gradients, send = [], train.SiteStep.send
 
     def recording(self, update, *others):
         gradients.append(update.gradient[MATRIX].numpy())
         return send(self, update, *others)
 
-    monkeypatch.setattr(step.SiteStep, "send", recording)
+    monkeypatch.setattr(train.SiteStep, "send", recording)
     run = Wiretap(study_of(), tmp_path).run()
     shares = [site["weight"] for site in run.summary["sites"].values()]
     first = run.requests("train")[0].tensors

@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 
-from silonorm.federation.local_engine import LocalTransport, run_locally
-from silonorm.federation.server import inbox
-from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.local import LocalTransport, run_locally
+from silonorm.federation.server import sites as inbox
+from silonorm.federation.server.run import Coordinator
 from support import make_study
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
-from silonorm.methods.hybrid_bn import Hybrid
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
+from silonorm.methods.fbn import Hybrid
 from support import final_model, largest_gap, make_study
 from toys import committed_states
 from wiretap import Wiretap

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from silonorm.core.errors import ConfigError
-from silonorm.methods.records import Total, add_up
+from silonorm.methods.plan import Total, add_up
 from silonorm.methods.scaffold import Down, Server, Site, Up
-from silonorm.methods.server_round import ServerRound
+from silonorm.methods.workbench import ServerRound
 from silonorm.nn.roles import copy_tensors
 from silonorm.study.preflight import check_study
-from silonorm.training.server_optimizer import ServerOptimizer
+from silonorm.training.optimizers import ServerOptimizer
 from support import make_study
 from toys import split_of, take_step, workbench
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.study.networks import initial_network
 from support import final_model, largest_gap, make_study
 from wiretap import Wiretap

@@ -8,14 +8,13 @@ import torchvision
 from torch import nn
 
 import awkward_models
-from silonorm.artifacts.model import load_model
 from silonorm.core.errors import ConfigError
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.nn.models.checks import network_problems, problems_without_images
 from silonorm.nn.models.zoo import build_network
-from silonorm.nn.roles import copy_tensors
+from silonorm.nn.roles import copy_tensors, find_head
 from silonorm.nn.settings import ModelSettings
-from silonorm.nn.tracing import find_head
+from silonorm.results.model import load_model
 from support import largest_gap, make_study
 
 SHAPE = (1, 8, 8)

@@ -14,8 +14,8 @@ from silonorm.nn.norm.correction import (
     Pooled,
     Renormalised,
     Statistics,
+    affines_folded,
 )
-from silonorm.nn.norm.folding import affines_folded
 from silonorm.nn.norm.normaliser import Frozen, Normaliser, forwards_replaced
 from silonorm.nn.roles import batch_norm_layers
 from user_models import Branching, Moody, Thrifty

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from silonorm.nn import fisher
+from silonorm.nn import per_sample
 from silonorm.nn.models.zoo import build_network
 from silonorm.nn.settings import ModelSettings
 
@@ -41,9 +41,9 @@ def test_it_equals_a_loop_over_the_samples(settings, shape, samples, vectorised,
     before = {name: tensor.clone() for name, tensor in network.state_dict().items()}
     passes = []
     network.register_forward_pre_hook(lambda *_: passes.append(1))
-    monkeypatch.setattr(fisher, "MEMORY_BUDGET", 400 << 20)
+    monkeypatch.setattr(per_sample, "MEMORY_BUDGET", 400 << 20)
 
-    found = fisher.diagonal_fisher(network.train(), zip(images.split(7), labels.split(7), strict=True))
+    found = per_sample.diagonal_fisher(network.train(), zip(images.split(7), labels.split(7), strict=True))
 
     # One pass measures the memory.
     assert (len(passes) - 1 < samples) == vectorised
@@ -56,12 +56,12 @@ def test_it_is_that_of_the_loss_it_is_given():
     network = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(network.weight)
     batch = torch.tensor([[3.0], [1.0]]), torch.tensor([[1.0], [4.0]])
-    assert fisher.diagonal_fisher(network, [batch], functional.mse_loss)["weight"].item() == (36 + 64) / 2
+    assert per_sample.diagonal_fisher(network, [batch], functional.mse_loss)["weight"].item() == (36 + 64) / 2
 
 
 def test_it_is_not_the_square_of_the_mean_gradient():
     # At zero weights p = (1/2, 1/2), so the two labels' gradients are ±x/2 and cancel.
     network = torch.nn.Linear(1, 2, bias=False)
     torch.nn.init.zeros_(network.weight)
-    found = fisher.diagonal_fisher(network, [(torch.full((2, 1), 3.0), torch.tensor([0, 1]))])
+    found = per_sample.diagonal_fisher(network, [(torch.full((2, 1), 3.0), torch.tensor([0, 1]))])
     assert found["weight"].tolist() == [[1.5**2], [1.5**2]]

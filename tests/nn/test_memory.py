@@ -6,9 +6,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from silonorm.nn import fisher
-from silonorm.nn.memory import MIB, measure_memory
+from silonorm.nn import per_sample
 from silonorm.nn.models.zoo import build_network
+from silonorm.nn.per_sample import MIB, measure_memory
 from silonorm.nn.settings import ModelSettings
 
 
@@ -41,6 +41,6 @@ def test_the_estimate_is_near_a_real_steps_peak_and_not_below(settings, shape, b
 def test_the_fishers_memory_keeps_to_its_budget(monkeypatch):
     network = build_network(ModelSettings(), 10, (1, 28, 28), seed=0)
     batches = [(torch.rand(128, 1, 28, 28), torch.zeros(128).long())]
-    assert peak_bytes(lambda: fisher.diagonal_fisher(network, batches)) > 20 * MIB
-    monkeypatch.setattr(fisher, "MEMORY_BUDGET", 4 * MIB)
-    assert peak_bytes(lambda: fisher.diagonal_fisher(network, batches)) < 5 * MIB
+    assert peak_bytes(lambda: per_sample.diagonal_fisher(network, batches)) > 20 * MIB
+    monkeypatch.setattr(per_sample, "MEMORY_BUDGET", 4 * MIB)
+    assert peak_bytes(lambda: per_sample.diagonal_fisher(network, batches)) < 5 * MIB

@@ -11,14 +11,14 @@ from torch import nn
 from torch.nn import functional
 
 import user_models
-from silonorm.artifacts.model import load_model
 from silonorm.core.errors import ConfigError
-from silonorm.federation.local_engine import run_locally
-from silonorm.nn.first_block import find_first_block
+from silonorm.federation.local import run_locally
+from silonorm.nn.models.first_block import find_first_block
 from silonorm.nn.models.zoo import build_network, example_inputs
 from silonorm.nn.norm.layers import MixedNorm
 from silonorm.nn.roles import Role, batch_norm_layers, find_roles
 from silonorm.nn.settings import ModelSettings
+from silonorm.results.model import load_model
 from support import largest_gap, make_study
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from silonorm.training import devices
+from silonorm.training import device
 from silonorm.training.settings import ComputeSettings
 
-MACHINE = devices.Machine(torch.device("cpu"), ComputeSettings(precision="bfloat16"))
+MACHINE = device.Machine(torch.device("cpu"), ComputeSettings(precision="bfloat16"))
 
 
 @pytest.mark.parametrize("sides", [(1, 1, 1), (2, 2, 2), (8, 8, 2), (2, 8, 8), (3, 3, 3)])
@@ -31,8 +31,8 @@ def test_only_a_convolution_that_fails_the_check_leaves_bfloat16(monkeypatch):
     with MACHINE.mixed_precision():
         assert torch.equal(layer(maps), plain)
     assert torch.equal(stream, torch.get_rng_state())
-    monkeypatch.setattr(devices._CheckedConvolutions, "_sound", {})
-    monkeypatch.setattr(devices, "_BFLOAT16_TOLERANCE", 0)
+    monkeypatch.setattr(device._CheckedConvolutions, "_sound", {})
+    monkeypatch.setattr(device, "_BFLOAT16_TOLERANCE", 0)
     with MACHINE.mixed_precision():
         fallen_back = layer(maps)
     assert torch.equal(fallen_back, layer(maps).bfloat16()) and not torch.equal(fallen_back, plain)

@@ -16,13 +16,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 import user_models
-from silonorm.artifacts.model import load_model
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_tensors
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.nn.models.pretrained import WeightsFile, load_pretrained
 from silonorm.nn.models.zoo import build_network, network_input
 from silonorm.nn.settings import ModelSettings
+from silonorm.results.model import load_model
 from silonorm.study.evaluation_only import evaluating
 from silonorm.study.networks import initial_network, new_network
 from support import ROOT, largest_gap, make_study, need

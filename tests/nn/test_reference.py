@@ -9,7 +9,7 @@ from torchvision.models import resnet18
 import silonorm
 from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError
-from silonorm.nn.norm.reference_images import reference_images
+from silonorm.nn.inputs import reference_images
 from silonorm.study import load_study
 from silonorm.study.networks import initial_network, new_network
 from support import make_study, need

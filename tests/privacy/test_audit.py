@@ -11,17 +11,14 @@ import pytest
 import torch
 from PIL import Image
 
-from silonorm.auditing.findings import Finding, Trial
-from silonorm.auditing.inversion import Matcher
-from silonorm.auditing.label_recovery import recover_labels
-from silonorm.auditing.plan import plan
+from silonorm.auditing.attack import Matcher, pair, recover_labels, ssim
+from silonorm.auditing.report import Finding, Trial
 from silonorm.auditing.round import arranged, play_round, with_other_images
-from silonorm.auditing.similarity import pair, ssim
+from silonorm.auditing.run import audit, plan
 from silonorm.cli.main import main
 from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.nn.roles import copy_tensors
 from silonorm.study.networks import initial_network
-from silonorm.workflows.audit import audit
 from silonorm.workflows.run import run
 from support import ROOT, make_study
 

@@ -7,10 +7,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from silonorm.cli.main import main
 from silonorm.core.errors import RunError
-from silonorm.privacy.keys import SiteKey, fingerprint
+from silonorm.privacy import fixed_point, masks
+from silonorm.privacy.fixed_point import Grid, MasksRemain, OutOfRange, Wrapped
+from silonorm.privacy.masks import SiteKey, fingerprint
 from silonorm.privacy.policy import SitePolicy
-from silonorm.uplink import fixed_point, masks
-from silonorm.uplink.fixed_point import Grid, MasksRemain, OutOfRange, Wrapped
 
 SITES = "abc"
 

@@ -16,11 +16,10 @@ from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.norm.reference import Reference
 from silonorm.nn.per_sample import per_sample_gradients
 from silonorm.nn.settings import ModelSettings
-from silonorm.privacy import dp_sgd
+from silonorm.privacy import noise
 from silonorm.privacy.accounting import Charge, epsilon, quick_epsilon
-from silonorm.privacy.randomness import poisson_sample, with_noise
-from silonorm.privacy.settings import PrivacySettings
-from silonorm.uplink.noise import Yardstick, protect_update
+from silonorm.privacy.noise import Yardstick, poisson_sample, protect_update, with_noise
+from silonorm.privacy.policy import PrivacySettings
 
 # The noise has no seed, so every statistical bound here is one that chance breaks less than once in 10⁸ runs.
 
@@ -115,10 +114,10 @@ def test_dp_sgd_clips_each_unit_as_a_plain_loop_does(units):
     clip = float(torch.stack(each).norm(dim=1).median())
     expected = sum(gradient * min(1, clip / gradient.norm()) for gradient in each) / 8
     # The second patient spans three pieces.
-    pieces = [dp_sgd.Piece(images[part], labels[part], units[part]) for part in ([0, 1], [2, 3], [4, 5])]
+    pieces = [noise.Piece(images[part], labels[part], units[part]) for part in ([0, 1], [2, 3], [4, 5])]
     # An image that is not finite adds nothing.
-    pieces.append(dp_sgd.Piece(images[:1] * math.nan, labels[:1], torch.tensor([9])))
-    found = dp_sgd.private_gradient(network, None, pieces, cross_entropy, dp_sgd.Mechanism(clip, 0, 8))
+    pieces.append(noise.Piece(images[:1] * math.nan, labels[:1], torch.tensor([9])))
+    found = noise.private_gradient(network, None, pieces, cross_entropy, noise.Mechanism(clip, 0, 8))
     torch.testing.assert_close(flat(found.values()), expected)
 
 
@@ -129,8 +128,8 @@ def test_unclipped_dp_sgd_with_bn_has_the_gradient_of_one_backward_pass(norm):
     normaliser, labels = Reference(reference) if norm == "reference" else Frozen(), torch.tensor([0, 1, 2, 0])
     with normaliser.over(network):
         expected = torch.autograd.grad(cross_entropy(network(images), labels), network.parameters())
-    pieces, mechanism = [dp_sgd.Piece(images, labels, torch.arange(4))], dp_sgd.Mechanism(1e30, 0, 4)
-    found = dp_sgd.private_gradient(network, normaliser, pieces, cross_entropy, mechanism)
+    pieces, mechanism = [noise.Piece(images, labels, torch.arange(4))], noise.Mechanism(1e30, 0, 4)
+    found = noise.private_gradient(network, normaliser, pieces, cross_entropy, mechanism)
     torch.testing.assert_close(flat(found.values()), flat(expected))
 
 
@@ -160,7 +159,7 @@ def test_each_image_has_its_own_dropout():
 
 
 def test_dp_sgd_adds_noise_to_an_empty_sample():
-    found = dp_sgd.private_gradient(nn.Linear(200, 200), None, [], cross_entropy, dp_sgd.Mechanism(3, 6, 12))
+    found = noise.private_gradient(nn.Linear(200, 200), None, [], cross_entropy, noise.Mechanism(3, 6, 12))
     assert float(found["weight"].std()) == pytest.approx(2 * 3 / 12, rel=0.03)
 
 
@@ -192,7 +191,7 @@ class NeedsPairs(nn.Module):
     ],
 )
 def test_dp_sgd_refuses_networks_that_void_it(layer, problem):
-    found = dp_sgd.network_problem(nn.Sequential(layer, *group_network()), torch.rand(3, 1, 6, 6))
+    found = noise.dp_sgd_problem(nn.Sequential(layer, *group_network()), torch.rand(3, 1, 6, 6))
     assert found is None if problem is None else problem in found
 
 

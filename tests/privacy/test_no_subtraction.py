@@ -19,13 +19,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from silonorm.core.errors import RunError, SilonormError
-from silonorm.federation.protocol.messages import Train
-from silonorm.federation.server.coordinator import Coordinator
-from silonorm.federation.site import keyring, masking
+from silonorm.federation.messages import Train
+from silonorm.federation.server.run import Coordinator
+from silonorm.federation.site import secure as keyring
+from silonorm.federation.site import secure as masking
 from silonorm.federation.site.site import Site
 from silonorm.methods.workbench import Workbench
+from silonorm.privacy import masks
 from silonorm.study.evaluation_only import evaluating
-from silonorm.uplink import masks
 from support import final_model, largest_gap, make_study
 
 SITES = ("a", "b", "c", "d")

@@ -13,17 +13,16 @@ from opacus.accountants import PRVAccountant, RDPAccountant
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import read_tensors
 from silonorm.data.dataset import ArrayImages, Split
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.protocol.messages import Failed, Message, Prepare, Train, Trained
+from silonorm.federation.local import run_locally
+from silonorm.federation.messages import Failed, Message, Prepare, Train, Trained
 from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.federation.site.site import Site
 from silonorm.methods import METHODS, workbench
-from silonorm.methods.records import Broadcast
+from silonorm.methods.plan import Broadcast
 from silonorm.nn.roles import copy_tensors
 from silonorm.reports.console import closing_table
-from silonorm.study.coverage import coverage_problems
 from silonorm.study.networks import initial_network
-from silonorm.study.preflight import check_study
+from silonorm.study.preflight import check_study, coverage_problems
 from silonorm.version import VERSION
 from support import final_model, largest_gap, make_study
 from toys import last_checkpoint

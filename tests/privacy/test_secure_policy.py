@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from silonorm.core.errors import RunError
-from silonorm.federation.server.coordinator import Coordinator
+from silonorm.federation.server.run import Coordinator
 from silonorm.federation.site.site import Site
-from silonorm.privacy.keys import SiteKey, fingerprint
+from silonorm.privacy.masks import SiteKey, fingerprint
 from support import make_study
 from toys import Meddling
 

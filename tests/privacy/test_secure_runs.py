@@ -9,11 +9,11 @@ from opacus.accountants import PRVAccountant
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.tensors import as_group, in_group
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.methods import METHODS
+from silonorm.privacy import fixed_point, masks
 from silonorm.reports.console import closing_table
 from silonorm.study.preflight import check_study
-from silonorm.uplink import fixed_point, masks
 from support import final_model, largest_gap, make_study
 from toys import run_meddled, variate_gap
 from wiretap import Wiretap, all_models

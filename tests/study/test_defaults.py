@@ -8,8 +8,7 @@ import silonorm
 from silonorm.methods import METHODS
 from silonorm.methods.fedgkt import FedGKT
 from silonorm.study import ChangedStudy, load_study, resumed, write_study
-from silonorm.study.idle_settings import idle_settings
-from silonorm.study.preflight import check_study, settings_problems
+from silonorm.study.preflight import check_study, idle_settings, settings_problems
 from support import final_model
 
 THREE = "sites=[a, b, c]"

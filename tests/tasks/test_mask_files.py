@@ -10,13 +10,13 @@ from PIL import Image, ImageFilter
 
 from hospital_exports import Export, breast, dicom, messages, raster
 from scans import boxed, nifti
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.masks import IGNORED
 from silonorm.data.site_data import load_site_data
 from silonorm.tasks.segmentation import Segmentation
 from silonorm.tasks.settings import EvaluationSettings
-from silonorm.training.augmentation import augment_with_masks
+from silonorm.training.augment import augment_with_masks
 
 SHAPE = (24, 36)
 FIRST = boxed(0, SHAPE)[1]

@@ -13,9 +13,9 @@ from hospital_exports import Export, messages
 from scans import SITES, own_test_scores, rows_of, study_of, write_sites
 from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 from silonorm.methods import METHODS
 from silonorm.study.preflight import check_study
 from silonorm.tasks.multilabel import Multilabel

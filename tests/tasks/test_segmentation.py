@@ -18,17 +18,17 @@ from scans import SITES, boxed, fill, own_test_scores, rows_of, study_of, write_
 from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.plugins import Plugin
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.federation.local_engine import run_locally
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.federation.local import run_locally
 from silonorm.methods import METHODS
 from silonorm.study import write_study
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study
 from silonorm.tasks.segmentation import Segmentation
 from silonorm.tasks.settings import EvaluationSettings
-from silonorm.training.augmentation import augment_with_masks
+from silonorm.training.augment import augment_with_masks
 from support import final_model, largest_gap
 from toys import split_of
 from wiretap import Wiretap, all_models

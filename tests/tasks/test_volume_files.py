@@ -15,12 +15,12 @@ from pydicom import uid
 import silonorm
 from hospital_exports import Export, dicom, encoded, messages
 from scans import ASKEW, add_series, boxed, fill, nifti, series
-from silonorm.artifacts.model import ModelDescription
 from silonorm.core.errors import ConfigError, DataError
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
-from silonorm.handover.drawing import write_mask
-from silonorm.handover.inputs import sources
+from silonorm.inference.inputs import sources
+from silonorm.inference.predict import write_mask
+from silonorm.results.model import ModelDescription
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

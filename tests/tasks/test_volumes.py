@@ -14,10 +14,10 @@ from monai import transforms
 import silonorm
 from hospital_exports import Export, messages
 from scans import ASKEW, add_series, boxed, fill, nifti, own_test_scores, study_of, write_sites
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_data import load_site_data
-from silonorm.federation.local_engine import run_locally
+from silonorm.federation.local import run_locally
 
 SHAPE = (20, 9, 12)
 IMAGES = {"spacing": 1.5, "size": [8, 8, 16], "window": [0, 255]}

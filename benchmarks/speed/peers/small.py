@@ -1,6 +1,6 @@
 """The network of the digits. Stock FLARE builds it again from its class alone."""
 
-from silonorm.nn.models.small_cnn import SmallCNN
+from silonorm.nn.models.zoo import SmallCNN
 
 
 class Small(SmallCNN):

@@ -1,31 +1,100 @@
-"""Have a site take one real round on chosen images, and separate what the server sees from the truth."""
+"""What a server knows of one site's round, or of a secure sum. The attack is given this and nothing else."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from silonorm.auditing.observation import Observation, SharedStatistics
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import random_stream
 from silonorm.core.tensors import Tensors, in_group, pick, scaled, weighted_sum
 from silonorm.data.dataset import Images, SiteData, Split
-from silonorm.federation.site.protection import NoiseShare, round_charge
 from silonorm.federation.site.resources import SiteResources
-from silonorm.federation.site.step import Kept, SiteStep
+from silonorm.federation.site.train import Kept, NoiseShare, SiteStep, round_charge
 from silonorm.methods.base import Exchanging, Method, Visit
 from silonorm.methods.bn_scaffold import BNScaffold
 from silonorm.methods.plan import Kind
-from silonorm.methods.server_round import ServerRound, ServerTrainer
-from silonorm.methods.workbench import Workbench
+from silonorm.methods.workbench import ServerRound, ServerTrainer, Workbench
 from silonorm.nn.models.zoo import network_input
+from silonorm.nn.norm.normaliser import Normaliser
 from silonorm.nn.roles import Role, batch_norm_layers, copy_tensors
 from silonorm.study import Study
-from silonorm.training.server_optimizer import ServerOptimizer
+from silonorm.training.optimizers import ServerOptimizer
 from silonorm.training.settings import LocalSettings
+
+
+@dataclass(frozen=True)
+class SharedStatistics:
+    """One BN layer's Σ_t b_t·s_t, where s_t are the statistics of step t's batch and the b_t add up to 1."""
+
+    mean: Tensor
+    var: Tensor
+    step_weights: list[float]
+    # Running variances have Bessel's correction, and variates do not.
+    unbiased: bool
+
+
+@dataclass(frozen=True)
+class Observation:
+    # At the weights that were broadcast, each layer in the mode in which the site runs it.
+    network: nn.Module
+    # From images in [0, 1] to what the network takes.
+    to_input: Callable[[Tensor], Tensor]
+    # From logits and labels.
+    loss: Callable[[Tensor, Tensor], Tensor]
+    image_shape: tuple[int, ...]
+    local: LocalSettings
+    # For each local step, of one site after another.
+    batch_sizes: list[int]
+    # For each step of one site.
+    rates: list[float]
+    # w_E − w₀ as it was sent, for the trainable tensors that leave the site.
+    change: Tensors
+    statistics: dict[str, SharedStatistics]
+    # Clipping or noise came between the training and `change`.
+    protected: bool
+    # That of `model.norm`, if BN layers do not follow their batch.
+    normaliser: Normaliser | None = None
+    # `change` and `statistics` are the mean over so many sites.
+    sites: int = 1
+
+    @property
+    def step_weights(self) -> list[float]:
+        """a_t in w₀ − w_E = Σ a_t·g_t: a step's gradient also acts on the later steps, through momentum."""
+        weights, later = [], 0.0
+        for rate in reversed(self.rates):
+            later = rate + self.local.momentum * later
+            weights.append(later)
+        return weights[::-1]
+
+    def mean_gradient(self) -> Tensors:
+        """Σ a_t·g_t / Σ a_t without the weight decay, up to any clipping and noise."""
+        total, decay, start = sum(self.step_weights), self.local.weight_decay, self.network.state_dict()
+        return {name: -change / total - decay * start[name] for name, change in self.change.items()}
+
+    def forward(self, images: Tensor, weights: Tensors, watched: Iterable[str]) -> tuple[Tensor, Tensors]:
+        """The logits, and the last input of each `watched` layer, in the order in which those came."""
+        inputs: Tensors = {}
+
+        def record(name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            inputs.pop(name, None)
+            inputs[name] = arguments[0]
+
+        with ExitStack() as hooks:
+            if self.normaliser:
+                hooks.enter_context(self.normaliser.over(self.network))
+            for name in watched:
+                layer = self.network.get_submodule(name)
+                hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
+            return functional_call(self.network, weights, self.to_input(images)), inputs
+
+
+# Have a site take one real round on chosen images, and separate what the server sees from the truth.
 
 
 @dataclass(frozen=True)

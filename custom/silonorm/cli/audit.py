@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.core.progress import print_progress
-    from silonorm.workflows.audit import audit
+    from silonorm.auditing.run import audit
+    from silonorm.core.process import print_progress
 
     if arguments.compare:
         arguments.compare = [text.split() for text in arguments.compare if text.strip() not in ("none", "")]
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _closing_text(found: dict[str, Any]) -> str:
     from silonorm.auditing.report import STAYS_HERE, protection_in_words
-    from silonorm.reports.table import Table
+    from silonorm.reports.figures import Table
 
     table = Table("", ["", "steps × batch", "protection", "PSNR (control)", "SSIM (control)", "result"], [])
     for setting in found["settings"]:

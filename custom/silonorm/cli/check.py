@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from silonorm.core.progress import throttled
+from silonorm.core.process import throttled
 
 if TYPE_CHECKING:
-    from silonorm.data.checks.inspection import Inspection
+    from silonorm.data.check.inspection import Inspection
     from silonorm.data.images.settings import ImageSettings
 
 
@@ -24,7 +24,7 @@ def add_study_argument(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from silonorm.data.checks.problems import EXAMPLES
+    from silonorm.data.check.problems import EXAMPLES
 
     inspection = inspect(arguments.site_file, arguments.study)
     result = inspection.as_json(None if arguments.all else EXAMPLES)
@@ -65,7 +65,7 @@ def study_settings(
 
 
 def inspect(site_file: Path, study: Path | None) -> "Inspection":
-    from silonorm.data.checks.inspection import inspect_site
+    from silonorm.data.check.inspection import inspect_site
     from silonorm.data.site_file import read_site_file
 
     site = read_site_file(site_file)
@@ -85,7 +85,7 @@ def describe(settled: "ImageSettings") -> str:
 
 def _summary(inspection: "Inspection") -> list[str]:
     from silonorm.data.splits import SPLITS
-    from silonorm.reports.table import Table
+    from silonorm.reports.figures import Table
 
     if not inspection.samples or inspection.images is None:
         return []

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.core.progress import print_progress
+    from silonorm.core.process import print_progress
     from silonorm.data.spelling import printable
     from silonorm.reports.cohort import notes, table
     from silonorm.workflows.inquiries import cohort

@@ -52,7 +52,7 @@ def run(arguments: Namespace) -> int:
 
     from silonorm.comparing.plan import plan_comparison
     from silonorm.data.spelling import printable
-    from silonorm.reports.comparison_tables import answer, tables
+    from silonorm.reports.comparison_page import comparison_answer, comparison_tables
     from silonorm.workflows.compare import carry_out
 
     plan = plan_comparison(
@@ -68,8 +68,12 @@ def run(arguments: Namespace) -> int:
     options = {key: getattr(arguments, key) for key in ("workers", "out", "resume", "site_configs", "kit")}
     with Bar(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         comparison = carry_out(plan, _Printer(bar, plan.metric), **options)
-    print(textwrap.fill(printable(" ".join(answer(comparison))), shutil.get_terminal_size((110, 0)).columns))
-    for table in tables(comparison):
+    print(
+        textwrap.fill(
+            printable(" ".join(comparison_answer(comparison))), shutil.get_terminal_size((110, 0)).columns
+        )
+    )
+    for table in comparison_tables(comparison):
         print(f"\n{table.text()}")
     print(f"\nReport: {Path(comparison['folder']) / 'report.html'}")
     return 0 if comparison["status"] == "finished" else 1

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.core.progress import print_progress
+    from silonorm.core.process import print_progress
     from silonorm.reports.console import closing_table
     from silonorm.workflows.evaluate import evaluate
 

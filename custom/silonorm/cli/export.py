@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.handover.export import export
+    from silonorm.inference.export import export
 
     print(export(**keywords(arguments)))
     return 0

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from silonorm.study import load_study
-    from silonorm.study.idle_settings import idle_settings
+    from silonorm.study.preflight import idle_settings
     from silonorm.workflows.api import job
 
     job(**keywords(arguments))

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from silonorm.data.site_file import key_path, read_site_file
-    from silonorm.privacy.keys import SiteKey, fingerprint
+    from silonorm.privacy.masks import SiteKey, fingerprint
 
     path = key_path(arguments.site_file, read_site_file(arguments.site_file))
     print(f"sha256:{fingerprint(SiteKey(path).public)}")

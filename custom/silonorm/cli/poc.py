@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.core.progress import print_progress
-    from silonorm.flare.deploy.poc import Poc
+    from silonorm.core.process import print_progress
+    from silonorm.flare.poc import Poc
     from silonorm.reports.console import closing_table
     from silonorm.workflows.poc import PocRun
 

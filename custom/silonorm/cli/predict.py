@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import StorageError
-from silonorm.core.text import as_cell
+from silonorm.core.files import StorageError, as_cell
 from silonorm.data.spelling import printable
 
 if TYPE_CHECKING:
-    from silonorm.data.cases import Level
-    from silonorm.handover.cases import Prediction
+    from silonorm.data.case import Level
+    from silonorm.inference.predict import Prediction
 
 _NAMING = {"image": ["image"], "breast": ["exam", "side", "images"], "exam": ["exam", "images"]}
 
@@ -43,7 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     if arguments.save and not arguments.adapt:
         raise ConfigError("--save keeps an adapted model, so it needs --adapt.")
-    from silonorm.handover.predict import keep_model, load_for_prediction, predict
+    from silonorm.inference.predict import keep_model, load_for_prediction, predict
 
     model = load_for_prediction(arguments.model, adapt=arguments.adapt, device=arguments.device, say=_say)
     if arguments.save:

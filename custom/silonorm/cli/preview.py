@@ -19,9 +19,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from silonorm.data.checks.doubts import remarks
-    from silonorm.data.checks.inspection import passed
-    from silonorm.data.checks.preview import as_image, contact_sheet, save_png
+    from silonorm.data.check.inspection import passed
+    from silonorm.data.check.preview import as_image, contact_sheet, save_png
+    from silonorm.data.check.reading import remarks
     from silonorm.data.images.files import NIFTI_SUFFIXES
     from silonorm.data.images.preprocessing import model_input, prepare_file
 

@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from silonorm.core.progress import print_progress
-    from silonorm.reports.rehearsal import rehearsal_text
+    from silonorm.core.process import print_progress
+    from silonorm.reports.console import rehearsal_text
     from silonorm.workflows.inquiries import rehearse
 
     found = rehearse(**keywords(arguments), progress=print_progress)

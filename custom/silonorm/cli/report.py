@@ -9,7 +9,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from silonorm.reports.report import write_report
+    from silonorm.reports.pages import write_report
 
     print(write_report(arguments.folder))
     return 0

@@ -9,14 +9,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from silonorm.comparing.alone import alone
 from silonorm.core.errors import ConfigError
-from silonorm.core.settings import nearest_name, read_yaml
-from silonorm.reports.comparison import Arm
-from silonorm.reports.joining import OWN_METHOD
+from silonorm.core.settings import nearest_name, read_yaml, validate
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulate.sources import load_data_set
+from silonorm.data.site_data import load_site_data
+from silonorm.data.site_file import read_site_file
+from silonorm.data.splits import SPLITS
+from silonorm.reports.comparison import OWN_METHOD, Arm
 from silonorm.study import Study, load_study
 from silonorm.study.defaults import DEFAULT_METHOD
-from silonorm.study.preflight import check_study
+from silonorm.study.preflight import check_study, find_site_file
 
 MAX_RUNS = 2000
 _YARDSTICK = "centralized"
@@ -231,3 +234,90 @@ def _blame(problem: str, labels: list[str], arms: int) -> str:
         return problem
     hint = " NAME:KEY=VALUE gives a setting to one method." if "unknown key 'method." in problem else ""
     return f"For {labels[0]}{f' and {len(labels) - 1} more' if labels[1:] else ''}: {problem}{hint}"
+
+
+# A real study as each site would run it without the others.
+
+
+# Steps between two messages, so that a round stays well within its timeout.
+_MOST_STEPS = 50
+
+
+def alone(study: Study) -> Study:
+    """The same network, batches, optimiser and schedule, so that a difference is due to joining alone."""
+    plan, content = study.loaded_method.plan(), study.model_dump()
+    content |= {"sites": study.training_sites, "test_sites": (), "compression": None}
+    content["method"] = {"name": "local_only", "one_optimizer": plan.one_optimizer}
+    if not plan.one_optimizer:
+        content["server"] = {}
+    if plan.one_step:
+        # Nothing is exchanged, so the steps can go in fewer rounds.
+        common = math.gcd(study.rounds, study.local.warmup_rounds, study.evaluation.every)
+        steps = max(each for each in range(1, _MOST_STEPS + 1) if common % each == 0)
+        content["rounds"] //= steps
+        content["local"] |= {"steps": steps, "warmup_rounds": study.local.warmup_rounds // steps}
+        content["evaluation"]["every"] //= steps
+    return validate(Study, content, None, "the sites' own study").stating(study.stated)
+
+
+# A digest of what a study reads from files, so that runs on other data are never set side by side.
+
+
+class Inputs:
+    """It depends on no path and no seed, and reads each data set once."""
+
+    def __init__(self, site_configs: Path | None = None, remote: bool = False) -> None:
+        """`remote` sites' data cannot be read from here."""
+        self._site_configs, self._remote = site_configs, remote
+        self._known: dict[str, str] = {}
+
+    def digest(self, study: Study) -> str:
+        where = (study.simulate.data, study.simulate.partition) if study.simulate else (study.site_names,)
+        source = repr(
+            (
+                *where,
+                study.task,
+                study.images,
+                study.classes,
+                study.model.pretrained,
+                study.evaluation.split,
+                study.evaluation.special_views,
+            )
+        )
+        if source not in self._known:
+            parts = _simulated(study) if study.simulate else [] if self._remote else self._of_sites(study)
+            if isinstance(study.model.pretrained, Path):
+                with study.model.pretrained.open("rb") as file:
+                    parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+            self._known[source] = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        return self._known[source]
+
+    def _of_sites(self, study: Study) -> list[object]:
+        parts: list[object] = []
+        for site in study.site_names if study.has_label_sheets else ():
+            site_file = read_site_file(find_site_file(site, self._site_configs))
+            cases = study.evaluation.at_site(site in study.test_sites)
+            data = load_site_data(site_file, study.images, study.classes, cases=cases, task=study.task)
+            parts += [getattr(data, name).digest() for name in SPLITS]
+        return parts
+
+
+def _simulated(study: Study) -> list[object]:
+    assert study.simulate
+    data = load_data_set(
+        study.simulate.data,
+        study.images,
+        study.classes,
+        study.evaluation,
+        study.task,
+        study.simulate.partition.column,
+    )
+    parts: list[object] = [data.classes, *(getattr(data, name).digest() for name in SPLITS)]
+    parts += [getattr(data, name).labels.tolist() + getattr(data, name).patients.tolist() for name in SPLITS]
+    if study.simulate.partition.kind == "column":
+        # Only here do the files decide who holds what.
+        sites = simulate_sites(
+            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
+        ).sites.values()
+        parts += [getattr(site, name).rows.tolist() for site in sites for name in SPLITS]
+    return parts

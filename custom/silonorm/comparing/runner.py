@@ -1,26 +1,119 @@
 """Carries out a planned comparison, and writes its tables and report."""
 
+import multiprocessing
+import os
+import signal
+import threading
 import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Protocol
 
-from silonorm.artifacts.folders import claim
-from silonorm.artifacts.run import RunFolder
-from silonorm.comparing.inputs import Inputs
-from silonorm.comparing.plan import Plan, PlannedRun
-from silonorm.comparing.workers import RunJobs, run_jobs
-from silonorm.core.cores import available_cores
-from silonorm.core.errors import ConfigError, SilonormError
+from silonorm.comparing.plan import Inputs, Plan, PlannedRun
+from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.files import copy_file, read_json, write_json
-from silonorm.reports.comparison import FILE_NAME, FORMAT, Arm, Record, best_arms, compare_arms, describe_run
-from silonorm.reports.comparison_tables import write_tables
-from silonorm.reports.joining import joining
-from silonorm.reports.report import write_report
+from silonorm.core.process import available_cores, keep_freed_memory
+from silonorm.federation.local import run_locally
+from silonorm.federation.server.checkpoint import has_checkpoint
+from silonorm.reports.comparison import (
+    FILE_NAME,
+    FORMAT,
+    Arm,
+    Record,
+    best_arms,
+    compare_arms,
+    describe_run,
+    joining,
+)
+from silonorm.reports.comparison_page import write_tables
+from silonorm.reports.pages import write_report
+from silonorm.results.folders import claim
+from silonorm.results.schema import RunFolder
 from silonorm.study import ChangedStudy, Study, load_study, resumed
-from silonorm.study.idle_settings import idle_settings
+from silonorm.study.preflight import idle_settings
+
+# Runs a comparison's studies side by side, in processes that each import torch once.
+
+
+Job = tuple[Study, Path]
+Ending = tuple[int, str | None]
+RunJobs = Callable[[Sequence[Job], Callable[[], None]], Generator[Ending, None, None]]
+_SECONDS_BETWEEN_TICKS = 1.0
+
+
+def run_jobs(
+    jobs: Sequence[Job], tick: Callable[[], None], workers: int, site_configs: Path | None
+) -> Generator[Ending, None, None]:
+    """Start the jobs in order, and yield each one's index and error as it ends. Meanwhile, call `tick`."""
+    if min(workers, len(jobs)) > 1:
+        yield from _in_processes(jobs, min(workers, len(jobs)), tick, site_configs)
+    else:
+        for index, job in enumerate(jobs):
+            yield index, _attempt(job, site_configs, lambda line: tick())
+
+
+def _attempt(
+    job: Job, site_configs: Path | None, progress: Callable[[str], None] | None = None
+) -> str | None:
+    study, folder = job
+    try:
+        run_locally(
+            study, folder, resume=has_checkpoint(folder), site_configs=site_configs, progress=progress
+        )
+    except SilonormError as error:
+        return str(error)
+    # A user's own model can raise anything, and the other runs should still go ahead.
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _in_processes(
+    jobs: Sequence[Job], workers: int, tick: Callable[[], None], site_configs: Path | None
+) -> Iterator[Ending]:
+    # Forking a process that has used torch's threads, or CUDA, can hang.
+    context = multiprocessing.get_context("spawn")
+    lifeline, our_end = context.Pipe(duplex=False)
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (lifeline,))
+    try:
+        waiting = {pool.submit(_attempt, job, site_configs): index for index, job in enumerate(jobs)}
+        while waiting:
+            ended, _ = wait(waiting, _SECONDS_BETWEEN_TICKS, FIRST_COMPLETED)
+            tick()
+            for future in ended:
+                yield waiting.pop(future), future.result()
+        pool.shutdown()
+    except BrokenProcessPool as error:
+        raise RunError(
+            "A worker process died, perhaps for lack of memory. Finished runs are kept: "
+            "repeat the command with --resume and fewer --workers."
+        ) from error
+    finally:
+        our_end.close()
+        pool.shutdown()
+        lifeline.close()
+
+
+def _start_worker(lifeline: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    keep_freed_memory()
+    threading.Thread(target=_end_with_the_parent, args=(lifeline,), daemon=True).start()
+
+
+def _end_with_the_parent(lifeline: Connection) -> None:
+    """The pipe closes when the parent is interrupted or killed. Checkpoints are atomic, so stop at once."""
+    lifeline.poll(None)
+    os._exit(1)
+
+
+# Carries out a planned comparison, and writes its tables and report.
+
 
 _RESULTS = ("finished", "diverged")
 _TABLES = (FILE_NAME, "comparison.csv", "runs.csv", "report.html")

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from silonorm.core.errors import DataError
-from silonorm.core.text import as_cell
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -264,3 +263,16 @@ def move_aside(folder: Path) -> Path | None:
 def _unused(path: Path) -> Path:
     numbered = (path.with_name(f"{path.name}-{copy}") for copy in itertools.count(2))
     return next(each for each in itertools.chain([path], numbered) if not each.exists())
+
+
+# Users' text, kept as text wherever it is written.
+
+
+def as_cell(text: str) -> str:
+    """A spreadsheet runs a CSV cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts site-2 before site-10. For lists that people read, never for sums or masks."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]

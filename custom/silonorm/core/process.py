@@ -1,7 +1,24 @@
-"""Settings of the whole process, which only entry points change."""
+"""This process: its cores, its settings, and its progress lines for people who wait."""
 
 import ctypes
+import os
 import platform
+import sys
+import time
+from collections.abc import Callable
+
+# How many cores this process may use.
+
+
+def available_cores() -> int:
+    stated = os.environ.get("OMP_NUM_THREADS", "").strip()
+    if stated.isdecimal() and int(stated):
+        return int(stated)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+# Settings of the whole process, which only entry points change.
+
 
 # From glibc's malloc.h, each with our value.
 _TRIM_THRESHOLD = (-1, 256 << 20)
@@ -13,3 +30,26 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(parameter, value)
+
+
+# Progress lines for people who wait.
+
+
+Say = Callable[[str], None]
+
+
+def print_progress(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def throttled(say: Say = print_progress, seconds: float = 5) -> Say:
+    """`say`, without the lines that come within `seconds` of the start or of the last one shown."""
+    last_shown = time.monotonic()
+
+    def sometimes(line: str) -> None:
+        nonlocal last_shown
+        if time.monotonic() - last_shown > seconds:
+            last_shown = time.monotonic()
+            say(line)
+
+    return sometimes

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from silonorm.core.seeds import random_stream
-from silonorm.data.cases import Catalogue
+from silonorm.data.case import Catalogue
 from silonorm.data.images.settings import ImageSettings
 
 if TYPE_CHECKING:
-    from silonorm.data.volumes.patches import Patches
+    from silonorm.data.images.volume import Patches
 
 
 class Images(Protocol):

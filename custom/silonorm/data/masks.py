@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from PIL import ImageColor, ImageOps
 
-from silonorm.data.images.array_cache import CachedArray
+from silonorm.data.images.cache import CachedArray
 from silonorm.data.images.files import file_format, named_cause
 from silonorm.data.images.picture import ImageError
 from silonorm.data.images.raster import open_page, read_header

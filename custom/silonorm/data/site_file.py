@@ -11,9 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_
 from silonorm.core.errors import ConfigError, SiteFileError
 from silonorm.core.plugins import is_plugin
 from silonorm.core.settings import FilePath, Settings, listed, one_or_many, read_yaml, validate
-from silonorm.data.images.views import SpecialKinds
-from silonorm.data.sides import named_sides
-from silonorm.data.spelling import label_key
+from silonorm.data.images.settings import SpecialKinds
+from silonorm.data.spelling import label_key, named_sides
 from silonorm.privacy.policy import SitePolicy
 
 Name = Annotated[str, Field(min_length=1)]

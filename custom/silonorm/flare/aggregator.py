@@ -6,8 +6,8 @@ from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.aggregator import Aggregator
 
 from silonorm.core.errors import RunError
-from silonorm.federation.protocol.transport import Inbox
-from silonorm.flare.carrier.wire import from_shareable
+from silonorm.federation.messages import Inbox
+from silonorm.flare.wire import from_shareable
 
 # Private properties of the context that `accept` is called with.
 INBOX = "silonorm.inbox"

@@ -18,17 +18,16 @@ from nvflare.apis.signal import Signal
 from nvflare.widgets.info_collector import InfoCollector
 
 from silonorm.core.errors import ConfigError, RunError, SilonormError
-from silonorm.core.progress import print_progress
-from silonorm.federation.server.coordinator import Coordinator
+from silonorm.core.process import print_progress
 from silonorm.federation.server.inquiries import INQUIRIES
-from silonorm.federation.server.requests import RoundFailed
+from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.sites import RoundFailed
 from silonorm.flare import layout
-from silonorm.flare.bulletin import GROUP, Bulletin
-from silonorm.flare.carrier.transport import FlareTransport
-from silonorm.flare.carrier.turns import TRANSFERS_AT_ONCE, Turns
-from silonorm.flare.deploy.job import write_study_with_weights
-from silonorm.flare.outcome import record_failure, record_success
-from silonorm.flare.simulator.simulation import join_simulator
+from silonorm.flare.job import write_study_with_weights
+from silonorm.flare.layout import GROUP, Bulletin, record_failure, record_success
+from silonorm.flare.simulator import join_simulator
+from silonorm.flare.transport import FlareTransport
+from silonorm.flare.wire import TRANSFERS_AT_ONCE, Turns
 from silonorm.reports.console import closing_table
 from silonorm.study import ChangedStudy, Study, load_study
 

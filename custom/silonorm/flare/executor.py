@@ -5,30 +5,42 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.x509.verification import VerificationError
 from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
+from nvflare.lighter import utils
 
 from silonorm.core.errors import ConfigError, SilonormError
 from silonorm.core.process import keep_freed_memory
-from silonorm.federation.protocol.messages import Failed, Message, Prepare
+from silonorm.federation.messages import Failed, Message, Prepare
 from silonorm.federation.site.site import Site
 from silonorm.flare import layout
-from silonorm.flare.carrier.filters import refuse_filters_that_break_sums
-from silonorm.flare.carrier.turns import LARGE_BYTES, await_turn, end_turn
-from silonorm.flare.carrier.wire import TAKE_TURNS, TASK_BYTES, TASK_IS_READY, from_shareable, to_shareable
-from silonorm.flare.credentials import KitEndorser
 from silonorm.flare.internals import set_patience
-from silonorm.flare.simulator.simulation import Simulation
+from silonorm.flare.simulator import Simulation
+from silonorm.flare.wire import (
+    LARGE_BYTES,
+    TAKE_TURNS,
+    TASK_BYTES,
+    TASK_IS_READY,
+    await_turn,
+    end_turn,
+    from_shareable,
+    refuse_filters_that_break_sums,
+    to_shareable,
+)
 from silonorm.study import Study, load_study
-from silonorm.study.site_files import find_site_file
-from silonorm.training.gpus import take_place, why_no_gpu
+from silonorm.study.preflight import find_site_file
+from silonorm.training.device import take_place, why_no_gpu
 from silonorm.version import VERSION
 
 # How long a site waits for the server's word before it looks for a task anyway.
@@ -179,3 +191,28 @@ def _deployed_study(fl_ctx: FLContext) -> Study:
         raise ConfigError(
             f"its silonorm {VERSION} cannot read the study. Install the server's. {problem}"
         ) from error
+
+
+# A startup kit's certificate vouches for its site's masking key.
+#
+# Whoever provisioned the kits can make any certificate, so against the coordinator only pinned keys help.
+
+
+@dataclass(frozen=True)
+class KitEndorser:
+    startup: Path
+
+    def endorse(self, statement: str) -> dict[str, str]:
+        key = utils.load_private_key_file(self.startup / "client.key")
+        chain = (self.startup / "client.crt").read_text(encoding="ascii")
+        return {"certificates": chain, "signature": utils.sign_content(statement, key)}
+
+    def is_endorsed(self, site: str, statement: str, endorsement: dict[str, str]) -> bool:
+        root = utils.load_crt(self.startup / "rootCA.pem")
+        try:
+            own, *issuers = x509.load_pem_x509_certificates(endorsement["certificates"].encode())
+            utils.verify_cert_chain(own, issuers, root)
+            utils.verify_content(statement, endorsement["signature"], own.public_key())
+        except (KeyError, TypeError, ValueError, InvalidSignature, VerificationError):
+            return False
+        return [name.value for name in own.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)] == [site]

@@ -1,16 +1,14 @@
 """The methods. To build one in, subclass `Method` and list it here."""
 
 from silonorm.methods.base import Method
+from silonorm.methods.baselines import Centralized, LocalOnly
 from silonorm.methods.bn_scaffold import BNScaffold
-from silonorm.methods.centralized import Centralized
-from silonorm.methods.fbn import FBN
+from silonorm.methods.fbn import FBN, HybridBN
 from silonorm.methods.fedbps import FedBPS
 from silonorm.methods.fedgkt import FedGKT
 from silonorm.methods.fedmix import FedAdp, FedMix
 from silonorm.methods.fedtan import FedTAN
 from silonorm.methods.fixbn import FixBN
-from silonorm.methods.hybrid_bn import HybridBN
-from silonorm.methods.local_only import LocalOnly
 from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.scaffold import Scaffold
 from silonorm.methods.sharing import FedAvg, FedBN, FedPer, LGFedAvg, SiloBN

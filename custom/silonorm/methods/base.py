@@ -11,13 +11,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
-from silonorm.core.settings import Settings
+from pydantic import ConfigDict, TypeAdapter, model_validator
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.plugins import resolve
+from silonorm.core.settings import Arguments, Settings, validate
 from silonorm.core.tensors import Tensors, weighted_sum
-from silonorm.methods.plan import Plan
-from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total
-from silonorm.methods.server_round import ServerRound
+from silonorm.methods.plan import Broadcast, Plan, Records, ServerState, SiteState, Total
 from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import Steps, Workbench
+from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.settings import ModelSettings
 from silonorm.training.loop import Training
 
@@ -123,3 +125,26 @@ class Exchanging(Method):
             pooled |= weighted_sum((1, {name: questions[site][name] for name in whole}) for site in sites)
             answers |= dict.fromkeys(sites, pooled)
         return state, answers
+
+
+# A method from another package. Reading a study never imports it: a site first reads its policy.
+
+
+class OutsideMethod(Settings):
+    """Its other keys are the method's settings, which are checked once it is loaded."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _typed_as_yaml_has_them(cls, content: Any) -> Any:
+        return TypeAdapter(Arguments).validate_python(content)
+
+    def load(self) -> Method:
+        found = resolve(self.name, "method.name")
+        if not (isinstance(found, type) and issubclass(found, Method)):
+            raise ConfigError(f"method.name: {self.name} is not a subclass of silonorm.extend.Method.")
+        method = validate(found, self.model_extra or {}, None, f"method {self.name}")
+        return method.model_copy(update={"name": self.name})

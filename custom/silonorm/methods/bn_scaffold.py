@@ -15,26 +15,33 @@ Our addition for partial participation: a site trains with plain BN until it has
 broadcast is divided by the weight of the sites that have one. Zeros would otherwise pass for variances.
 """
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors, add, difference, pick, weighted_sum
 from silonorm.methods import scaffold
 from silonorm.methods.base import Visit
-from silonorm.methods.parts import needs
-from silonorm.methods.parts.statistic_variates import Corrected, layer_statistics, zero_variate
-from silonorm.methods.plan import Kind, Plan, Sent
-from silonorm.methods.records import Records, Total, tensors
-from silonorm.methods.server_round import ServerRound
+from silonorm.methods.plan import Kind, Plan, Records, Sent, Total, needs_replaceable_statistics, tensors
 from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import Workbench
-from silonorm.nn.norm.correction import Additive, Correction, Pooled, Renormalised
-from silonorm.nn.roles import Role, batch_norm_layers
-from silonorm.uplink.noise import Yardstick
+from silonorm.methods.workbench import ServerRound, Workbench
+from silonorm.nn.norm.correction import (
+    Additive,
+    CorrectedForward,
+    Correction,
+    Pooled,
+    Renormalised,
+    Statistics,
+    affines_folded,
+)
+from silonorm.nn.norm.normaliser import Normaliser
+from silonorm.nn.roles import BatchNorm, Role, Roles, batch_norm_layers
+from silonorm.privacy.noise import Yardstick
 
 
 class Server(scaffold.Server):
@@ -89,7 +96,7 @@ class BNScaffold(scaffold.GradientVariates):
     def plan(self) -> Plan:
         plan = super().plan()
         return replace(
-            plan, sends={**plan.sends, **_SENDS}, needs=(*plan.needs, needs.replaceable_statistics)
+            plan, sends={**plan.sends, **_SENDS}, needs=(*plan.needs, needs_replaceable_statistics)
         )
 
     # At a site
@@ -166,3 +173,53 @@ def _yardsticks(setup: Setup, own: Tensors, model: Tensors) -> dict[str, Yardsti
                 origin, variance, part == "var"
             )
     return yardsticks
+
+
+# Variates for BN statistics: each layer's mean and variance, as `layer.mean` and `layer.var`.
+
+
+class Corrected(Normaliser):
+    """Corrects each layer's batch statistics, and afterwards has their uncorrected mean in `seen`."""
+
+    def __init__(self, corrections: Mapping[str, Correction], decay: float) -> None:
+        """A step's statistics weigh `decay` to the power of the steps that follow it."""
+        self._corrections = corrections
+        self._decay = decay
+        self.seen: dict[str, Statistics] = {}
+
+    @contextmanager
+    def over(self, network: nn.Module) -> Iterator[None]:
+        layers = batch_norm_layers(network)
+        self._forwards = {
+            name: CorrectedForward(layer, self._corrections.get(name, Correction()), self._decay)
+            for name, layer in layers.items()
+        }
+        by_layer = {layers[name]: each for name, each in self._corrections.items()}
+        with super().over(network), affines_folded(network, by_layer):
+            yield
+        self.seen = {name: seen for name, forward in self._forwards.items() if (seen := forward.finish())}
+
+    def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
+        return self._forwards[name](x)
+
+    def variate(self, roles: Roles) -> Tensors:
+        """A layer that is frozen or never called keeps zeros, and its correction is never applied."""
+        return zero_variate(roles) | {
+            f"{layer}.{part}": tensor.cpu()
+            for layer, seen in self.seen.items()
+            for part, tensor in seen._asdict().items()
+        }
+
+
+def zero_variate(roles: Roles) -> Tensors:
+    dtype = roles.layout[roles.trainable[0]].dtype
+    return {
+        f"{layer}.{part}": torch.zeros(channels, dtype=dtype)
+        for layer, channels in roles.batch_norms.items()
+        for part in Statistics._fields
+    }
+
+
+def layer_statistics(variate: Tensors, layer: str, device: torch.device) -> Statistics:
+    # The variate is a sum of changes, so rounding or noise can leave a variance below zero.
+    return Statistics(variate[f"{layer}.mean"].to(device), variate[f"{layer}.var"].to(device).clamp_min(0))

@@ -20,13 +20,24 @@ from pydantic import Field, field_validator
 
 from silonorm.core.tensors import Tensors, pick
 from silonorm.methods.base import Method, Visit
-from silonorm.methods.parts import needs, sharing
-from silonorm.methods.plan import Kind, Plan, Sent
-from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total, Update, tensors
-from silonorm.methods.server_round import ServerRound
+from silonorm.methods.plan import (
+    ALL_BUT_STATISTICS,
+    EVERYTHING,
+    Broadcast,
+    Kind,
+    Plan,
+    Records,
+    Sent,
+    ServerState,
+    SiteState,
+    Total,
+    Update,
+    needs_ordinary_layers,
+    tensors,
+)
 from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import Steps, Workbench
-from silonorm.nn.fisher import diagonal_fisher
+from silonorm.methods.workbench import ServerRound, Steps, Workbench
+from silonorm.nn.per_sample import diagonal_fisher
 from silonorm.nn.roles import BN_STATISTICS, Role, copy_tensors
 
 # What `share: auto` chooses from, and starts with.
@@ -63,7 +74,7 @@ _VALIDATION = Sent(
     Kind.UNCOVERED,
     lambda setup: {"losses": torch.zeros(len(AUTO_SHARES), dtype=torch.float64)},
 )
-_LOCAL_STATISTICS = sharing.ALL_BUT_STATISTICS._replace(
+_LOCAL_STATISTICS = ALL_BUT_STATISTICS._replace(
     stays=lambda setup: setup.roles.names(*BN_STATISTICS, Role.BUFFER)
 )
 
@@ -105,9 +116,9 @@ class FedBPS(Method):
             {"validation": _VALIDATION} if self.share == "auto" else {}
         )
         return Plan(
-            _LOCAL_STATISTICS if local else sharing.EVERYTHING,
+            _LOCAL_STATISTICS if local else EVERYTHING,
             sends,
-            needs=(needs.ordinary_layers,),
+            needs=(needs_ordinary_layers,),
             personal_weights=self.share != 0,
         )
 

@@ -25,16 +25,25 @@ from torch.nn import functional
 from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors, layout_problem, pick
 from silonorm.methods.base import Exchanging, Visit
-from silonorm.methods.parts import needs
-from silonorm.methods.plan import Kind, Plan, Sent, Sharing
-from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Update, tensors
-from silonorm.methods.server_round import ServerRound
+from silonorm.methods.plan import (
+    Broadcast,
+    Kind,
+    Plan,
+    Records,
+    Sent,
+    ServerState,
+    Sharing,
+    SiteState,
+    Update,
+    needs_one_class_an_image,
+    needs_ordinary_layers,
+    tensors,
+)
 from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import Batch, Steps, Workbench
-from silonorm.nn.first_block import FirstBlock
-from silonorm.nn.memory import MIB
-from silonorm.nn.models.resnet8 import ResNet8Top
+from silonorm.methods.workbench import Batch, ServerRound, Steps, Workbench
+from silonorm.nn.models.first_block import FirstBlock, ResNet8Top
 from silonorm.nn.norm.layers import convert_normalisation
+from silonorm.nn.per_sample import MIB
 from silonorm.nn.roles import copy_tensors
 
 # For the features of one exchange, from all sites together.
@@ -75,7 +84,7 @@ class FedGKT(Exchanging):
         return Plan(
             Sharing(None, _in_first_block),
             besides=sent,
-            needs=(needs.one_class_an_image, _a_first_block, needs.ordinary_layers, _no_prior),
+            needs=(needs_one_class_an_image, _a_first_block, needs_ordinary_layers, _no_prior),
         )
 
     def distillation_loss(self, logits: Tensor, teacher: Tensor) -> Tensor:

@@ -22,12 +22,21 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.settings import one_or_many
 from silonorm.core.tensors import Tensors, add, scaled
 from silonorm.methods.base import Method
-from silonorm.methods.plan import Kind, Plan, Sent
-from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total, Update, tensors
-from silonorm.methods.server_round import ServerRound
+from silonorm.methods.plan import (
+    Broadcast,
+    Kind,
+    Plan,
+    Records,
+    Sent,
+    ServerState,
+    SiteState,
+    Total,
+    Update,
+    tensors,
+)
 from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import Steps, Workbench
-from silonorm.nn.memory import MIB, measure_memory
+from silonorm.methods.workbench import ServerRound, Steps, Workbench
+from silonorm.nn.per_sample import MIB, measure_memory
 from silonorm.nn.roles import copy_tensors
 
 BATCH_SIZES = (2, 4, 8, 16, 32, 64)

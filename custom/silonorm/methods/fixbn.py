@@ -13,12 +13,9 @@ from pydantic import Field
 from torch import nn
 
 from silonorm.methods.base import Method
-from silonorm.methods.parts import needs
-from silonorm.methods.plan import Plan
-from silonorm.methods.records import ServerState, Total, Update
-from silonorm.methods.server_round import ServerRound
+from silonorm.methods.plan import Plan, ServerState, Total, Update, needs_replaceable_statistics
 from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import Steps, Workbench
+from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.roles import BN_STATISTICS
 from silonorm.training.loop import Training
@@ -42,7 +39,7 @@ class FixBN(Method):
         return {"method.switch_round": (int(rounds) + 1) // 2} if rounds.isdecimal() else {}
 
     def plan(self) -> Plan:
-        return Plan(needs=(needs.replaceable_statistics, self._a_switch_in_time))
+        return Plan(needs=(needs_replaceable_statistics, self._a_switch_in_time))
 
     def last_plain_round(self, setup: Setup) -> int:
         return (setup.rounds + 1) // 2 if self.switch_round is None else self.switch_round

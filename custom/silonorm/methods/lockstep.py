@@ -14,18 +14,26 @@ from typing import Any, Literal, Self
 from pydantic import PrivateAttr
 
 from silonorm.core.tensors import Tensors, pick
-from silonorm.methods.parts import joined_statistics, one_optimizer
-from silonorm.methods.parts.joined_statistics import Joined, JoiningStatistics
-from silonorm.methods.plan import Kind, Plan, Sent, Sharing
-from silonorm.methods.records import Records, ServerState, SiteState, Total, Update, tensors
-from silonorm.methods.server_round import ServerRound
+from silonorm.methods import one_optimizer
+from silonorm.methods.fedtan import JOINED_STATISTICS, Joined, JoiningStatistics, needs_joinable_statistics
+from silonorm.methods.plan import (
+    Kind,
+    Plan,
+    Records,
+    Sent,
+    ServerState,
+    Sharing,
+    SiteState,
+    Total,
+    Update,
+    tensors,
+)
 from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import Steps, Workbench
+from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.roles import BN_STATISTICS, Role, trainable_weights
 from silonorm.nn.settings import ModelSettings
-from silonorm.training.optimizers import GradientOnly, stepped
-from silonorm.training.schedule import learning_rate
-from silonorm.training.server_optimizer import added
+from silonorm.training.loop import learning_rate
+from silonorm.training.optimizers import GradientOnly, added, stepped
 
 DEFAULT_ROUNDS = 600
 
@@ -70,8 +78,8 @@ class Lockstep(JoiningStatistics):
         return Plan(
             Sharing("any buffers that training moves", unsent=_stepped_or_unchanged),
             {"gradient": gradient},
-            besides=joined_statistics.SENT if self._has_batch_statistics else None,
-            needs=(joined_statistics.replaceable,) if self._has_batch_statistics else (),
+            besides=JOINED_STATISTICS if self._has_batch_statistics else None,
+            needs=(needs_joinable_statistics,) if self._has_batch_statistics else (),
             one_optimizer=True,
             one_step=True,
         )

@@ -21,12 +21,10 @@ from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.tensors import Tensors, add, as_group, in_group, pick, scaled
-from silonorm.methods.bn_scaffold import BNScaffold, Down, Site
-from silonorm.methods.parts.statistic_variates import Corrected, zero_variate
+from silonorm.methods.bn_scaffold import BNScaffold, Corrected, Down, Site, zero_variate
 from silonorm.methods.scaffold import mean_descent
 from silonorm.nn.roles import Roles, copy_tensors, find_roles
-from silonorm.training.loop import gradient_shift
-from silonorm.training.schedule import rate_sum
+from silonorm.training.loop import gradient_shift, rate_sum
 
 # One slot that it shares with no other is enough for a site. Of 100 sites, each lacks one once in 200,000.
 _SLOTS, _SLOTS_OF_A_SITE = 8192, 4

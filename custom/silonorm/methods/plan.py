@@ -4,16 +4,21 @@ Sites and the server hold each update to it. The refusals under `privacy:` and a
 of what leaves a site, all follow from it.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar, dataclass_transform
 
+import torch
 from torch import nn
 
-from silonorm.core.tensors import Tensors, as_group, layout_problem, pick
+from silonorm.core.tensors import Tensors, as_group, in_group, layout_problem, pick, weighted_sum
 from silonorm.methods.setup import Setup
-from silonorm.nn.roles import Role
+from silonorm.nn.norm.normaliser import override_problem
+from silonorm.nn.roles import BN_STATISTICS, Role
+
+if TYPE_CHECKING:
+    from silonorm.methods.setup import Setup
 
 
 class Kind(Enum):
@@ -116,3 +121,150 @@ class Plan:
         if wrong := next((name for name in declared if not self.sends[name].accepts(numbers[name])), None):
             return f"its {wrong} cannot be {numbers[wrong]:g}"
         return layout_problem(tensors, self.update_layout(setup, round_number))
+
+
+# Which tensors stay at a site: the rows of one table.
+
+
+EVERYTHING = Sharing()
+ALL_BUT_STATISTICS = Sharing(
+    "all weights, without BN statistics", lambda setup: setup.roles.names(*BN_STATISTICS)
+)
+ALL_BUT_BATCH_NORM = Sharing(
+    "all weights outside BN layers", lambda setup: setup.roles.names(Role.BN_AFFINE, *BN_STATISTICS)
+)
+ALL_BUT_HEAD = Sharing("all weights and BN statistics outside the classifier head", lambda setup: setup.head)
+NOTHING = Sharing(None, lambda setup: frozenset(setup.roles.by_name))
+
+
+# What several methods need of a study.
+
+
+def needs_one_class_an_image(setup: Setup, network: nn.Module) -> str | None:
+    return (
+        None if setup.task.name == "classification" else f"is for classification, not task {setup.task.name}."
+    )
+
+
+def needs_ordinary_layers(setup: Setup, network: nn.Module) -> str | None:
+    if setup.model.has_batch_statistics or not setup.roles.batch_norms:
+        return None
+    return f"needs BN layers that follow their batch, so it cannot take model.norm: {setup.model.norm}."
+
+
+def needs_batch_norm(setup: Setup, network: nn.Module) -> str | None:
+    if setup.roles.batch_norms:
+        return needs_ordinary_layers(setup, network)
+    return (
+        f"works on BN layers, and {setup.model.name} with norm: {setup.model.norm} has none. "
+        "Choose a BN model, or another method."
+    )
+
+
+def needs_replaceable_statistics(setup: Setup, network: nn.Module) -> str | None:
+    problem = override_problem(network, setup.example_inputs(network))
+    return f"changes how BN layers normalise, but {problem}" if problem else needs_batch_norm(setup, network)
+
+
+# A method with one of these needs works only with BN layers that follow their batch.
+NEEDS_BATCH_STATISTICS = {needs_ordinary_layers, needs_batch_norm, needs_replaceable_statistics}
+
+
+# What survives a round on each side, and what passes between them. A method adds fields by subclassing.
+
+
+def tensors() -> Any:
+    """The default of a field that holds named tensors. Empty stands for zero."""
+    return field(default_factory=dict)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Record:
+    """Each field is `Tensors`, or a number that may be None. Nobody changes a record's tensors in place."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    def flat(self) -> Tensors:
+        """Every tensor as `field/name`, the form on the wire and on disk."""
+        groups = (as_group(value, name) for name, value in vars(self).items() if isinstance(value, dict))
+        return {name: tensor for group in groups for name, tensor in group.items()}
+
+    def numbers(self) -> dict[str, float]:
+        return {name: float(value) for name, value in vars(self).items() if isinstance(value, int | float)}
+
+    def whole(self) -> Tensors:
+        """`flat`, with each number as a tensor."""
+        return self.flat() | {
+            name: torch.tensor(n, dtype=torch.float64) for name, n in self.numbers().items()
+        }
+
+    @classmethod
+    def from_whole(cls, whole: Tensors) -> Self:
+        return cls.from_flat(whole, {name: float(each) for name, each in whole.items() if "/" not in name})
+
+    @classmethod
+    def from_flat(cls, flat: Tensors, numbers: Mapping[str, float]) -> Self:
+        groups = {
+            each.name: in_group(flat, each.name) for each in fields(cls) if each.default_factory is dict
+        }
+        return cls(
+            **groups, **{each.name: numbers[each.name] for each in fields(cls) if each.name in numbers}
+        )
+
+
+class ServerState(Record):
+    # The whole network. Tensors that stay at the sites keep their initial values here.
+    model: Tensors = tensors()
+
+
+class SiteState(Record):
+    personal: Tensors = tensors()
+
+
+class Broadcast(Record):
+    model: Tensors = tensors()
+
+    @property
+    def stands_alone(self) -> bool:
+        """False if a site completes it from the last round's."""
+        return True
+
+
+class Update(Record):
+    model_change: Tensors = tensors()
+
+    def as_term(self, setup: "Setup", site: str) -> Self:
+        """What the update adds to the sum, for a method that needs more than a sum of what was sent.
+
+        Its names and shapes must be the same at every site.
+        """
+        return self
+
+
+class Records(NamedTuple):
+    server: type[ServerState] = ServerState
+    site: type[SiteState] = SiteState
+    down: type[Broadcast] = Broadcast
+    up: type[Update] = Update
+
+
+Up = TypeVar("Up", bound=Update)
+
+
+@dataclass(frozen=True)
+class Total(Generic[Up]):
+    """All that a server step learns of a round's updates u_i."""
+
+    # Σ p_i·u_i / Σ p_i, over the sites that replied.
+    mean: Up
+    # Σ p_i over those sites, and whether they are all.
+    weight: float
+    everyone: bool
+
+
+def add_up(kind: type[Up], terms: Iterable[tuple[float, Update]]) -> Up:
+    """Σ share·update, field by field, holding one update at a time."""
+    return kind.from_whole(weighted_sum((share, update.whole()) for share, update in terms))

@@ -25,19 +25,31 @@ from torch import nn
 
 from silonorm.core.tensors import Tensors, add, difference, pick, scaled
 from silonorm.methods.base import Method, Visit
-from silonorm.methods.parts import sharing
-from silonorm.methods.plan import Kind, Plan, Sent
-from silonorm.methods.records import Broadcast, Records, ServerState, SiteState, Total, Update, tensors
-from silonorm.methods.server_round import ServerRound
+from silonorm.methods.plan import (
+    ALL_BUT_BATCH_NORM,
+    ALL_BUT_HEAD,
+    ALL_BUT_STATISTICS,
+    EVERYTHING,
+    Broadcast,
+    Kind,
+    Plan,
+    Records,
+    Sent,
+    ServerState,
+    SiteState,
+    Total,
+    Update,
+    tensors,
+)
 from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import Steps, Workbench
+from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.normaliser import Normaliser
 
 _PERSONAL = {
-    "none": sharing.EVERYTHING,
-    "statistics": sharing.ALL_BUT_STATISTICS,
-    "batch_norm": sharing.ALL_BUT_BATCH_NORM,
-    "head": sharing.ALL_BUT_HEAD,
+    "none": EVERYTHING,
+    "statistics": ALL_BUT_STATISTICS,
+    "batch_norm": ALL_BUT_BATCH_NORM,
+    "head": ALL_BUT_HEAD,
 }
 
 

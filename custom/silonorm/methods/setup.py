@@ -6,14 +6,13 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from silonorm.core.seeds import derive_seed
-from silonorm.nn.first_block import FirstBlock, find_first_block
+from silonorm.nn.inputs import reference_images
+from silonorm.nn.models.first_block import FirstBlock, find_first_block
 from silonorm.nn.models.zoo import build_network, example_inputs, network_input
 from silonorm.nn.norm import reference
 from silonorm.nn.norm.normaliser import Frozen
-from silonorm.nn.norm.reference_images import reference_images
-from silonorm.nn.roles import Roles
+from silonorm.nn.roles import Roles, find_head
 from silonorm.nn.settings import ModelSettings
-from silonorm.nn.tracing import find_head
 from silonorm.tasks.task import Task
 from silonorm.training.settings import LocalSettings
 

@@ -7,8 +7,14 @@ from torch import nn
 
 from silonorm.core.settings import one_or_many
 from silonorm.methods.base import Method
-from silonorm.methods.parts import needs, sharing
-from silonorm.methods.plan import Plan, Sharing
+from silonorm.methods.plan import (
+    ALL_BUT_BATCH_NORM,
+    ALL_BUT_HEAD,
+    ALL_BUT_STATISTICS,
+    Plan,
+    Sharing,
+    needs_batch_norm,
+)
 from silonorm.methods.setup import Setup
 from silonorm.nn.models.zoo import module_problem
 
@@ -27,7 +33,7 @@ class SiloBN(Method):
     choose_when = "when scanners differ and classes are mixed alike"
 
     def plan(self) -> Plan:
-        return Plan(sharing.ALL_BUT_STATISTICS, needs=(needs.batch_norm,))
+        return Plan(ALL_BUT_STATISTICS, needs=(needs_batch_norm,))
 
 
 class FedBN(Method):
@@ -37,7 +43,7 @@ class FedBN(Method):
     choose_when = "when scanners differ strongly and every site that will use the model takes part"
 
     def plan(self) -> Plan:
-        return Plan(sharing.ALL_BUT_BATCH_NORM, needs=(needs.batch_norm,))
+        return Plan(ALL_BUT_BATCH_NORM, needs=(needs_batch_norm,))
 
 
 class _HeadAndFeatures(Method):
@@ -71,7 +77,7 @@ class FedPer(_HeadAndFeatures):
     choose_when = "when the images are alike and each site has its own mix of classes"
 
     def plan(self) -> Plan:
-        return Plan(sharing.ALL_BUT_HEAD._replace(stays=self.head_names), needs=(self.a_head_and_more,))
+        return Plan(ALL_BUT_HEAD._replace(stays=self.head_names), needs=(self.a_head_and_more,))
 
 
 class LGFedAvg(_HeadAndFeatures):

@@ -10,25 +10,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from silonorm.core.process import available_cores
 from silonorm.core.seeds import derive_seed, random_stream
 from silonorm.core.tensors import Tensors, difference
 from silonorm.data.dataset import Split
-from silonorm.methods.plan import Plan
-from silonorm.methods.records import Up
+from silonorm.methods.plan import Plan, Up
 from silonorm.methods.setup import Setup
 from silonorm.nn.models.zoo import network_input
 from silonorm.nn.norm.normaliser import Normaliser
-from silonorm.nn.roles import copy_tensors
-from silonorm.tasks.task import Loss
-from silonorm.tasks.windows import over_windows
-from silonorm.training.augmentation import augment, augment_with_masks
-from silonorm.training.devices import Machine
-from silonorm.training.loading import read_ahead
-from silonorm.training.loop import Training, train_locally, without_tiny_gradients
-from silonorm.training.optimizers import Stepper
-from silonorm.training.schedule import cut_into_batches, learning_rate, one_pass, round_batches
-from silonorm.uplink.noise import Yardstick
-from silonorm.uplink.stages import Stage
+from silonorm.nn.roles import copy_tensors, trainable_weights
+from silonorm.privacy.noise import Stage, Yardstick
+from silonorm.tasks.task import Loss, over_windows
+from silonorm.training.augment import augment, augment_with_masks
+from silonorm.training.device import Machine, threads
+from silonorm.training.loop import (
+    Training,
+    cut_into_batches,
+    learning_rate,
+    one_pass,
+    read_ahead,
+    round_batches,
+    train_locally,
+    without_tiny_gradients,
+)
+from silonorm.training.optimizers import Optimizer, ServerOptimizer, Stepper
 
 # Scoring keeps no activations, so it can take larger batches than training.
 SCORING_BATCH_FACTOR = 4
@@ -297,3 +302,67 @@ class Workbench:
     @cached_property
     def _like(self) -> Tensor:
         return next(self.network.parameters())
+
+
+# What the server lends a method for one round.
+
+
+class ServerTrainer:
+    """A network for a server that learns, built only when asked for. It trains as the sites do."""
+
+    def __init__(self, setup: Setup, find_machine: Callable[[], Machine]) -> None:
+        self._setup = setup
+        self._find_machine = find_machine
+        self._round = self._calls = 0
+
+    @cached_property
+    def machine(self) -> Machine:
+        return self._find_machine()
+
+    @cached_property
+    def network(self) -> nn.Module:
+        return self.machine.place(self._setup.new_network())
+
+    def train(
+        self, round_number: int, inputs: Tensor, labels: Tensor, loss: BatchLoss, epochs: int, state: Tensors
+    ) -> Tensors:
+        """Shuffled passes over the rows of `inputs`, which a batch's `positions` index.
+
+        It takes the optimiser's last `state`, and returns the new one.
+        """
+        setup, local, machine = self._setup, self._setup.local, self.machine
+        self._round, self._calls = round_number, self._calls + 1 if round_number == self._round else 1
+        seed = derive_seed(setup.seed, "server", round_number, self._calls)
+        # Balanced sampling has the same expected gradient as class weights.
+        balance = "none" if local.balance == "none" else "sampling"
+        passes = local.model_copy(update={"steps": None, "epochs": epochs, "balance": balance})
+        steps = list(map(torch.from_numpy, round_batches(passes, labels.numpy(), local.batch_size, 1, seed)))
+        batches = (
+            Batch(inputs[rows].to(machine.device), labels[rows].to(machine.device), rows) for rows in steps
+        )
+        rates = [learning_rate(local, setup.rounds, round_number - 0.5)] * len(steps)
+
+        def loss_of(batch: Batch, step: int) -> Tensor:
+            with machine.mixed_precision():
+                return loss(batch)
+
+        network = self.network
+        optimizer = Optimizer(local.recipe, trainable_weights(network), state)
+        machine.seed(seed)
+        # The sites wait meanwhile, so the server need not share the cores.
+        with threads(machine.compute.threads or available_cores()):
+            train_locally(network, local, batches, rates, loss_of, {}, optimizer)
+        return optimizer.state()
+
+
+@dataclass(frozen=True)
+class ServerRound:
+    setup: Setup
+    # Counted from 1.
+    number: int
+    # p_i of all sites, present or not. They add up to 1.
+    weights: dict[str, float]
+    optimizer: ServerOptimizer
+    trainer: ServerTrainer
+    # The training samples at the sites that are asked.
+    samples: int = 0

@@ -1,9 +1,12 @@
 """Each sample's own gradient, for DP-SGD's clipping and for the Fisher information."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from silonorm.core.tensors import Tensors
 from silonorm.nn.roles import trainable_weights
@@ -46,3 +49,99 @@ def per_sample_gradients(network: nn.Module, inputs: Tensor, labels: Tensor, los
 def _in_standard_layout(tensor: Tensor) -> Tensor:
     """vmap knows no other, and `contiguous` would leave a 1 × 1 kernel its channels-last strides."""
     return tensor.flatten().view(tensor.shape)
+
+
+# How much memory a training step needs, measured on the network itself and the same on every device.
+
+
+MIB = 1 << 20
+
+# Beside what is saved, the backward pass holds a layer's incoming and outgoing gradient and a workspace.
+_MAPS_IN_FLIGHT = 3
+
+
+@dataclass(frozen=True)
+class MemoryNeed:
+    """In bytes."""
+
+    # All parameters and buffers.
+    state: int
+    # The trainable parameters, and so also one gradient.
+    trainable: int
+    # A kernel's copies of the largest weight and of its gradient, in the layout that it prefers.
+    workspace: int
+    per_sample: int
+
+    def of_step(self, batch_size: int, optimizer_buffers: int) -> int:
+        fixed = self.state + self.workspace + (1 + optimizer_buffers) * self.trainable
+        return fixed + batch_size * self.per_sample
+
+
+def measure_memory(network: nn.Module, inputs: Tensor) -> MemoryNeed:
+    """Add up what autograd saves in a forward pass. In training mode, it moves BN's running statistics."""
+    own = _storages([*network.parameters(), *network.buffers()])
+    # Kept alive, so that no address is counted for two tensors. A slice would count as its whole batch.
+    saved = [inputs.clone()]
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: inputs):
+        network(saved[0])
+    activations = [size for address, size in _storages(saved).items() if address not in own]
+    saved.clear()
+    return MemoryNeed(
+        state=sum(own.values()),
+        trainable=sum(tensor.nbytes for tensor in network.parameters() if tensor.requires_grad),
+        workspace=2 * max(tensor.nbytes for tensor in network.parameters()),
+        per_sample=(sum(activations) + _MAPS_IN_FLIGHT * max(activations)) // len(inputs),
+    )
+
+
+def _storages(tensors: list[Tensor]) -> dict[int, int]:
+    return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+
+
+# The diagonal of the empirical Fisher information.
+#
+#     F = (1/n)·Σ_j (∇_w log p(y_j | x_j, w))²
+#
+# Each sample's gradient is squared before the mean is taken. The square of a batch's mean gradient is another
+# quantity, which vanishes at a minimum.
+
+
+# For the gradients and activations of the samples that are in flight together.
+MEMORY_BUDGET = 256 * MIB
+_MOST_AT_ONCE = 128
+_FEW = 8
+
+
+def diagonal_fisher(
+    network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], loss: Loss = functional.cross_entropy
+) -> Tensors:
+    """F by trainable parameter, on the CPU, from (inputs, labels), with `loss` as −log p.
+
+    BN uses its running statistics.
+    """
+    network.eval()
+    totals = {name: tensor.new_zeros(tensor.shape) for name, tensor in trainable_weights(network).items()}
+    samples = (sample for batch in batches for sample in zip(*batch, strict=True))
+    seen = at_once = 0
+    for first in samples:
+        # Groups that fill the budget, whatever the batches' size, since each call of vmap has a fixed cost.
+        at_once = at_once or _samples_at_once(network, first[0][None])
+        inputs, labels = map(torch.stack, zip(first, *islice(samples, at_once - 1), strict=True))
+        _add_squares(totals, per_sample_gradients(network, inputs, labels, loss))
+        seen += len(labels)
+    return {name: total.div_(max(seen, 1)).cpu() for name, total in totals.items()}
+
+
+def _samples_at_once(network: nn.Module, inputs: Tensor) -> int:
+    need = measure_memory(network, inputs)
+    return min(max(1, MEMORY_BUDGET // (2 * need.trainable + need.per_sample)), _MOST_AT_ONCE)
+
+
+def _add_squares(totals: Tensors, gradients: Tensors) -> None:
+    for name, per_sample in gradients.items():
+        if len(per_sample) > _FEW:
+            totals[name] += per_sample.square().sum(dim=0)
+            continue
+        # A model of which so few samples fit is large, and this makes no copy of its gradients.
+        for gradient in per_sample:
+            totals[name].addcmul_(gradient, gradient)

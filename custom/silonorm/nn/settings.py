@@ -110,7 +110,7 @@ class ModelSettings(Settings):
     pretrained: Pretrained | None = None
     # auto: ImageNet's for torchvision's functions, and their own for pretrained timm models.
     standardisation: Standardisation | Literal["auto", "none"] = Field("auto", validate_default=True)
-    # Under SGD, weights from elsewhere get the norm of fresh ones: see `silonorm.nn.models.rescaling`.
+    # Under SGD, weights from elsewhere get the norm of fresh ones: see `silonorm.nn.models.pretrained`.
     rescale: bool = True
     # Modules whose parameters are not trained. Their BN statistics still follow the data.
     freeze: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from silonorm.core import small_cells
 from silonorm.core.files import write_csv, write_json
-from silonorm.data.characteristics import AGE, kind_of
+from silonorm.data.case import AGE, OTHER, kind_of, reading_order
 from silonorm.data.splits import SPLITS
-from silonorm.data.subgroups import OTHER, reading_order
+from silonorm.privacy import small_cells
 from silonorm.reports import figures
-from silonorm.reports.class_mixes import HARMLESS_AUC, site_only_auc
-from silonorm.reports.table import Table
+from silonorm.reports.figures import Table
+from silonorm.reports.remarks import HARMLESS_AUC, site_only_auc
 
 FORMAT = 1
 FILE_NAME = "cohort.json"

@@ -1,21 +1,22 @@
 """Progress lines and the closing table."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from silonorm.core.small_cells import suppress
-from silonorm.core.text import natural_order
+from silonorm.core.files import natural_order
 from silonorm.data.spelling import printable
+from silonorm.privacy.small_cells import suppress
 from silonorm.reports import figures
-from silonorm.reports.class_mixes import shortcut
-from silonorm.reports.remarks import remarks, untrained_sites
-from silonorm.reports.table import Table
+from silonorm.reports.figures import MISSING, Table, duration, size
+from silonorm.reports.remarks import remarks, shortcut, untrained_sites
 from silonorm.tasks.settings import WITHIN_SITE, ranking_form
 
-# These import torch, and `silonorm run` starts the simulator's process before it does that.
 if TYPE_CHECKING:
     from silonorm.federation.server.checkpoint import Ledger
     from silonorm.study import Study
+
+# These import torch, and `silonorm run` starts the simulator's process before it does that.
 
 MAX_SITE_ROWS = 20
 # The settings without which a method's name does not say what ran.
@@ -89,7 +90,7 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
         *map(printable, remarks(summary)),
     ]
     if against := summary.get("against"):
-        from silonorm.reports.joining import joining_table
+        from silonorm.reports.comparison import joining_table
 
         lines += ["", joining_table([against], summary["setup"]["evaluation"]["select_by"]).text()]
     if absent := sorted({absence["site"] for absence in summary["absences"]}, key=natural_order):
@@ -141,7 +142,7 @@ def _scores(summary: dict[str, Any]) -> list[str]:
 
 
 def _at_threshold(summary: dict[str, Any]) -> list[str]:
-    from silonorm.reports.paper import threshold_sentence, threshold_table
+    from silonorm.reports.tables import threshold_sentence, threshold_table
 
     if not (table := threshold_table(summary, MAX_SITE_ROWS)):
         return []
@@ -149,7 +150,7 @@ def _at_threshold(summary: dict[str, Any]) -> list[str]:
 
 
 def _by_class(summary: dict[str, Any]) -> list[str]:
-    from silonorm.reports.paper import class_tables
+    from silonorm.reports.tables import class_tables
 
     return [f"\n{table.text()}" for table in class_tables(summary)]
 
@@ -165,3 +166,75 @@ def _cell(name: str, entry: dict[str, Any] | None, marks: dict[str, str]) -> str
     bounds = f" ({figures.bounds(name, entry)})" if entry["ci95"] else ""
     mark = f" {marks.get(entry['caution'], '†')}" if "caution" in entry else ""
     return figures.stated(name, entry) + bounds + mark
+
+
+# What `silonorm rehearse` prints.
+
+
+_HEADER = ["", "silonorm", "device", "policy", "data", "a step", "memory", "round trip", "down", "up"]
+_ADVICE = {
+    "lockstep": "lockstep, which gives the model that pooling would",
+    "compressed_lockstep": "lockstep with `compression: {{rank: {rank}}}`; the links are too slow without",
+    "local_steps": "local steps, as with bn_scaffold; the links are too slow for a round trip at every step",
+}
+
+
+def rehearsal_text(content: Mapping[str, Any]) -> str:
+    sites = content["sites"]
+    remarks = [f"problem: {name}: {site['problem']}" for name, site in sites.items() if site["problem"]]
+    remarks += [f"problem: {text}" for text in content["problems"]]
+    remarks += [
+        f"warning: {name} computes on its CPU: {site['gpu_problem']}."
+        for name, site in sites.items()
+        if site.get("gpu_problem")
+    ]
+    remarks += [f"warning: {text}." for text in content["warnings"]]
+    parts = [
+        Table("", _HEADER, [[name, *_cells(site)] for name, site in sites.items()]).text(),
+        "\n".join(printable(line) for remark in remarks for line in remark.splitlines()),
+        _forecast(content["forecast"], content["ok"]) if content["forecast"] else "",
+        "Ready to run." if content["ok"] else "Not ready: correct the problems, and rehearse again.",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _cells(site: Mapping[str, Any]) -> list[str]:
+    if "version" not in site:
+        return [MISSING] * (len(_HEADER) - 1)
+    trial, link = site["trial"], site.get("link")
+    data = f"{sum(site['images'].values()):,} images" if "images" in site else "not ready"
+    return [
+        site["version"],
+        site["device"] or MISSING,
+        *(("refuses", "not read") if site["refusal"] else ("allows", data)),
+        _short(trial["step_seconds"]) if trial and trial["steps_a_round"] else MISSING,
+        f"{size(trial['memory_used'])} of {size(trial['memory'])}" if trial else MISSING,
+        _short(link["round_trip_seconds"]) if link else MISSING,
+        *(
+            f"{8e-6 * link[f'{way}_bytes_a_second']:,.1f} Mbit/s" if link else MISSING
+            for way in ("down", "up")
+        ),
+    ]
+
+
+def _forecast(forecast: Mapping[str, Any], is_whole: bool) -> str:
+    each = {way: duration(seconds) for way, seconds in forecast["alternatives"].items()}
+    lines = [
+        f"The study will take at least {duration(forecast['seconds'])}"
+        f"{'' if is_whole else ', by the sites that could be timed'}. A round takes "
+        f"{_short(forecast['round_seconds'])} at {forecast['slowest_site']}, the slowest, and sends "
+        f"{size(forecast['update_bytes'])} each way.",
+        f"Its {forecast['steps']:,} steps would take {each['lockstep']} in lockstep, "
+        f"{each['compressed_lockstep']} compressed, and {each['local_steps']} at "
+        f"{forecast['local_steps']} local steps a round.",
+        f"Advice: {_ADVICE[forecast['advice']].format_map(forecast)}.",
+    ]
+    if forecast["leaves_out_exchanges"]:
+        lines.insert(1, "That leaves out the method's exchanges in mid-round, which can take far longer.")
+    if 2 * forecast["round_seconds"] > forecast["round_timeout"]:
+        lines.append(f"Raise federation.round_timeout, which is {forecast['round_timeout']:g} s.")
+    return "\n".join(lines)
+
+
+def _short(seconds: float) -> str:
+    return f"{1000 * seconds:.0f} ms" if seconds < 1 else duration(seconds)

@@ -1,10 +1,46 @@
 """How figures are written, the same in the terminal and in a report."""
 
+import io
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import rich.console
+import rich.table
+
+from silonorm.data.spelling import printable
 from silonorm.tasks.settings import METRICS, SEGMENTATION_METRICS, WITHIN_SITE, pooled_form
+
+# A table of text, for a page or a terminal.
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: Sequence[str] = ()
+
+    def text(self) -> str:
+        """Never wrapped or cut to the terminal's width, which would hide figures."""
+        table = rich.table.Table(box=None, pad_edge=False)
+        for heading, *cells in zip(self.header, *self.rows, strict=True):
+            numeric = not any(character.isalpha() for character in "".join(cells))
+            table.add_column(printable(heading), justify="right" if numeric else "left")
+        for row in self.rows:
+            table.add_row(*map(printable, row))
+        console = rich.console.Console(file=io.StringIO(), width=sys.maxsize, markup=False, emoji=False)
+        lines = [
+            "".join(part.text for part in line).rstrip() for line in console.render_lines(table, pad=False)
+        ]
+        lines += map(printable, self.notes)
+        return "\n".join([printable(self.title), *lines] if self.title else lines)
+
+
+# How figures are written, the same in the terminal and in a report.
+
 
 MISSING = "–"
 AT_THRESHOLD = ("threshold_sensitivity", "threshold_specificity", "threshold_ppv", "threshold_recall_rate")

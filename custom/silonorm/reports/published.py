@@ -1,6 +1,6 @@
 """Results as a page, a card or the console may show them. The JSON files keep the exact ones.
 
-Counts follow `silonorm.core.small_cells`, so a run's page hides what the cohort's table hides. A share would
+Counts follow `silonorm.privacy.small_cells`, so a run's page hides what the cohort's table hides. A share would
 give its denominator away, so it is withheld where that is a small cell, and rounded where it is hidden.
 """
 
@@ -11,12 +11,12 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from silonorm.artifacts.run import RunFolder
-from silonorm.core.small_cells import Cell, guessed, is_blank, shown, suppress, total
+from silonorm.data.case import MIXED, OTHER, UNKNOWN
 from silonorm.data.splits import SPLITS
-from silonorm.data.subgroups import MIXED, OTHER, UNKNOWN
 from silonorm.privacy.policy import MIN_CELL
+from silonorm.privacy.small_cells import Cell, guessed, is_blank, shown, suppress, total
 from silonorm.reports import figures
+from silonorm.results.schema import RunFolder
 from silonorm.tasks.settings import pooled_form
 
 Record = Mapping[str, Any]

@@ -10,10 +10,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from silonorm.core.plugins import is_plugin
-from silonorm.methods import METHODS, Method
-from silonorm.methods.parts import needs, one_optimizer
-from silonorm.methods.parts.one_optimizer import given
-from silonorm.methods.plan import Kind
+from silonorm.methods import METHODS, Method, one_optimizer
+from silonorm.methods.one_optimizer import given
+from silonorm.methods.plan import NEEDS_BATCH_STATISTICS, Kind
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks.settings import SELECTABLE
 
@@ -80,7 +79,7 @@ def _method_name(content: Content) -> str:
 
 
 def _needs_batch_statistics(method: Method) -> bool:
-    return bool(method.norm or needs.BATCH_STATISTICS & set(method.plan().needs))
+    return bool(method.norm or NEEDS_BATCH_STATISTICS & set(method.plan().needs))
 
 
 def _allows_dp_sgd(content: Content) -> bool:

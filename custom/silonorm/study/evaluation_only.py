@@ -4,11 +4,11 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from silonorm.artifacts.model import WEIGHTS_FILE, ModelDescription, read_model, require_weights
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import validate
 from silonorm.core.tensors import Tensors
 from silonorm.nn.models.pretrained import WeightsFile
+from silonorm.results.model import WEIGHTS_FILE, ModelDescription, read_model, require_weights
 from silonorm.study.schema import Study
 
 # What a study says of its sites and of the figures. The rest is the model's, or is about training.

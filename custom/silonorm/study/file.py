@@ -15,7 +15,7 @@ import yaml
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_text
 from silonorm.core.settings import InvalidSettings, parse_yaml, read_yaml, validate
-from silonorm.methods.outside import OutsideMethod
+from silonorm.methods.base import OutsideMethod
 from silonorm.nn.settings import is_hub_name
 from silonorm.study.defaults import DEFAULT_METHOD
 from silonorm.study.evaluation_only import evaluating

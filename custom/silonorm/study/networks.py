@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import nn
 
-from silonorm.artifacts.model import load_tensors
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import derive_seed
 from silonorm.methods.setup import Setup
@@ -14,8 +13,8 @@ from silonorm.nn.models.checks import network_problems
 from silonorm.nn.models.pretrained import WeightsFile, load_pretrained
 from silonorm.nn.models.zoo import build_network, with_own_standardisation
 from silonorm.nn.norm.reference import keep_function
-from silonorm.nn.roles import find_roles
-from silonorm.nn.tracing import undisturbed
+from silonorm.nn.roles import find_roles, undisturbed
+from silonorm.results.model import load_tensors
 from silonorm.study.evaluation_only import evaluated_model
 from silonorm.study.schema import Study
 

@@ -1,20 +1,30 @@
 """Find all that is wrong with a study before any training."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
-from silonorm.core.errors import ConfigError, DataError
+import torch
+from torch import nn
+
+from silonorm.core.errors import ConfigError, DataError, SiteFileError
 from silonorm.core.plugins import Plugin
-from silonorm.data.cases import CaseSettings
+from silonorm.data.case import CaseSettings
 from silonorm.data.masks import MAX_CLASSES
-from silonorm.data.simulation.sites import simulate_sites
-from silonorm.data.simulation.sources import load_data_set
+from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulate.sources import load_data_set
+from silonorm.data.site_file import read_site_file
+from silonorm.methods.baselines import Centralized
 from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.plan import Kind
+from silonorm.methods.setup import Setup
 from silonorm.nn.models.checks import problems_without_images
-from silonorm.study import Study
-from silonorm.study.coverage import coverage_problems, dp_sgd_problems
+from silonorm.nn.models.zoo import network_input
+from silonorm.privacy.noise import dp_sgd_problem
+from silonorm.privacy.policy import SMALLEST_COHORT
 from silonorm.study.networks import initial_network
+from silonorm.study.schema import Study
 from silonorm.tasks.settings import SELECTABLE
 from silonorm.training.settings import ServerSettings
 
@@ -170,3 +180,141 @@ def _partition_problems(study: Study) -> list[str]:
     return size_problems({name: len(site.train) for name, site in sites.items()}) or prior_problems(
         study, counts, classes
     )
+
+
+# Whether a study's `privacy:` settings cover all that its method sends. Sites check this for themselves.
+
+
+_COVERED_BY_DP_SGD = (Kind.BOOKKEEPING, Kind.CHANGE)
+
+
+def coverage_problems(study: Study) -> list[str]:
+    return _secure_problems(study) + _noise_problems(study)
+
+
+def _secure_problems(study: Study) -> list[str]:
+    if not study.secure or not (study.rounds or (study.privacy and study.privacy.hide_counts)):
+        return []
+    problems, minimum = [], study.federation.min_sites
+    if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
+        problems.append(
+            f"privacy.secure cannot cover method {study.method.name}, because it sends {sent.what}, and "
+            "no sum. Choose another method."
+        )
+    if study.sites_per_round < SMALLEST_COHORT:
+        problems.append(
+            f"privacy.secure needs {SMALLEST_COHORT} or more sites in a round, and this study has "
+            f"{study.sites_per_round}. Of two sites, each could work out the other's update."
+        )
+    elif minimum and minimum < SMALLEST_COHORT:
+        problems.append(
+            f"privacy.secure needs federation.min_sites of {SMALLEST_COHORT} or more, not {minimum}."
+        )
+    return problems
+
+
+def _noise_problems(study: Study) -> list[str]:
+    if (privacy := study.noise) is None:
+        return []
+    plan = study.loaded_method.plan()
+    covered = _COVERED_BY_DP_SGD if privacy.is_dp_sgd else (*_COVERED_BY_DP_SGD, Kind.MEAN)
+    uncovered = [sent for sent in plan.leaving if sent.kind not in covered]
+    # Noise goes on the update's tensors alone.
+    noiseless = [plan.besides, *(sent for sent in plan.sends.values() if not sent.like)]
+    uncovered += [sent for sent in noiseless if sent and sent.kind is not Kind.BOOKKEEPING]
+    if privacy.is_dp_sgd and isinstance(study.method, Centralized):
+        # Pooled DP-SGD is the yardstick. Its guarantee is for the model.
+        uncovered = []
+    problems = [
+        f"privacy.unit: {privacy.unit} cannot cover method {study.method.name}, because it sends "
+        f"{sent.what}. Choose another method, or other settings for it."
+        for sent in uncovered[:1]
+    ]
+    if privacy.max_epsilon and not privacy.noise_multiplier:
+        problems.append("privacy.max_epsilon cannot be kept without noise. Raise privacy.noise_multiplier.")
+    if privacy.is_dp_sgd and study.local.balance == "sampling":
+        problems.append(
+            f"privacy.unit: {privacy.unit} draws them all equally often. Use local.balance: weights."
+        )
+    return problems
+
+
+def dp_sgd_problems(study: Study, network: nn.Module, setup: Setup) -> list[str]:
+    if (privacy := study.noise) is None or not privacy.is_dp_sgd:
+        return []
+    made_up = torch.rand(3, *setup.image_shape, generator=torch.Generator().manual_seed(0))
+    inputs = network_input(made_up, setup.model).to(next(network.parameters()))
+    problem = dp_sgd_problem(network, inputs, setup.normaliser(network))
+    return (
+        [f"privacy.unit: {privacy.unit} (DP-SGD) cannot protect {setup.model.name}: {problem}."]
+        if problem
+        else []
+    )
+
+
+# Where a run on one machine finds the site files of a study that names real sites.
+
+
+FOLDER_VARIABLE = "SILONORM_SITE_CONFIGS"
+DEFAULT_FOLDER = "site_configs"
+
+
+def site_configs_folder(given: Path | None = None) -> Path:
+    return (given or Path(os.environ.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)).absolute()
+
+
+def find_site_file(name: str, folder: Path | None = None) -> Path:
+    """`<folder>/<name>.yaml`, whether or not it exists: reading it gives the error."""
+    folder = site_configs_folder(folder)
+    short = folder / f"{name}.yml"
+    return short if short.is_file() else folder / f"{name}.yaml"
+
+
+def require_site_files(study: Study, folder: Path | None, otherwise: str = "") -> None:
+    problems = []
+    for name in () if study.simulate else study.site_names:
+        if not (path := find_site_file(name, folder)).exists():
+            remedy = f"Name their folder by --site-configs or {FOLDER_VARIABLE}. {otherwise}".strip()
+            problems.append(f"{name} has no site file at {path}. {remedy}")
+            continue
+        try:
+            read_site_file(path)
+        except SiteFileError as error:
+            problems.append(str(error))
+    if problems:
+        raise ConfigError(problems)
+
+
+# What is said before training: whether the server sees single sites, and settings that would do nothing.
+
+
+def idle_settings(study: Study) -> list[str]:
+    if not study.rounds:
+        return []
+    return _exposure(study) + [f"{key} has no effect: {reason}." for key, reason in _idle(study).items()]
+
+
+def _exposure(study: Study) -> list[str]:
+    if study.simulate or study.secure or not (leaving := study.loaded_method.plan().leaving):
+        return []
+    reason = study.obstacle_to_secure_sums(study.loaded_method) or "the study has privacy.secure: false"
+    sent = "; ".join(each.what for each in leaving)
+    return [f"Secure aggregation is off, because {reason}. The server will see each site's update: {sent}."]
+
+
+def _idle(study: Study) -> dict[str, str]:
+    local, model = study.local, study.model
+    idle = dict.fromkeys(study.overruled, f"{study.method.name} has one optimiser, which `server:` states")
+    if local.steps == 1 and local.momentum and not study.loaded_method.plan().one_optimizer:
+        idle["local.momentum"] = "a site's momentum starts at zero in each round, which has one step"
+    if local.schedule != "constant" and local.warmup_rounds >= study.rounds:
+        idle["local.schedule"] = f"all {study.rounds} rounds lie within local.warmup_rounds"
+    if model.groups != type(model)().groups and model.norm not in ("group", "mix"):
+        idle["model.groups"] = f"model.norm is {model.norm}"
+    if model.reference_images and model.norm != "reference":
+        idle["model.reference_images"] = f"model.norm is {model.norm}"
+    if model.norm == "frozen" and not model.is_pretrained:
+        idle["BN"] = "model.norm is frozen, and without model.pretrained the statistics stay at 0 and 1"
+    if study.privacy and study.privacy.secure and not study.secure:
+        idle["privacy.secure"] = f"{study.method.name} trains in one place"
+    return idle

@@ -23,29 +23,28 @@ from pydantic import (
     model_validator,
 )
 
-from silonorm.core.cores import available_cores
 from silonorm.core.plugins import is_plugin, or_plugin
+from silonorm.core.process import available_cores
 from silonorm.core.seeds import random_stream
 from silonorm.core.settings import Settings, listed
-from silonorm.data.cases import TaskName
+from silonorm.data.case import TaskName
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulation.settings import MAX_SITES, SimulateSettings
+from silonorm.data.simulate.settings import MAX_SITES, SimulateSettings
 from silonorm.methods import METHODS, Method
-from silonorm.methods.centralized import Centralized
+from silonorm.methods.base import OutsideMethod
+from silonorm.methods.baselines import Centralized
 from silonorm.methods.lockstep import Lockstep
-from silonorm.methods.lockstep_low_rank import LowRankLockstep
-from silonorm.methods.outside import OutsideMethod
+from silonorm.methods.low_rank import CompressionSettings, LowRankLockstep
 from silonorm.methods.plan import Kind
 from silonorm.nn.settings import ModelSettings
-from silonorm.privacy.settings import SMALLEST_COHORT, NoiseSettings, PrivacySettings
+from silonorm.privacy.policy import SMALLEST_COHORT, NoiseSettings, PrivacySettings
 from silonorm.study.defaults import filled_in, spelled_out, task_name, with_defaults
 from silonorm.study.upgrade import STUDY_FORMAT
-from silonorm.tasks.by_name import TASKS
+from silonorm.tasks import TASKS
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.task import Task
-from silonorm.training.devices import Machine
+from silonorm.training.device import Machine
 from silonorm.training.settings import DEFAULT_ROUNDS, ComputeSettings, LocalSettings, ServerSettings
-from silonorm.uplink.low_rank import CompressionSettings
 
 # Keys that may differ between a run and its resumption, or between the server's study and a site's.
 FREE_KEYS = (

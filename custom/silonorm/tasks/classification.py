@@ -10,14 +10,11 @@ from torch.nn import functional
 
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
-from silonorm.tasks import within_site
-from silonorm.tasks.calibration import calibration, precision_and_brier
-from silonorm.tasks.dense import dense_layout, from_dense, to_dense
-from silonorm.tasks.levels import case_labels, case_scores
-from silonorm.tasks.metrics import resampled_metrics, summarise
+from silonorm.tasks.metrics import calibration, precision_and_brier, resampled_metrics, summarise
 from silonorm.tasks.operating_point import (
     FEWEST_TO_CALIBRATE,
     Calibration,
+    Finding,
     OperatingPoint,
     Recount,
     TrainingSet,
@@ -25,9 +22,16 @@ from silonorm.tasks.operating_point import (
     platt,
 )
 from silonorm.tasks.settings import WITHIN_SITE
-from silonorm.tasks.tally import add_tallies, tally, tally_problem
+from silonorm.tasks.tally import (
+    add_tallies,
+    dense_layout,
+    from_dense,
+    tally,
+    tally_problem,
+    to_dense,
+    within_support,
+)
 from silonorm.tasks.task import Loss, Metrics, Task
-from silonorm.tasks.threshold import Finding
 
 
 class Classification(Task):
@@ -46,7 +50,7 @@ class Classification(Task):
     def support(self, validation: Tensors, classes: Sequence[str]) -> float:
         """Those outside the commonest class."""
         by_class = validation["patients"][1:].long().numpy()
-        if self.evaluation.select_by in WITHIN_SITE and (paired := within_site.support(validation)[0]).any():
+        if self.evaluation.select_by in WITHIN_SITE and (paired := within_support(validation)[0]).any():
             by_class = paired
         return round(float(by_class.sum() - by_class.max()))
 
@@ -187,3 +191,33 @@ def _prior_shift(balance: str, trained_on: Sequence[TrainingSet]) -> np.ndarray:
     held = counts > 0
     given = np.average(held / held.sum(axis=1, keepdims=True), 0, [each.weight for each in trained_on])
     return np.log(shares / np.where(given > 0, given, shares))
+
+
+# From images' scores to those of breasts and exams.
+#
+#     breast   the mean of its images' probabilities
+#     exam     those of its breast with the highest probability of the positive class
+#
+# A case is positive if any of its images is. Otherwise it has the last class, in the study's order, of any.
+
+
+def case_scores(
+    probabilities: np.ndarray, breasts: np.ndarray, cases: np.ndarray, positive: int
+) -> np.ndarray:
+    """From N × C and each image's breast and case: a row for each case, in the order of their numbers."""
+    _, first, owners, sizes = np.unique(breasts, return_index=True, return_inverse=True, return_counts=True)
+    means = np.zeros((len(first), probabilities.shape[1]))
+    np.add.at(means, owners, probabilities / sizes[owners, None])
+    # Scores that have rounded to 1 keep their order in the other classes' sum.
+    doubt = np.delete(means, positive, axis=1).sum(axis=1)
+    return means[_first_of_each(cases[first], doubt, -means[:, positive])]
+
+
+def case_labels(labels: np.ndarray, cases: np.ndarray, positive: int) -> np.ndarray:
+    return labels[_first_of_each(cases, -labels, labels != positive)]
+
+
+def _first_of_each(cases: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """The position of each case's member with the lowest keys, of which the last counts most."""
+    order = np.lexsort((*keys, cases))
+    return order[np.unique(cases[order], return_index=True)[1]]

@@ -18,17 +18,37 @@ from torch.nn import functional
 
 from silonorm.core.tensors import Tensors, layout_problem
 from silonorm.data.dataset import Split
-from silonorm.tasks.calibration import precision_and_brier, precision_and_brier_rows
-from silonorm.tasks.counts import mean_of_defined, ratio
-from silonorm.tasks.dense import dense_layout, from_dense, to_dense
-from silonorm.tasks.intervals import cautioned
-from silonorm.tasks.metrics import resampled_metrics, summarise
-from silonorm.tasks.operating_point import Calibration, Fit, OperatingPoint, Recount, TrainingSet, fit_finding
-from silonorm.tasks.resampling import patient_keys, resampled_sums
+from silonorm.tasks.metrics import (
+    cautioned,
+    precision_and_brier,
+    precision_and_brier_rows,
+    resampled_metrics,
+    summarise,
+)
+from silonorm.tasks.operating_point import (
+    Calibration,
+    Finding,
+    Fit,
+    OperatingPoint,
+    Outcomes,
+    Recount,
+    TrainingSet,
+    fit_finding,
+)
 from silonorm.tasks.settings import ALL_METRICS
-from silonorm.tasks.tally import add_tallies, tally, tally_problem
+from silonorm.tasks.tally import (
+    add_tallies,
+    dense_layout,
+    from_dense,
+    mean_of_defined,
+    patient_keys,
+    ratio,
+    resampled_sums,
+    tally,
+    tally_problem,
+    to_dense,
+)
 from silonorm.tasks.task import Loss, Metrics, Task
-from silonorm.tasks.threshold import Finding, Outcomes
 
 _ANSWERS = ("no", "yes")
 _OVER_LABELS = "with the rarer answer, over all labels"

@@ -24,9 +24,8 @@ from torch import Tensor
 from silonorm.core.tensors import Tensors, add, layout_problem
 from silonorm.data.dataset import Split
 from silonorm.data.masks import IGNORED
-from silonorm.tasks.counts import mean_of_defined, ratio
-from silonorm.tasks.intervals import cautioned
-from silonorm.tasks.resampling import patient_keys, resampled_sums
+from silonorm.tasks.metrics import cautioned
+from silonorm.tasks.tally import mean_of_defined, patient_keys, ratio, resampled_sums
 from silonorm.tasks.task import Loss, Metrics, Task
 
 _SUMS = ("present", "dice", "iou", "measured", "hd95", "false_alarm")

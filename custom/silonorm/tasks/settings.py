@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import nearest_name
-from silonorm.data.cases import CaseSettings
+from silonorm.data.case import CaseSettings
 
 METRICS = ("accuracy", "balanced_accuracy", "auc", "sensitivity")
 # Accuracy compares no two images, so it has one form.

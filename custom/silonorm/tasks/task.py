@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from silonorm.core.plugins import Plugin
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
-from silonorm.tasks.operating_point import OperatingPoint, Recount, TrainingSet
+from silonorm.tasks.operating_point import Finding, OperatingPoint, Recount, TrainingSet
 from silonorm.tasks.settings import EvaluationSettings
-from silonorm.tasks.threshold import Finding
 
 # The mean over a batch, from the network's outputs and the targets.
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -185,3 +184,32 @@ def _on_device(loss: Loss, logits: Tensor, targets: Tensor) -> Tensor:
     if isinstance(loss, nn.Module):
         loss.to(logits.device)
     return loss(logits, targets)
+
+
+# A network's outputs for a whole volume, which it sees a patch at a time.
+
+
+OVERLAP = 0.5
+_AT_ONCE = 4
+
+
+def over_windows(
+    network: Callable[[Tensor], Tensor], volume: Tensor, patch: Sequence[int], is_dense: bool
+) -> Tensor:
+    """Logits for each voxel, blended towards each window's centre, or else the mean of the windows' logits.
+
+    `volume` is 1 × C × X × Y × Z. It and the result stay on the CPU, wherever the network is.
+    """
+    from monai.data.utils import dense_patch_slices
+    from monai.inferers import sliding_window_inference
+    from monai.transforms import SpatialPad
+
+    def run(windows: Tensor) -> Tensor:
+        return network(windows).cpu()
+
+    if is_dense:
+        return sliding_window_inference(volume, patch, _AT_ONCE, run, OVERLAP, "gaussian")
+    padded = torch.as_tensor(SpatialPad(patch)(volume[0]).numpy())
+    steps = [max(int(side * (1 - OVERLAP)), 1) for side in patch]
+    windows = dense_patch_slices(padded.shape[1:], patch, steps)
+    return torch.stack([run(padded[None, :, *window]) for window in windows]).mean(dim=0)

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from silonorm.data.cases import Level
-from silonorm.data.checks.inspection import inspect_site
+from silonorm.data.case import Level
+from silonorm.data.check.inspection import inspect_site
 from silonorm.data.site_file import read_site_file
-from silonorm.flare.deploy.job import write_job
+from silonorm.flare.job import write_job
 from silonorm.flare.layout import CONFIG, STUDY_FILE
-from silonorm.handover import predict as prediction
-from silonorm.handover.cases import Prediction
-from silonorm.reports.report import write_report
+from silonorm.inference.predict import Prediction, load_for_prediction
+from silonorm.inference.predict import predict as predict_with
+from silonorm.reports.pages import write_report
 from silonorm.study import Study, load_study, resumed_from
 from silonorm.study.preflight import check_study
 from silonorm.workflows.run_checks import results_folder
@@ -60,11 +60,9 @@ def predict(
     out: Path | str | None = None,
 ) -> Iterator[Prediction]:
     """As `silonorm predict`: one result for each file, in order, or for each breast or exam."""
-    loaded = prediction.load_for_prediction(Path(model), adapt=Path(adapt) if adapt else None, device=device)
+    loaded = load_for_prediction(Path(model), adapt=Path(adapt) if adapt else None, device=device)
     paths = [Path(images)] if isinstance(images, str | Path) else map(Path, images)
-    return prediction.predict(
-        loaded, paths, level, *(Path(each) if each else None for each in (explain, out))
-    )
+    return predict_with(loaded, paths, level, *(Path(each) if each else None for each in (explain, out)))
 
 
 def report(folder: Path | str) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 
 from silonorm.comparing.plan import Plan, plan_comparison
 from silonorm.comparing.runner import Progress, Silent, run_comparison
-from silonorm.study.site_files import require_site_files
+from silonorm.study.preflight import require_site_files
 
 
 def compare(
@@ -55,7 +55,7 @@ def carry_out(
     folder = Path(out or Path("results") / f"compare-{plan.name}").resolve()
     configs, remote = Path(site_configs).absolute() if site_configs else None, None
     if kit:
-        from silonorm.flare.deploy.remote import checked_kit, run_at_sites
+        from silonorm.flare.supervisor import checked_kit, run_at_sites
 
         remote = partial(run_at_sites, checked_kit(kit, plan.runs[0].study, site_configs), progress.note)
     else:

@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
-from silonorm.artifacts.model import read_model
-from silonorm.artifacts.run import RunFolder
 from silonorm.core.errors import ConfigError, DataError
-from silonorm.core.progress import Say, throttled
+from silonorm.core.process import Say, throttled
 from silonorm.data.site_data import load_site_data
 from silonorm.data.site_file import Shares, SiteFile, read_site_file
-from silonorm.federation.local_engine import run_locally
-from silonorm.federation.server.results import write_summary
-from silonorm.federation.site import own_scores
-from silonorm.reports.joining import site_difference
-from silonorm.reports.report import write_report
+from silonorm.federation.local import run_locally
+from silonorm.federation.server.summary import write_summary
+from silonorm.federation.site.evaluate import SCORES_FILE, seen_images, trained_on
+from silonorm.reports.comparison import site_difference
+from silonorm.reports.pages import write_report
+from silonorm.results.model import read_model
+from silonorm.results.schema import RunFolder
 from silonorm.study import Study, load_study
 from silonorm.study.preflight import check_study
 from silonorm.workflows.run_checks import check_start
@@ -97,6 +97,6 @@ def _images_seen(site: SiteFile, study: Study, models: list[Path], say: Say) -> 
         raise DataError(
             "No patient of this site is in the test split. Give --split all, or raise shares.test."
         )
-    patterns = own_scores.FILE_NAME, f"sites/*/{own_scores.FILE_NAME}"
+    patterns = SCORES_FILE, f"sites/*/{SCORES_FILE}"
     records = (path for folder in models for pattern in patterns for path in folder.glob(pattern))
-    return own_scores.seen_images(test, set().union(*map(own_scores.trained_on, records)))
+    return seen_images(test, set().union(*map(trained_on, records)))

@@ -7,18 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from silonorm.artifacts.folders import check_folder
-from silonorm.core.progress import Say
-from silonorm.data.cases import MAX_SUBGROUPS
-from silonorm.data.characteristics import AGE, DENSITY, VENDOR, kind_of
-from silonorm.federation.local_engine import LocalTransport
+from silonorm.core.process import Say
+from silonorm.data.case import AGE, DENSITY, MAX_SUBGROUPS, VENDOR, kind_of
+from silonorm.federation.local import LocalTransport
 from silonorm.federation.server.inquiries import INQUIRIES
+from silonorm.results.folders import check_folder
 from silonorm.study import Study, load_study
-from silonorm.study.preflight import check_study
-from silonorm.study.site_files import require_site_files
+from silonorm.study.preflight import check_study, require_site_files
 
 if TYPE_CHECKING:
-    from silonorm.flare.deploy.job import Inquiry
+    from silonorm.flare.job import Inquiry
 
 
 def cohort(
@@ -62,7 +60,7 @@ def _inquire(
     folder, say = Path(out or Path("results") / study.name).resolve(), progress or (lambda line: None)
     check_folder(folder, inquiry)
     if kit:
-        from silonorm.flare.deploy.remote import checked_kit, inquire
+        from silonorm.flare.supervisor import checked_kit, inquire
 
         return inquire(checked_kit(kit, study, site_configs), study, inquiry, folder, say) | {
             "folder": str(folder)

@@ -6,13 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from silonorm.artifacts.folders import check_folder
-from silonorm.flare.deploy.job import write_job
-from silonorm.flare.deploy.poc import DEMO_STUDY, SERVER, Poc
+from silonorm.flare.job import write_job
 from silonorm.flare.layout import CONFIG, STUDY_FILE, kept_folder
+from silonorm.flare.poc import DEMO_STUDY, SERVER, Poc
+from silonorm.results.folders import check_folder
 from silonorm.study import Study, load_study, resumed_from
-from silonorm.study.preflight import check_study
-from silonorm.study.site_files import site_configs_folder
+from silonorm.study.preflight import check_study, site_configs_folder
 
 
 @dataclass(kw_only=True)

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.progress import Say
-from silonorm.flare.deploy.remote import checked_kit
-from silonorm.flare.deploy.supervisor import Supervisor
+from silonorm.core.process import Say
 from silonorm.flare.layout import STUDY_FILE
+from silonorm.flare.supervisor import Supervisor, checked_kit
 from silonorm.study import Study, load_study, resumed_from
 from silonorm.study.preflight import check_study
 from silonorm.workflows.run_checks import check_request, results_folder

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from silonorm.core.errors import ConfigError
+from silonorm.flare.launcher import Launcher
 from silonorm.flare.layout import MAX_RESUMES, STUDY_FILE
-from silonorm.flare.simulator.launcher import Launcher
 
 if TYPE_CHECKING:
     from silonorm.study import Study
@@ -41,7 +41,7 @@ def run(
         return run_with_kit(study, overrides, evaluate, kit, configs, out, resume, readmit, max_resumes, say)
     with closing(Launcher()) if engine == "flare" else nullcontext() as launcher:
         # These import torch, which the simulator's process is now doing too.
-        from silonorm.federation.local_engine import run_locally
+        from silonorm.federation.local import run_locally
         from silonorm.nn.models.zoo import TORCHVISION_MODELS
         from silonorm.study import load_study, resumed_from
         from silonorm.workflows.run_checks import check_on_this_machine, check_start, results_folder
@@ -59,7 +59,7 @@ def run(
         check_start(loaded, folder, resume, readmit)
         options: dict[str, Any] = {"resume": resume, "readmit": readmit, "site_configs": configs}
         if launcher:
-            from silonorm.flare.simulator.runner import run_in_simulator
+            from silonorm.flare.simulator import run_in_simulator
 
             summary = run_in_simulator(loaded, folder, launcher=launcher, **options)
         else:

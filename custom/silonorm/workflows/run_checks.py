@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from silonorm.artifacts.folders import check_folder
 from silonorm.core.errors import ConfigError
 from silonorm.federation.server.checkpoint import readmission_problems, resumable_checkpoint
+from silonorm.results.folders import check_folder
 from silonorm.study import Study
-from silonorm.study.preflight import check_study
-from silonorm.study.site_files import require_site_files
-from silonorm.training.devices import choose_device
+from silonorm.study.preflight import check_study, require_site_files
+from silonorm.training.device import choose_device
 
 
 def results_folder(study: Study, out: Path | str | None) -> Path:

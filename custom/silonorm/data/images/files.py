@@ -78,7 +78,7 @@ def _reader(file: IO[bytes]) -> ModuleType:
 def dicom_reader() -> ModuleType:
     """pydicom is slow to import, and a site with a full cache never needs it."""
     with IMPORTING:
-        from silonorm.data.images.dicom import reader as dicom
+        from silonorm.data.images import dicom
 
         # Its remarks quote tag values, which must not reach a log that FLARE may forward.
         logging.getLogger("pydicom").disabled = True

@@ -7,16 +7,16 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from silonorm.artifacts.run import SUMMED
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import DamagedFile, StorageError, read_tensors, write_tensors
 from silonorm.core.settings import nearest_name, validate
 from silonorm.core.tensors import Tensors, as_group, in_group
-from silonorm.federation.protocol.messages import Ready, Scored, Trained
+from silonorm.federation.messages import Ready, Scored, Trained
 from silonorm.methods.base import Method
 from silonorm.methods.migration import from_format_1
-from silonorm.methods.records import ServerState
+from silonorm.methods.plan import ServerState
 from silonorm.nn.models.pretrained import WeightsFile
+from silonorm.results.schema import SUMMED
 from silonorm.study import ChangedStudy, Study
 from silonorm.study.upgrade import upgraded
 

@@ -9,16 +9,14 @@ from pathlib import Path
 from silonorm.core.errors import RunError
 from silonorm.core.files import append_json_line, read_json, read_tensors, write_json, write_tensors
 from silonorm.core.tensors import Tensors, as_group, in_group
-from silonorm.federation.protocol.messages import Collect, Evaluate, origin_of
-from silonorm.federation.protocol.subgroups import group_name
-from silonorm.federation.site.keyring import Keyring, locked
-from silonorm.federation.site.masking import UNBOUND, Masker
+from silonorm.federation.messages import Collect, Evaluate, group_name, origin_of
+from silonorm.federation.site.evaluate import AT_HOME
 from silonorm.federation.site.resources import SiteResources
-from silonorm.federation.site.scoring import AT_HOME
-from silonorm.methods.records import Broadcast
+from silonorm.federation.site.secure import UNBOUND, Keyring, Masker, locked
+from silonorm.methods.plan import Broadcast
 from silonorm.methods.workbench import Workbench
+from silonorm.privacy import masks
 from silonorm.tasks.operating_point import OperatingPoint
-from silonorm.uplink import masks
 
 HELD_FORMAT = 2
 SCORES_FORMAT = 1

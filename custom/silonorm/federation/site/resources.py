@@ -13,23 +13,23 @@ from torch import nn
 
 from silonorm.core.errors import ConfigError, SiteFileError
 from silonorm.core.plugins import Plugin, is_plugin
-from silonorm.core.progress import throttled
+from silonorm.core.process import throttled
+from silonorm.data.case import subgroups_of
 from silonorm.data.dataset import SiteData, digest_of
-from silonorm.data.outside import load_outside
-from silonorm.data.simulation.sites import SimulatedSites, simulate_sites
+from silonorm.data.simulate.sites import SimulatedSites, simulate_sites
+from silonorm.data.site_data import load_outside
 from silonorm.data.site_file import SiteFile
-from silonorm.data.subgroups import subgroups_of
-from silonorm.federation.protocol.subgroups import Subgroup
-from silonorm.federation.site.permission import require_permission
-from silonorm.federation.site.protection import DPSGDWorkbench, NoiseShare
+from silonorm.federation.messages import Subgroup
+from silonorm.federation.site.policy import require_permission
+from silonorm.federation.site.train import DPSGDWorkbench, NoiseShare
 from silonorm.methods.base import Method
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import Workbench
 from silonorm.privacy.policy import MIN_CELL, SitePolicy
 from silonorm.study import Study
-from silonorm.study.coverage import coverage_problems, dp_sgd_problems
 from silonorm.study.networks import new_network
-from silonorm.training.devices import Machine, choose_device
+from silonorm.study.preflight import coverage_problems, dp_sgd_problems
+from silonorm.training.device import Machine, choose_device
 
 
 class SharedResources:

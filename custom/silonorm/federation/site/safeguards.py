@@ -10,12 +10,12 @@ from typing import Any
 
 from silonorm.core.errors import RunError
 from silonorm.data.site_file import SiteFile, key_path
-from silonorm.federation.protocol.messages import Request, Train
-from silonorm.federation.site.keyring import Keyring
-from silonorm.federation.site.protection import round_charge
+from silonorm.federation.messages import Request, Train
+from silonorm.federation.site.secure import Keyring
+from silonorm.federation.site.train import round_charge
 from silonorm.methods.workbench import Workbench
-from silonorm.privacy.budget import Budget
-from silonorm.privacy.keys import Endorser
+from silonorm.privacy.accounting import Budget
+from silonorm.privacy.masks import Endorser
 from silonorm.privacy.policy import SecurePolicy, SitePolicy
 from silonorm.study import Study
 

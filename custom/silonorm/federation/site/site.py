@@ -18,7 +18,7 @@ from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.tensors import as_group, in_group
 from silonorm.data.dataset import Split
 from silonorm.data.site_file import SiteFile, read_site_file
-from silonorm.federation.protocol.messages import (
+from silonorm.federation.messages import (
     Answer,
     Collect,
     Collected,
@@ -41,12 +41,15 @@ from silonorm.federation.protocol.messages import (
     Trained,
     padding,
 )
-from silonorm.federation.site import held_counts, scoring, trial
-from silonorm.federation.site.describing import describe
-from silonorm.federation.site.drift import measure_drift
-from silonorm.federation.site.exchanges import Exchanges
-from silonorm.federation.site.masking import MaskedRound
-from silonorm.federation.site.protection import NoiseShare
+from silonorm.federation.site import held_counts, trial
+from silonorm.federation.site.evaluate import (
+    describe,
+    estimate_own_statistics,
+    measure_drift,
+    score_test,
+    score_validation,
+)
+from silonorm.federation.site.exchange import Exchanges
 from silonorm.federation.site.resources import (
     SharedResources,
     SiteResources,
@@ -56,15 +59,16 @@ from silonorm.federation.site.resources import (
     wanted_device,
 )
 from silonorm.federation.site.safeguards import Safeguards
-from silonorm.federation.site.step import AskServer, SiteStep
+from silonorm.federation.site.secure import MaskedRound
 from silonorm.federation.site.store import SiteStore
+from silonorm.federation.site.train import AskServer, NoiseShare, SiteStep
 from silonorm.methods.base import Exchanging
-from silonorm.methods.records import Broadcast
-from silonorm.privacy.keys import Endorser
+from silonorm.methods.plan import Broadcast
+from silonorm.privacy import masks
+from silonorm.privacy.masks import Endorser
 from silonorm.study import Study
-from silonorm.training.devices import threads, unwanted_cpu
+from silonorm.training.device import threads, unwanted_cpu
 from silonorm.training.loop import Diverged
-from silonorm.uplink import masks
 from silonorm.version import VERSION
 
 
@@ -292,12 +296,12 @@ class Site:
         with resources.workbench(header.round, protected=False) as bench:
             bench.load(method.site_model(bench.setup, state, down))
             if header.state_id is None:
-                scoring.estimate_own_statistics(bench, resources.data)
+                estimate_own_statistics(bench, resources.data)
             bench.setup.finalise(bench.network)
             if header.split == "validation":
-                counts, point, told = scoring.validate(bench, header.point), header.point, {}
+                counts, point, told = score_validation(bench, header.point), header.point, {}
             else:
-                counts, point = scoring.test(bench, resources, self._store.folder, header.point, header.hold)
+                counts, point = score_test(bench, resources, self._store.folder, header.point, header.hold)
                 told = {
                     "subgroups": [] if header.hold else resources.test_subgroups,
                     "point": None if header.hold or point == header.point else point,

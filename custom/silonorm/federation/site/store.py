@@ -24,8 +24,8 @@ from silonorm.core.files import (
     write_tensors,
 )
 from silonorm.core.tensors import Tensors, as_group, in_group
-from silonorm.federation.protocol.messages import Message, Prepare, Request, Train, round_of
-from silonorm.federation.site.step import Kept
+from silonorm.federation.messages import Message, Prepare, Request, Train, round_of
+from silonorm.federation.site.train import Kept
 from silonorm.methods.base import Method
 from silonorm.methods.migration import from_format_1
 

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import torch
 
-from silonorm.federation.protocol.messages import Trial
+from silonorm.federation.messages import Trial
 from silonorm.federation.site.resources import SiteResources
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import Steps

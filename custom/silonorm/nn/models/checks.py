@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.nn.models.zoo import build_network, example_inputs, failure, network_input
-from silonorm.nn.roles import batch_norm_layers
+from silonorm.nn.roles import batch_norm_layers, feeding, find_head, graph_only, undisturbed
 from silonorm.nn.settings import ModelSettings
-from silonorm.nn.tracing import feeding, find_head, graph_only, undisturbed
 
 _STAND_IN_SIZES = ((64, 64), (224, 224))
 # Autograd's steps that bound their result, and those that keep such a bound.

@@ -1,26 +1,45 @@
 """Start a network from weights trained elsewhere."""
 
 import hashlib
+import math
 import re
-from collections.abc import Sequence
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PosixPath
+from typing import Any
 
+import numpy as np
 import torch
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.conv import _ConvNd as Convolution
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
-from silonorm.nn.models.downloads import download
-from silonorm.nn.models.rescaling import rescale_convolutions
-from silonorm.nn.models.resizing import resized
-from silonorm.nn.models.weights_file import read_weights
-from silonorm.nn.models.zoo import example_inputs, for_channels, library_weights, standardisation
+from silonorm.nn.models.zoo import (
+    example_inputs,
+    for_channels,
+    library_weights,
+    standardisation,
+    torchvision_function,
+)
 from silonorm.nn.norm.layers import unmixed_names
-from silonorm.nn.roles import Role, find_roles
+from silonorm.nn.roles import (
+    BatchNorm,
+    Role,
+    copy_tensors,
+    feeding,
+    find_head,
+    find_roles,
+    graph_only,
+    undisturbed,
+)
 from silonorm.nn.settings import ModelSettings, Standardisation, stated_standardisation, stored_description
-from silonorm.nn.tracing import feeding, find_head, graph_only, undisturbed
 
 
 @dataclass(frozen=True)
@@ -183,3 +202,248 @@ def _reorder_head(
                 f"model.pretrained: these weights have the classes in the order {', '.join(trained)}, and "
                 "this model's head cannot be reordered. List `classes` in that order."
             )
+
+
+# Read a file of weights as people save them: bare, from a wrapped model, or in a training checkpoint.
+
+
+# torchvision's DenseNet files were written when layer names could hold a dot: norm.1 is now norm1.
+_DOTTED_DENSENET_NAME = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
+# Those of its ViTs have mlp.linear_1 and mlp.linear_2 for mlp.0 and mlp.3.
+_NAMED_VIT_LAYER = re.compile(r"(encoder_layer_\d+\.mlp\.)linear_([12])")
+_MOVING_AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])")
+_NUMPY_SCALAR = np.float64().__reduce__()[0]
+# What training scripts save beside the weights: their arguments and their best score. These only hold values.
+_PLAIN_VALUES: list[Any] = [
+    *(Namespace, PosixPath, np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType, np.dtypes.Int64DType),
+    *(_NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar")),
+]
+
+
+def read_weights(path: Path, wanted: Tensors) -> Tensors:
+    """The tensors of the model in the file that is most like `wanted`."""
+    if not path.is_file():
+        raise ConfigError(f"model.pretrained: {path} is not a file.")
+    try:
+        if path.suffix == ".safetensors":
+            content = load_file(path)
+        else:
+            # weights_only admits tensors and plain containers, and runs no code from the file.
+            with torch.serialization.safe_globals(_PLAIN_VALUES):
+                content = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = {_renamed(name): tensor for name, tensor in _flattened(content)}
+    except Exception as error:
+        raise ConfigError(
+            f"model.pretrained: {path} is neither a safetensors file nor a PyTorch file of tensors alone. "
+            "Save the model's state_dict(), without other objects."
+        ) from error
+    prefix = _prefix(path, tensors, wanted)
+    return {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+
+
+def _renamed(name: str) -> str:
+    name = _NAMED_VIT_LAYER.sub(lambda found: found[1] + {"1": "0", "2": "3"}[found[2]], name)
+    return _DOTTED_DENSENET_NAME.sub(r"\1\2", name)
+
+
+def _flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in content.items():
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+        elif isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+
+
+def _prefix(path: Path, tensors: Tensors, wanted: Tensors) -> str:
+    """What stands before the names of most tensors that fit, such as `state_dict.module.`."""
+    fitting = Counter(
+        name[:start]
+        for name, tensor in tensors.items()
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
+        if name[start:] in wanted and wanted[name[start:]].shape == tensor.shape
+    )
+    best = [prefix for prefix, count in fitting.items() if count == max(fitting.values())]
+    if not best or "" in best:
+        return ""
+    best = [prefix for prefix in best if not _MOVING_AVERAGE.search(prefix)] or best
+    if len(best) > 1:
+        raise ConfigError(
+            f"model.pretrained: {path} holds several models that fit, under {best[0][:-1]!r} and "
+            f"{best[1][:-1]!r}. Save the one to start from in a file of its own."
+        )
+    return best[0]
+
+
+# Fetch pretrained weights by name, into the library's own cache. Only the server does.
+
+
+_OFFLINE = "Offline, give the path of a weights file."
+
+
+def download(settings: ModelSettings) -> Path:
+    return _from_torchvision(settings) if settings.pretrained == "imagenet" else _from_hub(settings)
+
+
+def _from_hub(settings: ModelSettings) -> Path:
+    name = str(settings.pretrained)
+    repository, _, revision = name.partition("@")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise ConfigError(
+            f"model.pretrained: {name} is no file, and Hugging Face needs silonorm's `coordinator` extra. "
+            "Install that, or give the path of a weights file."
+        ) from error
+
+    try:
+        path = Path(hf_hub_download(repository, "model.safetensors", revision=revision or None))
+    # Its errors come from several libraries, and have no common base.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ConfigError(
+            f"model.pretrained: {name} is no file, and Hugging Face gave no model.safetensors for it "
+            f"({reason}). {_OFFLINE}"
+        ) from error
+    if settings.library == "timm":
+        # It states the standardisation, and lands beside the weights. Not every model has one.
+        with suppress(Exception):
+            hf_hub_download(repository, "config.json", revision=revision or None)
+    return path
+
+
+def _from_torchvision(settings: ModelSettings) -> Path:
+    if not (name := torchvision_function(settings)):
+        raise ConfigError(
+            f"model.pretrained: torchvision has no weights for {settings.name}. Give a weights file."
+        )
+    from torchvision.models import get_model_weights
+
+    try:
+        weights = get_model_weights(name).DEFAULT
+        weights.get_state_dict(check_hash=True, weights_only=True)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"model.pretrained: could not download torchvision's {name} weights ({error}). {_OFFLINE}"
+        ) from error
+    return Path(torch.hub.get_dir(), "checkpoints", Path(weights.url).name)
+
+
+# Fit weights to images of other channels or another size than they were trained on.
+
+
+# As timm, torchvision, MONAI and Hugging Face name a transformer's position embedding.
+_POSITIONS = re.compile(r"pos(ition(al)?)?_?emb")
+# Of an image. A kernel with more lies deeper in its network.
+_MOST_CHANNELS = 4
+# Of a class, for distillation, and registers.
+_MOST_LEADING_TOKENS = 10
+
+
+def resized(
+    source: Tensors, network: nn.Module, inputs: Tensor, trained_shape: Sequence[int] | None = None
+) -> Tensors:
+    """`source` with what can be adapted. Without a `trained_shape`, its images are taken to be square."""
+    own, result = network.state_dict(), dict(source)
+    for name in own.keys() & source.keys():
+        tensor, shape = source[name], own[name].shape
+        if tensor.dim() != len(shape) or len(shape) < 3:
+            continue
+        if _POSITIONS.search(name) and len(shape) == 3:
+            # A grid of patches can change its sides and keep its count.
+            if tensor.shape != shape or trained_shape:
+                result[name] = _resampled(tensor, shape[1], *_grids(network, inputs, trained_shape))
+        elif shape[1] == inputs.shape[1] != tensor.shape[1] <= _MOST_CHANNELS:
+            # A grey image, in any number of copies, then gives what it gave before.
+            result[name] = tensor.float().sum(dim=1, keepdim=True).repeat_interleave(shape[1], 1) / shape[1]
+    return result | _adapted_by_timm(result, network)
+
+
+def _grids(
+    network: nn.Module, inputs: Tensor, trained_shape: Sequence[int] | None
+) -> tuple[list[int], list[int] | None]:
+    """The sides of the grid of patches, which strided convolutions make: now, and before."""
+    grid = list(inputs.shape[2:])
+
+    def record(layer: nn.Module, arguments: Any, output: Tensor) -> None:
+        grid[:] = map(min, grid, output.shape[2:])
+
+    with ExitStack() as hooks, undisturbed(network), torch.no_grad():
+        for layer in network.modules():
+            if isinstance(layer, Convolution) and max(layer.stride) > 1:
+                hooks.enter_context(layer.register_forward_hook(record))
+        network.eval()(inputs)
+    if not trained_shape:
+        return grid, None
+    sides = zip(trained_shape[1:], inputs.shape[2:], grid, strict=True)
+    return grid, [before // (now // patches) for before, now, patches in sides]
+
+
+def _resampled(embedding: Tensor, tokens: int, grid: list[int], old: list[int] | None) -> Tensor:
+    """1 × tokens × features, interpolated as by timm. Tokens before the patches, as for the class, stay."""
+    leading = tokens - math.prod(grid)
+    patches = embedding.shape[1] - leading
+    if not 0 <= leading <= _MOST_LEADING_TOKENS or patches < 1:
+        return embedding
+    old = old or [round(patches ** (1 / len(grid)))] * len(grid)
+    if math.prod(old) != patches or old == grid:
+        return embedding
+    maps = embedding[:, leading:].float().mT.unflatten(2, old)
+    mode = {1: "linear", 2: "bicubic", 3: "trilinear"}[len(grid)]
+    maps = functional.interpolate(maps, grid, mode=mode, antialias=mode == "bicubic")
+    return torch.cat([embedding[:, :leading].float(), maps.flatten(2).mT], dim=1)
+
+
+def _adapted_by_timm(source: Tensors, network: nn.Module) -> Tensors:
+    """Each of timm's families resizes its further tables, such as Swin's and BEiT's relative positions."""
+    own, module = network.state_dict(), type(network).__module__
+    adapt = module.startswith("timm.") and getattr(sys.modules[module], "checkpoint_filter_fn", None)
+    misfits = [name for name in own if name in source and source[name].shape != own[name].shape]
+    if adapt and misfits:
+        # Weights of another model make it raise anything. They are refused later, by the tensor's name.
+        with suppress(Exception):
+            adapted = adapt(dict(source), network)
+            return {name: adapted[name] for name in misfits if name in adapted}
+    return {}
+
+
+# Fit pretrained weights for SGD, without changing what they compute.
+#
+# A convolution followed by BN computes the same for weights w and α·w, but a step of SGD then turns it 1/α² as
+# far. The convolutions of timm's `resnet18.a1_in1k` have up to ten times the norm of fresh ones, so at a rate
+# that the classifier can bear they hardly learn. Each gets the norm of He's initialisation, √(2·inputs).
+
+
+@torch.no_grad()
+def rescale_convolutions(network: nn.Module, inputs: Tensor) -> None:
+    """A network whose function this would change, as by a skip past the BN layer, stays as it is."""
+    before, (logits, pairs) = copy_tensors(network), _trace(network, inputs)
+    for convolution, norm in pairs.items():
+        if not (convolution.weight.requires_grad and convolution.weight.any() and norm.weight is not None):
+            continue
+        alpha = math.sqrt(2 * convolution.weight.shape[1]) / float(convolution.weight.norm())
+        var = norm.get_buffer("running_var")
+        # ε does not scale.
+        norm.weight.mul_(((alpha**2 * var + norm.eps) / (var + norm.eps)).sqrt() / alpha)
+        var.mul_(alpha**2)
+        for tensor in (*convolution.parameters(), norm.get_buffer("running_mean")):
+            tensor.mul_(alpha)
+    if not torch.allclose(network(inputs), logits, rtol=1e-3, atol=1e-3):
+        network.load_state_dict(before)
+
+
+def _trace(network: nn.Module, inputs: Tensor) -> tuple[Tensor, dict[Convolution, BatchNorm]]:
+    """The logits, and each convolution whose output goes straight into a BN layer."""
+    pairs: dict[Convolution, BatchNorm] = {}
+    latest: list[Any] = [None, None]
+
+    def ran(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(module, Convolution):
+            latest[:] = module, output
+        elif isinstance(module, BatchNorm) and arguments[0] is latest[1]:
+            pairs[latest[0]] = module
+
+    with ExitStack() as hooks:
+        for module in network.modules():
+            if isinstance(module, Convolution | BatchNorm):
+                hooks.enter_context(module.register_forward_hook(ran))
+        return network.eval()(inputs), pairs

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from statistics import fmean
@@ -17,14 +17,11 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import resolve
 from silonorm.core.settings import nearest_name
 from silonorm.core.tensors import Tensors, plain_copy
-from silonorm.nn.models.small_cnn import SmallCNN
-from silonorm.nn.models.unet import unet
 from silonorm.nn.norm.layers import convert_normalisation
+from silonorm.nn.roles import undisturbed
 from silonorm.nn.settings import ModelSettings, Standardisation
-from silonorm.nn.tracing import undisturbed
 
 TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
-_OWN_MODELS: dict[str, Callable[..., nn.Module]] = {"small_cnn": SmallCNN, "unet": unet}
 # Its functions are in lower case, and its classes are not.
 _TORCHVISION_FUNCTION = re.compile(r"torchvision\.models[\w.]*:([a-z]\w*)")
 _IMAGENET = Standardisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
@@ -323,3 +320,58 @@ def _logits_among(classes: int, network: nn.Module, inputs: tuple[Tensor, ...], 
     shapes = (classes,), (classes, *inputs[0].shape[2:])
     tensors = [each for each in candidates if isinstance(each, Tensor)]
     return next((each for shape in shapes for each in tensors if each.shape[1:] == shape), outputs)
+
+
+# A four-convolution BN network that trains in seconds on a CPU.
+
+
+class SmallCNN(nn.Module):
+    def __init__(
+        self,
+        num_classes: int = 10,
+        in_channels: int = 1,
+        width: int = 16,
+        side: int = 28,
+        is_3d: bool = False,
+    ) -> None:
+        """`side` is the images' shorter side, which decides how often the maps are halved."""
+        super().__init__()
+        channels = [in_channels, width, 2 * width, 2 * width, 4 * width]
+        strides = [2 if side > 16 else 1, 2, 1, 2 if side > 8 else 1]
+        convolution, norm = (nn.Conv3d, nn.BatchNorm3d) if is_3d else (nn.Conv2d, nn.BatchNorm2d)
+        layers: list[nn.Module] = []
+        for inputs, outputs, stride in zip(channels, channels[1:], strides, strict=False):
+            layers += [
+                convolution(inputs, outputs, 3, stride, padding=1, bias=False),
+                norm(outputs),
+                nn.ReLU(inplace=True),
+            ]
+        self.features = nn.Sequential(*layers)
+        self.pool = nn.AdaptiveAvgPool3d(2) if is_3d else nn.AdaptiveAvgPool2d(4)
+        self.classifier = nn.Linear((8 if is_3d else 16) * channels[-1], num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.features(images)
+        if maps.shape[2:] != (4, 4):
+            maps = self.pool(maps)
+        return self.classifier(maps.flatten(1))
+
+
+# MONAI's residual U-Net of four levels, with BN.
+
+
+_HALVINGS = 3
+
+
+def unet(num_classes: int, in_channels: int, sides: Sequence[int], width: int = 16) -> nn.Module:
+    from monai.networks.nets import UNet
+
+    if any(side % 2**_HALVINGS for side in sides):
+        raise ValueError(f"each side of images.size must be a multiple of {2**_HALVINGS}")
+    channels = [width << level for level in range(_HALVINGS + 1)]
+    return UNet(
+        len(sides), in_channels, num_classes, channels, [2] * _HALVINGS, num_res_units=2, norm="batch"
+    )
+
+
+_OWN_MODELS: dict[str, Callable[..., nn.Module]] = {"small_cnn": SmallCNN, "unet": unet}

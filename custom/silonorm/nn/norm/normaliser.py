@@ -1,6 +1,6 @@
 """The seam for how BN layers normalise in training. The network keeps its classes and its tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -134,3 +134,29 @@ def override_problem(network: nn.Module, inputs: Tensor) -> str | None:
 class _Probe(Frozen):
     def takes(self, layer: BatchNorm) -> bool:
         return has_own_forward(layer)
+
+
+# BN statistics measured on new images (AdaBN, Li et al. 2016).
+
+
+def reestimate_statistics(network: nn.Module, batches: Iterable[Tensor]) -> None:
+    """Set each BN layer's running statistics to the mean over `batches` of network input, by their size.
+
+    Batches should be drawn at random and hold at least two images. No weight changes.
+    """
+    layers = batch_norm_layers(network).values()
+    if not layers:
+        raise ConfigError("This model has no BN layer, so it has no statistics to re-estimate.")
+    momenta = [layer.momentum for layer in layers]
+    network.eval()
+    seen = 0
+    try:
+        with torch.no_grad():
+            for batch in batches:
+                seen += len(batch)
+                for layer in layers:
+                    layer.train().momentum = len(batch) / seen
+                network(batch)
+    finally:
+        for layer, momentum in zip(layers, momenta, strict=True):
+            layer.eval().momentum = momentum

@@ -1,0 +1,337 @@
+"""A site attacks the update that it would send, on its own machine."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from silonorm.auditing.attack import Attack, Matcher, attack, pair
+from silonorm.auditing.report import Finding, Trial, write_audit
+from silonorm.auditing.round import (
+    PlayedRound,
+    arranged,
+    audited_round,
+    noise_share,
+    planned_positions,
+    play_round,
+    summed_sites,
+    with_other_images,
+)
+from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.plugins import is_plugin
+from silonorm.core.process import throttled
+from silonorm.core.seeds import derive_seed
+from silonorm.core.tensors import Tensors
+from silonorm.data.site_file import SiteFile, read_site_file
+from silonorm.federation.server.checkpoint import has_checkpoint, load_checkpoint
+from silonorm.federation.site.policy import require_permission
+from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
+from silonorm.federation.site.train import round_charge
+from silonorm.methods import METHODS, Method
+from silonorm.methods.plan import Kind
+from silonorm.nn.roles import copy_tensors
+from silonorm.privacy.accounting import describe, epsilon
+from silonorm.results.folders import check_folder, claim
+from silonorm.results.model import WEIGHTS_FILE
+from silonorm.study import Study, load_study
+from silonorm.study.networks import initial_network
+from silonorm.study.preflight import find_site_file, settings_problems
+
+# Which settings an audit tries, and what each of them needs: the site's data and the starting weights.
+
+
+_ONE_STEP = ["local.steps=1"]
+_ONE_IMAGE = [*_ONE_STEP, "local.batch_size=1"]
+
+
+def plan(
+    path: Path | str | None,
+    overrides: Sequence[str],
+    compare: Iterable[Sequence[str]] | None,
+    site_file: SiteFile | None,
+) -> list[tuple[Study, Finding]]:
+    """The study's own settings, then those to compare with, each with a finding to fill in.
+
+    None compares with the usual ones.
+    """
+
+    def setting(title: str, changes: Sequence[str]) -> tuple[Study, Finding]:
+        study = load_study(path, [*overrides, *changes])
+        if site_file:
+            require_permission(study, site_file.policy, simulated=True)
+        problems = settings_problems(study)
+        if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
+            problems.append(
+                f"method {study.method.name} sends {sent.what}. There is no update to attack: "
+                "treat the images as disclosed."
+            )
+        if problems:
+            raise ConfigError(problems)
+        return study, Finding(title, list(changes), study.method.name)
+
+    settings = [setting("The study's settings", [])]
+    if compare is not None:
+        return settings + [setting(" ".join(changes), changes) for changes in compare]
+    for title, changes in _usual_comparisons(settings[0][0]).items():
+        # Noise for a method that cannot take it, say.
+        with suppress(ConfigError):
+            study, finding = setting(title, changes)
+            if all(study.identity() != earlier.identity() for earlier, _ in settings):
+                settings.append((study, finding))
+    return settings
+
+
+def _usual_comparisons(study: Study) -> dict[str, list[str]]:
+    """Statistics and noise are varied on one image, since an attack that fails anyway shows no effect."""
+    comparisons = {"One step": _ONE_STEP, "One step, one image": _ONE_IMAGE}
+    if study.model.norm == "batch":
+        local = study.method.name in ("silobn", "fedbn")
+        title, method = ("shared", "fedavg") if local else ("local", "silobn")
+        comparisons[f"One image, {title} statistics"] = [*_ONE_IMAGE, f"method.name={method}"]
+    if study.secure:
+        unmasked = ["privacy.secure=false", "privacy.hide_counts=false"]
+        comparisons["One site's update, without masks"] = unmasked
+    else:
+        comparisons["One image a site, secure sum"] = [*_ONE_IMAGE, "privacy.secure=true"]
+    if study.noise or study.secure:
+        return comparisons | {"One image, no protection": [*_ONE_IMAGE, "privacy={secure: false}"]}
+    # Noise on the whole update leaves the method and the network as they are.
+    with_noise = ["privacy.noise_multiplier=1", "privacy.unit=site"]
+    return comparisons | {"One image, with noise": [*_ONE_IMAGE, *with_noise]}
+
+
+def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple[str, SiteFile | None]:
+    if study.task != "classification":
+        raise ConfigError(f"The audit is for task classification, not {study.task}.")
+    names = study.training_sites or study.site_names
+    if name is None and site_file and site_file.stem in names:
+        name = site_file.stem
+    if name is not None and name not in names:
+        raise ConfigError(f"--site: the study has no site {name!r}. It has {', '.join(names[:20])}.")
+    name = name or names[0]
+    if study.simulate:
+        if site_file:
+            raise ConfigError("--site-file goes with a study that has `sites:`; this one simulates its own.")
+        return name, None
+    path = site_file or find_site_file(name)
+    if not path.exists():
+        raise ConfigError(f"{name} has no site file at {path}. Give yours with --site-file.")
+    described = read_site_file(path)
+    # Nothing is sent, so the audit may try what the site would refuse. It still imports only allowed code.
+    allowed = described.policy
+    methods = (*METHODS, *(allowed.methods or ()))
+    datasets = allowed.datasets if is_plugin(study.dataset) else None
+    policy = allowed.model_copy(
+        update={"privacy": None, "secure": None, "methods": methods, "datasets": datasets}
+    )
+    return name, described.model_copy(update={"policy": policy})
+
+
+def prepare(
+    study: Study, name: str, site_file: SiteFile | None, weights: Path | None
+) -> tuple[SiteResources, Tensors]:
+    if study.compression:
+        raise ConfigError(
+            "The attack does not model `compression:`, and would understate the leak. Audit with --set "
+            "compression=null: factors follow from the whole gradients."
+        )
+    resources = gather_resources(study, name, site_file, True, SharedResources(study))
+    setup = resources.setup
+    if len(setup.image_shape) != 3:
+        raise ConfigError(f"The audit takes 2-D images, and these are {len(setup.image_shape) - 1}-D.")
+    if weights is None:
+        return resources, copy_tensors(initial_network(study, setup.classes, setup.image_shape)[0])
+    # A checkpoint takes the place of any pretrained weights, and is loaded below.
+    file = None
+    if not has_checkpoint(weights):
+        file = weights / WEIGHTS_FILE if weights.is_dir() else weights
+        if not file.is_file():
+            raise ConfigError(f"--weights: {file} does not exist. Give a run's folder, or a weights file.")
+    # The weights are taken as they are, at the study's scaling.
+    as_given = setup.model.model_copy(update={"pretrained": file, "rescale": False})
+    started = study.model_copy(update={"model": as_given})
+    network = initial_network(started, setup.classes, setup.image_shape)[0]
+    if file is None:
+        try:
+            network.load_state_dict(load_checkpoint(weights, Method()).state.model)
+        except RuntimeError as error:
+            raise ConfigError(f"--weights: the checkpoint in {weights} is of another model.") from error
+    return resources, copy_tensors(network)
+
+
+def describe_weights(study: Study, weights: Path | None) -> str:
+    if weights is not None:
+        return f"the checkpoint of {weights.resolve().name}" if has_checkpoint(weights) else weights.name
+    pretrained = study.model.pretrained
+    return "initial" if pretrained is None else f"pretrained ({Path(pretrained).name})"
+
+
+# A site attacks the update that it would send, on its own machine.
+
+
+# The attack holds several copies of all of a round's images: about 1 GB each at this size.
+MAX_VALUES = 1 << 28
+MAX_IMAGES = 4096
+# Where the true images explain an unprotected update worse than this, the attack is at a disadvantage.
+INEXACT_DISTANCE = 0.02
+STALLED_DISTANCE = 0.9
+
+
+def audit(
+    study: Path | str | None = None,
+    *,
+    out: Path | str | None = None,
+    overrides: Iterable[str] = (),
+    site: str | None = None,
+    site_file: Path | str | None = None,
+    weights: Path | str | None = None,
+    compare: Iterable[Sequence[str]] | None = None,
+    classes: Iterable[str] = (),
+    iterations: int = 1000,
+    restarts: int = 2,
+    trials: int = 1,
+    minutes: float = 10,
+    grant_labels: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Audit a study file, as `silonorm audit` does. Returns audit.json's content, and its `folder`."""
+    amounts = {"iterations": iterations, "restarts": restarts, "trials": trials, "minutes": minutes}
+    if problems := [f"--{key} is {n:g}, but must be above 0." for key, n in amounts.items() if not n > 0]:
+        raise ConfigError(problems)
+    say = progress or (lambda line: None)
+    examiner = _Examiner(iterations, restarts, trials, tuple(classes), grant_labels, say)
+    own, start = load_study(study, overrides := list(overrides)), Path(weights) if weights else None
+    name, described = choose_site(own, site, Path(site_file) if site_file else None)
+    settings = plan(study, overrides, compare, described)
+    folder = Path(out or Path("results") / f"{own.name}-audit").resolve()
+    check_folder(folder, "audit")
+    prepared = []
+    for variant, finding in settings:
+        try:
+            prepared.append((finding, *prepare(variant, name, described, start)))
+        except ConfigError:
+            # A usual comparison may not suit this model, such as SiloBN where there is no BN.
+            if compare is not None or not prepared:
+                raise
+    findings, first = [finding for finding, _, _ in prepared], prepared[0][1]
+    sent = {name.partition("/")[2] for name in first.method.plan().update_layout(first.setup, 1)}
+    if sent.isdisjoint(first.setup.roles.trainable):
+        raise ConfigError(f"method {first.method.name} sends no weights, so there is no update to attack.")
+    # This refuses classes that the site lacks, before anything is written.
+    arranged(first, examiner.classes, 0)
+
+    facts: dict[str, Any] = {"study": own.name, "site": name, "model": own.model.name}
+    facts |= {"weights": describe_weights(own, start), "restarts": restarts, "trials": trials}
+    facts |= {"labels_granted": grant_labels}
+    deadline = time.monotonic() + 60 * minutes
+    # The small rounds go first, and leave the large ones the time that they do not need.
+    prepared.sort(key=lambda setting: _images_in_a_round(setting[1]))
+    with claim(folder, False, say, "audit"), torch.random.fork_rng(devices=[]):
+        for done, (finding, resources, tensors) in enumerate(prepared):
+            seconds = (deadline - time.monotonic()) / (len(prepared) - done)
+            say(f"Setting {done + 1} of {len(prepared)}: {finding.title}")
+            examiner.examine(finding, resources, tensors, seconds)
+            # Written after each setting, so that an interrupted audit keeps what it has.
+            content = write_audit(folder, facts, findings)
+    if not any(finding.trials for finding in findings):
+        raise RunError(f"Nothing could be audited. {findings[0].not_audited_because}")
+    return content | {"folder": str(folder)}
+
+
+@dataclass(frozen=True)
+class _Examiner:
+    iterations: int
+    restarts: int
+    trials: int
+    classes: tuple[str, ...]
+    grant_labels: bool
+    say: Callable[[str], None]
+
+    def examine(self, finding: Finding, resources: SiteResources, weights: Tensors, seconds: float) -> None:
+        """Fill in `finding`. One setting that cannot be trained or attacked does not stop the others."""
+        study, data, count = resources.study, resources.data, _images_in_a_round(resources)
+        finding.summed_sites = summed_sites(study)
+        most = min(MAX_IMAGES, MAX_VALUES // math.prod(data.image_shape))
+        if count > most:
+            finding.not_audited_because = (
+                f"A round has {count:,} images, and the audit takes {most:,} of this size."
+            )
+            return
+        if study.noise:
+            with resources.workbench(audited_round(study), share=noise_share(study)) as bench:
+                charge = round_charge(study.noise, bench).times(study.rounds)
+            spent, fellow = (
+                epsilon([each], study.noise.delta) for each in (charge, charge.against_a_fellow_site())
+            )
+            finding.privacy = describe(study.noise, spent, fellow if study.shares_noise else None)
+        deadline = time.monotonic() + seconds
+        try:
+            for number in range(self.trials):
+                split = arranged(resources, self.classes, number)
+                real = play_round(resources, split, weights)
+                if not real.seen.change:
+                    raise RunError("it sends no weights")
+                control = play_round(resources, with_other_images(split, real.positions, data), weights)
+                each = (deadline - time.monotonic()) / (self.trials - number) / (2 * self.restarts)
+                seed = derive_seed(study.seed, "attack", number)
+                found = self._attack("attack", real, [self.iterations] * self.restarts, max(each, 1e-3), seed)
+                # The control gets the iterations that the attack had time for.
+                baseline = self._attack("control", control, found.iterations, math.inf, seed)
+                finding.notes = list(_notes(resources, real, found))
+                finding.trials.append(_scored(real, found, baseline, data.classes))
+                finding.steps, finding.batch_size = len(real.seen.rates), real.seen.batch_sizes[0]
+                finding.statistics_sent, finding.not_audited_because = bool(real.seen.statistics), None
+        except (ConfigError, RunError, ValueError, RuntimeError, MemoryError) as error:
+            reason = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+            finding.not_audited_because = f"It could not be audited: {reason}."
+            self.say(finding.not_audited_because)
+
+    def _attack(self, what: str, played: PlayedRound, limits: list[int], seconds: float, seed: int) -> Attack:
+        sometimes = throttled(self.say)
+
+        def show(restart: int, iteration: int, distance: float) -> None:
+            sometimes(
+                f"  {what}, start {restart + 1} of {self.restarts}: iteration {iteration:,} of at most "
+                f"{self.iterations:,}, distance {distance:.4f}"
+            )
+
+        return attack(played.seen, played.labels if self.grant_labels else None, limits, seconds, seed, show)
+
+
+def _images_in_a_round(resources: SiteResources) -> int:
+    return len(planned_positions(resources)) * summed_sites(resources.study)
+
+
+def _scored(real: PlayedRound, found: Attack, baseline: Attack, classes: Sequence[str]) -> Trial:
+    return Trial(
+        originals=real.images,
+        class_names=[classes[label] for label in real.labels],
+        rebuilt=pair(real.images, found.images),
+        control=pair(real.images, baseline.images),
+        labels_right=(Counter(real.labels.tolist()) & Counter(found.labels.tolist())).total(),
+        iterations=min(found.iterations),
+        stalled=found.distance > STALLED_DISTANCE and not real.seen.protected,
+    )
+
+
+def _notes(resources: SiteResources, real: PlayedRound, found: Attack) -> Iterator[str]:
+    setup, privacy = resources.setup, resources.study.noise
+    if not privacy and (distance := Matcher(real.seen, real.labels).distance(real.images)) > INEXACT_DISTANCE:
+        yield (
+            "The attack only approximates this training (through Adam, dropout or rounding, say), so it "
+            f"understates the risk: even the true images lie at a distance of {distance:.2f}."
+        )
+    if found.labels_guessed:
+        yield "The labels could not be read off a linear classifier, so they were guessed."
+    if real.unused:
+        yield f"The site also sends values that this attack does not use: {', '.join(real.unused)}."
+    if resources.method.plan().stays(setup) & set(setup.roles.trainable):
+        yield "The attack knows the weights that stay at the site. A server does only in the first round."
+    if privacy and privacy.is_dp_sgd:
+        yield "The attack does not model the clipping of each gradient."

@@ -1,0 +1,225 @@
+"""What a study counts as one case, and what a site knows of each image besides its pixels and label."""
+
+import math
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, field_validator
+
+from silonorm.core.settings import Settings, listed
+from silonorm.data.images.picture import SUBGROUP_TAGS
+from silonorm.data.images.settings import SpecialKinds
+from silonorm.data.site_file import Columns
+from silonorm.data.spelling import SIDE_NAMES, fold, heading_key, is_blank, named_sides
+
+Level = Literal["image", "breast", "exam"]
+TaskName = Literal["classification", "multilabel", "segmentation"]
+MAX_SUBGROUPS = 10
+
+
+def _singular(value: object) -> object:
+    return re.sub(r"(ination)?s?$", "", value.strip().lower(), count=1) if isinstance(value, str) else value
+
+
+class CaseSettings(Settings):
+    """The part of a study's `evaluation:` that decides what a site reads of its sheet and headers."""
+
+    level: Annotated[Level, BeforeValidator(_singular)] = "image"
+    # Columns of the label sheet, or DICOM tags.
+    subgroups: Annotated[
+        tuple[Annotated[str, Field(min_length=1, max_length=60)], ...],
+        BeforeValidator(listed),
+        Field(max_length=MAX_SUBGROUPS),
+    ] = ()
+    # The ages at which a new band starts.
+    age_bands: Annotated[
+        tuple[Annotated[int, Field(ge=1, le=90)], ...],
+        BeforeValidator(listed),
+        Field(min_length=1, max_length=20),
+    ] = (40, 50, 60, 70)
+    # How a site splits its patients where its sheet does not: see `silonorm.data.splits`.
+    split: Literal["by_class", "by_id", "all_test"] = "by_class"
+    # Those that are used, although screening does not take them.
+    special_views: SpecialKinds = ()
+
+    def at_site(self, only_tests: bool) -> Self:
+        """Under `by_id` a patient's split follows from the id and the site file, at a test site too."""
+        is_whole = only_tests and self.split == "by_class"
+        return self.model_copy(update={"split": "all_test"}) if is_whole else self
+
+    @field_validator("subgroups")
+    @classmethod
+    def _each_once(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        first: dict[str, str] = {}
+        for name in names:
+            first.setdefault(heading_key(name), name)
+        return tuple(first.values())
+
+    @field_validator("age_bands")
+    @classmethod
+    def _rising(cls, ages: tuple[int, ...]) -> tuple[int, ...]:
+        if any(later <= earlier for earlier, later in pairwise(ages)):
+            raise ValueError("list the ages at which a band starts in rising order, as in [50, 65].")
+        return ages
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """Text by row of a site's images. It names patients, so none of it leaves the site."""
+
+    classes: tuple[str, ...]
+    names: np.ndarray
+    patients: np.ndarray
+    # Empty where they are not known.
+    exams: np.ndarray
+    sides: np.ndarray
+    # Each image's value, for those of the study's subgroups that this site gives.
+    characteristics: dict[str, np.ndarray]
+    # In years, or NaN.
+    ages: np.ndarray
+
+    def cases(self, level: Level) -> np.ndarray:
+        """A number for each image, which the images of one case share."""
+        return self._numbers[level]
+
+    @cached_property
+    def _numbers(self) -> dict[str, np.ndarray]:
+        def numbered(*columns: np.ndarray) -> np.ndarray:
+            return np.unique(np.rec.fromarrays(columns), return_inverse=True)[1]
+
+        # An image of no known side stands alone.
+        breasts = np.where(self.sides == "", self.names, self.sides)
+        return {
+            "image": np.arange(len(self.names)),
+            "breast": numbered(self.patients, self.exams, breasts),
+            "exam": numbered(self.patients, self.exams),
+        }
+
+
+# Age, density, vendor and a study's other subgroups, read from sheet and headers and spelled one way.
+
+
+AGE, DENSITY, VENDOR = "age", "density", "vendor"
+DENSITIES = ("A", "B", "C", "D")
+# HIPAA's safe harbour counts a higher age as an identifier.
+OLDEST = 90
+
+# Any of these names a characteristic, in a study or in a sheet.
+_HEADINGS = {
+    AGE: ("age", "patient age", "age at exam", "age at study", "age (years)"),
+    DENSITY: ("density", "breast density", "BI-RADS density", "ACR density", "ACR"),
+    VENDOR: ("vendor", "manufacturer"),
+    "side": ("side", "laterality", "image laterality"),
+    "view": ("view", "view position", "image view"),
+}
+_KINDS = {
+    heading_key(heading): kind
+    for kind, characteristic_headings in _HEADINGS.items()
+    for heading in characteristic_headings
+}
+_TAGS = {
+    _KINDS.get(heading_key(characteristic_tag), heading_key(characteristic_tag)): characteristic_tag
+    for characteristic_tag in SUBGROUP_TAGS
+}
+
+_AGE = re.compile(r"(\d{1,3}(?:[.,]\d+)?) ?(?:(y|yrs?|years?|\+)|([mwd]))?")
+_YEARS_IN = {"m": 1 / 12, "w": 7 / 365.25, "d": 1 / 365.25, None: 1}
+# BI-RADS' fifth edition has letters, and the fourth had numbers.
+_DENSITY_SPELLINGS = (r"a|1|i|.*fatty.*", r"b|2|ii|scattered.*", r"c|3|iii|hetero.*", r"d|4|iv|extreme.*")
+_DENSITY_PREFIX = re.compile(r"^((acr|bi-?rads|density|type|category)[ _:-]*)+")
+_VENDORS = {
+    "Hologic": r"hologic|lorad",
+    "GE": r"ge\b|ge_|gehc|gems|general electric",
+    "Siemens": r"siemens",
+    "Fujifilm": r"fuji",
+    "Philips": r"philips",
+    "Planmed": r"planmed",
+}
+
+
+def kind_of(name: str) -> str:
+    """The same for `Age` and `PatientAge`."""
+    return _KINDS.get(heading_key(name), heading_key(name))
+
+
+def characteristic_headings(name: str, columns: Columns) -> Sequence[str]:
+    """The columns that may hold it, the likeliest first."""
+    kind = kind_of(name)
+    own = getattr(columns, kind) if kind in _HEADINGS else None
+    return [own] if own else [name, *_HEADINGS.get(kind, ())]
+
+
+def characteristic_tag(name: str) -> str | None:
+    return _TAGS.get(kind_of(name))
+
+
+def age_in_years(text: str) -> float:
+    """From `54`, `54,5` or DICOM's `054Y`. NaN for anything else, and for the 0 that anonymisers write."""
+    match = _AGE.fullmatch(fold(text))
+    age = float(match[1].replace(",", ".")) * _YEARS_IN[match[3]] if match else 0
+    return min(age, OLDEST) if 0 < age < 130 else math.nan
+
+
+def age_bands(starts: Sequence[int]) -> list[str]:
+    return [f"<{starts[0]}", *(f"{low}–{high - 1}" for low, high in pairwise(starts)), f"{starts[-1]}+"]
+
+
+def standard_value(name: str, text: str, band_starts: Sequence[int]) -> str | None:
+    """Empty for a blank, and None for what cannot be a value of this characteristic."""
+    kind, word = kind_of(name), fold(text)
+    if is_blank(word) or word == "unknown":
+        return ""
+    if kind == AGE:
+        age = age_in_years(word)
+        return None if math.isnan(age) else age_bands(band_starts)[bisect_right(band_starts, age)]
+    if kind == DENSITY:
+        word = _DENSITY_PREFIX.sub("", word)
+        grades = zip(DENSITIES, _DENSITY_SPELLINGS, strict=True)
+        return next((grade for grade, known in grades if re.fullmatch(rf"({known})( ?[-:(].*)?", word)), None)
+    if kind == VENDOR:
+        return next((vendor for vendor, known in _VENDORS.items() if re.match(known, word)), word)
+    if kind == "side":
+        return " and ".join(SIDE_NAMES[side] for side in named_sides(word)) or None
+    return word.upper() if kind == "view" else word
+
+
+def public_values(name: str, band_starts: Sequence[int]) -> Sequence[str]:
+    """The names that every site has, so that naming one reveals nothing."""
+    return {AGE: age_bands(band_starts), DENSITY: DENSITIES}.get(kind_of(name), ())
+
+
+# From each image's value to each case's subgroup, under names that may leave the site.
+
+
+# Its images disagree. Too few patients have its value. It has none.
+MIXED, OTHER, UNKNOWN = "mixed", "other", "unknown"
+
+
+def subgroups_of(
+    catalogue: Catalogue, name: str, level: Level, min_cell: int, public: Collection[str] = ()
+) -> np.ndarray:
+    """By image. A value that is not `public` keeps its name only if `min_cell` patients have it."""
+    cases, values = catalogue.cases(level).tolist(), catalogue.characteristics[name].tolist()
+    by_case: dict[int, str] = {}
+    for case, value in zip(cases, values, strict=True):
+        if value:
+            by_case[case] = value if by_case.get(case, value) == value else MIXED
+    groups = [by_case.get(case, UNKNOWN) for case in cases]
+    holders = Counter(group for group, _ in set(zip(groups, catalogue.patients.tolist(), strict=True)))
+    named = {UNKNOWN, MIXED, *public, *(group for group, count in holders.items() if count >= min_cell)}
+    return np.array([group if group in named else OTHER for group in groups], dtype=str)
+
+
+def reading_order(value: str) -> tuple[int, float, str]:
+    """Numbers and bands rise, words follow by the alphabet, and the leftovers come last."""
+    if value in (MIXED, OTHER, UNKNOWN):
+        return 2, 0, value
+    number = re.match(r"(<?)(\d+(\.\d+)?)", value)
+    return (0, float(number[2]) - bool(number[1]), value) if number else (1, 0, value.casefold())

@@ -1,0 +1,270 @@
+"""The targets of `task: multilabel`: a column for each label, or one that lists each image's findings."""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from silonorm.data.check import problems
+from silonorm.data.check.labels import Key, listed_keys
+from silonorm.data.check.problems import Kind
+from silonorm.data.check.reading import ExportReader
+from silonorm.data.check.samples import Located, Sample, samples_of
+from silonorm.data.check.targets import TargetReader
+from silonorm.data.images.settings import ImageSettings
+from silonorm.data.sheets import Row, Sheet, closest
+from silonorm.data.spelling import (
+    exact_first,
+    heading_key,
+    is_blank,
+    is_empty,
+    is_minus,
+    listed_label_key,
+    tidy,
+)
+
+# For each label 1, 0, or None where it is unknown.
+Answers = tuple[float | None, ...]
+
+_YES = ("1", "+", "yes", "y", "true", "present", "positive", "pos", "ja", "oui", "wahr")
+_NO = ("0", "no", "n", "false", "absent", "negative", "neg", "nein", "non", "falsch")
+_ANSWERS = dict.fromkeys(_YES, 1.0) | dict.fromkeys(_NO, 0.0)
+_NO_FINDING = {*_NO, "nofinding", "nofindings", "none", "normal"}
+_UNREAD = {"unknown", "uncertain", "pending", "notread"}
+# The surest first, since a finding's own name may hold the later ones.
+_SEPARATORS = (r"[|\n]", ";", ",", r"(?i)&| and | \+ |(?<=\w)\+(?=\w)", "/")
+
+NO_LABELS = Kind(
+    "error", "labels at all", "List them as the study's classes, or name their columns under `columns.labels`"
+)
+NO_COLUMNS = Kind(
+    "error",
+    "label{s} without a column, and none with one",
+    "Name their columns under `columns.labels`, or as `columns.label` the one that lists an image's findings",
+)
+NEVER_NAMED = Kind(
+    "error",
+    "label{s} that the column of findings never names",
+    "Correct `columns.label`, or give this sheet's names for the labels under `classes`",
+)
+SHARED_COLUMN = Kind(
+    "error", "column{s} that several labels fit", "Name each label's column exactly under `columns.labels`"
+)
+UNREADABLE_ANSWER = Kind(
+    "error",
+    "value{s} that is neither yes nor no",
+    "List it under `ignore` to take it as unknown, or say what it means, as in `answers: {yes: [-1]}`",
+)
+LACKING_LABEL = Kind(
+    "warning",
+    "label{s} that no row gives",
+    "This site takes part without it. If the sheet has it, name it under `columns.labels`",
+)
+ONE_ANSWER = Kind(
+    "warning", "label{s} that is never 0", "A blank is unknown. If it means no, set `blank: {label: no}`"
+)
+DOUBTFUL_FINDING = Kind(
+    "error",
+    "finding{s} named nearly as one of the labels",
+    "List it under that label in `classes`, or under `ignore` if it is something else",
+)
+OTHER_FINDING = Kind(
+    "warning",
+    "finding{s} that the study does not ask for, passed over",
+    "List it under `classes` if it is another name for a label, or else under `ignore`",
+)
+
+
+class LabelColumns(TargetReader):
+    def columns(self) -> tuple[list[str], list[str]]:
+        columns = self.site_file.columns
+        return [*columns.labels.values()], [*self._headings.values(), columns.label]
+
+    @property
+    def _headings(self) -> dict[str, str]:
+        """By class. Unless the site file says otherwise, a class's column has its name."""
+        own, listed = self.site_file.columns.labels, tuple(self.site_file.classes or ())
+        names = self.classes or (listed if listed and len(own) < 2 else tuple(own))
+        return {name: name for name in names} | {
+            name: own[key] for key, name in _paired([*own], names).items()
+        }
+
+    def samples(self, sheet: Sheet, located: list[Located]) -> list[Sample]:
+        headings = self._headings
+        self.classes = tuple(headings)
+        answers_of = self._reader(sheet, headings)
+        if answers_of is None:
+            self._answers: dict[str, list[float]] = {}
+            return []
+        numbers: dict[Answers, int] = {}
+
+        def number_of(row: Row) -> int | None:
+            """Rows with the same answers get the same number."""
+            answers = answers_of(row)
+            if all(each is None for each in answers):
+                self.findings.add_once(problems.NO_LABEL, row.place)
+                return None
+            return numbers.setdefault(answers, len(numbers))
+
+        samples = samples_of(self.site_file, sheet, located, number_of, self.findings)
+        distinct = [[math.nan if each is None else each for each in answers] for answers in numbers]
+        self._answers = {sample.name: distinct[sample.label] for sample in samples}
+        for name, column in zip(headings, zip(*numbers, strict=True), strict=False):
+            if 0 not in column:
+                self.findings.add(ONE_ANSWER if 1 in column else LACKING_LABEL, repr(name))
+        return samples
+
+    def _reader(self, sheet: Sheet, headings: dict[str, str]) -> Callable[[Row], Answers] | None:
+        """For whichever of the two layouts the sheet has."""
+        columns = self.site_file.columns
+        present = {column for row in sheet.rows for column in row.cells}
+        paired = _paired([*columns.labels], [*headings])
+        strays = [name for name in columns.labels if name not in paired]
+        # `labels: Findings` names the one column as well as `label: Findings` does.
+        single = columns.labels[strays[0]] if len(strays) == len(columns.labels) == 1 else columns.label
+        if not headings:
+            self.findings.add(NO_LABELS, None, 0)
+            return None
+        if present.isdisjoint(headings.values()) and single in present:
+            if not self._holds_answers(sheet, single):
+                return self._listed_findings(sheet, single, list(headings))
+            if len(headings) == 1:
+                return self._by_column(sheet, [single])
+        for name in strays:
+            self.findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(headings)}")
+        if present.isdisjoint(headings.values()):
+            self.findings.add(NO_COLUMNS, ", ".join(map(repr, headings)), len(headings))
+            return None
+        self._check_columns_differ(sheet, list(headings.values()))
+        return self._by_column(sheet, list(headings.values()))
+
+    def _check_columns_differ(self, sheet: Sheet, names: list[str]) -> None:
+        fitting: dict[int, set[str]] = {}
+        for name in names:
+            for position in closest(name, sheet.headings):
+                fitting.setdefault(position, set()).add(tidy(name))
+        for position, own in fitting.items():
+            if len(own) > 1:
+                self.findings.add_once(
+                    SHARED_COLUMN, f"{sheet.headings[position]!r} ({', '.join(sorted(own))})"
+                )
+
+    def _meanings(self) -> dict[str, float | None]:
+        """By a cell's key. What the site file says comes before the usual words."""
+        meanings: dict[str, float | None] = {**_ANSWERS, "unknown": None}
+        own = self.site_file.answers
+        for labels, meaning in ((own.get("yes"), 1.0), (own.get("no"), 0.0), (self.site_file.ignore, None)):
+            meanings |= dict.fromkeys(listed_keys(labels or (), (), listed_label_key), meaning)
+        return meanings
+
+    def _holds_answers(self, sheet: Sheet, column: str) -> bool:
+        """A list of findings may say `no`, but never `yes`."""
+        meanings = self._meanings()
+        keys = {
+            listed_label_key(text) for row in sheet.rows if not is_blank(text := row.cells.get(column, ""))
+        }
+        named = {*map(listed_label_key, self.classes or ())}
+        return keys.isdisjoint(named) and any(meanings.get(key) == 1 for key in keys)
+
+    def _by_column(self, sheet: Sheet, columns: list[str]) -> Callable[[Row], Answers]:
+        meanings, blank = self._meanings(), self.site_file.blank.label
+        has_signs = any(
+            listed_label_key(row.cells.get(column, "")) == "+" for row in sheet.rows for column in columns
+        )
+
+        def answer(row: Row, column: str) -> float | None:
+            if (text := row.cells.get(column)) is None:
+                return None
+            if listed_label_key(text) not in meanings and has_signs and is_minus(text):
+                return 0.0
+            if listed_label_key(text) not in meanings and blank and is_empty(text):
+                text = blank
+            if (key := listed_label_key(text)) not in meanings and not is_blank(text):
+                self.findings.add_once(UNREADABLE_ANSWER, f"{text!r} under {column} ({row.place})", key)
+            return meanings.get(key)
+
+        return lambda row: tuple(answer(row, column) for column in columns)
+
+    def _listed_findings(
+        self, sheet: Sheet, column: str, classes: list[str]
+    ) -> Callable[[Row], Answers] | None:
+        """A label that a cell does not list is absent."""
+        key_of = cache(exact_first(heading_key, classes))
+        in_sheet = "|".join({key_of(row.cells.get(column, "")) for row in sheet.rows})
+        places: dict[str, int | None] = dict.fromkeys(_NO_FINDING)
+        places |= {key_of(name): place for place, name in enumerate(classes)}
+        for name, others in (self.site_file.classes or {}).items():
+            if (place := places.get(key_of(name))) is None:
+                self.findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(classes)}")
+            places |= dict.fromkeys(listed_keys(others, in_sheet, key_of), place)
+        labels = [key for key, place in places.items() if place is not None]
+        places |= dict.fromkeys(listed_keys(self.site_file.ignore, in_sheet, key_of))
+
+        @cache
+        def fault(key: str) -> Kind:
+            # Such as `Oedema`, `Pleural effusion` or `no mass`. Taken as something else, it could be wrong.
+            is_near = any(label in key or key in label for label in labels if min(len(label), len(key)) > 2)
+            near = is_near or difflib.get_close_matches(key, labels, cutoff=0.82)
+            return DOUBTFUL_FINDING if near else OTHER_FINDING
+
+        def answers(row: Row) -> Answers:
+            text = row.cells.get(column, "")
+            text = (self.site_file.blank.label or "") if is_empty(text) else text
+            if is_blank(text) or key_of(text) in _UNREAD - places.keys():
+                return (None,) * len(classes)
+            found = {key_of(finding): finding for finding in _parts(text, key_of, places)}
+            for key, finding in found.items():
+                if key not in places:
+                    self.findings.add_once(fault(key), f"{finding!r} ({row.place})", key)
+            shown = set(map(places.get, found))
+            return tuple(float(place in shown) for place in range(len(classes)))
+
+        cells = {row.cells.get(column, "") for row in sheet.rows}
+        named = {key_of(finding) for text in cells for finding in _parts(text, key_of, places)}
+        # Such a column tells something else, and not that every label is absent.
+        if named.isdisjoint(labels) and named - places.keys():
+            self.findings.add(NEVER_NAMED, f"{', '.join(map(repr, classes))} in {column!r}", len(classes))
+            return None
+        return answers
+
+    def completed(
+        self, samples: list[Sample], entries: Mapping[str, Any], settled: ImageSettings, reader: ExportReader
+    ) -> list[Sample]:
+        return [replace(sample, label=int(1 in self._answers[sample.name])) for sample in samples]
+
+    def shown(self, sample: Sample) -> Collection[int]:
+        return [place for place, answer in enumerate(self._answers[sample.name]) if answer == 1]
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return "no finding", "any finding"
+
+    def targets(self, samples: Sequence[Sample]) -> Any:
+        from silonorm.data.dataset import ArrayImages
+
+        return ArrayImages(np.array([self._answers[sample.name] for sample in samples], np.float32), 1)
+
+
+def _paired(names: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
+    """Each name with its class, where each of the two is the other's closest."""
+    pairs = {}
+    for place, name in enumerate(names):
+        found = closest(name, classes)
+        if len(found) == 1 and closest(classes[found[0]], names) == [place]:
+            pairs[name] = classes[found[0]]
+    return pairs
+
+
+def _parts(text: str, key_of: Key, known: Container[str], depth: int = 0) -> Iterator[str]:
+    """The findings in `Mass|Edema` or `['Mass', 'Edema']`. A known name is never cut."""
+    text = text.strip("[]{}'\" ")
+    if key_of(text) in known or depth == len(_SEPARATORS):
+        yield from filter(None, [text])
+    else:
+        for part in re.split(_SEPARATORS[depth], text):
+            yield from _parts(part, key_of, known, depth + 1)

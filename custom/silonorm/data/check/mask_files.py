@@ -1,0 +1,386 @@
+"""The targets of `task: segmentation`: each image's masks, held against it and brought to its grid."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+
+from silonorm.core.seeds import random_stream
+from silonorm.data import masks
+from silonorm.data.check import problems
+from silonorm.data.check.problems import Kind
+from silonorm.data.check.reading import ExportReader, VolumeEntry
+from silonorm.data.check.samples import Located, Sample, samples_of
+from silonorm.data.check.targets import TargetReader
+from silonorm.data.images.cache import CachedArray, Entry, ImageCache, Made, cached_array
+from silonorm.data.images.files import NIFTI_SUFFIXES, SUFFIXES
+from silonorm.data.images.picture import ImageError
+from silonorm.data.images.settings import ImageSettings
+from silonorm.data.images.store import FileIndex, ImagePattern, shown
+from silonorm.data.images.volume import Grid, Volume, resampled, shown_size
+from silonorm.data.images.volume_files import is_nifti, read_nifti
+from silonorm.data.masks import IGNORED, Drawn, Masks
+from silonorm.data.sheets import Row, Sheet
+from silonorm.data.spelling import is_blank, label_key
+
+# Of a structure's voxels, for patches to be laid on.
+_POINTS = 256
+# A structure that covers more of a mask than this may be its background.
+_MOSTLY = 0.75
+_SEPARATOR = re.compile(r"[;,|&\r\n]")
+_ENDING = re.compile(f"(?:{'|'.join(map(re.escape, SUFFIXES + NIFTI_SUFFIXES))})$", re.IGNORECASE)
+
+NO_MASK = Kind("error", "row{s} without one mask file", "Add the files or correct `columns.mask`", True)
+SHARED_MASK = Kind(
+    "error",
+    "row{s} whose pattern also fits the mask of another",
+    "Make `columns.mask` more exact, as in `<image>_mask*`",
+    True,
+)
+BLANK_MASK = Kind(
+    "warning", "row{s} with a blank mask, left out", "Where there is nothing to mark, give an empty mask"
+)
+UNUSABLE_MASK = Kind("error", "mask{s} that cannot be used", "Save each again, on its image's own grid", True)
+FOREIGN_VALUE = Kind(
+    "error",
+    "mask{s} with values outside the classes",
+    "List all classes in the study, or give the numbers or colours under `classes` or `ignore`. JPEG and "
+    "smoothing add false values",
+    True,
+)
+BY_COLOUR = Kind(
+    "warning",
+    "mask{s} whose palette differs from the others', read by colour",
+    "Look at them with `silonorm preview`. Under `classes`, a class may be given its colour",
+)
+REORIENTED = Kind(
+    "warning",
+    "mask{s} stored in another orientation than the image",
+    "They are turned by their headers. Look at them with `silonorm preview`",
+)
+VANISHED = Kind(
+    "warning",
+    "mask{s} with a structure that is lost in preprocessing",
+    "Raise images.size, or lower images.spacing",
+)
+ALL_EMPTY = Kind(
+    "warning", "empty mask{s}, and none that marks anything", "Check the files, `classes` and `ignore`"
+)
+MOSTLY_FULL = Kind(
+    "warning",
+    "mask{s} mostly full of one structure",
+    "If that is the background, say so under `classes`, as in {background: 255, lesion: 0}",
+)
+
+
+class MaskFiles(TargetReader):
+    def columns(self) -> tuple[list[str], list[str]]:
+        return [column for pattern in self._patterns for column in pattern.columns], []
+
+    @property
+    def _patterns(self) -> list[ImagePattern]:
+        given = self.site_file.columns.mask or "mask"
+        return list(map(ImagePattern, [given] if isinstance(given, str) else given))
+
+    def own_files(self, sheet: Sheet, names: Sequence[str]) -> Collection[str]:
+        patterns = self._patterns
+        readings = {self._key(row): [_readings(pattern, row) for pattern in patterns] for row in sheet.rows}
+        wanted = {name for row in readings.values() for cell in row for reading in cell for name in reading}
+        index = FileIndex(names, wanted)
+        found = {name: index.find(name) for name in wanted}
+        self._files = {
+            key: {name: found[name] for cell in row for name in _likeliest(cell, found)}
+            for key, row in readings.items()
+        }
+        return {file for row in self._files.values() for files in row.values() for file in files}
+
+    def _key(self, row: Row) -> tuple[str | None, ...]:
+        return tuple(map(row.cells.get, self.columns()[0]))
+
+    def samples(self, sheet: Sheet, located: list[Located]) -> list[Sample]:
+        self.classes = self.classes or tuple(self.site_file.classes or masks.DEFAULT_CLASSES)
+        of_row, columns = self._masks_by_row(located), self.site_file.columns
+        self._masks_of: dict[str, set[str]] = defaultdict(set)
+        first: dict[str, list[str | None]] = {}
+        lacking, kept = set(), []
+        for each in located:
+            files, name = of_row[id(each.row)], each.files[0] if len(each.files) == 1 else None
+            if name and files is None:
+                lacking.add(name)
+            elif name and files:
+                facts = [each.row.cells.get(key or "") for key in (columns.patient, columns.split)]
+                is_further = name in first and first[name] == facts and not files <= self._masks_of[name]
+                first.setdefault(name, facts)
+                self._masks_of[name] |= files
+                if is_further:
+                    continue
+            kept.append(each)
+        samples = samples_of(
+            self.site_file, sheet, kept, lambda row: 0 if of_row[id(row)] else None, self.findings
+        )
+        # Without one of its masks, an image would teach that a structure is background.
+        return [sample for sample in samples if sample.name not in lacking]
+
+    def _masks_by_row(self, located: list[Located]) -> dict[int, set[str] | None]:
+        """None for a row that lacks one."""
+        names_of: dict[str, set[str]] = defaultdict(set)
+        for row_files in self._files.values():
+            for name, files in row_files.items():
+                for file in files:
+                    names_of[file].add(name)
+        of_row: dict[int, set[str] | None] = {}
+        for key, row in {id(each.row): each.row for each in located}.items():
+            wanted = self._files[self._key(row)]
+            of_row[key] = {file for files in wanted.values() for file in files}
+            if not wanted:
+                self.findings.add_once(BLANK_MASK, row.place)
+            for name, files in wanted.items():
+                # Only `*` asks for several.
+                is_lost = not files or (len(files) > 1 and shown(name) == name)
+                if is_lost or (len(files) > 1 and any(len(names_of[file]) > 1 for file in files)):
+                    self.findings.add_once(
+                        NO_MASK if is_lost else SHARED_MASK, f"{shown(name)} ({row.place})"
+                    )
+                    of_row[key] = None
+                    break
+        return of_row
+
+    def completed(
+        self, samples: list[Sample], entries: Mapping[str, Any], settled: ImageSettings, reader: ExportReader
+    ) -> list[Sample]:
+        mapped, ignored = self._mapped(), self._ignored() if settled.version > 1 else []
+        self._known = masks.class_of_value(self.label_names, mapped) | dict.fromkeys(ignored, IGNORED)
+        self._mapping, self._outside, unmarked = mapped, self._known[0], [0.0]
+        if settled.version > 1:
+            self._outside = 0
+            unmarked = sorted(value for value, own in self._known.items() if own in (0, IGNORED))
+
+        def fill(name: str) -> dict[str, CachedArray]:
+            arrays = {}
+            for mask in sorted(self._masks_of[name]):
+                try:
+                    arrays[mask] = _cached_mask(reader.cache, mask, entries[name], settled, unmarked)
+                except ImageError as error:
+                    raise ImageError(f"{mask}: {error}") from None
+            return arrays
+
+        read = dict(reader.each(fill, [sample.name for sample in samples], "masks", UNUSABLE_MASK))
+        indices = max(len(self.label_names), *(value + 1 for value in mapped if value < masks.WHITE), 0)
+        legend = masks.Legend((_drawn(array) for each in read.values() for array in each.values()), indices)
+        numbers = legend.numbers if settled.version > 1 else masks.own_numbers
+        self._masks: dict[str, tuple[CachedArray, np.ndarray]] = {}
+        for name, arrays in read.items():
+            tables = [self._table(mask, array, numbers(_drawn(array))) for mask, array in arrays.items()]
+            if len(whole := [table for table in tables if table is not None]) == len(tables):
+                self._masks[name] = _as_one(reader.cache, arrays, whole)
+        kept = [replace(each, label=max(self.shown(each))) for each in samples if each.name in self._masks]
+        if kept and not any(sample.label for sample in kept):
+            self.findings.add(ALL_EMPTY, None, len(kept))
+        return kept
+
+    def _table(self, mask: str, array: CachedArray, numbers: list[float]) -> np.ndarray | None:
+        """The class of each of the mask's values, and last of what lies outside a cropped image."""
+        known, drawn = self._known, _drawn(array)
+        colours = masks.colours_in(drawn)
+        # What the site file says of colours comes first.
+        by_colour = max(self._mapping, default=0) >= masks.COLOUR
+        values = [
+            colour if colour >= masks.COLOUR and colour in known else number
+            for colour, number in zip(colours, numbers, strict=True)
+        ]
+        values = colours if by_colour else values
+        foreign = [value for value in values if value not in known]
+        counted = {value for value in values if known.get(value) != IGNORED}
+        # 1 and 255 each mean the foreground, but not in one mask.
+        if foreign or (len(counted) > len(self.label_names) and not self._mapping):
+            listed = ", ".join(map(masks.shown_value, (foreign or values)[:5]))
+            self.findings.add(FOREIGN_VALUE, f"{mask} has {listed}")
+            return None
+        table = np.array([*(known[value] for value in values), self._outside], np.uint8)
+        sizes = np.bincount(table, array.notes["sizes"], IGNORED + 1)
+        own = [known.get(value) for value in masks.own_numbers(drawn)]
+        for kind, applies in (
+            (BY_COLOUR, drawn.palette and values == numbers and own != table[:-1].tolist()),
+            (REORIENTED, array.notes["reoriented"]),
+            (VANISHED, any(0 < each < IGNORED and not sizes[each] for each in table[:-1])),
+            (MOSTLY_FULL, sizes[1:IGNORED].max() > _MOSTLY * sizes.sum()),
+        ):
+            if applies:
+                self.findings.add(kind, mask)
+        return table
+
+    def shown(self, sample: Sample) -> Collection[int]:
+        """Only an empty mask counts for the background."""
+        array, table = self._masks[sample.name]
+        return set(table[np.flatnonzero(array.notes["sizes"])].tolist()) - {0, IGNORED} or {0}
+
+    def _mapped(self) -> dict[int, int]:
+        """From `classes: {tumour: [2, 3]}` in the site file. A list of names gives the values in order."""
+        own, places = (
+            self.site_file.classes or {},
+            {label_key(name): i for i, name in enumerate(self.label_names)},
+        )
+        if tuple(map(label_key, own)) == tuple(places) and all(own[name] == (name,) for name in own):
+            return {}
+        mapped: dict[int, int] = {}
+        for place, (name, texts) in enumerate(own.items()):
+            values = [place] if texts == (name,) else _values_of(texts)
+            if label_key(name) in places and None not in values:
+                mapped |= {value: places[label_key(name)] for value in values if value is not None}
+            else:
+                self.findings.add_once(
+                    problems.FOREIGN_CLASS,
+                    f"{name!r} must be one of {', '.join(self.label_names)}, with whole numbers or colours",
+                )
+        return mapped
+
+    def _ignored(self) -> list[int]:
+        """Other entries are labels, for a classification from the same site file."""
+        return sorted(value for value in _values_of(self.site_file.ignore) if value is not None)
+
+    def targets(self, samples: Sequence[Sample]) -> Any:
+        pairs = [self._masks[each.name] for each in samples]
+        return Masks([array for array, _ in pairs], [table for _, table in pairs])
+
+
+def _values_of(texts: Sequence[str]) -> list[int | None]:
+    return [masks.named_value(label_key(part)) for text in texts for part in text.split(",")]
+
+
+def _readings(pattern: ImagePattern, row: Row) -> list[list[str]]:
+    """The names that a row may mean: as typed, without the cells' extensions, or a list in its last cell."""
+    last = pattern.columns[-1]
+    parts = [part.strip(" []'\"") for part in _SEPARATOR.split(row.cells.get(last, ""))]
+    stems = {column: _ENDING.sub("", text) for column, text in row.cells.items()}
+    readings = [[row.cells], [stems], [{**row.cells, last: part} for part in parts]]
+    names = [[name for name in map(pattern.fill, cells) if not is_blank(name)] for cells in readings]
+    # A name that ends in its cell keeps its extension.
+    if names[0] and names[1] and names[0][0].startswith(names[1][0]):
+        del names[1]
+    return [each for each in names if each] if names[0] and names[-1] else [[]]
+
+
+def _likeliest(readings: list[list[str]], found: Mapping[str, list[str]]) -> list[str]:
+    *singles, listed = readings
+    is_list = len(listed) > 1 and all(map(_ENDING.search, listed))
+    for [name] in singles:
+        # A list must not be taken for one long path, which ends in its last file.
+        if found[name] and (not is_list or _SEPARATOR.search(found[name][0])):
+            return [name]
+    return listed if is_list or all(found[name] for name in listed) else singles[0]
+
+
+def _drawn(array: CachedArray) -> Drawn:
+    return Drawn(array.notes["values"], array.notes["palette"])
+
+
+def _cached_mask(
+    cache: ImageCache, name: str, image: Entry | VolumeEntry, settled: ImageSettings, unmarked: list[float]
+) -> CachedArray:
+    def make() -> Made:
+        if is_nifti(name) != isinstance(image, VolumeEntry):
+            raise ImageError("a volume's mask, and no other, must be a NIfTI file")
+        with cache.store.open(name) as file:
+            if isinstance(image, VolumeEntry):
+                return _on_the_volume(file, image, settled, unmarked)
+            return _on_the_image(file, image, settled)
+
+    where = (
+        (image.array.path.stem, is_nifti(image.name), unmarked)
+        if isinstance(image, VolumeEntry)
+        else (image.placement, settled.shape, settled.version)
+    )
+    return cached_array(cache, [name], f"mask {where}", make)
+
+
+def _as_one(
+    cache: ImageCache, arrays: dict[str, CachedArray], tables: list[np.ndarray]
+) -> tuple[CachedArray, np.ndarray]:
+    parts = Masks(list(arrays.values()), tables)
+    if len(tables) == 1:
+        return parts.arrays[0], tables[0]
+
+    def make() -> Made:
+        classes = masks.merged(map(parts.classes_in, range(len(tables))))
+        points = [point for array in parts.arrays for point in array.notes["points"]]
+        return classes, {"sizes": np.bincount(classes.ravel()).tolist(), "points": points}
+
+    recipe = f"masks {[array.path.stem for array in parts.arrays]} {[table.tolist() for table in tables]}"
+    return cached_array(cache, list(arrays), recipe, make), np.arange(IGNORED + 1, dtype=np.uint8)
+
+
+def _coded(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values that occur, and each pixel's place among them."""
+    if stored.dtype.kind == "f":
+        # Some programs scale whole numbers as they save them, and some leave the background NaN.
+        stored = np.where(np.isnan(stored), 0, stored.round(2))
+    values = np.unique(stored)
+    if not np.isfinite(values).all():
+        raise ImageError("some of its values are infinite")
+    if len(values) > masks.MAX_CLASSES:
+        raise ImageError(f"it has {len(values):,} values, as an image has and no mask")
+    return values, np.searchsorted(values, stored).astype(np.uint8)
+
+
+def _notes(placed: np.ndarray, values: np.ndarray) -> dict[str, Any]:
+    sizes = np.bincount(placed.ravel(), minlength=len(values) + 1).tolist()
+    return {"values": values.tolist(), "sizes": sizes, "palette": [], "reoriented": False, "points": []}
+
+
+def _on_the_image(file: IO[bytes], image: Entry, settled: ImageSettings) -> Made:
+    shape = image.placement.stored_shape
+
+    def admit(sides: tuple[int, ...]) -> None:
+        # Whether it is turned may be said only after the pixels.
+        if sorted(sides) != sorted(shape):
+            _require_shape(sides, shape)
+
+    stored, palette = masks.read_mask(file, settled.version, admit)
+    _require_shape(stored.shape, shape)
+    values, codes = _coded(stored)
+    placed = image.placement.on_input(codes, settled.shape or (), outside=-1)[None]
+    placed[placed < 0] = len(values)
+    return placed.astype(np.uint8), _notes(placed, values) | {"palette": palette}
+
+
+def _on_the_volume(
+    file: IO[bytes], image: VolumeEntry, settled: ImageSettings, unmarked: list[float]
+) -> Made:
+    grids = image.stored_grids
+
+    def admit(own: Grid) -> None:
+        if all(sorted(own.shape) != sorted(grid.shape) for grid in grids):
+            _require_shape(own.shape, grids[-1].shape)
+
+    stored = read_nifti(file, settled.version, admit)
+    values, codes = _coded(stored.voxels)
+    pairs = [(own, theirs) for theirs in grids for own in (stored.grid, *stored.other_grids)]
+    fitting = [(own, theirs) for own, theirs in pairs if own.upright().coincides(theirs.upright())]
+    if not fitting:
+        _require_shape(stored.grid.shape, grids[-1].shape)
+        raise ImageError("its header gives it another orientation, spacing or position than its image")
+    own, theirs = fitting[0]
+    mask = Volume(codes[None], own.affine)
+    if theirs is not grids[0]:
+        # It was drawn on the stored voxels, by a program that puts them elsewhere.
+        in_order = resampled(mask, theirs, "nearest")
+        mask = Volume(in_order[..., image.array.notes["stored_slices"] or slice(None)], grids[0].affine)
+    placed = resampled(mask, image.prepared_grid, "nearest").astype(np.uint8)
+    marked = np.flatnonzero(np.isin(values, unmarked, invert=True)[placed])
+    chosen = random_stream("points").choice(marked, min(len(marked), _POINTS), replace=False)
+    return placed, _notes(placed, values) | {
+        "points": np.transpose(np.unravel_index(chosen, placed.shape[1:])).tolist(),
+        # A DICOM series has no order of axes that a mask could be held to.
+        "reoriented": is_nifti(image.name) and not own.coincides(theirs),
+    }
+
+
+def _require_shape(own: Sequence[int], theirs: Sequence[int]) -> None:
+    if tuple(own) != tuple(theirs):
+        how = "orientation" if sorted(own) == sorted(theirs) else "size"
+        raise ImageError(
+            f"it has another {how} than its image, {shown_size(own)} against {shown_size(theirs)}"
+        )

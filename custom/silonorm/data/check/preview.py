@@ -1,0 +1,86 @@
+"""Pictures of what the model sees."""
+
+from collections import defaultdict
+from itertools import chain, zip_longest
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from silonorm.core.files import atomic_path
+from silonorm.core.seeds import random_stream
+from silonorm.data.check.inspection import Inspection
+from silonorm.data.masks import IGNORED, PALETTE, Masks
+from silonorm.data.spelling import printable
+
+MOST_TILES = 48
+_COLUMNS = 8
+_TILE = 224
+_GAP = 6
+_LINE = 14
+_MASK_OPACITY = 0.35
+
+
+def as_image(shades: np.ndarray) -> Image.Image:
+    """From C × H × W in [0, 1] to 8 bits, which every viewer shows."""
+    pixels = np.rint(shades * 255).astype(np.uint8)
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+
+
+def save_png(image: Image.Image, path: Path) -> None:
+    with atomic_path(path) as scratch:
+        image.save(scratch, "PNG")
+
+
+def contact_sheet(inspection: Inspection) -> Image.Image:
+    images = inspection.images
+    assert images is not None
+    rows = _choose(inspection)
+    tiles = [_tile(inspection, row) for row in rows]
+    height, width = max(tile.height for tile in tiles), max(tile.width for tile in tiles)
+    scale = _TILE / width if height <= 2 * width else 2 * _TILE / height
+    size = (max(1, round(width * scale)), max(1, round(height * scale)))
+    across, down = _TILE + _GAP, size[1] + 2 * _LINE + 2 * _GAP
+    extent = (min(len(rows), _COLUMNS) * across + _GAP, -(-len(rows) // _COLUMNS) * down + _GAP)
+    sheet = Image.new("RGB", extent, "#303030")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(11)
+    for place, (row, tile) in enumerate(zip(rows, tiles, strict=True)):
+        left, top = _GAP + place % _COLUMNS * across, _GAP + place // _COLUMNS * down
+        resampling = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS
+        sheet.paste(ImageOps.contain(tile, size, resampling), (left, top))
+        sample, flaws = inspection.samples[row], images.entries[row].flaws
+        flaw = ", poor shades" if flaws.shades else ", no clear breast" if flaws.breast_missed else ""
+        facts = f"{inspection.label_names[sample.label]}, {sample.split}{flaw}"
+        for line, text in enumerate([sample.name, facts]):
+            text = printable(text[-80:])
+            while font.getlength(text) > _TILE:
+                text = "…" + text[2:]
+            draw.text((left, top + size[1] + 2 + line * _LINE), text, "orange" if flaw else "white", font)
+    return sheet
+
+
+def _tile(inspection: Inspection, row: int) -> Image.Image:
+    """With any mask laid over it. Of a volume, the axial slice with most of its mask, or the middle one."""
+    assert inspection.images is not None
+    shades, masks = inspection.images.image(row), inspection.targets
+    mask = masks.classes_in(row)[0] if isinstance(masks, Masks) else np.zeros(shades.shape[1:], np.uint8)
+    if mask.ndim == 3:
+        marked = np.count_nonzero((mask > 0) & (mask != IGNORED), axis=(0, 1))
+        level = marked.argmax() if marked.any() else len(marked) // 2
+        # As radiologists see it: the front at the top, and the patient's right on the left.
+        shades, mask = shades[:, ::-1, ::-1, level].swapaxes(1, 2), mask[::-1, ::-1, level].T
+    if mask.any():
+        colours, cover = np.array(PALETTE)[mask].transpose(2, 0, 1) / 255, _MASK_OPACITY * (mask > 0)
+        shades = (1 - cover) * shades + cover * colours
+    return as_image(shades)
+
+
+def _choose(inspection: Inspection) -> list[int]:
+    """Every class in turn, and images with flaws as one more, each drawn from all over the export."""
+    assert inspection.images is not None
+    groups: dict[int, list[int]] = defaultdict(list)
+    for row, sample in enumerate(inspection.samples):
+        groups[-1 if any(inspection.images.entries[row].flaws) else sample.label].append(row)
+    spread = [random_stream("preview").permutation(rows).tolist() for rows in groups.values()]
+    chosen = set([row for row in chain.from_iterable(zip_longest(*spread)) if row is not None][:MOST_TILES])
+    return [row for group in sorted(groups) for row in groups[group] if row in chosen]

@@ -1,0 +1,507 @@
+"""Reads a DICOM file, with or without its preamble."""
+
+import math
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date
+from importlib.util import find_spec
+from typing import IO
+
+import numpy as np
+import pydicom
+from pydicom import Dataset, uid
+from pydicom import uid as syntaxes
+from pydicom.encaps import generate_frames
+from pydicom.filereader import _read_file_meta_info, read_preamble
+from pydicom.pixels import apply_color_lut, get_decoder, pixel_array
+from pydicom.pixels.decoders.base import DecodeRunner
+
+from silonorm.data.images.picture import (
+    MAX_FILE_BYTES,
+    SUBGROUP_TAGS,
+    ConstantImageError,
+    Header,
+    ImageError,
+    Picture,
+    channels_first,
+    digest_pixels,
+    id_digest,
+    multi_frame_error,
+    stretch,
+)
+from silonorm.data.images.settings import CT_WINDOW, SpecialKind
+
+# A tag's values as writers really store them. An empty tag, which anonymisers leave, is an absent one.
+
+
+def texts(dataset: Dataset, keyword: str) -> list[str]:
+    if keyword not in dataset or dataset[keyword].is_empty:
+        return []
+    element = dataset[keyword]
+    return [str(value).strip().upper() for value in (element.value if element.VM > 1 else [element.value])]
+
+
+def text(dataset: Dataset, keyword: str) -> str:
+    return "\\".join(texts(dataset, keyword))
+
+
+def numbers(dataset: Dataset, keyword: str) -> list[float]:
+    """NaN stands for a value that is no number. Some writers follow their locale and use a decimal comma."""
+
+    def number(value: str) -> float:
+        try:
+            return float(value.replace(",", "."))
+        except ValueError:
+            return math.nan
+
+    return list(map(number, texts(dataset, keyword)))
+
+
+# A pydicom decoder plugin for 12-bit JPEG, lossless JPEG and JPEG-LS, through imagecodecs.
+#
+# pydicom's own choices each have a drawback: pylibjpeg-libjpeg is GPL, and GDCM refuses 12-bit JPEG and can
+# abort the whole process on a damaged file. The names in this module are the ones that pydicom looks for.
+
+
+DECODER_DEPENDENCIES = dict.fromkeys(
+    [
+        syntaxes.JPEGExtended12Bit,
+        syntaxes.JPEGLossless,
+        syntaxes.JPEGLosslessSV1,
+        *syntaxes.JPEGLSTransferSyntaxes,
+    ],
+    ("imagecodecs",),
+)
+
+
+def is_available(uid: str) -> bool:
+    return uid in DECODER_DEPENDENCIES and find_spec("imagecodecs") is not None
+
+
+def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
+    import imagecodecs
+
+    if runner.transfer_syntax in syntaxes.JPEGLSTransferSyntaxes:
+        pixels = imagecodecs.jpegls_decode(src)
+    else:
+        # The same colour space on both sides leaves the conversion to pydicom, which follows the header.
+        space = "RGB" if runner.samples_per_pixel == 3 else None
+        pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space)
+    runner.set_option("bits_allocated", 8 * pixels.itemsize)
+    runner.set_option("planar_configuration", 0)
+    return pixels.tobytes()
+
+
+# Stored pixel values from a DICOM file in any common transfer syntax.
+
+
+# One decoder to a syntax, whatever else is installed, so that all sites get the same pixels from lossy files.
+# Syntax: (pydicom plugin, package to install).
+DECODERS = {
+    uid.RLELossless: ("pydicom", "pydicom"),
+    uid.JPEGBaseline8Bit: ("pillow", "pillow"),
+    **dict.fromkeys(uid.JPEG2000TransferSyntaxes, ("pylibjpeg", "pylibjpeg pylibjpeg-openjpeg")),
+    **dict.fromkeys(DECODER_DEPENDENCIES, ("silonorm", "imagecodecs")),
+}
+for _syntax in DECODER_DEPENDENCIES:
+    get_decoder(_syntax).add_plugin("silonorm", (__name__, "decode_frame"))
+
+_END_OF_IMAGE = b"\xff\xd9"
+_J2K_START = b"\xff\x4f\xff\x51"
+# JPEG's start-of-frame markers, and that of JPEG-LS.
+_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
+
+
+def stored_pixels(dataset: Dataset) -> np.ndarray:
+    """H × W, or H × W × 3 in RGB."""
+    syntax = dataset.file_meta.TransferSyntaxUID
+    plugin = "" if syntax in uid.UncompressedTransferSyntaxes else _plugin(syntax)
+    if plugin and syntax != uid.RLELossless:
+        _check_codestream(dataset)
+    pixels = pixel_array(dataset, decoding_plugin=plugin)
+    # pydicom returns every frame that it finds, also when the header admits to one.
+    if pixels.ndim > (2 if dataset.SamplesPerPixel == 1 else 3):
+        raise multi_frame_error(len(pixels))
+    return pixels
+
+
+def _plugin(syntax: uid.UID) -> str:
+    try:
+        plugin, package = DECODERS[syntax]
+        available = get_decoder(syntax).available_plugins
+    except (KeyError, NotImplementedError):
+        raise ImageError(
+            f"its transfer syntax, {syntax.name}, is not supported; export it uncompressed"
+        ) from None
+    if plugin not in available:
+        raise ImageError(f"its transfer syntax, {syntax.name}, needs a decoder: pip install {package}")
+    return plugin
+
+
+def _check_codestream(dataset: Dataset) -> None:
+    """Decoders fill a cut-off stream with grey, and allocate whatever size the stream claims."""
+    frame, *others = generate_frames(dataset.PixelData, number_of_frames=1)
+    if others:
+        raise multi_frame_error(1 + len(others))
+    if _END_OF_IMAGE not in frame.rstrip(b"\0\xff")[-16:]:
+        raise ImageError("its compressed pixel data are truncated")
+    expected = (dataset.Rows, dataset.Columns, dataset.SamplesPerPixel)
+    found = (
+        _j2k_size(frame)
+        if dataset.file_meta.TransferSyntaxUID in uid.JPEG2000TransferSyntaxes
+        else _jpeg_size(frame)
+    )
+    if found != expected:
+        sizes = [" × ".join(f"{side:,}" for side in size) for size in (found, expected)]
+        raise ImageError(f"its compressed pixel data claim {sizes[0]} values, but its header {sizes[1]}")
+
+
+def _j2k_size(frame: bytes) -> tuple[int, ...]:
+    right, bottom, left, top, samples = struct.unpack_from(">4I16xH", frame, frame.index(_J2K_START) + 8)
+    return bottom - top, right - left, samples
+
+
+def _jpeg_size(frame: bytes) -> tuple[int, ...]:
+    offset = 2
+    while frame[offset + 1] not in _FRAME_MARKERS:
+        is_fill = frame[offset + 1] == 0xFF
+        offset += 1 if is_fill else 2 + int.from_bytes(frame[offset + 2 : offset + 4])
+    return struct.unpack_from(">HHB", frame, offset + 5)
+
+
+# From stored values to shades of grey, in the order of DICOM PS3.3 C.11: modality, VOI, presentation.
+
+
+# A table may be a few entries short. Below this share of the length that it claims, it was cut off.
+_WHOLE_TABLE = 0.95
+
+
+def grey_levels(stored: np.ndarray, dataset: Dataset, version: int) -> tuple[np.ndarray, bool]:
+    """Shades in [0, 1] with padding black, and whether they were stretched to the image's own range."""
+    padding = padding_of(stored, dataset)
+    content = stored if padding is None else stored[~padding]
+    if content.size == 0 or content.min() == content.max():
+        raise ConstantImageError
+    low, high = content.min(), content.max()
+    if stored.dtype.kind in "iu" and stored.itemsize <= 2:
+        # At most 65,536 values stand for millions of pixels, so transform those and look the pixels up.
+        table, stretched = _transform(np.arange(int(low), int(high) + 1), dataset, version)
+        shades = table.take(stored.astype(np.int32) - int(low), mode="clip")
+    else:
+        shades, stretched = _transform(stored.clip(low, high), dataset, version)
+    if padding is not None:
+        shades[padding] = 0
+    if shades.min() == shades.max():
+        raise ConstantImageError("its window or VOI table turns every pixel into the same shade")
+    return shades, stretched
+
+
+def _transform(stored: np.ndarray, dataset: Dataset, version: int) -> tuple[np.ndarray, bool]:
+    values = modality_values(stored, dataset)
+    shades, stretched = None, False
+    for shades in _stated_shades(values, dataset):
+        if shades.min() < shades.max():
+            break
+    # Hounsfield units mean the same in every image. Without values below water's, these are none.
+    if shades is None and version > 1 and is_ct(dataset) and values.min() < 0:
+        shades = stretch(values, *CT_WINDOW)
+    if shades is None:
+        unsigned_byte = dataset.get("BitsStored") == 8 and dataset.PixelRepresentation == 0
+        stretched = not (unsigned_byte and np.array_equal(values, stored))
+        shades = stretch(values, values.min(), values.max()) if stretched else stretch(values, 0, 255)
+    return 1 - shades if is_inverted(dataset) else shades, stretched
+
+
+def is_inverted(dataset: Dataset) -> bool:
+    """MONOCHROME1 and INVERSE state the same fact (PS3.3 C.8.11.3.1.2), so together they invert once."""
+    inverse = text(dataset, "PresentationLUTShape") == "INVERSE"
+    return inverse or dataset.PhotometricInterpretation == "MONOCHROME1"
+
+
+def is_ct(dataset: Dataset) -> bool:
+    """A localiser is a projection, whose values have no unit."""
+    return text(dataset, "Modality") == "CT" and "LOCALIZER" not in texts(dataset, "ImageType")
+
+
+def modality_values(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
+    if items := dataset.get("ModalityLUTSequence"):
+        table = _table(items[0], dataset)
+        if table is None:
+            raise ImageError("its Modality LUT Sequence is incomplete")
+        return _look_up(stored, table, items[0])
+    slope, intercept = numbers(dataset, "RescaleSlope") or [1], numbers(dataset, "RescaleIntercept") or [0]
+    if not np.isfinite([slope[0], intercept[0]]).all():
+        raise ImageError("its Rescale Slope or Rescale Intercept is not a number")
+    return stored.astype(np.float64) * (slope[0] or 1) + intercept[0]
+
+
+def _stated_shades(values: np.ndarray, dataset: Dataset) -> Iterator[np.ndarray]:
+    """By each usable VOI table, then each usable window. pydicom's functions refuse many real files."""
+    for item in dataset.get("VOILUTSequence") or ():
+        if (table := _table(item, dataset)) is not None and table.any():
+            # The descriptor often states more bits than the entries use, and sometimes fewer.
+            top = int(table.max())
+            bits = min(item.LUTDescriptor[2], (top - 1).bit_length())
+            yield stretch(_look_up(values, table, item), 0, max(top, 2**bits - 1))
+    function = text(dataset, "VOILUTFunction")
+    for centre, width in zip(numbers(dataset, "WindowCenter"), numbers(dataset, "WindowWidth"), strict=False):
+        if function not in ("SIGMOID", "LINEAR_EXACT"):
+            centre, width = centre - 0.5, width - 1
+        if np.isfinite([centre, width]).all() and width > 0:
+            # PS3.3 C.11.2.1.2 and C.11.2.1.3, with 1 / (1 + exp(-4 x)) = (1 + tanh(2 x)) / 2.
+            x = (values - centre) / width
+            yield stretch(np.tanh(2 * x), -1, 1) if function == "SIGMOID" else stretch(x, -0.5, 0.5)
+
+
+def _table(item: Dataset, dataset: Dataset) -> np.ndarray | None:
+    """A LUT's entries, or None if too many are missing."""
+    descriptor, content = numbers(item, "LUTDescriptor"), item.get("LUTData")
+    if len(descriptor) != 3 or not content:
+        return None
+    if isinstance(content, bytes):
+        word = "<u2" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">u2"
+        content = np.frombuffer(content, word, len(content) // 2)
+    table = np.array(content, ndmin=1).astype("<u2")
+    entries = int(descriptor[0]) % 2**16 or 2**16
+    # Entries of 8 bits should share a word in pairs, but many writers give each its own.
+    if descriptor[2] <= 8 and len(table) < 0.75 * entries:
+        table = table.view("u1")
+    return table[:entries] if len(table) >= _WHOLE_TABLE * entries else None
+
+
+def _look_up(values: np.ndarray, table: np.ndarray, item: Dataset) -> np.ndarray:
+    first = item.LUTDescriptor[1]
+    # An implicit VR does not say whether this is signed. If unsigned it would lie above every value, it is.
+    if first >= 2**15 and first > values.max():
+        first -= 2**16
+    return table.take(np.rint(values).astype(np.int64) - first, mode="clip")
+
+
+def padding_of(stored: np.ndarray, dataset: Dataset) -> np.ndarray | None:
+    first = dataset.get("PixelPaddingValue")
+    if first is None:
+        return None
+    last = dataset.get("PixelPaddingRangeLimit")
+    # Writers often store a negative value under the unsigned VR.
+    signed = stored.dtype == np.int16
+    low, high = sorted(
+        value - 2**16 if signed and value >= 2**15 else value
+        for value in (first, first if last is None else last)
+    )
+    return (stored >= low) & (stored <= high)
+
+
+# What the header says of a mammogram: which kind of view it is, and which way up it is stored.
+
+
+# PS3.16 CID 4014 and 4015: each SNOMED CT code, and the SRT code of older files.
+_VIEW_CODES: dict[SpecialKind, set[str]] = {
+    "spot": {"399055006", "R-102D7"},
+    "magnification": {"399163009", "R-102D6"},
+    "rolled": {
+        "399197002",
+        "R-102D3",
+        "399226006",
+        "R-102D4",
+        "414493004",
+        "R-102CA",
+        "415670009",
+        "R-102C9",
+    },
+    "tangential": {"399110001", "R-102C2"},
+    "cleavage": {"399161006", "R-102D2"},
+    "axillary": {"399011000", "R-102D1", "442580003", "R-40AB2"},
+    "lateral": {"399260004", "R-10224", "399352003", "R-10228"},
+    "specimen": {"127457009", "G-8310"},
+    "implant": {"399209000", "R-102D5"},
+}
+_STANDARD_VIEWS = {"399162004": "CC", "R-10242": "CC", "399368009": "MLO", "R-10226": "MLO"}
+# Image Type's third and later values, PS3.3 C.8.11.7.1.4 and C.8.21.6.1.1.
+_IMAGE_TYPES: dict[SpecialKind, str] = {
+    "biopsy": r"STEREO_(SCOUT|MINUS|PLUS)|TOMO_SCOUT|(PREFIRE|POSTFIRE|POSTBIOPSY|POSTMARKER)(_MINUS|_PLUS)?",
+    "synthetic": r"GENERATED_2D",
+    "projection": r"TOMO_PROJ",
+    "subtraction": r"SUBTRACTION|ADDITION",
+    "contrast": r"(PRE|POST)_CONTRAST|(LOW|HIGH)_ENERGY",
+    "slice": r"TOMOSYNTHESIS",
+}
+_PROJECTION_CLASSES = (
+    uid.BreastProjectionXRayImageStorageForPresentation,
+    uid.BreastProjectionXRayImageStorageForProcessing,
+)
+_ORIENTATION = re.compile(r"[AP][HFLR]*\\([HFLR][APHFLR]*)|([HFLR][APHFLR]*)\\[AP][HFLR]*")
+
+
+def special_kinds(dataset: Dataset) -> list[SpecialKind]:
+    views = list(dataset.get("ViewCodeSequence") or ())
+    modifiers = [
+        item for holder in (dataset, *views) for item in holder.get("ViewModifierCodeSequence") or ()
+    ]
+    codes = {text(item, "CodeValue") for item in views + modifiers}
+    image_type = texts(dataset, "ImageType")[2:]
+    kinds = {kind for kind, known in _VIEW_CODES.items() if codes & known}
+    kinds |= {kind for kind, words in _IMAGE_TYPES.items() if any(re.fullmatch(words, v) for v in image_type)}
+    if text(dataset, "BreastImplantPresent") == "YES":
+        kinds.add("implant")
+    if dataset.get("SOPClassUID") in _PROJECTION_CLASSES:
+        kinds.add("projection")
+    if text(dataset, "BurnedInAnnotation") == "YES":
+        kinds.add("annotated")
+    if dataset.get("SOPClassUID") == uid.BreastTomosynthesisImageStorage:
+        kinds.add("slice")
+    # Each of these says more exactly what the image is.
+    if kinds & {"synthetic", "projection"}:
+        kinds.discard("slice")
+    if "subtraction" in kinds:
+        kinds.discard("contrast")
+    return sorted(kinds)
+
+
+def laterality(dataset: Dataset) -> str:
+    """The tags hold one letter, but some writers spell it out."""
+    side = text(dataset, "ImageLaterality") or text(dataset, "Laterality")
+    return {"LEFT": "L", "RIGHT": "R"}.get(side, side)
+
+
+def view_position(dataset: Dataset) -> str:
+    """Only the code is required, and only the two standard views are read from it."""
+    codes = (text(item, "CodeValue") for item in dataset.get("ViewCodeSequence") or ())
+    return next(filter(None, map(_STANDARD_VIEWS.get, codes)), text(dataset, "ViewPosition"))
+
+
+def quarter_turns(dataset: Dataset) -> int:
+    """Anticlockwise turns that put the head, or in a view from above the armpit, at the top.
+
+    Patient Orientation gives the directions in which rows and columns run (PS3.3 C.7.6.1.1.1). One of them
+    leads from chest wall to nipple or back. Any other content, such as CBIS-DDSM's `MLO`, says nothing.
+    """
+    match = _ORIENTATION.fullmatch(text(dataset, "PatientOrientation"))
+    if match is None:
+        return 0
+    along_chest = match[1] or match[2]
+    side = laterality(dataset)
+    # Upright, the chest wall runs towards the feet, or else towards the other breast.
+    backwards = "H" in along_chest or ("F" not in along_chest and along_chest[0] == side)
+    return (0 if match[1] else 3) + (2 if backwards else 0)
+
+
+# Reads a DICOM file, with or without its preamble.
+
+
+_GREY = ("MONOCHROME1", "MONOCHROME2")
+_EXAM_IDS = ("StudyInstanceUID", "AccessionNumber")
+# Deflate packs at most about 1,000 bytes into one, so a chunk this small unpacks to 64 MiB at most.
+_DEFLATED_CHUNK = 1 << 16
+
+
+def read_header(file: IO[bytes]) -> Header:
+    return _header(read_tags(file))
+
+
+def read_tags(file: IO[bytes]) -> Dataset:
+    return _read(file, stop_before_pixels=True)
+
+
+def read_exam(file: IO[bytes]) -> str:
+    """For people to read, where a header holds only digests."""
+    dataset = read_tags(file)
+    return next((str(dataset.get(key)) for key in _EXAM_IDS[::-1] if id_digest(text(dataset, key))), "")
+
+
+def read_dataset(file: IO[bytes]) -> Dataset:
+    """With whole pixel data, of one frame."""
+    dataset = _read(file, stop_before_pixels=False)
+    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ImageError("its pixel data are missing or truncated")
+    _header(dataset)
+    _check_length(dataset)
+    return dataset
+
+
+def read_picture(file: IO[bytes], version: int) -> Picture:
+    dataset = read_dataset(file)
+    colour = dataset.PhotometricInterpretation not in _GREY
+    stored = stored_pixels(dataset)
+    if not colour:
+        shades, stretched = grey_levels(stored, dataset, version)
+        return Picture(shades[None], stretched, digest_pixels(stored), quarter_turns(dataset))
+    bits = dataset.BitsStored
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        stored = apply_color_lut(stored, dataset)[..., :3]
+        bits = 8 * stored.itemsize
+    return Picture(
+        channels_first(stretch(stored, 0, 2**bits - 1)), False, digest_pixels(stored), quarter_turns(dataset)
+    )
+
+
+def _read(file: IO[bytes], stop_before_pixels: bool) -> Dataset:
+    read_preamble(file, force=True)  # type: ignore[arg-type]
+    if _read_file_meta_info(file).get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:  # type: ignore[arg-type]
+        _check_inflated_size(file)
+    file.seek(0)
+    dataset = pydicom.dcmread(file, stop_before_pixels=stop_before_pixels, force=True)
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        implicit, little_endian = dataset.original_encoding
+        explicit_syntax = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit_syntax
+    return dataset
+
+
+def _check_inflated_size(file: IO[bytes]) -> None:
+    """pydicom inflates the whole file before it reads one tag."""
+    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    while not inflater.eof and (chunk := file.read(_DEFLATED_CHUNK)):
+        size += len(inflater.decompress(chunk))
+        if size > MAX_FILE_BYTES:
+            raise ImageError(f"it inflates to more than the limit of {MAX_FILE_BYTES >> 20} MiB")
+
+
+def _header(dataset: Dataset) -> Header:
+    if dataset.get("Rows") is None or dataset.get("Columns") is None:
+        kind = dataset.get("SOPClassUID")
+        raise ImageError(f"it has no pixel data ({kind.name})" if kind else "it has no pixel data")
+    frames = int(dataset.get("NumberOfFrames") or 1)
+    if frames > 1:
+        raise multi_frame_error(frames)
+    if dataset.get("SamplesPerPixel") not in (1, 3):
+        raise ImageError(f"its header claims {dataset.get('SamplesPerPixel')} samples per pixel")
+    return Header(
+        dataset.Rows,
+        dataset.Columns,
+        colour=dataset.PhotometricInterpretation not in _GREY,
+        is_mammogram=dataset.get("Modality") == "MG",
+        for_processing=dataset.get("PresentationIntentType") == "FOR PROCESSING"
+        or "For Processing" in uid.UID(text(dataset, "SOPClassUID")).name,
+        other_modality=dataset.get("Modality") not in ("MG", "OT", "", None),
+        special=special_kinds(dataset),
+        patient=id_digest(text(dataset, "PatientID")),
+        examination=_digests(dataset, *_EXAM_IDS, "StudyID"),
+        exam_ids=_digests(dataset, *_EXAM_IDS),
+        tags=_tags(dataset),
+    )
+
+
+def _digests(dataset: Dataset, *keywords: str) -> list[str]:
+    return [digest for keyword in keywords if (digest := id_digest(text(dataset, keyword)))]
+
+
+def _tags(dataset: Dataset) -> dict[str, str]:
+    tags = {keyword: text(dataset, keyword) for keyword in SUBGROUP_TAGS}
+    tags |= {"ImageLaterality": laterality(dataset), "ViewPosition": view_position(dataset)}
+    with suppress(ValueError):
+        born, seen = (date.fromisoformat(text(dataset, key)) for key in ("PatientBirthDate", "StudyDate"))
+        age = seen.year - born.year - ((seen.month, seen.day) < (born.month, born.day))
+        # Anonymisers write 1900 or the day of the study for everybody.
+        if born.year > 1900 and age > 0:
+            tags["PatientAge"] = tags["PatientAge"] or str(age)
+    return {keyword: value for keyword, value in tags.items() if value}
+
+
+def _check_length(dataset: Dataset) -> None:
+    if dataset.file_meta.TransferSyntaxUID in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
+        found, needed = len(dataset.PixelData or b""), pydicom.pixels.utils.get_expected_length(dataset)
+        if found < needed:
+            raise ImageError(f"its pixel data are truncated: {found:,} of {needed:,} bytes")

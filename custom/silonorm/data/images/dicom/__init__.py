@@ -1,1 +1,0 @@
-"""DICOM files."""

@@ -1,1 +1,0 @@
-"""Label sheets, as people save them."""

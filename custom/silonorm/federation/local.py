@@ -1,0 +1,65 @@
+"""The local engine: every site in this process, one after another."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from silonorm.data.site_file import SiteFile
+from silonorm.federation.messages import Inbox, Message
+from silonorm.federation.server.run import Coordinator
+from silonorm.federation.site.resources import SharedResources
+from silonorm.federation.site.site import Site
+from silonorm.study import Study
+from silonorm.study.preflight import find_site_file
+
+
+class LocalTransport:
+    sites_stay_up = True
+
+    def __init__(self, study: Study, folder: Path, site_configs: Path | SiteFile | None = None) -> None:
+        """`site_configs` is the folder of site files, or for a study of one site its file's content."""
+        shared = SharedResources(study)
+
+        def site_file(name: str) -> Path | SiteFile | None:
+            if isinstance(site_configs, SiteFile):
+                return site_configs
+            return None if study.simulate else find_site_file(name, site_configs)
+
+        self.sites = {
+            name: Site(
+                study,
+                name,
+                folder.absolute() / "sites" / name,
+                site_file=site_file(name),
+                simulated=True,
+                shared=shared,
+            )
+            for name in study.site_names
+        }
+
+    def ask(self, requests: Mapping[str, Message], inbox: Inbox, timeout: float) -> None:
+        """No site here can go offline, so there is nothing to time out."""
+        for name, request in requests.items():
+            if not inbox.waiting_for:
+                return
+            inbox.accept(name, self.sites[name].handle(request))
+
+    def close(self) -> None:
+        for site in self.sites.values():
+            site.abandon_round()
+
+
+def run_locally(
+    study: Study,
+    folder: Path,
+    *,
+    resume: bool = False,
+    readmit: Iterable[str] = (),
+    site_configs: Path | SiteFile | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    with closing(LocalTransport(study, folder, site_configs)) as transport, torch.random.fork_rng(devices=[]):
+        return Coordinator(study, folder, transport, resume=resume, readmit=readmit, progress=progress).run()

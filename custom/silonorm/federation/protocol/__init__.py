@@ -1,1 +1,0 @@
-"""All that passes between the server and a site."""

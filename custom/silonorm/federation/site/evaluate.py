@@ -1,0 +1,302 @@
+"""A site's answer to `Evaluate`: counts from its validation or test images, and in the end its own model."""
+
+import csv
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from silonorm.core.files import as_cell, write_csv
+from silonorm.core.seeds import derive_seed, random_stream
+from silonorm.core.tensors import Tensors, as_group
+from silonorm.data.case import OTHER, public_values, reading_order, subgroups_of
+from silonorm.data.dataset import SiteData, Split
+from silonorm.data.spelling import printable
+from silonorm.data.splits import SPLITS
+from silonorm.federation.messages import Cell, SiteCohort, group_name
+from silonorm.federation.site.resources import SiteResources
+from silonorm.methods.bn_scaffold import BNScaffold, Corrected
+from silonorm.methods.plan import needs_replaceable_statistics
+from silonorm.methods.workbench import Workbench
+from silonorm.nn.norm.correction import Correction, Statistics
+from silonorm.nn.norm.normaliser import reestimate_statistics
+from silonorm.nn.roles import BN_STATISTICS, copy_tensors
+from silonorm.privacy.small_cells import is_blank, suppress
+from silonorm.results.model import DESCRIPTION_FILE, WEIGHTS_FILE, ModelDescription, write_model
+from silonorm.tasks.classification import case_labels
+from silonorm.tasks.metrics import FEW_PATIENTS
+from silonorm.tasks.operating_point import FEWEST_TO_CALIBRATE, OperatingPoint, TrainingSet
+from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.task import Task
+from silonorm.training.loop import Diverged, cut_into_batches
+
+IMAGES_FOR_STATISTICS = 1024
+# Beside held test counts: those at the site's own point, which are for its own figures.
+AT_HOME = "at_home"
+
+
+def estimate_own_statistics(bench: Workbench, data: SiteData) -> None:
+    """For a site that has not trained yet: BN statistics that stay there would still be the initial ones."""
+    setup = bench.setup
+    if setup.model.has_batch_statistics and bench.plan.stays(setup) & setup.roles.names(*BN_STATISTICS):
+        # Only their pixels are used.
+        bench.training_split = data.train if len(data.train) else data.test
+        batches = bench.batches("train", max(bench.batch_size, 2), drawn=IMAGES_FOR_STATISTICS)
+        reestimate_statistics(bench.network, (batch.inputs for batch in batches))
+
+
+def score_validation(bench: Workbench, point: OperatingPoint) -> Tensors:
+    split = bench.validation_split
+    predictions = _predictions(bench, split, final=False)
+    return as_group(_count(bench, bench.setup.task.at(point), predictions, split, 0), "own")
+
+
+def score_test(
+    bench: Workbench, resources: SiteResources, folder: Path, shared: OperatingPoint, hold: bool
+) -> tuple[Tensors, OperatingPoint]:
+    """The counts, and the point that the site uses.
+
+    Also stores the site's scores, and its model unless a simulation's server has the same one.
+    """
+    study, data, pooled = resources.study, resources.data, resources.pooled
+    personal, keeps_scores = bench.plan.is_personal(bench.setup), bool(data.test.catalogue or not pooled)
+    validates = study.trains(bench.name) and study.evaluation.every and len(data.train)
+    may_differ = validates and (personal or shared.thresholds) and not bench.setup.task.is_dense
+    predictions = {"test": _predictions(bench, data.test)}
+    if keeps_scores or may_differ:
+        predictions["validation"] = _predictions(bench, data.validation)
+    point = _own_point(bench, data, predictions["validation"], shared) if may_differ else shared
+    task = bench.setup.task.at(point)
+
+    # In a hidden sum, verdicts at one site's own threshold would stand out against the histograms.
+    summed = task.at(shared) if hold and point.thresholds else task
+    groups = {"own": (summed, predictions["test"], data.test)}
+    for position, (name, value) in enumerate(resources.test_subgroups):
+        members = np.flatnonzero(resources.subgroups[name][data.test.rows] == value)
+        groups[group_name(position)] = summed, predictions["test"][members], data.test.subset(members)
+    if hold:
+        groups[AT_HOME] = task, predictions["test"], data.test
+    if pooled and personal and study.simulate and study.simulate.cross_site:
+        groups["cross_site"] = task, _predictions(bench, pooled.test), pooled.test
+    counts: Tensors = {}
+    for group, scored in groups.items():
+        counts |= as_group(_count(bench, *scored, study.evaluation.replicates), group)
+
+    if keeps_scores:
+        write_own_scores(folder, task, data, predictions, resources.subgroups)
+    if study.rounds and (personal or point != shared or not pooled):
+        description = ModelDescription(
+            method=study.method.name,
+            round=bench.round,
+            site=bench.name,
+            model=bench.setup.model,
+            classes=data.classes,
+            image_shape=data.image_shape,
+            images=data.preprocessing or study.images,
+            task=study.task,
+            evaluation=study.evaluation,
+            calibration=point.calibration,
+            **task.stored_thresholds(),
+        )
+        write_model(folder, copy_tensors(bench.network), description)
+    elif study.rounds:
+        # The site may have had a threshold of its own before the study was extended.
+        for name in (WEIGHTS_FILE, DESCRIPTION_FILE):
+            (folder / name).unlink(missing_ok=True)
+    return counts, point
+
+
+def _own_point(
+    bench: Workbench, data: SiteData, predictions: np.ndarray, shared: OperatingPoint
+) -> OperatingPoint:
+    """From the site's validation images, of which nothing leaves for this."""
+    task, classes = bench.setup.task, data.classes
+
+    def count(point: OperatingPoint) -> Tensors:
+        return _count(bench, task.at(point), predictions, data.validation, 0)
+
+    # A network of its own needs a calibration of its own.
+    if bench.plan.is_personal(bench.setup):
+        raw = count(OperatingPoint())
+        patients = [each.patients for each in task.findings(raw, classes)]
+        if all(ill >= FEWEST_TO_CALIBRATE and well >= FEW_PATIENTS for ill, well in patients):
+            trained_on = TrainingSet(1, task.class_counts(data.train, len(classes)), len(data.train))
+            return task.fix_point(raw, classes, bench.setup.local.balance, [trained_on], count)
+    return task.at(shared).own_point(count(shared), classes)
+
+
+def _predictions(bench: Workbench, split: Split, final: bool = True) -> np.ndarray:
+    predictions = bench.predictions(split, final)
+    if not math.isfinite(predictions.sum()):
+        raise Diverged("the model's output")
+    return predictions
+
+
+def _count(bench: Workbench, task: Task, predictions: np.ndarray, split: Split, replicates: int) -> Tensors:
+    # The resamples depend on whose patients they are, never on the model or the seed, so that runs pair.
+    return task.counts(predictions, split, replicates, derive_seed("resamples", bench.name))
+
+
+# scores.csv: each of a site's images with its split and score. It names patients, and never leaves.
+
+
+SCORES_FILE = "scores.csv"
+FORMAT = 1
+
+
+def write_own_scores(
+    folder: Path,
+    task: Task,
+    data: SiteData,
+    predictions: Mapping[str, np.ndarray],
+    subgroups: Mapping[str, np.ndarray],
+) -> None:
+    """`predictions` are by split, and `subgroups` holds each characteristic's value by row."""
+    names = task.prediction_names(data.classes)
+    cells = {name: task.scores(each).tolist() for name, each in predictions.items()}
+    if not task.is_dense:
+        names.append("prediction")
+        for name, each in predictions.items():
+            for row, verdict in zip(cells[name], task.verdicts(task.scores(each), data.classes), strict=True):
+                row.append(verdict)
+    header = ["image", "patient", "exam", "side", "split", "label", *names]
+    lines: list[list[object]] = [[*header, *(f"subgroup_{name}" for name in subgroups), "format"]]
+    for name in SPLITS:
+        split = getattr(data, name)
+        found = cells.get(name, [[""] * len(names)] * len(split))
+        for row, who, label, score in zip(
+            split.rows, _identities(split), task.label_texts(split, data.classes), found, strict=True
+        ):
+            groups = (printable(values[row]) for values in subgroups.values())
+            lines.append([*who, name, label, *score, *groups, FORMAT])
+    write_csv(folder / SCORES_FILE, lines, mode=0o600)
+
+
+def trained_on(path: Path) -> set[tuple[str, str]]:
+    """The name and patient of each image that trained the model or chose its round."""
+    with path.open(encoding="utf-8", newline="") as file:
+        return {(row["image"], row["patient"]) for row in csv.DictReader(file) if row["split"] != "test"}
+
+
+def seen_images(split: Split, seen: set[tuple[str, str]]) -> int:
+    return sum((as_cell(name), as_cell(patient)) in seen for name, patient, *_ in _identities(split))
+
+
+def _identities(split: Split) -> Iterator[list[str]]:
+    """A data set from another package has only positions."""
+    for row, patient in zip(split.rows.tolist(), split.patients.tolist(), strict=True):
+        if known := split.catalogue:
+            yield [
+                printable(column[row]) for column in (known.names, known.patients, known.exams, known.sides)
+            ]
+        else:
+            yield [str(row), str(patient), "", ""]
+
+
+# BN drift: how far a site's batch statistics lie from those of all sites' data.
+#
+#     distance = √( mean over channels of ((μ − μ_all)² + (σ − σ_all)²) / σ_all² )
+#
+# It needs the pooled data, so only simulated studies measure it.
+
+
+BATCHES = 4
+# Beyond this many, drift would cost more than it shows.
+MAX_SITES = 20
+
+
+def measure_drift(
+    bench: Workbench, resources: SiteResources, state: Any, down: Any
+) -> dict[str, tuple[float, float]]:
+    """The distance at each layer before and after correction. This changes the running statistics."""
+    own, method, setup = resources.data.train, resources.method, bench.setup
+    if (
+        not resources.pooled
+        or len(setup.sites) > MAX_SITES
+        or needs_replaceable_statistics(setup, bench.network)
+    ):
+        return {}
+    corrections = method.corrections(bench.network, state, down) if isinstance(method, BNScaffold) else {}
+    everyone = _statistics(bench, resources.pooled.train, {})
+    before = _statistics(bench, own, {})
+    after = _statistics(bench, own, corrections) if corrections else before
+    drift = {
+        name: (_distance(before[name], all_), _distance(after[name], all_))
+        for name, all_ in everyone.items()
+        if name in before and name in after
+    }
+    return {name: pair for name, pair in drift.items() if torch.tensor(pair).isfinite().all()}
+
+
+@torch.no_grad()
+def _statistics(bench: Workbench, split: Split, corrections: dict[str, Correction]) -> dict[str, Statistics]:
+    batch_size = max(bench.setup.local.batch_size, 2)
+    sample = random_stream("drift").permutation(len(split))[: BATCHES * batch_size]
+    normaliser = Corrected(corrections, decay=1.0)
+    with normaliser.over(bench.network.train()):
+        for positions in cut_into_batches(sample, batch_size):
+            bench.network(bench.batch(split, positions).inputs)
+    return {
+        name: corrections.get(name, Correction()).corrected(seen) for name, seen in normaliser.seen.items()
+    }
+
+
+def _distance(site: Statistics, everyone: Statistics) -> float:
+    gap = (site.mean - everyone.mean).square() + (site.var.sqrt() - everyone.var.sqrt()).square()
+    return float((gap / (everyone.var + 1e-5)).mean().sqrt())
+
+
+# A site's answer to `Describe`: counts of its patients and exams. Small cells are suppressed here.
+
+
+def describe(data: SiteData, settings: EvaluationSettings, min_cell: int) -> SiteCohort:
+    splits, catalogue = [getattr(data, name) for name in SPLITS], data.train.catalogue
+    rows, labels, owners = (
+        np.concatenate([getattr(split, key) for split in splits]) for key in ("rows", "labels", "patients")
+    )
+    exams = catalogue.cases("exam")[rows] if catalogue else owners
+    # One image stands for each exam.
+    first = np.unique(exams, return_index=True)[1]
+    patients, positive = owners[first], settings.positive_index(names := data.label_names or data.classes)
+    worst = case_labels(labels, exams, len(names) - 1 if positive is None else positive)
+
+    by_split = {name: len(set(split.patients.tolist())) for name, split in zip(SPLITS, splits, strict=True)}
+    characteristics: dict[str, dict[str, Cell]] = {}
+    ages = np.full(len(first), np.nan)
+    if catalogue:
+        ages = catalogue.ages[rows[first]]
+        for name in catalogue.characteristics:
+            values = subgroups_of(catalogue, name, "exam", min_cell, public_values(name, settings.age_bands))
+            found = cells(values[rows[first]].tolist(), patients, min_cell)
+            # A value's name would tell that its cell is not empty.
+            characteristics[name] = {OTHER: "hidden"} if is_blank(found) else found
+
+    def total(count: int) -> Cell:
+        return count if len(set(patients)) >= min_cell else "few"
+
+    known = ~np.isnan(ages)
+    has_ages = len(set(patients[known])) >= min_cell
+    return SiteCohort(
+        min_cell=min_cell,
+        patients=total(len(set(patients))),
+        exams=total(len(first)) if catalogue and any(catalogue.exams) else None,
+        images=total(len(rows)),
+        splits=suppress(by_split, by_split, min_cell),
+        classes=cells([names[each] for each in worst], patients, min_cell, names),
+        characteristics=characteristics,
+        age=(round(ages[known].mean(), 1), round(ages[known].std(ddof=1), 1)) if has_ages else None,
+    )
+
+
+def cells(
+    values: Sequence[str], patients: np.ndarray, min_cell: int, names: Sequence[str] = ()
+) -> dict[str, Cell]:
+    """Exams by value, in the order of `names`, or else as the values are read."""
+    members: dict[str, list[int]] = {name: [] for name in names or sorted(set(values), key=reading_order)}
+    for value, patient in zip(values, patients.tolist(), strict=True):
+        members[value].append(patient)
+    exams = {name: len(each) for name, each in members.items()}
+    return suppress(exams, {name: len(set(each)) for name, each in members.items()}, min_cell)

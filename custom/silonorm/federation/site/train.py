@@ -1,0 +1,232 @@
+"""What the study's `privacy:` settings do to a site's round, and what the round costs."""
+
+import math
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.tensors import Tensors, first_non_finite, pick
+from silonorm.methods.base import Method
+from silonorm.methods.plan import Broadcast, SiteState, Up
+from silonorm.methods.workbench import Batch, Steps, Workbench
+from silonorm.nn.roles import Roles
+from silonorm.privacy.accounting import Charge
+from silonorm.privacy.noise import (
+    Mechanism,
+    Outgoing,
+    Piece,
+    Stage,
+    Yardstick,
+    clip_and_noise,
+    images_at_once,
+    poisson_sample,
+    private_gradient,
+)
+from silonorm.privacy.policy import NoiseSettings
+from silonorm.study import Study
+from silonorm.training.loop import Diverged, Training, train_locally
+
+
+class NoiseShare(NamedTuple):
+    """A site's part in one pooled step of DP-SGD, of which a secure sum shows only the whole.
+
+    The sites' batches add up to the pooled one, in proportion to their weights p_i. Each site divides by its
+    batch and counts by p_i, so every clipped gradient and every share of the noise counts alike.
+    """
+
+    batch_size: float
+    sites: int
+
+    @classmethod
+    def of(cls, study: Study, weight: float, sites: int) -> "NoiseShare | None":
+        pooled = len(study.training_sites) * study.local.batch_size
+        return cls(weight * pooled, sites) if study.shares_noise else None
+
+
+def round_charge(privacy: NoiseSettings, bench: Workbench) -> Charge:
+    if isinstance(bench, DPSGDWorkbench):
+        return bench.charge()
+    return Charge(unit=privacy.unit, noise_multiplier=privacy.noise_multiplier, sample_rate=1, steps=1)
+
+
+def uplink_stages(
+    privacy: NoiseSettings | None, roles: Roles, received: Tensors, yardsticks: Mapping[str, Yardstick]
+) -> list[Stage]:
+    """Under `unit: site`, running statistics are measured by the variances that the server sent."""
+    if privacy is None or privacy.is_dp_sgd:
+        return []
+    yardsticks = dict(yardsticks)
+    for layer, channels in roles.batch_norms.items():
+        variance = received.get(f"{layer}.running_var", torch.ones(channels))
+        for part in ("mean", "var"):
+            stick = Yardstick(torch.zeros(channels), variance, of_variance=part == "var")
+            yardsticks[f"model_change/{layer}.running_{part}"] = stick
+    return [clip_and_noise(privacy, yardsticks)]
+
+
+@dataclass(kw_only=True)
+class DPSGDWorkbench(Workbench):
+    """A method sees the images only as noisy gradients, which cover all that it sends."""
+
+    privacy: NoiseSettings
+    share: NoiseShare | None = None
+
+    def charge(self) -> Charge:
+        return Charge(
+            unit=self.privacy.unit,
+            noise_multiplier=self.privacy.noise_multiplier,
+            sample_rate=min(1.0, self._expected_size / len(self.training_split)),
+            steps=len(self.planned_batches()),
+            noise_of_others=math.sqrt((self.share.sites - 1) / self._trusted_sites) if self.share else 1,
+        )
+
+    @property
+    def _expected_size(self) -> float:
+        return self.share.batch_size if self.share else min(self.batch_size, len(self.training_split))
+
+    @property
+    def _trusted_sites(self) -> int:
+        """Those whose shares alone must make up the noise."""
+        return max(self.share.sites - self.privacy.colluders, 1) if self.share else 1
+
+    @property
+    def deviation_of_gradient(self) -> float:
+        """Of the noise that this site adds to each value of a step's gradient."""
+        return self._deviation / self._expected_size
+
+    @property
+    def _deviation(self) -> float:
+        return self.privacy.noise_multiplier * self.privacy.clip / math.sqrt(self._trusted_sites)
+
+    def train(self, steps: Steps) -> Training:
+        own_way = steps.loss or steps.network or (steps.normaliser and self.setup.roles.batch_norms)
+        if own_way or steps.batch_size not in (None, self.batch_size) or self.training:
+            self._refuse("trains in a way of its own")
+        charge, split = self.charge(), self.training_split
+        units = split.patients if self.privacy.unit == "patient" else np.arange(len(split))
+        # Without noise, only a resample keeps two sums apart. With it, an image twice would break the bound.
+        resampled = self.secret and not charge.noise_multiplier
+        pool = self._one_pass(split, "clipped") if resampled else np.arange(len(split))
+        samples = (pool[poisson_sample(units[pool], charge.sample_rate)] for _ in range(charge.steps))
+        parameters, normaliser = dict(self.network.named_parameters()), self.setup.normaliser(self.network)
+
+        def stand_in_loss(positions: np.ndarray, step: int) -> Tensor:
+            """⟨w, g⟩, whose gradient is the private gradient g, so that the usual loop can take the step."""
+            pieces = self._pieces(positions, units)
+            mechanism = Mechanism(self.privacy.clip, self._deviation, self._expected_size)
+            gradient = private_gradient(self.network, normaliser, pieces, self.loss, mechanism)
+            terms = [(parameters[name] * each).sum() for name, each in gradient.items()]
+            return sum((penalty() for penalty in steps.penalties), torch.stack(terms).sum())
+
+        rates, local = self.rates(charge.steps), self.setup.local
+        self.training = train_locally(
+            self.network, local, samples, rates, stand_in_loss, steps.gradient_offset, steps.optimizer
+        )
+        return self.training
+
+    def full_gradient(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self._refuse("takes a gradient over all images, without noise")
+
+    def batches(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self._refuse("reads the images outside the noisy steps")
+
+    def _pieces(self, positions: np.ndarray, units: np.ndarray) -> Iterator[Piece]:
+        size = images_at_once(self.network, self.setup.image_shape)
+        for start in range(0, len(positions), size):
+            taken = positions[start : start + size]
+            inputs, labels, _ = map(torch.cat, zip(*map(self._alone, taken), strict=True))
+            yield Piece(inputs, labels, torch.from_numpy(units[taken]))
+
+    def _alone(self, position: int) -> Batch:
+        """The accountant assumes that what is done to an image is secret, and depends on no other image.
+
+        So each is cut and augmented by itself, by a secret of its own. Dropout gets a new one too.
+        """
+        self.draw_by(secrets.token_hex(32))
+        generator = torch.Generator().manual_seed(secrets.randbits(63))
+        return self.batch(self.training_split, np.array([position]), generator)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise ConfigError(f"privacy.unit: {self.privacy.unit} cannot cover the method, because it {reason}.")
+
+
+# A site's step in one round, and the only way by which anything of it leaves.
+
+
+AskServer = Callable[[Tensors], Tensors]
+
+
+class Kept(NamedTuple):
+    """All that a site carries from round to round."""
+
+    state: SiteState
+    uplink_memory: Tensors
+    # Under `privacy.secure`: a digest of all that the state was made from, and then the round's sites.
+    lineage: tuple[str, ...] = ()
+
+
+@dataclass
+class SiteStep:
+    """The workbench's `Outbox`."""
+
+    method: Method
+    bench: Workbench
+    privacy: NoiseSettings | None
+    kept: Kept
+    down: Broadcast
+    ask_server: AskServer | None = None
+    # After `take`: what leaves, and the first of the round's own results that was not finite.
+    outgoing: Outgoing | None = None
+    numbers: dict[str, float] = field(default_factory=dict)
+    diverged: str | None = None
+
+    def take(self) -> Kept:
+        """Under noise, divergence is no failure, because it depends on the images."""
+        bench, before = self.bench, self.kept.state
+        bench.outbox = self
+        try:
+            state = self.method.site_step(bench, before, self.down)
+        finally:
+            # The cycle would keep each site's tensors alive until the collector runs.
+            del bench.outbox
+        if self.outgoing is None or bench.training is None:
+            raise ConfigError(f"method {self.method.name} must train and call `send` in its site step.")
+        if name := first_non_finite(state.personal):
+            self.diverged = self.diverged or name
+            state = replace(
+                state, personal=pick(self.method.site_model(bench.setup, before, self.down), state.personal)
+            )
+        if not math.isfinite(bench.training.mean_loss):
+            self.diverged = "the loss"
+        if name := first_non_finite(self.outgoing.wire) if self.privacy else self.diverged:
+            raise Diverged(name)
+        return Kept(state, self.outgoing.memory)
+
+    def send(self, update: Up, yardsticks: Mapping[str, Yardstick], stages: Sequence[Stage]) -> Up:
+        bench, tensors, self.numbers = self.bench, update.flat(), update.numbers()
+        outgoing = Outgoing(tensors, tensors, self.kept.uplink_memory)
+        for stage in stages:
+            outgoing = stage(outgoing)
+        problem = bench.plan.update_problem(bench.setup, bench.round, outgoing.wire, self.numbers)
+        if problem := "it is the round's second" if self.outgoing else problem:
+            raise ConfigError(
+                f"method {self.method.name} sends an update that is not in its plan: {problem}."
+            )
+        self.diverged = first_non_finite(outgoing.wire)
+        for stage in uplink_stages(self.privacy, bench.setup.roles, self.down.model, yardsticks):
+            outgoing = stage(outgoing)
+        self.outgoing = outgoing
+        return update.from_flat(outgoing.as_decoded, self.numbers)
+
+    def exchange(self, tensors: Tensors) -> Tensors:
+        if self.ask_server is None or self.bench.plan.besides is None:
+            raise ConfigError(f"method {self.method.name} exchanges values that are not in its plan.")
+        if name := first_non_finite(tensors):
+            raise Diverged(name)
+        return self.ask_server(tensors)

@@ -1,1 +1,0 @@
-"""How FLARE carries silonorm's messages."""

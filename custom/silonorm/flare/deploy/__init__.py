@@ -1,1 +1,0 @@
-"""Job folders, POC mode and the administrator's side."""

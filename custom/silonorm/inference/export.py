@@ -1,0 +1,408 @@
+"""Write a trained model for other programs, with its card."""
+
+import json
+import logging
+import re
+import secrets
+import shutil
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.files import atomic_path, write_json, write_text, writing
+from silonorm.data.spelling import printable
+from silonorm.nn.inputs import reference_images
+from silonorm.reports import figures
+from silonorm.reports.charts import axis_title
+from silonorm.reports.figures import Table
+from silonorm.reports.methods_text import CASE_SCORES, methods_paragraph
+from silonorm.reports.published import published_run
+from silonorm.reports.remarks import remarks
+from silonorm.reports.tables import (
+    class_tables,
+    figures_table,
+    patients_table,
+    subgroup_tables,
+    threshold_table,
+)
+from silonorm.results.model import ModelDescription, TrainedModel, load_model, require_whole, write_model
+from silonorm.tasks import TASKS
+from silonorm.version import VERSION
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def export(model: Path | str, out: Path | str, *, format: Literal["onnx", "bundle"]) -> Path:
+    """As `silonorm export`. Returns the path of the file or the folder."""
+    if format not in ("onnx", "bundle"):
+        raise ConfigError(f"format is {format!r}; choose onnx or bundle.")
+    folder, path = Path(model), Path(out)
+    trained = load_model(folder)
+    require_whole(folder, trained.description)
+    card = model_card(folder, trained.description)
+    (write_onnx if format == "onnx" else write_bundle)(trained, card, path)
+    return path
+
+
+# What someone who is handed a model must know of it, as Markdown and as plain values.
+
+
+FORMAT = 1
+_LIMITS = (
+    "For research. It is not a medical device, and has not been approved for clinical use.",
+    "Its figures hold for patients and scanners like those of its test. Test it on your own with "
+    "`silonorm evaluate`, and check the threshold there.",
+    "A model can reveal something of its training images. Share it as the study's agreement allows.",
+)
+
+
+def facts(description: ModelDescription) -> dict[str, Any]:
+    """For programs. `preprocessing` holds the keywords of `silonorm.preprocess`."""
+    return {
+        "format": FORMAT,
+        "silonorm": description.silonorm,
+        "task": description.task,
+        "classes": description.classes,
+        "threshold": description.threshold and description.threshold.model_dump(),
+        "thresholds": {label: each.model_dump() for label, each in description.thresholds.items()},
+        "calibration": description.calibration and description.calibration.model_dump(mode="json"),
+        "preprocessing": _preprocessing(description),
+    }
+
+
+def _preprocessing(description: ModelDescription) -> dict[str, Any] | None:
+    try:
+        return description.file_settings().model_dump(mode="json", exclude_none=True)
+    except ConfigError:
+        return None
+
+
+def model_card(folder: Path, description: ModelDescription) -> str:
+    summary = published_run(folder).summary if (folder / "summary.json").is_file() else {}
+    # A resumed run that failed leaves the earlier model beside a newer summary.
+    if summary.get("selected_round") != description.round:
+        summary = {}
+    parts = [
+        f"# Model card: {_text(summary.get('name') or description.model.name)}",
+        "## The model",
+        "\n".join(f"- {line}" for line in _about(description)),
+        *(["## Training", _text(text)] if (text := methods_paragraph(summary)) else []),
+        "## Test",
+        *_test(summary),
+        "## Limits",
+        "\n".join(f"- {line}" for line in (*_LIMITS, *_cautions(summary, description))),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _about(description: ModelDescription) -> Iterator[str]:
+    owner = f", as {description.site} has it" if description.site else ""
+    yield _text(
+        f"{description.model.name}, from round {description.round} of {description.method} in silonorm "
+        f"{description.silonorm}{owner}."
+    )
+    yield (
+        f"Input: N × {' × '.join(map(str, description.image_shape))} values of float32 from 0 to 1. "
+        "Any standardisation is part of the model."
+    )
+    if settings := _preprocessing(description):
+        keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+        yield f"Preprocessing: `silonorm.preprocess(file, {keywords})` makes one input from an image file."
+    if description.images.kind == "volume":
+        yield "The network takes one patch. Slide it over the preprocessed volume, half a patch at a time."
+    each = {"segmentation": " at each pixel", "multilabel": " each on its own"}.get(description.task, "")
+    yield _text(f"Output: the probabilities of {', '.join(description.classes)}{each}, in that order.")
+    if description.evaluation and (rule := CASE_SCORES.get(description.evaluation.level)):
+        yield f"It scores single images. In its test: {rule[0].lower()}{rule[1:]}"
+    if calibration := description.calibration:
+        how = (
+            "calibrated on validation data"
+            if calibration.fitted
+            else "corrected for the balancing of classes"
+        )
+        yield f"The probabilities are {how}."
+    thresholds = [description.threshold] if description.threshold else description.thresholds.values()
+    for threshold in thresholds:
+        yield _text(
+            f"Threshold: {threshold.level}s are recalled at a probability of {threshold.positive_class} of "
+            f"{threshold.probability!r} or more. That gave at least {100 * threshold.specificity:g}% "
+            f"specificity on the validation {threshold.level}s."
+        )
+    if not thresholds:
+        yield "Threshold: none was fixed."
+
+
+def _test(summary: Mapping[str, Any]) -> Iterator[str]:
+    if not summary:
+        yield "The model's folder held no test figures. The study's coordinator has them."
+        return
+    basic = [
+        [axis_title(name), figures.with_interval(name, summary["metrics"][name])]
+        for name in figures.headline(summary)
+    ]
+    tables = [
+        figures_table(summary) or Table("", ["", "Test"], basic),
+        threshold_table(summary),
+        *class_tables(summary),
+        patients_table(summary),
+    ]
+    yield from map(_markdown, filter(None, [*tables, *subgroup_tables(summary)]))
+
+
+def _cautions(summary: Mapping[str, Any], description: ModelDescription) -> Iterator[str]:
+    balance = (summary.get("setup") or {}).get("local", {}).get("balance", "none")
+    if balance != "none" and not description.calibration:
+        yield "It was trained with balanced classes, so its scores overstate a rare class, and are not risks."
+    yield from map(_text, remarks(summary))
+
+
+def _markdown(table: Table) -> str:
+    header, *rows = (f"| {' | '.join(map(_text, row))} |" for row in (table.header, *table.rows))
+    lines = "\n".join([header, "|---" * len(table.header) + "|", *rows])
+    return "\n\n".join(
+        filter(None, [table.title and f"{_text(table.title)}:", lines, *map(_text, table.notes)])
+    )
+
+
+def _text(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|#&~]|(?<!\w)_|_(?!\w))", r"\\\1", printable(text))
+
+
+# A model as one ONNX file: from images in [0, 1] to probabilities, with its facts and card inside.
+
+
+INPUT, OUTPUT = "images", "probabilities"
+TOLERANCE = 1e-4
+_POOLS: dict[Any, Callable[[Tensor, int], Tensor]] = {
+    functional.adaptive_avg_pool3d: torch.mean,
+    functional.adaptive_max_pool3d: torch.amax,
+}
+
+
+class Scorer(nn.Module):
+    """A model as one module, from images or a volume's patches in [0, 1] to their probabilities."""
+
+    def __init__(self, model: TrainedModel) -> None:
+        super().__init__()
+        self.network, self._model = model.network, model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._model.risks(self.network(self._model.inputs(images))).float()
+
+
+class _PoolingByAxis(TorchFunctionMode):
+    """ONNX has no adaptive pooling, and torch spells it out only in 2-D."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if function not in _POOLS or len(args) < 2:
+            return function(*args, **(kwargs or {}))
+        maps, size = args[:2]
+        for axis, cells in zip((-3, -2, -1), [size] * 3 if isinstance(size, int) else size, strict=True):
+            side = maps.shape[axis]
+            n = cells or side
+            # Cell i of n spans ⌊i·side/n⌋ to ⌈(i + 1)·side/n⌉.
+            edges = [(i * side // n, -(-(i + 1) * side // n)) for i in range(n)]
+            pooled = [_POOLS[function](maps.narrow(axis, start, end - start), axis) for start, end in edges]
+            maps = torch.stack(pooled, axis)
+        return maps
+
+
+class _Exportable(Scorer):
+    def forward(self, images: Tensor) -> Tensor:
+        with _PoolingByAxis():
+            return super().forward(images)
+
+
+def write_onnx(model: TrainedModel, card: str, path: Path) -> None:
+    """The card goes beside the file too. Nothing is written unless onnxruntime gives the model's scores."""
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise ConfigError("Writing ONNX needs more packages: pip install 'silonorm[export]'.")
+    card_path = path.with_name(f"{path.name.removesuffix('.onnx')}.card.md")
+    if taken := next((each for each in (path, card_path) if each.exists()), None):
+        raise ConfigError(f"{taken} exists. Give --out the name of a new file, such as model.onnx.")
+    import onnx
+    import onnxruntime
+
+    images = reference_images(3, model.description.image_shape, seed=0).float()
+    expected = model.probabilities(images).numpy()
+    graph = _graph(model, images[:2])
+    graph.doc_string = card
+    onnx.helper.set_model_props(
+        graph, {key: json.dumps(value) for key, value in facts(model.description).items()}
+    )
+    content = graph.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    gap = np.abs(session.run([OUTPUT], {INPUT: images.numpy()})[0] - expected).max()
+    if not gap <= TOLERANCE:
+        raise RunError(f"In ONNX the model's probabilities are off by {gap:.2g}. Use --format bundle.")
+    write_text(card_path, card)
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def _graph(model: TrainedModel, example: Tensor) -> "onnx.ModelProto":
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Exportable(model).eval(),
+                (example,),
+                input_names=[INPUT],
+                output_names=[OUTPUT],
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+        raise RunError(
+            f"{model.description.model.name} cannot be written as ONNX ({cause}). Use --format bundle."
+        ) from error
+    assert program
+    graph = program.model_proto
+    # Each node's notes hold a stack trace, with this machine's paths.
+    for holder in (graph.graph, *graph.graph.node):
+        del holder.metadata_props[:]
+    return graph
+
+
+# A model as a MONAI bundle, which scores a folder of images or volumes as `silonorm predict` does.
+
+
+_SCHEMA = (
+    "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
+)
+_USE = """
+## Use
+
+With silonorm installed, this writes `predictions.csv`: each file's path, then its probabilities. A
+segmentation writes a mask for each file, and lists the mask's path and any remark instead.
+
+```
+python -m monai.bundle run --config_file BUNDLE/configs/inference.json --bundle_root BUNDLE \\
+    --dataset_dir IMAGES --output_dir OUT
+```
+
+The weights are `models/model.safetensors`. There is no `model.pt`, because loading a pickle can run code.
+`network_def` has them loaded, and gives probabilities from one preprocessed image, or one patch of a volume.
+"""
+_LICENSE = """\
+The sites that trained this model hold the rights to it, and their agreement sets its terms of use.
+This file grants no licence. To publish the model, replace it with the licence that they choose.
+
+Any weights that the training started from remain under their own licence. models/model.json names them.
+
+The model is for research. It is not a medical device, and comes with no warranty.
+"""
+_INFERENCE = {
+    "imports": ["$import csv", "$import pathlib", "$import functools", "$import silonorm"],
+    "bundle_root": ".",
+    "dataset_dir": "images",
+    "output_dir": "$str(@bundle_root) + '/eval'",
+    "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
+    "model": "$silonorm.load_model(str(@bundle_root) + '/models')",
+    "network_def": {"_target_": "silonorm.Scorer", "model": "@model"},
+    "network": "$@network_def.network.to(@device)",
+    "paths": "$sorted(pathlib.Path(str(@dataset_dir)).rglob('[!.]*'))",
+    "files": "$[path for path in @paths if path.is_file() and path.name != 'DICOMDIR']",
+    "preprocessing": {"_target_": "Lambda", "func": "$functools.partial(silonorm.preprocess, model=@model)"},
+    "dataset": {"_target_": "Dataset", "data": "@files", "transform": "@preprocessing"},
+    "dataloader": {"_target_": "DataLoader", "dataset": "@dataset", "batch_size": 8},
+    "inferer": {"_target_": "SimpleInferer"},
+    "scores": "$[row for batch in @dataloader for row in @inferer(batch, @model.probabilities).tolist()]",
+    "output": "$pathlib.Path(str(@output_dir), 'predictions.csv').open('w', newline='', encoding='utf-8')",
+    "initialize": ["@network", "$pathlib.Path(str(@output_dir)).mkdir(parents=True, exist_ok=True)"],
+    "run": [
+        "@scores",
+        "$csv.writer(@output).writerows([p.absolute(), *row] for p, row in zip(@files, @scores))",
+    ],
+    "finalize": ["$@output.close()"],
+}
+# A volume is a NIfTI file or a folder of slices, and volumes differ in size.
+_FOR_VOLUMES = {
+    "stored": _INFERENCE["files"],
+    "files": "$sorted({p if p.name.lower().endswith(('.nii', '.nii.gz')) else p.parent for p in @stored})",
+    "dataloader": {"_target_": "DataLoader", "dataset": "@dataset", "batch_size": 1},
+}
+# silonorm puts each mask back on its image's own grid.
+_FOR_MASKS = {
+    "scores": "$list(silonorm.predict(str(@bundle_root) + '/models', [str(@dataset_dir)], "
+    "device=str(@device), out=str(@output_dir)))",
+    "run": ["@scores", "$csv.writer(@output).writerows([s.image, s.mask, s.remark] for s in @scores)"],
+}
+
+
+def write_bundle(model: TrainedModel, card: str, folder: Path) -> None:
+    inference = dict(_INFERENCE)
+    if model.description.file_settings().kind == "volume":
+        inference |= _FOR_VOLUMES
+    if TASKS[model.description.task].is_dense:
+        inference |= _FOR_MASKS
+    with writing(folder):
+        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+            raise ConfigError(f"{folder} exists. Give --out a new or empty folder.")
+        folder = folder.resolve()
+        scratch = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.tmp")
+        try:
+            write_model(scratch / "models", model.network.state_dict(), model.description)
+            write_json(scratch / "configs" / "metadata.json", _as_text(_metadata(model.description)))
+            write_json(scratch / "configs" / "inference.json", inference)
+            write_text(scratch / "LICENSE", _LICENSE)
+            write_text(scratch / "docs" / "README.md", card + _USE)
+            scratch.replace(folder)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _metadata(description: ModelDescription) -> dict[str, Any]:
+    channels, *sides = description.image_shape
+    is_dense = TASKS[description.task].is_dense
+    common = {"dtype": "float32", "value_range": [0, 1], "is_patch_data": description.images.kind == "volume"}
+    image = {"type": "image", "format": "magnitude", "num_channels": channels, "spatial_shape": sides}
+    image |= {"modality": "MG" if description.images.kind == "mammogram" else "n/a"}
+    image |= {"channel_def": dict(enumerate(["grey"] if channels == 1 else ["red", "green", "blue"]))}
+    scores = {"type": "probabilities", "format": "classes", "num_channels": len(description.classes)}
+    scores |= {"spatial_shape": [], "channel_def": dict(enumerate(description.classes))}
+    if is_dense:
+        scores |= {"type": "image", "format": "segmentation", "spatial_shape": sides}
+    return {
+        "schema": _SCHEMA,
+        "version": "1.0.0",
+        **{
+            f"{name}_version": version(package)
+            for name, package in (("monai",) * 2, ("pytorch", "torch"), ("numpy",) * 2)
+        },
+        "required_packages_version": {"silonorm": VERSION},
+        "task": "Image segmentation" if is_dense else "Image classification",
+        "description": f"{description.model.name}, trained by {description.method}. See docs/README.md.",
+        "authors": "The sites of the study",
+        "copyright": "Held by the sites of the study",
+        "intended_use": "Research only, not for clinical use",
+        "network_data_format": {"inputs": {"image": image | common}, "outputs": {"pred": scores | common}},
+        "silonorm": facts(description),
+    }
+
+
+def _as_text(value: Any) -> Any:
+    """MONAI takes text that starts with $, @ or % for code, a reference or a macro."""
+    if isinstance(value, dict):
+        return {key: _as_text(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_as_text, value)]
+    return f" {value}" if isinstance(value, str) and value.startswith(("$", "@", "%")) else value

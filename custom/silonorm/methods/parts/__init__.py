@@ -1,1 +1,0 @@
-"""The pieces that methods are made of."""

@@ -1,0 +1,122 @@
+"""Pairwise masks, which cancel in the sum over a cohort (after Bonawitz et al. 2017).
+
+    k_ij = HKDF-SHA256(X25519(site i, site j), i, j, context)      m_ij = AES-256-CTR's stream under k_ij
+    site i sends  q_i + Σ_{j > i} m_ij − Σ_{j < i} m_ij   mod 2^b
+
+The context is a digest of all that the site was told, so the masks cancel only if all were told the same
+(against Pasquini et al. 2022). It also holds the request's number, so no key serves twice.
+"""
+
+import hashlib
+import hmac
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from filelock import FileLock
+
+from silonorm.core.files import StorageError, atomic_path, writing
+from silonorm.core.tensors import Tensors
+from silonorm.privacy.fixed_point import PIECE, pieces
+
+_ZEROS = memoryview(bytes(8 * PIECE))
+_AES_BLOCK = 16
+
+
+def digest(facts: object, tensors: Tensors | None = None) -> str:
+    """Of anything that JSON can hold, and of tensors."""
+    ordered = sorted((tensors or {}).items())
+    layout = [(name, list(each.shape), str(each.dtype)) for name, each in ordered]
+    hashed = hashlib.sha256(json.dumps([facts, layout], sort_keys=True).encode())
+    for _, each in ordered:
+        hashed.update(each.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
+
+
+def add_masks(coded: Tensors, site: str, secrets: Mapping[str, bytes], context: str) -> None:
+    """In place. `secrets` holds what this site shares with each of the others."""
+    streams = []
+    for peer, secret in secrets.items():
+        info = f"silonorm mask {min(site, peer)} {max(site, peer)} {context}"
+        key = HKDF(SHA256(), 32, salt=None, info=info.encode()).derive(secret)
+        stream = Cipher(algorithms.AES(key), modes.CTR(bytes(_AES_BLOCK))).encryptor()
+        streams.append((stream, np.add if site < peer else np.subtract))
+    mask = bytearray(len(_ZEROS) + _AES_BLOCK)
+    for name in sorted(coded):
+        for part in pieces(coded[name]):
+            for stream, apply in streams:
+                stream.update_into(_ZEROS[: part.nbytes], mask)
+                apply(part, np.frombuffer(mask, part.dtype.newbyteorder("<"), len(part)), out=part)
+
+
+def add_up(masked: Iterable[Tensors]) -> Tensors:
+    """Modulo each type's width, holding one site's tensors at a time."""
+    total: dict[str, np.ndarray] = {}
+    for tensors in masked:
+        for name, each in tensors.items():
+            if name in total:
+                np.add(total[name], each.numpy(), out=total[name])
+            else:
+                total[name] = each.numpy().copy()
+    return {name: torch.from_numpy(each) for name, each in total.items()}
+
+
+# A site's own X25519 key, with which it agrees on a secret with each peer. It never leaves the site.
+
+
+_REMEDY = "Restore it, or remove it to get a new key, which peers that pinned the old one must pin again."
+
+
+class Endorser(Protocol):
+    """Ties a key to a site's name, by whatever identities the engine has."""
+
+    def endorse(self, statement: str) -> dict[str, str]: ...
+
+    def is_endorsed(self, site: str, statement: str, endorsement: dict[str, str]) -> bool: ...
+
+
+class SiteKey:
+    def __init__(self, path: Path) -> None:
+        """Makes the key if the file is missing."""
+        with writing(path):
+            if not path.exists():
+                _create(path)
+        try:
+            key = serialization.load_pem_private_key(path.read_bytes(), None)
+        except (OSError, ValueError, TypeError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, X25519PrivateKey):
+            raise StorageError(f"{path} cannot be read as an X25519 key. {_REMEDY}", "its key cannot be read")
+        self._key = key
+        self.public = key.public_key().public_bytes_raw().hex()
+
+    def secret_with(self, public: str) -> bytes:
+        return self._key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(public)))
+
+    def keyed_digest(self, text: str) -> str:
+        """The same for the same text in any run. Without the key, it confirms no guess at the text."""
+        key = HKDF(SHA256(), 32, salt=None, info=b"silonorm digest").derive(self._key.private_bytes_raw())
+        return hmac.digest(key, text.encode(), "sha256").hex()[:32]
+
+
+def fingerprint(public: str) -> str:
+    return hashlib.sha256(bytes.fromhex(public)).hexdigest()
+
+
+def _create(path: Path) -> None:
+    """Two jobs may start at once, and must end with the same key."""
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if not path.exists():
+            pem = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+            with atomic_path(path) as scratch:
+                scratch.touch(0o600)
+                scratch.write_bytes(X25519PrivateKey.generate().private_bytes(*pem))

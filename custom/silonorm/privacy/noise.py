@@ -1,0 +1,275 @@
+"""The Gaussian mechanism, on a round's whole update or on each step's gradient."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from silonorm.core.tensors import Tensors
+from silonorm.nn.norm.normaliser import Frozen
+from silonorm.nn.per_sample import Loss, per_sample_gradients
+from silonorm.nn.roles import batch_norm_layers, trainable_weights
+from silonorm.privacy.policy import NoiseSettings
+
+# The seam for all that is done to an update on its way out. Stages run as clip, compress, noise, mask.
+
+
+class Outgoing(NamedTuple):
+    wire: Tensors
+    # What `wire` adds to the server's sum. A site's variates must follow this, not the update that it made.
+    as_decoded: Tensors
+    # What the stages carry to the next round, such as a residual. It is stored with the site's state.
+    memory: Tensors
+
+
+Stage = Callable[[Outgoing], Outgoing]
+
+
+# Random numbers from the operating system. The server knows the study's seed, so nothing here has one.
+
+
+def uniform(count: int) -> Tensor:
+    """float64 in the open interval (0, 1), on a grid of 2⁻⁵²."""
+    bits = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
+    return torch.from_numpy((bits + 0.5) * 2.0**-52)
+
+
+def with_noise(values: Tensor, deviation: float) -> Tensor:
+    """values + N(0, deviation²), in float64 on the CPU.
+
+    Callers round the sum to the model's type, which discards the low bits that could betray `values`.
+    """
+    values = values.cpu().double()
+    if not deviation:
+        return values
+    return torch.special.ndtri(uniform(values.numel())).view(values.shape).mul_(deviation).add_(values)
+
+
+def poisson_sample(units: np.ndarray, rate: float) -> np.ndarray:
+    """The positions of each unit, independently with probability `rate`, and one unit after another."""
+    names, owners = np.unique(units, return_inverse=True)
+    positions = np.flatnonzero((uniform(len(names)).numpy() < rate)[owners])
+    return positions[np.argsort(owners[positions], kind="stable")]
+
+
+# The Gaussian mechanism on one round's whole update (Dwork and Roth 2014; McMahan et al. 2018).
+#
+# An update has G ≤ 2 parts, each with its own bound, so that large statistics cannot crowd out the weights:
+#
+#     weights       v = the changes as they are                          C = clip
+#     statistics    v = (Δμ/σ, Δσ²/σ²), σ² known to the server already   C = statistics_clip·√len(v)
+#
+#     released = v·min(1, C/‖v‖) + N(0, (z·2C·√G)²)
+#
+# Whatever the site holds and remembers, two clipped parts lie at most 2C apart. In units of 2C, two updates
+# lie at most √G apart, so the noise is z times the sensitivity: z is the accountant's noise multiplier.
+#
+# Relative statistics make one bound suit every layer, and let a variance stay positive under any noise.
+
+
+# Under noise a variance moves by at most this share of itself in one round.
+MAX_VARIANCE_CHANGE = 0.9
+# Keeps the scale of a dead channel above zero.
+_SMALLEST_VARIANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """Puts one BN statistic's change in relative terms. It must hold nothing that the server lacks."""
+
+    # The change that would leave the statistic at the value that the server expects.
+    origin: Tensor
+    # The variance that the server expects.
+    variance: Tensor
+    of_variance: bool
+
+    def relative(self, change: Tensor) -> Tensor:
+        return (change - self.origin) / self._unit
+
+    def absolute(self, relative: Tensor) -> Tensor:
+        return relative * self._unit + self.origin
+
+    @property
+    def _unit(self) -> Tensor:
+        variance = self.variance.clamp_min(_SMALLEST_VARIANCE)
+        return variance if self.of_variance else variance.sqrt()
+
+
+def clip_and_noise(settings: NoiseSettings, yardsticks: Mapping[str, Yardstick]) -> Stage:
+    """Whole numbers pass as they are: BN's batch counters follow from the number of steps."""
+
+    def stage(update: Outgoing) -> Outgoing:
+        covered = {name: tensor for name, tensor in update.wire.items() if tensor.is_floating_point()}
+        sticks = {name: stick for name, stick in yardsticks.items() if name in covered}
+        released = update.wire | protect_update(covered, sticks, settings)
+        return Outgoing(released, released, update.memory)
+
+    return stage
+
+
+def protect_update(
+    tensors: Mapping[str, Tensor], yardsticks: Mapping[str, Yardstick], settings: NoiseSettings
+) -> dict[str, Tensor]:
+    """Every tensor, clipped and with noise. Those that have a yardstick are the statistics."""
+    weights = {name: tensor for name, tensor in tensors.items() if name not in yardsticks}
+    statistics = {name: stick.relative(tensors[name].double()) for name, stick in yardsticks.items()}
+    noise = settings.noise_multiplier * 2 * math.sqrt(bool(weights) + bool(statistics))
+
+    def within_reach(name: str, relative: Tensor, bound: float) -> Tensor:
+        limit = MAX_VARIANCE_CHANGE if noise and yardsticks[name].of_variance else bound
+        return relative.clamp(-limit, limit)
+
+    released = {}
+    shrink = _shrinking(weights, settings.clip)
+    for name, tensor in weights.items():
+        released[name] = with_noise(_scaled(tensor, shrink), noise * settings.clip).to(tensor.dtype)
+
+    bound = settings.statistics_clip * math.sqrt(sum(tensor.numel() for tensor in statistics.values()))
+    statistics = {name: within_reach(name, tensor, math.inf) for name, tensor in statistics.items()}
+    shrink = _shrinking(statistics, bound)
+    for name, tensor in statistics.items():
+        noisy = within_reach(name, with_noise(_scaled(tensor, shrink), noise * bound), bound)
+        released[name] = yardsticks[name].absolute(noisy).to(tensors[name].dtype)
+    return {name: released[name] for name in tensors}
+
+
+def _shrinking(part: Mapping[str, Tensor], bound: float) -> float:
+    """min(1, C/‖v‖), or 0 for a part that is not finite: a failure would tell the server about the data."""
+    norm = math.hypot(*(float(torch.linalg.vector_norm(tensor.double())) for tensor in part.values()))
+    return bound / max(norm, bound) if norm and math.isfinite(norm) else 0.0
+
+
+def _scaled(tensor: Tensor, factor: float) -> Tensor:
+    return tensor.double() * factor if factor else torch.zeros_like(tensor, dtype=torch.float64)
+
+
+# DP-SGD's gradient (Abadi et al. 2016).
+#
+#     g = (Σ_j g_j·min(1, C/‖g_j‖) + N(0, (z·C)²)) / B
+#
+# The sum is over a Poisson sample of units, and B is its expected number of images. A unit is an image, or a
+# patient, whose g_j is the sum over their images. Adding or removing one unit moves the sum by at most C.
+#
+# Opacus's optimiser is not used because its noise comes from a seeded generator, nor are its per-sample
+# gradients, which fail on in-place operations or on DenseNet.
+
+
+# Per-sample gradients are held for this many values at a time: 256 MB in float32.
+_VALUES_AT_ONCE = 1 << 26
+# Activations count too: networks make about so many values of each input value.
+_ACTIVATIONS_PER_VALUE = 32
+
+
+class Mechanism(NamedTuple):
+    clip: float
+    # z·C, or one site's share of it.
+    deviation: float
+    expected_size: float
+
+
+class Piece(NamedTuple):
+    """Some images of a sample. Those of one unit follow each other, and may go on in the next piece."""
+
+    inputs: Tensor
+    labels: Tensor
+    units: Tensor
+
+
+def images_at_once(network: nn.Module, image_shape: tuple[int, ...]) -> int:
+    weights = sum(each.numel() for each in trainable_weights(network).values())
+    return max(1, _VALUES_AT_ONCE // (weights + _ACTIVATIONS_PER_VALUE * math.prod(image_shape)))
+
+
+def private_gradient(
+    network: nn.Module, normaliser: Frozen | None, pieces: Iterable[Piece], loss: Loss, mechanism: Mechanism
+) -> Tensors:
+    """`pieces` make one sample, which may be empty. `normaliser` is that of `model.norm`."""
+    total, clip = (
+        {name: torch.zeros_like(each) for name, each in trainable_weights(network).items()},
+        mechanism.clip,
+    )
+    with normaliser.held(network) if normaliser else nullcontext(dict) as completed:
+        for gradients in _by_unit(network, pieces, loss):
+            norms = torch.stack(
+                [each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]
+            ).norm(dim=0)
+            # A unit whose gradient is not finite counts as zero, since a failure would betray it.
+            factors = (clip / norms.clamp_min(clip)).nan_to_num(0)
+            for name, each in gradients.items():
+                finite = each if norms.isfinite().all() else each.nan_to_num(0, 0, 0)
+                total[name] += torch.tensordot(factors, finite, dims=1)
+    noisy = {name: with_noise(sum_, mechanism.deviation) for name, sum_ in total.items()}
+    return completed({name: (each / mechanism.expected_size).to(total[name]) for name, each in noisy.items()})
+
+
+def _by_unit(network: nn.Module, pieces: Iterable[Piece], loss: Loss) -> Iterator[Tensors]:
+    """Gradients with a row for each unit. A piece's last unit waits until it is known to be whole."""
+    waiting: Tensors = {}
+    waiting_unit = None
+    for inputs, labels, units in pieces:
+        gradients = per_sample_gradients(network, inputs, labels, loss)
+        distinct, rows = units.to(labels.device).unique_consecutive(return_inverse=True)
+        if len(distinct) < len(units):
+            gradients = {
+                name: each.new_zeros(len(distinct), *each.shape[1:]).index_add_(0, rows, each)
+                for name, each in gradients.items()
+            }
+        if waiting_unit == int(distinct[0]):
+            # vmap gives an unused weight's rows one place in memory.
+            gradients = {name: each.contiguous() for name, each in gradients.items()}
+            for name, each in waiting.items():
+                gradients[name][:1] += each
+        elif waiting:
+            yield waiting
+        waiting, waiting_unit = (
+            {name: each[-1:].clone() for name, each in gradients.items()},
+            int(distinct[-1]),
+        )
+        if len(distinct) > 1:
+            yield {name: each[:-1] for name, each in gradients.items()}
+    if waiting:
+        yield waiting
+
+
+def dp_sgd_problem(network: nn.Module, inputs: Tensor, normaliser: Frozen | None = None) -> str | None:
+    """Why DP-SGD cannot protect this network. `inputs` are three made-up images."""
+    layers = batch_norm_layers(network)
+    if layers and not normaliser:
+        return (
+            f"its BN layer {next(iter(layers))} mixes the images of a batch, so no image's share of the "
+            "gradient can be bounded. Use model.norm: group, reference or frozen, or privacy.unit: site"
+        )
+    stored = network.state_dict()
+    for name, buffer in network.named_buffers():
+        if name in stored and buffer.is_floating_point() and name.rpartition(".")[0] not in layers:
+            return f"its buffer {name} could carry the images past the noise. Use privacy.unit: site"
+    with normaliser.held(network.train()) if normaliser else nullcontext():
+        return _mixing_problem(network, inputs)
+
+
+def _mixing_problem(network: nn.Module, inputs: Tensor) -> str | None:
+    def first_class(logits: Tensor, _: Tensor) -> Tensor:
+        return -logits.log_softmax(dim=1)[:, 0].mean()
+
+    labels = torch.zeros(2, dtype=torch.long, device=inputs.device)
+    last_image_gradients = []
+    for before in (1, 2):
+        # The same dropout both times.
+        with torch.random.fork_rng([inputs.device] if inputs.is_cuda else []):
+            try:
+                each = per_sample_gradients(network.train(), inputs[[before, 0]], labels, first_class)
+            except (RuntimeError, ValueError) as error:
+                reason = str(error).partition("\n")[0].rstrip(".")
+                return f"it gives no gradient for a single image ({reason}). Use privacy.unit: site"
+        last_image_gradients.append(torch.cat([gradient[1].flatten() for gradient in each.values()]))
+    first, second = last_image_gradients
+    # Each image passes alone, but a layer may remember the one before.
+    if (first - second).norm() > 1e-3 * first.norm():
+        return "one image's gradient depends on the other images of its batch. Use privacy.unit: site"
+    return None

@@ -1,0 +1,175 @@
+"""A trained model on disk: weights that load into the plain class, and a description of how to use them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, field_validator
+from torch import Tensor, nn
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.files import read_tensors, write_json, write_tensors
+from silonorm.core.tensors import Tensors
+from silonorm.data.case import TaskName
+from silonorm.data.images.settings import ImageSettings, StoredImageSettings
+from silonorm.nn.models.pretrained import WeightsFile
+from silonorm.nn.models.zoo import build_network, network_input
+from silonorm.nn.settings import ModelSettings
+from silonorm.tasks import TASKS
+from silonorm.tasks.operating_point import Calibration, OperatingPoint, Threshold
+from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.task import Task, over_windows
+from silonorm.version import VERSION
+
+MODEL_FORMAT = 2
+WEIGHTS_FILE = "model.safetensors"
+DESCRIPTION_FILE = "model.json"
+
+
+class ModelDescription(BaseModel):
+    format: int = MODEL_FORMAT
+    silonorm: str = VERSION
+    task: TaskName = "classification"
+    method: str
+    round: int
+    # None for the global model.
+    site: str | None = None
+    model: ModelSettings
+    classes: tuple[str, ...]
+    image_shape: tuple[int, ...]
+    images: StoredImageSettings
+    # The file that training started from. Only the server knows it.
+    pretrained: WeightsFile | None = None
+    # What never left the sites, and so still has its initial values in a global model.
+    lacks: Literal["bn_statistics", "weights"] | None = None
+    # As the study had it. Models of earlier releases have neither.
+    evaluation: EvaluationSettings | None = None
+    threshold: Threshold | None = None
+    # Of a multilabel model, in its place: by label.
+    thresholds: dict[str, Threshold] = {}
+    calibration: Calibration | None = None
+
+    @field_validator("evaluation", mode="before")
+    @classmethod
+    def _as_it_was_trained(cls, stored: Any) -> Any:
+        """A model that states neither was trained before there was a choice."""
+        return {"split": "by_id", "special_views": "all"} | stored if isinstance(stored, dict) else stored
+
+    @property
+    def point(self) -> OperatingPoint:
+        held = [self.threshold] if self.threshold else self.thresholds.values()
+        by_place = {self.classes.index(each.positive_class): each for each in held}
+        return OperatingPoint(calibration=self.calibration, thresholds=by_place)
+
+    @property
+    def loaded_task(self) -> Task:
+        return TASKS[self.task](self.evaluation or EvaluationSettings()).at(self.point)
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return self.calibration.apply(logits) if self.calibration else logits
+
+    def file_settings(self) -> ImageSettings:
+        """What turns an image file into this model's input."""
+        channels, *sides = self.image_shape
+        if self.images.kind == "volume":
+            return self.images
+        if len(sides) != 2 or channels not in (1, 3):
+            shape = " × ".join(map(str, self.image_shape))
+            raise ConfigError(f"This model takes arrays of {shape}, not image files. Load it in Python.")
+        # Only a model trained on arrays still says `auto`.
+        kind = "mammogram" if self.images.kind == "mammogram" else "plain"
+        return ImageSettings.model_validate(
+            {"kind": kind, "size": sides, "channels": channels, "version": self.images.version}
+        )
+
+    def positive_index(self) -> int | None:
+        if self.task != "classification":
+            return None
+        return (self.evaluation or EvaluationSettings()).positive_index(self.classes)
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    network: nn.Module
+    description: ModelDescription
+
+    def inputs(self, images: Tensor) -> Tensor:
+        """What `network` takes, from preprocessed images in [0, 1]."""
+        return network_input(images, self.description.model).to(next(self.network.parameters()))
+
+    def risks(self, logits: Tensor) -> Tensor:
+        """The calibrated probabilities, from `network`'s outputs."""
+        return TASKS[self.description.task].probabilities(self.description.calibrated(logits))
+
+    @torch.no_grad()
+    def probabilities(self, images: Tensor) -> Tensor:
+        """N × classes, and in a segmentation × the images' sides, from preprocessed images in [0, 1]."""
+        task, network = TASKS[self.description.task], self.network.eval()
+        if self.description.images.kind != "volume":
+            outputs = network(self.inputs(images)).cpu()
+        else:
+            patch = self.description.image_shape[1:]
+            wholes = (
+                over_windows(lambda part: network(self.inputs(part)), each[None], patch, task.is_dense)
+                for each in images.cpu()
+            )
+            outputs = torch.cat(list(wholes))
+        return self.risks(outputs if task.is_dense else outputs.double())
+
+
+def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -> None:
+    content = description.model_dump(mode="json")
+    content["format"] = MODEL_FORMAT
+    # A path means nothing on another machine.
+    content["model"]["pretrained"] = None
+    # The weights carry the description too, so the two cannot come apart.
+    write_tensors(folder / WEIGHTS_FILE, tensors, content)
+    write_json(folder / DESCRIPTION_FILE, content)
+
+
+def load_model(folder: Path | str) -> TrainedModel:
+    """The model in a run's or a site's folder, on the CPU. Check `description.lacks` before relying on it."""
+    tensors, description = read_model(Path(folder))
+    network = build_network(description.model, len(description.classes), description.image_shape, seed=0)
+    load_tensors(network, tensors, description)
+    return TrainedModel(network.eval(), description)
+
+
+def read_model(folder: Path, name: str = WEIGHTS_FILE) -> tuple[Tensors, ModelDescription]:
+    if not (folder / name).is_file():
+        raise ConfigError(f"{folder} holds no {name}. Give the folder of a finished run, or of a site.")
+    tensors, header = read_tensors(folder / name, MODEL_FORMAT)
+    return tensors, ModelDescription.model_validate(header)
+
+
+def load_tensors(network: nn.Module, tensors: Tensors, description: ModelDescription) -> None:
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError as error:
+        detail = str(error).splitlines()[-1].strip()[:200]
+        raise ConfigError(
+            f"The stored model no longer fits the class {description.model.name}: {detail}"
+        ) from error
+
+
+def require_weights(folder: Path, description: ModelDescription) -> None:
+    if description.lacks == "weights":
+        raise ConfigError(
+            f"{description.method} keeps some weights at the sites, so {folder} has no whole model. "
+            f"{_give_a_site(folder)}."
+        )
+
+
+def require_whole(folder: Path, description: ModelDescription) -> None:
+    require_weights(folder, description)
+    if description.lacks:
+        raise ConfigError(
+            f"{description.method} keeps the BN statistics at the sites, so the model in {folder} has none. "
+            f"{_give_a_site(folder)}, or estimate them with predict's --adapt on a folder of your own images."
+        )
+
+
+def _give_a_site(folder: Path) -> str:
+    sites = sorted(path.parent for path in folder.glob(f"sites/*/{WEIGHTS_FILE}"))
+    return f"Give a site's folder{f', such as {sites[0]}' if sites else ''}"

@@ -1,8 +1,0 @@
-"""The values of a study's `task:` key."""
-
-from silonorm.tasks.classification import Classification
-from silonorm.tasks.multilabel import Multilabel
-from silonorm.tasks.segmentation import Segmentation
-from silonorm.tasks.task import Task
-
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, Multilabel, Segmentation)}
