@@ -32,7 +32,7 @@ from silonorm.data.simulate.sources import load_data_set
 from silonorm.data.site_data import load_site_data
 from silonorm.data.site_file import read_site_file
 from silonorm.nn.models.zoo import network_input
-from silonorm.study import Study
+from silonorm.study import Study, resolve
 from silonorm.study.networks import initial_network
 
 OUT = Path("results/private_accuracy").absolute()
@@ -76,8 +76,8 @@ def features(root: Path, split: str) -> list[tuple[torch.Tensor, int, str]]:
 
 def store_features(data: SiteData, path: Path) -> None:
     model = {"name": "resnet18", "pretrained": "timm/resnet18.a1_in1k", "norm": "frozen"}
-    study = Study.model_validate({"method": "lockstep", "model": model})
-    network = initial_network(study, len(data.classes), data.image_shape).network
+    study = resolve(Study.model_validate({"method": "lockstep", "model": model}))
+    network = initial_network(study, len(data.classes), data.input_spec).network
     network.fc = nn.Identity()
     network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
     stored = {}

@@ -88,7 +88,7 @@ def plain(name: str, rate: float, seed: int) -> dict[str, float]:
     """Of silonorm it takes the preprocessed images and their splits, and nothing else."""
     study = load_study(STUDIES[name])
     data = simulate_sites(study.simulate, study.images, study.classes, seed, study.evaluation, study.task)
-    classes, size, steps = len(data.pooled.classes), data.pooled.image_shape[1:], study.rounds
+    classes, size, steps = len(data.pooled.classes), data.pooled.input_spec.shape[1:], study.rounds
     set_determinism(seed)
     channels = [study.model.arguments["width"] << level for level in range(4)]
     network = UNet(len(size), 1, classes, channels, [2, 2, 2], num_res_units=2, norm="batch")

@@ -23,7 +23,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from flare.real_system import ADMIN, HOSPITALS, SERVER, RealSystem, rounds_of
 from flare.unattended import Unattended
 from silonorm import rehearse
-from silonorm.study import Study, write_study
+from silonorm.study import Study, resolve, write_study
 
 STUDIES: dict[str, dict[str, Any]] = {
     "lockstep": {
@@ -162,8 +162,8 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     keys = STUDIES[arguments.study] | ({"rounds": arguments.rounds} if arguments.rounds else {})
-    study = Study.model_validate(
-        keys | {"sites": HOSPITALS, "seed": arguments.seed, "compute": {"threads": 1}}
+    study = resolve(
+        Study.model_validate(keys | {"sites": HOSPITALS, "seed": arguments.seed, "compute": {"threads": 1}})
     )
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (arguments.keep or Path(scratch)).absolute()).mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ def need(present, reason):
 
 def make_study(**keys):
     """A quick study on the built-in digits. A key given here replaces the whole of that section."""
-    from silonorm.study import Study
+    from silonorm.study import Study, resolve
 
     quick = {
         "rounds": 3,
@@ -31,7 +31,7 @@ def make_study(**keys):
         quick["local"]["steps"] = 1
     content = quick | keys
     # Most tests hold the steps to a paper's equations, which have no clip.
-    return Study.model_validate(content | {"local": {"clip": None} | content["local"]})
+    return resolve(Study.model_validate(content | {"local": {"clip": None} | content["local"]}))
 
 
 def final_model(folder):

@@ -10,7 +10,7 @@ from silonorm.core.files import read_tensors
 from silonorm.data.dataset import ArrayImages, Split
 from silonorm.federation.local import LocalTransport
 from silonorm.federation.server.checkpoint import load_checkpoint
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.site.train import Kept, SiteStep
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import Workbench
@@ -119,7 +119,7 @@ class Meddling(LocalTransport):
 
 
 def run_meddled(study, folder, meddle, **options):
-    return Coordinator(study, folder, Meddling(study, folder, meddle), **options).run()
+    return Run(study, folder, Meddling(study, folder, meddle), **options).run()
 
 
 def absent(pattern):
@@ -140,7 +140,7 @@ def committed_states(folder):
     """The last checkpoint, and the state that it names at each site."""
     checkpoint, states = last_checkpoint(folder), {}
     kind = load_study(folder / "study.yaml").loaded_method.records.site
-    for site, state_id in checkpoint.ledger.state_ids.items():
+    for site, state_id in checkpoint.record.state_ids.items():
         tensors, header = read_tensors(folder / "sites" / site / "state" / f"{state_id}.safetensors", 2)
         states[site] = kind.from_flat(tensors, header["scalars"])
     return checkpoint, states
@@ -151,7 +151,7 @@ def variate_gap(folder, group="gradient_variate"):
     checkpoint, states = committed_states(folder)
     server = getattr(checkpoint.state, group)
     assert max(float(tensor.abs().max()) for tensor in server.values()) > 1e-3
-    weights = checkpoint.ledger.weights
+    weights = checkpoint.record.weights
     return max(
         float(
             (tensor - sum(weights[site] * getattr(states[site], group)[name] for site in states)).abs().max()

@@ -3,7 +3,7 @@
 from safetensors.torch import load_file
 
 from silonorm.federation.local import LocalTransport
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.site.site import Site
 
 
@@ -31,7 +31,7 @@ class Wiretap(LocalTransport):
 
     def run(self, resume=False):
         try:
-            self.summary = Coordinator(self.study, self.folder, self, resume=resume).run()
+            self.summary = Run(self.study, self.folder, self, resume=resume).run()
         finally:
             self.close()
         return self

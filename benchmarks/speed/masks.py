@@ -13,9 +13,9 @@ from monai.losses import DiceCELoss
 
 from silonorm.federation.local import LocalTransport
 from silonorm.federation.messages import Inbox, Message
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.site.resources import SharedResources, gather_resources
-from silonorm.study import Study
+from silonorm.study import Study, resolve
 
 SGD = {"optimizer": "sgd", "lr": 0.01, "clip": None}
 STEPS = {"lockstep": 1, "bn_scaffold": 4}
@@ -33,7 +33,7 @@ def segmentation_steps(scratch: Path, turns: int) -> Iterator[Row]:
             keys |= {"rounds": 5 * turns + 2, "local": {"steps": steps, "batch_size": batch} | SGD}
             keys |= {"compute": {"threads": 2}, "evaluation": {"every": 0, "replicates": 0}}
             keys["simulate"] = {"data": data, "sites": 1, "checkpoint_seconds": 1e9}
-            ours, theirs = _times(Study.model_validate(keys), scratch / f"{method}{batch}")
+            ours, theirs = _times(resolve(Study.model_validate(keys)), scratch / f"{method}{batch}")
             yield Row(f"U-Net, {title}, `{method}`", "plain MONAI, the same BN", "s", ours, theirs, 1.1)
 
 
@@ -61,7 +61,7 @@ def _times(study: Study, folder: Path) -> tuple[list[float], list[float]]:
             if requests["site-1"].header.kind == "train":
                 times.append((taken / study.local.steps, seconds(plain) / study.local.steps))
 
-    Coordinator(study, folder, Timed(study, folder)).run()
+    Run(study, folder, Timed(study, folder)).run()
     # The first round warms up, and the last is saved.
     return [ours for ours, _ in times[1:-1]], [theirs for _, theirs in times[1:-1]]
 

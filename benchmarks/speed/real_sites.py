@@ -27,7 +27,7 @@ from silonorm.flare.job import write_job
 from silonorm.flare.layout import kept_folder
 from silonorm.flare.poc import ADMIN, SERVER, Poc, loopback_project
 from silonorm.results.schema import RunFolder
-from silonorm.study import Study
+from silonorm.study import Study, resolve
 
 CIFAR10 = Path("data/cifar10/train.zip")
 Rounds = list[dict[str, Any]]
@@ -63,7 +63,7 @@ def _system(scratch: Path, sites: Sequence[str], site_configs: Path | None, slow
 def _train(system: Poc, keys: dict[str, Any], enough: Callable[[Rounds], bool] = lambda _: False) -> Rounds:
     """The study's rounds, until there are `enough`."""
     plain = {"local": {"clip": None}, "privacy": {"secure": False}, "compute": {"threads": 1}}
-    study = Study.model_validate({"name": f"run-{time.time_ns()}"} | plain | keys)
+    study = resolve(Study.model_validate({"name": f"run-{time.time_ns()}"} | plain | keys))
     write_job(study, system.job_folder)
     folder = kept_folder(system.kits / SERVER, study.name)
     with administer(system.kits / ADMIN, timeout=120) as admin:

@@ -23,14 +23,14 @@ from silonorm.data.images.settings import MAMMOGRAM_SHAPE
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.local import LocalTransport
 from silonorm.federation.messages import Inbox, Message
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.federation.site.train import Kept, SiteStep
 from silonorm.methods.bn_scaffold import BNScaffold, Down, Site
 from silonorm.methods.low_rank import CompressionSettings
 from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.roles import Role, copy_tensors
-from silonorm.study import Study, load_study
+from silonorm.study import Study, load_study, resolve
 
 # A GPU's steps are so short that more are needed to time them.
 STEPS = 12 if torch.cuda.is_available() else 4
@@ -114,8 +114,10 @@ def lockstep_step(scratch: Path, turns: int) -> Iterator[Row]:
     data = {"kind": "npz", "path": scratch / "large.npz", "validation": 0}
     simulate = {"data": data, "sites": 1, "partition": {"kind": "iid"}, "checkpoint_seconds": 1e9}
     keys = {"method": "lockstep", "model": "resnet18", "simulate": simulate, "compute": {"threads": 2}}
-    study = Study.model_validate(
-        keys | {"rounds": turns + 2, "local": {"clip": None}, "evaluation": {"every": 0}}
+    study = resolve(
+        Study.model_validate(
+            keys | {"rounds": turns + 2, "local": {"clip": None}, "evaluation": {"every": 0}}
+        )
     )
     with gather_resources(study, "site-1", None, True, SharedResources(study)).workbench(1) as bench:
         network, batch = bench.network.train(), next(bench.batches("train"))
@@ -136,7 +138,7 @@ def lockstep_step(scratch: Path, turns: int) -> Iterator[Row]:
     for title, compression in (("", None), (", rank 48", CompressionSettings())):
         times: list[tuple[float, float]] = []
         form, folder = study.model_copy(update={"compression": compression}), scratch / f"run{len(title)}"
-        Coordinator(form, folder, Timed(form, folder)).run()
+        Run(form, folder, Timed(form, folder)).run()
         # The first round warms up, and the last is saved.
         ours, theirs = map(list, zip(*times[1:-1], strict=True))
         yield Row(f"Lockstep's site step, 512 × 320{title}", "plain PyTorch AdamW", "s", ours, theirs, 1.2)
@@ -154,8 +156,10 @@ def cached_epoch(scratch: Path, turns: int) -> Iterator[Row]:
         rows.append(f"{number}.png,{number // 2},{'ab'[number % 2]}")
     (scratch / "labels.csv").write_text("\n".join(rows))
     site_file = SiteFile(images=folder, labels=(scratch / "labels.csv",), cache=scratch / "cache")
-    study = Study.model_validate(
-        {"sites": ["a"], "local": {"epochs": 1, "batch_size": 8, "lr": RATE, "clip": None}}
+    study = resolve(
+        Study.model_validate(
+            {"sites": ["a"], "local": {"epochs": 1, "batch_size": 8, "lr": RATE, "clip": None}}
+        )
     )
     with gather_resources(study, "a", site_file, True, SharedResources(study)).workbench(1) as cached:
         split = cached.training_split

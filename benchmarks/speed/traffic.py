@@ -14,7 +14,7 @@ from workload import write_study
 
 from silonorm.federation.local import LocalTransport
 from silonorm.federation.messages import Inbox, Message
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.flare.wire import to_shareable
 from silonorm.study import Study, load_study
 
@@ -53,7 +53,7 @@ def _count(scratch: Path, method: str) -> _Round:
     study = load_study(write_study(scratch, SITES, method=method, rounds=ROUND, local={"steps": 1}))
     folder = scratch / f"traffic-{method}"
     transport = _Metered(study, folder)
-    Coordinator(study, folder, transport).run()
+    Run(study, folder, transport).run()
     record = json.loads((folder / "rounds.jsonl").read_text().splitlines()[ROUND - 1])
     return _Round({way: size / SITES / 1e6 for way, size in transport.bytes.items()}, record["exchanges"])
 

@@ -20,6 +20,7 @@ from silonorm.core.errors import ConfigError, DataError
 from silonorm.data.images.preprocessing import prepare
 from silonorm.data.images.settings import ImageSettings
 from silonorm.inference.predict import saliency
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import build_network
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import ModelDescription, write_model
@@ -32,7 +33,7 @@ AWKWARD = ("$print('ran')", "@x|<b>")
 def stored_model(folder, classes=("benign", "malignant"), lacks=None, about=None, **model):
     keys = {"method": "silobn", "round": 1, "image_shape": (1, 64, 48), "images": MAMMOGRAM} | (about or {})
     description = ModelDescription(model=ModelSettings(**model), classes=classes, lacks=lacks, **keys)
-    network = build_network(description.model, len(classes), description.image_shape, 0)
+    network = build_network(description.model, len(classes), description.input_spec, 0)
     write_model(folder, network.state_dict(), description)
     return folder
 
@@ -149,7 +150,7 @@ def test_a_point_of_the_models_input_goes_back_to_its_place_in_the_stored_image(
 
 def test_saliency_is_monais_grad_cam_where_the_two_coincide():
     network, image = (
-        build_network(ModelSettings(name="resnet18"), 2, (3, 96, 64), 3).eval(),
+        build_network(ModelSettings(name="resnet18"), 2, InputSpec(3, (96, 64)), 3).eval(),
         torch.rand(1, 3, 96, 64),
     )
     with torch.no_grad():

@@ -135,7 +135,7 @@ def test_site_data_lines_up_images_labels_patients_and_other_columns(export):
     images, calls = ImageSettings(size=5), []
     data = load_site_data(export.site_file, images, None, calls.append)
     names = sheet_column(export.site_file, images, None, "copy_of_name")
-    assert (data.classes, data.image_shape, calls[-1]) == (
+    assert (data.classes, data.input_spec.shape, calls[-1]) == (
         ("benign", "malignant"),
         (1, 5, 5),
         "Read 40 of 40 images.",

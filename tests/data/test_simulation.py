@@ -54,7 +54,7 @@ def test_npz_in_the_medmnist_layout(tmp_path):
     data = load("npz", tmp_path / "set.npz", classes=("a", "b", "c"))
     for split in (data.train, data.validation, data.test):
         assert_holds_the_pixels(split)
-    assert (data.classes, data.image_shape) == (("a", "b", "c"), (1, 6, 5))
+    assert (data.classes, data.input_spec.shape) == (("a", "b", "c"), (1, 6, 5))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_an_array_and_its_file_give_the_model_one_input(tmp_path, images, colour
     data = load("npz", tmp_path / "set.npz", images=images)
     from_files = torch.stack([load_image(raster(image), data.preprocessing) for image in pixels])
     torch.testing.assert_close(whole(data.train)[0], from_files, atol=1e-5, rtol=0)
-    assert whole(data.test)[0].shape == (0, *data.image_shape)
+    assert whole(data.test)[0].shape == (0, *data.input_spec.shape)
 
 
 def test_arrays_are_resized_a_batch_at_a_time(tmp_path):

@@ -11,6 +11,7 @@ from torch.nn import functional
 from silonorm import BNScaffoldSite, ConfigError, RunError, add_variates
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import run_locally
+from silonorm.nn.inputs import InputSpec
 from silonorm.study.networks import new_network
 from silonorm.training.loop import learning_rate, round_batches
 from support import ROOT, final_model, largest_gap, make_study
@@ -66,7 +67,7 @@ def test_it_gives_the_model_of_our_loop(correction, tmp_path):
             functional.cross_entropy(model(images.double()), labels).backward()
             optimizer.step()
 
-    server = add_variates(new_network(study, 10, (1, 8, 8))[0])
+    server = add_variates(new_network(study, 10, InputSpec(1, (8, 8)))[0])
     theirs = federate(server, shares, 4, train, correction=correction)
     assert largest_gap(learned(theirs), learned(final_model(tmp_path))) < 1e-10
 

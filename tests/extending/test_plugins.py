@@ -14,6 +14,7 @@ from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.federation.site.site import Site
 from silonorm.methods import METHODS
+from silonorm.nn.inputs import InputSpec
 from silonorm.study import load_study
 from silonorm.study.networks import new_network
 from silonorm.study.preflight import check_study
@@ -45,7 +46,7 @@ def test_fedprox_is_plain_pytorch_with_the_proximal_term(tmp_path):
     method = {"name": "fedprox:FedProx", "mu": 2}
     study = make_study(method=method, model=SMOOTH, rounds=2, local=STEADY, simulate={"sites": 1})
     summary = run_locally(study, tmp_path)
-    network, _ = new_network(study, 10, (1, 8, 8))
+    network, _ = new_network(study, 10, InputSpec(1, (8, 8)))
     split = simulate_sites(study.simulate, study.images, None, 0).pooled.train
     for number in (1, 2):
         start = [weight.detach().clone() for weight in network.parameters()]
@@ -97,7 +98,7 @@ def test_the_loss_reaches_both_sides_of_fedgkt(trained):
     loss = {"name": f"{OUTSIDE}:Scaled", "arguments": {"factor": 0}}
     keys = {"method": {"name": "fedgkt", "distillation": 0}, "rounds": 1, "simulate": {"data": {"limit": 20}}}
     models = trained(**keys, local=STEADY | {"loss": loss})
-    for name, weight in new_network(make_study(model=SMOOTH), 10, (1, 8, 8))[0].named_parameters():
+    for name, weight in new_network(make_study(model=SMOOTH), 10, InputSpec(1, (8, 8)))[0].named_parameters():
         assert torch.equal(models[f"sites/site-1:{name}"], weight)
 
 

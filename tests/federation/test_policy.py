@@ -6,7 +6,7 @@ import pytest
 
 from silonorm.core.errors import RunError
 from silonorm.federation.local import LocalTransport
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.site.site import Site
 from support import make_study
 
@@ -23,7 +23,7 @@ def refusal(tmp_path, policy="{}", **keys):
         for name in study.site_names
     }
     with pytest.raises(RunError) as caught:
-        Coordinator(study, tmp_path / "run", transport).run()
+        Run(study, tmp_path / "run", transport).run()
     return str(caught.value)
 
 

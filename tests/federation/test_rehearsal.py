@@ -9,6 +9,7 @@ from silonorm.federation.messages import Trial
 from silonorm.federation.server.inquiries import Link, SitePace, forecast
 from silonorm.federation.server.progress import Pace
 from silonorm.flare.poc import write_digit_sites
+from silonorm.nn.inputs import InputSpec
 from silonorm.study.networks import initial_network
 from support import make_study
 
@@ -29,7 +30,7 @@ def pace(step_seconds, round_trip, bytes_a_second, steps=1):
 
 def forecast_of(paces, **keys):
     study = make_study(model="resnet18", **keys)
-    return forecast(study, initial_network(study, 2, (1, 64, 64), ["no", "yes"]).setup, paces)
+    return forecast(study, initial_network(study, 2, InputSpec(1, (64, 64)), ["no", "yes"]).setup, paces)
 
 
 def test_the_slowest_site_sets_the_pace():

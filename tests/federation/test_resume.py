@@ -90,7 +90,7 @@ def test_a_crash_before_any_write_or_deletion_changes_nothing(tmp_path, monkeypa
             except Killed:
                 pass
         if has_checkpoint(folder):
-            resumed_after.add(last_checkpoint(folder).ledger.round)
+            resumed_after.add(last_checkpoint(folder).record.round)
         run_locally(study, folder, resume=has_checkpoint(folder))
         assert largest_gap(everything(folder), expected) == 0, f"after a crash at write {fatal}"
         assert logged_rounds(folder) == list(range(1, study.rounds + 1))
@@ -189,7 +189,7 @@ def test_a_site_without_its_state_is_refused_and_can_be_readmitted(stopped, harm
 
     with pytest.raises(RunError, match=f"site-2: its state of round 2 .*{reason}.*--readmit site-2"):
         run_locally(study, stopped, resume=True)
-    assert last_checkpoint(stopped).ledger.round == 2
+    assert last_checkpoint(stopped).record.round == 2
 
     summary = run_locally(study, stopped, resume=True, readmit=["site-2"])
     assert summary["readmissions"] == [{"after_round": 2, "site": "site-2"}]
@@ -241,7 +241,7 @@ def test_a_full_disk_is_named_and_the_previous_checkpoint_is_whole(tmp_path, ful
         signal.signal(signal.SIGXFSZ, handler)
 
     assert ("site-3:" in str(caught.value)) == (full_at == "site")
-    assert last_checkpoint(tmp_path / "run").ledger.round == 1
+    assert last_checkpoint(tmp_path / "run").record.round == 1
     run_locally(study, tmp_path / "run", resume=True)
     run_locally(study, tmp_path / "whole")
     assert largest_gap(everything(tmp_path / "run"), everything(tmp_path / "whole")) == 0

@@ -13,7 +13,7 @@ from silonorm.core.errors import ConfigError, RunError
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import LocalTransport, run_locally
 from silonorm.federation.server import sites as inbox
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.results.model import load_model
 from silonorm.tasks.tally import tally
 from support import final_model, largest_gap, make_study
@@ -101,7 +101,7 @@ def test_below_the_minimum_the_run_fails_and_names_the_sites(tmp_path):
     study = make_study(federation={"min_sites": 2, "round_timeout": 7})
     with pytest.raises(RunError, match=r"Round 3 failed\. site-1, site-3: no reply within 7 s"):
         run_meddled(study, tmp_path, absent({(3, "site-1"), (3, "site-3")}))
-    assert last_checkpoint(tmp_path).ledger.round == 2
+    assert last_checkpoint(tmp_path).record.round == 2
 
 
 def test_a_diverged_run_says_so(tmp_path):
@@ -119,7 +119,7 @@ def test_neither_the_order_of_replies_nor_holding_them_on_disk_changes_the_model
     study = make_study()
     run_locally(study, tmp_path / "plain")
     monkeypatch.setattr(inbox, "MEMORY_BUDGET", 0)
-    Coordinator(study, tmp_path / "other", Backwards(study, tmp_path / "other")).run()
+    Run(study, tmp_path / "other", Backwards(study, tmp_path / "other")).run()
     assert largest_gap(final_model(tmp_path / "plain"), final_model(tmp_path / "other")) == 0
 
 

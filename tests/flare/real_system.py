@@ -20,7 +20,7 @@ import yaml
 from flare.link import Link, free_port
 from silonorm.core.errors import SilonormError
 from silonorm.federation.local import LocalTransport
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.site.site import Site
 from silonorm.flare.admin import administer
 from silonorm.flare.job import write_job
@@ -104,7 +104,7 @@ class RealSystem:
             transport.sites[name] = Site(study, name, folder, site_file=site_file, simulated=False)
         with pytest.MonkeyPatch.context() as patch, closing(transport):
             patch.syspath_prepend(Path(__file__).parent)
-            Coordinator(study, local, transport, run_id=json.loads(marker.read_text())["run_id"]).run()
+            Run(study, local, transport, run_id=json.loads(marker.read_text())["run_id"]).run()
         return largest_gap(final_model(results), final_model(local))
 
     def kit(self, name):

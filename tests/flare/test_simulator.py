@@ -20,6 +20,7 @@ from scans import fill, study_of
 from silonorm.federation.local import run_locally
 from silonorm.flare.job import write_job
 from silonorm.flare.poc import write_digit_sites
+from silonorm.nn.inputs import InputSpec
 from silonorm.study import load_study, write_study
 from silonorm.study.networks import new_network
 from support import final_model, largest_gap, make_study
@@ -126,7 +127,7 @@ def test_a_protected_run_leaves_no_process_and_neither_leaves_nor_names_a_tempor
     sites, privacy = ["north", "south", "west"], {"noise_multiplier": 5, "unit": "site"}
     write_digit_sites(tmp_path / "site_configs", sites, every=10)
     weights = tmp_path / "weights.safetensors"
-    save_file(new_network(make_study(), 10, (1, 8, 8))[0].state_dict(), weights)
+    save_file(new_network(make_study(), 10, InputSpec(1, (8, 8)))[0].state_dict(), weights)
     study = make_study(simulate=None, sites=sites, model={"pretrained": weights}, privacy=privacy)
     write_study(study, tmp_path / "study.yaml")
     with tempfile.TemporaryDirectory() as scratch:

@@ -15,7 +15,7 @@ from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 from flare.site_models import TwoLayers
 from silonorm.federation.local import LocalTransport, run_locally
 from silonorm.federation.messages import Message, Question
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.server.sites import Replies, Spool
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
 from silonorm.flare.wire import SmallArray, from_shareable, to_shareable
@@ -81,7 +81,7 @@ def test_python_objects_cannot_cross_the_wire(kind):
 def test_a_filter_sees_every_tensor_that_a_site_sends(method, tmp_path):
     study, witness = make_study(method=method, rounds=2), Witness()
     transport = FilteredTransport(study, tmp_path / "run", witness)
-    Coordinator(study, tmp_path / "run", transport).run()
+    Run(study, tmp_path / "run", transport).run()
     assert [name for _, name in witness.seen] == transport.sent
     updates = {kind for kind, name in witness.seen if "_change/" in name}
     assert updates == {DataKind.WEIGHT_DIFF}
@@ -92,7 +92,7 @@ def test_a_filter_sees_every_tensor_that_a_site_sends(method, tmp_path):
 def test_a_stock_filter_clips_fedavgs_updates(tmp_path):
     study, limit = make_study(method={"name": "fedavg"}, rounds=1), 1e-4
     transport = FilteredTransport(study, tmp_path / "run", PercentilePrivacy(gamma=limit))
-    Coordinator(study, tmp_path / "run", transport).run()
+    Run(study, tmp_path / "run", transport).run()
     run_locally(study, tmp_path / "local")
     # Running means start at zero, so they are the change itself.
     clipped, plain = (

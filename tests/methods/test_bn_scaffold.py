@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from silonorm.core.errors import ConfigError
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import run_locally
+from silonorm.nn.inputs import InputSpec
 from silonorm.study.networks import initial_network, new_network
 from silonorm.training.loop import round_batches
 from support import final_model, largest_gap, make_study
@@ -66,12 +67,12 @@ def test_the_pooled_sums_are_the_sites_gradients_without_the_weight_decay(tmp_pa
     run_locally(study, tmp_path)
     checkpoint, _ = committed_states(tmp_path)
 
-    network, _ = new_network(study, 10, (1, 8, 8))
+    network, _ = new_network(study, 10, InputSpec(1, (8, 8)))
     for name, site in simulate_sites(study.simulate, study.images, None, 0).sites.items():
         (positions,) = round_batches(study.local, site.train.labels, 8, 1, 0, "epoch", name)
         images, labels = site.train.batch(positions)
         loss = torch.nn.functional.cross_entropy(network(images.double()), labels)
-        (checkpoint.ledger.weights[name] * loss).backward()
+        (checkpoint.record.weights[name] * loss).backward()
     affine = [f"layers.{layer}.{part}" for layer in (1, 6) for part in ("weight", "bias")]
     expected = {name: (1 - 0.9) * network.get_parameter(name).grad for name in affine}
     assert largest_gap(checkpoint.state.affine_gradients, expected) < SAME
@@ -102,7 +103,7 @@ def test_with_one_step_the_server_rate_and_the_learning_rate_trade_places(traine
 
 
 def plain_pytorch(study, split, batch_size, momentum_lasts=False):
-    network, _ = new_network(study, 10, (1, 8, 8))
+    network, _ = new_network(study, 10, InputSpec(1, (8, 8)))
     optimizer = torch.optim.SGD(network.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
     for number in range(1, study.rounds + 1):
         if not momentum_lasts:
@@ -280,7 +281,7 @@ def test_a_fused_activation_trains_as_the_two_layers_apart_do(kind, correction, 
 def test_a_bn_layer_whose_statistics_cannot_be_reached_is_refused_by_name():
     study = make_study(model={"name": "user_models:Fused", "arguments": {"kind": "by hand"}})
     with pytest.raises(ConfigError, match="1 is a HandWritten"):
-        initial_network(study, 10, (1, 8, 8))
+        initial_network(study, 10, InputSpec(1, (8, 8)))
 
 
 def test_on_sites_of_disjoint_classes_it_beats_fedavg(tmp_path):

@@ -7,6 +7,7 @@ from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.tensors import in_group
 from silonorm.federation.local import run_locally
 from silonorm.federation.site import train as step
+from silonorm.nn.inputs import InputSpec
 from silonorm.privacy.noise import Outgoing
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study
@@ -51,7 +52,7 @@ def test_variates_beside_personal_layers(personal, plain, tmp_path):
 def test_the_server_takes_pytorchs_steps_on_the_mean_change(server, optimizer, model, tmp_path):
     study = make_study(method="fedavg", model=model, server=server)
     run = Wiretap(study, tmp_path).run()
-    network = initial_network(study, 10, (1, 8, 8))[0]
+    network = initial_network(study, 10, InputSpec(1, (8, 8)))[0]
     optimizer = optimizer(network.parameters())
     shares = [site["weight"] for site in run.summary["sites"].values()]
     for number in range(3):

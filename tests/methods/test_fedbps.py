@@ -10,6 +10,7 @@ from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message
 from silonorm.methods.fedbps import AUTO_SHARES, Up, levels, pooled_variance
 from silonorm.methods.plan import add_up
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.per_sample import diagonal_fisher
 from silonorm.study import load_study
 from silonorm.study.networks import new_network
@@ -79,7 +80,7 @@ def test_a_site_sends_its_laplace_variance_and_keeps_its_weights_where_the_mask_
     ended = site_model(tmp_path) | {
         name: start[f"model/{name}"] + change for name, change in in_group(update, "model_change").items()
     }
-    network = new_network(study, 10, (1, 8, 8))[0]
+    network = new_network(study, 10, InputSpec(1, (8, 8)))[0]
     network.load_state_dict(ended)
     train = simulate_sites(study.simulate, study.images, None, study.seed).sites["site-2"].train
     fisher = diagonal_fisher(network, [train.batch(np.arange(len(train)))])

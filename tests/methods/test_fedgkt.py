@@ -13,6 +13,7 @@ from silonorm.federation.messages import Message
 from silonorm.federation.server import sites as inbox
 from silonorm.federation.site.policy import require_permission
 from silonorm.methods import fedgkt
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.first_block import ResNet8Top
 from silonorm.privacy.policy import SitePolicy
 from silonorm.results.model import load_model
@@ -50,7 +51,9 @@ def test_resnet50_makes_a_resnet8_and_a_resnet49():
         layers = [name for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
         return sum("downsample" not in name and "shortcut" not in name for name in layers)
 
-    network, setup, _ = initial_network(make_study(method="fedgkt", model="resnet50"), 10, (3, 32, 32))
+    network, setup, _, _ = initial_network(
+        make_study(method="fedgkt", model="resnet50"), 10, InputSpec(3, (32, 32))
+    )
     at_the_site = depth(setup.first_block.of(network))
     assert at_the_site + depth(ResNet8Top(setup.first_block.feature_shape, 10)) == 8
     assert depth(network) - at_the_site == 49
@@ -106,7 +109,7 @@ def test_the_server_is_a_plain_loop_whose_momentum_lasts_through_chunks_and_roun
     study = make_study(method={"name": "fedgkt", "distillation": 0}, **keys)
     run = Wiretap(study, tmp_path).run()
 
-    network = initial_network(study, 10, (1, 8, 8)).network.train()
+    network = initial_network(study, 10, InputSpec(1, (8, 8))).network.train()
     del network.features[:3]
     optimizer = torch.optim.SGD(network.parameters(), lr=0.05, momentum=0.9)
     chunks = [reply.tensors for reply in run.replies("question")]
@@ -182,7 +185,7 @@ def test_a_real_site_must_name_the_method_in_its_policy():
 @pytest.mark.parametrize("model", ["Shortcut", "Tied"])
 def test_a_model_that_cannot_be_cut_is_refused(model):
     with pytest.raises(ConfigError, match="cuts the model after its first layers"):
-        initial_network(make_study(method="fedgkt", model=f"user_models:{model}"), 10, (1, 8, 8))
+        initial_network(make_study(method="fedgkt", model=f"user_models:{model}"), 10, InputSpec(1, (8, 8)))
 
 
 @pytest.mark.flare

@@ -7,6 +7,7 @@ from silonorm.core.errors import ConfigError, RunError
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message
 from silonorm.federation.site.resources import SharedResources, gather_resources
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.roles import copy_tensors
 from silonorm.study import load_study
 from silonorm.study.networks import initial_network
@@ -80,7 +81,7 @@ def test_the_method_alone_asks_for_the_mix(overrides):
 )
 def test_settings_that_make_no_sense_are_refused(overrides, cause):
     with pytest.raises(ConfigError, match=cause):
-        initial_network(load_study(None, overrides), 10, (1, 8, 8))
+        initial_network(load_study(None, overrides), 10, InputSpec(1, (8, 8)))
 
 
 def test_fedadp_averages_each_branch_over_the_sites_that_used_it(tmp_path):

@@ -13,6 +13,7 @@ from silonorm.core.errors import RunError
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message
+from silonorm.nn.inputs import InputSpec
 from silonorm.study.networks import initial_network
 from support import final_model, largest_gap, make_study
 from wiretap import Wiretap
@@ -33,7 +34,7 @@ def gap_to_a_central_step(method, folder, model="Branching"):
     run_locally(study, folder)
     pooled = simulate_sites(study.simulate, study.images, None, study.seed).pooled.train
     images, labels = pooled.batch(np.arange(len(pooled)))
-    network = initial_network(study, 10, (1, 8, 8))[0].train()
+    network = initial_network(study, 10, InputSpec(1, (8, 8)))[0].train()
     functional.cross_entropy(network(images.double()), labels).backward()
     with torch.no_grad():
         for parameter in network.parameters():

@@ -12,9 +12,10 @@ from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.data.dataset import Split
 from silonorm.federation.local import run_locally
+from silonorm.nn.inputs import InputSpec
 from silonorm.study import load_study, write_study
 from silonorm.study.networks import initial_network
-from silonorm.study.preflight import check_study, idle_settings
+from silonorm.study.preflight import check_study, opening_remarks
 from silonorm.training.loop import without_tiny_gradients
 from support import final_model, largest_gap, make_study
 from toys import absent, last_checkpoint, run_meddled
@@ -69,7 +70,7 @@ def weights_gap(network, folder):
 def test_centralized_is_a_plain_pytorch_loop(keys, optimizer, batches, tmp_path):
     study = study_of("centralized", **keys | {"local": keys["local"] | {"steps": 2}})
     run_locally(study, tmp_path)
-    network = initial_network(study, 10, (1, 8, 8)).network.train()
+    network = initial_network(study, 10, InputSpec(1, (8, 8))).network.train()
     optimizer = optimizer(network.parameters())
     for images, labels in batches[:12]:
         optimizer.zero_grad()
@@ -91,7 +92,7 @@ def test_lockstep_equals_centralized_on_the_same_batches(norm, keys, tmp_path):
         summary = run_locally(study_of(method, norm, **keys), tmp_path / method)
         if method == "lockstep":
             assert summary["exchanges"] == 6 * (5 if norm in ("batch", "mix") else 1)
-    start = initial_network(study_of("lockstep", norm), 10, (1, 8, 8)).network
+    start = initial_network(study_of("lockstep", norm), 10, InputSpec(1, (8, 8))).network
     assert weights_gap(start, tmp_path / "lockstep") > 0.01
     assert largest_gap(final_model(tmp_path / "lockstep"), final_model(tmp_path / "centralized")) < 1e-9
 
@@ -115,7 +116,7 @@ def test_lockstep_is_a_plain_loop_on_the_sites_batches_and_exports_that_function
 ):
     study = study_of("lockstep", "reference", **keys)
     shares = [site["weight"] for site in run_locally(study, tmp_path)["sites"].values()]
-    network, setup, _ = initial_network(study, 10, (1, 8, 8))
+    network, setup, _, _ = initial_network(study, 10, InputSpec(1, (8, 8)))
     reference, optimizer = setup.reference_inputs(network), optimizer(network.parameters())
     for step in range(6):
         optimizer.zero_grad()
@@ -131,7 +132,7 @@ def test_with_plain_bn_lockstep_is_a_plain_loop_on_the_joined_batch(batches, tmp
     keys, optimizer = OPTIMISERS["momentum"]
     study = study_of("lockstep", federation={"weights": "equal"}, **keys)
     run_locally(study, tmp_path)
-    network = initial_network(study, 10, (1, 8, 8)).network.train()
+    network = initial_network(study, 10, InputSpec(1, (8, 8))).network.train()
     optimizer = optimizer(network.parameters())
     for step in range(6):
         images, labels = map(torch.cat, zip(*batches[3 * step :][:3], strict=True))
@@ -153,7 +154,7 @@ def test_few_rounds_are_saved_and_a_resume_is_exact_with_absent_sites_too(compre
     assert [(each["round"], each["site"]) for each in whole["absences"]] == sorted(missing)
     with pytest.raises(RunError, match="Round 7"):
         run_meddled(study, tmp_path / "broken", absent(missing | {(7, "site-1"), (7, "site-3")}))
-    assert last_checkpoint(tmp_path / "broken").ledger.round == 4
+    assert last_checkpoint(tmp_path / "broken").record.round == 4
     with pytest.raises(RunError, match="Round 9"):
         run_meddled(study, tmp_path / "broken", absent(missing | {(9, "site-1"), (9, "site-3")}), resume=True)
     run_meddled(study, tmp_path / "broken", absent(missing), resume=True)
@@ -210,7 +211,7 @@ def test_a_rate_never_chooses_the_optimiser_and_the_stored_study_shows_it(
     ],
 )
 def test_a_setting_without_effect_is_named(overrides, said):
-    lines = idle_settings(load_study(None, overrides))
+    lines = opening_remarks(load_study(None, overrides))
     assert [said in line for line in lines] == [True] * bool(said)
 
 

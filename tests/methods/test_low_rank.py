@@ -10,6 +10,7 @@ from silonorm.core.tensors import in_group
 from silonorm.federation.local import run_locally
 from silonorm.federation.site import train
 from silonorm.methods import low_rank
+from silonorm.nn.inputs import InputSpec
 from silonorm.study.networks import initial_network
 from support import final_model, largest_gap, make_study
 from toys import absent, run_meddled
@@ -121,7 +122,7 @@ def test_sites_built_anew_for_each_message_give_the_same_model_with_frozen_and_t
         run_locally(study, folder / "plain")
         Wiretap(study, folder / "forgetful", forgetful=True).run()
         assert largest_gap(final_model(folder / "plain"), final_model(folder / "forgetful")) == 0
-        for name, start in initial_network(study, 10, (1, 8, 8)).network.named_parameters(
+        for name, start in initial_network(study, 10, InputSpec(1, (8, 8))).network.named_parameters(
             remove_duplicate=False
         ):
             assert torch.equal(final_model(folder / "plain")[name], start) != start.requires_grad

@@ -8,7 +8,7 @@ import torch
 
 from silonorm.federation.local import LocalTransport, run_locally
 from silonorm.federation.server import sites as inbox
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from support import make_study
 
 
@@ -46,7 +46,7 @@ def held_when_all_have_replied(study, folder):
 
     gc.collect()
     before = live_tensor_bytes()
-    Coordinator(study, folder, Measuring(study, folder)).run()
+    Run(study, folder, Measuring(study, folder)).run()
     return max(held) - before
 
 

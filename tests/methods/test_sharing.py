@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.federation.local import run_locally
+from silonorm.nn.inputs import InputSpec
 from silonorm.study.networks import initial_network
 from support import final_model, largest_gap, make_study
 from wiretap import Wiretap
@@ -13,7 +14,7 @@ from wiretap import Wiretap
 
 def staying(method, model, shape=(1, 8, 8)):
     study = make_study(method=method, model=model)
-    network, setup, _ = initial_network(study, 10, shape)
+    network, setup, _, _ = initial_network(study, 10, InputSpec.of(shape))
     return study.method.plan().stays(setup), set(network.state_dict())
 
 

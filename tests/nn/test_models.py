@@ -13,6 +13,7 @@ from torch.nn import functional
 import user_models
 from silonorm.core.errors import ConfigError
 from silonorm.federation.local import run_locally
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.first_block import find_first_block
 from silonorm.nn.models.zoo import build_network, example_inputs
 from silonorm.nn.norm.layers import MixedNorm
@@ -23,7 +24,7 @@ from support import largest_gap, make_study
 
 
 def build(shape=(1, 8, 8), classes=3, seed=0, **settings):
-    return build_network(ModelSettings(**settings), classes, shape, seed)
+    return build_network(ModelSettings(**settings), classes, InputSpec.of(shape), seed)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,7 @@ def test_a_zoo_model_is_torchvisions_own_and_takes_grey_images(name, bn_layers, 
     with torch.device("meta"):
         plain = getattr(torchvision.models, name)(num_classes=3)
     plain.load_state_dict(network.state_dict(), strict=True, assign=True)
-    inputs = example_inputs(network, ModelSettings(name=name), (1, 32, 32))
+    inputs = example_inputs(network, ModelSettings(name=name), InputSpec(1, (32, 32)))
     assert torch.equal(plain.eval()(inputs), network(inputs))
     assert len(find_roles(network).batch_norms) == bn_layers
     assert find_first_block(network, inputs).layers == tuple(first_block.split())
@@ -74,7 +75,7 @@ def test_a_librarys_model_is_told_the_classes_and_takes_grey_images(name, argume
     with torch.device("meta"):
         expected = plain()
     expected.load_state_dict(network.state_dict(), assign=True)
-    assert network(example_inputs(network, ModelSettings(name=name), (1, 32, 32))).shape == (2, 3)
+    assert network(example_inputs(network, ModelSettings(name=name), InputSpec(1, (32, 32)))).shape == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ def test_any_bn_network_converts(name, shape, norm):
     plain, network = (build(shape, name=f"user_models:{name}", norm=kind) for kind in ("batch", norm))
     for path in batch_norm_layers(plain):
         assert isinstance(network.get_submodule(path), MixedNorm if norm == "mix" else nn.GroupNorm)
-    assert network(example_inputs(network, ModelSettings(), shape)).shape == (2, 3)
+    assert network(example_inputs(network, ModelSettings(), InputSpec.of(shape))).shape == (2, 3)
 
 
 def test_conversion_keeps_shared_layers_shared_and_the_authors_initial_values():

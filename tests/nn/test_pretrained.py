@@ -13,23 +13,24 @@ import torch
 import torchvision
 from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
+from silonorm.study.evaluation_only import evaluating
 from torch import nn
 
 import user_models
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_tensors
 from silonorm.federation.local import run_locally
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.pretrained import WeightsFile, load_pretrained
 from silonorm.nn.models.zoo import build_network, network_input
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import load_model
-from silonorm.study.evaluation_only import evaluating
 from silonorm.study.networks import initial_network, new_network
 from support import ROOT, largest_gap, make_study, need
 
 
 def build(shape=(1, 8, 8), classes=3, seed=0, **settings):
-    return build_network(ModelSettings(**settings), classes, shape, seed)
+    return build_network(ModelSettings(**settings), classes, InputSpec.of(shape), seed)
 
 
 def trained(network):
@@ -41,7 +42,7 @@ def trained(network):
 def loaded(source, path, shape=(1, 8, 8), **settings):
     (save_file if path.suffix == ".safetensors" else torch.save)(source, path)
     network = build(shape, **settings)
-    load_pretrained(network, ModelSettings(pretrained=path, **settings), shape)
+    load_pretrained(network, ModelSettings(pretrained=path, **settings), InputSpec.of(shape))
     return network.state_dict()
 
 
@@ -145,7 +146,7 @@ def warm_start(tmp_path, model, classes):
     source.train()(torch.rand(8, 1, 8, 8, generator=torch.Generator().manual_seed(0)))
     write_tensors(path, source.state_dict(), {"format": 1, "classes": ["benign", "malignant", "normal"]})
     network = build(name=model)
-    load_pretrained(network, ModelSettings(name=model, pretrained=path), (1, 8, 8), classes)
+    load_pretrained(network, ModelSettings(name=model, pretrained=path), InputSpec(1, (8, 8)), classes)
     return source.eval(), network.eval()
 
 
@@ -173,10 +174,10 @@ def test_a_model_of_the_first_release_is_matched_by_name_and_recorded():
     shape, classes = stored.description.image_shape, stored.description.classes
     settings = stored.description.model.model_copy(update={"pretrained": path})
     network, images = (
-        build_network(settings, len(classes), shape, seed=1),
+        build_network(settings, len(classes), InputSpec.of(shape), seed=1),
         stored.inputs(torch.rand(4, *shape)),
     )
-    record = load_pretrained(network, settings, shape, classes[::-1])
+    record = load_pretrained(network, settings, InputSpec.of(shape), classes[::-1])
     torch.testing.assert_close(network.eval()(images), stored.network(images).flip(1))
     assert record == WeightsFile("model.safetensors", hashlib.sha256(path.read_bytes()).hexdigest())
 
@@ -188,8 +189,8 @@ def test_imagenet_weights_come_from_torchvisions_cache(tmp_path, monkeypatch):
     (tmp_path / "hub/checkpoints").mkdir(parents=True)
     torch.save(source, tmp_path / "hub/checkpoints" / name)
     settings = ModelSettings(name="torchvision.models:squeezenet1_1", pretrained="imagenet")
-    network = build_network(settings, 2, (1, 32, 32), seed=0)
-    assert load_pretrained(network, settings, (1, 32, 32)).name == name
+    network = build_network(settings, 2, InputSpec(1, (32, 32)), seed=0)
+    assert load_pretrained(network, settings, InputSpec(1, (32, 32))).name == name
     assert torch.equal(network.features[0].weight, source["features.0.weight"])
 
 
@@ -254,7 +255,7 @@ IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 def scaling_of(study, shape=(3, 8, 8)):
     """The mean and the deviation by which the study's network gets its pixels."""
-    model = new_network(study, 10, shape)[1].model
+    model = new_network(study, 10, InputSpec.of(shape))[1].model
     black, white = (network_input(torch.full((1, *shape), each), model)[0, :, 0, 0] for each in (0.0, 1.0))
     std = 1 / (white - black)
     return {"mean": pytest.approx((-black * std).tolist()), "std": pytest.approx(std.tolist())}
@@ -293,7 +294,9 @@ def test_a_site_learns_the_scaling_from_the_hubs_name_and_the_server_checks_it(t
     other = make_study(model=SMALL_VIT | {"pretrained": "lab/encoder"}, method="fedavg")
     assert scaling_of(by_name) == IMAGENET
     assert scaling_of(other) == {"mean": [0.5] * 3, "std": [0.5] * 3}
-    digests = {new_network(each, 10, (3, 8, 8))[1].roles.layout_digest for each in (by_name, other)}
+    digests = {
+        new_network(each, 10, InputSpec(3, (8, 8)))[1].roles.layout_digest for each in (by_name, other)
+    }
     assert len(digests) == 2
 
     save_file(build((3, 8, 8), **SMALL_VIT).state_dict(), tmp_path / "model.safetensors")
@@ -301,9 +304,9 @@ def test_a_site_learns_the_scaling_from_the_hubs_name_and_the_server_checks_it(t
     assert (
         scaling_of(make_study(model=SMALL_VIT | {"pretrained": tmp_path / "model.safetensors"})) == IMAGENET
     )
-    initial_network(by_name, 10, (3, 8, 8))
+    initial_network(by_name, 10, InputSpec(3, (8, 8)))
     with pytest.raises(ConfigError, match=r"Set model.standardisation: \{mean: \[0.485, 0.456, 0.406\]"):
-        initial_network(other, 10, (3, 8, 8))
+        initial_network(other, 10, InputSpec(3, (8, 8)))
 
 
 def test_the_same_weights_by_revision_by_path_and_through_timm_give_one_start(tmp_path):
@@ -317,7 +320,7 @@ def test_the_same_weights_by_revision_by_path_and_through_timm_give_one_start(tm
         of_timm("resnet18") | {"pretrained": shutil.copy(cached, tmp_path / "copy.safetensors")},
         of_timm("resnet18", pretrained=True),
     ]
-    first, *others = (initial_network(make_study(model=model), 2, (1, 32, 32)) for model in models)
+    first, *others = (initial_network(make_study(model=model), 2, InputSpec(1, (32, 32))) for model in models)
     assert first.pretrained.name == pinned
     for other in others:
         assert largest_gap(first.network.state_dict(), other.network.state_dict()) == 0
@@ -330,7 +333,7 @@ def test_the_hub_is_asked_for_the_revision(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     with pytest.raises(ConfigError, match="no refs/pr/1 in lab/encoder"):
-        initial_network(make_study(model={"pretrained": "lab/encoder@refs/pr/1"}), 2, (1, 8, 8))
+        initial_network(make_study(model={"pretrained": "lab/encoder@refs/pr/1"}), 2, InputSpec(1, (8, 8)))
 
 
 def test_only_the_server_lets_a_library_fetch_weights_and_only_if_asked(monkeypatch):
@@ -344,10 +347,10 @@ def test_only_the_server_lets_a_library_fetch_weights_and_only_if_asked(monkeypa
     build((1, 32, 32), name="torchvision.models.segmentation:lraspp_mobilenet_v3_large")
     efficient["arguments"]["pretrained"] = True
     with pytest.raises(ConfigError, match="EfficientNetBN for weights, and it gave none: no network"):
-        load_pretrained(build((1, 32, 32), **efficient), ModelSettings(**efficient), (1, 32, 32))
+        load_pretrained(build((1, 32, 32), **efficient), ModelSettings(**efficient), InputSpec(1, (32, 32)))
 
     model = {"name": "torchvision.models:squeezenet1_1", "arguments": {"weights": "DEFAULT"}}
     network, source = build((1, 32, 32), **model), trained(torchvision.models.squeezenet1_1())
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", lambda *_, **options: source)
-    load_pretrained(network, ModelSettings(**model), (1, 32, 32))
+    load_pretrained(network, ModelSettings(**model), InputSpec(1, (32, 32)))
     assert torch.equal(network.features[0].weight, source["features.0.weight"])

@@ -36,7 +36,7 @@ def site_and_weights(**keys):
         **keys,
     )
     resources = gather_resources(study, "site-1", None, True, SharedResources(study))
-    return resources, copy_tensors(initial_network(study, 10, resources.data.image_shape)[0])
+    return resources, copy_tensors(initial_network(study, 10, resources.data.input_spec)[0])
 
 
 def played(**keys):

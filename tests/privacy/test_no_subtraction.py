@@ -17,16 +17,16 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from silonorm.study.evaluation_only import evaluating
 
 from silonorm.core.errors import RunError, SilonormError
 from silonorm.federation.messages import Train
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.site import secure as keyring
 from silonorm.federation.site import secure as masking
 from silonorm.federation.site.site import Site
 from silonorm.methods.workbench import Workbench
 from silonorm.privacy import masks
-from silonorm.study.evaluation_only import evaluating
 from support import final_model, largest_gap, make_study
 
 SITES = ("a", "b", "c", "d")
@@ -101,7 +101,7 @@ class Consortium:
             name: Site(study, name, self.kept(name), site_file=self.folder / f"{name}.yaml", simulated=False)
             for name in study.site_names
         }
-        return Coordinator(study, self.folder / out, server, **options).run()
+        return Run(study, self.folder / out, server, **options).run()
 
     def exchange(self, sites, requests):
         replies, terms = {}, {}
@@ -109,10 +109,10 @@ class Consortium:
             self._drawn, header = [], request.header
             replies[name] = sites[name].handle(request)
             if replies[name].header.kind == "trained":
-                weight = header.cohort.share(name) if header.cohort else 1
+                weight = header.group.share(name) if header.group else 1
                 sheet, state = self.sheet(name).read_text(), header.state_id and header.state_id[:23]
                 terms[name] = Term(tuple(sorted(self._drawn)), weight, sheet, state, header.variates_since)
-        if terms and not header.cohort:
+        if terms and not header.group:
             self.sums += [{name: term} for name, term in terms.items()]
         elif terms and not masks.add_up(replies[name].tensors for name in terms)["masked/checks"][0]:
             self.sums.append(terms)
@@ -131,7 +131,7 @@ class Consortium:
 
 def altered(request, cohort=None, **keys):
     if cohort and getattr(request.header, "cohort", None):
-        keys["cohort"] = request.header.cohort.model_copy(update=cohort)
+        keys["cohort"] = request.header.group.model_copy(update=cohort)
     return replace(request, header=request.header.model_copy(update=keys))
 
 
@@ -145,7 +145,7 @@ def renumbered(requests, stride, place):
 
 
 def cohort_of(requests):
-    return next(iter(requests.values())).header.cohort
+    return next(iter(requests.values())).header.group
 
 
 def other_weights(requests):

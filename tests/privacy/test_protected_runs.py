@@ -19,6 +19,7 @@ from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.federation.site.site import Site
 from silonorm.methods import METHODS, workbench
 from silonorm.methods.plan import Broadcast
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.roles import copy_tensors
 from silonorm.reports.console import closing_table
 from silonorm.study.networks import initial_network
@@ -52,7 +53,9 @@ def first_round(study, site, run_id="a-run"):
     ready = site.handle(Message(Prepare(round=0, **common)))
     if isinstance(ready.header, Failed):
         return ready
-    network, *_ = initial_network(study, len(ready.header.classes), tuple(ready.header.image_shape))
+    network, *_ = initial_network(
+        study, len(ready.header.classes), InputSpec.of(tuple(ready.header.image_shape))
+    )
     return site.handle(Message(Train(round=1, **common), Broadcast(model=copy_tensors(network)).flat()))
 
 
@@ -126,7 +129,7 @@ def test_every_tensor_gets_fresh_noise_whatever_the_seed(option, tmp_path):
 def test_frozen_weights_get_no_noise(tmp_path):
     study = make_study(method="fedavg", model={"freeze": ["features.0"]}, privacy=NOISE)
     sent = first_round(study, Site(study, "site-1", tmp_path / "site-1", simulated=True)).tensors
-    assert "features.0.weight" in initial_network(study, 10, (1, 8, 8)).network.state_dict()
+    assert "features.0.weight" in initial_network(study, 10, InputSpec(1, (8, 8))).network.state_dict()
     assert not [name for name in sent if name.endswith("features.0.weight")]
     assert sent["model_change/features.3.weight"].all()
 
@@ -134,7 +137,7 @@ def test_frozen_weights_get_no_noise(tmp_path):
 def test_the_servers_variates_stay_the_mean_of_the_sites_under_noise(tmp_path):
     run_locally(make_study(privacy=NOISE | {"noise_multiplier": 0.01, "clip": 0.1}), tmp_path)
     checkpoint = last_checkpoint(tmp_path)
-    ledger, server = checkpoint.ledger, checkpoint.state.flat()
+    ledger, server = checkpoint.record, checkpoint.state.flat()
     states = {
         site: read_tensors(tmp_path / "sites" / site / "state" / f"{state_id}.safetensors", 2)[0]
         for site, state_id in ledger.state_ids.items()

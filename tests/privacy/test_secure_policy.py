@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from silonorm.core.errors import RunError
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.site.site import Site
 from silonorm.privacy.masks import SiteKey, fingerprint
 from support import make_study
@@ -29,7 +29,7 @@ def run(folder, policy, meddle=lambda site, request, handle: [handle(request)], 
         own = folder / name / study.name
         transport.sites[name] = Site(study, name, own, site_file=path, simulated=False, endorser=endorser)
     with torch.random.fork_rng(devices=[]):
-        return Coordinator(study, folder / study.name, transport).run()
+        return Run(study, folder / study.name, transport).run()
 
 
 @pytest.mark.parametrize(

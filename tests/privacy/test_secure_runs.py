@@ -175,7 +175,7 @@ def test_a_site_that_stays_away_costs_one_repeat_and_too_few_sites_stop_the_run(
 
 
 def with_cohort(request, **changes):
-    cohort = request.header.cohort.model_copy(update=changes)
+    cohort = request.header.group.model_copy(update=changes)
     return replace(request, header=request.header.model_copy(update={"cohort": cohort}))
 
 
@@ -184,7 +184,7 @@ def scaled_model(request):
 
 
 def reweighted(request, **weights):
-    changed = request.header.cohort.weights | {f"site-{name[1]}": p for name, p in weights.items()}
+    changed = request.header.group.weights | {f"site-{name[1]}": p for name, p in weights.items()}
     return with_cohort(request, weights={site: p for site, p in changed.items() if p})
 
 
@@ -228,7 +228,7 @@ def test_an_answer_is_not_taken_twice(tmp_path):
     def meddle(site, request, handle):
         if request.header.kind == "answer":
             handle(request)
-            request = with_cohort(request, number=request.header.cohort.number + 1)
+            request = with_cohort(request, number=request.header.group.number + 1)
         return [handle(request)]
 
     with pytest.raises(RunError, match="an answer out of turn"):
@@ -287,7 +287,7 @@ def test_hidden_counts_are_added_up_over_one_cohort_only(tmp_path):
     summary = run_meddled(study, tmp_path, late({(2, "site-4"), (4, "site-4")}, seen, "scored"))
     assert [each is not None for each in logged(tmp_path, "validation")] == [True, False, True, False]
     collected = [request.header for _, request, _ in seen if request.header.kind == "collect"]
-    assert {(header.split, len(header.cohort.weights)) for header in collected} == {
+    assert {(header.split, len(header.group.weights)) for header in collected} == {
         ("validation", 4),
         ("test", 3),
     }
@@ -389,7 +389,7 @@ def test_by_default_one_epsilon_holds_against_the_server_and_any_one_site(tmp_pa
 
 
 def coarse(request):
-    return with_cohort(request, grids=[(32, 0)] * len(request.header.cohort.grids))
+    return with_cohort(request, grids=[(32, 0)] * len(request.header.group.grids))
 
 
 def short_basis(request):

@@ -8,7 +8,7 @@ import silonorm
 from silonorm.methods import METHODS
 from silonorm.methods.fedgkt import FedGKT
 from silonorm.study import ChangedStudy, load_study, resumed, write_study
-from silonorm.study.preflight import check_study, idle_settings, settings_problems
+from silonorm.study.preflight import check_study, opening_remarks, settings_problems
 from support import final_model
 
 THREE = "sites=[a, b, c]"
@@ -46,7 +46,7 @@ def test_the_choice_is_stored_and_real_sites_that_go_unmasked_are_told(overrides
     stored = yaml.safe_load((tmp_path / "study.yaml").read_text())
     assert study.secure == is_secure == (stored["privacy"] or {"secure": False})["secure"]
     assert load_study(tmp_path / "study.yaml") == study
-    lines = idle_settings(study)
+    lines = opening_remarks(study)
     assert len(lines) == bool(why)
     assert all(why in line and "The server will see each site's update" in line for line in lines)
 

@@ -23,6 +23,7 @@ from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.methods import METHODS
+from silonorm.nn.inputs import InputSpec
 from silonorm.study import write_study
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study
@@ -83,7 +84,7 @@ def test_a_lockstep_round_is_a_plain_monai_step_on_the_pooled_images(tmp_path):
     data = simulate_sites(study.simulate, study.images, study.classes, 0, task="segmentation")
     assert [len(site.train) for site in data.sites.values()] == [10, 11, 9]
     network, (images, masks) = (
-        initial_network(study, 2, (1, 16, 24)).network.train(),
+        initial_network(study, 2, InputSpec(1, (16, 24))).network.train(),
         data.pooled.train.batch(np.arange(30)),
     )
     DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)(network(images), masks).backward()

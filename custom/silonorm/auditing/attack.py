@@ -45,7 +45,7 @@ def recover_labels(seen: Observation, generator: torch.Generator) -> tuple[Tenso
 def _probe(seen: Observation, generator: torch.Generator) -> tuple[str, Tensor, Tensor]:
     """The name of the last linear layer that runs, its mean input, and the mean prediction."""
     linear = [name for name, layer in seen.network.named_modules() if isinstance(layer, nn.Linear)]
-    images = torch.rand(min(seen.batch_sizes[0], _MAX_PROBE_IMAGES), *seen.image_shape, generator=generator)
+    images = seen.input_spec.examples(min(seen.batch_sizes[0], _MAX_PROBE_IMAGES), generator)
     logits, inputs = seen.forward(images.to(next(seen.network.parameters())), {}, linear)
     name, features = inputs.popitem() if inputs else ("no linear layer", logits)
     return name, features.flatten(0, -2).mean(0), logits.softmax(1).mean(0)
@@ -276,7 +276,7 @@ def attack(
             labels = granted_labels[torch.arange(count) % len(granted_labels)]
         # Clipped or noisy statistics can mislead, so every other start does without them.
         matcher = Matcher(seen, labels, use_statistics=not seen.protected or restart % 2 == 1)
-        start = 0.5 + _START_SPREAD * (torch.rand(count, *seen.image_shape, generator=generator) - 0.5)
+        start = 0.5 + _START_SPREAD * (seen.input_spec.examples(count, generator) - 0.5)
         images, taken = invert(matcher, start.to(like), limit, seconds_each, partial(progress, restart))
         results.append((images.cpu(), labels, matcher.distance(images)))
         done.append(taken)

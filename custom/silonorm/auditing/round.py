@@ -16,14 +16,15 @@ from silonorm.core.tensors import Tensors, in_group, pick, scaled, weighted_sum
 from silonorm.data.dataset import Images, SiteData, Split
 from silonorm.federation.site.resources import SiteResources
 from silonorm.federation.site.train import Kept, NoiseShare, SiteStep, round_charge
-from silonorm.methods.base import Exchanging, Method, Visit
+from silonorm.methods.base import Method, Visit
 from silonorm.methods.bn_scaffold import BNScaffold
 from silonorm.methods.plan import Kind
 from silonorm.methods.workbench import ServerRound, ServerTrainer, Workbench
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import network_input
 from silonorm.nn.norm.normaliser import Normaliser
 from silonorm.nn.roles import Role, batch_norm_layers, copy_tensors
-from silonorm.study import Study
+from silonorm.study import ResolvedStudy
 from silonorm.training.optimizers import ServerOptimizer
 from silonorm.training.settings import LocalSettings
 
@@ -47,7 +48,7 @@ class Observation:
     to_input: Callable[[Tensor], Tensor]
     # From logits and labels.
     loss: Callable[[Tensor, Tensor], Tensor]
-    image_shape: tuple[int, ...]
+    input_spec: InputSpec
     local: LocalSettings
     # For each local step, of one site after another.
     batch_sizes: list[int]
@@ -108,14 +109,14 @@ class PlayedRound:
     positions: np.ndarray
 
 
-def audited_round(study: Study) -> int:
+def audited_round(study: ResolvedStudy) -> int:
     """The first round at the full rate: in the warm-up, noise hides more than it later will."""
     return min(study.local.warmup_rounds + 1, study.rounds)
 
 
-def summed_sites(study: Study) -> int:
+def summed_sites(study: ResolvedStudy) -> int:
     """The fewest in any sum that the server sees."""
-    return study.smallest_cohort if study.secure else 1
+    return study.fewest_in_a_sum
 
 
 def planned_positions(resources: SiteResources) -> list[int]:
@@ -207,7 +208,7 @@ def _mean(parts: list[Observation]) -> Observation:
     )
 
 
-def noise_share(study: Study) -> NoiseShare | None:
+def noise_share(study: ResolvedStudy) -> NoiseShare | None:
     return NoiseShare.of(study, 1 / len(study.training_sites), summed_sites(study))
 
 
@@ -222,7 +223,6 @@ def _play_alone(resources: SiteResources, split: Split, weights: Tensors) -> Pla
     batches: list[tuple[np.ndarray, Tensor, Tensor]] = []
 
     def ask_server(question: Tensors) -> Tensors:
-        assert isinstance(method, Exchanging)
         return method.answer(current, server, {name: question})[1][name]
 
     with resources.workbench(current.number, share=noise_share(study)) as bench:
@@ -274,7 +274,7 @@ def _observe(step: SiteStep, network: nn.Module, sizes: list[int]) -> Observatio
         to_input=partial(network_input, settings=setup.model),
         # Any class weights follow from the class counts, which the server has.
         loss=bench.loss,
-        image_shape=setup.image_shape,
+        input_spec=setup.input_spec,
         local=local,
         batch_sizes=sizes,
         rates=rates,

@@ -30,7 +30,7 @@ from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors
 from silonorm.data.site_file import SiteFile, read_site_file
 from silonorm.federation.server.checkpoint import has_checkpoint, load_checkpoint
-from silonorm.federation.site.policy import require_permission
+from silonorm.federation.site.policy import Hospital, require_permission
 from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
 from silonorm.federation.site.train import round_charge
 from silonorm.methods import METHODS, Method
@@ -39,7 +39,7 @@ from silonorm.nn.roles import copy_tensors
 from silonorm.privacy.accounting import describe, epsilon
 from silonorm.results.folders import check_folder, claim
 from silonorm.results.model import WEIGHTS_FILE
-from silonorm.study import Study, load_study
+from silonorm.study import ResolvedStudy, load_study
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import find_site_file, settings_problems
 
@@ -55,13 +55,13 @@ def plan(
     overrides: Sequence[str],
     compare: Iterable[Sequence[str]] | None,
     site_file: SiteFile | None,
-) -> list[tuple[Study, Finding]]:
+) -> list[tuple[ResolvedStudy, Finding]]:
     """The study's own settings, then those to compare with, each with a finding to fill in.
 
     None compares with the usual ones.
     """
 
-    def setting(title: str, changes: Sequence[str]) -> tuple[Study, Finding]:
+    def setting(title: str, changes: Sequence[str]) -> tuple[ResolvedStudy, Finding]:
         study = load_study(path, [*overrides, *changes])
         if site_file:
             require_permission(study, site_file.policy, simulated=True)
@@ -87,26 +87,28 @@ def plan(
     return settings
 
 
-def _usual_comparisons(study: Study) -> dict[str, list[str]]:
+def _usual_comparisons(study: ResolvedStudy) -> dict[str, list[str]]:
     """Statistics and noise are varied on one image, since an attack that fails anyway shows no effect."""
     comparisons = {"One step": _ONE_STEP, "One step, one image": _ONE_IMAGE}
     if study.model.norm == "batch":
         local = study.method.name in ("silobn", "fedbn")
         title, method = ("shared", "fedavg") if local else ("local", "silobn")
         comparisons[f"One image, {title} statistics"] = [*_ONE_IMAGE, f"method.name={method}"]
-    if study.secure:
+    if study.most_in_a_sum > 1:
         unmasked = ["privacy.secure=false", "privacy.hide_counts=false"]
         comparisons["One site's update, without masks"] = unmasked
     else:
         comparisons["One image a site, secure sum"] = [*_ONE_IMAGE, "privacy.secure=true"]
-    if study.noise or study.secure:
+    if study.noise or study.most_in_a_sum > 1:
         return comparisons | {"One image, no protection": [*_ONE_IMAGE, "privacy={secure: false}"]}
     # Noise on the whole update leaves the method and the network as they are.
     with_noise = ["privacy.noise_multiplier=1", "privacy.unit=site"]
     return comparisons | {"One image, with noise": [*_ONE_IMAGE, *with_noise]}
 
 
-def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple[str, SiteFile | None]:
+def choose_site(
+    study: ResolvedStudy, name: str | None, site_file: Path | None
+) -> tuple[str, SiteFile | None]:
     if study.task != "classification":
         raise ConfigError(f"The audit is for task classification, not {study.task}.")
     names = study.training_sites or study.site_names
@@ -134,19 +136,19 @@ def choose_site(study: Study, name: str | None, site_file: Path | None) -> tuple
 
 
 def prepare(
-    study: Study, name: str, site_file: SiteFile | None, weights: Path | None
+    study: ResolvedStudy, name: str, site_file: SiteFile | None, weights: Path | None
 ) -> tuple[SiteResources, Tensors]:
     if study.compression:
         raise ConfigError(
             "The attack does not model `compression:`, and would understate the leak. Audit with --set "
             "compression=null: factors follow from the whole gradients."
         )
-    resources = gather_resources(study, name, site_file, True, SharedResources(study))
+    resources = gather_resources(study, Hospital(name, site_file, simulated=True), SharedResources(study))
     setup = resources.setup
-    if len(setup.image_shape) != 3:
-        raise ConfigError(f"The audit takes 2-D images, and these are {len(setup.image_shape) - 1}-D.")
+    if len(setup.input_spec.sides) != 2:
+        raise ConfigError(f"The audit takes 2-D images, and these are {len(setup.input_spec.sides)}-D.")
     if weights is None:
-        return resources, copy_tensors(initial_network(study, setup.classes, setup.image_shape)[0])
+        return resources, copy_tensors(initial_network(study, setup.classes, setup.input_spec)[0])
     # A checkpoint takes the place of any pretrained weights, and is loaded below.
     file = None
     if not has_checkpoint(weights):
@@ -156,7 +158,7 @@ def prepare(
     # The weights are taken as they are, at the study's scaling.
     as_given = setup.model.model_copy(update={"pretrained": file, "rescale": False})
     started = study.model_copy(update={"model": as_given})
-    network = initial_network(started, setup.classes, setup.image_shape)[0]
+    network = initial_network(started, setup.classes, setup.input_spec)[0]
     if file is None:
         try:
             network.load_state_dict(load_checkpoint(weights, Method()).state.model)
@@ -165,7 +167,7 @@ def prepare(
     return resources, copy_tensors(network)
 
 
-def describe_weights(study: Study, weights: Path | None) -> str:
+def describe_weights(study: ResolvedStudy, weights: Path | None) -> str:
     if weights is not None:
         return f"the checkpoint of {weights.resolve().name}" if has_checkpoint(weights) else weights.name
     pretrained = study.model.pretrained
@@ -257,7 +259,7 @@ class _Examiner:
         """Fill in `finding`. One setting that cannot be trained or attacked does not stop the others."""
         study, data, count = resources.study, resources.data, _images_in_a_round(resources)
         finding.summed_sites = summed_sites(study)
-        most = min(MAX_IMAGES, MAX_VALUES // math.prod(data.image_shape))
+        most = min(MAX_IMAGES, MAX_VALUES // data.input_spec.values)
         if count > most:
             finding.not_audited_because = (
                 f"A round has {count:,} images, and the audit takes {most:,} of this size."

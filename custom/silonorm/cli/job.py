@@ -16,11 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from silonorm.study import load_study
-    from silonorm.study.preflight import idle_settings
+    from silonorm.study.preflight import opening_remarks
     from silonorm.workflows.api import job
 
     job(**keywords(arguments))
-    for line in idle_settings(load_study(arguments.out / CONFIG / STUDY_FILE)):
+    for line in opening_remarks(load_study(arguments.out / CONFIG / STUDY_FILE)):
         print(line, file=sys.stderr)
     print(arguments.out)
     return 0

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.settings import nearest_name, read_yaml, validate
+from silonorm.core.settings import nearest_name, read_yaml
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.data.simulate.sources import load_data_set
 from silonorm.data.site_data import load_site_data
 from silonorm.data.site_file import read_site_file
 from silonorm.data.splits import SPLITS
 from silonorm.reports.comparison import OWN_METHOD, Arm
-from silonorm.study import Study, load_study
-from silonorm.study.defaults import DEFAULT_METHOD
+from silonorm.study import ResolvedStudy, load_study
+from silonorm.study.file import stored_study
 from silonorm.study.preflight import check_study, find_site_file
+from silonorm.study.schema import DEFAULT_METHOD
 
 MAX_RUNS = 2000
 _YARDSTICK = "centralized"
@@ -31,7 +32,7 @@ _ASSIGNMENT = re.compile(r"(?:(?P<name>[^:=]+):)?(?P<key>[^:=]+)=(?P<value>.*)",
 @dataclass(frozen=True)
 class PlannedRun:
     arm: Arm
-    study: Study
+    study: ResolvedStudy
 
     @property
     def folder(self) -> str:
@@ -96,7 +97,7 @@ def plan_comparison(
     return Plan(study_path.stem, metric, baseline, seed_values, arms, runs, seed_values[:tune_seeds])
 
 
-def _for_seed(study: Study, arm: Arm, seed: int) -> Study:
+def _for_seed(study: ResolvedStudy, arm: Arm, seed: int) -> ResolvedStudy:
     if study.simulate:
         # With one thread a run, the results do not depend on the number of workers.
         compute = study.compute.model_copy(update={"threads": study.compute.threads or 1})
@@ -187,8 +188,8 @@ def _grid(values: dict[str, list[str]]) -> list[dict[str, str]]:
     return [dict(zip(values, choice, strict=True)) for choice in itertools.product(*values.values())]
 
 
-def _check(study_path: Path, arms: list[Arm], is_real: bool) -> list[Study]:
-    studies: list[Study] = []
+def _check(study_path: Path, arms: list[Arm], is_real: bool) -> list[ResolvedStudy]:
+    studies: list[ResolvedStudy] = []
     problems: dict[str, list[str]] = {}
     for arm in arms:
         settings, like = _overrides(arm.fixed | arm.swept | arm.tuned), _leader(study_path, arm, arms)
@@ -213,7 +214,7 @@ def _overrides(settings: dict[str, str]) -> list[str]:
     return ["=".join(each) for each in settings.items()]
 
 
-def _leader(study_path: Path, baseline: Arm, arms: list[Arm]) -> Study | None:
+def _leader(study_path: Path, baseline: Arm, arms: list[Arm]) -> ResolvedStudy | None:
     """The study that this arm is a baseline of: that of the file's own method, or else of the first."""
     rivals = [arm for arm in arms if arm.method not in _BASELINES]
     if baseline.method not in _BASELINES or not rivals:
@@ -243,7 +244,7 @@ def _blame(problem: str, labels: list[str], arms: int) -> str:
 _MOST_STEPS = 50
 
 
-def alone(study: Study) -> Study:
+def alone(study: ResolvedStudy) -> ResolvedStudy:
     """The same network, batches, optimiser and schedule, so that a difference is due to joining alone."""
     plan, content = study.loaded_method.plan(), study.model_dump()
     content |= {"sites": study.training_sites, "test_sites": (), "compression": None}
@@ -257,7 +258,7 @@ def alone(study: Study) -> Study:
         content["rounds"] //= steps
         content["local"] |= {"steps": steps, "warmup_rounds": study.local.warmup_rounds // steps}
         content["evaluation"]["every"] //= steps
-    return validate(Study, content, None, "the sites' own study").stating(study.stated)
+    return stored_study(content, "the sites' own study").stating(study.stated)
 
 
 # A digest of what a study reads from files, so that runs on other data are never set side by side.
@@ -271,7 +272,7 @@ class Inputs:
         self._site_configs, self._remote = site_configs, remote
         self._known: dict[str, str] = {}
 
-    def digest(self, study: Study) -> str:
+    def digest(self, study: ResolvedStudy) -> str:
         where = (study.simulate.data, study.simulate.partition) if study.simulate else (study.site_names,)
         source = repr(
             (
@@ -292,7 +293,7 @@ class Inputs:
             self._known[source] = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
         return self._known[source]
 
-    def _of_sites(self, study: Study) -> list[object]:
+    def _of_sites(self, study: ResolvedStudy) -> list[object]:
         parts: list[object] = []
         for site in study.site_names if study.has_label_sheets else ():
             site_file = read_site_file(find_site_file(site, self._site_configs))
@@ -302,7 +303,7 @@ class Inputs:
         return parts
 
 
-def _simulated(study: Study) -> list[object]:
+def _simulated(study: ResolvedStudy) -> list[object]:
     assert study.simulate
     data = load_data_set(
         study.simulate.data,

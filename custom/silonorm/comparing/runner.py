@@ -35,13 +35,13 @@ from silonorm.reports.comparison_page import write_tables
 from silonorm.reports.pages import write_report
 from silonorm.results.folders import claim
 from silonorm.results.schema import RunFolder
-from silonorm.study import ChangedStudy, Study, load_study, resumed
-from silonorm.study.preflight import idle_settings
+from silonorm.study import ChangedStudy, ResolvedStudy, load_study, resumed
+from silonorm.study.preflight import opening_remarks
 
 # Runs a comparison's studies side by side, in processes that each import torch once.
 
 
-Job = tuple[Study, Path]
+Job = tuple[ResolvedStudy, Path]
 Ending = tuple[int, str | None]
 RunJobs = Callable[[Sequence[Job], Callable[[], None]], Generator[Ending, None, None]]
 _SECONDS_BETWEEN_TICKS = 1.0
@@ -160,7 +160,7 @@ def run_comparison(
     workers = workers or max(1, available_cores() // max(run.study.threads for run in plan.runs))
     folder, progress = folder.resolve(), progress or Silent()
     for line in dict.fromkeys(
-        f"{run.arm.name}: {line}" for run in plan.runs for line in idle_settings(run.study)
+        f"{run.arm.name}: {line}" for run in plan.runs for line in opening_remarks(run.study)
     ):
         progress.note(line)
     with claim(folder, resume, progress.note, "comparison"):
@@ -231,7 +231,7 @@ class _Comparison:
         if folders - {run.folder for run in self._plan.runs}:
             self._keep_tables()
 
-    def _digest_today(self, stored: Study) -> str | None:
+    def _digest_today(self, stored: ResolvedStudy) -> str | None:
         """For a run without a digest: that of the files which it names, if they are still there."""
         with suppress(SilonormError, OSError):
             return self._inputs.digest(stored)
@@ -310,7 +310,7 @@ def _as_stored(plan: Plan, folder: Path) -> Plan:
     return replace(plan, runs=runs, metric=runs[0].study.evaluation.select_by)
 
 
-def _resumed(run: PlannedRun, stored: Study) -> Study:
+def _resumed(run: PlannedRun, stored: ResolvedStudy) -> ResolvedStudy:
     try:
         study = resumed(run.study, stored)
         if study.rounds != stored.rounds:
@@ -324,7 +324,7 @@ def _resumed(run: PlannedRun, stored: Study) -> Study:
     return study
 
 
-def _like_the_others(study: Study, others: list[Study]) -> Study:
+def _like_the_others(study: ResolvedStudy, others: list[ResolvedStudy]) -> ResolvedStudy:
     for path in _OF_ALL_ROWS:
         section, key = path.split(".")
         source = next((other for other in others if path not in other.stated), None)

@@ -17,6 +17,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from filelock import FileLock
+
 from silonorm.core.errors import DataError
 
 if TYPE_CHECKING:
@@ -276,3 +278,12 @@ def as_cell(text: str) -> str:
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts site-2 before site-10. For lists that people read, never for sums or masks."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait until no other process is changing `path`."""
+    with writing(path):
+        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire()
+    with lock:
+        yield

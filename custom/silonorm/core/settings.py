@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path, PureWindowsPath
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin
 
 import ftfy
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
@@ -37,6 +37,14 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True, protected_namespaces=()
     )
+
+
+class Choice(NamedTuple):
+    """A value for a key that a study leaves open."""
+
+    key: str
+    value: Any
+    reason: str
 
 
 def one_or_many(value: object) -> object:

@@ -12,6 +12,7 @@ from torch import Tensor
 from silonorm.core.seeds import random_stream
 from silonorm.data.case import Catalogue
 from silonorm.data.images.settings import ImageSettings
+from silonorm.nn.inputs import InputSpec
 
 if TYPE_CHECKING:
     from silonorm.data.images.volume import Patches
@@ -100,7 +101,7 @@ class SiteData:
     validation: Split
     test: Split
     classes: tuple[str, ...]
-    image_shape: tuple[int, ...]
+    input_spec: InputSpec
     # How the images were made from files, with nothing left to choose; None for arrays.
     preprocessing: ImageSettings | None = None
     # What the labels index, where that is not `classes`.

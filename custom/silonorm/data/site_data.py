@@ -24,6 +24,7 @@ from silonorm.data.sheets import NAME_THE_ENCODING
 from silonorm.data.site_file import SiteFile
 from silonorm.data.spelling import fold
 from silonorm.data.splits import SPLITS
+from silonorm.nn.inputs import InputSpec
 
 
 def load_site_data(
@@ -60,7 +61,13 @@ def load_site_data(
         for rows in _rows(inspection).values()
     )
     return SiteData(
-        train, validation, test, inspection.classes, cached.shape, cached.settled, inspection.label_names
+        train,
+        validation,
+        test,
+        inspection.classes,
+        InputSpec.of(cached.shape),
+        cached.settled,
+        inspection.label_names,
     )
 
 
@@ -129,7 +136,7 @@ def load_outside(plugin: Plugin, key: str, root: Path | None, classes: tuple[str
     if len(shapes) != 1:
         raise refuse(f"gives images of {len(shapes)} shapes, and must give all in one")
     numbered = tuple(map(str, range(max(split.labels.max(initial=1) for split in splits) + 1)))
-    return SiteData(splits[0], splits[1], splits[2], classes or numbered, shapes.pop())
+    return SiteData(splits[0], splits[1], splits[2], classes or numbered, InputSpec.of(shapes.pop()))
 
 
 def _image(sample: Any) -> Tensor:

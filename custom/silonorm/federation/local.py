@@ -9,17 +9,19 @@ import torch
 
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.messages import Inbox, Message
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.site.resources import SharedResources
 from silonorm.federation.site.site import Site
-from silonorm.study import Study
+from silonorm.study import ResolvedStudy
 from silonorm.study.preflight import find_site_file
 
 
 class LocalTransport:
     sites_stay_up = True
 
-    def __init__(self, study: Study, folder: Path, site_configs: Path | SiteFile | None = None) -> None:
+    def __init__(
+        self, study: ResolvedStudy, folder: Path, site_configs: Path | SiteFile | None = None
+    ) -> None:
         """`site_configs` is the folder of site files, or for a study of one site its file's content."""
         shared = SharedResources(study)
 
@@ -53,7 +55,7 @@ class LocalTransport:
 
 
 def run_locally(
-    study: Study,
+    study: ResolvedStudy,
     folder: Path,
     *,
     resume: bool = False,
@@ -62,4 +64,4 @@ def run_locally(
     progress: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     with closing(LocalTransport(study, folder, site_configs)) as transport, torch.random.fork_rng(devices=[]):
-        return Coordinator(study, folder, transport, resume=resume, readmit=readmit, progress=progress).run()
+        return Run(study, folder, transport, resume=resume, readmit=readmit, progress=progress).run()

@@ -1,4 +1,19 @@
-"""Everything that crosses the wire: a typed JSON header and named tensors."""
+"""Everything that crosses the wire: a typed JSON header and named tensors.
+
+The server asks and a site replies:
+
+    Prepare  → Ready               once, at the start or on resuming
+    Train    → Trained | Question  each round; the tensors are a `Broadcast`, then an `Update`
+    Answer   → Trained | Question  only for methods that exchange values in mid-round
+    Evaluate → Scored              validation rounds, and the final test
+    Describe → Described           alone, for `silonorm cohort`
+    Rehearse → Rehearsed           after Prepare, for `silonorm rehearse`
+    Probe    → Probed              then: random bytes, by which the link is timed
+    RollCall → Present             under `privacy.secure`: at the start, and while a site is away
+    Collect  → Collected           after Evaluate, where counts are hidden
+
+A site may reply `Failed` to anything.
+"""
 
 import json
 import os
@@ -13,14 +28,11 @@ from torch import Tensor
 
 from silonorm.core.errors import RunError
 from silonorm.core.tensors import Tensors
-from silonorm.data.images.settings import StoredImageSettings
 from silonorm.methods.plan import Update
 from silonorm.methods.setup import Setup
 from silonorm.privacy.policy import MIN_CELL
+from silonorm.study.resolve import SiteFacts
 from silonorm.tasks.operating_point import OperatingPoint
-
-# How a subgroup's counts are named in a message, and which subgroups a hidden sum may hold.
-
 
 # The study's name for a characteristic, and one of its values.
 Subgroup = tuple[str, str]
@@ -41,14 +53,13 @@ def summable(by_site: Sequence[Collection[Subgroup]]) -> list[Subgroup]:
     return common
 
 
-# A site's column of a paper's first table.
-
-
 # See `silonorm.privacy.small_cells`.
 Cell = NonNegativeInt | Literal["few", "hidden"]
 
 
 class SiteCohort(BaseModel):
+    """A site's column of a paper's first table."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     min_cell: int
@@ -63,23 +74,6 @@ class SiteCohort(BaseModel):
     characteristics: dict[str, dict[str, Cell]]
     # The mean and standard deviation over exams.
     age: tuple[float, float] | None
-
-
-# Everything that crosses the wire: a typed JSON header and named tensors.
-#
-# The server asks and a site replies:
-#
-#     Prepare  → Ready               once, at the start or on resuming
-#     Train    → Trained | Question  each round; the tensors are a `Broadcast`, then an `Update`
-#     Answer   → Trained | Question  only for methods that exchange values in mid-round
-#     Evaluate → Scored              validation rounds, and the final test
-#     Describe → Described           alone, for `silonorm cohort`
-#     Rehearse → Rehearsed           after Prepare, for `silonorm rehearse`
-#     Probe    → Probed              then: random bytes, by which the link is timed
-#     RollCall → Present             under `privacy.secure`: at the start, and while a site is away
-#     Collect  → Collected           after Evaluate, where counts are hidden
-#
-# A site may reply `Failed` to anything.
 
 
 # The round; in a secure study, a digest of what the state was made from; and a random part.
@@ -125,7 +119,7 @@ class Offer(_Strict):
     endorsement: dict[str, str] = {}
 
 
-class Cohort(_Strict):
+class Group(_Strict):
     """The sites whose masked replies are to be added up."""
 
     # Rises with each request.
@@ -194,7 +188,7 @@ class RollCall(_Request):
 
 class _Summed(_Request):
     # Under `privacy.secure`, and only then.
-    cohort: Cohort | None = None
+    group: Group | None = None
 
 
 class Train(_Summed):
@@ -235,19 +229,11 @@ class _Accounted(_Header):
     fellow_epsilon: float | None = Field(None, ge=0)
 
 
-class Ready(_Accounted):
+class Ready(_Accounted, SiteFacts):
     kind: Literal["ready"] = "ready"
-    classes: list[str]
-    image_shape: list[int]
-    images: StoredImageSettings
-    # A digest of the tensors' names, shapes and types.
-    model_layout: str
-    # Samples of each class, by split.
-    class_counts: dict[Literal["train", "validation", "test"], list[int]]
     # One digest of all the site's images, labels and splits, and of the run's id. Format 1 has none.
     data: str | None = None
-    # Images and patients by split.
-    sizes: dict[str, NonNegativeInt] = {}
+    # By split.
     patients: dict[str, NonNegativeInt] = {}
     # Those of the study's `evaluation.subgroups` that it does not give.
     lacks_subgroups: list[str] = []
@@ -260,17 +246,13 @@ class Ready(_Accounted):
     device: Remark | None = None
     gpu_problem: Remark | None = None
 
-    def size(self, split: Any) -> int:
-        """Checkpoints of earlier releases have no `sizes`, and one class for each image."""
-        return self.sizes.get(split, sum(self.class_counts[split]))
-
 
 class Described(_Header):
     kind: Literal["described"] = "described"
     cohort: SiteCohort
 
 
-class Trial(_Strict):
+class StepTimings(_Strict):
     """Plain training steps on the site's own images. Their result is thrown away."""
 
     step_seconds: float = Field(ge=0)
@@ -289,7 +271,7 @@ class Rehearsed(_Header):
     gpu_problem: Remark | None
     # Why the site's policy refuses the study.
     refusal: Remark | None
-    trial: Trial | None = None
+    trial: StepTimings | None = None
     trial_problem: Remark | None = None
 
 
@@ -324,7 +306,7 @@ class Scored(_Accounted):
     kind: Literal["scored"] = "scored"
     # For each BN layer, the distance from the model's statistics (before, after) correction.
     drift: dict[str, tuple[float, float]] = {}
-    # Of held counts: the cohort in which the site has added up this split's before.
+    # Of held counts: the group in which the site has added up this split's before.
     counted_with: list[str] = []
     # Those whose counts follow the site's own, in this order.
     subgroups: Subgroups = []
@@ -378,10 +360,7 @@ class Message:
         return len(self.header_json) + len(json.dumps(list(self.tensors))) + values
 
 
-# What a site adds to a secure sum for its update, and how the server reads that sum.
-
-
-# The group of every masked tensor.
+# The prefix of every masked tensor.
 MASKED = "masked"
 _LOSS = "mean loss"
 
@@ -394,9 +373,6 @@ def as_summand(update: Update, setup: Setup, site: str, loss: float | None) -> T
 
 def from_sum(kind: type[Update], total: Tensors) -> tuple[Update, float]:
     return kind.from_whole(total), float(total[_LOSS])
-
-
-# The one thing that an engine must provide: a way to ask sites and hear back.
 
 
 class Inbox(Protocol):
@@ -414,6 +390,8 @@ class Inbox(Protocol):
 
 
 class Transport(Protocol):
+    """The one thing that an engine must provide."""
+
     # Each site keeps one process for the whole run.
     sites_stay_up: bool
 

@@ -20,7 +20,7 @@ from silonorm.core.files import copy_file, writing
 from silonorm.flare.job import write_job
 from silonorm.flare.layout import GROUP, OUTCOME, RESULTS, Bulletin, summary_or_raise
 from silonorm.results.folders import Kind, claim
-from silonorm.study import Study
+from silonorm.study import ResolvedStudy
 
 # How long a site may take to say which jobs it runs.
 SITE_SECONDS = 8.0
@@ -70,7 +70,7 @@ class Administrator:
         """With a `token`, `submitted_with` finds the job even if this call is cut short."""
         return str(self.session.submit_job(str(job.absolute()), token))
 
-    def submit_study(self, study: Study, token: str | None = None, **options: Any) -> str:
+    def submit_study(self, study: ResolvedStudy, token: str | None = None, **options: Any) -> str:
         with tempfile.TemporaryDirectory(prefix="silonorm-") as scratch:
             write_job(study, Path(scratch) / "job", **options)
             return self.submit(Path(scratch) / "job", token)
@@ -197,7 +197,7 @@ class SiteWatch:
         return found
 
 
-def require_sites(admin: Administrator, study: Study, needed: int) -> None:
+def require_sites(admin: Administrator, study: ResolvedStudy, needed: int) -> None:
     """FLARE would keep a job waiting for its sites, without a word."""
     online = SiteWatch().jobs(admin, study.site_names)
     if len(online) < needed:

@@ -20,7 +20,7 @@ from nvflare.widgets.info_collector import InfoCollector
 from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.process import print_progress
 from silonorm.federation.server.inquiries import INQUIRIES
-from silonorm.federation.server.run import Coordinator
+from silonorm.federation.server.run import Run
 from silonorm.federation.server.sites import RoundFailed
 from silonorm.flare import layout
 from silonorm.flare.job import write_study_with_weights
@@ -29,7 +29,7 @@ from silonorm.flare.simulator import join_simulator
 from silonorm.flare.transport import FlareTransport
 from silonorm.flare.wire import TRANSFERS_AT_ONCE, Turns
 from silonorm.reports.console import closing_table
-from silonorm.study import ChangedStudy, Study, load_study
+from silonorm.study import ChangedStudy, ResolvedStudy, load_study
 
 
 class StudyController(Controller):
@@ -52,7 +52,7 @@ class StudyController(Controller):
         self._simulation = join_simulator()
         self._workspace = Path()
         self._transport: FlareTransport | None = None
-        self._coordinator: Coordinator | None = None
+        self._current: Run | None = None
         self._bulletin = Bulletin()
 
     def start_controller(self, fl_ctx: FLContext) -> None:
@@ -102,19 +102,22 @@ class StudyController(Controller):
             self._transport.wake(client.name for client in fl_ctx.get_engine().get_clients())
         elif event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._transport:
             news: dict[str, Any] = {"awaited": self._transport.awaited()}
-            if self._coordinator:
-                news |= {"round": self._coordinator.rounds_saved, "devices": self._coordinator.devices}
+            if record := self._current and self._current.record:
+                devices = {name: site.device for name, site in record.sites.items() if site.device}
+                news |= {"round": record.rounds_saved, "devices": devices}
             collector = fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR)
             collector.set_info(GROUP, self._bulletin.model_dump() | news)
 
-    def _study_and_folder(self, fl_ctx: FLContext) -> tuple[Study, Path]:
+    def _study_and_folder(self, fl_ctx: FLContext) -> tuple[ResolvedStudy, Path]:
         if self._simulation:
             study = load_study(self._simulation.study_file)
             return study, self._simulation.results(study.name)
         study = load_study(layout.deployed_study(fl_ctx.get_prop(FLContextKey.APP_ROOT)))
         return study, layout.kept_folder(Path(fl_ctx.get_workspace().get_root_dir()).resolve(), study.name)
 
-    def _run(self, study: Study, folder: Path, abort_signal: Signal, fl_ctx: FLContext) -> dict[str, Any]:
+    def _run(
+        self, study: ResolvedStudy, folder: Path, abort_signal: Signal, fl_ctx: FLContext
+    ) -> dict[str, Any]:
         self._transport = transport = FlareTransport(
             self,
             fl_ctx.get_engine().get_component(self._aggregator_id),
@@ -127,7 +130,7 @@ class StudyController(Controller):
         if self._inquiry:
             with closing(transport):
                 return INQUIRIES[self._inquiry](study, self._workspace / layout.RESULTS, transport, self._say)
-        self._coordinator = coordinator = Coordinator(
+        self._current = run = Run(
             study,
             folder,
             transport,
@@ -138,7 +141,7 @@ class StudyController(Controller):
         )
         earlier_summary = _version(folder / "summary.json")
         try:
-            return coordinator.run()
+            return run.run()
         except ChangedStudy:
             with suppress(OSError):
                 shutil.copyfile(folder / layout.STUDY_FILE, self._workspace / layout.STORED_STUDY)

@@ -38,7 +38,7 @@ from silonorm.flare.wire import (
     refuse_filters_that_break_sums,
     to_shareable,
 )
-from silonorm.study import Study, load_study
+from silonorm.study import ResolvedStudy, load_study
 from silonorm.study.preflight import find_site_file
 from silonorm.training.device import take_place, why_no_gpu
 from silonorm.version import VERSION
@@ -182,7 +182,7 @@ def _open_site(fl_ctx: FLContext, place: int) -> Site:
     )
 
 
-def _deployed_study(fl_ctx: FLContext) -> Study:
+def _deployed_study(fl_ctx: FLContext) -> ResolvedStudy:
     path = layout.deployed_study(fl_ctx.get_prop(FLContextKey.APP_ROOT))
     try:
         return load_study(path)

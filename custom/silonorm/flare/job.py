@@ -9,7 +9,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.files import copy_file, write_json, write_text, writing
 from silonorm.federation.server.checkpoint import readmission_problems
 from silonorm.flare.layout import AGGREGATOR, CONFIG, CONTROLLER, EXECUTOR, STUDY_FILE
-from silonorm.study import Study, write_study
+from silonorm.study import ResolvedStudy, write_study
 
 TASKS = ["prepare", "train", "answer", "evaluate", "roll_call", "collect", "describe", "rehearse", "probe"]
 AGGREGATOR_ID = "aggregator"
@@ -40,7 +40,7 @@ Written by `silonorm job`. It holds no code: the study is `app/config/study.yaml
 
 
 def write_job(
-    study: Study,
+    study: ResolvedStudy,
     folder: Path,
     *,
     resume: bool = False,
@@ -88,13 +88,13 @@ def write_job(
     write_json(folder / "meta.json", meta)
 
 
-def fewest_sites(study: Study, inquiry: Inquiry | None = None) -> int:
+def fewest_sites(study: ResolvedStudy, inquiry: Inquiry | None = None) -> int:
     """With which a job may start. A rehearsal reports the sites that are away."""
     sites = len(study.site_names)
     return {"cohort": sites, "rehearsal": 1, None: min(study.federation.min_sites or sites, sites)}[inquiry]
 
 
-def _check(study: Study, folder: Path, resume: bool, readmit: Sequence[str]) -> None:
+def _check(study: ResolvedStudy, folder: Path, resume: bool, readmit: Sequence[str]) -> None:
     problems = readmission_problems(study, resume, readmit)
     # A job whose first write failed has left folders, but no file.
     is_free = not folder.is_file() and all(
@@ -106,7 +106,7 @@ def _check(study: Study, folder: Path, resume: bool, readmit: Sequence[str]) -> 
         raise ConfigError(problems)
 
 
-def write_study_with_weights(study: Study, folder: Path) -> Study:
+def write_study_with_weights(study: ResolvedStudy, folder: Path) -> ResolvedStudy:
     """Write the study into `folder`, with its own copy of any file of pretrained weights. Returns it."""
     if isinstance(weights := study.model.pretrained, Path):
         copy = (folder / "pretrained" / weights.name).absolute()

@@ -19,7 +19,7 @@ from silonorm.flare.internals import adjust_calling_simulator
 from silonorm.flare.job import write_job
 from silonorm.flare.launcher import Launcher
 from silonorm.flare.layout import CONFIG, LAUNCH_FILE, STUDY_FILE, has_succeeded, summary_or_raise
-from silonorm.study import Study
+from silonorm.study import ResolvedStudy
 from silonorm.study.preflight import DEFAULT_FOLDER, FOLDER_VARIABLE
 
 # What the components need to know when they run in FLARE's simulator.
@@ -114,7 +114,7 @@ _LOG_CONFIG = {
 
 
 def run_in_simulator(
-    study: Study,
+    study: ResolvedStudy,
     folder: Path,
     *,
     resume: bool = False,

@@ -14,7 +14,6 @@ from pydantic import BaseModel
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import natural_order, read_json, write_json, writing
 from silonorm.core.process import Say
-from silonorm.core.settings import validate
 from silonorm.federation.server.summary import read_summary
 from silonorm.flare.admin import (
     Administrator,
@@ -37,8 +36,8 @@ from silonorm.flare.layout import (
     summary_or_raise,
 )
 from silonorm.reports.figures import counted
-from silonorm.study import Study, load_study, resumed
-from silonorm.study.upgrade import upgraded
+from silonorm.study import ResolvedStudy, load_study, resumed
+from silonorm.study.file import stored_study
 
 # What the coordinator's command keeps of a study that is under way, so that it can be started again.
 
@@ -130,7 +129,7 @@ PAUSES = (0.0, 5.0, 30.0, 120.0, 600.0)
 @dataclass
 class Supervisor:
     kit: Path
-    study: Study
+    study: ResolvedStudy
     folder: Path
     say: Say
     max_resumes: int = MAX_RESUMES
@@ -170,7 +169,7 @@ class Supervisor:
             # Only the server knows what that release ran. It starts the run if it has nothing of it.
             earlier.resume = True
         elif earlier.fingerprint == self.study.fingerprint(self.study.stated):
-            stored = validate(Study, upgraded(earlier.study), None, self._file.path.name)
+            stored = stored_study(earlier.study, self._file.path.name)
             self.study = resumed(self.study, stored)
         else:
             return False
@@ -399,7 +398,7 @@ class Supervisor:
 # Carry out work at real sites, with an administrator's kit.
 
 
-def checked_kit(kit: Path | str, study: Study, site_configs: Path | str | None) -> Path:
+def checked_kit(kit: Path | str, study: ResolvedStudy, site_configs: Path | str | None) -> Path:
     if site_configs:
         raise ConfigError("Give --kit for real sites, or --site-configs for site files here, not both.")
     if study.simulate:
@@ -409,7 +408,7 @@ def checked_kit(kit: Path | str, study: Study, site_configs: Path | str | None) 
     return Path(kit).resolve()
 
 
-def inquire(kit: Path, study: Study, inquiry: Inquiry, folder: Path, say: Say) -> dict[str, Any]:
+def inquire(kit: Path, study: ResolvedStudy, inquiry: Inquiry, folder: Path, say: Say) -> dict[str, Any]:
     with administer(kit) as admin:
         require_sites(admin, study, fewest_sites(study, inquiry))
         job_id = admin.submit_study(study, inquiry=inquiry)
@@ -419,7 +418,7 @@ def inquire(kit: Path, study: Study, inquiry: Inquiry, folder: Path, say: Say) -
 
 
 def run_at_sites(
-    kit: Path, say: Say, jobs: Sequence[tuple[Study, Path]], tick: Callable[[], None]
+    kit: Path, say: Say, jobs: Sequence[tuple[ResolvedStudy, Path]], tick: Callable[[], None]
 ) -> Generator[tuple[int, str | None], None, None]:
     """One study after another. Yields each one's index and error as it ends."""
     for index, (study, folder) in enumerate(jobs):

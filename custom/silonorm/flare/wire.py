@@ -18,7 +18,7 @@ from nvflare.fuel.utils import fobs
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.federation.messages import Message
-from silonorm.study import Study
+from silonorm.study import ResolvedStudy
 
 # Sites take turns to fetch and send large messages, so the server's memory does not grow with their number.
 #
@@ -205,10 +205,10 @@ def _as_before_the_filters(dxo: DXO) -> dict[str, np.ndarray]:
 _PROBE = "model_change/probe"
 
 
-def refuse_filters_that_break_sums(study: Study, fl_ctx: FLContext) -> None:
+def refuse_filters_that_break_sums(study: ResolvedStudy, fl_ctx: FLContext) -> None:
     """Try each of the site's and the job's result filters on a made-up update, before any training."""
     method = study.loaded_method
-    if not (method.plan().has_variates or study.secure):
+    if not (method.plan().has_variates or study.most_in_a_sum > 1):
         return
     job_filters = fl_ctx.get_prop(FLContextKey.RUNNER).task_result_filters
     # From 1e-6 to 1e3, in both signs, so that clipping, rounding and thresholds all show.
@@ -220,7 +220,7 @@ def refuse_filters_that_break_sums(study: Study, fl_ctx: FLContext) -> None:
         if not np.array_equal(dxo_from_shareable(filtered).data.get(_PROBE), probe):
             broken, other = (
                 ("masks of privacy.secure", ", or set privacy.secure: false")
-                if study.secure
+                if study.most_in_a_sum > 1
                 else (f"control variates of {method.name}", ", or a method without variates")
             )
             raise ConfigError(

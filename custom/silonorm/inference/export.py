@@ -21,7 +21,6 @@ from torch.overrides import TorchFunctionMode
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import atomic_path, write_json, write_text, writing
 from silonorm.data.spelling import printable
-from silonorm.nn.inputs import reference_images
 from silonorm.reports import figures
 from silonorm.reports.charts import axis_title
 from silonorm.reports.figures import Table
@@ -113,7 +112,7 @@ def _about(description: ModelDescription) -> Iterator[str]:
         f"{description.silonorm}{owner}."
     )
     yield (
-        f"Input: N × {' × '.join(map(str, description.image_shape))} values of float32 from 0 to 1. "
+        f"Input: N × {description.input_spec} values of float32 from 0 to 1. "
         "Any standardisation is part of the model."
     )
     if settings := _preprocessing(description):
@@ -240,7 +239,7 @@ def write_onnx(model: TrainedModel, card: str, path: Path) -> None:
     import onnx
     import onnxruntime
 
-    images = reference_images(3, model.description.image_shape, seed=0).float()
+    images = model.description.input_spec.references(3, seed=0).float()
     expected = model.probabilities(images).numpy()
     graph = _graph(model, images[:2])
     graph.doc_string = card
@@ -371,7 +370,7 @@ def write_bundle(model: TrainedModel, card: str, folder: Path) -> None:
 
 
 def _metadata(description: ModelDescription) -> dict[str, Any]:
-    channels, *sides = description.image_shape
+    channels, *sides = description.input_spec.shape
     is_dense = TASKS[description.task].is_dense
     common = {"dtype": "float32", "value_range": [0, 1], "is_patch_data": description.images.kind == "volume"}
     image = {"type": "image", "format": "magnitude", "num_channels": channels, "spatial_shape": sides}

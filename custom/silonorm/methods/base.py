@@ -12,14 +12,16 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import ConfigDict, TypeAdapter, model_validator
+from torch import nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import resolve
-from silonorm.core.settings import Arguments, Settings, validate
+from silonorm.core.settings import Arguments, Choice, Settings, validate
 from silonorm.core.tensors import Tensors, weighted_sum
 from silonorm.methods.plan import Broadcast, Plan, Records, ServerState, SiteState, Total
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
+from silonorm.nn.norm.correction import Correction
 from silonorm.nn.settings import ModelSettings
 from silonorm.training.loop import Training
 
@@ -42,15 +44,9 @@ class Method(Settings):
     # What the method turns the model's BN layers into, as `model.norm` would.
     norm: ClassVar[str | None] = None
 
-    @classmethod
-    def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
-        """Values, by `section.key`, for what the study file leaves out. Only built-in methods are asked."""
-        return {}
-
-    @classmethod
-    def has_one_optimizer(cls, study: dict[str, Any]) -> bool:
-        """What its plan will say, under the study file's content."""
-        return cls().plan().one_optimizer
+    def defaults(self, rounds: int) -> Iterable[Choice]:
+        """For settings that the study leaves open. Only built-in methods are asked."""
+        return ()
 
     def fitted(self, model: ModelSettings) -> Self:
         """The form that runs, for a method whose plan depends on the study's model."""
@@ -71,6 +67,10 @@ class Method(Settings):
         self.train(site, Steps())
         site.send(self.records.up(model_change=site.change_from(down.model)))
         return replace(state, personal=site.personal())
+
+    def corrections(self, network: nn.Module, state: Any, down: Any) -> dict[str, Correction]:
+        """How the site's batch statistics are corrected in training, by BN layer."""
+        return {}
 
     def own_part(self, site: Workbench) -> str:
         """Names any part of the update that only some sites fill. A secure sum needs enough of them."""
@@ -97,17 +97,15 @@ class Method(Settings):
         """What the results should say of the method's state, as JSON."""
         return {}
 
-
-class Exchanging(Method):
-    """A method whose site step calls `site.exchange`. Its plan says under `besides` what that sends."""
+    # For a site step that calls `site.exchange`. The plan says under `besides` what that sends.
 
     def question_layout(self, current: ServerRound, names: Iterable[str]) -> Tensors:
         """The names, shapes and types of the question that holds these names. Empty if there is none."""
-        raise NotImplementedError
+        return {}
 
     def question_problem(self, current: ServerRound, exchange: int, tensors: Tensors) -> str | None:
         """Why what a site sent in mid-round, which is finite, cannot be used."""
-        raise NotImplementedError
+        return "the method asks no questions"
 
     def answer(
         self, current: ServerRound, state: Any, questions: Mapping[str, Tensors]

@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 from silonorm.core.tensors import Tensors
-from silonorm.methods import one_optimizer
 from silonorm.methods.base import Method
 from silonorm.methods.plan import (
     NOTHING,
@@ -24,7 +23,7 @@ from silonorm.training.optimizers import Optimizer, added
 
 # Pooled training, the yardstick: a plain PyTorch loop on all sites' images, cut into rounds.
 #
-# The simulation gives one site all the data: see `Study.trainers`. Its optimiser's state lasts.
+# The simulation gives one site all the data: see `ResolvedStudy.trainers`. Its optimiser's state lasts.
 
 
 class Site(SiteState):
@@ -36,10 +35,6 @@ class Centralized(Method):
 
     records = Records(site=Site)
     choose_when = "as a baseline of what pooling the data reaches"
-
-    @classmethod
-    def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
-        return one_optimizer.defaults(study)
 
     def plan(self) -> Plan:
         images = Sent("the images themselves, which only a simulation can", Kind.IMAGES)
@@ -70,14 +65,6 @@ class LocalOnly(Method):
 
     records = Records(site=AloneSite)
     choose_when = "as a baseline of what each site reaches alone"
-
-    @classmethod
-    def has_one_optimizer(cls, study: dict[str, Any]) -> bool:
-        return str(one_optimizer.given(study, "method.one_optimizer")).lower() not in ("false", "no", "off")
-
-    @classmethod
-    def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
-        return one_optimizer.defaults(study) if cls.has_one_optimizer(study) else {}
 
     def plan(self) -> Plan:
         return Plan(NOTHING, one_optimizer=self.one_optimizer)

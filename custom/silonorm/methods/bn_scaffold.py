@@ -113,7 +113,6 @@ class BNScaffold(scaffold.GradientVariates):
         return replace(settled, statistic_variate=add(own, sent.statistic_variate_change))
 
     def corrections(self, network: nn.Module, state: Site, down: Down) -> dict[str, Correction]:
-        """How the site's batch statistics are corrected in training, by BN layer."""
         if self.correction == "none" or not state.statistic_variate:
             return {}
         corrections: dict[str, Correction] = {}

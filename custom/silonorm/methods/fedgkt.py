@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors, layout_problem, pick
-from silonorm.methods.base import Exchanging, Visit
+from silonorm.methods.base import Method, Visit
 from silonorm.methods.plan import (
     Broadcast,
     Kind,
@@ -68,7 +68,7 @@ class Down(Broadcast):
     chunks: float = 0
 
 
-class FedGKT(Exchanging):
+class FedGKT(Method):
     name: Literal["fedgkt"] = "fedgkt"
     # T and α
     temperature: float = Field(3.0, gt=0)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors, as_group, layout_problem
-from silonorm.methods.base import Exchanging
+from silonorm.methods.base import Method
 from silonorm.methods.plan import Kind, Plan, Sent, ServerState, needs_replaceable_statistics
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
@@ -38,7 +38,7 @@ def needs_joinable_statistics(setup: Setup, network: nn.Module) -> str | None:
     return needs_replaceable_statistics(setup, network) if setup.roles.batch_norms else None
 
 
-class JoiningStatistics(Exchanging):
+class JoiningStatistics(Method):
     """The server's side."""
 
     def question_layout(self, current: ServerRound, names: Iterable[str]) -> Tensors:

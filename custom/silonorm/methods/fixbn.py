@@ -6,12 +6,14 @@ Our addition: gradients are then clipped, even with `local.clip: null`. Frozen s
 growth of the weights, and where classes differ they describe no site's images, so steps can overflow.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
 from torch import nn
 
+from silonorm.core.settings import Choice
 from silonorm.methods.base import Method
 from silonorm.methods.plan import Plan, ServerState, Total, Update, needs_replaceable_statistics
 from silonorm.methods.setup import Setup
@@ -19,7 +21,6 @@ from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.roles import BN_STATISTICS
 from silonorm.training.loop import Training
-from silonorm.training.settings import DEFAULT_ROUNDS
 
 # Gradients of runs that stay stable are mostly shorter, so it leaves those as the paper has them.
 CLIP = 25.0
@@ -32,11 +33,9 @@ class FixBN(Method):
 
     choose_when = "when classes differ between sites and FedAvg should change as little as possible"
 
-    @classmethod
-    def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
+    def defaults(self, rounds: int) -> Iterator[Choice]:
         """It is stored with the run, so that more rounds later do not undo the switch."""
-        rounds = str(study.get("rounds", DEFAULT_ROUNDS))
-        return {"method.switch_round": (int(rounds) + 1) // 2} if rounds.isdecimal() else {}
+        yield Choice("method.switch_round", (rounds + 1) // 2, "it is half-way")
 
     def plan(self) -> Plan:
         return Plan(needs=(needs_replaceable_statistics, self._a_switch_in_time))

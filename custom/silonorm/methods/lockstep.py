@@ -14,7 +14,6 @@ from typing import Any, Literal, Self
 from pydantic import PrivateAttr
 
 from silonorm.core.tensors import Tensors, pick
-from silonorm.methods import one_optimizer
 from silonorm.methods.fedtan import JOINED_STATISTICS, Joined, JoiningStatistics, needs_joinable_statistics
 from silonorm.methods.plan import (
     Kind,
@@ -35,8 +34,6 @@ from silonorm.nn.settings import ModelSettings
 from silonorm.training.loop import learning_rate
 from silonorm.training.optimizers import GradientOnly, added, stepped
 
-DEFAULT_ROUNDS = 600
-
 
 class Server(ServerState):
     optimizer: Tensors = tensors()
@@ -53,18 +50,6 @@ class Lockstep(JoiningStatistics):
     choose_when = "for the model that pooling would give, where a round trip for each step is affordable"
 
     _has_batch_statistics: bool = PrivateAttr(False)
-
-    @classmethod
-    def defaults(cls, study: dict[str, Any]) -> dict[str, Any]:
-        rounds = str(study.get("rounds", DEFAULT_ROUNDS))
-        # The study's own check explains a number that is none.
-        twentieth = int(rounds) // 20 if rounds.isdecimal() else 0
-        return {
-            "rounds": DEFAULT_ROUNDS,
-            "local.steps": None if one_optimizer.given(study, "local.epochs") else 1,
-            "local.warmup_rounds": max(twentieth, 5),
-            "evaluation.every": max(twentieth, 5),
-        } | one_optimizer.defaults(study)
 
     def fitted(self, model: ModelSettings) -> Self:
         method = self.model_copy()

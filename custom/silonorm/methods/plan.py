@@ -86,6 +86,11 @@ class Plan:
         change = self.sharing.leaves and Sent(f"the change in {self.sharing.leaves}", Kind.CHANGE)
         return [sent for sent in (change, *self.sends.values(), self.besides) if sent]
 
+    @property
+    def exchanges(self) -> bool:
+        """Whether sites put questions to the server in mid-round."""
+        return bool(self.besides and self.besides.kind is not Kind.IMAGES)
+
     def first_of(self, *kinds: Kind) -> Sent | None:
         return next((sent for sent in self.leaving if sent.kind in kinds), None)
 
@@ -268,3 +273,23 @@ class Total(Generic[Up]):
 def add_up(kind: type[Up], terms: Iterable[tuple[float, Update]]) -> Up:
     """Σ share·update, field by field, holding one update at a time."""
     return kind.from_whole(weighted_sum((share, update.whole()) for share, update in terms))
+
+
+# Format 1 of checkpoints and site states kept some fields under `extra` and among the numbers.
+# By method: how a name began, and how it begins now.
+_RENAMED = {
+    "bn_scaffold": {"extra/": "affine_gradients/"},
+    "fedbps": {"extra/": "levels/"},
+    "fedgkt": {"extra/top/": "top/", "extra/server_logits": "teacher/logits"},
+    "fedadp": {"batch_size/": "batch_sizes/", "batch": "trained/batch", "group": "trained/group"},
+}
+
+
+def from_format_1(method: str, tensors: Tensors, numbers: dict[str, float]) -> Tensors:
+    """The tensors under today's names, with the numbers that have become tensors."""
+    renamed, result = _RENAMED.get(method, {}), dict(tensors)
+    for name, value in (tensors | numbers).items():
+        if old := next(filter(name.startswith, renamed), None):
+            tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
+            result[renamed[old] + name.removeprefix(old)] = tensor
+    return result

@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from silonorm.core.seeds import derive_seed
-from silonorm.nn.inputs import reference_images
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.first_block import FirstBlock, find_first_block
 from silonorm.nn.models.zoo import build_network, example_inputs, network_input
 from silonorm.nn.norm import reference
@@ -24,17 +24,17 @@ class Setup:
     task: Task
     roles: Roles
     classes: int
-    image_shape: tuple[int, ...]
+    input_spec: InputSpec
     rounds: int
     seed: int
     sites: tuple[str, ...]
 
     def new_network(self) -> nn.Module:
         """The study's network, for weights to be loaded into."""
-        return build_network(self.model, self.classes, self.image_shape, self.seed)
+        return build_network(self.model, self.classes, self.input_spec, self.seed)
 
     def example_inputs(self, network: nn.Module) -> Tensor:
-        return example_inputs(network, self.model, self.image_shape)
+        return example_inputs(network, self.model, self.input_spec)
 
     def normaliser(self, network: nn.Module) -> Frozen | None:
         """How `model.norm` has the BN layers normalise in training, if not by their batch."""
@@ -44,8 +44,7 @@ class Setup:
 
     def finalise(self, network: nn.Module) -> None:
         """Give the network the running statistics with which it is scored and exported."""
-        # A finished model that is only scored has them already.
-        if self.model.norm == "reference" and self.rounds:
+        if self.model.norm == "reference":
             reference.write_statistics(network, self.reference_inputs(network))
 
     def reference_inputs(self, network: nn.Module) -> Tensor:
@@ -55,7 +54,7 @@ class Setup:
     def _reference_images(self) -> Tensor:
         count = self.model.reference_images
         count = count or reference.images_needed(network := self.new_network(), self.example_inputs(network))
-        return reference_images(count, self.image_shape, derive_seed(self.seed, "reference images"))
+        return self.input_spec.references(count, derive_seed(self.seed, "reference images"))
 
     @cached_property
     def head(self) -> frozenset[str]:

@@ -1,10 +1,9 @@
-"""Synthetic images that every site makes alike from a seed. They hold nothing of any patient.
-
-They are "dead leaves" (Matheron 1975): discs of many sizes that cover one another, which gives the edges and
-the roughly 1/f spectrum of photographs. 1/f noise adds texture.
-"""
+"""What a network takes for one case, and made-up inputs of that kind. Those hold nothing of any patient."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -18,15 +17,45 @@ _GREY_SHARE = 0.75
 _TEXTURE = 0.04
 
 
-def reference_images(count: int, image_shape: tuple[int, ...], seed: int) -> Tensor:
-    """count × channels × sides, in [0, 1], for any number of sides."""
-    # Uniform draws from NumPy are the same on every machine and in every release.
-    random, (channels, *sides) = np.random.default_rng(seed), image_shape
-    images = [
-        _leaves(channels, sides, random) + _TEXTURE * _pink_noise(channels, sides, random)
-        for _ in range(count)
-    ]
-    return torch.from_numpy(np.stack(images).clip(0, 1).astype(np.float32))
+@dataclass(frozen=True)
+class InputSpec:
+    """One image, or one patch of a volume, with values in [0, 1]."""
+
+    channels: int
+    sides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, shape: Sequence[int]) -> Self:
+        return cls(shape[0], tuple(shape[1:]))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.channels, *self.sides
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return " × ".join(map(str, self.shape))
+
+    def examples(self, count: int, generator: torch.Generator | None = None) -> Tensor:
+        """Uniform noise. Without a generator, it is always the same."""
+        return torch.rand(count, *self.shape, generator=generator or torch.Generator().manual_seed(0))
+
+    def references(self, count: int, seed: int) -> Tensor:
+        """Synthetic images that every site makes alike.
+
+        They are "dead leaves" (Matheron 1975): discs of many sizes that cover one another, which gives the
+        edges and the roughly 1/f spectrum of photographs. 1/f noise adds texture.
+        """
+        # Uniform draws from NumPy are the same on every machine and in every release.
+        random, channels, sides = np.random.default_rng(seed), self.channels, list(self.sides)
+        images = [
+            _leaves(channels, sides, random) + _TEXTURE * _pink_noise(channels, sides, random)
+            for _ in range(count)
+        ]
+        return torch.from_numpy(np.stack(images).clip(0, 1).astype(np.float32))
 
 
 def _leaves(channels: int, sides: list[int], random: np.random.Generator) -> np.ndarray:

@@ -178,9 +178,3 @@ class ModelSettings(Settings):
             f"{alpha!r} is not auto, learn, or the weights of BN and GN, as in [0.1, 0.9]: each from 0 to 1, "
             "and not both 0."
         )
-
-    @model_validator(mode="after")
-    def _alpha_needs_a_mix(self) -> Self:
-        if self.alpha != "auto" and self.norm != "mix":
-            raise ValueError(f"alpha goes with norm: mix, not {self.norm}.")
-        return self

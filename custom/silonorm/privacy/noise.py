@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.per_sample import Loss, per_sample_gradients
 from silonorm.nn.roles import batch_norm_layers, trainable_weights
@@ -181,9 +182,9 @@ class Piece(NamedTuple):
     units: Tensor
 
 
-def images_at_once(network: nn.Module, image_shape: tuple[int, ...]) -> int:
+def images_at_once(network: nn.Module, spec: InputSpec) -> int:
     weights = sum(each.numel() for each in trainable_weights(network).values())
-    return max(1, _VALUES_AT_ONCE // (weights + _ACTIVATIONS_PER_VALUE * math.prod(image_shape)))
+    return max(1, _VALUES_AT_ONCE // (weights + _ACTIVATIONS_PER_VALUE * spec.values))
 
 
 def private_gradient(

@@ -19,7 +19,7 @@ DEFAULT_DELTA = 1e-5
 # Below this the accountant's series stop converging, and ε is beyond 10¹¹ anyway.
 MIN_NOISE_MULTIPLIER = 1e-6
 # Of two sites, each can work out the other's update from the model.
-SMALLEST_COHORT = 3
+SMALLEST_GROUP = 3
 
 
 class PrivacySettings(Settings):
@@ -55,15 +55,11 @@ class PrivacySettings(Settings):
 
     @model_validator(mode="after")
     def _protects_something(self) -> Self:
-        if self.hide_counts and not self.secure:
-            raise ValueError("hide_counts needs `secure: true`.")
         # A stored study gives every key, and says outright that it has no noise.
         stated = set() if "noise_multiplier" in self.model_fields_set else self.model_fields_set
         of_noise = sorted({*self.model_dump(exclude_defaults=True), *stated} - {"secure", "hide_counts"})
         if self.noise_multiplier is None and of_noise:
             raise ValueError(f"noise_multiplier is required with {of_noise[0]}. 0 only clips.")
-        if self.noise_multiplier is None and "secure" not in self.model_fields_set:
-            raise ValueError("noise_multiplier is required, unless `secure: true` is given.")
         return self
 
 
@@ -129,21 +125,22 @@ class SecurePolicy(Settings):
     """A site with this key joins only studies with secure aggregation."""
 
     # The fewest sites, itself included, in any sum that it adds to.
-    min_sites: int = Field(SMALLEST_COHORT, ge=SMALLEST_COHORT)
+    min_sites: int = Field(SMALLEST_GROUP, ge=SMALLEST_GROUP)
     hide_counts: bool = False
     # The fingerprints of the only keys that it masks with, by site. None: any that the engine vouches for.
     peers: dict[str, Annotated[str, AfterValidator(_fingerprint)]] | None = None
     key: FilePath | None = None
 
-    def problems(self, is_secure: bool, own_name: str, sites: Sequence[str], cohort: int) -> list[str]:
-        if not is_secure:
+    def problems(self, in_a_sum: int, own_name: str, sites: Sequence[str]) -> list[str]:
+        """`in_a_sum` is how many updates the server would see only together, if no site is absent."""
+        if in_a_sum == 1:
             return [
                 "its policy requires secure aggregation (policy.secure), so the study needs privacy.secure."
             ]
         problems = []
-        if cohort < self.min_sites:
+        if in_a_sum < self.min_sites:
             problems.append(
-                f"a round has {cohort} sites, and its policy requires {self.min_sites} "
+                f"a round has {in_a_sum} sites, and its policy requires {self.min_sites} "
                 "(policy.secure.min_sites)."
             )
         if self.peers is not None and (unknown := set(sites) - {own_name, *self.peers}):

@@ -2,72 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from silonorm.core.files import natural_order
 from silonorm.data.spelling import printable
-from silonorm.privacy.small_cells import suppress
 from silonorm.reports import figures
 from silonorm.reports.figures import MISSING, Table, duration, size
 from silonorm.reports.remarks import remarks, shortcut, untrained_sites
-from silonorm.tasks.settings import WITHIN_SITE, ranking_form
-
-if TYPE_CHECKING:
-    from silonorm.federation.server.checkpoint import Ledger
-    from silonorm.study import Study
-
-# These import torch, and `silonorm run` starts the simulator's process before it does that.
+from silonorm.tasks.settings import WITHIN_SITE
 
 MAX_SITE_ROWS = 20
 # The settings without which a method's name does not say what ran.
 _FORM_SETTINGS = ("correction", "option")
-
-
-def budget_warnings(study: "Study", ledger: "Ledger") -> list[str]:
-    return [
-        f"The privacy budget of {name} covers {site.affordable_rounds} of the {study.rounds - ledger.round} "
-        "rounds that are left; it will refuse any more"
-        for name, site in ledger.roster.items()
-        if site.affordable_rounds is not None
-    ]
-
-
-def roster_warnings(ledger: "Ledger") -> list[str]:
-    lines = []
-    for name, site in ledger.roster.items():
-        if name in ledger.external:
-            is_shown = isinstance(suppress(site.patients, site.patients, site.min_cell).get("test"), int)
-            size = f", on {figures.counted(site.size('test'), 'image')}" if is_shown else ""
-            lines.append(f"{name} only tests the final model{size}")
-        if site.gpu_problem:
-            lines.append(f"{name} computes on its CPU: {printable(site.gpu_problem)}")
-        if site.lacks_subgroups:
-            lines.append(
-                f"{name} gives no {' or '.join(site.lacks_subgroups)}; `silonorm check` there says why"
-            )
-    return lines
-
-
-def round_line(
-    record: dict[str, Any],
-    study: "Study",
-    validated: dict[str, Any] | None = None,
-    seconds_left: float | None = None,
-) -> str:
-    """`validated` is the record of the last round with a validation."""
-    parts = [f"Round {record['round']:>{len(str(study.rounds))}}/{study.rounds}"]
-    if record["loss"] is not None:
-        parts.append(f"loss {record['loss']:.4f}")
-    validated = validated or record
-    metric = ranking_form(study.evaluation.select_by, [validation := validated.get("validation", {})])
-    if validation.get(metric) is not None:
-        when = "" if validated is record else f" in round {validated['round']}"
-        parts.append(f"validation {metric} {validation[metric]:.4f}{when}")
-    if record["absent"]:
-        parts.append(f"without {', '.join(record['absent'])}")
-    if seconds_left:
-        parts.append(f"{figures.duration(seconds_left)} left")
-    return "  ".join(parts)
 
 
 def closing_table(summary: dict[str, Any], folder: Path) -> str:

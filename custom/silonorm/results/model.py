@@ -13,6 +13,7 @@ from silonorm.core.files import read_tensors, write_json, write_tensors
 from silonorm.core.tensors import Tensors
 from silonorm.data.case import TaskName
 from silonorm.data.images.settings import ImageSettings, StoredImageSettings
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.nn.models.zoo import build_network, network_input
 from silonorm.nn.settings import ModelSettings
@@ -57,6 +58,10 @@ class ModelDescription(BaseModel):
         return {"split": "by_id", "special_views": "all"} | stored if isinstance(stored, dict) else stored
 
     @property
+    def input_spec(self) -> InputSpec:
+        return InputSpec.of(self.image_shape)
+
+    @property
     def point(self) -> OperatingPoint:
         held = [self.threshold] if self.threshold else self.thresholds.values()
         by_place = {self.classes.index(each.positive_class): each for each in held}
@@ -71,12 +76,13 @@ class ModelDescription(BaseModel):
 
     def file_settings(self) -> ImageSettings:
         """What turns an image file into this model's input."""
-        channels, *sides = self.image_shape
+        channels, sides = self.input_spec.channels, self.input_spec.sides
         if self.images.kind == "volume":
             return self.images
         if len(sides) != 2 or channels not in (1, 3):
-            shape = " × ".join(map(str, self.image_shape))
-            raise ConfigError(f"This model takes arrays of {shape}, not image files. Load it in Python.")
+            raise ConfigError(
+                f"This model takes arrays of {self.input_spec}, not image files. Load it in Python."
+            )
         # Only a model trained on arrays still says `auto`.
         kind = "mammogram" if self.images.kind == "mammogram" else "plain"
         return ImageSettings.model_validate(
@@ -109,7 +115,7 @@ class TrainedModel:
         if self.description.images.kind != "volume":
             outputs = network(self.inputs(images)).cpu()
         else:
-            patch = self.description.image_shape[1:]
+            patch = self.description.input_spec.sides
             wholes = (
                 over_windows(lambda part: network(self.inputs(part)), each[None], patch, task.is_dense)
                 for each in images.cpu()
@@ -131,7 +137,7 @@ def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -
 def load_model(folder: Path | str) -> TrainedModel:
     """The model in a run's or a site's folder, on the CPU. Check `description.lacks` before relying on it."""
     tensors, description = read_model(Path(folder))
-    network = build_network(description.model, len(description.classes), description.image_shape, seed=0)
+    network = build_network(description.model, len(description.classes), description.input_spec, seed=0)
     load_tensors(network, tensors, description)
     return TrainedModel(network.eval(), description)
 

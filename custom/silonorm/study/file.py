@@ -5,8 +5,6 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +13,11 @@ import yaml
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_text
 from silonorm.core.settings import InvalidSettings, parse_yaml, read_yaml, validate
-from silonorm.methods.base import OutsideMethod
 from silonorm.nn.settings import is_hub_name
-from silonorm.study.defaults import DEFAULT_METHOD
-from silonorm.study.evaluation_only import evaluating
-from silonorm.study.schema import FREE_KEYS, Study
+from silonorm.results.model import WEIGHTS_FILE, read_model, require_weights
+from silonorm.study.networks import handing_out
+from silonorm.study.resolve import ResolvedStudy, resolve
+from silonorm.study.schema import DEFAULT_METHOD, FREE_KEYS, Study
 from silonorm.study.upgrade import upgraded
 
 _PATH_KEYS = ("simulate.data.path", "model.pretrained")
@@ -28,7 +26,18 @@ _EITHER_OR = {"steps": "epochs", "epochs": "steps"}
 _DEFINING_KEYS = ("method", "model", "simulate", "sites", "images", "classes")
 # A resumed run does not remember these. They are about where it runs, or about this once.
 _OF_THE_MOMENT = ("name", "device", "compute.workers", "federation.allow_changed_data")
-_OPTIMIZER_KEYS = ("optimizer", "lr", "momentum", "beta1", "weight_decay")
+# What a study that scores a finished model keeps. The rest is the model's, or is about training.
+_OF_THE_SITES = {
+    "sites",
+    "test_sites",
+    "simulate",
+    "dataset",
+    "seed",
+    "federation",
+    "privacy",
+    "device",
+    "compute",
+}
 
 
 class ChangedStudy(ConfigError):
@@ -51,11 +60,11 @@ def load_study(
     path: Path | str | None,
     overrides: Iterable[str] = (),
     *,
-    check: Callable[[Study], None] | None = None,
+    check: Callable[[ResolvedStudy], None] | None = None,
     evaluate: Path | str | None = None,
-    like: Study | None = None,
-    settle: Callable[[Study], Study] | None = None,
-) -> Study:
+    like: ResolvedStudy | None = None,
+    settle: Callable[[ResolvedStudy], ResolvedStudy] | None = None,
+) -> ResolvedStudy:
     """The study in `path`. Paths in the file start from its folder, and those in overrides from here.
 
     Without a path, every key has its default. With `check`, the files that the study names must exist,
@@ -64,10 +73,10 @@ def load_study(
     optimiser, the normaliser and the number of steps. What `settle` makes of the study is checked.
     """
     if evaluate:
-        study = evaluating(load_study(path, overrides), Path(evaluate))
+        resolved = _evaluating(load_study(path, overrides), Path(evaluate))
         if check:
-            check(study)
-        return study
+            check(resolved)
+        return resolved
     content = {} if path is None else upgraded(read_yaml(Path(path)))
     path = Path(path or "the default study")
     for override in overrides:
@@ -77,26 +86,24 @@ def load_study(
     except InvalidSettings as error:
         further = _problems_of_the_rest(content, error, path, check) if check else []
         raise ConfigError(error.problems + further) from error
-    if like:
-        study = _replaced(study, _inherited(study, like))
-    is_assumed_secure = study.secure and "privacy.secure" not in study.stated
-    if check and is_assumed_secure and isinstance(study.method, OutsideMethod):
-        is_secure = not study.obstacle_to_secure_sums(study.loaded_method)
-        study = _replaced(study, {"privacy.secure": is_secure})
+    try:
+        resolved = resolve(study, like=like, imports=check is not None)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {problem}" for problem in error.problems) from error
     if settle:
-        study = settle(study)
+        resolved = settle(resolved)
     if check:
-        check(study)
-    return study
+        check(resolved)
+    return resolved
 
 
-def resumed(study: Study, stored: Study) -> Study:
+def resumed(study: ResolvedStudy, stored: ResolvedStudy) -> ResolvedStudy:
     """The stored study, with what `study` may change. What it leaves to the defaults stays as it was."""
     before, now, stated = stored.identity(), study.identity(), study.stated
     differences = {
         key: (before.get(key), now.get(key))
         for key in stated & (before.keys() | now.keys())
-        if before.get(key) != now.get(key) and not (key == "privacy.secure" and stored.secure == study.secure)
+        if before.get(key) != now.get(key) and not (key == "privacy.secure" and stored.sums == study.sums)
     }
     # A section that one study has and the other lacks.
     old, new = stored.model_dump(), study.model_dump()
@@ -106,10 +113,10 @@ def resumed(study: Study, stored: Study) -> Study:
     if differences:
         raise ChangedStudy(differences)
     kept = [*_OF_THE_MOMENT, *(key for key in (*FREE_KEYS, *_PATH_KEYS) if key in stated)]
-    return _replaced(stored.stating(stated), {key: reduce(getitem, key.split("."), new) for key in kept})
+    return stored.stating(stated).changed({key: study.value_of(key) for key in kept})
 
 
-def resumed_from(path: Path, study: Study, strict: bool = True) -> Study:
+def resumed_from(path: Path, study: ResolvedStudy, strict: bool = True) -> ResolvedStudy:
     """As `resumed`, if a study is stored at `path`. Unless `strict`, that may be another run's."""
     if not path.is_file():
         return study
@@ -118,37 +125,49 @@ def resumed_from(path: Path, study: Study, strict: bool = True) -> Study:
     return study
 
 
-def _inherited(study: Study, like: Study) -> dict[str, Any]:
-    """Keys that belong together are inherited together, unless the study states what they go with."""
-    theirs, stated = like.model_dump(), study.stated
-    keys = ["rounds", "local.warmup_rounds", "local.clip", "evaluation.every"]
-    if not stated & {"local.steps", "local.epochs"}:
-        keys += ["local.steps", "local.epochs"]
-    if "model.norm" not in stated or study.model.norm == like.model.norm:
-        keys += ["model.norm", "model.groups", "model.alpha", "model.reference_images"]
-    if not stated & {"local.optimizer", "local.momentum"} or study.local.optimizer == like.local.optimizer:
-        keys += [f"local.{key}" for key in _OPTIMIZER_KEYS]
-    values: dict[str, Any] = {
-        key: reduce(getitem, key.split("."), theirs) for key in keys if key not in stated
+def stored_study(content: dict[str, Any], source: str) -> ResolvedStudy:
+    """From a study's dump within another file."""
+    return resolve(validate(Study, upgraded(content), None, source))
+
+
+def require_same_study(study: ResolvedStudy, stored: dict[str, Any]) -> None:
+    before, now = stored_study(stored, "the checkpoint's study").identity(), study.identity()
+    # Format 1 left some of a method's settings open, to follow the rounds.
+    unsettled = {f"method.{key}" for key, value in stored["method"].items() if value is None}
+    unsettled &= {key for key, value in before.items() if value is not None}
+    compared = (before.keys() | now.keys()) - unsettled
+    if changed := [key for key in compared if before.get(key) != now.get(key)]:
+        raise ChangedStudy({key: (before.get(key), now.get(key)) for key in changed})
+
+
+def _evaluating(study: Study, folder: Path) -> ResolvedStudy:
+    """The study's sites and `evaluation:`, for the model in `folder`."""
+    description = read_model(folder)[1]
+    require_weights(folder, description)
+    if description.task != study.task:
+        raise ConfigError(
+            f"The model in {folder} is for task {description.task}, and the study for {study.task}."
+        )
+    # Under another split, the model would be tested on its own training patients.
+    split = description.evaluation.split if description.evaluation else "by_id"
+    reads_files = study.has_label_sheets
+    content: dict[str, Any] = study.model_dump(include=_OF_THE_SITES) | {
+        "name": f"{study.name[:52]}-evaluation",
+        "rounds": 0,
+        "task": description.task,
+        "method": handing_out(description),
+        "model": description.model.model_dump()
+        | {"pretrained": (folder / WEIGHTS_FILE).resolve(), "freeze": ()},
+        "local": {"batch_size": study.local.batch_size},
+        "classes": description.classes,
+        "images": (description.file_settings() if reads_files else description.images).model_dump(),
+        "evaluation": study.evaluation.model_dump()
+        | {"every": 0, "split": split if study.training_sites else "all_test"},
     }
-    # The server's AdamW is the optimiser whose state lasts, unless the baseline's was set apart.
-    is_set_apart = any(
-        f"local.{key}" in stated and getattr(study.local, key) != getattr(like.local, key)
-        for key in _OPTIMIZER_KEYS
-    )
-    if like.server.optimizer == "adamw" and study.loaded_method.plan().one_optimizer and not is_set_apart:
-        server = like.server
-        lasting = ("adamw", server.lr, 0.0, server.momentum, server.weight_decay or like.local.weight_decay)
-        values |= {f"local.{key}": value for key, value in zip(_OPTIMIZER_KEYS, lasting, strict=True)}
-    return values
-
-
-def _replaced(study: Study, values: dict[str, Any]) -> Study:
-    content = study.model_dump()
-    for key, value in values.items():
-        *parents, last = key.split(".")
-        reduce(getitem, parents, content)[last] = value
-    return validate(Study, content, None, "the study").stating(study.stated)
+    content["federation"]["participation"] = 1
+    if not study.training_sites:
+        content |= {"sites": study.site_names, "test_sites": ()}
+    return resolve(validate(Study, content, None, "the evaluation"))
 
 
 def write_study(study: Study, path: Path) -> None:
@@ -189,10 +208,12 @@ def _apply(content: dict[str, Any], override: str) -> None:
     if parents == ["local"] and last in _EITHER_OR and value is not None:
         section.pop(_EITHER_OR[last], None)
     section[last] = value
+    if isinstance(reasons := content.get("reasons"), dict):
+        reasons.pop(key, None)
 
 
 def _problems_of_the_rest(
-    content: dict[str, Any], error: InvalidSettings, path: Path, check: Callable[[Study], None]
+    content: dict[str, Any], error: InvalidSettings, path: Path, check: Callable[[ResolvedStudy], None]
 ) -> list[str]:
     """Check the study as it would be without its faulty keys."""
     rest = copy.deepcopy(content)
@@ -205,7 +226,7 @@ def _problems_of_the_rest(
                 section = section[key]
             del section[keys[-1]]
     try:
-        check(validate(Study, rest, path.parent, str(path), must_exist=True))
+        check(resolve(validate(Study, rest, path.parent, str(path), must_exist=True), imports=True))
     except InvalidSettings:
         return []
     except ConfigError as further:

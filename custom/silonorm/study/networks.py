@@ -1,28 +1,35 @@
 """The study's network, as the server starts it."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import derive_seed
+from silonorm.core.tensors import Tensors
 from silonorm.methods.setup import Setup
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.checks import network_problems
 from silonorm.nn.models.pretrained import WeightsFile, load_pretrained
 from silonorm.nn.models.zoo import build_network, with_own_standardisation
 from silonorm.nn.norm.reference import keep_function
 from silonorm.nn.roles import find_roles, undisturbed
-from silonorm.results.model import load_tensors
-from silonorm.study.evaluation_only import evaluated_model
-from silonorm.study.schema import Study
+from silonorm.results.model import ModelDescription, load_tensors, read_model, require_weights
+from silonorm.study.resolve import ResolvedStudy
 
 
-def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tuple[nn.Module, Setup]:
-    # A finished model is scored as it was stored.
-    model = with_own_standardisation(study.model, classes, image_shape) if study.rounds else study.model
-    network = build_network(model, classes, image_shape, derive_seed(study.seed, "initial weights"))
+def new_network(study: ResolvedStudy, classes: int, spec: InputSpec) -> tuple[nn.Module, Setup]:
+    model = study.model
+    if study.makes_a_model:
+        model = with_own_standardisation(model, classes, spec)
+    elif model.norm == "reference":
+        # A finished model is scored as it was stored, and has its statistics already.
+        model = model.model_copy(update={"norm": "frozen"})
+    network = build_network(model, classes, spec, derive_seed(study.seed, "initial weights"))
     roles = find_roles(network)
     if model.standardisation not in (study.model.standardisation, "none"):
         roles = replace(roles, derived=(model.model_dump()["standardisation"],))
@@ -32,7 +39,7 @@ def new_network(study: Study, classes: int, image_shape: tuple[int, ...]) -> tup
         study.loaded_task,
         roles,
         classes,
-        image_shape,
+        spec,
         study.rounds,
         study.seed,
         study.training_sites,
@@ -43,20 +50,22 @@ class Start(NamedTuple):
     network: nn.Module
     setup: Setup
     pretrained: WeightsFile | None
+    # If the network is that of a finished model, which is only scored.
+    finished: ModelDescription | None = None
 
 
 def initial_network(
-    study: Study, classes: int, image_shape: tuple[int, ...], class_names: Sequence[str] | None = None
+    study: ResolvedStudy, classes: int, spec: InputSpec, class_names: Sequence[str] | None = None
 ) -> Start:
     """The network of round 0, checked against the images and the method."""
-    network, setup = new_network(study, classes, image_shape)
+    network, setup = new_network(study, classes, spec)
     # The other checks run the network to look at it, so that must work first.
-    if problems := network_problems(network, setup.model, classes, image_shape, setup.task.is_dense):
+    if problems := network_problems(network, setup.model, classes, spec, setup.task.is_dense):
         raise ConfigError(problems)
-    if not study.rounds:
-        tensors, description, weights = evaluated_model(study)
+    if not study.makes_a_model:
+        tensors, description, weights = _evaluated_model(study)
         load_tensors(network, tensors, description)
-        return Start(network, setup, weights)
+        return Start(network, setup, weights, description)
 
     method = study.loaded_method
     problems = [
@@ -70,7 +79,7 @@ def initial_network(
         pretrained = load_pretrained(
             network,
             setup.model,
-            image_shape,
+            spec,
             class_names,
             rescale=study.model.rescale and study.local.optimizer == "sgd",
             check_standardisation=study.model.standardisation == "auto",
@@ -97,3 +106,21 @@ def _normaliser_problems(network: nn.Module, setup: Setup) -> list[str]:
         finally:
             network.zero_grad()
     return []
+
+
+def _evaluated_model(study: ResolvedStudy) -> tuple[Tensors, ModelDescription, WeightsFile]:
+    path = study.model.pretrained
+    assert isinstance(path, Path)
+    tensors, description = read_model(path.parent, path.name)
+    require_weights(path.parent, description)
+    if (study.method.name, study.classes) != (handing_out(description), description.classes):
+        raise ConfigError(
+            "rounds is 0, but the study does not fit its model. Give --evaluate MODEL_DIR instead."
+        )
+    with path.open("rb") as file:
+        return tensors, description, WeightsFile(path.name, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def handing_out(description: ModelDescription) -> str:
+    """The method of a study that only scores the model. Under silobn, each site first measures its own BN statistics."""
+    return "silobn" if description.lacks else "fedavg"

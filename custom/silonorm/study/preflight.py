@@ -1,11 +1,10 @@
 """Find all that is wrong with a study before any training."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from silonorm.core.errors import ConfigError, DataError, SiteFileError
@@ -15,24 +14,35 @@ from silonorm.data.masks import MAX_CLASSES
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.data.simulate.sources import load_data_set
 from silonorm.data.site_file import read_site_file
-from silonorm.methods.baselines import Centralized
-from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.plan import Kind
 from silonorm.methods.setup import Setup
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.checks import problems_without_images
 from silonorm.nn.models.zoo import network_input
 from silonorm.privacy.noise import dp_sgd_problem
-from silonorm.privacy.policy import SMALLEST_COHORT
+from silonorm.privacy.policy import SMALLEST_GROUP
 from silonorm.study.networks import initial_network
-from silonorm.study.schema import Study
+from silonorm.study.resolve import ResolvedStudy, SiteFacts, obstacle_to_masks
 from silonorm.tasks.settings import SELECTABLE
 from silonorm.training.settings import ServerSettings
 
 # BN needs two samples to have a variance.
 MIN_TRAINING_SAMPLES = 2
 
+_MUST_AGREE: dict[str, tuple[Callable[[SiteFacts], object], str]] = {
+    "classes": (
+        lambda site: site.classes,
+        "List the classes in the study, and map to them in each site file.",
+    ),
+    "preprocessing": (
+        lambda site: (site.images.model_dump(mode="json"), site.image_shape),
+        "Set images.kind, images.size and images.channels in the study, and for volumes images.window.",
+    ),
+    "model's tensor shapes": (lambda site: site.model_layout, "Install the same model code at every site."),
+}
 
-def check_study(study: Study) -> None:
+
+def check_study(study: ResolvedStudy) -> None:
     if problems := _task_problems(study):
         raise ConfigError(problems)
     problems, data = settings_problems(study), None
@@ -52,7 +62,7 @@ def check_study(study: Study) -> None:
     except (ConfigError, DataError) as error:
         problems += getattr(error, "problems", [str(error)])
     if data:
-        problems += _model_problems(study, len(data.classes), data.image_shape)
+        problems += _model_problems(study, len(data.classes), data.input_spec)
     else:
         images, count = study.images, len(study.classes) if study.classes else None
         check = partial(_model_problems, study)
@@ -61,15 +71,15 @@ def check_study(study: Study) -> None:
         raise ConfigError(problems)
 
 
-def _model_problems(study: Study, classes: int, image_shape: tuple[int, ...]) -> list[str]:
+def _model_problems(study: ResolvedStudy, classes: int, spec: InputSpec) -> list[str]:
     try:
-        start = initial_network(study, classes, image_shape)
+        start = initial_network(study, classes, spec)
     except ConfigError as error:
         return error.problems
     return dp_sgd_problems(study, start.network, start.setup)
 
 
-def _task_problems(study: Study) -> list[str]:
+def _task_problems(study: ResolvedStudy) -> list[str]:
     task, evaluation, problems = study.task, study.evaluation, []
     if evaluation.select_by not in SELECTABLE[task]:
         choices = ", ".join(SELECTABLE[task])
@@ -96,7 +106,7 @@ def _task_problems(study: Study) -> list[str]:
     return problems
 
 
-def settings_problems(study: Study) -> list[str]:
+def settings_problems(study: ResolvedStudy) -> list[str]:
     """Settings that are each valid but do not go together."""
     plan, name, problems = (
         study.loaded_method.plan(),
@@ -120,7 +130,7 @@ def settings_problems(study: Study) -> list[str]:
             f"method {name} takes one step a round. Set local.steps to 1 and rounds to {steps}, and scale "
             "local.warmup_rounds and evaluation.every alike."
         )
-    if study.compression and not isinstance(study.method, Lockstep):
+    if study.compression and not plan.one_step:
         problems.append(f"`compression:` is for method lockstep, not {name}. Leave it out.")
     if study.compression and study.sites_per_round < len(study.training_sites):
         problems.append(
@@ -133,6 +143,38 @@ def settings_problems(study: Study) -> list[str]:
     if (minimum := study.federation.min_sites or 0) > study.sites_per_round:
         problems.append(
             f"federation.min_sites is {minimum}, but a round has only {study.sites_per_round} sites."
+        )
+    return problems
+
+
+def require_agreement(facts: Mapping[str, SiteFacts]) -> None:
+    """The later subjects follow from the earlier ones, so only the first that differs is named."""
+    (first_name, first), *others = facts.items()
+    for subject, (value_of, remedy) in _MUST_AGREE.items():
+        if problems := [
+            f"{name} and {first_name} differ in their {subject}: "
+            f"{value_of(site)} against {value_of(first)}. {remedy}"
+            for name, site in others
+            if value_of(site) != value_of(first)
+        ]:
+            raise ConfigError(problems)
+
+
+def facts_problems(study: ResolvedStudy, facts: Mapping[str, SiteFacts]) -> list[str]:
+    """Whether sites that agree can carry the study, which has been resolved with their facts."""
+    members = {name: site for name, site in facts.items() if name not in study.external}
+    classes = next(iter(facts.values())).classes
+    study.evaluation.positive_index(classes)
+    if not study.makes_a_model:
+        return []
+    problems = size_problems({name: site.sizes["train"] for name, site in members.items()})
+    problems = problems or prior_problems(study, [s.class_counts["train"] for s in members.values()], classes)
+    too_few = study.sums == "masked" and len(members) < SMALLEST_GROUP
+    unlisted = [name for name in study.external if name not in study.test_sites]
+    if unlisted and (too_few or study.federation.participation < 1):
+        problems.append(
+            f"{', '.join(unlisted)} holds only test data, which leaves fewer sites to a round than the study "
+            "was planned for. List it under test_sites."
         )
     return problems
 
@@ -151,7 +193,7 @@ def size_problems(training_samples: Mapping[str, int]) -> list[str]:
 
 
 def prior_problems(
-    study: Study, training_counts: Sequence[Sequence[int]], classes: Sequence[str]
+    study: ResolvedStudy, training_counts: Sequence[Sequence[int]], classes: Sequence[str]
 ) -> list[str]:
     """Under `balance: prior`, only a site that holds two classes teaches the difference between them."""
     if study.local.balance != "prior" or study.task != "classification" or len(study.trainers) < 2:
@@ -167,7 +209,7 @@ def prior_problems(
     ]
 
 
-def _partition_problems(study: Study) -> list[str]:
+def _partition_problems(study: ResolvedStudy) -> list[str]:
     assert study.simulate
     try:
         sites = simulate_sites(
@@ -188,12 +230,12 @@ def _partition_problems(study: Study) -> list[str]:
 _COVERED_BY_DP_SGD = (Kind.BOOKKEEPING, Kind.CHANGE)
 
 
-def coverage_problems(study: Study) -> list[str]:
+def coverage_problems(study: ResolvedStudy) -> list[str]:
     return _secure_problems(study) + _noise_problems(study)
 
 
-def _secure_problems(study: Study) -> list[str]:
-    if not study.secure or not (study.rounds or (study.privacy and study.privacy.hide_counts)):
+def _secure_problems(study: ResolvedStudy) -> list[str]:
+    if study.sums == "plain" or not (study.makes_a_model or (study.privacy and study.privacy.hide_counts)):
         return []
     problems, minimum = [], study.federation.min_sites
     if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
@@ -201,19 +243,19 @@ def _secure_problems(study: Study) -> list[str]:
             f"privacy.secure cannot cover method {study.method.name}, because it sends {sent.what}, and "
             "no sum. Choose another method."
         )
-    if study.sites_per_round < SMALLEST_COHORT:
+    if study.sites_per_round < SMALLEST_GROUP:
         problems.append(
-            f"privacy.secure needs {SMALLEST_COHORT} or more sites in a round, and this study has "
+            f"privacy.secure needs {SMALLEST_GROUP} or more sites in a round, and this study has "
             f"{study.sites_per_round}. Of two sites, each could work out the other's update."
         )
-    elif minimum and minimum < SMALLEST_COHORT:
+    elif minimum and minimum < SMALLEST_GROUP:
         problems.append(
-            f"privacy.secure needs federation.min_sites of {SMALLEST_COHORT} or more, not {minimum}."
+            f"privacy.secure needs federation.min_sites of {SMALLEST_GROUP} or more, not {minimum}."
         )
     return problems
 
 
-def _noise_problems(study: Study) -> list[str]:
+def _noise_problems(study: ResolvedStudy) -> list[str]:
     if (privacy := study.noise) is None:
         return []
     plan = study.loaded_method.plan()
@@ -222,7 +264,7 @@ def _noise_problems(study: Study) -> list[str]:
     # Noise goes on the update's tensors alone.
     noiseless = [plan.besides, *(sent for sent in plan.sends.values() if not sent.like)]
     uncovered += [sent for sent in noiseless if sent and sent.kind is not Kind.BOOKKEEPING]
-    if privacy.is_dp_sgd and isinstance(study.method, Centralized):
+    if privacy.is_dp_sgd and plan.first_of(Kind.IMAGES):
         # Pooled DP-SGD is the yardstick. Its guarantee is for the model.
         uncovered = []
     problems = [
@@ -239,10 +281,10 @@ def _noise_problems(study: Study) -> list[str]:
     return problems
 
 
-def dp_sgd_problems(study: Study, network: nn.Module, setup: Setup) -> list[str]:
+def dp_sgd_problems(study: ResolvedStudy, network: nn.Module, setup: Setup) -> list[str]:
     if (privacy := study.noise) is None or not privacy.is_dp_sgd:
         return []
-    made_up = torch.rand(3, *setup.image_shape, generator=torch.Generator().manual_seed(0))
+    made_up = setup.input_spec.examples(3)
     inputs = network_input(made_up, setup.model).to(next(network.parameters()))
     problem = dp_sgd_problem(network, inputs, setup.normaliser(network))
     return (
@@ -270,7 +312,7 @@ def find_site_file(name: str, folder: Path | None = None) -> Path:
     return short if short.is_file() else folder / f"{name}.yaml"
 
 
-def require_site_files(study: Study, folder: Path | None, otherwise: str = "") -> None:
+def require_site_files(study: ResolvedStudy, folder: Path | None, otherwise: str = "") -> None:
     problems = []
     for name in () if study.simulate else study.site_names:
         if not (path := find_site_file(name, folder)).exists():
@@ -285,26 +327,25 @@ def require_site_files(study: Study, folder: Path | None, otherwise: str = "") -
         raise ConfigError(problems)
 
 
-# What is said before training: whether the server sees single sites, and settings that would do nothing.
-
-
-def idle_settings(study: Study) -> list[str]:
-    if not study.rounds:
+def opening_remarks(study: ResolvedStudy) -> list[str]:
+    """Whether the server sees single sites, and settings that would do nothing."""
+    if not study.makes_a_model:
         return []
-    return _exposure(study) + [f"{key} has no effect: {reason}." for key, reason in _idle(study).items()]
+    idle = [f"{key} has no effect: {reason}." for key, reason in _idle(study).items()]
+    return [*_exposure(study), *filter(None, [study.reasons.get("server")]), *idle]
 
 
-def _exposure(study: Study) -> list[str]:
-    if study.simulate or study.secure or not (leaving := study.loaded_method.plan().leaving):
+def _exposure(study: ResolvedStudy) -> list[str]:
+    if study.simulate or study.sums == "masked" or not (leaving := study.loaded_method.plan().leaving):
         return []
-    reason = study.obstacle_to_secure_sums(study.loaded_method) or "the study has privacy.secure: false"
+    reason = obstacle_to_masks(study, study.loaded_method) or "the study has privacy.secure: false"
     sent = "; ".join(each.what for each in leaving)
     return [f"Secure aggregation is off, because {reason}. The server will see each site's update: {sent}."]
 
 
-def _idle(study: Study) -> dict[str, str]:
+def _idle(study: ResolvedStudy) -> dict[str, str]:
     local, model = study.local, study.model
-    idle = dict.fromkeys(study.overruled, f"{study.method.name} has one optimiser, which `server:` states")
+    idle = {}
     if local.steps == 1 and local.momentum and not study.loaded_method.plan().one_optimizer:
         idle["local.momentum"] = "a site's momentum starts at zero in each round, which has one step"
     if local.schedule != "constant" and local.warmup_rounds >= study.rounds:
@@ -315,6 +356,6 @@ def _idle(study: Study) -> dict[str, str]:
         idle["model.reference_images"] = f"model.norm is {model.norm}"
     if model.norm == "frozen" and not model.is_pretrained:
         idle["BN"] = "model.norm is frozen, and without model.pretrained the statistics stay at 0 and 1"
-    if study.privacy and study.privacy.secure and not study.secure:
+    if study.privacy and study.privacy.secure and study.sums == "plain":
         idle["privacy.secure"] = f"{study.method.name} trains in one place"
     return idle

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from silonorm.nn.settings import is_hub_name
-
-STUDY_FORMAT = 2
+from silonorm.study.schema import STUDY_FORMAT
 
 # Every stored study has these. A file that lacks one was written by hand, and takes today's defaults.
 _ALWAYS_STORED = {"format", "name", "method", "model", "rounds", "local", "seed", "simulate", "sites"}

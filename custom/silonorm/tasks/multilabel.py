@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors, layout_problem
 from silonorm.data.dataset import Split
 from silonorm.tasks.metrics import (
@@ -56,6 +57,7 @@ _OVER_LABELS = "with the rarer answer, over all labels"
 
 class Multilabel(Task):
     name = "multilabel"
+    defaults = (Choice("simulate.partition", {"kind": "iid"}, "an image has no one class to deal by"),)
 
     def _mean_loss(self, own: Loss | None) -> Loss:
         def of_own(logits: Tensor, targets: Tensor) -> Tensor:

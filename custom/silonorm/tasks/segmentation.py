@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors, add, layout_problem
 from silonorm.data.dataset import Split
 from silonorm.data.masks import IGNORED
@@ -39,6 +40,12 @@ _CERTAIN = 20
 class Segmentation(Task):
     name = "segmentation"
     is_dense = True
+    defaults = (
+        Choice("model.name", "unet", "it gives a class for each pixel"),
+        Choice("evaluation.select_by", "dice", "it is a segmentation's usual figure"),
+        Choice("simulate.data.kind", "shapes", "the digits have no masks"),
+        Choice("simulate.partition", {"kind": "iid"}, "a mask is no class to deal by"),
+    )
 
     def _mean_loss(self, own: Loss | None) -> Loss:
         """Targets are N × 1 × the image's sides, as MONAI's losses take them."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.core.plugins import Plugin
+from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
 from silonorm.tasks.operating_point import Finding, OperatingPoint, Recount, TrainingSet
@@ -34,6 +35,8 @@ class Task(ABC):
     name: ClassVar[str]
     # The network gives a class for each pixel, and not one answer for the image.
     is_dense: ClassVar[bool] = False
+    # For keys that a study leaves open.
+    defaults: ClassVar[tuple[Choice, ...]] = ()
 
     # Training
 

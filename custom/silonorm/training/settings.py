@@ -1,6 +1,6 @@
 """The study's `local:`, `server:` and `compute:` keys."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -60,15 +60,6 @@ class LocalSettings(Settings):
         momentum = self.momentum if self.optimizer == "sgd" else self.beta1
         return Recipe(self.optimizer, self.lr, momentum, self.weight_decay, self.clip)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_in(cls, content: Any) -> Any:
-        if not isinstance(content, dict):
-            return content
-        if content.get("steps") is None and content.get("epochs") is None:
-            content = content | {"steps": DEFAULT_STEPS}
-        return {"lr": ADAMW_RATE} | content if _is_adamw(content) else content
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.steps and self.epochs:
@@ -90,18 +81,6 @@ class ServerSettings(Settings):
     @property
     def recipe(self) -> Recipe:
         return Recipe(self.optimizer, self.lr, self.momentum, self.weight_decay)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_in(cls, content: Any) -> Any:
-        if not isinstance(content, dict):
-            return content
-        given = {key: value for key, value in content.items() if value is not None}
-        return {"lr": ADAMW_RATE, "momentum": ADAMW_BETA1} | given if _is_adamw(given) else given
-
-
-def _is_adamw(section: dict[str, Any]) -> bool:
-    return section.get("optimizer") in ("adam", "adamw")
 
 
 class ComputeSettings(Settings):

@@ -12,7 +12,7 @@ from silonorm.flare.layout import CONFIG, STUDY_FILE
 from silonorm.inference.predict import Prediction, load_for_prediction
 from silonorm.inference.predict import predict as predict_with
 from silonorm.reports.pages import write_report
-from silonorm.study import Study, load_study, resumed_from
+from silonorm.study import ResolvedStudy, load_study, resumed_from
 from silonorm.study.preflight import check_study
 from silonorm.workflows.run_checks import results_folder
 
@@ -28,7 +28,7 @@ def job(
 ) -> None:
     """As `silonorm job`."""
 
-    def as_stored(asked: Study) -> Study:
+    def as_stored(asked: ResolvedStudy) -> ResolvedStudy:
         """The run's study is in the job that this one replaces, or among its fetched results."""
         places = (Path(out) / CONFIG / STUDY_FILE, results_folder(asked, None) / STUDY_FILE)
         found = (resumed_from(place, asked, strict=False) for place in places if resume)

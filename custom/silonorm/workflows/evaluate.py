@@ -17,7 +17,7 @@ from silonorm.reports.comparison import site_difference
 from silonorm.reports.pages import write_report
 from silonorm.results.model import read_model
 from silonorm.results.schema import RunFolder
-from silonorm.study import Study, load_study
+from silonorm.study import ResolvedStudy, load_study
 from silonorm.study.preflight import check_study
 from silonorm.workflows.run_checks import check_start
 
@@ -75,7 +75,7 @@ def _site_name(path: Path) -> str:
     return "site" if name.lower() in ("", "server", "cross_site", "null") else name
 
 
-def _for_scoring(site: SiteFile, studies: list[Study], split: str) -> SiteFile:
+def _for_scoring(site: SiteFile, studies: list[ResolvedStudy], split: str) -> SiteFile:
     """A site's policy is about what a server may ask of it. Here its own user asks."""
     models = tuple(study.model.name for study in studies)
     policy = site.policy.model_copy(update={"models": models, "privacy": None, "secure": None})
@@ -86,7 +86,7 @@ def _for_scoring(site: SiteFile, studies: list[Study], split: str) -> SiteFile:
     return site.model_copy(update={"columns": columns, "shares": Shares(validation=0, test=1)})
 
 
-def _images_seen(site: SiteFile, study: Study, models: list[Path], say: Say) -> int:
+def _images_seen(site: SiteFile, study: ResolvedStudy, models: list[Path], say: Say) -> int:
     """Also the check of the data, whose errors a site would cut down to counts."""
     if not study.has_label_sheets:
         return 0

@@ -12,7 +12,7 @@ from silonorm.data.case import AGE, DENSITY, MAX_SUBGROUPS, VENDOR, kind_of
 from silonorm.federation.local import LocalTransport
 from silonorm.federation.server.inquiries import INQUIRIES
 from silonorm.results.folders import check_folder
-from silonorm.study import Study, load_study
+from silonorm.study import ResolvedStudy, load_study
 from silonorm.study.preflight import check_study, require_site_files
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def rehearse(
 
 def _inquire(
     inquiry: "Inquiry",
-    study: Study,
+    study: ResolvedStudy,
     site_configs: Path | str | None,
     kit: Path | str | None,
     out: Path | str | None,
@@ -71,7 +71,7 @@ def _inquire(
         return INQUIRIES[inquiry](study, folder, transport, say) | {"folder": str(folder)}
 
 
-def _describing(study: Study) -> Study:
+def _describing(study: ResolvedStudy) -> ResolvedStudy:
     """The usual characteristics and the study's own. No weights are needed, so none travel."""
     usual = (AGE, DENSITY, VENDOR) if study.has_label_sheets else ()
     names = [*usual, *(name for name in study.evaluation.subgroups if kind_of(name) not in usual)]

@@ -10,7 +10,7 @@ from silonorm.flare.job import write_job
 from silonorm.flare.layout import CONFIG, STUDY_FILE, kept_folder
 from silonorm.flare.poc import DEMO_STUDY, SERVER, Poc
 from silonorm.results.folders import check_folder
-from silonorm.study import Study, load_study, resumed_from
+from silonorm.study import ResolvedStudy, load_study, resumed_from
 from silonorm.study.preflight import check_study, site_configs_folder
 
 
@@ -60,20 +60,20 @@ class PocRun:
         return self.system.fetch(folder) | {"folder": str(folder)}
 
     @cached_property
-    def _study(self) -> Study:
+    def _study(self) -> ResolvedStudy:
         path = self.study or DEMO_STUDY
         return load_study(
             path, self.overrides, check=check_study, evaluate=self.evaluate, settle=self._as_stored
         )
 
-    def _as_stored(self, asked: Study) -> Study:
+    def _as_stored(self, asked: ResolvedStudy) -> ResolvedStudy:
         stored = kept_folder(self.system.kits / SERVER, asked.name) / STUDY_FILE
         return resumed_from(stored, asked) if self.resume else asked
 
     def _write_job(self) -> None:
         write_job(self._study, self.system.job_folder, resume=self.resume, readmit=self.readmit)
 
-    def _results_folder(self, study: Study) -> Path:
+    def _results_folder(self, study: ResolvedStudy) -> Path:
         folder = (self.out or Path("results") / study.name).resolve()
         check_folder(folder)
         return folder

@@ -8,7 +8,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.process import Say
 from silonorm.flare.layout import STUDY_FILE
 from silonorm.flare.supervisor import Supervisor, checked_kit
-from silonorm.study import Study, load_study, resumed_from
+from silonorm.study import ResolvedStudy, load_study, resumed_from
 from silonorm.study.preflight import check_study
 from silonorm.workflows.run_checks import check_request, results_folder
 
@@ -28,7 +28,7 @@ def run_with_kit(
     if max_resumes < 0:
         raise ConfigError(f"--max-resumes is {max_resumes}, but it should be 0 or more.")
 
-    def as_stored(asked: Study) -> Study:
+    def as_stored(asked: ResolvedStudy) -> ResolvedStudy:
         """The run is the server's, which has the last word. Results that were fetched save asking it."""
         stored = results_folder(asked, out) / STUDY_FILE
         return resumed_from(stored, asked, strict=False) if resume else asked

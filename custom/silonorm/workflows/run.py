@@ -10,7 +10,7 @@ from silonorm.flare.launcher import Launcher
 from silonorm.flare.layout import MAX_RESUMES, STUDY_FILE
 
 if TYPE_CHECKING:
-    from silonorm.study import Study
+    from silonorm.study import ResolvedStudy
 
 
 def run(
@@ -46,12 +46,12 @@ def run(
         from silonorm.study import load_study, resumed_from
         from silonorm.workflows.run_checks import check_on_this_machine, check_start, results_folder
 
-        def check(candidate: "Study") -> None:
+        def check(candidate: "ResolvedStudy") -> None:
             if launcher and candidate.model.name in TORCHVISION_MODELS:
                 launcher.preload("torchvision")
             check_on_this_machine(candidate, configs)
 
-        def as_stored(asked: "Study") -> "Study":
+        def as_stored(asked: "ResolvedStudy") -> "ResolvedStudy":
             return resumed_from(results_folder(asked, out) / STUDY_FILE, asked) if resume else asked
 
         loaded = load_study(study, overrides, check=check, evaluate=evaluate, settle=as_stored)

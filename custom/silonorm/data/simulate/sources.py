@@ -32,6 +32,7 @@ from silonorm.data.masks import DEFAULT_CLASSES
 from silonorm.data.simulate.settings import DataSettings
 from silonorm.data.site_data import load_outside
 from silonorm.data.splits import SPLITS, named_split
+from silonorm.nn.inputs import InputSpec
 
 # A data set that comes as arrays, as images that the model can take.
 
@@ -334,7 +335,7 @@ def make_shapes(settings: DataSettings, images: ImageSettings, classes: tuple[st
         )
         for rows in np.split(np.arange(IMAGES), ends.round().astype(int))
     )
-    return SiteData(train, validation, test, classes or DEFAULT_CLASSES, (1, *shape))
+    return SiteData(train, validation, test, classes or DEFAULT_CLASSES, InputSpec(1, tuple(shape)))
 
 
 # Turn any simulated study's data into one `SiteData` with all three splits.
@@ -387,7 +388,7 @@ def _load_in_memory(
     kept = [rows[split][limited(len(rows[split]), settings.limit)] for split in SPLITS]
     stored, shape, settled = source.images(np.sort(np.concatenate(kept)), images)
     train, validation, test = (Split(stored, part, labels[part], patients=part) for part in kept)
-    return SiteData(train, validation, test, classes, shape, settled)
+    return SiteData(train, validation, test, classes, InputSpec.of(shape), settled)
 
 
 def limited(samples: int, limit: int | None) -> np.ndarray:

@@ -1,26 +1,27 @@
 """The server's checkpoint: a file for each saved round. The latest and the best round's are kept."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PrivateAttr
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import DamagedFile, StorageError, read_tensors, write_tensors
-from silonorm.core.settings import nearest_name, validate
+from silonorm.core.settings import nearest_name
 from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.messages import Ready, Scored, Trained
 from silonorm.methods.base import Method
-from silonorm.methods.migration import from_format_1
-from silonorm.methods.plan import ServerState
+from silonorm.methods.plan import ServerState, from_format_1
 from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.results.schema import SUMMED
-from silonorm.study import ChangedStudy, Study
-from silonorm.study.upgrade import upgraded
+from silonorm.study import ResolvedStudy
+from silonorm.study.file import require_same_study
+from silonorm.study.resolve import Phase
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 # Beyond so many, an absence that is like an earlier one is only counted there.
 LISTED_ABSENCES = 1000
 
@@ -43,18 +44,21 @@ class Absence(BaseModel):
     last_round: int | None = None
 
 
-class Ledger(BaseModel):
+class RunRecord(BaseModel):
     """All that the server remembers besides tensors."""
 
     run_id: str
     study: dict[str, Any]
+    # The phase that wrote the checkpoint. A resumed run goes on there.
+    phase: Phase | None = None
     round: int = 0
-    roster: dict[str, Ready] = {}
+    sites: dict[str, Ready] = {}
     weights: dict[str, float] = {}
     # The sites that only test. They have no weight, and their figures are kept apart.
     external: list[str] = []
     # The state that goes with each site's last accepted update.
     state_ids: dict[str, str] = {}
+    last_sites: list[str] = []
     variates_since: int = 0
     best_round: int | None = None
     best_state_ids: dict[str, str] = {}
@@ -66,17 +70,27 @@ class Ledger(BaseModel):
     # The privacy that each site has spent on this run, as it last said.
     epsilons: dict[str, float] = {}
     fellow_epsilons: dict[str, float] = {}
-    # Under `privacy.secure`: the last round's sites, each tensor's next grid, and how many proved too small.
-    cohort: list[str] = []
+    # Of masked sums: each tensor's next grid, and how many proved too small.
     grids: dict[str, tuple[int, int]] = {}
     widenings: int = 0
     readmissions: list[tuple[int, str]] = []
     data_changes: list[tuple[int, str]] = []
     pretrained: WeightsFile | None = None
+    rounds_saved: int = 0
+
+    _clock: float = PrivateAttr(default_factory=time.monotonic)
 
     @property
     def members(self) -> list[str]:
-        return [site for site in self.roster if site not in self.external]
+        return [site for site in self.sites if site not in self.external]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return next((tuple(site.classes) for site in self.sites.values()), ())
+
+    def count_time(self) -> None:
+        now = time.monotonic()
+        self.seconds, self._clock = self.seconds + now - self._clock, now
 
     def note_absence(self, new: Absence) -> None:
         """A day of lockstep can be a million rounds, and each checkpoint holds this list."""
@@ -88,15 +102,16 @@ class Ledger(BaseModel):
         self.absences.append(new)
 
     def note_privacy_spent(self, replies: Mapping[str, Ready | Trained | Scored]) -> None:
-        self.epsilons |= {site: reply.epsilon for site, reply in replies.items() if reply.epsilon is not None}
-        self.fellow_epsilons |= {
-            site: each.fellow_epsilon for site, each in replies.items() if each.fellow_epsilon
-        }
+        for site, reply in replies.items():
+            if reply.epsilon is not None:
+                self.epsilons[site] = reply.epsilon
+            if reply.fellow_epsilon:
+                self.fellow_epsilons[site] = reply.fellow_epsilon
 
 
 @dataclass
 class Checkpoint:
-    ledger: Ledger
+    record: RunRecord
     state: ServerState
     optimizer: Tensors = field(default_factory=dict)
     # Of this round, if it was validated, and of the best round.
@@ -104,24 +119,20 @@ class Checkpoint:
     best_validation: Tallies = field(default_factory=dict)
 
     def forget_best_round(self) -> None:
-        self.ledger.best_round, self.ledger.best_state_ids, self.best_validation = None, {}, {}
+        self.record.best_round, self.record.best_state_ids, self.best_validation = None, {}, {}
 
 
 def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
-    ledger = checkpoint.ledger
-    tensors = checkpoint.state.flat() | as_group(checkpoint.optimizer, _optimizer_group(checkpoint.state))
-    for group, tallies in (
-        ("validation", checkpoint.validation),
-        ("best_validation", checkpoint.best_validation),
-    ):
-        for site, counts in tallies.items():
+    record, state = checkpoint.record, checkpoint.state
+    tensors = state.flat() | as_group(checkpoint.optimizer, _optimizer_group(state))
+    for group in ("validation", "best_validation"):
+        for site, counts in getattr(checkpoint, group).items():
             tensors |= as_group(counts, f"{group}/{site}")
-    header = ledger.model_dump(mode="json") | {
-        "format": CHECKPOINT_FORMAT,
-        "scalars": checkpoint.state.numbers(),
-    }
-    write_tensors(_path(run_folder, ledger.round), tensors, header, "crc32")
-    wanted = {_path(run_folder, number) for number in (ledger.round, ledger.best_round) if number is not None}
+    header = record.model_dump(mode="json", exclude={"rounds_saved"})
+    header |= {"format": CHECKPOINT_FORMAT, "scalars": state.numbers()}
+    write_tensors(_path(run_folder, record.round), tensors, header, "crc32")
+    record.rounds_saved = record.round
+    wanted = {_path(run_folder, number) for number in (record.round, record.best_round) if number is not None}
     for path in [*_stored(run_folder), *run_folder.glob("checkpoint/.*.tmp")]:
         if path not in wanted:
             path.unlink()
@@ -135,22 +146,30 @@ def load_checkpoint(run_folder: Path, method: Method, round_number: int | None =
         )
     path = _stored(run_folder)[-1] if round_number is None else _path(run_folder, round_number)
     try:
-        tensors, header = read_tensors(path, CHECKPOINT_FORMAT)
+        tensors, header = _upgraded(*read_tensors(path, CHECKPOINT_FORMAT), method)
     except DamagedFile as error:
         raise StorageError(f"{error} {_remedy(run_folder, path)}", error.shareable) from error
+    record = RunRecord.model_validate(header | {"rounds_saved": header["round"]})
+
+    def tallies(group: str) -> Tallies:
+        found = {site: in_group(tensors, f"{group}/{site}") for site in (*record.sites, SUMMED)}
+        return {site: counts for site, counts in found.items() if counts}
+
+    state = method.records.server.from_flat(tensors, header["scalars"])
+    optimizer = in_group(tensors, _optimizer_group(state))
+    return Checkpoint(record, state, optimizer, tallies("validation"), tallies("best_validation"))
+
+
+def _upgraded(tensors: Tensors, header: dict[str, Any], method: Method) -> tuple[Tensors, dict[str, Any]]:
     if header["format"] == 1:
         tensors = from_format_1(method.name, tensors, header["scalars"])
-    ledger = Ledger.model_validate(header)
-    validation, best_validation = (
-        {
-            site: counts
-            for site in (*ledger.roster, SUMMED)
-            if (counts := in_group(tensors, f"{group}/{site}"))
-        }
-        for group in ("validation", "best_validation")
-    )
-    state = method.records.server.from_flat(tensors, header["scalars"])
-    return Checkpoint(ledger, state, in_group(tensors, _optimizer_group(state)), validation, best_validation)
+    if header["format"] <= 2:
+        header |= {"phase": "train", "sites": header["roster"], "last_sites": header.get("cohort", [])}
+        for site in header["sites"].values():
+            # Before there were sizes, each image had one class.
+            by_class = {split: sum(counts) for split, counts in site["class_counts"].items()}
+            site["sizes"] = site.get("sizes") or by_class
+    return tensors, header
 
 
 def _optimizer_group(state: ServerState) -> str:
@@ -172,29 +191,22 @@ def holds_run(run_folder: Path, run_id: str) -> bool:
         return True
 
 
-def resumable_checkpoint(run_folder: Path, study: Study) -> Checkpoint:
+def resumable_checkpoint(run_folder: Path, study: ResolvedStudy) -> Checkpoint:
     """The latest checkpoint, if `study` is the same study."""
     checkpoint = load_checkpoint(run_folder, study.loaded_method)
-    stored = upgraded(checkpoint.ledger.study)
-    before, now = validate(Study, stored, None, "the checkpoint's study").identity(), study.identity()
-    # Format 1 left some of a method's settings open, to follow the rounds.
-    unsettled = {f"method.{key}" for key, value in stored["method"].items() if value is None}
-    unsettled &= {key for key, value in before.items() if value is not None}
-    compared = (before.keys() | now.keys()) - unsettled
-    if changed := [key for key in compared if before.get(key) != now.get(key)]:
-        raise ChangedStudy({key: (before.get(key), now.get(key)) for key in changed})
-    if study.rounds < (done := checkpoint.ledger.round):
+    require_same_study(study, checkpoint.record.study)
+    if study.rounds < (done := checkpoint.record.round):
         raise ConfigError(f"Cannot resume: rounds is {study.rounds}, but {done} are already done.")
     return checkpoint
 
 
-def readmission_problems(study: Study, resume: bool, readmit: Sequence[str]) -> list[str]:
+def readmission_problems(study: ResolvedStudy, resume: bool, readmit: Sequence[str]) -> list[str]:
     problems = [
         f"Cannot readmit {site!r}, which is not in the study. {nearest_name(site, list(study.site_names))}"
         for site in readmit
         if site not in study.site_names
     ]
-    if resume and not study.rounds:
+    if resume and not study.makes_a_model:
         problems.append("An evaluation has nothing to resume. Leave --resume out.")
     if readmit and not resume:
         problems.append("--readmit goes with --resume. Add --resume to take a site back into its run.")

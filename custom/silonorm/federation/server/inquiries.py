@@ -11,42 +11,47 @@ from silonorm.core.files import write_json
 from silonorm.core.process import Say
 from silonorm.federation.messages import (
     MAX_PROBE_BYTES,
+    Describe,
+    Described,
     Prepare,
     Probe,
     Probed,
     Ready,
     Rehearse,
     Rehearsed,
+    StepTimings,
     Transport,
-    Trial,
     padding,
 )
-from silonorm.federation.server.checkpoint import Ledger
-from silonorm.federation.server.run import external_sites, require_agreement
-from silonorm.federation.server.sites import Requester, RoundFailed
+from silonorm.federation.server.checkpoint import RunRecord
+from silonorm.federation.server.progress import budget_warnings
+from silonorm.federation.server.sites import RoundFailed, Sites
 from silonorm.methods.base import Method
 from silonorm.methods.bn_scaffold import BNScaffold
 from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.low_rank import CompressionSettings, LowRankLockstep
 from silonorm.methods.setup import Setup
 from silonorm.reports import cohort
-from silonorm.reports.console import budget_warnings
 from silonorm.reports.pages import write_report
 from silonorm.results.folders import claim
-from silonorm.study import Study
+from silonorm.study import ResolvedStudy, resolve
 from silonorm.study.networks import initial_network
+from silonorm.study.preflight import facts_problems, require_agreement
 from silonorm.training.settings import DEFAULT_STEPS
 from silonorm.version import VERSION
 
 # The server's side of `silonorm cohort`: one request to each site, and the table of their answers.
 
 
-def survey(study: Study, folder: Path, transport: Transport, say: Say) -> dict[str, Any]:
+def survey(study: ResolvedStudy, folder: Path, transport: Transport, say: Say) -> dict[str, Any]:
     """Writes cohort.json, cohort.csv and report.html, and returns the content of the first."""
     with claim(folder, False, say, "cohort"):
         say(f"Asking {len(study.site_names)} sites to describe their patients")
-        ledger = Ledger(run_id=secrets.token_hex(8), study={})
-        columns = Requester(study, ledger, transport, folder, say).describe()
+        record = RunRecord(run_id=secrets.token_hex(8), study={})
+        replies = Sites(study, record, transport, folder, say).inquire(Describe, Described, study.site_names)
+        if replies.causes:
+            raise RoundFailed("Describing the cohort", replies.causes)
+        columns = {site: header.cohort for site, header in replies.headers.items()}
         if len({tuple(column.classes) for column in columns.values()}) > 1:
             raise ConfigError(
                 "The sites differ in their classes. List the classes in the study, and map to them in each "
@@ -87,13 +92,13 @@ class Link(NamedTuple):
 
 
 class SitePace(NamedTuple):
-    trial: Trial
+    trial: StepTimings
     link: Link
     validation_images: int
     test_images: int
 
 
-def forecast(study: Study, setup: Setup, paces: Mapping[str, SitePace]) -> dict[str, Any] | None:
+def forecast(study: ResolvedStudy, setup: Setup, paces: Mapping[str, SitePace]) -> dict[str, Any] | None:
     """None if no site that trains has been timed."""
     if not (trainers := {site: pace for site, pace in paces.items() if pace.trial.steps_a_round}):
         return None
@@ -158,17 +163,17 @@ ROUND_TRIPS = 5
 PROBE_SECONDS = 1.0
 
 
-def rehearse(study: Study, folder: Path, transport: Transport, say: Say) -> dict[str, Any]:
+def rehearse(study: ResolvedStudy, folder: Path, transport: Transport, say: Say) -> dict[str, Any]:
     """Writes rehearsal.json, and returns its content. A site's problem is reported there, not raised."""
     with claim(folder, False, say, "rehearsal"):
-        ledger = Ledger(run_id=secrets.token_hex(8), study={})
-        sites = Requester(study, ledger, transport, folder, say)
+        record = RunRecord(run_id=secrets.token_hex(8), study={})
+        sites = Sites(study, record, transport, folder, say)
         prepared = sites.inquire(Prepare, Ready, study.site_names)
-        ledger.roster = {site: each for site, each in prepared.headers.items() if isinstance(each, Ready)}
+        record.sites = prepared.headers
         reports: dict[str, dict[str, Any]] = {}
         paces = {}
         for site in study.site_names:
-            ready, told, cause = ledger.roster.get(site), None, prepared.causes.get(site)
+            ready, told, cause = record.sites.get(site), None, prepared.causes.get(site)
             # One at a time, so that sites that share a machine or a link do not slow each other.
             if ready or site in prepared.refused:
                 replies = sites.inquire(Rehearse, Rehearsed, [site], is_prepared=bool(ready))
@@ -187,34 +192,34 @@ def rehearse(study: Study, folder: Path, transport: Transport, say: Say) -> dict
                 continue
             report["link"] = link._asdict()
             if ready and told.trial:
-                paces[site] = SitePace(told.trial, link, ready.size("validation"), ready.size("test"))
+                paces[site] = SitePace(told.trial, link, ready.sizes["validation"], ready.sizes["test"])
         content = {"format": REHEARSAL_FORMAT, "silonorm": VERSION, "name": study.name, "sites": reports}
-        content |= _verdict(study, ledger, paces)
+        content |= _verdict(study, record, paces)
         write_json(folder / "rehearsal.json", content)
         return content
 
 
-def _verdict(study: Study, ledger: Ledger, paces: dict[str, SitePace]) -> dict[str, Any]:
-    verdict: dict[str, Any] = {"problems": [], "warnings": budget_warnings(study, ledger), "forecast": None}
+def _verdict(study: ResolvedStudy, record: RunRecord, paces: dict[str, SitePace]) -> dict[str, Any]:
+    verdict: dict[str, Any] = {"problems": [], "warnings": budget_warnings(study, record), "forecast": None}
     if paces:
-        first = next(iter(ledger.roster.values()))
+        first = next(iter(record.sites.values()))
         try:
-            require_agreement(ledger.roster)
-            external_sites(study, ledger.roster)
-            study.evaluation.positive_index(first.classes)
-            setup = initial_network(study, len(first.classes), tuple(first.image_shape), first.classes).setup
+            require_agreement(record.sites)
+            if problems := facts_problems(resolve(study, record.sites), record.sites):
+                raise ConfigError(problems)
+            setup = initial_network(study, len(first.classes), first.input_spec, first.classes).setup
             verdict["forecast"] = forecast(study, setup, paces)
         except ConfigError as error:
             verdict["problems"] = error.problems
     return verdict | {"ok": len(paces) == len(study.site_names) and not verdict["problems"]}
 
 
-def _time_link(sites: Requester, site: str) -> Link:
+def _time_link(sites: Sites, site: str) -> Link:
     def seconds(down: int = 0, up: int = 0) -> float:
         tensors, start = padding(down), time.perf_counter()
         replies = sites.inquire(Probe, Probed, [site], tensors, reply_bytes=up)
         if replies.causes:
-            raise RoundFailed("Timing the link", replies.causes, diverged=False)
+            raise RoundFailed("Timing the link", replies.causes)
         return time.perf_counter() - start
 
     def speed(direction: str) -> float:

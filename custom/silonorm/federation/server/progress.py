@@ -1,8 +1,9 @@
-"""rounds.jsonl and the TensorBoard events, written as the rounds go."""
+"""How a run is going: rounds.jsonl, the TensorBoard events, and the lines for whoever waits."""
 
 import statistics
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,25 +11,36 @@ from typing import Any
 
 from silonorm.core.files import append_json_line, write_text, writing
 from silonorm.core.process import Say
-from silonorm.federation.server.checkpoint import Ledger, Tallies
-from silonorm.federation.server.sites import Played
-from silonorm.federation.server.summary import metric_values
-from silonorm.reports.console import round_line
-from silonorm.study import Study
+from silonorm.data.spelling import printable
+from silonorm.federation.messages import Trained
+from silonorm.federation.server.checkpoint import RunRecord, Tallies
+from silonorm.federation.server.summary import pooled_metrics
+from silonorm.privacy.small_cells import suppress as suppress_small_cells
+from silonorm.reports.figures import counted, duration
+from silonorm.study import ResolvedStudy
+from silonorm.tasks.settings import ranking_form
 from silonorm.training.loop import learning_rate
 
 ROUNDS_FORMAT = 1
+# Between lines, at the start of a study and once it has run for long.
+SHORTEST_PAUSE, LONGEST_PAUSE = 3.0, 60.0
+
+# A line of rounds.jsonl.
+Line = dict[str, Any]
 
 
-class RoundLog:
-    def __init__(self, folder: Path, rounds_done: int, say: Say) -> None:
+class Progress:
+    def __init__(self, study: ResolvedStudy, folder: Path, rounds_done: int, say: Say) -> None:
         """Drops what a crash left behind of rounds after `rounds_done`."""
-        self._path = folder / "rounds.jsonl"
-        lines = (
-            self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
-        )
-        write_text(self._path, "".join(lines[:rounds_done]))
-        self._board = folder / "tensorboard"
+        self._study, self._say = study, say
+        self._path, self._board = folder / "rounds.jsonl", folder / "tensorboard"
+        logged = self._path.read_text(encoding="utf-8") if self._path.exists() else ""
+        write_text(self._path, "".join(logged.splitlines(keepends=True)[:rounds_done]))
+        self._began = self._last_said = time.monotonic()
+        # The seconds of recent rounds, without validation and with it.
+        self._recent: tuple[deque[float], deque[float]] = deque(maxlen=101), deque(maxlen=5)
+        self._validated: Line | None = None
+        self._is_first = True
         self._events = None
         if not find_spec("tensorboard"):
             say("No TensorBoard events are written, for want of silonorm's `coordinator` extra")
@@ -38,93 +50,57 @@ class RoundLog:
         with writing(self._board):
             self._events = SummaryWriter(self._board, purge_step=rounds_done + 1)
 
-    def add(self, record: dict[str, Any]) -> None:
-        append_json_line(self._path, {"format": ROUNDS_FORMAT, **record})
-        if not self._events:
-            return
-        scalars = {
-            "train/loss": record["loss"],
-            "train/lr": record["lr"],
-            "train/sites": len(record["sites"]),
+    def begin_round(self, record: RunRecord) -> None:
+        self._before = _costs(record)
+
+    def log_round(
+        self,
+        record: RunRecord,
+        asked: list[str],
+        replies: Mapping[str, Trained],
+        loss: float | None,
+        validation: Tallies,
+    ) -> Line:
+        study = self._study
+
+        def values(sites: list[str]) -> dict[str, float | None]:
+            metrics = pooled_metrics(study, record, [validation[site] for site in sites])
+            return {name: metric["value"] for name, metric in metrics.items()}
+
+        by_site: dict[str, Any] = {site: {"steps": r.steps, "loss": r.loss} for site, r in replies.items()}
+        for site in filter(record.sites.__contains__, validation):
+            own = {f"validation_{name}": value for name, value in values([site]).items()}
+            by_site[site] = by_site.get(site, {}) | own
+        up, down, exchanges, seconds = (
+            now - then for now, then in zip(_costs(record), self._before, strict=True)
+        )
+        line = {
+            "round": record.round,
+            "lr": learning_rate(study.local, study.rounds, record.round),
+            "loss": loss,
+            "sites": list(replies),
+            "absent": [site for site in asked if site not in replies],
+            "bytes": {"up": up, "down": down},
+            "exchanges": exchanges,
+            "seconds": round(seconds, 3),
+            "by_site": by_site,
         }
-        scalars |= {f"validation/{name}": value for name, value in record.get("validation", {}).items()}
-        for site, values in record["by_site"].items():
-            scalars |= {f"{name}/{site}": value for name, value in values.items()}
-        with writing(self._board):
-            for tag, value in scalars.items():
-                if value is not None:
-                    self._events.add_scalar(tag, value, record["round"])
-            self._events.flush()
+        if validation:
+            line["validation"] = values(list(validation))
+        append_json_line(self._path, {"format": ROUNDS_FORMAT, **line})
+        self._add_events(line)
+        return line
 
-    def close(self) -> None:
-        # After a failed write, which `add` has reported, the writer raises its error again.
-        with suppress(OSError):
-            if self._events:
-                self._events.close()
-
-
-def round_record(
-    study: Study,
-    ledger: Ledger,
-    before: Ledger,
-    asked: list[str],
-    played: Played,
-    validation: Tallies,
-) -> dict[str, Any]:
-    """The line for the round that took the ledger from `before` to `ledger`."""
-    replies = played.replies
-    by_site: dict[str, Any] = {
-        site: {"steps": reply.steps, "loss": reply.loss} for site, reply in replies.items()
-    }
-    for site in filter(ledger.roster.__contains__, validation):
-        values = metric_values(study, ledger, [validation[site]])
-        by_site.setdefault(site, {}).update({f"validation_{name}": value for name, value in values.items()})
-    record = {
-        "round": ledger.round,
-        "lr": learning_rate(study.local, study.rounds, ledger.round),
-        "loss": played.loss,
-        "sites": list(replies),
-        "absent": [site for site in asked if site not in replies],
-        "bytes": {
-            "up": ledger.training_bytes.up - before.training_bytes.up,
-            "down": ledger.training_bytes.down - before.training_bytes.down,
-        },
-        "exchanges": ledger.exchanges - before.exchanges,
-        "seconds": round(ledger.seconds - before.seconds, 3),
-        "by_site": by_site,
-    }
-    if validation:
-        record["validation"] = metric_values(study, ledger, validation.values())
-    return record
-
-
-# The line that tells how far a study is, and how long the rest will take.
-
-
-# Between lines, at the start of a study and once it has run for long.
-SHORTEST_PAUSE, LONGEST_PAUSE = 3.0, 60.0
-
-
-class Pace:
-    def __init__(self, study: Study, say: Say) -> None:
-        self._study, self._say = study, say
-        self._began = self._last_said = time.monotonic()
-        # The seconds of recent rounds, without validation and with it.
-        self._recent: tuple[deque[float], deque[float]] = deque(maxlen=101), deque(maxlen=5)
-        self._validated: dict[str, Any] | None = None
-        self._is_first = True
-
-    def add(self, record: dict[str, Any]) -> None:
-        """`record` is the round's line in rounds.jsonl."""
-        validates, now = "validation" in record, time.monotonic()
+    def announce(self, line: Line) -> None:
+        validates, now = "validation" in line, time.monotonic()
         if validates:
-            self._validated = record
+            self._validated = line
         # The first round's time includes the sites' start.
         if not self._is_first:
-            self._recent[validates].append(record["seconds"])
+            self._recent[validates].append(line["seconds"])
         pause = min(max(SHORTEST_PAUSE, (now - self._began) / 20), LONGEST_PAUSE)
         if validates or self._is_first or now - self._last_said > pause:
-            self._say(round_line(record, self._study, self._validated, self.seconds_left(record["round"])))
+            self._say(self._in_words(line))
             self._last_said = now
         self._is_first = False
 
@@ -135,6 +111,71 @@ class Pace:
         rounds, every = self._study.rounds, self._study.evaluation.every
         validations = -(-rounds // every) - done // every if every and done < rounds else 0
         plain, validated = self._recent
-        return (rounds - done - validations) * statistics.median(
-            plain or validated
-        ) + validations * statistics.median(validated or plain)
+        usual, with_validation = statistics.median(plain or validated), statistics.median(validated or plain)
+        return (rounds - done - validations) * usual + validations * with_validation
+
+    def close(self) -> None:
+        # After a failed write, which has been reported, the writer raises its error again.
+        with suppress(OSError):
+            if self._events:
+                self._events.close()
+
+    def _in_words(self, line: Line) -> str:
+        rounds, validated = self._study.rounds, self._validated or line
+        parts = [f"Round {line['round']:>{len(str(rounds))}}/{rounds}"]
+        if line["loss"] is not None:
+            parts.append(f"loss {line['loss']:.4f}")
+        metric = ranking_form(
+            self._study.evaluation.select_by, [validation := validated.get("validation", {})]
+        )
+        if validation.get(metric) is not None:
+            when = "" if validated is line else f" in round {validated['round']}"
+            parts.append(f"validation {metric} {validation[metric]:.4f}{when}")
+        if line["absent"]:
+            parts.append(f"without {', '.join(line['absent'])}")
+        if seconds := self.seconds_left(line["round"]):
+            parts.append(f"{duration(seconds)} left")
+        return "  ".join(parts)
+
+    def _add_events(self, line: Line) -> None:
+        if not self._events:
+            return
+        scalars = {"train/loss": line["loss"], "train/lr": line["lr"], "train/sites": len(line["sites"])}
+        scalars |= {f"validation/{name}": value for name, value in line.get("validation", {}).items()}
+        for site, values in line["by_site"].items():
+            scalars |= {f"{name}/{site}": value for name, value in values.items()}
+        with writing(self._board):
+            for tag, value in scalars.items():
+                if value is not None:
+                    self._events.add_scalar(tag, value, line["round"])
+            self._events.flush()
+
+
+def budget_warnings(study: ResolvedStudy, record: RunRecord) -> list[str]:
+    return [
+        f"The privacy budget of {name} covers {site.affordable_rounds} of the {study.rounds - record.round} "
+        "rounds that are left; it will refuse any more"
+        for name, site in record.sites.items()
+        if site.affordable_rounds is not None
+    ]
+
+
+def site_warnings(record: RunRecord) -> list[str]:
+    lines = []
+    for name, site in record.sites.items():
+        if name in record.external:
+            shown = suppress_small_cells(site.patients, site.patients, site.min_cell)
+            size = (
+                f", on {counted(site.sizes['test'], 'image')}" if isinstance(shown.get("test"), int) else ""
+            )
+            lines.append(f"{name} only tests the final model{size}")
+        if site.gpu_problem:
+            lines.append(f"{name} computes on its CPU: {printable(site.gpu_problem)}")
+        if site.lacks_subgroups:
+            lacking = " or ".join(site.lacks_subgroups)
+            lines.append(f"{name} gives no {lacking}; `silonorm check` there says why")
+    return lines
+
+
+def _costs(record: RunRecord) -> tuple[float, ...]:
+    return record.training_bytes.up, record.training_bytes.down, record.exchanges, record.seconds

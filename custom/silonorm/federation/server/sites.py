@@ -1,13 +1,16 @@
-"""Collect the replies to one set of requests, and keep out any that must not reach the model."""
+"""The server's one way to ask the sites: `ask` for an answer from each, and `sum` for a sum over them.
+
+A query does not know whether its terms come plain or masked. `secure.py` holds the masked form.
+"""
 
 import secrets
 import shutil
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -15,42 +18,115 @@ from safetensors.torch import load_file, save_file
 from silonorm.core.errors import RunError, SilonormError
 from silonorm.core.files import natural_order, tensor_write_error, write_failure
 from silonorm.core.process import Say
-from silonorm.core.tensors import Tensors, first_non_finite, in_group
+from silonorm.core.tensors import Tensors, first_non_finite, layout_problem, weighted_sum
 from silonorm.federation.messages import (
     Answer,
-    Describe,
-    Described,
-    Evaluate,
     Failed,
     Message,
-    Prepare,
     Question,
     Ready,
     Reply,
     Request,
-    Scored,
-    SiteCohort,
     Subgroup,
-    Train,
-    Trained,
     Transport,
-    group_name,
     round_of,
 )
-from silonorm.federation.server.checkpoint import Absence, Ledger, Tallies
-from silonorm.methods.base import Exchanging, Visit
-from silonorm.methods.plan import Kind, ServerState, Total, add_up
-from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import ServerRound
-from silonorm.study import Study
-from silonorm.tasks.operating_point import OperatingPoint
+from silonorm.federation.server.checkpoint import Absence, RunRecord
+from silonorm.methods.plan import Kind
+from silonorm.study import ResolvedStudy
 from silonorm.version import VERSION
 
 # Replies beyond this many bytes wait on disk, so the server's memory does not grow with the sites.
 MEMORY_BUDGET = 96 << 20
+MAX_EXCHANGES = 100_000
+_LONG_AGO = -1
 
 # Why a reply cannot be used, or None.
 Check = Callable[[Message], str | None]
+# For the sites that get one broadcast: the rounds of their last accepted updates. None is a new site's.
+LastRounds = frozenset[int | None]
+
+
+class RoundFailed(RunError):
+    """`causes` holds the reason of each site that is out, or the server's own."""
+
+    def __init__(
+        self, what: str, causes: Mapping[str, str], diverged: bool = False, refused: bool = False
+    ) -> None:
+        by_cause: dict[str, list[str]] = {}
+        for site, cause in _by_name(causes.items()):
+            by_cause.setdefault(cause, []).append(site)
+        listed = " ".join(f"{', '.join(sites)}: {cause}" for cause, sites in by_cause.items())
+        super().__init__(f"{what} failed. {listed}")
+        self.causes, self.diverged = dict(causes), diverged
+        # Asking again would change nothing.
+        self.lasting = diverged or refused
+
+
+class Accepted(NamedTuple):
+    header: Request | Reply
+    # Reads its tensors, perhaps from disk.
+    load: Callable[[], Tensors]
+    has_tensors: bool
+
+
+class Sum(NamedTuple):
+    # Σ p_i·term_i / Σ p_i over the sites that replied. Counts are not weighted.
+    total: Tensors
+    # Σ p_i
+    weight: float
+    headers: dict[str, Any]
+
+
+@dataclass
+class Query(ABC):
+    """What the sites are asked to add up."""
+
+    round: int
+    # As absences name it: training, validation or test.
+    during: str
+    sites: list[str]
+    state_ids: Mapping[str, str]
+
+    # The sites draw their images anew, so a sum can be repeated without one of them and not show its term.
+    can_repeat: ClassVar[bool] = True
+
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """Completes "… failed"."""
+
+    @abstractmethod
+    def request(self, site: str, keys: dict[str, Any], last_rounds: LastRounds) -> Message:
+        """`keys` are those that every request has."""
+
+    @abstractmethod
+    def layout(self) -> Tensors:
+        """The names, shapes and types of a term."""
+
+    def header_problem(self, header: Request | Reply) -> str | None:
+        return None
+
+    def term_problem(self, reply: Message) -> str | None:
+        return layout_problem(reply.tensors, self.layout())
+
+    def term(self, site: str, reply: Accepted) -> Tensors:
+        return reply.load()
+
+    def likely_size(self, name: str) -> float:
+        """A first guess at the largest value in a tensor of the sum."""
+        return 1
+
+    # Sites may ask for sums of their own before they reply.
+
+    def question_layout(self, names: Collection[str]) -> Tensors:
+        return {}
+
+    def question_problem(self, exchange: int, tensors: Tensors) -> str | None:
+        return "it is a question, and none is due"
+
+    def answer(self, questions: Mapping[str, Tensors]) -> dict[str, Tensors]:
+        return {}
 
 
 class Spool:
@@ -82,16 +158,13 @@ class Spool:
 
 
 class Replies:
-    """An `Inbox` that needs `needed` good replies."""
+    """An `Inbox` that needs `needed` good replies, and keeps out any that must not reach the model."""
 
     def __init__(self, requests: Mapping[str, Message], check: Check, needed: int, spool: Spool) -> None:
         self._asked = {site: request.header for site, request in requests.items()}
-        self._check = check
-        self._needed = needed
-        self._spool = spool
+        self._check, self._needed, self._spool = check, needed, spool
         self._pending = set(requests)
-        self._loaders: dict[str, Callable[[], Tensors]] = {}
-        self._headers: dict[str, Request | Reply] = {}
+        self._accepted: dict[str, Accepted] = {}
         self._own_error: SilonormError | None = None
         # Why each site that is out is out.
         self.causes: dict[str, str] = {}
@@ -103,16 +176,17 @@ class Replies:
 
     @property
     def waiting_for(self) -> set[str]:
-        is_hopeless = self._own_error or len(self._headers) + len(self._pending) < self._needed
+        is_hopeless = self._own_error or len(self._accepted) + len(self._pending) < self._needed
         return set() if is_hopeless else set(self._pending)
 
     @property
-    def headers(self) -> dict[str, Request | Reply]:
-        """The accepted replies, in the order of the requests and not of their arrival."""
-        return {site: self._headers[site] for site in self._asked if site in self._headers}
+    def accepted(self) -> dict[str, Accepted]:
+        """In the order of the requests, so that the order of arrival changes no rounding."""
+        return {site: self._accepted[site] for site in self._asked if site in self._accepted}
 
-    def loader(self, site: str) -> Callable[[], Tensors]:
-        return self._loaders[site]
+    @property
+    def headers(self) -> dict[str, Any]:
+        return {site: reply.header for site, reply in self.accepted.items()}
 
     def accept(self, site: str, reply: Message) -> bool:
         asked, header = self._asked.get(site), reply.header
@@ -129,11 +203,10 @@ class Replies:
             self.fail(site, cause)
             return False
         try:
-            self._loaders[site] = self._spool.hold(reply.tensors)
+            self._accepted[site] = Accepted(header, self._spool.hold(reply.tensors), bool(reply.tensors))
         except SilonormError as error:
             self._own_error = error
             return False
-        self._headers[site] = header
         self._pending.remove(site)
         return True
 
@@ -160,95 +233,104 @@ class Replies:
         return problem and f"its reply was rejected: {problem}"
 
 
-# The server's side of each kind of request: what it sends, what it accepts, and who may be missing.
+class PlainTerms:
+    """One attempt at a sum whose terms the server can read, so that it can do without some of the sites."""
 
+    def __init__(self, query: Query, sites: list[str], needed: int, weights: Mapping[str, float]) -> None:
+        self.query, self.sites, self.needed, self.weights = query, sites, needed, weights
 
-# A site's accepted reply, and what reads its tensors, perhaps from disk.
-Updates = dict[str, tuple[Trained, Callable[[], Tensors]]]
+    def last_rounds(self, site: str) -> LastRounds:
+        return last_rounds([site], self.query.state_ids)
 
-MAX_EXCHANGES = 100_000
+    def told(self, exchange: int) -> dict[str, Any]:
+        """Further keys for the requests of one exchange."""
+        return {}
 
+    def question_problem(self, exchange: int, tensors: Tensors) -> str | None:
+        return self.query.question_problem(exchange, tensors)
 
-class Played(NamedTuple):
-    state: ServerState
-    replies: dict[str, Trained]
-    # The sites' weighted mean, unless noise keeps it back.
-    loss: float | None
+    def term_problem(self, reply: Message) -> str | None:
+        return self.query.term_problem(reply)
 
+    def answers(self, questions: Mapping[str, Accepted]) -> dict[str, Tensors]:
+        return self.query.answer({site: reply.load() for site, reply in questions.items()})
 
-@dataclass(frozen=True)
-class Scores:
-    by_site: dict[str, tuple[Scored, Tensors]]
-    # Where counts are hidden: their sum, and the sites that are in it.
-    summed: Tallies = field(default_factory=dict)
-    summed_sites: list[str] = field(default_factory=list)
-    summed_subgroups: dict[Subgroup, Tensors] = field(default_factory=dict)
-
-    def subgroups(self, sites: Sequence[str]) -> dict[Subgroup, list[Tensors]]:
-        """The counts of each subgroup at these sites."""
-        found = defaultdict(list)
-        for header, tensors in (self.by_site[site] for site in sites if site in self.by_site):
-            for position, subgroup in enumerate(header.subgroups):
-                found[subgroup].append(in_group(tensors, group_name(position)))
-        if set(self.summed_sites).intersection(sites):
-            found.update({subgroup: [counts] for subgroup, counts in self.summed_subgroups.items()})
-        return found
-
-    def counts(self, group: str) -> Tallies:
-        found = {site: in_group(tensors, group) for site, (_, tensors) in self.by_site.items()}
-        return {site: counts for site, counts in found.items() if counts} | (
-            self.summed if group == "own" else {}
+    def total(self, replies: Mapping[str, Accepted]) -> Tensors:
+        present = sum(self.weights[site] for site in replies)
+        return weighted_sum(
+            (self.weights[site] / present, self.query.term(site, reply)) for site, reply in replies.items()
         )
 
 
-class RoundFailed(RunError):
-    """`causes` holds the reason of each site that is out, or the server's own."""
+class Sites:
+    """Asks the sites, and books the traffic and the absences in `record`."""
 
-    def __init__(self, what: str, causes: Mapping[str, str], diverged: bool, refused: bool = False) -> None:
-        by_cause: dict[str, list[str]] = {}
-        for site, cause in _by_name(causes.items()):
-            by_cause.setdefault(cause, []).append(site)
-        listed = " ".join(f"{', '.join(sites)}: {cause}" for cause, sites in by_cause.items())
-        super().__init__(f"{what} failed. {listed}")
-        self.diverged = diverged
-        # Asking again would change nothing.
-        self.lasting = diverged or refused
+    # Whether the training sites' counts reach the server only as a sum.
+    hides_counts = False
 
-
-class Requester:
-    """Asks the sites, and books the traffic and the absences in `ledger`."""
-
-    def __init__(self, study: Study, ledger: Ledger, transport: Transport, folder: Path, say: Say) -> None:
-        self._study = study
-        self._ledger = ledger
-        self._transport = transport
+    def __init__(
+        self, study: ResolvedStudy, record: RunRecord, transport: Transport, folder: Path, say: Say
+    ) -> None:
+        self._study, self._record, self._transport, self._say = study, record, transport, say
         self._spool = Spool(folder / ".replies")
-        self._say = say
         self._fingerprint = study.fingerprint()
-        self._method = study.loaded_method
-        self._plan = self._method.plan()
-        # By site, the frozen weights that it has stored since this process started.
-        self._delivered: defaultdict[str, set[str]] = defaultdict(set)
         self._last_causes: dict[str, dict[str, str]] = {}
         # Pooled training stands for one machine, where nothing would cross a wire.
-        self._is_federated = not self._plan.first_of(Kind.IMAGES)
+        self._is_federated = not study.loaded_method.plan().first_of(Kind.IMAGES)
 
-    def prepare(self, everyone: bool) -> dict[str, Ready]:
-        """A site may be offline unless `everyone` is needed, but one that refuses stops the study."""
-        sites, what = self._study.site_names, "Preparing the sites"
-        replies = self.inquire(Prepare, Ready, sites)
-        if replies.refused or len(replies.headers) < (len(sites) if everyone else self._needed(len(sites))):
-            # On resuming, a site that has just restarted may only be waiting for its disks.
-            raise RoundFailed(
-                what, replies.causes, diverged=False, refused=everyone and bool(replies.refused)
-            )
-        return {site: header for site, header in replies.headers.items() if isinstance(header, Ready)}
+    def begin(self) -> None:
+        """Called once the sites' weights are known, before any sum."""
 
-    def describe(self) -> dict[str, SiteCohort]:
-        replies = self.inquire(Describe, Described, self._study.site_names)
-        if replies.causes:
-            raise RoundFailed("Describing the cohort", replies.causes, diverged=False)
-        return {site: each.cohort for site, each in replies.headers.items() if isinstance(each, Described)}
+    def secure_sums(self) -> dict[str, int] | None:
+        """What the results say of secure aggregation."""
+        return None
+
+    def summable_subgroups(self, sites: Iterable[str]) -> list[Subgroup]:
+        """Those whose counts a hidden sum over these sites may hold."""
+        return []
+
+    def sum(self, query: Query) -> Sum:
+        needed = self.needed(len(query.sites))
+        return self._add_up(PlainTerms(query, query.sites, needed, self._record.weights), needed)
+
+    def _add_up(self, terms: PlainTerms, worth_waiting: int) -> Sum:
+        """The one round loop: ask, answer any questions that the sites have on the way, and add up.
+
+        Replies are awaited for as long as `worth_waiting` good ones can still come.
+        """
+        query, told = terms.query, terms.told(0)
+        requests = {
+            site: query.request(site, self.keys(site, query.round) | told, terms.last_rounds(site))
+            for site in terms.sites
+        }
+        finished: dict[str, Accepted] = {}
+        causes: dict[str, str] = {}
+        for exchange in range(MAX_EXCHANGES):
+            check = partial(_term_or_question_problem, terms, exchange)
+            replies = self.ask(requests, check, worth_waiting - len(finished), query.during)
+            self._record.exchanges += self._is_training(query.during)
+            causes |= replies.causes
+            if len(finished) + len(replies.accepted) < terms.needed:
+                raise RoundFailed(query.title, causes, replies.diverged)
+            questions = {site: each for site, each in replies.accepted.items() if _is_question(each.header)}
+            finished |= {site: each for site, each in replies.accepted.items() if site not in questions}
+            if not questions:
+                in_order = {site: finished[site] for site in terms.sites if site in finished}
+                weight = sum(terms.weights[site] for site in in_order)
+                return Sum(
+                    terms.total(in_order), weight, {site: each.header for site, each in in_order.items()}
+                )
+            answers, told = terms.answers(questions), terms.told(exchange + 1)
+            # Answered questions must not pile up on disk, but a finished site's term may be waiting there.
+            if not any(each.has_tensors for each in finished.values()):
+                self.release_replies()
+            requests = {
+                site: Message(
+                    Answer(**self.keys(site, query.round), **told, exchange=exchange), answers[site]
+                )
+                for site in questions
+            }
+        raise RunError(f"{query.title} did not end within {MAX_EXCHANGES:,} exchanges.")
 
     def inquire(
         self,
@@ -260,181 +342,23 @@ class Requester:
     ) -> Replies:
         """A request outside the rounds. All sites are heard out, so that one error lists every problem."""
         requests = {
-            site: Message(kind(**self._common(site, self._ledger.round), **keys), tensors or {})
+            site: Message(kind(**self.keys(site, self._record.round), **keys), tensors or {})
             for site in sites
         }
-        return self._ask(requests, partial(_answer_problem, answer), 0, "preparation")
+        return self.ask(requests, partial(kind_problem, answer), 0, "preparation")
 
-    def greet(self, setup: Setup) -> None:
-        """Called once the sites' weights are known, before any round."""
-
-    def train(self, current: ServerRound, state: ServerState, sites: list[str], store: bool) -> Played:
-        """One round: the sites' steps, any exchanges in mid-round, and the server's step on their sum."""
-        needed, requests, sent = self._needed(len(sites)), {}, {}
-        for site in sites:
-            common, best = self._common(site, current.number), self._ledger.best_state_ids.get(site)
-            numbers, sent[site] = self._broadcast(current, state, common["state_id"], trains=True)
-            header = Train(**common, best_state_id=best, store=store, numbers=numbers)
-            requests[site] = Message(header, self._undelivered(site, sent[site]))
-        updates: Updates = {}
-        causes: dict[str, str] = {}
-        for exchange in range(MAX_EXCHANGES):
-            check = partial(self._training_problem, current, exchange)
-            replies = self._ask(requests, check, needed - len(updates), "training")
-            self._ledger.exchanges += self._is_federated
-            causes |= replies.causes
-            if len(updates) + len(replies.headers) < needed:
-                raise RoundFailed(f"Round {current.number}", causes, replies.diverged)
-            questions = {}
-            for site, reply in replies.headers.items():
-                if isinstance(reply, Trained):
-                    updates[site] = (reply, replies.loader(site))
-                else:
-                    questions[site] = replies.loader(site)()
-            if not questions:
-                break
-            assert isinstance(self._method, Exchanging)
-            state, answers = self._method.answer(current, state, questions)
-            # Answered questions must not pile up on disk, but a finished site's update may be waiting there.
-            if not (updates and (self._plan.sharing.leaves or self._plan.sends)):
-                self._spool.clear()
-            requests = {
-                site: Message(Answer(**self._common(site, current.number), exchange=exchange), answers[site])
-                for site in questions
-            }
-        else:
-            raise RunError(f"Round {current.number} did not end within {MAX_EXCHANGES:,} exchanges.")
-        updates = {site: updates[site] for site in sites if site in updates}
-        for site in updates:
-            self._note_delivered(current, site, sent[site])
-        state = self._method.server_step(current, state, self._total(current, updates))
-        trained = {site: header for site, (header, _) in updates.items()}
-        losses = [
-            (current.weights[site], each.loss) for site, each in trained.items() if each.loss is not None
-        ]
-        mean = sum(p * loss for p, loss in losses) / sum(p for p, _ in losses) if losses else None
-        return Played(state, trained, mean)
-
-    def _total(self, current: ServerRound, updates: Updates) -> Total[Any]:
-        """Added in the sites' fixed order, so that the order of their replies changes no rounding."""
-        kind, present = self._method.records.up, sum(current.weights[site] for site in updates)
-        terms = (
-            kind.from_flat(load(), header.numbers).as_term(current.setup, site)
-            for site, (header, load) in updates.items()
-        )
-        shares = [current.weights[site] / present for site in updates]
-        return Total(
-            add_up(kind, zip(shares, terms, strict=True)),
-            present,
-            everyone=len(updates) == len(current.weights),
-        )
-
-    def evaluate(
-        self,
-        current: ServerRound,
-        state: ServerState,
-        state_ids: Mapping[str, str],
-        split: Any,
-        point: OperatingPoint,
-    ) -> Scores:
-        """Have the sites score the model of this round. All sites take the test, to get their model."""
-        return self._score(
-            current,
-            state_ids,
-            split,
-            point,
-            lambda site: self._broadcast(current, state, state_ids.get(site), False),
-            [site for site in self._ledger.external if self._ledger.roster[site].hides_counts],
-        )
-
-    def _score(
-        self,
-        current: ServerRound,
-        state_ids: Mapping[str, str],
-        split: Any,
-        point: OperatingPoint,
-        broadcast: Callable[[str], tuple[dict[str, float], Tensors]],
-        holding: Collection[str],
-    ) -> Scores:
-        ledger, members = self._ledger, self._ledger.members
-        requests, left_out = {}, self.without_a_model(current.setup, state_ids)
-        for site, ready in ledger.roster.items():
-            takes_part = split == "test" or (ready.size(split) and site not in ledger.external)
-            if takes_part and site not in left_out:
-                common = self._common(site, current.number) | {"state_id": state_ids.get(site)}
-                numbers, tensors = broadcast(site)
-                header = Evaluate(**common, split=split, numbers=numbers, hold=site in holding, point=point)
-                requests[site] = Message(header, self._undelivered(site, tensors))
-        if not requests:
-            return Scores({})
-        # Sites with nothing to score count as present.
-        needed = self._needed(len(members)) - len(set(members) - requests.keys())
-        external = 0 if self._study.federation.min_sites else len(requests.keys() & ledger.external)
-        held = {requests[site].header.request_id for site in holding if site in requests}
-        check = partial(_scores_problem, current.setup, self._replicates(split), held)
-        replies = self._ask(requests, check, needed + external, split)
-        if len(replies.headers) < needed + external or len(replies.headers.keys() & members) < needed:
-            raise RoundFailed(f"The {split} of round {current.number}", replies.causes, replies.diverged)
-        scored = {site: reply for site, reply in replies.headers.items() if isinstance(reply, Scored)}
-        return Scores({site: (reply, replies.loader(site)()) for site, reply in scored.items()})
-
-    def _replicates(self, split: str) -> int:
-        return self._study.evaluation.replicates if split == "test" else 0
-
-    def without_a_model(self, setup: Setup, state_ids: Mapping[str, str]) -> list[str]:
-        """The sites that have not trained yet, if some weights are each site's own to train."""
-        has_own_weights = not self._plan.stays(setup).isdisjoint(setup.roles.trainable)
-        return [site for site in self._ledger.roster if has_own_weights and site not in state_ids]
-
-    def release_replies(self) -> None:
-        self._spool.clear()
-
-    def _broadcast(
-        self, current: ServerRound, state: ServerState, state_id: str | None, trains: bool
-    ) -> tuple[dict[str, float], Tensors]:
-        down = self._method.broadcast(current, state, Visit(round_of(state_id) if state_id else None, trains))
-        return down.numbers(), down.flat()
-
-    def _undelivered(self, site: str, tensors: Tensors) -> Tensors:
-        return {name: each for name, each in tensors.items() if name not in self._delivered[site]}
-
-    def _note_delivered(self, current: ServerRound, site: str, tensors: Tensors) -> None:
-        self._delivered[site] |= tensors.keys() & {f"model/{name}" for name in current.setup.roles.frozen}
-
-    def _training_problem(self, current: ServerRound, exchange: int, reply: Message) -> str | None:
-        header, method = reply.header, self._method
-        if (
-            isinstance(header, Question)
-            and isinstance(method, Exchanging)
-            and self._plan.besides
-            and header.exchange == exchange
-        ):
-            return method.question_problem(current, exchange, reply.tensors)
-        if problem := self._trained_problem(current, header):
-            return problem
-        assert isinstance(header, Trained)
-        return self._plan.update_problem(current.setup, current.number, reply.tensors, header.numbers)
-
-    @staticmethod
-    def _trained_problem(current: ServerRound, header: Request | Reply) -> str | None:
-        if not isinstance(header, Trained):
-            return f"it is a {header.kind} message, not an update"
-        if round_of(header.state_id) != current.number:
-            return f"it is stale: it comes from round {round_of(header.state_id)}"
-        return None
-
-    def _ask(self, requests: Mapping[str, Message], check: Check, needed: int, during: str) -> Replies:
-        ledger, timeout = self._ledger, self._study.federation.round_timeout
+    def ask(self, requests: Mapping[str, Message], check: Check, needed: int, during: str) -> Replies:
+        record, timeout = self._record, self._study.federation.round_timeout
         replies = Replies(requests, check, needed, self._spool)
         self._transport.ask(requests, replies, timeout)
         replies.close(timeout)
-        traffic = ledger.training_bytes if during == "training" and self._is_federated else ledger.other_bytes
+        traffic = record.training_bytes if self._is_training(during) else record.other_bytes
         traffic.up += replies.bytes
         traffic.down += sum(request.size for request in requests.values())
         number = next(iter(requests.values())).header.round
         for site, cause in _by_name(replies.causes.items()):
-            ledger.note_absence(Absence(round=number, site=site, during=during, cause=cause))
-        if during != "preparation" and len(replies.headers) >= needed:
+            record.note_absence(Absence(round=number, site=site, during=during, cause=cause))
+        if during != "preparation" and len(replies.accepted) >= needed:
             causes, before = replies.stale | replies.causes, self._last_causes.get(during, {})
             # A site may be away for thousands of rounds.
             for site, cause in _by_name(causes.items() - before.items()):
@@ -442,43 +366,55 @@ class Requester:
             self._last_causes[during] = causes
         return replies
 
-    def _needed(self, asked: int) -> int:
+    def needed(self, asked: int) -> int:
         return min(self._study.federation.min_sites or asked, asked)
 
-    def _common(self, site: str, round_number: int) -> dict[str, Any]:
+    def keys(self, site: str, round_number: int) -> dict[str, Any]:
+        """What every request holds."""
+        record = self._record
         return {
             "request_id": secrets.token_hex(8),
             "round": round_number,
-            "run_id": self._ledger.run_id,
+            "run_id": record.run_id,
             "version": VERSION,
             "fingerprint": self._fingerprint,
-            "state_id": self._ledger.state_ids.get(site),
-            "data": self._ledger.roster[site].data if site in self._ledger.roster else None,
-            "variates_since": self._ledger.variates_since,
+            "state_id": record.state_ids.get(site),
+            "data": record.sites[site].data if site in record.sites else None,
+            "variates_since": record.variates_since,
         }
+
+    def release_replies(self) -> None:
+        self._spool.clear()
+
+    def _is_training(self, during: str) -> bool:
+        return during == "training" and self._is_federated
+
+
+def last_rounds(sites: Iterable[str], state_ids: Mapping[str, str]) -> LastRounds:
+    return frozenset(round_of(state_ids[site]) if site in state_ids else None for site in sites)
+
+
+def not_up_to_date(rounds: LastRounds) -> LastRounds:
+    """For one broadcast that must suit sites which may have missed rounds."""
+    return frozenset(last and _LONG_AGO for last in rounds)
+
+
+def kind_problem(expected: type[Reply], reply: Message) -> str | None:
+    header = reply.header
+    if not isinstance(header, expected):
+        return f"it is a {header.kind} message, which does not answer the request"
+    return "its class counts are incomplete" if isinstance(header, Ready) and not header.is_whole else None
+
+
+def _is_question(header: Request | Reply) -> bool:
+    return isinstance(header, Question)
+
+
+def _term_or_question_problem(terms: PlainTerms, exchange: int, reply: Message) -> str | None:
+    if isinstance(reply.header, Question) and reply.header.exchange == exchange:
+        return terms.question_problem(exchange, reply.tensors)
+    return terms.query.header_problem(reply.header) or terms.term_problem(reply)
 
 
 def _by_name(causes: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return sorted(causes, key=lambda each: natural_order(each[0]))
-
-
-def _answer_problem(expected: type[Reply], reply: Message) -> str | None:
-    if not isinstance(reply.header, expected):
-        return f"it is a {reply.header.kind} message, which does not answer the request"
-    if not isinstance(reply.header, Ready):
-        return None
-    counts = reply.header.class_counts.values()
-    whole = len(counts) == 3 and all(
-        len(row) == len(reply.header.classes) and min(row) >= 0 for row in counts
-    )
-    return None if whole else "its class counts are incomplete"
-
-
-def _scores_problem(setup: Setup, replicates: int, held: Collection[str], reply: Message) -> str | None:
-    if not isinstance(reply.header, Scored):
-        return f"it is a {reply.header.kind} message, not scores"
-    own, cross_site = (in_group(reply.tensors, group) for group in ("own", "cross_site"))
-    problem = partial(setup.task.counts_problem, classes=setup.classes, replicates=replicates)
-    parts = [in_group(reply.tensors, group_name(place)) for place in range(len(reply.header.subgroups))]
-    parts += [own] if own or reply.header.request_id not in held else []
-    return next(filter(None, map(problem, [*parts, cross_site] if cross_site else parts)), None)

@@ -5,18 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from silonorm.core.files import read_json, write_json, write_tensors
 from silonorm.core.tensors import Tensors, as_group
 from silonorm.data.case import reading_order
-from silonorm.federation.server.checkpoint import Ledger, Tallies
-from silonorm.federation.server.sites import Scores
+from silonorm.federation.server.checkpoint import RunRecord
+from silonorm.federation.server.queries import Scores
 from silonorm.privacy.accounting import describe
 from silonorm.results.schema import SUMMED
-from silonorm.study import Study
-from silonorm.tasks.metrics import FEW_PATIENTS
-from silonorm.tasks.operating_point import OperatingPoint, TrainingSet
+from silonorm.study import ResolvedStudy
+from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.tasks.task import Task
 from silonorm.training.settings import ServerSettings
 from silonorm.version import VERSION
@@ -25,47 +22,14 @@ SUMMARY_FORMAT = 1
 COUNTS_FORMAT = 1
 
 
-def classes_of(ledger: Ledger) -> tuple[str, ...]:
-    return next((tuple(site.classes) for site in ledger.roster.values()), ())
-
-
-def pooled_metrics(study: Study, ledger: Ledger, tallies: Iterable[Tensors]) -> dict[str, dict[str, Any]]:
+def pooled_metrics(
+    study: ResolvedStudy, record: RunRecord, tallies: Iterable[Tensors]
+) -> dict[str, dict[str, Any]]:
     counts = list(tallies)
-    return study.loaded_task.metrics(study.loaded_task.total(counts), classes_of(ledger)) if counts else {}
+    return study.loaded_task.metrics(study.loaded_task.total(counts), record.classes) if counts else {}
 
 
-def metric_values(study: Study, ledger: Ledger, tallies: Iterable[Tensors]) -> dict[str, float | None]:
-    return {name: metric["value"] for name, metric in pooled_metrics(study, ledger, tallies).items()}
-
-
-def at_least_as_good(study: Study, ledger: Ledger, later: Tallies, earlier: Tallies) -> bool:
-    """Compared on the sites that validated both rounds. A tie or an undefined metric favours the later."""
-    common = [site for site in later if site in earlier]
-    new, old = (
-        study.evaluation.selection_value(metric_values(study, ledger, (tallies[site] for site in common)))
-        for tallies in (later, earlier)
-    )
-    return new is None or old is None or new >= old
-
-
-def can_choose(study: Study, ledger: Ledger, validation: Tallies) -> bool:
-    """Among few validation patients, one lucky image can make an early round the best."""
-    task, keep = study.loaded_task, study.evaluation.keep
-    if keep == "auto" and validation:
-        return task.support(task.total(validation.values()), classes_of(ledger)) >= FEW_PATIENTS
-    return keep == "best"
-
-
-def training_sets(study: Study, ledger: Ledger) -> list[TrainingSet]:
-    sets = []
-    for trainer, weight in ledger.weights.items():
-        sites = [ledger.roster[name] for name in study.trainers[trainer]]
-        counts = np.sum([site.class_counts["train"] for site in sites], axis=0).tolist()
-        sets.append(TrainingSet(weight, counts, sum(site.size("train") for site in sites)))
-    return sets
-
-
-def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
+def base_summary(study: ResolvedStudy, record: RunRecord, status: str) -> dict[str, Any]:
     return {
         "format": SUMMARY_FORMAT,
         "status": status,
@@ -75,11 +39,11 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "method": study.method.name,
         "settings": study.loaded_method.model_dump(mode="json", exclude={"name"}),
         "seed": study.seed,
-        "setup": _setup(study, ledger),
-        "rounds_completed": ledger.round,
+        "setup": _setup(study, record),
+        "rounds_completed": record.round,
         "error": None,
         "diverged": False,
-        "classes": classes_of(ledger),
+        "classes": record.classes,
         "level": study.evaluation.level,
         "selected_round": None,
         "kept": None,
@@ -94,32 +58,30 @@ def base_summary(study: Study, ledger: Ledger, status: str) -> dict[str, Any]:
         "external": None,
         "cross_site": None,
         "sites": {
-            name: {"weight": ledger.weights.get(name), "class_counts": site.class_counts, "metrics": {}}
+            name: {"weight": record.weights.get(name), "class_counts": site.class_counts, "metrics": {}}
             | site.model_dump(
                 include={"sizes", "patients", "lacks_subgroups", "min_cell"}, exclude_defaults=True
             )
-            | ({"external": True} if name in ledger.external else {})
-            | ({"epsilon": ledger.epsilons.get(name)} if study.noise else {})
-            for name, site in ledger.roster.items()
+            | ({"external": True} if name in record.external else {})
+            | ({"epsilon": record.epsilons.get(name)} if study.noise else {})
+            for name, site in record.sites.items()
         },
-        "bytes": ledger.training_bytes.model_dump(),
-        "other_bytes": ledger.other_bytes.model_dump(),
-        "exchanges": ledger.exchanges,
-        "seconds": round(ledger.seconds, 3),
-        "absences": [absence.model_dump(exclude_defaults=True) for absence in ledger.absences],
-        "readmissions": [{"after_round": number, "site": site} for number, site in ledger.readmissions],
-        "data_changes": [{"after_round": number, "site": site} for number, site in ledger.data_changes],
-        "privacy": _guarantee(study, ledger),
-        "secure": {"min_sites": study.smallest_cohort, "widenings": ledger.widenings}
-        if study.secure
-        else None,
+        "bytes": record.training_bytes.model_dump(),
+        "other_bytes": record.other_bytes.model_dump(),
+        "exchanges": record.exchanges,
+        "seconds": round(record.seconds, 3),
+        "absences": [absence.model_dump(exclude_defaults=True) for absence in record.absences],
+        "readmissions": [{"after_round": number, "site": site} for number, site in record.readmissions],
+        "data_changes": [{"after_round": number, "site": site} for number, site in record.data_changes],
+        "privacy": _guarantee(study, record),
+        "secure": None,
         "details": {},
     }
 
 
-def _setup(study: Study, ledger: Ledger) -> dict[str, Any] | None:
+def _setup(study: ResolvedStudy, record: RunRecord) -> dict[str, Any] | None:
     """The study as it ran, with nothing left to choose, for the report and the model's card."""
-    if not (site := next(iter(ledger.roster.values()), None)):
+    if not (site := next(iter(record.sites.values()), None)):
         return None
     has_server = study.server != ServerSettings()
     return {
@@ -127,7 +89,7 @@ def _setup(study: Study, ledger: Ledger) -> dict[str, Any] | None:
         "norm": study.model.norm,
         "alpha": study.model.alpha,
         "freeze": study.model.freeze,
-        "pretrained": ledger.pretrained and asdict(ledger.pretrained),
+        "pretrained": record.pretrained and asdict(record.pretrained),
         "images": site.images.kind,
         "spacing": site.images.spacing,
         "image_shape": site.image_shape,
@@ -144,19 +106,19 @@ def _setup(study: Study, ledger: Ledger) -> dict[str, Any] | None:
     }
 
 
-def _guarantee(study: Study, ledger: Ledger) -> dict[str, Any] | None:
+def _guarantee(study: ResolvedStudy, record: RunRecord) -> dict[str, Any] | None:
     spent, against_a_site = (
-        max(each.values(), default=0.0) for each in (ledger.epsilons, ledger.fellow_epsilons)
+        max(each.values(), default=0.0) for each in (record.epsilons, record.fellow_epsilons)
     )
-    if not (noise := study.noise) or not study.rounds:
+    if not (noise := study.noise) or not study.makes_a_model:
         return None
     return describe(noise, spent, against_a_site if study.shares_noise else None)
 
 
 def add_test_results(
     summary: dict[str, Any],
-    study: Study,
-    ledger: Ledger,
+    study: ResolvedStudy,
+    record: RunRecord,
     folder: Path,
     scores: Scores,
     point: OperatingPoint,
@@ -168,7 +130,7 @@ def add_test_results(
         scores.counts("own"),
         scores.counts("cross_site"),
         study.loaded_task.at(point),
-        classes_of(ledger),
+        record.classes,
     )
 
     def metrics(tallies: Iterable[Tensors]) -> dict[str, dict[str, Any]]:
@@ -189,9 +151,9 @@ def add_test_results(
             "subgroups": subgroups,
         }
 
-    summary |= figures([*ledger.members, SUMMED]) | {"external": figures(ledger.external) or None}
+    summary |= figures([*record.members, SUMMED]) | {"external": figures(record.external) or None}
     summary |= task.stored_thresholds() | {"recalibration": point.model_dump()["calibration"]}
-    pooled = [own[site] for site in ledger.members if site in own]
+    pooled = [own[site] for site in record.members if site in own]
     if pooled and point.thresholds and not personal:
         shared = task.at_thresholds(task.total(pooled), classes)
         if any(entry != summary["metrics"][name] for name, entry in shared.items()):
@@ -199,7 +161,7 @@ def add_test_results(
     for site, (scored, _) in scores.by_site.items():
         if site in own:
             summary["sites"][site] |= _site_results(task, own[site], classes, scored.point)
-        elif site in (*scores.summed_sites, *ledger.external):
+        elif site in (*scores.summed_sites, *record.external):
             summary["sites"][site]["counts_hidden"] = True
     for site, counts in cross_site.items():
         summary["sites"][site]["cross_site"] = metrics([counts])

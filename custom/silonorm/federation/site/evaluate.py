@@ -1,4 +1,4 @@
-"""A site's answer to `Evaluate`: counts from its validation or test images, and in the end its own model."""
+"""What a site tells of its cases: a model's counts on them, and the cohort's table. Its scores stay here."""
 
 import csv
 import math
@@ -9,27 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from silonorm.core.files import as_cell, write_csv
+from silonorm.core.files import append_json_line, as_cell, write_csv
 from silonorm.core.seeds import derive_seed, random_stream
-from silonorm.core.tensors import Tensors, as_group
+from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.data.case import OTHER, public_values, reading_order, subgroups_of
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.spelling import printable
 from silonorm.data.splits import SPLITS
-from silonorm.federation.messages import Cell, SiteCohort, group_name
+from silonorm.federation.messages import Cell, Evaluate, SiteCohort, group_name, origin_of
 from silonorm.federation.site.resources import SiteResources
-from silonorm.methods.bn_scaffold import BNScaffold, Corrected
+from silonorm.methods.bn_scaffold import Corrected
 from silonorm.methods.plan import needs_replaceable_statistics
 from silonorm.methods.workbench import Workbench
 from silonorm.nn.norm.correction import Correction, Statistics
 from silonorm.nn.norm.normaliser import reestimate_statistics
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
+from silonorm.privacy.masks import digest
 from silonorm.privacy.small_cells import is_blank, suppress
 from silonorm.results.model import DESCRIPTION_FILE, WEIGHTS_FILE, ModelDescription, write_model
 from silonorm.tasks.classification import case_labels
 from silonorm.tasks.metrics import FEW_PATIENTS
 from silonorm.tasks.operating_point import FEWEST_TO_CALIBRATE, OperatingPoint, TrainingSet
-from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.task import Task
 from silonorm.training.loop import Diverged, cut_into_batches
 
@@ -87,14 +87,14 @@ def score_test(
 
     if keeps_scores:
         write_own_scores(folder, task, data, predictions, resources.subgroups)
-    if study.rounds and (personal or point != shared or not pooled):
+    if study.makes_a_model and (personal or point != shared or not pooled):
         description = ModelDescription(
             method=study.method.name,
             round=bench.round,
             site=bench.name,
             model=bench.setup.model,
             classes=data.classes,
-            image_shape=data.image_shape,
+            image_shape=data.input_spec.shape,
             images=data.preprocessing or study.images,
             task=study.task,
             evaluation=study.evaluation,
@@ -102,11 +102,31 @@ def score_test(
             **task.stored_thresholds(),
         )
         write_model(folder, copy_tensors(bench.network), description)
-    elif study.rounds:
+    elif study.makes_a_model:
         # The site may have had a threshold of its own before the study was extended.
         for name in (WEIGHTS_FILE, DESCRIPTION_FILE):
             (folder / name).unlink(missing_ok=True)
     return counts, point
+
+
+def scored_name(bench: Workbench, request: Evaluate) -> str:
+    """For the weights, the split and any state of the site's own. It is the same in every job."""
+    state = origin_of(request.state_id) if bench.plan.is_personal(bench.setup) else None
+    weights = {name: each.detach().cpu() for name, each in bench.network.named_parameters()}
+    return digest([request.split, state], weights)[:32]
+
+
+def log_own_figures(
+    folder: Path, resources: SiteResources, request: Evaluate, counts: Tensors, point: OperatingPoint
+) -> None:
+    """A site that hides its counts reads its figures in scores.jsonl."""
+    task, classes = resources.setup.task.at(point), resources.data.classes
+    if request.split == "test":
+        metrics = task.test_metrics(in_group(counts, AT_HOME), classes)
+    else:
+        metrics = task.metrics(in_group(counts, "own"), classes)
+    line = {"format": SCORES_FORMAT, "round": request.round, "split": request.split, "metrics": metrics}
+    append_json_line(folder / "scores.jsonl", line)
 
 
 def _own_point(
@@ -144,7 +164,7 @@ def _count(bench: Workbench, task: Task, predictions: np.ndarray, split: Split, 
 
 
 SCORES_FILE = "scores.csv"
-FORMAT = 1
+SCORES_FORMAT = 1
 
 
 def write_own_scores(
@@ -171,7 +191,7 @@ def write_own_scores(
             split.rows, _identities(split), task.label_texts(split, data.classes), found, strict=True
         ):
             groups = (printable(values[row]) for values in subgroups.values())
-            lines.append([*who, name, label, *score, *groups, FORMAT])
+            lines.append([*who, name, label, *score, *groups, SCORES_FORMAT])
     write_csv(folder / SCORES_FILE, lines, mode=0o600)
 
 
@@ -219,7 +239,7 @@ def measure_drift(
         or needs_replaceable_statistics(setup, bench.network)
     ):
         return {}
-    corrections = method.corrections(bench.network, state, down) if isinstance(method, BNScaffold) else {}
+    corrections = method.corrections(bench.network, state, down)
     everyone = _statistics(bench, resources.pooled.train, {})
     before = _statistics(bench, own, {})
     after = _statistics(bench, own, corrections) if corrections else before
@@ -252,7 +272,8 @@ def _distance(site: Statistics, everyone: Statistics) -> float:
 # A site's answer to `Describe`: counts of its patients and exams. Small cells are suppressed here.
 
 
-def describe(data: SiteData, settings: EvaluationSettings, min_cell: int) -> SiteCohort:
+def describe(resources: SiteResources) -> SiteCohort:
+    data, settings, min_cell = resources.data, resources.study.evaluation, resources.min_cell
     splits, catalogue = [getattr(data, name) for name in SPLITS], data.train.catalogue
     rows, labels, owners = (
         np.concatenate([getattr(split, key) for split in splits]) for key in ("rows", "labels", "patients")

@@ -1,25 +1,73 @@
-"""Hold a study against a site's policy, before the site reads any image or imports any outside code."""
+"""What a hospital allows: which studies it joins, how much privacy they may spend, and how counts may leave.
+
+The server names the study, and with it the run's folder, so a real site keeps none of these records in there.
+"""
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from silonorm.core.errors import ConfigError
+from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.files import locked, read_json, write_json
 from silonorm.core.plugins import is_plugin
+from silonorm.data.site_file import SiteFile, read_site_file
+from silonorm.federation.messages import Request, Train
+from silonorm.federation.site.train import round_charge
 from silonorm.methods.plan import Kind
+from silonorm.methods.workbench import Workbench
+from silonorm.privacy.accounting import Budget
+from silonorm.privacy.masks import Endorser
 from silonorm.privacy.policy import SitePolicy
-from silonorm.study import Study
+from silonorm.study import ResolvedStudy
+from silonorm.training.device import Machine, choose_device
 
+COUNTED_FORMAT = 1
 _PLAIN_ARGUMENTS = {"width", "zero_init_residual", "drop_rate", "memory_efficient"}
 
 
-def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simulated: bool) -> None:
-    """`simulated` means that the site runs on the researcher's own machine."""
+@dataclass
+class Hospital:
+    """A site's own settings, which no study can change."""
+
+    name: str
+    site_file: Path | SiteFile | None
+    # It runs on the researcher's own machine.
+    simulated: bool
+    # Which of the machine's GPUs it takes.
+    place: int = 0
+    endorser: Endorser | None = None
+
+    @cached_property
+    def file(self) -> SiteFile | None:
+        return read_site_file(self.site_file) if isinstance(self.site_file, Path) else self.site_file
+
+    @property
+    def file_path(self) -> Path | None:
+        return self.site_file if isinstance(self.site_file, Path) else None
+
+    @property
+    def policy(self) -> SitePolicy:
+        return self.file.policy if self.file else SitePolicy()
+
+    def require_permission(self, study: ResolvedStudy) -> None:
+        if self.file or not self.simulated:
+            require_permission(study, self.policy, self.name, simulated=self.simulated)
+
+    def wanted_device(self, study: ResolvedStudy) -> str:
+        return self.file.device if self.file and self.file.device else study.device
+
+    def machine(self, study: ResolvedStudy) -> Machine:
+        return study.machine(choose_device(self.wanted_device(study), self.place))
+
+
+def require_permission(study: ResolvedStudy, policy: SitePolicy, site: str = "", *, simulated: bool) -> None:
     local = study.local
     asked = [
         ("datasets", "data set", study.dataset),
-        *([("methods", "method", study.method.name)] if study.rounds else []),
+        *([("methods", "method", study.method.name)] if study.makes_a_model else []),
         ("models", "model", study.model.name),
         *([] if isinstance(local.loss, str) else [("losses", "loss", local.loss.name)]),
         *([] if isinstance(local.augment, str) else [("augmentations", "augmentation", local.augment.name)]),
@@ -39,7 +87,7 @@ def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simu
         problems += policy.privacy.problems(study.noise, study.sites_per_round if study.shares_noise else 1)
     # A site that does not train has only its counts to mask.
     if policy.secure and (study.trains(site) or policy.secure.hide_counts):
-        problems += policy.secure.problems(study.secure, site, study.training_sites, study.sites_per_round)
+        problems += policy.secure.problems(study.most_in_a_sum, site, study.training_sites)
     if problems:
         raise ConfigError(problems)
     if policy.methods is None and (sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE)):
@@ -49,7 +97,7 @@ def require_permission(study: Study, policy: SitePolicy, site: str = "", *, simu
         )
 
 
-def _argument_problems(study: Study, policy: SitePolicy) -> Iterator[str]:
+def _argument_problems(study: ResolvedStudy, policy: SitePolicy) -> Iterator[str]:
     """Only the hospital knows what its classes do with a path or an address."""
     local = study.local
     given = {
@@ -77,3 +125,69 @@ def _is_allowed(value: Any, allowed: tuple[str, ...] | None) -> bool:
 def _parts(value: Any) -> list[Any]:
     inner = [*value, *value.values()] if isinstance(value, dict) else value
     return [part for each in inner for part in _parts(each)] if isinstance(inner, list | tuple) else [value]
+
+
+@dataclass
+class PrivacyBudget:
+    """The study's part in the site's ledger. A study without noise has none."""
+
+    study: ResolvedStudy
+    hospital: Hospital
+    folder: Path
+
+    def spend(self, request: Train, bench: Workbench) -> None:
+        if noise := self.study.noise:
+            rounds_left = max(self.study.rounds - request.round, 0) + 1
+            self._ledger(request).spend(round_charge(noise, bench), rounds_left)
+
+    def spent(self, request: Request, tight: bool = False) -> dict[str, Any]:
+        """As a reply states it."""
+        own, fellow = self._ledger(request).spent(tight) if self.study.noise else (None, None)
+        return {"epsilon": own, "fellow_epsilon": fellow}
+
+    def affordable_rounds(self, request: Request, bench: Workbench) -> int | None:
+        """From `bench`'s round on. None if the budget lasts."""
+        if not (noise := self.study.noise):
+            return None
+        wanted = self.study.rounds - bench.round + 1
+        affordable = self._ledger(request).affordable_rounds(round_charge(noise, bench), wanted)
+        return None if affordable == wanted else affordable
+
+    def _ledger(self, request: Request) -> Budget:
+        assert self.study.noise
+        hospital, policy = self.hospital, self.hospital.policy.privacy
+        if policy and policy.ledger:
+            path = policy.ledger
+        elif hospital.file_path and not hospital.simulated:
+            path = hospital.file_path.with_suffix(".privacy.json")
+        else:
+            path = self.folder.with_name(f"{hospital.name}.privacy.json")
+        budget = Budget(path, self.study.name, request.run_id, self.study.noise, policy)
+        if request.state_id:
+            budget.require_record()
+        return budget
+
+
+def release_counts(folder: Path, site: str, scored: str, group: dict[str, list[str | None]]) -> None:
+    """Note that counts leave in a sum over `group`, or openly if it is empty, and refuse any other way.
+
+    The same images cannot be drawn anew. So one model's counts on one split leave a real site in one way
+    only, whatever the job: openly, or in a sum with the same sites on the same data.
+    """
+    notes = folder.with_name(f"{site}.counted")
+    path = notes / f"{scored}.json"
+    with locked(notes):
+        if not path.exists():
+            write_json(path, {"format": COUNTED_FORMAT, "group": group})
+        earlier = read_json(path, COUNTED_FORMAT)["group"]
+    if earlier == group:
+        return
+    if earlier.keys() == group.keys():
+        changed = ", ".join(name for name in sorted(group) if group[name] != earlier[name])
+        how = f"in a sum with other data or another state at {changed}"
+    else:
+        how = f"in a sum over {', '.join(sorted(earlier))}" if earlier else "openly"
+    raise RunError(
+        f"it has given this model's counts before, {how}. The difference would show one site's hidden "
+        "counts. Score the model as it was scored then, or at new sites by themselves."
+    )

@@ -1,13 +1,16 @@
 """What a site needs before it can work: leave from its policy, its data, its device and a network."""
 
 import hashlib
+import resource
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
+import psutil
 import torch
 from torch import nn
 
@@ -17,27 +20,32 @@ from silonorm.core.process import throttled
 from silonorm.data.case import subgroups_of
 from silonorm.data.dataset import SiteData, digest_of
 from silonorm.data.simulate.sites import SimulatedSites, simulate_sites
-from silonorm.data.site_data import load_outside
+from silonorm.data.site_data import load_outside, load_site_data
 from silonorm.data.site_file import SiteFile
-from silonorm.federation.messages import Subgroup
-from silonorm.federation.site.policy import require_permission
+from silonorm.federation.messages import StepTimings, Subgroup
+from silonorm.federation.site.policy import Hospital
 from silonorm.federation.site.train import DPSGDWorkbench, NoiseShare
 from silonorm.methods.base import Method
 from silonorm.methods.setup import Setup
-from silonorm.methods.workbench import Workbench
-from silonorm.privacy.policy import MIN_CELL, SitePolicy
-from silonorm.study import Study
+from silonorm.methods.workbench import Steps, Workbench
+from silonorm.nn.inputs import InputSpec
+from silonorm.privacy.policy import MIN_CELL
+from silonorm.study import ResolvedStudy
 from silonorm.study.networks import new_network
 from silonorm.study.preflight import coverage_problems, dp_sgd_problems
-from silonorm.training.device import Machine, choose_device
+from silonorm.training.device import Machine
+
+# A rehearsal times steps for about this long.
+TIMED_SECONDS = 2.0
+MOST_TIMED_STEPS = 20
 
 
 class SharedResources:
     """What the sites of one process have in common. Each loads its own tensors into any idle network."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: ResolvedStudy) -> None:
         self._study = study
-        self._setups: dict[tuple[int, tuple[int, ...]], Setup] = {}
+        self._setups: dict[tuple[int, InputSpec], Setup] = {}
         self.idle_networks: defaultdict[tuple[int, torch.device], list[nn.Module]] = defaultdict(list)
 
     @cached_property
@@ -49,7 +57,7 @@ class SharedResources:
         )
 
     def setup(self, data: SiteData, machine: Machine) -> Setup:
-        key = (len(data.classes), data.image_shape)
+        key = (len(data.classes), data.input_spec)
         if key not in self._setups:
             network, setup = new_network(self._study, *key)
             # A site does not take the server's word that its protection holds.
@@ -62,7 +70,7 @@ class SharedResources:
 
 @dataclass(frozen=True)
 class SiteResources:
-    study: Study
+    study: ResolvedStudy
     method: Method
     name: str
     data: SiteData
@@ -135,29 +143,9 @@ class SiteResources:
             idle.append(network)
 
 
-def apply_policy(study: Study, name: str, site_file: SiteFile | None, simulated: bool) -> None:
-    if site_file or not simulated:
-        require_permission(study, site_file.policy if site_file else SitePolicy(), name, simulated=simulated)
-
-
-def wanted_device(study: Study, site_file: SiteFile | None) -> str:
-    return site_file.device if site_file and site_file.device else study.device
-
-
-def site_machine(study: Study, site_file: SiteFile | None, place: int) -> Machine:
-    return study.machine(choose_device(wanted_device(study, site_file), place))
-
-
-def gather_resources(
-    study: Study,
-    name: str,
-    site_file: SiteFile | None,
-    simulated: bool,
-    shared: SharedResources,
-    place: int = 0,
-) -> SiteResources:
-    apply_policy(study, name, site_file, simulated)
-    machine = site_machine(study, site_file, place)
+def gather_resources(study: ResolvedStudy, hospital: Hospital, shared: SharedResources) -> SiteResources:
+    hospital.require_permission(study)
+    name, site_file, machine = hospital.name, hospital.file, hospital.machine(study)
     if study.simulate:
         data, pooled = shared.simulation.sites[name], shared.simulation.pooled
     elif site_file is None:
@@ -171,11 +159,9 @@ def gather_resources(
     return SiteResources(study, study.loaded_method, name, data, pooled, machine, setup, shared, *limits)
 
 
-def _own_data(study: Study, name: str, site_file: SiteFile) -> SiteData:
+def _own_data(study: ResolvedStudy, name: str, site_file: SiteFile) -> SiteData:
     if study.dataset and is_plugin(study.dataset):
         return load_outside(Plugin(name=study.dataset), "dataset", site_file.images, study.classes)
-    from silonorm.data.site_data import load_site_data
-
     say = throttled()
     return load_site_data(
         site_file,
@@ -185,3 +171,55 @@ def _own_data(study: Study, name: str, site_file: SiteFile) -> SiteData:
         study.evaluation.at_site(name in study.test_sites),
         study.task,
     )
+
+
+def time_steps(resources: SiteResources) -> StepTimings:
+    """For a rehearsal: a few steps on the site's images, of which only the cost leaves."""
+    device, data, steps_a_round, step = resources.machine.device, resources.data, 0, 0.0
+    if resources.study.trains(resources.name) and len(data.train):
+        with resources.workbench(1) as bench:
+            steps_a_round = len(bench.planned_batches())
+        # The first use of a setup also loads kernels, asks for memory and draws the reference images.
+        single = _with_steps(resources.setup, 1)
+        count = round(TIMED_SECONDS / min(_train(resources, single) for _ in range(2)))
+        several = _with_steps(single, max(1, min(count, steps_a_round, MOST_TIMED_STEPS)))
+        step = min(_train(resources, several) for _ in range(2)) / (several.local.steps or 1)
+    split = max(data.train, data.validation, data.test, key=len)
+    # Volumes are scored whole, one at a time.
+    sample = split.subset(
+        np.arange(min(len(split), 1 if split.patches else resources.study.local.batch_size))
+    )
+    with resources.workbench(1, protected=False) as bench:
+        scoring = min(_timed(lambda: bench.predictions(sample), device) for _ in range(2))
+    if device.type == "cuda":
+        used, memory = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)[1]
+    else:
+        used, memory = (
+            1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+            psutil.virtual_memory().total,
+        )
+    return StepTimings(
+        step_seconds=step,
+        steps_a_round=steps_a_round,
+        seconds_to_score_an_image=scoring / len(sample),
+        memory_used=used,
+        memory=memory,
+    )
+
+
+def _train(resources: SiteResources, setup: Setup) -> float:
+    with resources.workbench(1) as bench:
+        bench.setup = setup
+        return _timed(lambda: bench.train(Steps()), resources.machine.device)
+
+
+def _with_steps(setup: Setup, steps: int) -> Setup:
+    return replace(setup, local=setup.local.model_copy(update={"steps": steps, "epochs": None}))
+
+
+def _timed(work: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start

@@ -1,6 +1,10 @@
-"""Whom a site masks with, which sums it agrees to, and what it remembers of them.
+"""How a site's terms of a sum leave it: plain, or masked under secure aggregation.
 
-The records are on disk, because a site's process may end between any two requests.
+The invariant of masked sums: no two that a server can obtain share their inputs at all sites but one. A site
+draws its images by a secret of the run, together with everything that could differ at one site alone: the
+group, its weights, and each site's data, secret and state. So if anything changes at one site, all draw anew.
+
+What a site has agreed to is on disk, because its process may end between any two requests.
 """
 
 import secrets
@@ -8,45 +12,108 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from pydantic import BaseModel
 
 from silonorm.core.errors import RunError
-from silonorm.core.files import read_json, write_json, writing
-from silonorm.core.tensors import Tensors, as_group
+from silonorm.core.files import locked, read_json, read_tensors, write_json, write_tensors
+from silonorm.core.tensors import Tensors, as_group, in_group
+from silonorm.data.site_file import key_path
+from silonorm.data.splits import SPLITS
 from silonorm.federation.messages import (
     MASKED,
     Answer,
-    Cohort,
     Collect,
+    Evaluate,
+    Group,
     Offer,
-    Subgroup,
+    Request,
+    RollCall,
     Train,
     as_summand,
+    group_name,
     origin_of,
     summable,
 )
-from silonorm.federation.site.store import RunSecret
-from silonorm.federation.site.train import AskServer, DPSGDWorkbench, Kept, SiteStep
+from silonorm.federation.site.policy import Hospital, release_counts
+from silonorm.federation.site.resources import SiteResources
+from silonorm.federation.site.store import SiteStore
+from silonorm.federation.site.train import AskServer, DPSGDWorkbench, Kept, NoiseShare, SiteStep
 from silonorm.methods.plan import Broadcast
 from silonorm.privacy import fixed_point, masks
 from silonorm.privacy.fixed_point import Grid
-from silonorm.privacy.masks import Endorser, SiteKey, fingerprint
+from silonorm.privacy.masks import SiteKey, fingerprint
 from silonorm.privacy.policy import SecurePolicy
-from silonorm.study import Study
 
-RECORD_FORMAT = 2
+AGREED_FORMAT = 2
 REPEATS_FORMAT = 1
+HELD_FORMAT = 2
 # An honest server repeats a round once for each site that fails in it, and now and then for a wider grid.
 SPARE_REPEATS = 8
+# All else in a request goes into the masks. These differ from site to site. The group's `states` stand for
+# `state_id`, and its offers for `data`; `best_state_id` only says which file to keep.
+UNBOUND = {"request_id", "state_id", "best_state_id", "data"}
+# These go into the masks, and differ between a round and its repetition after a crash.
+_PASSING = {"run_id", "version", "store"}
 # Weights stay as in round 1 when a site's data change, so a share may be somewhat below its due.
 _LEAST_OF_ITS_DUE = 0.5
+_HELD = "state/counts.safetensors"
+_NOT_SECURE = "it was asked to mask a reply in a study without privacy.secure."
+
+Summed = Train | Answer | Collect
 
 
-class _Record(BaseModel):
+@dataclass
+class PlainRound:
+    """A round whose update leaves as it is."""
+
+    # What the round starts from.
+    kept: Kept
+    share: NoiseShare | None = None
+    # What the site draws its images by. None: by the study's seed.
+    secret: str | None = None
+    lineage: tuple[str, ...] = ()
+
+    def asking(self, ask_server: AskServer | None) -> AskServer | None:
+        return ask_server
+
+    def of(self, step: SiteStep, loss: float | None) -> tuple[Tensors, dict[str, float], float | None]:
+        """The tensors, the numbers and the loss that leave."""
+        assert step.outgoing
+        return step.outgoing.wire, step.numbers, loss
+
+
+@dataclass
+class PlainSums:
+    hospital: Hospital
+    resources: SiteResources
+    store: SiteStore
+
+    @property
+    def hides_counts(self) -> bool:
+        return False
+
+    @contextmanager
+    def serving(self, request: Summed) -> Iterator[None]:
+        if request.group:
+            raise RunError(_NOT_SECURE)
+        yield
+
+    def round(self, request: Train, down: Broadcast, kept: Kept) -> PlainRound:
+        return PlainRound(kept)
+
+    def offer(self, request: RollCall) -> Offer:
+        raise RunError(_NOT_SECURE)
+
+    def hold(self, request: Evaluate, down: Broadcast, counts: Tensors, scored: str) -> list[str]:
+        raise RunError(_NOT_SECURE)
+
+    def held_counts(self, request: Collect) -> Tensors:
+        raise RunError(_NOT_SECURE)
+
+
+class _Agreed(BaseModel):
     # The site's own, and those of its peers that it has checked.
     offers: dict[str, Offer] = {}
     # The last request that it has masked for under its present offer.
@@ -56,63 +123,125 @@ class _Record(BaseModel):
     # The latest round that it has trained, and how many answers it has had in its last attempt at a round.
     round: int = 0
     answers: int = 0
-    # By split, the one cohort with which it adds up its counts in this run.
+    # By split, the one group with which it adds up its counts in this run.
     counted_with: dict[str, list[str]] = {}
 
 
 @dataclass
-class Keyring:
-    study: Study
-    site: str
-    folder: Path
-    key_file: Path
-    policy: SecurePolicy
-    endorser: Endorser | None
-
+class MaskedSums(PlainSums):
     def __post_init__(self) -> None:
+        self.study, self.name = self.resources.study, self.hospital.name
+        self._policy = self.hospital.policy.secure or SecurePolicy()
         self._secrets: dict[str, bytes] = {}
-        self._record = _Record()
+        self._agreed = _Agreed()
 
-    def offer(self, **about: Any) -> Offer:
+    @property
+    def hides_counts(self) -> bool:
+        return self._policy.hide_counts or bool(self.study.privacy and self.study.privacy.hide_counts)
+
+    def offer(self, request: RollCall) -> Offer:
         """A new salt gives new masks, so the requests' numbers may start again."""
-        public = self.key.public
-        endorsement = self.endorser.endorse(_statement(self.site, public)) if self.endorser else {}
-        own = Offer(key=public, salt=secrets.token_hex(16), endorsement=endorsement, **about)
-        with self._recording() as record:
-            record.offers, record.number = {self.site: own.model_copy(update={"endorsement": {}})}, 0
-        return own
+        resources, key, endorser = self.resources, self._key, self.hospital.endorser
+        with resources.workbench(request.round, protected=False) as bench:
+            part = resources.method.own_part(bench)
+        own = Offer(
+            key=key.public,
+            salt=secrets.token_hex(16),
+            images={name: len(getattr(resources.data, name)) for name in SPLITS},
+            inputs=self._inputs(request),
+            splits={name: key.keyed_digest(each) for name, each in resources.split_digests.items()},
+            part=part,
+            subgroups=resources.test_subgroups,
+        )
+        with self._recording() as agreed:
+            agreed.offers, agreed.number = {self.name: own}, 0
+        endorsement = endorser.endorse(_statement(self.name, key.public)) if endorser else {}
+        return own.model_copy(update={"endorsement": endorsement})
 
     @contextmanager
-    def serving(self, request: Train | Answer | Collect, inputs: str) -> Iterator[None]:
-        """Around a request whose reply is masked. Its number is on disk as used before that reply leaves.
-
-        `inputs` is what the site would offer now under that name.
-        """
-        cohort = request.cohort
-        assert cohort
-        with self._recording() as record:
-            if cohort.number <= record.number:
+    def serving(self, request: Summed) -> Iterator[None]:
+        """The request's number is on disk as used before its masked reply leaves."""
+        if not (group := request.group):
+            raise RunError("it was asked for a reply without masks.")
+        inputs = self._inputs(request)
+        with self._recording() as agreed:
+            if group.number <= agreed.number:
                 raise RunError("it was asked to use a mask twice.")
-            for peer, offer in cohort.offers.items():
-                if peer != self.site:
+            for peer, offer in group.offers.items():
+                if peer != self.name:
                     self._require_authentic(peer, offer)
-                    record.offers[peer] = offer.model_copy(update={"endorsement": {}})
-            if problem := self._cohort_problem(cohort, inputs) or self._request_problem(request, cohort):
+                    agreed.offers[peer] = offer.model_copy(update={"endorsement": {}})
+            if problem := self._group_problem(group, inputs) or self._request_problem(request, group):
                 raise RunError(problem)
-            record.number = cohort.number
+            agreed.number = group.number
             if isinstance(request, Collect):
-                record.counted_with[request.split] = sorted(cohort.weights)
+                agreed.counted_with[request.split] = sorted(group.weights)
             else:
-                record.weights |= cohort.weights
-                record.answers = request.exchange + 1 if isinstance(request, Answer) else 0
+                agreed.weights |= group.weights
+                agreed.answers = request.exchange + 1 if isinstance(request, Answer) else 0
             yield
+
+    def round(self, request: Train, down: Broadcast, kept: Kept) -> "MaskedRound":
+        return MaskedRound(self, request, down, kept)
+
+    def hold(self, request: Evaluate, down: Broadcast, counts: Tensors, scored: str) -> list[str]:
+        """Keep the counts until they are collected. Returns the group with which it has added up before."""
+        header = {
+            "format": HELD_FORMAT,
+            "round": request.round,
+            "split": request.split,
+            "state": origin_of(request.state_id),
+            "data": self.resources.split_digests[request.split],
+            "told": masks.digest(request.model_dump(exclude=UNBOUND), down.flat()),
+            "scored": scored,
+        }
+        write_tensors(self.store.folder / _HELD, counts, header)
+        return self._read().counted_with.get(request.split, [])
+
+    def held_counts(self, request: Collect) -> Tensors:
+        """The masks cancel only if all sites were told the same, and so scored the same model."""
+        assert request.group
+        group, resources, setup, split = request.group, self.resources, self.resources.setup, request.split
+        counts, held = read_tensors(self.store.folder / _HELD, HELD_FORMAT)
+        wanted = request.round, split, group.states.get(self.name), resources.split_digests[split]
+        if tuple(map(held.get, ("round", "split", "state", "data"))) != wanted:
+            raise RunError(f"it holds no {split} counts of round {request.round}.")
+        offers = self.offers(group)
+        states = group.states if resources.method.plan().is_personal(setup) else {}
+        summed_with = {site: [offer.splits[split], states.get(site)] for site, offer in offers.items()}
+        release_counts(self.store.folder, self.name, held["scored"], summed_with)
+        subgroups = summable([offer.subgroups for offer in offers.values()]) if split == "test" else []
+        held_as = {"own": "own"} | {
+            group_name(position): group_name(resources.test_subgroups.index(each))
+            for position, each in enumerate(subgroups)
+        }
+        terms: Tensors = {}
+        for name, own_name in held_as.items():
+            terms |= as_group(setup.task.summand(in_group(counts, own_name), setup.classes), name)
+        return self.masked(terms, group, masks.digest([_told(request, UNBOUND), held["told"]]))
+
+    def masked(self, term: Tensors, group: Group, told: str, grids: dict[str, Grid] | None = None) -> Tensors:
+        """The masks depend on all that the site was told, and on the offers, so no sum comes of a forged one."""
+        offers = self.offers(group)
+        keys = {peer: offer.key for peer, offer in offers.items() if peer != self.name}
+        self._secrets |= {
+            key: self._key.secret_with(key) for key in set(keys.values()) - self._secrets.keys()
+        }
+        facts = [self._agreed.number, told, {site: offer.model_dump() for site, offer in offers.items()}]
+        coded = fixed_point.encode(term, group.share(self.name), grids or {})
+        shared = {peer: self._secrets[key] for peer, key in keys.items()}
+        masks.add_masks(coded, self.name, shared, masks.digest(facts))
+        return as_group(coded, MASKED)
+
+    def offers(self, group: Group) -> dict[str, Offer]:
+        return {site: self._agreed.offers[site] for site in group.weights}
 
     def count_attempt(self, round_number: int, request: str) -> None:
         """`request` is a digest of what the sum depends on. The same request again tells nothing new."""
-        if round_number > self._record.round:
-            self._record.round = round_number
+        if round_number > self._agreed.round:
+            self._agreed.round = round_number
             return
-        path = self.folder / "repeats.json"
+        path = self.store.folder / "repeats.json"
         by_round = read_json(path, REPEATS_FORMAT)["rounds"] if path.exists() else {}
         repeats = by_round.setdefault(str(round_number), [])
         if request[:16] in repeats:
@@ -125,197 +254,139 @@ class Keyring:
         repeats.append(request[:16])
         write_json(path, {"format": REPEATS_FORMAT, "rounds": by_round})
 
-    def counted_with(self, split: str) -> list[str]:
-        return self._read().counted_with.get(split, [])
-
-    def offers(self, cohort: Cohort) -> dict[str, Offer]:
-        """For the request that is being served. They go into the masks, so no sum comes of a forged one."""
-        return {site: self._record.offers[site] for site in cohort.weights}
-
-    def summed_subgroups(self, cohort: Cohort) -> list[Subgroup]:
-        return summable([offer.subgroups for offer in self.offers(cohort).values()])
-
-    def secrets_and_context(self, cohort: Cohort, told: str) -> tuple[dict[str, bytes], str]:
-        """For the request that is being served."""
-        offers = self.offers(cohort)
-        keys = {peer: offer.key for peer, offer in offers.items() if peer != self.site}
-        self._secrets |= {key: self.key.secret_with(key) for key in set(keys.values()) - self._secrets.keys()}
-        facts = [self._record.number, told, {site: offer.model_dump() for site, offer in offers.items()}]
-        return {peer: self._secrets[key] for peer, key in keys.items()}, masks.digest(facts)
+    def _inputs(self, request: Request) -> str:
+        """By this the site's peers notice that its data or its secret have changed."""
+        return masks.digest([self.store.secret(request).value, self.resources.ordered_digest])[:32]
 
     @cached_property
-    def key(self) -> SiteKey:
-        return SiteKey(self.key_file)
+    def _key(self) -> SiteKey:
+        """A rehearsal with site files uses their keys if they have any, and leaves nothing beside them."""
+        hospital = self.hospital
+        own = hospital.file and hospital.file_path and key_path(hospital.file_path, hospital.file)
+        is_used = own and (own.exists() or not hospital.simulated)
+        return SiteKey(own if own and is_used else self.store.folder.with_name(f"{self.name}.key"))
 
     def _require_authentic(self, peer: str, offer: Offer) -> None:
-        if self.policy.peers is not None and self.policy.peers.get(peer) != fingerprint(offer.key):
+        pinned, endorser = self._policy.peers, self.hospital.endorser
+        if pinned is not None and pinned.get(peer) != fingerprint(offer.key):
             raise RunError(
                 f"the key that it was given for {peer} is not the pinned one (policy.secure.peers)."
             )
-        statement = _statement(peer, offer.key)
-        if self.endorser and not self.endorser.is_endorsed(peer, statement, offer.endorsement):
+        if endorser and not endorser.is_endorsed(peer, _statement(peer, offer.key), offer.endorsement):
             raise RunError(f"the key that it was given for {peer} is not signed by that site's certificate.")
 
-    def _cohort_problem(self, cohort: Cohort, inputs: str) -> str | None:
-        known, sites = self._record.offers.keys(), set(cohort.weights)
-        if self.site not in sites or not sites <= known & set(self.study.training_sites):
-            return "it was named a cohort whose keys it does not have."
-        offers, holders = self.offers(cohort), dict[str, str]()
-        if offers[self.site].inputs != inputs:
+    def _group_problem(self, group: Group, inputs: str) -> str | None:
+        known, sites = self._agreed.offers.keys(), set(group.weights)
+        if self.name not in sites or not sites <= known & set(self.study.training_sites):
+            return "it was named a group whose keys it does not have."
+        offers, holders = self.offers(group), dict[str, str]()
+        if offers[self.name].inputs != inputs:
             return "its data have changed since its peers last heard of them. Stop the job, and resume it."
         for site in sorted(sites):
             if (first := holders.setdefault(offers[site].key, site)) != site:
                 return f"{first} and {site} have the same key. One of them must delete its copied key file."
         return None
 
-    def _request_problem(self, request: Train | Answer | Collect, cohort: Cohort) -> str | None:
-        sites, fewest = sorted(cohort.weights), self.policy.min_sites
+    def _request_problem(self, request: Summed, group: Group) -> str | None:
+        sites, fewest = sorted(group.weights), self._policy.min_sites
         split = request.split if isinstance(request, Collect) else "train"
-        images = {site: offer.images[split] for site, offer in self.offers(cohort).items()}
+        images = {site: offer.images[split] for site, offer in self.offers(group).items()}
         if (count := sum(map(bool, images.values()))) < fewest:
             return f"the sum would hold {count} sites' {split} images, and it requires {fewest}."
         if isinstance(request, Collect):
-            earlier = self._record.counted_with.get(split, sites)
+            earlier = self._agreed.counted_with.get(split, sites)
             return (
                 None if earlier == sites else f"it adds up its {split} counts only with {', '.join(earlier)}."
             )
         if isinstance(request, Answer):
-            is_next = request.exchange == self._record.answers
-            return None if is_next else "it was sent an answer out of turn."
-        if cohort.states.get(self.site) != origin_of(request.state_id):
+            return None if request.exchange == self._agreed.answers else "it was sent an answer out of turn."
+        if group.states.get(self.name) != origin_of(request.state_id):
             return "it was named another state than its peers were told."
-        return self._round_problem(request.round, cohort, images)
+        return self._round_problem(request.round, group, images)
 
-    def _round_problem(self, number: int, cohort: Cohort, images: dict[str, int]) -> str | None:
-        study, offers, fewest = self.study, self.offers(cohort), self.policy.min_sites
+    def _round_problem(self, number: int, group: Group, images: dict[str, int]) -> str | None:
+        study, offers, fewest = self.study, self.offers(group), self._policy.min_sites
         if not (1 <= number <= study.rounds and set(offers) <= set(study.planned_sites(number))):
             return f"the study has no round {number} with these sites, so its policy was not checked for it."
-        part = offers[self.site].part
+        part = offers[self.name].part
         if (count := sum(offer.part == part for offer in offers.values())) < fewest:
             return f"only {count} of the sites would train {part}, and it requires {fewest} in any sum."
-        if any(self._record.weights.get(site, weight) != weight for site, weight in cohort.weights.items()):
+        if any(self._agreed.weights.get(site, weight) != weight for site, weight in group.weights.items()):
             return "the sites' weights are not those that it was first given, which hold for the whole run."
         by_samples = study.federation.weights == "samples"
-        due = images[self.site] / sum(images.values()) if by_samples else 1 / len(offers)
-        if cohort.share(self.site) < _LEAST_OF_ITS_DUE * due:
+        due = images[self.name] / sum(images.values()) if by_samples else 1 / len(offers)
+        if group.share(self.name) < _LEAST_OF_ITS_DUE * due:
             return "it was given under half of its due weight, which would expose the other sites."
         return None
 
-    @property
-    def _path(self) -> Path:
-        return self.folder / "cohorts.json"
-
-    def _read(self) -> _Record:
-        return _Record.model_validate(read_json(self._path, RECORD_FORMAT) if self._path.exists() else {})
+    def _read(self) -> _Agreed:
+        path = self.store.folder / "cohorts.json"
+        return _Agreed.model_validate(read_json(path, AGREED_FORMAT) if path.exists() else {})
 
     @contextmanager
-    def _recording(self) -> Iterator[_Record]:
-        with locked(self._path):
-            self._record = self._read()
-            yield self._record
-            write_json(self._path, {"format": RECORD_FORMAT} | self._record.model_dump(mode="json"))
+    def _recording(self) -> Iterator[_Agreed]:
+        with locked(path := self.store.folder / "cohorts.json"):
+            self._agreed = self._read()
+            yield self._agreed
+            write_json(path, {"format": AGREED_FORMAT} | self._agreed.model_dump(mode="json"))
+
+
+class MaskedRound(PlainRound):
+    def __init__(self, sums: MaskedSums, request: Train, down: Broadcast, kept: Kept) -> None:
+        assert request.group
+        self._sums, self._request, self._group = sums, request, request.group
+        group, sites = request.group, sorted(request.group.weights)
+        if not group.in_step:
+            # Residuals of an earlier group would add up to those of the sites that have left it.
+            kept = Kept(kept.state, {})
+        if not (kept.lineage[1:] == tuple(sites) if group.in_step else down.stands_alone):
+            raise RunError("it was asked to build on a round that it did not take with this group.")
+        received = masks.digest(kept.lineage, down.flat())
+        inputs = {site: (offer.inputs, offer.part) for site, offer in sums.offers(group).items()}
+        made_from = masks.digest([_told(request, UNBOUND | _PASSING), received, inputs])
+        sums.count_attempt(request.round, made_from)
+        self._told = masks.digest([_told(request, UNBOUND), received])
+        share = NoiseShare.of(sums.study, group.weights[sums.name], len(sites))
+        super().__init__(kept, share, self._secret(inputs), (made_from, *sites))
+
+    def _secret(self, inputs: object) -> str | None:
+        sums, request, group = self._sums, self._request, self._group
+        secret = sums.store.secret(request)
+        as_planned = sorted(group.weights) == sorted(sums.study.planned_sites(request.round))
+        resumes_seeded = secret.began_seeded and request.state_id and as_planned and not group.changes
+        # A simulation has nothing to hide, and is to follow from its seed.
+        if sums.hospital.simulated or resumes_seeded:
+            return None
+        # Sites in step have all their states from one sum. Without those the seed lasts, and so do epochs.
+        states = {} if group.in_step else group.states
+        told = [request.fingerprint, request.variates_since, group.changes, group.weights, states]
+        return masks.digest([secret.value, told, inputs])
+
+    def asking(self, ask_server: AskServer | None) -> AskServer | None:
+        def ask(question: Tensors) -> Tensors:
+            assert ask_server
+            answer = ask_server(self._sums.masked(question, self._group, self._told))
+            answered, (made_from, *sites) = masks.digest([], answer), self.lineage
+            self._told = masks.digest([self._told, answered])
+            self.lineage = (masks.digest([made_from, answered]), *sites)
+            return answer
+
+        return ask_server and ask
+
+    def of(self, step: SiteStep, loss: float | None) -> tuple[Tensors, dict[str, float], None]:
+        assert step.outgoing
+        update, bench = step.method.records.up.from_flat(step.outgoing.wire, step.numbers), step.bench
+        term, group = as_summand(update, bench.setup, bench.name, loss), self._group
+        grids = dict(zip(fixed_point.adaptive(term), (Grid(*grid) for grid in group.grids), strict=True))
+        if isinstance(bench, DPSGDWorkbench) and bench.share and bench.deviation_of_gradient:
+            fixed_point.require_fine_grids(term, group.share(bench.name), grids, bench.deviation_of_gradient)
+        return self._sums.masked(term, group, self._told, grids), {}, None
 
 
 def _statement(site: str, key: str) -> str:
     return f"silonorm: {site} masks with the X25519 key {key}"
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    with writing(path):
-        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire()
-    with lock:
-        yield
-
-
-# A site's round under `privacy.secure`: what it trains on, and the masks under which everything leaves.
-#
-# The invariant: no two sums that a server can obtain share their inputs at all sites but one. A site draws its
-# images by a secret of the run, together with everything that could differ at one site alone: the cohort, its
-# weights, and each site's data, secret and state. So if anything changes at one site, all sites draw anew.
-
-
-# All else in a request goes into the masks. These differ from site to site. The cohort's `states` stand for
-# `state_id`, and its offers for `data`; `best_state_id` only says which file to keep.
-UNBOUND = {"request_id", "state_id", "best_state_id", "data"}
-# These go into the masks, and differ between a round and its repetition after a crash.
-_PASSING = {"run_id", "version", "store"}
-
-
-class Masker:
-    """Its masks depend on all that it has been told so far."""
-
-    def __init__(self, keyring: Keyring, request: Train | Collect, facts: object) -> None:
-        assert request.cohort
-        self._keyring, self._cohort = keyring, request.cohort
-        self._told = masks.digest([_told(request, UNBOUND), facts])
-
-    def masked(self, tensors: Tensors, grids: dict[str, Grid] | None = None) -> Tensors:
-        site = self._keyring.site
-        coded = fixed_point.encode(tensors, self._cohort.share(site), grids or {})
-        masks.add_masks(coded, site, *self._keyring.secrets_and_context(self._cohort, self._told))
-        return as_group(coded, MASKED)
-
-
-class MaskedRound(Masker):
-    def __init__(self, keyring: Keyring, request: Train, down: Broadcast, kept: Kept) -> None:
-        """`kept` is then what the round starts from."""
-        assert request.cohort
-        cohort, self._request = request.cohort, request
-        self._sites = sorted(cohort.weights)
-        if not cohort.in_step:
-            # Residuals of an earlier cohort would add up to those of the sites that have left it.
-            kept = Kept(kept.state, {})
-        if not (kept.lineage[1:] == tuple(self._sites) if cohort.in_step else down.stands_alone):
-            raise RunError("it was asked to build on a round that it did not take with this cohort.")
-        self.kept = kept
-        received = masks.digest(kept.lineage, down.flat())
-        super().__init__(keyring, request, received)
-        self._inputs = {site: (offer.inputs, offer.part) for site, offer in keyring.offers(cohort).items()}
-        self._made_from = masks.digest([_told(request, UNBOUND | _PASSING), received, self._inputs])
-        keyring.count_attempt(request.round, self._made_from)
-
-    def secret_seed(self, secret: RunSecret) -> str | None:
-        """What the site draws its images by. None: by the study's seed."""
-        request, cohort = self._request, self._cohort
-        as_planned = self._sites == sorted(self._keyring.study.planned_sites(request.round))
-        if secret.began_seeded and request.state_id and as_planned and not cohort.changes:
-            return None
-        # Sites in step have all their states from one sum. Without those the seed lasts, and so do epochs.
-        states = {} if cohort.in_step else cohort.states
-        told = [request.fingerprint, request.variates_since, cohort.changes, cohort.weights, states]
-        return masks.digest([secret.value, told, self._inputs])
-
-    def asking(self, ask_server: AskServer | None) -> AskServer | None:
-        def ask(question: Tensors) -> Tensors:
-            assert ask_server
-            answer = ask_server(self.masked(question))
-            answered = masks.digest([], answer)
-            self._told, self._made_from = (
-                masks.digest([old, answered]) for old in (self._told, self._made_from)
-            )
-            return answer
-
-        return ask_server and ask
-
-    def update(self, step: SiteStep, loss: float | None) -> Tensors:
-        assert step.outgoing
-        update, bench = step.method.records.up.from_flat(step.outgoing.wire, step.numbers), step.bench
-        summand = as_summand(update, bench.setup, bench.name, loss)
-        named = (Grid(*grid) for grid in self._cohort.grids)
-        grids = dict(zip(fixed_point.adaptive(summand), named, strict=True))
-        if isinstance(bench, DPSGDWorkbench) and bench.share and bench.deviation_of_gradient:
-            fixed_point.require_fine_grids(
-                summand, self._cohort.share(bench.name), grids, bench.deviation_of_gradient
-            )
-        return self.masked(summand, grids)
-
-    @property
-    def lineage(self) -> tuple[str, ...]:
-        """A digest of all that the round's result was made from, and then the round's sites."""
-        return (self._made_from, *self._sites)
-
-
 def _told(request: Train | Collect, without: set[str]) -> dict[str, Any]:
-    """The masks take the cohort's number and offers from the keyring, since offers are sent only once."""
-    return request.model_dump(exclude=dict.fromkeys(without, True) | {"cohort": {"number", "offers"}})
+    """The masks take the group's number and offers from what was agreed, since offers are sent only once."""
+    return request.model_dump(exclude=dict.fromkeys(without, True) | {"group": {"number", "offers"}})

@@ -27,7 +27,7 @@ from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.messages import Message, Prepare, Request, Train, round_of
 from silonorm.federation.site.train import Kept
 from silonorm.methods.base import Method
-from silonorm.methods.migration import from_format_1
+from silonorm.methods.plan import from_format_1
 
 SITE_STATE_FORMAT = 2
 MARKER_FORMAT = 2
@@ -122,9 +122,7 @@ class SiteStore:
             tensors = kept.state.flat() | as_group(kept.uplink_memory, "uplink")
             write_tensors(self._state_path(state_id), tensors, header, "crc32")
         # A secure round is repeated if another site fails.
-        again = {
-            key: each for key, each in self._newest.items() if request.cohort and key == request.state_id
-        }
+        again = {key: each for key, each in self._newest.items() if request.group and key == request.state_id}
         self._newest = again | ({state_id: kept} if self._remember or not request.store else {})
         return state_id
 

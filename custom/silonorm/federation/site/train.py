@@ -1,4 +1,4 @@
-"""What the study's `privacy:` settings do to a site's round, and what the round costs."""
+"""A site's step in one round, what noise does to it, and the only way by which anything of it leaves."""
 
 import math
 import secrets
@@ -29,7 +29,7 @@ from silonorm.privacy.noise import (
     private_gradient,
 )
 from silonorm.privacy.policy import NoiseSettings
-from silonorm.study import Study
+from silonorm.study import ResolvedStudy
 from silonorm.training.loop import Diverged, Training, train_locally
 
 
@@ -44,7 +44,7 @@ class NoiseShare(NamedTuple):
     sites: int
 
     @classmethod
-    def of(cls, study: Study, weight: float, sites: int) -> "NoiseShare | None":
+    def of(cls, study: ResolvedStudy, weight: float, sites: int) -> "NoiseShare | None":
         pooled = len(study.training_sites) * study.local.batch_size
         return cls(weight * pooled, sites) if study.shares_noise else None
 
@@ -137,7 +137,7 @@ class DPSGDWorkbench(Workbench):
         self._refuse("reads the images outside the noisy steps")
 
     def _pieces(self, positions: np.ndarray, units: np.ndarray) -> Iterator[Piece]:
-        size = images_at_once(self.network, self.setup.image_shape)
+        size = images_at_once(self.network, self.setup.input_spec)
         for start in range(0, len(positions), size):
             taken = positions[start : start + size]
             inputs, labels, _ = map(torch.cat, zip(*map(self._alone, taken), strict=True))
@@ -154,9 +154,6 @@ class DPSGDWorkbench(Workbench):
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ConfigError(f"privacy.unit: {self.privacy.unit} cannot cover the method, because it {reason}.")
-
-
-# A site's step in one round, and the only way by which anything of it leaves.
 
 
 AskServer = Callable[[Tensors], Tensors]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import build_network, example_inputs, failure, network_input
 from silonorm.nn.roles import batch_norm_layers, feeding, find_head, graph_only, undisturbed
 from silonorm.nn.settings import ModelSettings
@@ -29,11 +30,11 @@ def network_problems(
     network: nn.Module,
     settings: ModelSettings,
     classes: int,
-    image_shape: tuple[int, ...],
+    spec: InputSpec,
     is_dense: bool = False,
 ) -> list[str]:
     """Why the network cannot be trained and scored. It and the random stream stay as they were."""
-    shape = (2, classes, *image_shape[1:] * is_dense)
+    shape = (2, classes, *(spec.sides if is_dense else ()))
     problems = [
         f"model {settings.name} has a BN layer, {name}, that keeps no running statistics, so an image's "
         "score would depend on the images scored with it. Give it track_running_stats=True."
@@ -44,11 +45,11 @@ def network_problems(
         return problems
     with undisturbed(network):
         try:
-            found = _logits_problem(network, example_inputs(network, settings, image_shape), shape)
-            found = found or _batch_problem(network, settings, image_shape)
+            found = _logits_problem(network, example_inputs(network, settings, spec), shape)
+            found = found or _batch_problem(network, settings, spec)
         # A user's code may raise anything.
         except Exception as error:
-            return [failure(network, settings, image_shape, error)]
+            return [failure(network, settings, spec, error)]
     return [f"model {settings.name} {found}"] if found else []
 
 
@@ -57,9 +58,9 @@ def problems_without_images(
     classes: int | None,
     channels: int | None,
     size: tuple[int, ...] | None,
-    check: Callable[[int, tuple[int, ...]], list[str]],
+    check: Callable[[int, InputSpec], list[str]],
 ) -> list[str]:
-    """What `check(classes, image_shape)` finds whatever the sites' data turn out to be. None is unknown.
+    """What `check(classes, spec)` finds whatever the sites' data turn out to be. None is unknown.
 
     A model may take only the real images, or be installed only at the server and the sites. Neither is a
     fault: the server checks it before round 1.
@@ -69,8 +70,8 @@ def problems_without_images(
     of_running: list[list[str]] = []
     of_failing: list[list[str]] = []
     for count, sides in product([channels] if channels else [1, 3], [size] if size else _STAND_IN_SIZES):
-        width = _width_of_output(settings, classes or 2, (count, *sides))
-        problems = check(classes or max(width or 0, 2), (count, *sides))
+        width = _width_of_output(settings, classes or 2, InputSpec(count, tuple(sides)))
+        problems = check(classes or max(width or 0, 2), InputSpec(count, tuple(sides)))
         if not problems:
             return []
         (of_failing if width is None else of_running).append(problems)
@@ -78,12 +79,12 @@ def problems_without_images(
     return [problem for problem in first if size or all(problem in other for other in others)]
 
 
-def _width_of_output(settings: ModelSettings, classes: int, image_shape: tuple[int, ...]) -> int | None:
+def _width_of_output(settings: ModelSettings, classes: int, spec: InputSpec) -> int | None:
     """None if the model cannot take such images."""
     try:
-        network = build_network(settings, classes, image_shape, seed=0)
+        network = build_network(settings, classes, spec, seed=0)
         with undisturbed(network), torch.no_grad():
-            output = network.eval()(example_inputs(network, settings, image_shape))
+            output = network.eval()(example_inputs(network, settings, spec))
         return output.shape[1] if len(output) == 2 else None
     except Exception:
         return None
@@ -122,9 +123,9 @@ def _bounding_function(logits: Tensor) -> str | None:
     return "softmax" if logits.min() >= 0 and (logits.sum(dim=1) - 1).abs().max() < 1e-5 else None
 
 
-def _batch_problem(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> str | None:
+def _batch_problem(network: nn.Module, settings: ModelSettings, spec: InputSpec) -> str | None:
     """Score one image in two batches. Every layer counts, since an untrained head may hide a difference."""
-    noise = torch.rand(3, *image_shape, generator=torch.Generator().manual_seed(0))
+    noise = spec.examples(3)
     images = torch.stack([0.25 + noise[0] / 2, noise[1], 0.3 + noise[2] / 10])
     inputs = network_input(images, settings).to(next(network.parameters(), images))
     stream = torch.get_rng_state()

@@ -21,6 +21,7 @@ from torch.nn.modules.conv import _ConvNd as Convolution
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import (
     example_inputs,
     for_channels,
@@ -53,7 +54,7 @@ class WeightsFile:
 def load_pretrained(
     network: nn.Module,
     settings: ModelSettings,
-    image_shape: tuple[int, ...],
+    spec: InputSpec,
     classes: Sequence[str] | None = None,
     *,
     rescale: bool = False,
@@ -62,9 +63,9 @@ def load_pretrained(
     """Load every tensor but the head's, if its classes differ, and a small stem's."""
     if not settings.is_pretrained:
         return None
-    own, inputs = network.state_dict(), example_inputs(network, settings, image_shape)
+    own, inputs = network.state_dict(), example_inputs(network, settings, spec)
     if settings.pretrained is None:
-        (source, record), ours = _from_library(network, settings, image_shape, inputs), {}
+        (source, record), ours = _from_library(network, settings, spec, inputs), {}
     else:
         path = settings.pretrained if isinstance(settings.pretrained, Path) else download(settings)
         source, ours = read_weights(path, own), stored_description(path)
@@ -72,7 +73,7 @@ def load_pretrained(
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         record = WeightsFile(settings.hub_name or path.name, digest)
         if check_standardisation:
-            _require_stated_standardisation(path, settings, image_shape[0])
+            _require_stated_standardisation(path, settings, spec.channels)
     head, trained_classes = find_head(network, inputs), ours.get("classes", [])
     source = resized(source, network, inputs, ours.get("image_shape"))
     fitting = _fitting_tensors(network, settings, source, head, inputs)
@@ -88,11 +89,11 @@ def load_pretrained(
 
 
 def _from_library(
-    network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...], inputs: Tensor
+    network: nn.Module, settings: ModelSettings, spec: InputSpec, inputs: Tensor
 ) -> tuple[Tensors, WeightsFile]:
     with graph_only():
         classes = network.eval()(inputs).shape[1]
-    loaded, fresh = library_weights(settings, classes, image_shape)
+    loaded, fresh = library_weights(settings, classes, spec)
     if not loaded:
         raise ConfigError(
             f"model.arguments asks {settings.name} for weights, and it has none for this model and these "

@@ -17,6 +17,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import resolve
 from silonorm.core.settings import nearest_name
 from silonorm.core.tensors import Tensors, plain_copy
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.roles import undisturbed
 from silonorm.nn.settings import ModelSettings, Standardisation
@@ -27,17 +28,15 @@ _TORCHVISION_FUNCTION = re.compile(r"torchvision\.models[\w.]*:([a-z]\w*)")
 _IMAGENET = Standardisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
-def build_network(
-    settings: ModelSettings, classes: int, image_shape: tuple[int, ...], seed: int
-) -> nn.Module:
+def build_network(settings: ModelSettings, classes: int, spec: InputSpec, seed: int) -> nn.Module:
     """A plain module with random weights that depend on `seed` alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = _construct(settings, classes, image_shape)
+        network = _construct(settings, classes, spec)
         if not settings.is_built_in:
-            _size_lazy_layers(network, settings, image_shape)
+            _size_lazy_layers(network, settings, spec)
             _accept_bare_tensors(network)
-            _hide_further_outputs(network, settings, classes, image_shape)
+            _hide_further_outputs(network, settings, classes, spec)
         convert_normalisation(network, settings)
     for name in settings.freeze:
         if problem := module_problem(network, name):
@@ -55,30 +54,26 @@ def module_problem(network: nn.Module, name: str) -> str | None:
     return f"has no module {name!r}. {nearest_name(name, as_deep)}"
 
 
-def library_weights(
-    settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
-) -> tuple[Tensors, Tensors]:
+def library_weights(settings: ModelSettings, classes: int, spec: InputSpec) -> tuple[Tensors, Tensors]:
     """The tensors that the model's own library loads as `model.arguments` asks, and a fresh model's."""
     states = []
     for loads in (True, False):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            states.append(_construct(settings, classes, image_shape, loads).state_dict())
+            states.append(_construct(settings, classes, spec, loads).state_dict())
     asked, fresh = states
     changed = [name for name in asked if name not in fresh or not torch.equal(asked[name], fresh[name])]
     return {name: plain_copy(asked[name]) for name in changed}, fresh
 
 
-def with_own_standardisation(
-    settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
-) -> ModelSettings:
+def with_own_standardisation(settings: ModelSettings, classes: int, spec: InputSpec) -> ModelSettings:
     """A pretrained timm model's mean and deviation are in timm's code, so a site needs no download."""
     values = settings.standardisation
     if values == "auto" and settings.library == "timm":
-        config = _timm_config(settings, classes, image_shape) if settings.is_pretrained else None
+        config = _timm_config(settings, classes, spec) if settings.is_pretrained else None
         values = Standardisation.of_timm(config) if config else "none"
     if isinstance(values, Standardisation):
-        values = for_channels(values, settings, image_shape[0])
+        values = for_channels(values, settings, spec.channels)
     return settings.model_copy(update={"standardisation": values})
 
 
@@ -90,10 +85,10 @@ def for_channels(values: Standardisation, settings: ModelSettings, channels: int
     return Standardisation(mean=(fmean(values.mean),), std=(fmean(values.std),))
 
 
-def _timm_config(settings: ModelSettings, classes: int, image_shape: tuple[int, ...]) -> dict[str, Any]:
+def _timm_config(settings: ModelSettings, classes: int, spec: InputSpec) -> dict[str, Any]:
     """Of the weights that the hub's name tells, or else of those that the model's name and tag do."""
     with torch.random.fork_rng(devices=[]):
-        config = dict(getattr(_construct(settings, classes, image_shape), "pretrained_cfg", {}))
+        config = dict(getattr(_construct(settings, classes, spec), "pretrained_cfg", {}))
     if (hub_name := settings.hub_name or "").startswith("timm/"):
         from timm.models import get_pretrained_cfg
 
@@ -137,20 +132,18 @@ def _statistics(values: Standardisation, device: torch.device, dtype: torch.dtyp
         return torch.tensor([values.mean, values.std], device=device, dtype=dtype).view(2, -1, *[1] * sides)
 
 
-def example_inputs(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> Tensor:
+def example_inputs(network: nn.Module, settings: ModelSettings, spec: InputSpec) -> Tensor:
     """Two images of noise, always the same, as `network` takes them."""
-    images = torch.rand(2, *image_shape, generator=torch.Generator().manual_seed(0))
+    images = spec.examples(2)
     return network_input(images, settings).to(next(network.parameters(), images))
 
 
-def failure(
-    network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...], error: Exception
-) -> str:
+def failure(network: nn.Module, settings: ModelSettings, spec: InputSpec, error: Exception) -> str:
     """What to tell the user of an error in the network's forward pass."""
     mode = " in training" if network.training else ""
     other = "try model.stem: small" if settings.name in TORCHVISION_MODELS else "check model.arguments"
     return (
-        f"model {settings.name} on images of {' × '.join(map(str, image_shape))} fails{mode}: "
+        f"model {settings.name} on images of {spec} fails{mode}: "
         f"{_reason(error)}. Change images.size or images.channels, or {other}."
     )
 
@@ -163,16 +156,14 @@ def _path(settings: ModelSettings) -> str:
     return f"torchvision.models:{settings.name}" if settings.name in TORCHVISION_MODELS else settings.name
 
 
-def _construct(
-    settings: ModelSettings, classes: int, image_shape: tuple[int, ...], loads: bool = False
-) -> nn.Module:
+def _construct(settings: ModelSettings, classes: int, spec: InputSpec, loads: bool = False) -> nn.Module:
     build = _OWN_MODELS.get(settings.name) or resolve(_path(settings), "model.name")
-    if len(image_shape) == 4 and torchvision_function(settings):
+    if len(spec.sides) == 3 and torchvision_function(settings):
         raise ConfigError(
             f"model {settings.name} takes 2-D images. For volumes, use small_cnn, unet or one of MONAI's."
         )
     try:
-        network = build(**_arguments(build, settings, classes, image_shape, loads))
+        network = build(**_arguments(build, settings, classes, spec, loads))
     except Exception as error:
         if loads:
             raise ConfigError(
@@ -195,11 +186,11 @@ def _arguments(
     build: Callable[..., Any],
     settings: ModelSettings,
     classes: int,
-    image_shape: tuple[int, ...],
+    spec: InputSpec,
     loads: bool,
 ) -> dict[str, Any]:
     """A library loads weights only if `loads` and the study asks. Some of its models would by default."""
-    arguments = _data_arguments(build, settings, classes, image_shape)
+    arguments = _data_arguments(build, settings, classes, spec)
     for name, parameter in inspect.signature(build).parameters.items():
         if name in settings.weights_arguments and parameter.default:
             arguments[name] = False if name == "pretrained" else None
@@ -216,10 +207,10 @@ def _arguments(
 
 
 def _data_arguments(
-    build: Callable[..., Any], settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
+    build: Callable[..., Any], settings: ModelSettings, classes: int, spec: InputSpec
 ) -> dict[str, Any]:
     """What `build` must be told of the data, in its own library's words."""
-    channels, *sides = image_shape
+    channels, sides = spec.channels, list(spec.sides)
     if channels == 1 and (values := standardisation(settings)):
         channels = len(values.mean)
     offered: dict[str, Any] = {"num_classes": classes, "in_channels": channels}
@@ -233,7 +224,7 @@ def _data_arguments(
         accepted |= {"num_classes", "in_chans"} if passes_on else set()
     elif settings.library == "monai":
         offered |= {"out_channels": classes, "classes": classes, "n_input_channels": channels}
-        offered |= {"spatial_dims": len(sides), "in_shape": image_shape, "img_size": sides}
+        offered |= {"spatial_dims": len(sides), "in_shape": spec.shape, "img_size": sides}
         if passes_on:
             # To the class that a function returns, or to a base class.
             made = build if inspect.isclass(build) else get_type_hints(build)["return"]
@@ -262,15 +253,15 @@ def _shrink_stem(network: nn.Module, settings: ModelSettings) -> None:
     network.set_submodule(pooling, nn.Identity())
 
 
-def _size_lazy_layers(network: nn.Module, settings: ModelSettings, image_shape: tuple[int, ...]) -> None:
+def _size_lazy_layers(network: nn.Module, settings: ModelSettings, spec: InputSpec) -> None:
     """A lazy layer makes its tensors when it first runs."""
     if not _lazy_tensors(network):
         return
     try:
         with torch.no_grad():
-            network.eval()(example_inputs(network, settings, image_shape))
+            network.eval()(example_inputs(network, settings, spec))
     except Exception as error:
-        raise ConfigError(failure(network, settings, image_shape, error)) from error
+        raise ConfigError(failure(network, settings, spec, error)) from error
     network.train()
     if unsized := _lazy_tensors(network):
         raise ConfigError(
@@ -297,16 +288,12 @@ def _load_with_versions(network: nn.Module, tensors: Mapping[str, Tensor], **opt
     return type(network).load_state_dict(network, versioned, **options)
 
 
-def _hide_further_outputs(
-    network: nn.Module, settings: ModelSettings, classes: int, image_shape: tuple[int, ...]
-) -> None:
+def _hide_further_outputs(network: nn.Module, settings: ModelSettings, classes: int, spec: InputSpec) -> None:
     """Make a network that returns several things return its logits. Any other stays as its class made it."""
     for training in (False, True):
         # `network_problems` explains a failure.
         with undisturbed(network), torch.no_grad(), suppress(Exception):
-            if not isinstance(
-                network.train(training)(example_inputs(network, settings, image_shape)), Tensor
-            ):
+            if not isinstance(network.train(training)(example_inputs(network, settings, spec)), Tensor):
                 network.register_forward_hook(partial(_logits_among, classes))
                 return
 

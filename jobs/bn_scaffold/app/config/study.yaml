@@ -59,8 +59,8 @@ simulate:
     groups: null
     sizes: equal
   appearance:
-    contrast: 0
-    noise: 0
+    contrast: 0.0
+    noise: 0.0
   cross_site: true
   checkpoint_seconds: null
 sites: null
@@ -78,7 +78,7 @@ federation:
   participation: 1.0
   weights: samples
   min_sites: null
-  round_timeout: 3600
+  round_timeout: 3600.0
   allow_changed_data: false
 evaluation:
   level: image
@@ -103,3 +103,6 @@ compute:
   precision: float32
   channels_last: null
   workers: null
+reasons:
+  name: it is the method's
+  local.clip: unclipped steps blow up on real images

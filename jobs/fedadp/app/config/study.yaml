@@ -55,8 +55,8 @@ simulate:
     groups: null
     sizes: equal
   appearance:
-    contrast: 0
-    noise: 0
+    contrast: 0.0
+    noise: 0.0
   cross_site: true
   checkpoint_seconds: null
 sites: null
@@ -74,7 +74,7 @@ federation:
   participation: 1.0
   weights: samples
   min_sites: null
-  round_timeout: 3600
+  round_timeout: 3600.0
   allow_changed_data: false
 evaluation:
   level: image
@@ -99,3 +99,7 @@ compute:
   precision: float32
   channels_last: null
   workers: null
+reasons:
+  name: it is the method's
+  local.clip: unclipped steps blow up on real images
+  model.norm: fedadp turns BN layers into these

@@ -51,8 +51,8 @@ simulate:
     groups: null
     sizes: equal
   appearance:
-    contrast: 0
-    noise: 0
+    contrast: 0.0
+    noise: 0.0
   cross_site: true
   checkpoint_seconds: null
 sites: null
@@ -70,7 +70,7 @@ federation:
   participation: 1.0
   weights: samples
   min_sites: null
-  round_timeout: 3600
+  round_timeout: 3600.0
   allow_changed_data: false
 evaluation:
   level: image
@@ -95,3 +95,12 @@ compute:
   precision: float32
   channels_last: null
   workers: null
+reasons:
+  name: it is the method's
+  local.clip: unclipped steps blow up on real images
+  local.steps: a round is one step
+  local.warmup_rounds: it is a twentieth of the rounds, and at least 5
+  evaluation.every: it is a twentieth of the rounds, and at least 5
+  model.norm: an image's loss then depends on no other image
+  local.optimizer: the optimiser's state lasts from round to round
+  local.lr: AdamW starts from random weights

@@ -92,3 +92,12 @@ compute:
   precision: float32
   channels_last: null
   workers: null
+reasons:
+  local.clip: unclipped steps blow up on real images
+  local.steps: a round is one step
+  local.warmup_rounds: it is a twentieth of the rounds, and at least 5
+  evaluation.every: it is a twentieth of the rounds, and at least 5
+  model.norm: an image's loss then depends on no other image
+  local.optimizer: the optimiser's state lasts from round to round
+  local.lr: it is AdamW's usual rate
+  privacy.secure: a round has 3 or more real sites

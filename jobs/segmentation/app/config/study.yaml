@@ -71,7 +71,7 @@ federation:
   participation: 1.0
   weights: samples
   min_sites: null
-  round_timeout: 3600
+  round_timeout: 3600.0
   allow_changed_data: false
 evaluation:
   level: image
@@ -96,3 +96,12 @@ compute:
   precision: float32
   channels_last: null
   workers: null
+reasons:
+  evaluation.select_by: it is a segmentation's usual figure
+  simulate.data.kind: the digits have no masks
+  simulate.partition: a mask is no class to deal by
+  local.clip: unclipped steps blow up on real images
+  local.steps: a round is one step
+  local.warmup_rounds: it is a twentieth of the rounds, and at least 5
+  evaluation.every: it is a twentieth of the rounds, and at least 5
+  model.norm: an image's loss then depends on no other image

@@ -1,0 +1,301 @@
+"""The phases of a run. Each takes the sites and a model, and gives a model.
+
+A study is `train`, `calibrate`, `export` and `test`. Scoring a finished model is `test` alone.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from silonorm.core.process import Say
+from silonorm.core.tensors import Tensors, first_non_finite
+from silonorm.federation.messages import Trained, from_sum
+from silonorm.federation.server.checkpoint import (
+    Checkpoint,
+    RunRecord,
+    Tallies,
+    load_checkpoint,
+    save_checkpoint,
+)
+from silonorm.federation.server.progress import Progress
+from silonorm.federation.server.queries import CountsWithheld, Downlink, Scoring, SplitName, TrainingRound
+from silonorm.federation.server.sites import RoundFailed, Sites
+from silonorm.federation.server.summary import add_test_results, base_summary, pooled_metrics
+from silonorm.methods.plan import Total
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import ServerRound, ServerTrainer
+from silonorm.nn.roles import BN_STATISTICS, copy_tensors
+from silonorm.results.model import ModelDescription, write_model
+from silonorm.study import ResolvedStudy
+from silonorm.study.networks import Start
+from silonorm.tasks.metrics import FEW_PATIENTS
+from silonorm.tasks.operating_point import OperatingPoint, TrainingSet
+from silonorm.training.device import choose_device
+from silonorm.training.optimizers import ServerOptimizer
+
+# Between checkpoints, where not every round has one.
+CHECKPOINT_SECONDS = 10
+# A simulation waits a second for this much of its sites' models, which keeps saving near 1% of its time.
+SAVED_BYTES_A_SECOND = 2e6
+# Simulated sites that go without a checkpoint hold their states in memory, of up to two models each.
+MAX_HELD_MODEL_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model as far as the phases have brought it."""
+
+    # The server's part. Its record names the sites' parts.
+    checkpoint: Checkpoint
+    point: OperatingPoint = field(default_factory=OperatingPoint)
+    # What the summary says of it so far.
+    results: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def at_the_start(cls, checkpoint: Checkpoint, start: Start) -> Self:
+        if not ((finished := start.finished) and start.pretrained):
+            return cls(checkpoint)
+        about = finished.model_dump(mode="json", include={"site", "lacks", "threshold"})
+        about["sha256"] = start.pretrained.sha256
+        results = {"method": finished.method, "selected_round": finished.round, "evaluated": about}
+        return cls(checkpoint, finished.point, results)
+
+
+@dataclass
+class Federation:
+    """The sites, and all that a phase needs to ask them."""
+
+    study: ResolvedStudy
+    setup: Setup
+    record: RunRecord
+    sites: Sites
+    folder: Path
+    say: Say
+    # Each site keeps one process for the whole run.
+    sites_stay_up: bool
+    # The sites with which a round has counted since this process started.
+    have_frozen: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.method = self.study.loaded_method
+
+    def downlink(self, checkpoint: Checkpoint, number: int, trainers: list[str] | None = None) -> Downlink:
+        """Without `trainers`, the sites only score."""
+        samples = sum(self.record.sites[site].sizes["train"] for site in trainers or ())
+        optimizer = ServerOptimizer(self.study.server, self.setup.roles, checkpoint.optimizer)
+        current = ServerRound(self.setup, number, self.record.weights, optimizer, self._trainer, samples)
+        return Downlink(self.method, current, checkpoint.state, trainers is not None, self.have_frozen)
+
+    def scoring(self, checkpoint: Checkpoint, split: SplitName) -> Scoring:
+        down = self.downlink(checkpoint, checkpoint.record.round)
+        return Scoring(self.study, self.record, self.sites, down, checkpoint.record.state_ids, split)
+
+    def validate(self, checkpoint: Checkpoint, point: OperatingPoint | None = None) -> Tallies:
+        try:
+            return self.scoring(checkpoint, "validation").at(point or OperatingPoint()).counts()
+        except CountsWithheld as failure:
+            self.say(f"{failure} The round goes without validation.")
+            return {}
+
+    @cached_property
+    def _trainer(self) -> ServerTrainer:
+        return ServerTrainer(self.setup, lambda: self.study.machine(choose_device(self.study.device)))
+
+
+def train(federation: Federation, model: Model) -> Model:
+    """The study's rounds. It gives the model of the best one, or of the last."""
+    study, record, checkpoint = federation.study, federation.record, model.checkpoint
+    if record.phase != "train":
+        record.phase = "train"
+        save_checkpoint(federation.folder, checkpoint)
+    with closing(Progress(study, federation.folder, record.round, federation.say)) as progress:
+        rounds = _Rounds(federation, checkpoint, progress)
+        while record.round < study.rounds:
+            rounds.take_next()
+    kept = _kept(federation, checkpoint)
+    results = {
+        "selected_round": kept.record.round,
+        "kept": "last" if record.best_round is None else "best",
+        "validation": pooled_metrics(study, record, kept.validation.values()),
+        "details": federation.method.details(federation.setup, kept.state),
+    }
+    return Model(kept, results=results)
+
+
+def calibrate(federation: Federation, model: Model) -> Model:
+    """Fix the calibration and the thresholds. Most studies need only the counts that chose the round."""
+    study, record, task = federation.study, federation.record, federation.setup.task
+
+    def total(tallies: Tallies) -> Tensors | None:
+        return task.total(tallies.values()) if tallies else None
+
+    def recount(point: OperatingPoint) -> Tensors | None:
+        return total(federation.validate(model.checkpoint, point))
+
+    trained_on = []
+    for trainer, weight in record.weights.items():
+        sites = [record.sites[name] for name in study.trainers[trainer]]
+        counts = np.sum([site.class_counts["train"] for site in sites], axis=0).tolist()
+        trained_on.append(TrainingSet(weight, counts, sum(site.sizes["train"] for site in sites)))
+    validation = total(model.checkpoint.validation)
+    return replace(
+        model, point=task.fix_point(validation, record.classes, study.local.balance, trained_on, recount)
+    )
+
+
+def export(federation: Federation, model: Model) -> Model:
+    """Write the model. That comes before the test, which a site that has left for good could hold up."""
+    setup, record, point = federation.setup, federation.record, model.point
+    stays, statistics = federation.method.plan().stays(setup), setup.roles.names(*BN_STATISTICS)
+    if not setup.model.has_batch_statistics:
+        stays -= statistics
+    network = setup.new_network()
+    network.load_state_dict(model.checkpoint.state.model)
+    setup.finalise(network)
+    description = ModelDescription(
+        task=federation.study.task,
+        method=federation.method.name,
+        round=model.checkpoint.record.round,
+        model=setup.model,
+        pretrained=record.pretrained,
+        lacks=("bn_statistics" if stays <= statistics else "weights") if stays else None,
+        evaluation=federation.study.evaluation,
+        calibration=point.calibration,
+        **next(iter(record.sites.values())).model_dump(include={"classes", "image_shape", "images"}),
+        **setup.task.at(point).stored_thresholds(),
+    )
+    write_model(federation.folder, copy_tensors(network), description)
+    return model
+
+
+def test(federation: Federation, model: Model) -> Model:
+    study, record, number = federation.study, federation.record, model.checkpoint.record.round
+    federation.say(f"Testing the model of round {number}" if number else "Testing the model")
+    scoring = federation.scoring(model.checkpoint, "test")
+    scores = scoring.at(model.point)
+    record.note_privacy_spent({site: header for site, (header, _) in scores.by_site.items()})
+    record.count_time()
+    summary = base_summary(study, record, "finished")
+    is_personal = federation.method.plan().is_personal(federation.setup)
+    add_test_results(summary, study, record, federation.folder, scores, model.point, personal=is_personal)
+    for site in scoring.untrained:
+        summary["sites"][site]["untrained"] = True
+    for site, (header, _) in scores.by_site.items():
+        summary["sites"][site]["bn_drift"] = header.drift
+    return replace(model, results=summary | model.results)
+
+
+PHASES: dict[str, Callable[[Federation, Model], Model]] = {
+    phase.__name__: phase for phase in (train, calibrate, export, test)
+}
+
+
+class _Rounds:
+    def __init__(self, federation: Federation, checkpoint: Checkpoint, progress: Progress) -> None:
+        self._federation, self._checkpoint, self._progress = federation, checkpoint, progress
+        self._last_saved = time.monotonic()
+        # The sites whose latest state is only in their memory.
+        self._unsaved: set[str] = set()
+
+    def take_next(self) -> None:
+        federation, checkpoint = self._federation, self._checkpoint
+        study, record = federation.study, federation.record
+        number, every = record.round + 1, study.evaluation.every
+        asked = [site for site in study.planned_sites(number) if site in record.weights]
+        validates = bool(every) and (number % every == 0 or number == study.rounds)
+        saves = validates or number == study.rounds or not self._may_skip_checkpoint()
+        self._progress.begin_round(record)
+        replies, loss = self._step(number, asked, saves)
+        checkpoint.validation = federation.validate(checkpoint) if validates else {}
+        # An off-schedule last round competes only at the end, so extending a study changes no choice.
+        if validates and number % every == 0 and self._can_choose() and _improves(federation, checkpoint):
+            record.best_round, record.best_state_ids = number, dict(record.state_ids)
+            checkpoint.best_validation = checkpoint.validation
+        record.count_time()
+        line = self._progress.log_round(record, asked, replies, loss, checkpoint.validation)
+        if saves:
+            save_checkpoint(federation.folder, checkpoint)
+            self._last_saved = time.monotonic()
+        self._progress.announce(line)
+
+    def _step(self, number: int, asked: list[str], saves: bool) -> tuple[dict[str, Trained], float | None]:
+        """The sites' steps, and the server's on their sum. Returns their replies and their mean loss."""
+        federation, checkpoint = self._federation, self._checkpoint
+        record, method = federation.record, federation.method
+        down = federation.downlink(checkpoint, number, asked)
+        query = TrainingRound(number, "training", asked, record.state_ids, down, record.best_state_ids, saves)
+        total, weight, replies = federation.sites.sum(query)
+        federation.sites.release_replies()
+        mean, loss = from_sum(method.records.up, total)
+        everyone = len(replies) == len(record.weights)
+        state = method.server_step(down.current, query.state, Total(mean, weight, everyone))
+        if name := first_non_finite(state.flat()):
+            raise RoundFailed(
+                query.title, {"server": f"training diverged ({name} overflowed)."}, diverged=True
+            )
+
+        checkpoint.state, record.round, record.last_sites = state, number, list(replies)
+        record.state_ids |= {site: reply.state_id for site, reply in replies.items()}
+        # A checkpoint must name no state that an absent site holds only in memory.
+        for site in self._unsaved - replies.keys():
+            del record.state_ids[site]
+        self._unsaved = set() if saves else set(replies)
+        record.note_privacy_spent(replies)
+        federation.have_frozen.update(replies)
+        return replies, None if federation.study.noise else loss
+
+    def _may_skip_checkpoint(self) -> bool:
+        """Only where repeating a round is free, and a site that misses the saved one loses nothing."""
+        federation, study = self._federation, self._federation.study
+        if study.noise or not federation.sites_stay_up:
+            return False
+        is_one_step, seconds = federation.method.plan().one_step, time.monotonic() - self._last_saved
+        if not study.simulate:
+            return is_one_step and seconds < CHECKPOINT_SECONDS
+        sites = len(study.trainers)
+        needs_all = min(study.sites_per_round, study.federation.min_sites or sites) >= sites
+        held = sites * sum(tensor.nbytes for tensor in self._checkpoint.state.model.values())
+        pause = study.simulate.checkpoint_seconds
+        if pause is None:
+            pause = max(CHECKPOINT_SECONDS, held / SAVED_BYTES_A_SECOND)
+        return (is_one_step or needs_all) and seconds < pause and held <= MAX_HELD_MODEL_BYTES
+
+    def _can_choose(self) -> bool:
+        """Among few validation patients, one lucky image can make an early round the best."""
+        federation, validation = self._federation, self._checkpoint.validation
+        task, keep = federation.setup.task, federation.study.evaluation.keep
+        if keep == "auto" and validation:
+            return task.support(task.total(validation.values()), federation.record.classes) >= FEW_PATIENTS
+        return keep == "best"
+
+
+def _kept(federation: Federation, last: Checkpoint) -> Checkpoint:
+    record = federation.record
+    if federation.study.evaluation.every and not last.validation:
+        # A resumed study can end on a round that was not due for validation.
+        last.validation = federation.validate(last)
+    # Hidden counts can cease early, when a site leaves. The best round until then says little.
+    has_ceased = federation.sites.hides_counts and not last.validation
+    if record.best_round in (None, record.round) or has_ceased or _improves(federation, last):
+        return last
+    best = load_checkpoint(federation.folder, federation.method, record.best_round)
+    # A site may have been readmitted since, and so have lost that round's state.
+    best.record.state_ids = record.best_state_ids
+    return best
+
+
+def _improves(federation: Federation, checkpoint: Checkpoint) -> bool:
+    """Compared on the sites that validated both rounds. A tie or an undefined metric favours the later."""
+    study, later, best = federation.study, checkpoint.validation, checkpoint.best_validation
+    common = [site for site in later if site in best]
+    new, old = (
+        study.evaluation.selection_value(pooled_metrics(study, federation.record, [each[s] for s in common]))
+        for each in (later, best)
+    )
+    return bool(later) and (new is None or old is None or new >= old)

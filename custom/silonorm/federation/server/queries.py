@@ -1,0 +1,304 @@
+"""What the server asks of the sites: a round of training, and their scores of a model."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, Literal
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.tensors import Tensors, as_group, in_group
+from silonorm.federation.messages import (
+    Collect,
+    Evaluate,
+    Message,
+    Reply,
+    Request,
+    Scored,
+    Subgroup,
+    Train,
+    Trained,
+    as_summand,
+    group_name,
+    round_of,
+)
+from silonorm.federation.server.checkpoint import RunRecord, Tallies
+from silonorm.federation.server.sites import (
+    Accepted,
+    LastRounds,
+    Query,
+    RoundFailed,
+    Sites,
+    last_rounds,
+    not_up_to_date,
+)
+from silonorm.methods.base import Method, Visit
+from silonorm.methods.plan import ServerState
+from silonorm.methods.setup import Setup
+from silonorm.methods.workbench import ServerRound
+from silonorm.results.schema import SUMMED
+from silonorm.study import ResolvedStudy
+from silonorm.tasks.operating_point import OperatingPoint
+
+MAX_HIDDEN_COUNT_BYTES = 1 << 29
+_ABSENT = "it is absent, and a second sum without it would show its counts. Resume when it is back."
+
+SplitName = Literal["validation", "test"]
+
+
+@dataclass
+class Downlink:
+    """What the method sends down in one round."""
+
+    method: Method
+    current: ServerRound
+    state: ServerState
+    trains: bool
+    # The sites that have stored the frozen weights, which are then left out.
+    have_frozen: Collection[str]
+    _sent: dict[LastRounds, tuple[dict[str, float], Tensors]] = field(default_factory=dict)
+
+    def to(self, site: str, rounds: LastRounds) -> tuple[dict[str, float], Tensors]:
+        """The numbers and tensors of one broadcast that suits sites with any of these last rounds."""
+        if rounds not in self._sent:
+            visits = [Visit(last, self.trains) for last in rounds]
+            downs = [self.method.broadcast(self.current, self.state, visit) for visit in visits]
+            tensors = {name: each for down in downs for name, each in down.flat().items()}
+            self._sent[rounds] = downs[0].numbers(), tensors
+        numbers, tensors = self._sent[rounds]
+        held = self.current.setup.roles.frozen if site in self.have_frozen else ()
+        left_out = {f"model/{name}" for name in held}
+        return numbers, {name: each for name, each in tensors.items() if name not in left_out}
+
+
+@dataclass
+class TrainingRound(Query):
+    """The sites' updates, and their mean losses."""
+
+    down: Downlink
+    best_state_ids: Mapping[str, str]
+    # Whether a checkpoint will name the sites' new states.
+    store: bool
+
+    def __post_init__(self) -> None:
+        self._method, self._current = self.down.method, self.down.current
+        self._plan = self._method.plan()
+        # Answering a question can change it.
+        self.state = self.down.state
+
+    @property
+    def title(self) -> str:
+        return f"Round {self.round}"
+
+    def request(self, site: str, keys: dict[str, Any], last_rounds: LastRounds) -> Message:
+        numbers, tensors = self.down.to(site, last_rounds)
+        # An attempt that is repeated starts afresh.
+        self.state, best = self.down.state, self.best_state_ids.get(site)
+        return Message(Train(**keys, best_state_id=best, store=self.store, numbers=numbers), tensors)
+
+    def layout(self) -> Tensors:
+        setup, numbers = self._current.setup, dict.fromkeys(self._plan.number_names, 1.0)
+        update = self._method.records.up.from_flat(self._plan.update_layout(setup, self.round), numbers)
+        return as_summand(update, setup, setup.sites[0], None)
+
+    def header_problem(self, header: Request | Reply) -> str | None:
+        if not isinstance(header, Trained):
+            return f"it is a {header.kind} message, not an update"
+        if round_of(header.state_id) != self.round:
+            return f"it is stale: it comes from round {round_of(header.state_id)}"
+        return None
+
+    def term_problem(self, reply: Message) -> str | None:
+        assert isinstance(reply.header, Trained)
+        return self._plan.update_problem(self._current.setup, self.round, reply.tensors, reply.header.numbers)
+
+    def term(self, site: str, reply: Accepted) -> Tensors:
+        assert isinstance(reply.header, Trained)
+        update = self._method.records.up.from_flat(reply.load(), reply.header.numbers)
+        return as_summand(update, self._current.setup, site, reply.header.loss)
+
+    def likely_size(self, name: str) -> float:
+        """A change or a gradient is no larger than its weights."""
+        weights = self.state.model.get(name.partition("/")[2])
+        return float(weights.abs().max()) if weights is not None and weights.numel() else 1
+
+    def question_layout(self, names: Collection[str]) -> Tensors:
+        return self._method.question_layout(self._current, names) if self._plan.exchanges else {}
+
+    def question_problem(self, exchange: int, tensors: Tensors) -> str | None:
+        if not self._plan.exchanges:
+            return "it is a question message, not an update"
+        return self._method.question_problem(self._current, exchange, tensors)
+
+    def answer(self, questions: Mapping[str, Tensors]) -> dict[str, Tensors]:
+        self.state, answers = self._method.answer(self._current, self.state, questions)
+        return answers
+
+
+@dataclass
+class HeldCounts(Query):
+    """The counts that the sites hold back: of all their cases, and then of each subgroup.
+
+    The same images cannot be drawn anew, so sums over two groups would show the counts of the site between
+    them. Each split therefore has one group for the whole run.
+    """
+
+    asker: Sites
+    setup: Setup
+    replicates: int
+
+    can_repeat = False
+
+    @property
+    def title(self) -> str:
+        return f"Adding up the {self.during} counts of round {self.round}"
+
+    @cached_property
+    def subgroups(self) -> list[Subgroup]:
+        return self.asker.summable_subgroups(self.sites) if self.during == "test" else []
+
+    def request(self, site: str, keys: dict[str, Any], last_rounds: LastRounds) -> Message:
+        return Message(Collect.model_validate(keys | {"split": self.during}))
+
+    def layout(self) -> Tensors:
+        one = self.setup.task.summand_layout(self.setup.classes, self.replicates)
+        return {name: each for part in self._parts for name, each in as_group(one, part).items()}
+
+    def counts(self, total: Tensors) -> list[Tensors]:
+        task, classes = self.setup.task, self.setup.classes
+        parts = [task.from_sum(in_group(total, part), classes) for part in self._parts]
+        for counts in parts:
+            if problem := task.counts_problem(counts, classes, self.replicates):
+                raise RoundFailed(self.title, {"server": f"the sum cannot be used: {problem}."})
+        return parts
+
+    @property
+    def _parts(self) -> list[str]:
+        return ["own", *map(group_name, range(len(self.subgroups)))]
+
+
+def require_room_for_hidden_counts(setup: Setup, replicates: int, subgroups: int) -> None:
+    one = sum(each.nbytes for each in setup.task.summand_layout(setup.classes, replicates).values())
+    if (size := (1 + subgroups) * one) > MAX_HIDDEN_COUNT_BYTES:
+        or_else = ", or list fewer subgroups" if subgroups else ""
+        raise ConfigError(
+            f"Hidden test counts would take {size / 1e6:,.0f} MB a site. Lower evaluation.replicates{or_else}."
+        )
+
+
+@dataclass(frozen=True)
+class Scores:
+    by_site: dict[str, tuple[Scored, Tensors]] = field(default_factory=dict)
+    # Where counts are hidden: their sum, and the sites that are in it.
+    summed: Tallies = field(default_factory=dict)
+    summed_sites: list[str] = field(default_factory=list)
+    summed_subgroups: dict[Subgroup, Tensors] = field(default_factory=dict)
+
+    def subgroups(self, sites: Sequence[str]) -> dict[Subgroup, list[Tensors]]:
+        """The counts of each subgroup at these sites."""
+        found = defaultdict(list)
+        for header, tensors in (self.by_site[site] for site in sites if site in self.by_site):
+            for position, subgroup in enumerate(header.subgroups):
+                found[subgroup].append(in_group(tensors, group_name(position)))
+        if set(self.summed_sites).intersection(sites):
+            found.update({subgroup: [counts] for subgroup, counts in self.summed_subgroups.items()})
+        return found
+
+    def counts(self, part: str = "own") -> Tallies:
+        found = {site: in_group(tensors, part) for site, (_, tensors) in self.by_site.items()}
+        summed = self.summed if part == "own" else {}
+        return {site: counts for site, counts in found.items() if counts} | summed
+
+
+class CountsWithheld(RoundFailed):
+    """The sites have scored a model, but their counts cannot be added up."""
+
+
+@dataclass
+class Scoring:
+    """The sites score one model. They first only score, so one that fails is not yet part of a hidden sum."""
+
+    study: ResolvedStudy
+    record: RunRecord
+    sites: Sites
+    down: Downlink
+    state_ids: Mapping[str, str]
+    split: SplitName
+
+    def at(self, point: OperatingPoint) -> Scores:
+        by_site = self._ask(point)
+        held = {site: header for site, (header, _) in by_site.items() if site in self.record.members}
+        if not (self.sites.hides_counts and held):
+            return Scores(by_site)
+        fixed = next((header.counted_with for header in held.values() if header.counted_with), None)
+        group = fixed or [site for site in held if self.record.sites[site].sizes[self.split]]
+        current = self.down.current
+        query = HeldCounts(
+            current.number, self.split, group, self.state_ids, self.sites, current.setup, self._replicates
+        )
+        try:
+            if absent := set(group) - held.keys():
+                raise RoundFailed(query.title, dict.fromkeys(absent, _ABSENT))
+            own, *by_subgroup = query.counts(self.sites.sum(query).total)
+        except RoundFailed as failure:
+            raise CountsWithheld(query.title, failure.causes) from failure
+        return Scores(by_site, {SUMMED: own}, group, dict(zip(query.subgroups, by_subgroup, strict=True)))
+
+    @property
+    def untrained(self) -> list[str]:
+        """The sites that have no model yet, where some weights are each site's own to train."""
+        setup = self.down.current.setup
+        has_own_weights = not self.down.method.plan().stays(setup).isdisjoint(setup.roles.trainable)
+        return [site for site in self.record.sites if has_own_weights and site not in self.state_ids]
+
+    @property
+    def _replicates(self) -> int:
+        return self.study.evaluation.replicates if self.split == "test" else 0
+
+    def _ask(self, point: OperatingPoint) -> dict[str, tuple[Scored, Tensors]]:
+        """All sites take the test, to get their model."""
+        record, split, left_out = self.record, self.split, self.untrained
+        requests = {
+            site: self._request(site, point)
+            for site, ready in record.sites.items()
+            if (split == "test" or (ready.sizes[split] and site in record.members)) and site not in left_out
+        }
+        if not requests:
+            return {}
+        # Sites with nothing to score count as present.
+        members = self.sites.needed(len(record.members)) - len(set(record.members) - requests.keys())
+        external = 0 if self.study.federation.min_sites else len(requests.keys() & record.external)
+        held = {request.header.request_id for site, request in requests.items() if self._holds(site)}
+        replies = self.sites.ask(requests, partial(self._problem, held), members + external, split)
+        accepted = replies.accepted
+        if len(accepted) < members + external or len(accepted.keys() & record.members) < members:
+            title = f"The {split} of round {self.down.current.number}"
+            raise RoundFailed(title, replies.causes, replies.diverged)
+        return {site: (header, accepted[site].load()) for site, header in replies.headers.items()}
+
+    def _holds(self, site: str) -> bool:
+        is_member = site not in self.record.external
+        return self.sites.hides_counts if is_member else self.record.sites[site].hides_counts
+
+    def _request(self, site: str, point: OperatingPoint) -> Message:
+        rounds = self._common_rounds if self.sites.hides_counts else last_rounds([site], self.state_ids)
+        numbers, tensors = self.down.to(site, rounds)
+        keys = self.sites.keys(site, self.down.current.number) | {"state_id": self.state_ids.get(site)}
+        header = Evaluate(**keys, split=self.split, numbers=numbers, hold=self._holds(site), point=point)
+        return Message(header, tensors)
+
+    @cached_property
+    def _common_rounds(self) -> LastRounds:
+        """The masks of hidden counts cancel only if all sites were sent the same."""
+        return not_up_to_date(last_rounds(self.record.sites, self.state_ids))
+
+    def _problem(self, held: Collection[str], reply: Message) -> str | None:
+        header, setup = reply.header, self.down.current.setup
+        if not isinstance(header, Scored):
+            return f"it is a {header.kind} message, not scores"
+        due = [] if header.request_id in held else ["own"]
+        names = [*map(group_name, range(len(header.subgroups))), *due]
+        parts = [in_group(reply.tensors, name) for name in names]
+        parts += filter(None, (in_group(reply.tensors, name) for name in {"own", "cross_site"} - set(due)))
+        problems = (setup.task.counts_problem(part, setup.classes, self._replicates) for part in parts)
+        return next(filter(None, problems), None)

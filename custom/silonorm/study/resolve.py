@@ -1,0 +1,418 @@
+"""Every choice about a study, made once and with its reason.
+
+A value that the study states is kept. The rest follow from the rules here, first from the study's other keys
+and then from what the sites report. The stored study holds them all, so it means the same to any release.
+No code below this package tests a task's name, a method's class or `privacy.secure`.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from silonorm.core.errors import ConfigError
+from silonorm.core.process import available_cores
+from silonorm.core.seeds import random_stream
+from silonorm.core.settings import Choice, validate
+from silonorm.data.images.settings import StoredImageSettings
+from silonorm.data.splits import SPLITS
+from silonorm.methods.base import Method, OutsideMethod
+from silonorm.methods.low_rank import LowRankLockstep
+from silonorm.methods.plan import NEEDS_BATCH_STATISTICS, Kind
+from silonorm.nn.inputs import InputSpec
+from silonorm.privacy.policy import SMALLEST_GROUP, NoiseSettings
+from silonorm.study.schema import Study
+from silonorm.tasks import TASKS
+from silonorm.tasks.task import Task
+from silonorm.training.device import Machine
+from silonorm.training.settings import ADAMW_BETA1, ADAMW_RATE, DEFAULT_STEPS
+
+# These were chosen on training loss and validation data.
+DEFAULT_CLIP = 5.0
+ADAMW_RATE_FROM_RANDOM_WEIGHTS = 0.003
+ONE_STEP_ROUNDS = 600
+
+_OPTIMIZER_KEYS = ("optimizer", "lr", "momentum", "beta1", "weight_decay")
+
+Phase = Literal["train", "calibrate", "export", "test"]
+Rule = Callable[[Study], Iterable[Choice]]
+
+
+class SiteFacts(BaseModel):
+    """What a site reports of its data before round 1."""
+
+    classes: list[str]
+    image_shape: list[int]
+    images: StoredImageSettings
+    # A digest of the names, shapes and types of the model's tensors.
+    model_layout: str
+    # By split: the samples of each class, and all samples.
+    class_counts: dict[Literal["train", "validation", "test"], list[int]]
+    sizes: dict[str, NonNegativeInt]
+
+    @property
+    def input_spec(self) -> InputSpec:
+        return InputSpec.of(self.image_shape)
+
+    @property
+    def is_whole(self) -> bool:
+        rows = self.class_counts.values()
+        has_splits = self.class_counts.keys() == self.sizes.keys() == set(SPLITS)
+        return has_splits and all(len(row) == len(self.classes) and min(row) >= 0 for row in rows)
+
+
+class ResolvedStudy(Study):
+    """A study with nothing left to choose. Only `resolve` makes one."""
+
+    phases: Annotated[tuple[Phase, ...], Field(exclude=True)]
+    # How the server adds up what the sites send.
+    sums: Annotated[Literal["plain", "masked"], Field(exclude=True)]
+    # The sites that take the rounds, each with the sites whose data it has.
+    trainers: Annotated[dict[str, tuple[str, ...]], Field(exclude=True)]
+    # Each site adds only a share of DP-SGD's noise.
+    shares_noise: Annotated[bool, Field(exclude=True)]
+    # From the sites' facts: each trainer's p_i, and the sites that only test.
+    weights: Annotated[dict[str, float], Field(exclude=True)]
+    external: Annotated[list[str], Field(exclude=True)]
+
+    def changed(self, values: Mapping[str, Any]) -> "ResolvedStudy":
+        """With other values, by `section.key`. Choices that were already made stay."""
+        return _derived(_with(self, [Choice(key, value, "") for key, value in values.items()]), {})
+
+    @property
+    def loaded_method(self) -> Method:
+        """This imports a method from another package, so a site asks for it only if its policy allows."""
+        return _loaded_method(self)
+
+    @property
+    def loaded_task(self) -> Task:
+        own_loss = None if isinstance(self.local.loss, str) else self.local.loss
+        return TASKS[self.task](self.evaluation, own_loss, simulated=self.simulate is not None)
+
+    @property
+    def noise(self) -> NoiseSettings | None:
+        return _noise(self)
+
+    @property
+    def makes_a_model(self) -> bool:
+        return "train" in self.phases
+
+    def trains(self, site: str) -> bool:
+        return self.makes_a_model and site not in self.test_sites
+
+    def planned_sites(self, round_number: int) -> list[str]:
+        sites = list(self.trainers)
+        order = random_stream(self.seed, "participation", round_number).permutation(len(sites))
+        return [sites[position] for position in sorted(order[: self.sites_per_round])]
+
+    @property
+    def most_in_a_sum(self) -> int:
+        """How many sites' updates the server sees only together."""
+        return self.sites_per_round if self.sums == "masked" else 1
+
+    @property
+    def fewest_in_a_sum(self) -> int:
+        """The same, when as many sites are absent as the study allows."""
+        return min(self.federation.min_sites or self.most_in_a_sum, self.most_in_a_sum)
+
+    @property
+    def threads(self) -> int:
+        """Of each site. The same in every engine, because the thread count changes how sums are rounded."""
+        side_by_side = min(self.sites_per_round, len(self.trainers) or 1)
+        return self.compute.threads or max(1, available_cores() // side_by_side)
+
+    def machine(self, device: torch.device) -> Machine:
+        # A user's module may call .view(), which channels-last tensors refuse.
+        wanted = self.model.is_built_in if self.compute.channels_last is None else self.compute.channels_last
+        return Machine(device, self.compute.model_copy(update={"channels_last": wanted}))
+
+
+def resolve(
+    study: Study,
+    facts: Mapping[str, SiteFacts] | None = None,
+    *,
+    like: ResolvedStudy | None = None,
+    imports: bool = False,
+) -> ResolvedStudy:
+    """A baseline inherits from `like`. Only with `imports` is a method from another package consulted."""
+    if isinstance(study, ResolvedStudy):
+        return _derived(study, facts or {})
+    study = _with_one_optimizer(study)
+    if _known_method(study).norm and study.model.norm == "batch":
+        # That leaves a network's BN layers in place, for the method to convert.
+        study = study.stating(study.stated - {"model.norm"})
+    rules: list[Rule] = [_name, _data, partial(_inherited, like), _noise_unit, _dp_sgd]
+    rules += [_length, _schedule, _normaliser, _optimizer, _rates, partial(_secure_sums, imports)]
+    for rule in rules:
+        study = _with(study, [choice for choice in rule(study) if _is_open(study, choice.key)])
+    if problems := _contradictions(study):
+        raise ConfigError(problems)
+    return _derived(study, facts or {})
+
+
+def _derived(study: Study, facts: Mapping[str, SiteFacts]) -> ResolvedStudy:
+    plan, names, noise = _known_method(study).plan(), study.training_sites, _noise(study)
+    # Pooled training sends nothing, so it can stand beside secure methods as their baseline.
+    is_pooled = bool(plan.first_of(Kind.IMAGES))
+    is_masked = bool(study.privacy and study.privacy.secure) and not is_pooled
+    trainers = {name: names if is_pooled else (name,) for name in (names[:1] if is_pooled else names)}
+    external = _external_sites(study, facts)
+    unlisted = [name for name in external if name not in study.test_sites]
+    reasons = {f"sites.{name}": "it only tests, since it holds no training data" for name in unlisted}
+    values: dict[str, Any] = {key: getattr(study, key) for key in Study.model_fields}
+    values["reasons"] = study.reasons | reasons
+    return ResolvedStudy.model_construct(
+        **values,
+        phases=("train", "calibrate", "export", "test") if study.rounds else ("test",),
+        sums="masked" if is_masked else "plain",
+        trainers=trainers,
+        # Only a single step's gradient is linear in the noise. Later steps would start from too little.
+        shares_noise=is_masked and plan.one_step and bool(noise and noise.is_dp_sgd),
+        weights=_weights(study, {name: facts[name] for name in trainers if name in facts.keys() - external}),
+        external=external,
+    ).stating(study.stated)
+
+
+def _is_open(study: Study, key: str) -> bool:
+    """Of the keys that a rule chooses, only the clip can be stated as none."""
+    is_blank = study.value_of(key) is None and key != "local.clip"
+    return key not in study.reasons and (key not in study.stated or is_blank)
+
+
+def _with(study: Study, choices: list[Choice]) -> Study:
+    if not choices:
+        return study
+    content, blanks = study.model_dump(), set()
+    for key, value, reason in choices:
+        *parents, last = key.split(".")
+        section = content
+        for parent in parents:
+            section[parent] = section = section.get(parent) or {}
+        section[last] = value
+        content["reasons"].pop(key, None)
+        if reason:
+            content["reasons"][key] = reason
+            blanks |= {key} if study.value_of(key) is None else set()
+    return validate(Study, content, None, "the study").stating(study.stated - blanks)
+
+
+def _loaded_method(study: Study) -> Method:
+    method = study.method.load() if isinstance(study.method, OutsideMethod) else study.method
+    if study.compression and method.plan().one_step:
+        method = LowRankLockstep.of_rank(study.compression.rank)
+    return method.fitted(study.model)
+
+
+def _known_method(study: Study) -> Method:
+    """Reading a study imports no plug-in, so FedAvg stands in for one."""
+    return Method() if isinstance(study.method, OutsideMethod) else _loaded_method(study)
+
+
+def _noise(study: Study) -> NoiseSettings | None:
+    has_any = study.privacy and study.privacy.noise_multiplier is not None
+    return NoiseSettings.model_construct(**vars(study.privacy)) if has_any else None
+
+
+# Rules that follow from the study's own keys, in the order in which they are applied
+
+
+def _with_one_optimizer(study: Study) -> Study:
+    """Where there is no second optimiser, a key under `server:` is another name for that key of `local:`."""
+    keys = [key for key in _OPTIMIZER_KEYS if f"server.{key}" in study.stated]
+    if not (keys and _known_method(study).plan().one_optimizer):
+        return study
+    moved = {key: getattr(study.server, key) for key in keys}
+    kind = moved.get("optimizer", study.local.optimizer)
+    if kind != "sgd" and "momentum" in moved:
+        moved["beta1"] = moved.pop("momentum")
+    # One optimiser's rate and momentum mean nothing to another.
+    dropped = {"lr", "momentum", "beta1"} - moved.keys() if kind != study.local.optimizer else set()
+    values = {key: type(study.local).model_fields[key].default for key in dropped} | moved
+    overruled = [
+        f"local.{key}"
+        for key, value in values.items()
+        if f"local.{key}" in study.stated and value != getattr(study.local, key)
+    ]
+    stated = {key for key in study.stated if not key.startswith("server")}
+    stated = stated - {f"local.{key}" for key in dropped} | {f"local.{key}" for key in moved}
+    choices = [Choice(f"local.{key}", value, "") for key, value in values.items()]
+    remark = f"{study.method.name} has one optimiser, which `server:` states"
+    warnings = " ".join(f"{key} has no effect: {remark}." for key in overruled)
+    return _with(study, [*choices, Choice("server", None, warnings)]).stating(stated)
+
+
+def _name(study: Study) -> Iterator[Choice]:
+    yield Choice("name", re.sub(r".*:_*", "", study.method.name).lower(), "it is the method's")
+
+
+def _data(study: Study) -> Iterator[Choice]:
+    is_simulated = not (study.sites or study.test_sites)
+    if is_simulated and not study.simulate:
+        yield Choice("simulate", {}, "the study names no real sites")
+    for choice in TASKS[study.task].defaults:
+        if is_simulated or not choice.key.startswith("simulate."):
+            yield choice
+
+
+def _needs_batch_statistics(method: Method) -> bool:
+    return bool(method.norm or NEEDS_BATCH_STATISTICS & set(method.plan().needs))
+
+
+def _noise_unit(study: Study) -> Iterator[Choice]:
+    if not _noise(study):
+        return
+    obstacles = {
+        "its BN layers tie an image to its batch": "model.norm" in study.stated
+        and study.model.has_batch_statistics,
+        "balanced sampling draws some patients more often": study.local.balance == "sampling",
+    }
+    if "method" in study.stated and not isinstance(method := study.method, OutsideMethod):
+        obstacles["the method needs batch statistics"] = _needs_batch_statistics(method)
+        obstacles["the method sends means over images"] = bool(method.plan().first_of(Kind.MEAN))
+    if obstacle := next((what for what, holds in obstacles.items() if holds), None):
+        yield Choice("privacy.unit", "site", f"DP-SGD cannot protect this study: {obstacle}")
+
+
+def _dp_sgd(study: Study) -> Iterator[Choice]:
+    if not ((noise := _noise(study)) and noise.is_dp_sgd):
+        yield Choice("local.clip", DEFAULT_CLIP, "unclipped steps blow up on real images")
+        return
+    yield Choice("local.clip", None, "under DP-SGD, the norm of a step's gradient is mostly the noise's")
+    yield Choice("method", {"name": "scaffold"}, "DP-SGD cannot cover BN-SCAFFOLD's batch statistics")
+    yield Choice("evaluation.split", "by_id", "in a split by class, one patient could move others")
+    method = study.method if "method" in study.stated else Method()
+    if isinstance(method, OutsideMethod) or not _needs_batch_statistics(type(method)()):
+        yield Choice("model.norm", "reference", "under DP-SGD, an image's gradient may depend on no other")
+
+
+def _inherited(like: ResolvedStudy | None, study: Study) -> list[Choice]:
+    """Keys that belong together are inherited together, unless the study states what they go with."""
+    if like is None:
+        return []
+    stated, local = study.stated, study.local
+    keys = ["rounds", "local.warmup_rounds", "evaluation.every"]
+    if not stated & {"local.steps", "local.epochs"}:
+        keys += ["local.steps", "local.epochs"]
+    if "model.norm" not in stated or study.model.norm == like.model.norm:
+        keys += ["model.norm", "model.groups", "model.alpha", "model.reference_images"]
+    if not stated & {"local.optimizer", "local.momentum"} or local.optimizer == like.local.optimizer:
+        keys += [f"local.{key}" for key in _OPTIMIZER_KEYS]
+    values = {key: like.value_of(key) for key in [*keys, "local.clip"]}
+    # The server's AdamW is the optimiser whose state lasts, unless the baseline's was set apart.
+    is_set_apart = any(
+        f"local.{key}" in stated and getattr(local, key) != getattr(like.local, key)
+        for key in _OPTIMIZER_KEYS
+    )
+    if like.server.optimizer == "adamw" and _known_method(study).plan().one_optimizer and not is_set_apart:
+        server = like.server
+        lasting = ("adamw", server.lr, 0.0, server.momentum, server.weight_decay or like.local.weight_decay)
+        values |= {f"local.{key}": value for key, value in zip(_OPTIMIZER_KEYS, lasting, strict=True)}
+    return [Choice(key, value, f"it is compared with {like.method.name}") for key, value in values.items()]
+
+
+def _length(study: Study) -> Iterator[Choice]:
+    is_one_step = _known_method(study).plan().one_step
+    if is_one_step:
+        yield Choice("rounds", ONE_STEP_ROUNDS, "a round is one step")
+    if not study.local.epochs:
+        steps, reason = (
+            (1, "a round is one step") if is_one_step else (DEFAULT_STEPS, "it is the usual number")
+        )
+        yield Choice("local.steps", steps, reason)
+
+
+def _schedule(study: Study) -> Iterator[Choice]:
+    method = _known_method(study)
+    yield from method.defaults(study.rounds)
+    if method.plan().one_step:
+        for key in ("local.warmup_rounds", "evaluation.every"):
+            yield Choice(key, max(study.rounds // 20, 5), "it is a twentieth of the rounds, and at least 5")
+
+
+def _normaliser(study: Study) -> Iterator[Choice]:
+    method = _known_method(study)
+    if method.norm:
+        yield Choice("model.norm", method.norm, f"{method.name} turns BN layers into these")
+    elif method.plan().one_optimizer:
+        yield Choice("model.norm", "reference", "an image's loss then depends on no other image")
+
+
+def _optimizer(study: Study) -> Iterator[Choice]:
+    """A rate never chooses an optimiser."""
+    if _known_method(study).plan().one_optimizer and "local.momentum" not in study.stated:
+        yield Choice("local.optimizer", "adamw", "the optimiser's state lasts from round to round")
+
+
+def _rates(study: Study) -> Iterator[Choice]:
+    if study.local.optimizer == "adamw":
+        if _known_method(study).plan().one_optimizer and not study.model.is_pretrained:
+            yield Choice("local.lr", ADAMW_RATE_FROM_RANDOM_WEIGHTS, "AdamW starts from random weights")
+        else:
+            yield Choice("local.lr", ADAMW_RATE, "it is AdamW's usual rate")
+    if study.server.optimizer == "adamw":
+        yield Choice("server.lr", ADAMW_RATE, "it is AdamW's usual rate")
+        yield Choice("server.momentum", ADAMW_BETA1, "it is AdamW's usual β₁")
+
+
+def _secure_sums(imports: bool, study: Study) -> Iterator[Choice]:
+    if study.simulate:
+        if _noise(study):
+            yield Choice("privacy.secure", False, "simulated sites have nothing to hide from the server")
+    elif obstacle := obstacle_to_masks(study, _loaded_method(study) if imports else _known_method(study)):
+        yield Choice("privacy.secure", False, obstacle)
+    else:
+        yield Choice("privacy.secure", True, f"a round has {SMALLEST_GROUP} or more real sites")
+
+
+def obstacle_to_masks(study: Study, method: Method) -> str | None:
+    plan, name, fewest = method.plan(), study.method.name, study.federation.min_sites
+    if not plan.leaving or plan.first_of(Kind.PER_IMAGE, Kind.IMAGES):
+        return f"what method {name} sends is no sum"
+    if plan.has_own_parts:
+        return f"the sites of method {name} can each fill another part of the sum"
+    if study.sites_per_round < SMALLEST_GROUP:
+        return f"it needs {SMALLEST_GROUP} sites in a round, and the study has {study.sites_per_round}"
+    if fewest and fewest < SMALLEST_GROUP:
+        return f"it needs {SMALLEST_GROUP} sites, and federation.min_sites is {fewest}"
+    return None
+
+
+def _contradictions(study: Study) -> list[str]:
+    """Those that show only once the choices are made."""
+    problems, model, own_norm = [], study.model, _known_method(study).norm
+    if own_norm and model.norm != own_norm:
+        problems.append(
+            f"the method turns BN layers into norm: {own_norm}, but model.norm is {model.norm}. "
+            "Leave model.norm out."
+        )
+    elif model.alpha != "auto" and model.norm != "mix":
+        problems.append(f"model: alpha goes with norm: mix, not {model.norm}.")
+    if study.privacy and study.privacy.hide_counts and not study.privacy.secure:
+        problems.append("privacy: hide_counts needs `secure: true`.")
+    elif study.privacy and not (_noise(study) or "privacy.secure" in {*study.stated, *study.reasons}):
+        problems.append("privacy: noise_multiplier is required, unless `secure: true` is given.")
+    return problems
+
+
+# Choices that follow from the sites' facts
+
+
+def _external_sites(study: Study, facts: Mapping[str, SiteFacts]) -> list[str]:
+    """Those that only test: the study says so, or they hold nothing else."""
+    external = [
+        name
+        for name, site in facts.items()
+        if name in study.test_sites or not (study.simulate or site.sizes["train"])
+    ]
+    # With nobody to set them apart from, they are the study.
+    return [] if len(external) == len(facts) else external
+
+
+def _weights(study: Study, trainers: Mapping[str, SiteFacts]) -> dict[str, float]:
+    by_samples = study.federation.weights == "samples" and study.rounds
+    sizes = {name: site.sizes["train"] if by_samples else 1 for name, site in trainers.items()}
+    total = sum(sizes.values())
+    return {name: size / (total or 1) for name, size in sizes.items()}
