@@ -14,6 +14,7 @@ from silonorm.federation.server.run import Run
 from silonorm.federation.site.train import Kept, SiteStep
 from silonorm.methods.setup import Setup
 from silonorm.methods.workbench import Workbench
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.roles import find_roles
 from silonorm.study import load_study
 
@@ -79,26 +80,26 @@ def split_of(pixels, labels):
 
 
 def workbench(study, network, split, name="site-1", round_number=1, classes=2):
-    shape, roles = split.images.pixels.shape[1:], find_roles(network)
+    spec, roles = InputSpec.of(split.images.pixels.shape[1:]), find_roles(network)
     setup = Setup(
         study.model,
         study.local,
         study.loaded_task,
         roles,
         classes,
-        shape,
+        spec,
         study.rounds,
         0,
         study.site_names,
     )
-    machine, plan = study.machine(torch.device("cpu")), study.method.plan()
+    machine, plan = study.machine(torch.device("cpu")), study.loaded_method.plan()
     return Workbench(setup, plan, name, round_number, machine, network, split, split, study.local.batch_size)
 
 
 def take_step(study, bench, state, down):
     """The site's new state, and its update."""
-    step = SiteStep(study.method, bench, study.noise, Kept(state, {}), down)
-    return step.take().state, study.method.records.up.from_flat(step.outgoing.wire, step.numbers)
+    step = SiteStep(study.loaded_method, bench, study.noise, Kept(state, {}), down)
+    return step.take().state, study.loaded_method.records.up.from_flat(step.outgoing.wire, step.numbers)
 
 
 def last_checkpoint(folder):

@@ -12,12 +12,12 @@ import secrets
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from silonorm.core.errors import DataError
 
@@ -34,6 +34,10 @@ class StorageError(DataError):
 
 
 class DamagedFile(StorageError):
+    pass
+
+
+class InUse(StorageError):
     pass
 
 
@@ -280,10 +284,17 @@ def natural_order(name: str) -> list[str | int]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Wait until no other process is changing `path`."""
+def locked(path: Path, *, wait: bool = True) -> ExitStack:
+    """Keep other processes from `path` until the result is closed, or its `with` block ends.
+
+    The lock is `.NAME.lock` beside `path`. Unless `wait`, one that is already held raises `InUse`.
+    """
+    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=-1 if wait else 0, thread_local=False)
     with writing(path):
-        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire()
-    with lock:
-        yield
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise InUse(f"Another process is using {path}.", "a stored file is in use") from error
+    held = ExitStack()
+    held.callback(lock.release)
+    return held
