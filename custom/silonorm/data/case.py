@@ -3,9 +3,9 @@
 import math
 import re
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Literal, Self
@@ -14,10 +14,11 @@ import numpy as np
 from pydantic import BeforeValidator, Field, field_validator
 
 from silonorm.core.settings import Settings, listed
-from silonorm.data.images.picture import SUBGROUP_TAGS
-from silonorm.data.images.settings import SpecialKinds
-from silonorm.data.site_file import Columns
-from silonorm.data.spelling import SIDE_NAMES, fold, heading_key, is_blank, named_sides
+from silonorm.data.images.picture import SUBGROUP_TAGS, Header
+from silonorm.data.images.settings import ImageSettings, SpecialKinds
+from silonorm.data.sheets import Row
+from silonorm.data.site_file import Columns, Shares
+from silonorm.data.spelling import SIDE_NAMES, SIDES, fold, heading_key, is_blank, named_sides
 
 Level = Literal["image", "breast", "exam"]
 TaskName = Literal["classification", "multilabel", "segmentation"]
@@ -68,6 +69,74 @@ class CaseSettings(Settings):
         if any(later <= earlier for earlier, later in pairwise(ages)):
             raise ValueError("list the ages at which a band starts in rising order, as in [50, 65].")
         return ages
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """What a study asks of a site's data."""
+
+    images: ImageSettings = field(default_factory=ImageSettings)
+    # In the order of their labels. None leaves them to the data.
+    classes: tuple[str, ...] | None = None
+    evaluation: CaseSettings = field(default_factory=CaseSettings)
+    # None leaves it to the site file's columns.
+    task: TaskName | None = None
+    # The sheet's column that makes a simulation's sites.
+    site_column: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """What is labelled or scored as one. So far that is one image. It names a patient, so it never leaves."""
+
+    # The files' names, and the view of each where a header names it.
+    images: tuple[str, ...]
+    views: tuple[str | None, ...] = (None,)
+    # Each is empty where it is not known.
+    patient: str = ""
+    exam: str = ""
+    side: str = ""
+    # The class. Where the target is a mask or several labels, this only sorts the cases.
+    label: int = 0
+    split: str = "test"
+    # The value for each of the study's subgroups that the site gives.
+    variables: Mapping[str, str] = field(default_factory=dict, compare=False)
+    row: Row = field(default=Row("", {}), compare=False)
+    # Where the sheet does not say the split, the shares that decide it.
+    shares: Shares | None = field(default=None, compare=False)
+
+    @classmethod
+    def from_header(cls, name: str, header: Header) -> Self:
+        """A file that no sheet lists."""
+        return cls((name,), (header.view,), header.patient or "", header.exam or "", header.side or "")
+
+    @property
+    def name(self) -> str:
+        return self.images[0]
+
+    @property
+    def place(self) -> str:
+        return f"{self.name} ({self.row.place})"
+
+
+def grouped(cases: Iterable[Case], level: Level) -> list[list[Case]]:
+    """The cases of each breast, or of each exam, in the order in which they come."""
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.patient, case.exam, case.side if level == "breast" else ""].append(case)
+    return list(groups.values())
+
+
+def missing_views(exam: Sequence[Case]) -> list[str]:
+    """A screening exam has both views of both breasts. Where no view is named, both breasts must do."""
+    missing = []
+    for side in SIDES if all(case.side for case in exam) else ():
+        views = {view for case in exam if case.side == side for view in case.views}
+        if not views:
+            missing.append(f"the {SIDE_NAMES[side]} breast")
+        elif None not in views:
+            missing += [f"{SIDE_NAMES[side]} {view}" for view in ("CC", "MLO") if view not in views]
+    return missing
 
 
 @dataclass(frozen=True)
@@ -223,3 +292,6 @@ def reading_order(value: str) -> tuple[int, float, str]:
         return 2, 0, value
     number = re.match(r"(<?)(\d+(\.\d+)?)", value)
     return (0, float(number[2]) - bool(number[1]), value) if number else (1, 0, value.casefold())
+
+
+headings_of = characteristic_headings

@@ -21,6 +21,21 @@ class Kind:
     skippable: bool = False
 
 
+Fault = Kind
+
+
+def error(what: str, remedy: str) -> Fault:
+    return Fault("error", what, remedy)
+
+
+def unusable(what: str, remedy: str) -> Fault:
+    return Fault("error", what, remedy, skippable=True)
+
+
+def warning(what: str, remedy: str) -> Fault:
+    return Fault("warning", what, remedy)
+
+
 NO_FILE = Kind("error", "row{s} without a file", "Add the files or correct `columns.image`", True)
 AMBIGUOUS_FILE = Kind("error", "row{s} matching several files", "Give the folder or extension too", True)
 NO_PATIENT = Kind("error", "row{s} without a patient", "Fill in the ids", True)
