@@ -1,7 +1,7 @@
 """One class for each image."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from silonorm.core.tensors import Tensors
+from silonorm.data.check.targets import TargetReader
 from silonorm.data.dataset import Split
-from silonorm.tasks.metrics import calibration, precision_and_brier, resampled_metrics, summarise
+from silonorm.tasks.metrics import Metrics, calibration, precision_and_brier, resampled_metrics, summarise
 from silonorm.tasks.operating_point import (
     FEWEST_TO_CALIBRATE,
     Calibration,
@@ -22,20 +23,15 @@ from silonorm.tasks.operating_point import (
     platt,
 )
 from silonorm.tasks.settings import WITHIN_SITE
-from silonorm.tasks.tally import (
-    add_tallies,
-    dense_layout,
-    from_dense,
-    tally,
-    tally_problem,
-    to_dense,
-    within_support,
-)
-from silonorm.tasks.task import Loss, Metrics, Task
+from silonorm.tasks.tally import Codec, tally, within_support
+from silonorm.tasks.task import Loss, Task
 
 
 class Classification(Task):
     name = "classification"
+    reader = TargetReader
+    has_one_class = True
+    loss_in_words = "cross-entropy"
 
     def loss(self, class_weights: Tensor | None = None) -> Loss:
         if self.own_loss or class_weights is None:
@@ -135,20 +131,8 @@ class Classification(Task):
             split.patients[np.unique(cases, return_index=True)[1]],
         )
 
-    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:
-        return tally_problem(counts, classes, replicates)
-
-    def total(self, counts: Iterable[Tensors]) -> Tensors:
-        return reduce(add_tallies, counts)
-
-    def summand(self, counts: Tensors, classes: int) -> Tensors:
-        return to_dense(counts, classes)
-
-    def summand_layout(self, classes: int, replicates: int) -> Tensors:
-        return dense_layout(classes, replicates)
-
-    def from_sum(self, total: Tensors, classes: int) -> Tensors:
-        return from_dense(total, classes)
+    def codec(self, classes: int, replicates: int) -> Codec:
+        return Codec(replicates, tallies={"": classes})
 
     def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
         images = counts["confusion"].sum(dim=1).numpy()

@@ -12,7 +12,7 @@ from silonorm.tasks.tally import (
     balanced_accuracy,
     histogram,
     images_by_class,
-    is_within_sum,
+    is_sum,
     log_odds_at,
     mean_of_defined,
     probability_at,
@@ -28,6 +28,8 @@ from silonorm.tasks.tally import (
 
 # docs/results/intervals.md shows the intervals on both sides of this limit.
 FEW_PATIENTS = 20
+
+Metrics = dict[str, dict[str, Any]]
 
 
 def estimate(rows: np.ndarray, patients: Sequence[float] | None = None) -> dict[str, Any]:
@@ -107,7 +109,7 @@ def resampled_metrics(
         "sensitivity": mean_of_defined(sensitivities, axis=0),
         "ties": mean_of_defined(ties, axis=0),
     }
-    within = within_metrics(tally, positive, settings.specificity) if is_within_sum(tally) else pooled
+    within = within_metrics(tally, positive, settings.specificity) if is_sum(tally) else pooled
     return pooled | {
         form: within[name] for name, form in (WITHIN_SITE | {"ties": "within_site_ties"}).items()
     }
@@ -133,7 +135,7 @@ def summarise(tally: Tally, classes: Sequence[str], settings: EvaluationSettings
                 cautions.append(f"The scores barely differ: {tied:.0%} of pairs count as ties.")
         return found | ({"caution": " ".join(cautions), "counts": counts} if cautions else {})
 
-    summed = is_within_sum(tally)
+    summed = is_sum(tally)
     effective = within_support(tally)[0].tolist() if summed else by_class
     summary = {
         name: entry(name, name, by_class, [_NO_PAIRS] if name in WITHIN_SITE and not any(effective) else [])

@@ -6,8 +6,7 @@ Each label is counted as a classification of the images for which it is known, u
 the same resamples of the patients, so a mean over labels has an interval too.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -17,9 +16,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from silonorm.core.settings import Choice
-from silonorm.core.tensors import Tensors, layout_problem
+from silonorm.core.tensors import Tensors
+from silonorm.data.check.label_columns import LabelColumns
 from silonorm.data.dataset import Split
 from silonorm.tasks.metrics import (
+    Metrics,
     cautioned,
     precision_and_brier,
     precision_and_brier_rows,
@@ -38,18 +39,16 @@ from silonorm.tasks.operating_point import (
 )
 from silonorm.tasks.settings import ALL_METRICS
 from silonorm.tasks.tally import (
-    add_tallies,
-    dense_layout,
-    from_dense,
+    Codec,
     mean_of_defined,
     patient_keys,
     ratio,
     resampled_sums,
     tally,
-    tally_problem,
-    to_dense,
+    under,
+    with_prefix,
 )
-from silonorm.tasks.task import Loss, Metrics, Task
+from silonorm.tasks.task import Loss, Task
 
 _ANSWERS = ("no", "yes")
 _OVER_LABELS = "with the rarer answer, over all labels"
@@ -57,7 +56,12 @@ _OVER_LABELS = "with the rarer answer, over all labels"
 
 class Multilabel(Task):
     name = "multilabel"
+    reader = LabelColumns
     defaults = (Choice("simulate.partition", {"kind": "iid"}, "an image has no one class to deal by"),)
+    fewest_classes = 1
+    loss_in_words = "binary cross-entropy"
+    figures_in_words = f"Unknown labels were left out of the loss and the figures. {Task.figures_in_words}"
+    output_in_words = "the probabilities of {classes} each on its own"
 
     def _mean_loss(self, own: Loss | None) -> Loss:
         def of_own(logits: Tensor, targets: Tensor) -> Tensor:
@@ -93,8 +97,7 @@ class Multilabel(Task):
         return sum(min(finding.patients) for finding in self.findings(validation, classes))
 
     def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
-        tallies = _parts(counts, len(classes))[0]
-        return [Finding(name, place, tallies[place], 2, 1) for place, name in enumerate(classes)]
+        return [Finding(name, place, under(counts, f"{place}:"), 2, 1) for place, name in enumerate(classes)]
 
     def fix_point(
         self,
@@ -126,7 +129,7 @@ class Multilabel(Task):
     def _decide(self, scores: np.ndarray) -> np.ndarray:
         found = scores >= torch.from_numpy(self.point.shift).sigmoid().numpy()
         for place, threshold in self.point.thresholds.items():
-            found[:, place] = threshold.recalls(np.c_[1 - scores[:, place], scores[:, place]], 1)
+            found[:, place] = threshold.recalls(_no_and_yes(scores[:, place]), 1)
         return found
 
     def label_texts(self, split: Split, classes: Sequence[str]) -> list[str]:
@@ -139,48 +142,23 @@ class Multilabel(Task):
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
         answers = _answers(split)
         keys = patient_keys(split.patients, answers, 0 if self.simulated else seed, self.simulated)
-        tallies, risks = [], self.scores(predictions)
-        for scores, verdicts, column in zip(risks.T, self._decide(risks).T, answers.T, strict=True):
-            known = ~np.isnan(column)
-            rows = np.c_[1 - scores, scores][known], column[known], split.patients[known]
-            tallies.append(tally(*rows, replicates=replicates, keys=keys, verdicts=verdicts[known]))
-        images = resampled_sums(np.ones((len(split), 1), np.int64), split.patients, keys, replicates)[:, 0]
-        return _joined(
-            tallies, {"images": torch.from_numpy(images.copy()), "patients": torch.tensor([len(keys)])}
-        )
+        risks = self.scores(predictions)
+        verdicts, counts = self._decide(risks), {}
+        for place, known in enumerate(~np.isnan(answers.T)):
+            rows = _no_and_yes(risks[known, place]), answers[known, place], split.patients[known]
+            own = tally(*rows, replicates=replicates, keys=keys, verdicts=verdicts[known, place])
+            counts |= with_prefix(own, f"{place}:")
+        images = resampled_sums(np.ones((len(split), 1), np.int64), split.patients, keys, replicates)
+        return counts | {"images": torch.tensor(images[:, 0]), "patients": torch.tensor([len(keys)])}
 
-    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:
-        tallies, sizes = _parts(counts, classes)
-        if problem := layout_problem(sizes, _size_layout(replicates)):
-            return problem
-        if len(counts) != len(sizes) + sum(map(len, tallies)) or any(
-            each.min() < 0 for each in sizes.values()
-        ):
-            return "it holds values that are not counts"
-        return next(filter(None, (tally_problem(each, 2, replicates) for each in tallies)), None)
-
-    def total(self, counts: Iterable[Tensors]) -> Tensors:
-        def both(first: Tensors, second: Tensors) -> Tensors:
-            (ours, sizes), (theirs, more) = (_parts(each, _label_count(first)) for each in (first, second))
-            return _joined(map(add_tallies, ours, theirs), {name: sizes[name] + more[name] for name in sizes})
-
-        return reduce(both, counts)
-
-    def summand(self, counts: Tensors, classes: int) -> Tensors:
-        tallies, sizes = _parts(counts, classes)
-        return _joined((to_dense(each, 2) for each in tallies), sizes)
-
-    def summand_layout(self, classes: int, replicates: int) -> Tensors:
-        return _joined([dense_layout(2, replicates)] * classes, _size_layout(replicates))
-
-    def from_sum(self, total: Tensors, classes: int) -> Tensors:
-        tallies, sizes = _parts(total, classes)
-        return _joined((from_dense(each, 2) for each in tallies), sizes)
+    def codec(self, classes: int, replicates: int) -> Codec:
+        tallies = {f"{place}:": len(_ANSWERS) for place in range(classes)}
+        return Codec(replicates, tallies, sums={"images": (1 + replicates,), "patients": (1,)})
 
     def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
         by_label = [
             resampled_metrics(each, _ANSWERS, self.evaluation) | precision_and_brier_rows(each, 2, 1)
-            for each in _parts(counts, len(classes))[0]
+            for each in [finding.tally for finding in self.findings(counts, classes)]
         ]
         names = (*ALL_METRICS, "average_precision", "brier")
         means = {name: mean_of_defined(np.array([each[name] for each in by_label]), axis=0) for name in names}
@@ -188,7 +166,11 @@ class Multilabel(Task):
 
     def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
         """The mean over the labels for which a metric is defined, with each label's own under `by_class`."""
-        tallies, rows, found = _parts(counts, len(classes))[0], self.resampled(counts, classes), {}
+        tallies, rows, found = (
+            [finding.tally for finding in self.findings(counts, classes)],
+            self.resampled(counts, classes),
+            {},
+        )
         by_label = [
             summarise(each, _ANSWERS, self.evaluation) | precision_and_brier(each, _ANSWERS, 1)
             for each in tallies
@@ -250,27 +232,5 @@ def _answers(split: Split) -> np.ndarray:
     return split.targets_at(np.arange(len(split))).numpy()
 
 
-def _size_layout(replicates: int) -> Tensors:
-    return {
-        name: torch.empty(size, dtype=torch.int64, device="meta")
-        for name, size in (("images", 1 + replicates), ("patients", 1))
-    }
-
-
-def _label_count(counts: Tensors) -> int:
-    return sum(name.endswith(":patients") for name in counts)
-
-
-def _joined(tallies: Iterable[Tensors], sizes: Tensors) -> Tensors:
-    return {
-        f"{place}:{name}": each for place, own in enumerate(tallies) for name, each in own.items()
-    } | sizes
-
-
-def _parts(counts: Tensors, classes: int) -> tuple[list[Tensors], Tensors]:
-    """Each label's tally, and the numbers of all images and patients."""
-    parts: dict[str, Tensors] = {}
-    for name, each in counts.items():
-        place, _, key = name.rpartition(":")
-        parts.setdefault(place, {})[key] = each
-    return [parts.get(str(place), {}) for place in range(classes)], parts.get("", {})
+def _no_and_yes(risks: np.ndarray) -> np.ndarray:
+    return np.c_[1 - risks, risks]

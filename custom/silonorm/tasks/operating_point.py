@@ -14,10 +14,10 @@ from silonorm.tasks.settings import EvaluationSettings
 from silonorm.tasks.tally import (
     Histogram,
     Tally,
-    edge_at,
     histogram,
     log_odds_at,
     log_odds_of,
+    place_of,
     probability_at,
     ratio,
     table,
@@ -50,7 +50,11 @@ class Threshold(BaseModel):
 
     def moved_to(self, log_odds: float, classes: int) -> "Threshold":
         """To the nearest edge."""
-        return self.model_copy(update=_on_edge(edge_at(log_odds, classes), classes))
+        return self.model_copy(update=_on_edge(_edge_at(log_odds, classes), classes))
+
+
+def _edge_at(log_odds: float, classes: int) -> int:
+    return round(float(place_of(log_odds, classes)))
 
 
 def _on_edge(edge: int, classes: int) -> dict[str, Any]:
@@ -129,7 +133,7 @@ class Finding(NamedTuple):
     def above(self, threshold: Threshold) -> Outcomes:
         """What this threshold would have decided."""
         bins, negatives, positives = self.scores
-        above = bins >= edge_at(threshold.log_odds, self.classes)
+        above = bins >= _edge_at(threshold.log_odds, self.classes)
         return Outcomes(
             *(each.sum(axis=1) for each in (positives[:, above], negatives[:, above], positives, negatives))
         )

@@ -14,38 +14,49 @@ sums of whole numbers:
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from silonorm.core.settings import Choice
-from silonorm.core.tensors import Tensors, add, layout_problem
+from silonorm.core.tensors import Tensors
+from silonorm.data.check.mask_files import MaskFiles
 from silonorm.data.dataset import Split
 from silonorm.data.masks import IGNORED
-from silonorm.tasks.metrics import cautioned
-from silonorm.tasks.tally import mean_of_defined, patient_keys, ratio, resampled_sums
-from silonorm.tasks.task import Loss, Metrics, Task
+from silonorm.tasks.metrics import Metrics, cautioned
+from silonorm.tasks.settings import SEGMENTATION_METRICS
+from silonorm.tasks.tally import Codec, mean_of_defined, patient_keys, ratio, resampled_sums
+from silonorm.tasks.task import OVERLAP, Augment, Loss, Network, Task
 
 _SUMS = ("present", "dice", "iou", "measured", "hd95", "false_alarm")
 # Scores become whole numbers of this size.
 _UNIT = 1e-6
-_MAX_SUM = 1 << 54
+_WINDOWS_AT_ONCE = 4
 # A logit that leaves no doubt in float32, after a softmax or a sigmoid.
 _CERTAIN = 20
 
 
 class Segmentation(Task):
     name = "segmentation"
-    is_dense = True
+    reader = MaskFiles
     defaults = (
         Choice("model.name", "unet", "it gives a class for each pixel"),
         Choice("evaluation.select_by", "dice", "it is a segmentation's usual figure"),
         Choice("simulate.data.kind", "shapes", "the digits have no masks"),
         Choice("simulate.partition", {"kind": "iid"}, "a mask is no class to deal by"),
     )
+    is_dense = True
+    has_operating_point = False
+    metric_names = compared_metrics = SEGMENTATION_METRICS
+    selectable_metrics = ("dice", "iou")
+    loss_in_words = "Dice and cross-entropy"
+    figures_in_words = (
+        "Dice, IoU and the 95% Hausdorff distance were computed on the preprocessed images whose true mask "
+        "held the structure. A missed structure had a Dice of 0, and the image's diagonal as its distance."
+    )
+    output_in_words = "the probabilities of {classes} at each pixel"
 
     def _mean_loss(self, own: Loss | None) -> Loss:
         """Targets are N × 1 × the image's sides, as MONAI's losses take them."""
@@ -56,6 +67,20 @@ class Segmentation(Task):
 
     def _labels_of(self, targets: Tensor) -> Tensor:
         return targets.masked_fill(targets == IGNORED, 0).flatten(1).amax(dim=1).long()
+
+    def augmented(self, images: Tensor, targets: Tensor, augment: Augment) -> tuple[Tensor, Tensor]:
+        return augment(images, targets)
+
+    def support(self, validation: Tensors, classes: Sequence[str]) -> float:
+        return float(validation["patients"][0])
+
+    def over_windows(self, network: Network, volume: Tensor, patch: Sequence[int]) -> Tensor:
+        """Logits for each voxel, blended towards each window's centre."""
+        from monai.inferers import sliding_window_inference
+
+        return sliding_window_inference(
+            volume, patch, _WINDOWS_AT_ONCE, lambda windows: network(windows).cpu(), OVERLAP, "gaussian"
+        )
 
     def predictions(
         self, outputs: Tensor, targets: Tensor, spacing: Sequence[float] | None, final: bool
@@ -73,6 +98,9 @@ class Segmentation(Task):
         ]
         # Outputs that are not finite must show.
         return torch.tensor(rows, dtype=torch.float64) + 0 * outputs.sum().item()
+
+    def scores(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions
 
     def prediction_names(self, classes: Sequence[str]) -> list[str]:
         kinds = ("true_size", "predicted_size", "dice", "iou", "hd95")
@@ -102,35 +130,13 @@ class Segmentation(Task):
             "patients": torch.tensor(patients),
         }
 
-    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:
-        if problem := layout_problem(counts, self.summand_layout(classes, replicates)):
-            return problem
-        if any(each.min() < 0 or each.max() > _MAX_SUM for each in counts.values()):
-            return "it holds values that are not counts"
-        present, dice, iou, measured, _, false_alarms = counts["sums"].permute(2, 1, 0)
-        too_high = (iou > dice) | (dice > present * round(1 / _UNIT)) | (measured > present)
-        return (
-            "its sums and its counts disagree"
-            if (too_high | (present + false_alarms > counts["images"])).any()
-            else None
-        )
-
-    def total(self, counts: Iterable[Tensors]) -> Tensors:
-        return reduce(lambda total, more: add(total, more, 1), counts)
-
-    def summand(self, counts: Tensors, classes: int) -> Tensors:
-        return counts
-
-    def from_sum(self, total: Tensors, classes: int) -> Tensors:
-        return total
-
-    def summand_layout(self, classes: int, replicates: int) -> Tensors:
+    def codec(self, classes: int, replicates: int) -> Codec:
         shapes = {
             "sums": (1 + replicates, classes - 1, len(_SUMS)),
             "images": (1 + replicates,),
             "patients": (2 * classes - 1,),
         }
-        return {name: torch.empty(shape, dtype=torch.int64, device="meta") for name, shape in shapes.items()}
+        return Codec(replicates, sums=shapes, sums_agree=_sums_agree)
 
     def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
         means = {name: mean_of_defined(rows, axis=0) for name, rows in _by_structure(counts).items()}
@@ -194,6 +200,12 @@ def _scores(found: Tensor, truth: Tensor, spacing: Sequence[float] | None, final
         common / max(true + predicted - common, 1),
         distance,
     ]
+
+
+def _sums_agree(counts: Tensors) -> bool:
+    present, dice, iou, measured, _, false_alarms = counts["sums"].permute(2, 1, 0)
+    too_high = (iou > dice) | (dice > present * round(1 / _UNIT)) | (measured > present)
+    return not (too_high | (present + false_alarms > counts["images"])).any()
 
 
 def _by_structure(counts: Tensors) -> dict[str, np.ndarray]:

@@ -14,19 +14,37 @@ METRICS = ("accuracy", "balanced_accuracy", "auc", "sensitivity")
 WITHIN_SITE = {name: f"within_site_{name}" for name in METRICS[1:]}
 ALL_METRICS = (*METRICS, *WITHIN_SITE.values())
 SEGMENTATION_METRICS = ("dice", "iou", "hd95", "false_alarms")
-# By task, those that can choose a round, with the default first.
-SELECTABLE = {
+SELECTABLE = {  # ALIAS
     "classification": ("auc", "accuracy", "balanced_accuracy", "sensitivity"),
     "multilabel": ("auc", "accuracy", "balanced_accuracy", "sensitivity"),
     "segmentation": SEGMENTATION_METRICS[:2],
 }
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "auc": "AUC",
+    "sensitivity": "sensitivity on the ROC curve",
+    "average_precision": "average precision",
+    "dice": "Dice",
+    "iou": "IoU",
+    "hd95": "95% Hausdorff distance",
+    "false_alarms": "false alarms",
+    "brier": "Brier score",
+    "slope": "calibration slope",
+    "observed_over_expected": "observed over expected cases",
+    "threshold_sensitivity": "sensitivity at the threshold",
+    "threshold_specificity": "specificity at the threshold",
+    "threshold_ppv": "PPV at the threshold",
+    "threshold_recall_rate": "recall rate at the threshold",
+}
+METRIC_NAMES |= {form: f"{METRIC_NAMES[name]} (within sites)" for name, form in WITHIN_SITE.items()}
 MAX_REPLICATES = 5000
 
 _FINDINGS = {"malignant", "cancer", "positive", "abnormal", "disease", "tumor", "tumour", "yes", "true", "1"}
 _NO_FINDINGS = {"benign", "normal", "negative", "healthy", "control", "no", "false", "0"}
 
 
-def metrics_of(metric: str) -> tuple[str, ...]:
+def metrics_of(metric: str) -> tuple[str, ...]:  # ALIAS
     """All that a comparison holds where this one ranks."""
     return SEGMENTATION_METRICS if metric in SEGMENTATION_METRICS else ALL_METRICS
 
@@ -62,10 +80,9 @@ class EvaluationSettings(CaseSettings):
     @field_validator("select_by")
     @classmethod
     def _is_a_metric(cls, name: str) -> str:
-        if name not in (*ALL_METRICS, *SELECTABLE["segmentation"]):
-            raise ValueError(
-                f"unknown metric {name!r}. {nearest_name(name, [*METRICS, *SELECTABLE['segmentation']])}"
-            )
+        known = (*METRICS, "dice", "iou")
+        if name not in (*known, *WITHIN_SITE.values()):
+            raise ValueError(f"unknown metric {name!r}. {nearest_name(name, known)}")
         return pooled_form(name)
 
     @field_validator("replicates")

@@ -1,10 +1,28 @@
-"""What a site reports of a model's scores: counts that add up across sites."""
+"""What a site reports of a model's scores: counts that add up across sites.
+
+The site resamples its own patients, and counts a confusion matrix and score histograms for the data as they
+are (row 0) and for each resample (rows 1 to R). Adding the sites' rows gives a bootstrap of the pooled data,
+clustered by patient. A tally holds only the occupied cells:
+
+    confusion_cells  K            true class · C + predicted class, ascending
+    confusion        (1 + R) × K  images in each
+    score_cells      L            (scored class · bins + bin) · 2 + (the image is of that class), ascending
+    scores           (1 + R) × L  images in each
+    patients         1 + C        patients in all, then those with an image of each class
+
+A sum of tallies also holds what compares images of one site only, so that recognising the site earns nothing.
+Site i has wᵢ = n⁺ᵢ·n⁻ᵢ pairs of an image of a class and one of another. A within-site figure is
+Σ wᵢ·mᵢ / Σ wᵢ, over the sites' own figures mᵢ. Both sums are held as whole numbers:
+
+    within           (1 + R) × C × ...  256·w times: 1, AUC, ties, balanced accuracy, the ROC curve's heights
+    within_patients  C × 3              p⁺·p⁻ times: 1, p⁺, p⁻, in patients of the class and of the rest
+"""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,18 +30,121 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from silonorm.core.errors import RunError
-from silonorm.core.tensors import Tensors
+from silonorm.core.tensors import Tensors, layout_problem
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
+Tally = Mapping[str, Tensor]
 
-# A score histogram's bins: of equal width in asinh(2z), where z = log(p / mean of the other classes' p).
-#
-# They are narrow near chance, where a weak model's scores crowd, and reach to float32's limit.
-
-
+# Counts are added without knowing the study's specificity, so they hold a whole ROC curve.
+FALSE_POSITIVE_RATES = np.array(sorted([*range(21), 0.1, 0.5, 2.5, 25, *range(30, 101, 10)])) / 100
+_FIRST_HEIGHT = 4
+_WITHIN_FIGURES = _FIRST_HEIGHT + len(FALSE_POSITIVE_RATES)
+_PARTS_OF_A_PAIR = 256
+_TABLES = {"confusion": "confusion_cells", "scores": "score_cells"}
+_WITHIN = ("within", "within_patients")
+_COUNT_TYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
+_MAX_COUNT = 1 << 40
+_MAX_SUM = 1 << 54
+_WEIGHTS_AT_ONCE = 1 << 21
 # float32 holds no probability below e^−104.
 _REACH = np.arcsinh(2 * 104.0)
+
+
+def tally(
+    probabilities: np.ndarray,
+    labels: np.ndarray,
+    patients: np.ndarray,
+    *,
+    replicates: int,
+    seed: int = 0,
+    simulated: bool = False,
+    keys: dict[int, bytes] | None = None,
+    verdicts: np.ndarray | None = None,
+) -> Tensors:
+    """Count N × C probabilities. The resamples depend on the seed, patients and labels, not on the scores.
+
+    `keys` stand in for those that `patient_keys` makes of `seed` and `simulated`. `verdicts` are the
+    predicted classes, if not the likeliest.
+    """
+    from scipy.sparse import csr_array
+
+    probabilities = np.asarray(probabilities, dtype=np.float64)
+    if not np.isfinite(probabilities).all():
+        raise RunError("The model's scores are not finite. Training has diverged; lower the learning rate.")
+    labels = np.asarray(labels, dtype=np.int64)
+    classes = probabilities.shape[1]
+    scored = np.array(_scored_classes(classes))
+    score_cells = (scored * score_bins(classes) + _bins_of(probabilities)[:, scored]) * 2
+    score_cells += labels[:, None] == scored
+    confusion_cells = labels * classes + (probabilities.argmax(axis=1) if verdicts is None else verdicts)
+
+    # Numbering the score cells after the confusion cells lets one pass count both.
+    all_cells = np.column_stack([confusion_cells, classes**2 + score_cells])
+    cells, columns = np.unique(all_cells, return_inverse=True)
+    entries = np.repeat(np.arange(len(labels)), all_cells.shape[1]), columns.ravel()
+    by_image = csr_array((np.ones(columns.size, np.int32), entries), shape=(len(labels), len(cells)))
+    keys = keys or patient_keys(patients, labels, seed, simulated)
+    counts = resampled_sums(by_image, patients, keys, replicates)
+
+    first_score = np.searchsorted(cells, classes**2)
+    names, owners = np.unique(patients, return_inverse=True)
+    patients_by_class = np.bincount(np.unique(owners * classes + labels) % classes, minlength=classes)
+    return {
+        "confusion_cells": _narrow(cells[:first_score]),
+        "confusion": _narrow(counts[:, :first_score]),
+        "score_cells": _narrow(cells[first_score:] - classes**2),
+        "scores": _narrow(counts[:, first_score:]),
+        "patients": _narrow(np.array([len(names), *patients_by_class])),
+    }
+
+
+def _scored_classes(classes: int) -> range:
+    """With two classes, one histogram is the mirror image of the other."""
+    return range(1, 2) if classes == 2 else range(classes)
+
+
+def _narrow(counts: np.ndarray) -> Tensor:
+    largest = counts.max(initial=0)
+    dtype = next(dtype for dtype in _COUNT_TYPES if largest <= torch.iinfo(dtype).max)
+    return torch.from_numpy(np.ascontiguousarray(counts)).to(dtype)
+
+
+# The Poisson bootstrap. Each patient's draws follow from a key of their own.
+
+
+def patient_keys(patients: np.ndarray, labels: np.ndarray, seed: int, simulated: bool) -> dict[int, bytes]:
+    """By patient. If `simulated`, it depends on the seed and their number alone, at whichever site."""
+    names, owners = np.unique(patients, return_inverse=True)
+    # The server knows the seed. With the seed alone it could solve for each patient's place in the sheet.
+    secret = "" if simulated else hashlib.sha256(owners.tobytes() + labels.tobytes()).hexdigest()
+    return {name: f"{seed} {secret} {name}".encode() for name in names.tolist()}
+
+
+def resampled_sums(values: Any, patients: np.ndarray, keys: dict[int, bytes], replicates: int) -> np.ndarray:
+    """From a row of whole numbers for each image, dense or sparse: their sums in the data and each resample.
+
+    Each patient is taken a Poisson(1) number of times. Drawing n of a site's n patients would shrink the
+    variance by (n − 1)/n, and tie the draws to the site.
+    """
+    sums = np.zeros((1 + replicates, values.shape[1]), np.int64)
+    sums[0] = values.sum(axis=0)
+    at_once = max(1, _WEIGHTS_AT_ONCE // max(replicates, 1))
+    for start in range(0, len(patients) if replicates else 0, at_once):
+        names, owners = np.unique(patients[start : start + at_once], return_inverse=True)
+        bits = b"".join(hashlib.shake_128(keys[name]).digest(2 * replicates) for name in names.tolist())
+        times = _poisson_quantiles()[np.frombuffer(bits, "<u2")].reshape(-1, replicates)
+        sums[1:] += (values[start : start + at_once].T @ times[owners]).T
+    return sums
+
+
+@cache
+def _poisson_quantiles() -> np.ndarray:
+    from scipy.special import pdtr
+
+    return np.searchsorted(pdtr(np.arange(12), 1), (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.int32)
+
+
+# The histograms' bins are of equal width in asinh(2z), where z = log(p / mean of the other classes' p).
+# They are narrow near chance, where a weak model's scores crowd, and reach to float32's limit.
 
 
 def score_bins(classes: int) -> int:
@@ -36,12 +157,6 @@ def log_odds_of(probabilities: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(probabilities, floor)) - np.log(np.maximum(others, floor))
 
 
-def bins_of(probabilities: np.ndarray) -> np.ndarray:
-    classes = probabilities.shape[1]
-    z = log_odds_of(probabilities) + np.log(max(classes - 1, 1))
-    return np.clip(_place(z, classes), 0, score_bins(classes) - 1).astype(np.int64)
-
-
 def log_odds_at(place: ArrayLike, classes: int) -> np.ndarray:
     """log(p / (1 − p)) at a place on the scale, on which bin b runs from b to b + 1."""
     return np.sinh((2 * np.asarray(place) / score_bins(classes) - 1) * _REACH) / 2 - np.log(classes - 1)
@@ -51,29 +166,47 @@ def probability_at(place: ArrayLike, classes: int) -> np.ndarray:
     return 1 / (1 + np.exp(-log_odds_at(place, classes)))
 
 
-def edge_at(log_odds: float, classes: int) -> int:
-    return round(float(_place(log_odds + np.log(classes - 1), classes)))
-
-
-def _place(z: np.ndarray, classes: int) -> np.ndarray:
+def place_of(log_odds: np.ndarray | float, classes: int) -> np.ndarray:
+    z = log_odds + np.log(max(classes - 1, 1))
     return (np.arcsinh(2 * z) / _REACH + 1) / 2 * score_bins(classes)
 
 
-# Reads a tally's tables as ROC curves and recalls. Arrays hold row 0 (the data), then each resample.
+def _bins_of(probabilities: np.ndarray) -> np.ndarray:
+    classes = probabilities.shape[1]
+    return np.clip(place_of(log_odds_of(probabilities), classes), 0, score_bins(classes) - 1).astype(np.int64)
 
 
-Tally = Mapping[str, Tensor]
-
-TABLES = {"confusion": "confusion_cells", "scores": "score_cells"}
+# Reading a tally. Arrays hold row 0 (the data), then each resample.
 
 
 def table(counts: Tally, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The cells of "confusion" or "scores", and their (1 + R) rows of counts."""
-    return counts[TABLES[name]].numpy().astype(np.int64), counts[name].numpy()
+    """The cells of "confusion" or "scores", and their rows of counts."""
+    return counts[_TABLES[name]].numpy().astype(np.int64), counts[name].numpy()
 
 
-@dataclass(frozen=True)
-class Roc:
+class Histogram(NamedTuple):
+    """One class against the rest: its occupied bins, from the highest score down, and rows of counts."""
+
+    bins: np.ndarray
+    negatives: np.ndarray
+    positives: np.ndarray
+
+
+def histogram(tally: Tally, classes: int, positive: int) -> Histogram:
+    cells, counts = table(tally, "scores")
+    scored = 1 if classes == 2 else positive
+    own = cells // (2 * score_bins(classes)) == scored
+    cells, counts = cells[own], counts[:, own]
+    bins, is_positive = cells // 2 % score_bins(classes), cells % 2
+    if scored != positive:
+        bins, is_positive = score_bins(classes) - 1 - bins, 1 - is_positive
+    falling, ranks = np.unique(-bins, return_inverse=True)
+    histograms = np.zeros((2, len(counts), len(falling)))
+    histograms[is_positive, :, ranks] = counts.T
+    return Histogram(-falling, *histograms)
+
+
+class Roc(NamedTuple):
     """One class against the rest: rows of images at or above each threshold, from the strictest down."""
 
     false_positives: np.ndarray
@@ -92,46 +225,23 @@ class Roc:
 
     def heights(self, false_positive_rates: np.ndarray) -> np.ndarray:
         """Each row's sensitivity at each rate: along a slope, interpolated; at a step, its top."""
-        false, true = self.false_positives, self.true_positives
+        false, true = self
         # Rounded, because (1 − 0.9) · 10 falls just short of 1.
         allowed = np.round(np.outer(false[:, -1], false_positive_rates), 6)
         rows = np.arange(len(false))[:, None]
         # Raising each row above the one before lets one search serve them all.
         raised = rows * (false.max() + 1)
-        left = (
-            np.searchsorted((false + raised).ravel(), allowed + raised, "right") - 1 - rows * false.shape[1]
-        )
+        left = np.searchsorted((false + raised).ravel(), allowed + raised, "right") - 1
+        left -= rows * false.shape[1]
         right = np.minimum(left + 1, false.shape[1] - 1)
         along = (allowed - false[rows, left]) / np.maximum(false[rows, right] - false[rows, left], 1)
         found = true[rows, left] + along * (true[rows, right] - true[rows, left])
         return ratio(found, np.where(self.pairs() > 0, true[:, -1], 0)[:, None])
 
 
-class Histogram(NamedTuple):
-    """One class against the rest: its occupied bins, from the highest score down, and rows of counts."""
-
-    bins: np.ndarray
-    negatives: np.ndarray
-    positives: np.ndarray
-
-
 def roc(tally: Tally, classes: int, positive: int) -> Roc:
     _, *counts = histogram(tally, classes, positive)
     return Roc(*np.pad(counts, [(0, 0), (0, 0), (1, 0)]).cumsum(axis=2))
-
-
-def histogram(tally: Tally, classes: int, positive: int) -> Histogram:
-    cells, counts = table(tally, "scores")
-    scored = 1 if classes == 2 else positive
-    own = cells // (2 * score_bins(classes)) == scored
-    cells, counts = cells[own], counts[:, own]
-    bins, is_positive = cells // 2 % score_bins(classes), cells % 2
-    if scored != positive:
-        bins, is_positive = score_bins(classes) - 1 - bins, 1 - is_positive
-    falling, ranks = np.unique(-bins, return_inverse=True)
-    histograms = np.zeros((2, len(counts), len(falling)))
-    histograms[is_positive, :, ranks] = counts.T
-    return Histogram(-falling, *histograms)
 
 
 def images_by_class(tally: Tally, classes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -152,129 +262,33 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return np.divide(numerator, denominator, out=np.full(numerator.shape, np.nan), where=denominator > 0)
 
 
-def mean_of_defined(values: np.ndarray, axis: int) -> np.ndarray:
+def mean_of_defined(values: np.ndarray, axis: int = 0) -> np.ndarray:
     return ratio(np.nansum(values, axis=axis), (~np.isnan(values)).sum(axis=axis))
 
 
-# The Poisson bootstrap of a site's patients. Each patient's draws follow from a key of their own.
+# Figures within sites
 
 
-_WEIGHTS_AT_ONCE = 1 << 21
-
-
-def patient_keys(patients: np.ndarray, labels: np.ndarray, seed: int, simulated: bool) -> dict[int, bytes]:
-    """By patient. If `simulated`, it depends on the seed and their number alone, at whichever site."""
-    names, owners = np.unique(patients, return_inverse=True)
-    # The server knows the seed. With the seed alone it could solve for each patient's place in the sheet.
-    secret = "" if simulated else hashlib.sha256(owners.tobytes() + labels.tobytes()).hexdigest()
-    return {name: f"{seed} {secret} {name}".encode() for name in names.tolist()}
-
-
-def resample(by_patient: "csr_array | np.ndarray", keys: list[bytes], replicates: int) -> np.ndarray:
-    """Sums of the rows, each taken a Poisson(1) number of times: replicates × columns.
-
-    Drawing n of a site's n patients would shrink the variance by (n − 1)/n, and tie the draws to the site.
-    """
-    sums = np.zeros((replicates, by_patient.shape[1]), np.int64)
-    at_once = max(1, _WEIGHTS_AT_ONCE // max(replicates, 1))
-    for start in range(0, len(keys) if replicates else 0, at_once):
-        bits = b"".join(
-            hashlib.shake_128(key).digest(2 * replicates) for key in keys[start : start + at_once]
-        )
-        times = _poisson_quantiles()[np.frombuffer(bits, "<u2")].reshape(-1, replicates)
-        sums += (by_patient[start : start + at_once].T @ times).T
-    return sums
-
-
-def resampled_sums(
-    values: np.ndarray, patients: np.ndarray, keys: dict[int, bytes], replicates: int
-) -> np.ndarray:
-    """From a row of whole numbers for each image: their sums in the data, and then in each resample."""
-    names, owners = np.unique(patients, return_inverse=True)
-    by_patient = np.zeros((len(names), values.shape[1]), np.int64)
-    np.add.at(by_patient, owners, values)
-    return np.vstack(
-        [by_patient.sum(axis=0), resample(by_patient, [keys[name] for name in names.tolist()], replicates)]
-    )
-
-
-@cache
-def _poisson_quantiles() -> np.ndarray:
-    from scipy.special import pdtr
-
-    return np.searchsorted(pdtr(np.arange(12), 1), (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.int32)
-
-
-# Figures that compare images of one site only, so that recognising the site earns nothing.
-#
-# Site i has wᵢ = n⁺ᵢ·n⁻ᵢ pairs of an image of a class and one of another. A within-site figure is
-# Σ wᵢ·mᵢ / Σ wᵢ, over the sites' own figures mᵢ. For the AUC, wᵢ·mᵢ counts the rightly ordered pairs.
-# Both sums are held as whole numbers, which add up across sites:
-#
-#     within           (1 + R) × C × ...  256·w times: 1, AUC, ties, balanced accuracy, the ROC curve's heights
-#     within_patients  C × 3              p⁺·p⁻ times: 1, p⁺, p⁻, in patients of the class and of the rest
-
-
-# Counts are added without knowing the study's specificity, so they hold a whole curve.
-FALSE_POSITIVE_RATES = np.array(sorted([*range(21), 0.1, 0.5, 2.5, 25, *range(30, 101, 10)])) / 100
-_FIRST_HEIGHT = 4
-_FIGURES = _FIRST_HEIGHT + len(FALSE_POSITIVE_RATES)
-_PARTS_OF_A_PAIR = 256
-WITHIN_KEYS = ("within", "within_patients")
-
-
-def is_within_sum(tally: Tally) -> bool:
-    """One site's tally leaves these counts out, since they follow from its tables."""
+def is_sum(tally: Tally) -> bool:
+    """One site's tally leaves the within-site counts out, since they follow from its tables."""
     return "within" in tally
-
-
-def within_counts(tally: Tally) -> dict[str, np.ndarray]:
-    if is_within_sum(tally):
-        return {name: tally[name].long().numpy() for name in WITHIN_KEYS}
-    own = tally["patients"][1:].long().numpy()
-    rest = own.sum() - own
-    balanced = balanced_accuracy(*images_by_class(tally, len(own)))
-    within = np.zeros((len(balanced), len(own), _FIGURES), dtype=np.int64)
-    for index in np.flatnonzero(own * rest).tolist():
-        curve = roc(tally, len(own), index)
-        heights = curve.heights(FALSE_POSITIVE_RATES)
-        ones = np.ones_like(balanced)
-        figures = np.c_[ones, curve.area(), ones * curve.tied_share(), balanced, heights]
-        within[:, index] = np.rint(_PARTS_OF_A_PAIR * curve.pairs()[:, None] * np.nan_to_num(figures))
-    return {"within": within, "within_patients": (own * rest)[:, None] * np.c_[np.ones_like(own), own, rest]}
-
-
-def within_shapes(classes: int, replicates: int) -> tuple[tuple[int, ...], ...]:
-    return (1 + replicates, classes, _FIGURES), (classes, 3)
-
-
-def within_problem(tally: Tally, classes: int, replicates: int) -> str | None:
-    within, patients = within_counts(tally).values()
-    if (within.shape, patients.shape) != within_shapes(classes, replicates):
-        return (
-            f"its within-site counts do not have the shape for {classes} classes and {replicates} resamples"
-        )
-    if (within > within[..., :1]).any() or ((patients > 0) != (within[0, :, :1] > 0)).any():
-        return "its within-site counts disagree with its pairs"
-    return None
 
 
 def within_curves(tally: Tally, positive: int | None) -> np.ndarray:
     """Each row's sensitivity at FALSE_POSITIVE_RATES, for one class or with None the mean over classes."""
-    within = within_counts(tally)["within"][:, slice(None) if positive is None else [positive]]
+    within = _within_counts(tally)["within"][:, slice(None) if positive is None else [positive]]
     return mean_of_defined(ratio(within[..., _FIRST_HEIGHT:], within[..., :1]), axis=1)
 
 
 def within_metrics(tally: Tally, positive: int | None, specificity: float) -> dict[str, np.ndarray]:
-    pairs, ordered, tied, balanced = within_counts(tally)["within"][..., :_FIRST_HEIGHT].T
-    between = [
-        np.interp(1 - specificity, FALSE_POSITIVE_RATES, unit) for unit in np.eye(len(FALSE_POSITIVE_RATES))
-    ]
+    pairs, ordered, tied, balanced = _within_counts(tally)["within"][..., :_FIRST_HEIGHT].T
+    units = np.eye(len(FALSE_POSITIVE_RATES))
+    between = [np.interp(1 - specificity, FALSE_POSITIVE_RATES, unit) for unit in units]
     return {
         "balanced_accuracy": ratio(balanced.sum(axis=0), pairs.sum(axis=0)),
-        "auc": mean_of_defined(ratio(ordered, pairs), axis=0),
+        "auc": mean_of_defined(ratio(ordered, pairs)),
         "sensitivity": within_curves(tally, positive) @ between,
-        "ties": mean_of_defined(ratio(tied, pairs), axis=0),
+        "ties": mean_of_defined(ratio(tied, pairs)),
     }
 
 
@@ -284,170 +298,167 @@ def within_support(tally: Tally) -> np.ndarray:
     The first is Kish's effective number, since sites weigh unequally. The others are the patients of the
     class, and of the rest, at the site of an average pair.
     """
-    pairs, own, rest = within_counts(tally)["within_patients"].T.astype(float)
+    pairs, own, rest = _within_counts(tally)["within_patients"].T.astype(float)
     return np.nan_to_num([ratio(pairs**2, rest), ratio(own, pairs), ratio(rest, pairs)])
 
 
-# What a site reports of a model's scores: counts that add up across sites.
-#
-# The site resamples its own patients, and counts a confusion matrix and score histograms for the data as they
-# are (row 0) and for each resample (rows 1 to R). Adding the sites' rows gives a bootstrap of the pooled data,
-# clustered by patient. Only occupied cells are held:
-#
-#     confusion_cells  K            true class · C + predicted class, ascending
-#     confusion        (1 + R) × K  images in each
-#     score_cells      L            (scored class · bins + bin) · 2 + (the image is of that class), ascending
-#     scores           (1 + R) × L  images in each
-#     patients         1 + C        patients in all, then those with an image of each class
-#
-# A sum also holds the counts of `within_site`. docs/evaluation.md says what these counts reveal.
+def _within_counts(tally: Tally) -> dict[str, np.ndarray]:
+    if is_sum(tally):
+        return {name: tally[name].long().numpy() for name in _WITHIN}
+    own = tally["patients"][1:].long().numpy()
+    rest = own.sum() - own
+    balanced = balanced_accuracy(*images_by_class(tally, len(own)))
+    ones = np.ones_like(balanced)
+    within = np.zeros((len(balanced), len(own), _WITHIN_FIGURES), dtype=np.int64)
+    for index in np.flatnonzero(own * rest).tolist():
+        curve = roc(tally, len(own), index)
+        heights = curve.heights(FALSE_POSITIVE_RATES)
+        figures = np.c_[ones, curve.area(), ones * curve.tied_share(), balanced, heights]
+        within[:, index] = np.rint(_PARTS_OF_A_PAIR * curve.pairs()[:, None] * np.nan_to_num(figures))
+    return {"within": within, "within_patients": (own * rest)[:, None] * np.c_[np.ones_like(own), own, rest]}
 
 
-_KEYS = {"patients", *TABLES, *TABLES.values()}
-_COUNT_TYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
-_MAX_COUNT = 1 << 40
-_MAX_WITHIN_COUNT = 1 << 54
+# A task's counts on the wire: tallies, each under a prefix of its own, and plain sums of a fixed shape.
 
 
-def scored_classes(classes: int) -> range:
-    """With two classes, one histogram is the mirror image of the other."""
-    return range(1, 2) if classes == 2 else range(classes)
+@dataclass(frozen=True)
+class Codec:
+    """Checks counts, and gives them a dense form, whose shape says nothing and which sites add blindly."""
+
+    replicates: int
+    # By prefix, each tally's number of classes.
+    tallies: Mapping[str, int] = field(default_factory=dict)
+    sums: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    sums_agree: Callable[[Tensors], bool] = lambda sums: True
+
+    def layout(self) -> Tensors:
+        """Of the dense form."""
+        layout = {}
+        for prefix, classes in self.tallies.items():
+            for name, cells in _all_cells(classes).items():
+                layout[prefix + name] = _empty((1 + self.replicates, len(cells)), torch.int32)
+            shapes = {"patients": (1 + classes,)} | _within_shapes(classes, self.replicates)
+            layout |= {prefix + name: _empty(shape) for name, shape in shapes.items()}
+        return layout | {name: _empty(shape) for name, shape in self.sums.items()}
+
+    def to_dense(self, counts: Tensors) -> Tensors:
+        return self._converted(counts, _to_dense)
+
+    def from_dense(self, total: Tensors) -> Tensors:
+        return self._converted(total, _from_dense)
+
+    def _converted(self, counts: Tensors, convert: Callable[[Tensors, int], Tensors]) -> Tensors:
+        converted = {}
+        for prefix, classes in self.tallies.items():
+            converted |= with_prefix(convert(under(counts, prefix), classes), prefix)
+        return converted | {name: counts[name] for name in self.sums}
+
+    def problem(self, counts: Tensors) -> str | None:
+        """Why no site can have counted this, or None if one can."""
+        sums = {name: each for name, each in counts.items() if not name.startswith(tuple(self.tallies))}
+        if problem := layout_problem(sums, {name: _empty(shape) for name, shape in self.sums.items()}):
+            return problem
+        if not all(_are_counts(each, _MAX_SUM) for each in sums.values()):
+            return "it holds values that are not counts"
+        for prefix, classes in self.tallies.items():
+            if problem := tally_problem(under(counts, prefix), classes, self.replicates):
+                return problem
+        return None if self.sums_agree(sums) else "its sums and its counts disagree"
 
 
-def tally(
-    probabilities: np.ndarray,
-    labels: np.ndarray,
-    patients: np.ndarray,
-    *,
-    replicates: int,
-    seed: int = 0,
-    simulated: bool = False,
-    keys: dict[int, bytes] | None = None,
-    verdicts: np.ndarray | None = None,
-) -> dict[str, Tensor]:
-    """Count N × C probabilities. The resamples depend on the seed, patients and labels, not on the scores.
-
-    `keys` stand in for those that `patient_keys` makes of `seed` and `simulated`. `verdicts` are the
-    predicted classes, if not the likeliest.
-    """
-    probabilities = np.asarray(probabilities, dtype=np.float64)
-    if not np.isfinite(probabilities).all():
-        raise RunError("The model's scores are not finite. Training has diverged; lower the learning rate.")
-    labels = np.asarray(labels, dtype=np.int64)
-    names, owners = np.unique(patients, return_inverse=True)
-    classes = probabilities.shape[1]
-    scored = np.array(scored_classes(classes))
-    score_cells = (scored * score_bins(classes) + bins_of(probabilities)[:, scored]) * 2
-    score_cells += labels[:, None] == scored
-    confusion_cells = labels * classes + (probabilities.argmax(axis=1) if verdicts is None else verdicts)
-
-    # Numbering the score cells after the confusion cells lets one pass count both.
-    all_cells = np.column_stack([confusion_cells, classes**2 + score_cells])
-    cells, columns = np.unique(all_cells, return_inverse=True)
-    counts = np.zeros((1 + replicates, len(cells)), dtype=np.int64)
-    counts[0] = np.bincount(columns.ravel(), minlength=len(cells))
-    if replicates and len(labels):
-        from scipy.sparse import csr_array
-
-        keys = keys or patient_keys(patients, labels, seed, simulated)
-        entries = np.repeat(owners, all_cells.shape[1]), columns.ravel()
-        by_patient = csr_array((np.ones(columns.size, np.int32), entries), shape=(len(names), len(cells)))
-        counts[1:] = resample(by_patient, [keys[name] for name in names.tolist()], replicates)
-
-    first_score = np.searchsorted(cells, classes**2)
-    patients_by_class = np.bincount(np.unique(owners * classes + labels) % classes, minlength=classes)
-    return {
-        "confusion_cells": narrow(cells[:first_score]),
-        "confusion": narrow(counts[:, :first_score]),
-        "score_cells": narrow(cells[first_score:] - classes**2),
-        "scores": narrow(counts[:, first_score:]),
-        "patients": narrow(np.array([len(names), *patients_by_class])),
-    }
+def under(counts: Tally, prefix: str) -> Tensors:
+    return {name.removeprefix(prefix): each for name, each in counts.items() if name.startswith(prefix)}
 
 
-def narrow(counts: np.ndarray) -> Tensor:
-    largest = counts.max(initial=0)
-    dtype = next(dtype for dtype in _COUNT_TYPES if largest <= torch.iinfo(dtype).max)
-    return torch.from_numpy(np.ascontiguousarray(counts)).to(dtype)
+def with_prefix(tally: Tally, prefix: str) -> Tensors:
+    return {prefix + name: each for name, each in tally.items()}
 
 
-def add_tallies(a: Tally, b: Tally) -> dict[str, Tensor]:
-    total = {"patients": narrow((a["patients"].long() + b["patients"].long()).numpy())}
-    for name, cells_name in TABLES.items():
+def add_counts(a: Tally, b: Tally) -> Tensors:
+    prefixes = tuple(name.removesuffix("score_cells") for name in a if name.endswith("score_cells"))
+    total = {}
+    for prefix in prefixes:
+        total |= with_prefix(add_tallies(under(a, prefix), under(b, prefix)), prefix)
+    return total | {name: a[name] + b[name] for name in a if not name.startswith(prefixes)}
+
+
+def add_tallies(a: Tally, b: Tally) -> Tensors:
+    total = {"patients": _narrow((a["patients"].long() + b["patients"].long()).numpy())}
+    for name, cells_name in _TABLES.items():
         (cells_a, counts_a), (cells_b, counts_b) = table(a, name), table(b, name)
         cells = np.union1d(cells_a, cells_b)
         # Cells first, so that each addition runs along memory.
         counts = np.zeros((len(cells), len(counts_a)), dtype=np.int64)
         counts[np.searchsorted(cells, cells_a)] = counts_a.T
         counts[np.searchsorted(cells, cells_b)] += counts_b.T
-        total |= {cells_name: narrow(cells), name: narrow(counts.T)}
-    within_a, within_b = within_counts(a), within_counts(b)
-    return total | {name: narrow(within_a[name] + within_b[name]) for name in within_a}
+        total |= {cells_name: _narrow(cells), name: _narrow(counts.T)}
+    within_a, within_b = _within_counts(a), _within_counts(b)
+    return total | {name: _narrow(within_a[name] + within_b[name]) for name in _WITHIN}
 
 
 def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:
-    """Why these tensors cannot have come from `tally`, or None if they can."""
-    within = WITHIN_KEYS if is_within_sum(tally) else ()
-    if set(tally) != {*_KEYS, *within}:
-        return f"its counts should be exactly {', '.join(sorted({*_KEYS, *within}))}"
+    expected = {"patients", *_TABLES, *_TABLES.values(), *(_WITHIN if is_sum(tally) else ())}
+    if set(tally) != expected:
+        return f"its counts should be exactly {', '.join(sorted(expected))}"
     for name, tensor in tally.items():
-        values = tensor.numpy() if tensor.dtype in _COUNT_TYPES else None
-        largest = _MAX_WITHIN_COUNT if name in within else _MAX_COUNT
-        if values is None or values.min(initial=0) < 0 or int(values.max(initial=0)) > largest:
+        if not _are_counts(tensor, _MAX_SUM if name in _WITHIN else _MAX_COUNT):
             return f"{name} holds values that are not counts"
     if tally["patients"].shape != (1 + classes,):
         return f"patients does not have the shape for {classes} classes"
-
-    scored, cells_per_class = scored_classes(classes), 2 * score_bins(classes)
-    limits = {
-        "confusion": (0, classes**2),
-        "scores": (scored.start * cells_per_class, scored.stop * cells_per_class),
-    }
-    for name, (lowest, limit) in limits.items():
+    for name, span in _all_cells(classes).items():
         cells, counts = table(tally, name)
         if cells.ndim != 1 or counts.shape != (1 + replicates, len(cells)):
             return f"{name} does not have the shape for {replicates} resamples"
-        if (np.diff(cells, prepend=lowest - 1, append=limit) <= 0).any():
+        if (np.diff(cells, prepend=span.start - 1, append=span.stop) <= 0).any():
             return f"the cells of {name} are out of order or out of range"
-    images = tally["confusion"].sum(dim=1)
-    if not torch.equal(tally["scores"].sum(dim=1), images * len(scored)):
+    images, patients = tally["confusion"].sum(dim=1), tally["patients"].numpy()
+    if not torch.equal(tally["scores"].sum(dim=1), images * len(_scored_classes(classes))):
         return "its scores and its confusion matrix count different numbers of images"
     held = np.r_[int(images[0]), images_by_class(tally, classes)[0][0]]
-    if not ((np.minimum(held, 1) <= tally["patients"].numpy()) & (tally["patients"].numpy() <= held)).all():
+    if not ((np.minimum(held, 1) <= patients) & (patients <= held)).all():
         return "its counts of patients and of images disagree"
-    return within_problem(tally, classes, replicates) if within else None
+    if not is_sum(tally):
+        return None
+    if any(tally[name].shape != shape for name, shape in _within_shapes(classes, replicates).items()):
+        return (
+            f"its within-site counts do not have the shape for {classes} classes and {replicates} resamples"
+        )
+    within, pairs = _within_counts(tally).values()
+    if (within > within[..., :1]).any() or ((pairs > 0) != (within[0, :, :1] > 0)).any():
+        return "its within-site counts disagree with its pairs"
+    return None
 
 
-# A tally with a place for every cell, so that its shape says nothing and sites can add theirs blindly.
+def _are_counts(tensor: Tensor, largest: int) -> bool:
+    if tensor.dtype not in _COUNT_TYPES:
+        return False
+    return tensor.numpy().min(initial=0) >= 0 and int(tensor.numpy().max(initial=0)) <= largest
 
 
-def dense_layout(classes: int, replicates: int) -> Tensors:
-    def counts(*shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    tables = {
-        name: counts(1 + replicates, len(cells), dtype=torch.int32) for name, cells in _cells(classes).items()
-    }
-    within = zip(WITHIN_KEYS, within_shapes(classes, replicates), strict=True)
-    return tables | {"patients": counts(1 + classes)} | {name: counts(*shape) for name, shape in within}
+def _to_dense(tally: Tensors, classes: int) -> Tensors:
+    dense = {"patients": tally["patients"].long()}
+    for name, cells in _all_cells(classes).items():
+        dense[name] = torch.zeros(len(tally[name]), len(cells), dtype=torch.int32)
+        dense[name][:, tally[_TABLES[name]].long() - cells.start] = tally[name].int()
+    return dense | {name: torch.from_numpy(each) for name, each in _within_counts(tally).items()}
 
 
-def to_dense(counts: Tensors, classes: int) -> Tensors:
-    dense = {"patients": counts["patients"].long()}
-    for name, cells in _cells(classes).items():
-        dense[name] = torch.zeros(len(counts[name]), len(cells), dtype=torch.int32)
-        dense[name][:, counts[TABLES[name]].long() - cells.start] = counts[name].int()
-    return dense | {name: torch.from_numpy(each) for name, each in within_counts(counts).items()}
-
-
-def from_dense(total: Tensors, classes: int) -> Tensors:
+def _from_dense(total: Tensors, classes: int) -> Tensors:
     tally = dict(total)
-    for name, cells in _cells(classes).items():
+    for name, cells in _all_cells(classes).items():
         occupied = total[name][0].nonzero().flatten()
-        tally |= {TABLES[name]: occupied + cells.start, name: total[name][:, occupied]}
-    return {name: narrow(each.numpy()) for name, each in tally.items()}
+        tally |= {_TABLES[name]: occupied + cells.start, name: total[name][:, occupied]}
+    return {name: _narrow(each.numpy()) for name, each in tally.items()}
 
 
-def _cells(classes: int) -> dict[str, range]:
-    scored, each = scored_classes(classes), 2 * score_bins(classes)
+def _all_cells(classes: int) -> dict[str, range]:
+    scored, each = _scored_classes(classes), 2 * score_bins(classes)
     return {"confusion": range(classes**2), "scores": range(scored.start * each, scored.stop * each)}
+
+
+def _within_shapes(classes: int, replicates: int) -> dict[str, tuple[int, ...]]:
+    return {"within": (1 + replicates, classes, _WITHIN_FIGURES), "within_patients": (classes, 3)}
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,17 +13,28 @@ from torch import Tensor, nn
 from silonorm.core.plugins import Plugin
 from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors
+from silonorm.data.check.targets import TargetReader
 from silonorm.data.dataset import Split
+from silonorm.tasks.metrics import Metrics
 from silonorm.tasks.operating_point import Finding, OperatingPoint, Recount, TrainingSet
-from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.settings import ALL_METRICS, METRICS, EvaluationSettings
+from silonorm.tasks.tally import Codec, add_counts
+
+# The share of a patch's side that the next window over a volume sees again.
+OVERLAP = 0.5
 
 # The mean over a batch, from the network's outputs and the targets.
 Loss = Callable[[Tensor, Tensor], Tensor]
-Metrics = dict[str, dict[str, Any]]
+# Changes a batch of images, and moves their masks with them. The masks have one channel or none.
+Augment = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# A network's logits for a batch of a volume's patches.
+Network = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Task(ABC):
+    """What is not abstract suits a network that gives one row of logits for an image."""
+
     evaluation: EvaluationSettings
     # In place of the task's own.
     own_loss: Plugin | None = None
@@ -33,18 +44,35 @@ class Task(ABC):
     point: OperatingPoint = field(default_factory=OperatingPoint)
 
     name: ClassVar[str]
-    # The network gives a class for each pixel, and not one answer for the image.
-    is_dense: ClassVar[bool] = False
+    # Reads each image's target from a site's label sheet.
+    reader: ClassVar[type[TargetReader]]
     # For keys that a study leaves open.
     defaults: ClassVar[tuple[Choice, ...]] = ()
+    fewest_classes: ClassVar[int] = 2
+    has_one_class: ClassVar[bool] = False
+    # The network gives a class for each pixel, so a prediction is a mask.
+    is_dense: ClassVar[bool] = False
+    # Scores are calibrated and get thresholds, and each image gets a verdict.
+    has_operating_point: ClassVar[bool] = True
+
+    # The metrics that every table shows, that a comparison holds, and that can choose a round.
+    metric_names: ClassVar[tuple[str, ...]] = METRICS
+    compared_metrics: ClassVar[tuple[str, ...]] = ALL_METRICS
+    selectable_metrics: ClassVar[tuple[str, ...]] = ("auc", "accuracy", "balanced_accuracy", "sensitivity")
+
+    # Words for a methods paragraph and a model card.
+    loss_in_words: ClassVar[str]
+    figures_in_words: ClassVar[str] = (
+        "All figures were computed from histograms of the scores, which were added across sites."
+    )
+    output_in_words: ClassVar[str] = "the probabilities of {classes}"
 
     # Training
 
     def loss(self, class_weights: Tensor | None = None) -> Loss:
         """An image's loss depends on no other image, so the sites' gradients add up to the pooled one."""
-        loss = self._mean_loss(
-            partial(_on_device, self.own_loss.load("local.loss")) if self.own_loss else None
-        )
+        own = partial(_on_device, self.own_loss.load("local.loss")) if self.own_loss else None
+        loss = self._mean_loss(own)
         return loss if class_weights is None else partial(self._weighted, loss, class_weights)
 
     @abstractmethod
@@ -63,6 +91,9 @@ class Task(ABC):
         ]
         return torch.stack(terms).sum() / len(labels)
 
+    def augmented(self, images: Tensor, targets: Tensor, augment: Augment) -> tuple[Tensor, Tensor]:
+        return augment(images, images[:, :0])[0], targets
+
     def class_counts(self, split: Split, classes: int) -> list[int]:
         return split.class_counts(classes)
 
@@ -76,9 +107,9 @@ class Task(ABC):
     def at(self, point: OperatingPoint) -> Self:
         return replace(self, point=point)
 
+    @abstractmethod
     def support(self, validation: Tensors, classes: Sequence[str]) -> float:
         """The number of patients on whom a choice between models would rest."""
-        return float(next(iter(self.metrics(validation, classes).values()))["patients"])
 
     def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
         """What gets a threshold."""
@@ -112,6 +143,19 @@ class Task(ABC):
 
     # Scoring at a site
 
+    def over_windows(self, network: Network, volume: Tensor, patch: Sequence[int]) -> Tensor:
+        """The logits of a whole volume, 1 × C × X × Y × Z: the mean of its windows' logits.
+
+        The volume and the result stay on the CPU, wherever the network is.
+        """
+        from monai.data.utils import dense_patch_slices
+        from monai.transforms import SpatialPad
+
+        padded = torch.as_tensor(SpatialPad(patch)(volume[0]).numpy())
+        steps = [max(int(side * (1 - OVERLAP)), 1) for side in patch]
+        windows = dense_patch_slices(padded.shape[1:], patch, steps)
+        return torch.stack([network(padded[None, :, *window]).cpu() for window in windows]).mean(dim=0)
+
     @staticmethod
     def probabilities(outputs: Tensor) -> Tensor:
         return outputs.softmax(dim=1)
@@ -124,13 +168,11 @@ class Task(ABC):
 
     def scores(self, predictions: np.ndarray) -> np.ndarray:
         """The numbers that `prediction_names` names."""
-        if self.is_dense:
-            return predictions
         logits, calibration = torch.from_numpy(predictions), self.point.calibration
         return self.probabilities(calibration.apply(logits) if calibration else logits).numpy()
 
     def verdicts(self, scores: np.ndarray, classes: Sequence[str]) -> list[str]:
-        """What the model says of each image or case. A mask has no such word."""
+        """What the model says of each image or case, if the task `has_operating_point`."""
         return []
 
     def prediction_names(self, classes: Sequence[str]) -> list[str]:
@@ -139,27 +181,30 @@ class Task(ABC):
     def label_texts(self, split: Split, classes: Sequence[str]) -> list[str]:
         return [classes[label] for label in split.labels]
 
+    # Counting
+
     @abstractmethod
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
         """All that leaves a site of its predictions. Counts add up across sites."""
 
-    # Adding up
-
     @abstractmethod
-    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None: ...
+    def codec(self, classes: int, replicates: int) -> Codec:
+        """What `counts` consist of."""
 
-    @abstractmethod
-    def total(self, counts: Iterable[Tensors]) -> Tensors: ...
+    def total(self, counts: Iterable[Tensors]) -> Tensors:
+        return reduce(add_counts, counts)
 
-    @abstractmethod
-    def summand(self, counts: Tensors, classes: int) -> Tensors:
-        """The counts as tensors that can be added blindly: in the same layout at every site."""
+    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:  # ALIAS
+        return self.codec(classes, replicates).problem(counts)
 
-    @abstractmethod
-    def summand_layout(self, classes: int, replicates: int) -> Tensors: ...
+    def summand(self, counts: Tensors, classes: int) -> Tensors:  # ALIAS
+        return self.codec(classes, 0).to_dense(counts)
 
-    @abstractmethod
-    def from_sum(self, total: Tensors, classes: int) -> Tensors: ...
+    def summand_layout(self, classes: int, replicates: int) -> Tensors:  # ALIAS
+        return self.codec(classes, replicates).layout()
+
+    def from_sum(self, total: Tensors, classes: int) -> Tensors:  # ALIAS
+        return self.codec(classes, 0).from_dense(total)
 
     # Figures
 
@@ -189,30 +234,8 @@ def _on_device(loss: Loss, logits: Tensor, targets: Tensor) -> Tensor:
     return loss(logits, targets)
 
 
-# A network's outputs for a whole volume, which it sees a patch at a time.
+def over_windows(network: Network, volume: Tensor, patch: Sequence[int], is_dense: bool) -> Tensor:  # ALIAS
+    from silonorm.tasks import TASKS
 
-
-OVERLAP = 0.5
-_AT_ONCE = 4
-
-
-def over_windows(
-    network: Callable[[Tensor], Tensor], volume: Tensor, patch: Sequence[int], is_dense: bool
-) -> Tensor:
-    """Logits for each voxel, blended towards each window's centre, or else the mean of the windows' logits.
-
-    `volume` is 1 × C × X × Y × Z. It and the result stay on the CPU, wherever the network is.
-    """
-    from monai.data.utils import dense_patch_slices
-    from monai.inferers import sliding_window_inference
-    from monai.transforms import SpatialPad
-
-    def run(windows: Tensor) -> Tensor:
-        return network(windows).cpu()
-
-    if is_dense:
-        return sliding_window_inference(volume, patch, _AT_ONCE, run, OVERLAP, "gaussian")
-    padded = torch.as_tensor(SpatialPad(patch)(volume[0]).numpy())
-    steps = [max(int(side * (1 - OVERLAP)), 1) for side in patch]
-    windows = dense_patch_slices(padded.shape[1:], patch, steps)
-    return torch.stack([run(padded[None, :, *window]) for window in windows]).mean(dim=0)
+    task = TASKS["segmentation" if is_dense else "classification"](EvaluationSettings())
+    return task.over_windows(network, volume, patch)
