@@ -22,6 +22,7 @@ lint: $(DEV_INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_choices.py
 
 jobs: $(INSTALLED)
 	$(BIN)/python jobs/regenerate.py
