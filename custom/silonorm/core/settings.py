@@ -1,6 +1,7 @@
 """The base of every typed setting, and the one reader of the YAML files that users type."""
 
 import difflib
+import io
 import logging
 import os
 import re
@@ -16,6 +17,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, MappingNode, ScalarNode
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.representer import SafeRepresenter
 
 from silonorm.core.errors import ConfigError
 
@@ -190,6 +192,21 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not encoding.startswith("utf") and not repr(content).isascii():
         _LOG.warning("%s was read in a guessed, Western European encoding. Save it as UTF-8.", path.name)
     return content or {}
+
+
+def dump_yaml(content: Mapping[str, Any]) -> str:
+    """In the order given, and with quotes on any text that YAML 1.1 or 1.2 would take for something else."""
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer, yaml.default_flow_style, yaml.width = _Quoting, False, MAX_FILE_BYTES
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.dump(content, text)
+    return text.getvalue()
+
+
+class _Quoting(SafeRepresenter):
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> ScalarNode:
+        could_mislead = tag.endswith(":str") and (value in _SWITCHES or re.search(r"^[-+.]*\d|:[\[{]", value))
+        return super().represent_scalar(tag, value, "'" if could_mislead else style, anchor)
 
 
 class InvalidSettings(ConfigError):

@@ -159,6 +159,17 @@ class _Request(_Header):
     # The site's `Ready.data`, as the server last heard it.
     data: str | None = None
 
+    @property
+    def must_arrive(self) -> bool:
+        """No later request makes up for this one, so it is worth waiting for a site that is offline."""
+        is_test = isinstance(self, Evaluate) and self.split == "test"
+        return is_test or isinstance(self, Prepare | Describe | Rehearse)
+
+    @property
+    def is_answered_once(self) -> bool:
+        """A site uses no mask twice, so a masked reply that is lost cannot be made again."""
+        return isinstance(self, _Summed) and self.group is not None
+
 
 class Prepare(_Request):
     kind: Literal["prepare"] = "prepare"

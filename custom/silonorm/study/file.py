@@ -2,17 +2,14 @@
 
 import copy
 import os
-import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_text
-from silonorm.core.settings import InvalidSettings, parse_yaml, read_yaml, validate
+from silonorm.core.settings import InvalidSettings, dump_yaml, parse_yaml, read_yaml, validate
 from silonorm.nn.settings import is_hub_name
 from silonorm.results.model import WEIGHTS_FILE, read_model, require_weights
 from silonorm.study.networks import handing_out
@@ -47,13 +44,6 @@ class ChangedStudy(ConfigError):
             for key, (was, now) in sorted(differences.items())
         )
         self.differences = differences
-
-
-class _Dumper(yaml.SafeDumper):
-    """Writes what YAML 1.1 and 1.2 read alike: text such as `1e3` or `08` gets quotes too."""
-
-
-_Dumper.add_implicit_resolver("!number", re.compile(r"[-+.]*[\d_][\w.+-]*$"), list("-+.0123456789"))
 
 
 def load_study(
@@ -181,9 +171,7 @@ def write_study(study: Study, path: Path) -> None:
             return [plain(item) for item in value]
         return Path(os.path.relpath(value, folder)).as_posix() if isinstance(value, Path) else value
 
-    write_text(
-        path, yaml.dump(plain(study.model_dump()), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-    )
+    write_text(path, dump_yaml(plain(study.model_dump())))
 
 
 def _apply(content: dict[str, Any], override: str) -> None:

@@ -17,6 +17,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.process import available_cores
 from silonorm.core.seeds import random_stream
 from silonorm.core.settings import Choice, validate
+from silonorm.data.case import DataSpec
 from silonorm.data.images.settings import StoredImageSettings
 from silonorm.data.splits import SPLITS
 from silonorm.methods.base import Method, OutsideMethod
@@ -102,6 +103,21 @@ class ResolvedStudy(Study):
 
     def trains(self, site: str) -> bool:
         return self.makes_a_model and site not in self.test_sites
+
+    def data_spec(self, site: str = "") -> DataSpec:
+        column = self.simulate.partition.column if self.simulate else None
+        evaluation = self.evaluation.at_site(site in self.test_sites)
+        return DataSpec(self.images, self.classes, evaluation, self.task, column)
+
+    @property
+    def harm_of_filters(self) -> str | None:
+        """What would break if the engine changed an update after the site has sent it, and the remedy."""
+        remedy, method = "Use the study's `privacy:` settings in its place", self.loaded_method
+        if self.sums == "masked":
+            return f"the masks of privacy.secure. {remedy}, or set privacy.secure: false"
+        if method.plan().has_variates:
+            return f"the control variates of {method.name}. {remedy}, or a method without variates"
+        return None
 
     def planned_sites(self, round_number: int) -> list[str]:
         sites = list(self.trainers)

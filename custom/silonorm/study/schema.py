@@ -166,7 +166,8 @@ class Study(Settings):
 
     def identity(self) -> dict[str, Any]:
         """The keys that decide the result, as `a.b: value`. Paths count as equal, since files move."""
-        return {key: value for key, value in _flat(self._values()).items() if key not in FREE_KEYS}
+        values = self._values() | {"privacy": (self.privacy or PrivacySettings()).model_dump()}
+        return {key: value for key, value in _flat(values).items() if key not in FREE_KEYS}
 
     def fingerprint(self, keys: Container[str] | None = None) -> str:
         """Of all that decides the result, or of those among `keys`."""
