@@ -1,19 +1,8 @@
-"""All that a method in another package may import. docs/extending.md describes it."""
+"""All that a method in another package may import."""
 
-from silonorm.methods.base import Method, Visit
+from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Update, Visit, tensors
 from silonorm.methods.bn_scaffold import BNScaffold
-from silonorm.methods.plan import (
-    Broadcast,
-    Kind,
-    Plan,
-    Records,
-    Sent,
-    ServerState,
-    Sharing,
-    SiteState,
-    Update,
-    tensors,
-)
+from silonorm.methods.plan import Kind, Plan, Sent, Sharing
 from silonorm.methods.scaffold import Scaffold
 from silonorm.methods.sharing import FedBN, SiloBN
 from silonorm.methods.workbench import Steps

@@ -1,9 +1,18 @@
-"""One attack on one update: recover the labels, invert from several starts, and keep the best."""
+"""Gradient inversion (Geiping et al. 2020), with a term for shared BN statistics (after Yin et al. 2021).
+
+    minimise over images x in [0, 1]:   1 − cos(Σ a_t·g_t(x_t), w₀ − w_E) + α·TV(x) + β·BN(x)
+
+    BN(x) = the mean over layers of √mean((μ − μ*)²/σ*² + ln²(σ²/σ*²)),   * marking what was sent
+
+by Adam on the gradient's sign. The guessed images take the site's own local steps, so the true images score
+zero. The derivative leaves out how one step's images move the weights of later steps. That keeps memory to
+one batch, however many steps there are.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -12,63 +21,6 @@ from torch import Tensor, nn
 from silonorm.auditing.round import Observation
 from silonorm.nn.roles import trainable_weights
 
-# Read the labels of a round's images off the classifier's change.
-#
-# Cross-entropy gives the classifier's bias the gradient p̄ − n/N, with p̄ the mean prediction and n the count of
-# each class among the N images. For one image the only negative entry is its class (Zhao et al. 2020). For
-# more, p̄ is estimated on random images, and n = N·(p̄ − gradient) is rounded.
-
-
-_MAX_PROBE_IMAGES = 32
-
-
-def recover_labels(seen: Observation, generator: torch.Generator) -> tuple[Tensor, bool]:
-    """A label for each image, in no order, and False if they are guesses because no classifier is sent."""
-    count = sum(seen.batch_sizes)
-    head, features, probabilities = _probe(seen, generator)
-    gradient = seen.mean_gradient()
-    if f"{head}.weight" not in gradient:
-        return torch.randint(len(probabilities), (count,), generator=generator), False
-    if f"{head}.bias" in gradient and not seen.protected:
-        per_class = gradient[f"{head}.bias"]
-    else:
-        # Row c of the weight's gradient is about the bias's entry c times the mean feature, and has many
-        # values over which noise averages out.
-        per_class = gradient[f"{head}.weight"] @ features / features.square().sum().clamp_min(1e-12)
-    if count == 1:
-        return per_class.argmin().view(1), True
-    shares = (probabilities - per_class).clamp_min(0) + 1e-9
-    return torch.repeat_interleave(_rounded(count * shares / shares.sum(), count)), True
-
-
-@torch.no_grad()
-def _probe(seen: Observation, generator: torch.Generator) -> tuple[str, Tensor, Tensor]:
-    """The name of the last linear layer that runs, its mean input, and the mean prediction."""
-    linear = [name for name, layer in seen.network.named_modules() if isinstance(layer, nn.Linear)]
-    images = seen.input_spec.examples(min(seen.batch_sizes[0], _MAX_PROBE_IMAGES), generator)
-    logits, inputs = seen.forward(images.to(next(seen.network.parameters())), {}, linear)
-    name, features = inputs.popitem() if inputs else ("no linear layer", logits)
-    return name, features.flatten(0, -2).mean(0), logits.softmax(1).mean(0)
-
-
-def _rounded(amounts: Tensor, total: int) -> Tensor:
-    """Whole numbers that add up to `total`, by the largest remainders."""
-    whole = amounts.floor().long()
-    whole[(amounts - whole).argsort(descending=True)[: total - int(whole.sum())]] += 1
-    return whole
-
-
-# Gradient inversion (Geiping et al. 2020), with a term for shared BN statistics (after Yin et al. 2021).
-#
-#     minimise over images x in [0, 1]:   1 − cos(Σ a_t·g_t(x_t), w₀ − w_E) + α·TV(x) + β·BN(x)
-#
-#     BN(x) = the mean over layers of √mean((μ − μ*)²/σ*² + ln²(σ²/σ*²)),   * marking what was sent
-#
-# by Adam on the gradient's sign. The guessed images take the site's own local steps, so the true images score
-# zero. The derivative leaves out how one step's images move the weights of later steps. That keeps memory to
-# one batch, however many steps there are.
-
-
 # Chosen on a CIFAR-10 image and a mammogram patch that no reported figure uses.
 LEARNING_RATE = 0.3
 TOTAL_VARIATION_WEIGHT = 0.3
@@ -76,16 +28,95 @@ TOTAL_VARIATION_WEIGHT = 0.3
 TOTAL_VARIATION_WEIGHT_UNDER_NOISE = 0.7
 STATISTICS_WEIGHT = 0.1
 _FINAL_RATE_SHARE = 0.01
+# The first guess is grey, with this much noise.
+_START_SPREAD = 0.2
+_MAX_PROBE_IMAGES = 32
 _EPSILON = 1e-5
+# Identical images would otherwise score infinity.
+MAX_PSNR = 100.0
+# Wang et al. 2004.
+_SSIM_WINDOW, _SSIM_SIGMA = 11, 1.5
+
+
+class Attack(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    # 1 − cos. The attacker can see it, so it may choose among restarts by it.
+    distance: float
+    # The labels were not granted, and the classifier is not sent.
+    labels_guessed: bool
+    # For each restart.
+    iterations: list[int]
+
+
+def attack(
+    seen: Observation,
+    granted_labels: Tensor | None,
+    iterations: Sequence[int],
+    seconds_each: float,
+    seed: int,
+    progress: Callable[[int, int, float], None],
+) -> Attack:
+    """One restart for each entry of `iterations`. The best is the one that explains the update best."""
+    generator = torch.Generator().manual_seed(seed)
+    count, like = sum(seen.batch_sizes), next(seen.network.parameters())
+    possible, recovered = recover_labels(seen, generator)
+    results, done = [], []
+    for restart, limit in enumerate(iterations):
+        if granted_labels is None:
+            # The update does not say which step had which label.
+            labels = possible.cpu()[torch.randperm(count, generator=generator)]
+        else:
+            labels = granted_labels[torch.arange(count) % len(granted_labels)]
+        # Clipped or noisy statistics can mislead, so every other start does without them.
+        matcher = Matcher(seen, labels, use_statistics=not seen.has_noise or restart % 2 == 1)
+        start = 0.5 + _START_SPREAD * (seen.input_spec.examples(count, generator) - 0.5)
+        images, taken = _invert(matcher, start.to(like), limit, seconds_each, partial(progress, restart))
+        results.append((images.cpu(), labels, matcher.distance(images)))
+        done.append(taken)
+    images, labels, distance = min(results, key=lambda result: result[2])
+    return Attack(images, labels, distance, granted_labels is None and not recovered, done)
+
+
+def recover_labels(seen: Observation, generator: torch.Generator) -> tuple[Tensor, bool]:
+    """A label for each image, in no order, and False if they are guesses because no classifier is sent.
+
+    Cross-entropy gives the classifier's bias the gradient p̄ − n/N, with p̄ the mean prediction and n the count
+    of each class among the N images. For one image the only negative entry is its class (Zhao et al. 2020).
+    For more, p̄ is estimated on random images, and n = N·(p̄ − gradient) is rounded.
+    """
+    count, gradient = sum(seen.batch_sizes), seen.mean_gradient()
+    linear = [name for name, layer in seen.network.named_modules() if isinstance(layer, nn.Linear)]
+    images = seen.input_spec.examples(min(seen.batch_sizes[0], _MAX_PROBE_IMAGES), generator)
+    with torch.no_grad():
+        logits, inputs = seen.forward(images.to(next(seen.network.parameters())), {}, linear)
+    # The classifier is the last linear layer that runs.
+    head = next(reversed(inputs), None)
+    if head is None or f"{head}.weight" not in gradient:
+        return torch.randint(logits.shape[1], (count,), generator=generator), False
+    if f"{head}.bias" in gradient and not seen.has_noise:
+        per_class = gradient[f"{head}.bias"]
+    else:
+        # Row c of the weight's gradient is about the bias's entry c times the mean feature, and has many
+        # values over which noise averages out.
+        features = inputs[head].flatten(0, -2).mean(0)
+        per_class = gradient[f"{head}.weight"] @ features / features.square().sum().clamp_min(1e-12)
+    if count == 1:
+        return per_class.argmin().view(1), True
+    shares = (logits.softmax(1).mean(0) - per_class).clamp_min(0) + 1e-9
+    amounts = count * shares / shares.sum()
+    # The largest remainders are rounded up.
+    whole = amounts.floor().long()
+    whole[(amounts - whole).argsort(descending=True)[: count - int(whole.sum())]] += 1
+    return torch.repeat_interleave(whole), True
 
 
 class Matcher:
     """How far the update that some images would cause lies from the one that was seen."""
 
     def __init__(self, seen: Observation, labels: Tensor, use_statistics: bool = True) -> None:
-        self.smoothing = TOTAL_VARIATION_WEIGHT_UNDER_NOISE if seen.protected else TOTAL_VARIATION_WEIGHT
-        self._seen = seen
-        self._like = next(seen.network.parameters())
+        self.smoothing = TOTAL_VARIATION_WEIGHT_UNDER_NOISE if seen.has_noise else TOTAL_VARIATION_WEIGHT
+        self._seen, self._like = seen, next(seen.network.parameters())
         self._labels = labels.to(self._like.device).split(seen.batch_sizes)
         self._target = seen.mean_gradient()
         self._target_norm = _norm(list(self._target.values())).clamp_min(1e-30)
@@ -117,18 +148,13 @@ class Matcher:
 
     def _steps(self, images: Tensor, differentiable: bool) -> Iterator[list[Tensor]]:
         """Each step's share of the update: the gradients, then each layer's mean and variance."""
-        batches = list(zip(images.split(self._seen.batch_sizes), self._labels, strict=True))
-        steps = len(self._seen.rates)
-        for start in range(0, len(batches), steps):
-            yield from self._steps_of_a_site(batches[start : start + steps], differentiable)
-
-    def _steps_of_a_site(
-        self, batches: list[tuple[Tensor, Tensor]], differentiable: bool
-    ) -> Iterator[list[Tensor]]:
         seen, local, step_weights = self._seen, self._seen.local, self._seen.step_weights
-        weights = trainable_weights(seen.network)
-        velocity = {name: torch.zeros(()) for name in weights}
-        for step, (batch, labels) in enumerate(batches):
+        batches = zip(images.split(seen.batch_sizes), self._labels, strict=True)
+        for place, (batch, labels) in enumerate(batches):
+            if (step := place % len(seen.rates)) == 0:
+                # Each site starts from what was broadcast.
+                weights = trainable_weights(seen.network)
+                velocity = {name: torch.zeros(()) for name in weights}
             logits, inputs = seen.forward(batch, weights, self._statistics)
             loss = seen.loss(logits, labels)
             gradient = torch.autograd.grad(loss, weights, create_graph=differentiable, materialize_grads=True)
@@ -164,7 +190,7 @@ class Matcher:
         return 1 - cosine, 1 - cosine + STATISTICS_WEIGHT * sum(gaps) / max(len(gaps), 1)
 
 
-def invert(
+def _invert(
     matcher: Matcher, start: Tensor, iterations: int, seconds: float, progress: Callable[[int, float], None]
 ) -> tuple[Tensor, int]:
     """The images, and the iterations taken. The rate falls with whichever runs out sooner, those or time."""
@@ -174,7 +200,7 @@ def invert(
     while spent < 1:
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * _FINAL_RATE_SHARE**spent
         distance, derivative = matcher.descend(images)
-        smoothing = torch.autograd.grad(matcher.smoothing * total_variation(images), images)[0]
+        smoothing = torch.autograd.grad(matcher.smoothing * _total_variation(images), images)[0]
         images.grad = (derivative.nan_to_num() + smoothing).sign()
         optimizer.step()
         with torch.no_grad():
@@ -185,7 +211,7 @@ def invert(
     return images.detach(), done
 
 
-def total_variation(images: Tensor) -> Tensor:
+def _total_variation(images: Tensor) -> Tensor:
     steps = [images.diff(dim=axis).abs().mean() for axis in (2, 3) if images.shape[axis] > 1]
     return sum(steps, images.mean() * 0)
 
@@ -198,17 +224,7 @@ def _norm(tensors: list[Tensor]) -> Tensor:
     return (_dot(tensors, tensors) + 1e-30).sqrt()
 
 
-# How close reconstructions come to the originals, once each original is paired with its own.
-
-
-# Identical images would otherwise score infinity.
-MAX_PSNR = 100.0
-# Wang et al. 2004.
-_SSIM_WINDOW, _SSIM_SIGMA = 11, 1.5
-
-
-@dataclass(frozen=True)
-class Pairing:
+class Pairing(NamedTuple):
     """Row j of `images` is the reconstruction that goes with original j."""
 
     images: Tensor
@@ -234,51 +250,3 @@ def ssim(first: Tensor, second: Tensor) -> Tensor:
     window = [min(_SSIM_WINDOW, side - 1 + side % 2) for side in first.shape[2:]]
     local, _ = compute_ssim_and_cs(first.float(), second.float(), 2, window, [_SSIM_SIGMA] * 2)
     return local.flatten(1).mean(1).double()
-
-
-# One attack on one update: recover the labels, invert from several starts, and keep the best.
-
-
-# The first guess is grey, with this much noise.
-_START_SPREAD = 0.2
-
-
-@dataclass(frozen=True)
-class Attack:
-    images: Tensor
-    labels: Tensor
-    # 1 − cos. The attacker can see it, so it may choose among restarts by it.
-    distance: float
-    # The labels were not granted, and the classifier is not sent.
-    labels_guessed: bool
-    # For each restart.
-    iterations: list[int]
-
-
-def attack(
-    seen: Observation,
-    granted_labels: Tensor | None,
-    iterations: Sequence[int],
-    seconds_each: float,
-    seed: int,
-    progress: Callable[[int, int, float], None],
-) -> Attack:
-    """One restart for each entry of `iterations`. The best is the one that explains the update best."""
-    generator = torch.Generator().manual_seed(seed)
-    count, like = sum(seen.batch_sizes), next(seen.network.parameters())
-    possible, recovered = recover_labels(seen, generator)
-    results, done = [], []
-    for restart, limit in enumerate(iterations):
-        if granted_labels is None:
-            # The update does not say which step had which label.
-            labels = possible.cpu()[torch.randperm(count, generator=generator)]
-        else:
-            labels = granted_labels[torch.arange(count) % len(granted_labels)]
-        # Clipped or noisy statistics can mislead, so every other start does without them.
-        matcher = Matcher(seen, labels, use_statistics=not seen.protected or restart % 2 == 1)
-        start = 0.5 + _START_SPREAD * (seen.input_spec.examples(count, generator) - 0.5)
-        images, taken = invert(matcher, start.to(like), limit, seconds_each, partial(progress, restart))
-        results.append((images.cpu(), labels, matcher.distance(images)))
-        done.append(taken)
-    images, labels, distance = min(results, key=lambda result: result[2])
-    return Attack(images, labels, distance, granted_labels is None and not recovered, done)

@@ -1,9 +1,10 @@
-"""What a server knows of one site's round, or of a secure sum. The attack is given this and nothing else."""
+"""A site takes one real round on chosen images. What the server would see is kept apart from the truth."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +17,8 @@ from silonorm.core.tensors import Tensors, in_group, pick, scaled, weighted_sum
 from silonorm.data.dataset import Images, SiteData, Split
 from silonorm.federation.site.resources import SiteResources
 from silonorm.federation.site.train import Kept, NoiseShare, SiteStep, round_charge
-from silonorm.methods.base import Method, Visit
-from silonorm.methods.bn_scaffold import BNScaffold
-from silonorm.methods.plan import Kind
+from silonorm.methods.base import Visit
+from silonorm.methods.plan import Plan
 from silonorm.methods.workbench import ServerRound, ServerTrainer, Workbench
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import network_input
@@ -29,8 +29,7 @@ from silonorm.training.optimizers import ServerOptimizer
 from silonorm.training.settings import LocalSettings
 
 
-@dataclass(frozen=True)
-class SharedStatistics:
+class SharedStatistics(NamedTuple):
     """One BN layer's Σ_t b_t·s_t, where s_t are the statistics of step t's batch and the b_t add up to 1."""
 
     mean: Tensor
@@ -42,6 +41,8 @@ class SharedStatistics:
 
 @dataclass(frozen=True)
 class Observation:
+    """What a server knows of one site's round, or of a secure sum. The attack is given nothing else."""
+
     # At the weights that were broadcast, each layer in the mode in which the site runs it.
     network: nn.Module
     # From images in [0, 1] to what the network takes.
@@ -58,11 +59,11 @@ class Observation:
     change: Tensors
     statistics: dict[str, SharedStatistics]
     # Clipping or noise came between the training and `change`.
-    protected: bool
+    has_noise: bool
     # That of `model.norm`, if BN layers do not follow their batch.
-    normaliser: Normaliser | None = None
+    normaliser: Normaliser | None
     # `change` and `statistics` are the mean over so many sites.
-    sites: int = 1
+    sites: int
 
     @property
     def step_weights(self) -> list[float]:
@@ -95,14 +96,8 @@ class Observation:
             return functional_call(self.network, weights, self.to_input(images)), inputs
 
 
-# Have a site take one real round on chosen images, and separate what the server sees from the truth.
-
-
-@dataclass(frozen=True)
-class PlayedRound:
+class PlayedRound(NamedTuple):
     seen: Observation
-    # What was sent besides, which the attack does not use.
-    unused: list[str]
     # The truth, which only the scoring may look at. The images are as trained on, after any augmentation.
     images: Tensor
     labels: Tensor
@@ -114,9 +109,8 @@ def audited_round(study: ResolvedStudy) -> int:
     return min(study.local.warmup_rounds + 1, study.rounds)
 
 
-def summed_sites(study: ResolvedStudy) -> int:
-    """The fewest in any sum that the server sees."""
-    return study.fewest_in_a_sum
+def noise_share(study: ResolvedStudy) -> NoiseShare | None:
+    return NoiseShare.of(study, 1 / len(study.training_sites), study.fewest_in_a_sum)
 
 
 def planned_positions(resources: SiteResources) -> list[int]:
@@ -173,46 +167,24 @@ def with_other_images(split: Split, used: np.ndarray, data: SiteData) -> Split:
 
 def play_round(resources: SiteResources, split: Split, weights: Tensors) -> PlayedRound:
     """In a secure sum the site also plays its peers, with further images of its own and equal weights."""
-    sites, places, taken = (
-        summed_sites(resources.study),
-        _places(resources),
-        len(set(planned_positions(resources))),
-    )
-    parts = []
-    for site in range(sites):
+    places, taken = _places(resources), len(set(planned_positions(resources)))
+    updates, truth = [], []
+    for site in range(resources.study.fewest_in_a_sum):
         moved = np.roll(places, -site * taken)[np.argsort(places)]
-        part = _play_alone(resources, split.subset(moved), weights)
-        parts.append(replace(part, positions=moved[part.positions]))
-    return PlayedRound(
-        _mean([part.seen for part in parts]),
-        parts[0].unused,
-        torch.cat([part.images for part in parts]),
-        torch.cat([part.labels for part in parts]),
-        np.concatenate([part.positions for part in parts]),
-    )
+        step, replica, batches = _play_alone(resources, split.subset(moved), weights)
+        assert step.outgoing
+        updates.append(step.outgoing.wire)
+        truth += [(images.cpu(), labels.cpu(), moved[positions]) for positions, images, labels in batches]
+    sizes = [len(positions) for positions, _, _ in batches]
+    if step.privacy and step.privacy.is_dp_sgd:
+        # The samples' true sizes are secret.
+        sizes = [min(step.bench.batch_size, len(split))] * round_charge(step.privacy, step.bench).steps
+    images, labels, positions = zip(*truth, strict=True)
+    seen = _observe(step, replica, updates, sizes)
+    return PlayedRound(seen, torch.cat(images), torch.cat(labels), np.concatenate(positions))
 
 
-def _mean(parts: list[Observation]) -> Observation:
-    first, share, statistics = parts[0], 1 / len(parts), {}
-    for name, shared in first.statistics.items():
-        moments = ({"mean": each.statistics[name].mean, "var": each.statistics[name].var} for each in parts)
-        mean = weighted_sum((share, each) for each in moments)
-        statistics[name] = replace(shared, mean=mean["mean"], var=mean["var"])
-    change = weighted_sum((share, each.change) for each in parts)
-    return replace(
-        first,
-        batch_sizes=first.batch_sizes * len(parts),
-        change=change,
-        statistics=statistics,
-        sites=len(parts),
-    )
-
-
-def noise_share(study: ResolvedStudy) -> NoiseShare | None:
-    return NoiseShare.of(study, 1 / len(study.training_sites), summed_sites(study))
-
-
-def _play_alone(resources: SiteResources, split: Split, weights: Tensors) -> PlayedRound:
+def _play_alone(resources: SiteResources, split: Split, weights: Tensors) -> tuple[SiteStep, nn.Module, list]:
     """The site's first round from `weights`, by the code that a real one runs. Nothing is sent or charged."""
     study, method, name, setup = resources.study, resources.method, resources.name, resources.setup
     optimizer = ServerOptimizer(study.server, setup.roles, {})
@@ -231,23 +203,8 @@ def _play_alone(resources: SiteResources, split: Split, weights: Tensors) -> Pla
         step = SiteStep(method, bench, study.noise, Kept(method.records.site(), {}), down, ask_server)
         step.take()
         replica = _replica(bench, weights)
-    if not batches:
-        # Chance left every sample of DP-SGD empty.
-        return _play_alone(resources, split, weights)
-    positions, images, labels = zip(*batches, strict=True)
-    sizes = [len(each) for each in positions]
-    if study.noise and study.noise.is_dp_sgd:
-        # The samples' true sizes are secret.
-        sizes = [min(bench.batch_size, len(split))] * round_charge(study.noise, bench).steps
-    unused = [
-        sent.what
-        for field, sent in (*bench.plan.sends.items(), ("", bench.plan.besides))
-        if sent
-        and sent.kind is not Kind.BOOKKEEPING
-        and field not in ("statistic_variate_change", "gradient")
-    ]
-    truth = torch.cat(images).cpu(), torch.cat(labels).cpu(), np.concatenate(positions)
-    return PlayedRound(_observe(step, replica, sizes), unused, *truth)
+    # Chance may leave every sample of DP-SGD empty.
+    return (step, replica, batches) if batches else _play_alone(resources, split, weights)
 
 
 def _replica(bench: Workbench, weights: Tensors) -> nn.Module:
@@ -261,10 +218,10 @@ def _replica(bench: Workbench, weights: Tensors) -> nn.Module:
     return replica.to(bench.machine.device)
 
 
-def _observe(step: SiteStep, network: nn.Module, sizes: list[int]) -> Observation:
-    assert step.outgoing
+def _observe(step: SiteStep, network: nn.Module, updates: list[Tensors], sizes: list[int]) -> Observation:
     bench, setup = step.bench, step.bench.setup
-    sent = {name: each.to(bench.machine.device) for name, each in step.outgoing.wire.items()}
+    mean = weighted_sum((1 / len(updates), update) for update in updates)
+    sent = {name: each.to(bench.machine.device) for name, each in mean.items()}
     change, local, rates = in_group(sent, "model_change"), setup.local, bench.rates(len(sizes))
     if gradient := in_group(sent, "gradient"):
         # A gradient says what one step of plain SGD would.
@@ -276,31 +233,31 @@ def _observe(step: SiteStep, network: nn.Module, sizes: list[int]) -> Observatio
         loss=bench.loss,
         input_spec=setup.input_spec,
         local=local,
-        batch_sizes=sizes,
+        batch_sizes=sizes * len(updates),
         rates=rates,
         change={name: each for name, each in change.items() if name in setup.roles.trainable},
-        statistics=_shared_statistics(step.method, network, sent, len(sizes)),
-        protected=step.privacy is not None,
+        statistics=_statistics(bench.plan, network, sent, len(sizes)),
+        has_noise=step.privacy is not None,
         normaliser=setup.normaliser(network),
+        sites=len(updates),
     )
 
 
-def _shared_statistics(
-    method: Method, network: nn.Module, sent: Tensors, steps: int
-) -> dict[str, SharedStatistics]:
+def _statistics(plan: Plan, network: nn.Module, sent: Tensors, steps: int) -> dict[str, SharedStatistics]:
     def faded(decay: float) -> list[float]:
         weights = [decay**age for age in reversed(range(steps))]
         return [weight / sum(weights) for weight in weights]
 
+    decays = {field: each.step_decay for field, each in plan.sends.items() if each.step_decay is not None}
     found = {}
     for name, layer in batch_norm_layers(network).items():
         # A layer that counted no batches was frozen, or did not run.
         if not sent.get(f"model_change/{name}.num_batches_tracked"):
             continue
-        if isinstance(method, BNScaffold) and method.option == "II":
+        if field := next(iter(decays), None):
             # A first k_i holds the statistics whole, so it stands out of any noise better.
-            mean, var = (sent[f"statistic_variate_change/{name}.{part}"] for part in ("mean", "var"))
-            found[name] = SharedStatistics(mean, var, faded(method.statistics_decay), unbiased=False)
+            mean, var = (sent[f"{field}/{name}.{part}"] for part in ("mean", "var"))
+            found[name] = SharedStatistics(mean, var, faded(decays[field]), unbiased=False)
             continue
         # r_E = r₀ + B·(s̄ − r₀), where B is the weight that the round's batches have in the running mean.
         if layer.momentum is None:

@@ -5,24 +5,15 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from silonorm.auditing import round as rounds
 from silonorm.auditing.attack import Attack, Matcher, attack, pair
 from silonorm.auditing.report import Finding, Trial, write_audit
-from silonorm.auditing.round import (
-    PlayedRound,
-    arranged,
-    audited_round,
-    noise_share,
-    planned_positions,
-    play_round,
-    summed_sites,
-    with_other_images,
-)
+from silonorm.auditing.round import PlayedRound, arranged, play_round
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.plugins import is_plugin
 from silonorm.core.process import throttled
@@ -34,7 +25,7 @@ from silonorm.federation.site.policy import Hospital, require_permission
 from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
 from silonorm.federation.site.train import round_charge
 from silonorm.methods import METHODS, Method
-from silonorm.methods.plan import Kind
+from silonorm.methods.plan import ALL_BUT_BATCH_NORM, ALL_BUT_STATISTICS, Kind
 from silonorm.nn.roles import copy_tensors
 from silonorm.privacy.accounting import describe, epsilon
 from silonorm.results.folders import check_folder, claim
@@ -43,73 +34,82 @@ from silonorm.study import ResolvedStudy, load_study
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import find_site_file, settings_problems
 
-# Which settings an audit tries, and what each of them needs: the site's data and the starting weights.
-
+# The attack holds several copies of all of a round's images: about 1 GB each at this size.
+MAX_VALUES = 1 << 28
+MAX_IMAGES = 4096
+# Where the true images explain an unprotected update worse than this, the attack is at a disadvantage.
+INEXACT_DISTANCE = 0.02
+STALLED_DISTANCE = 0.9
 
 _ONE_STEP = ["local.steps=1"]
 _ONE_IMAGE = [*_ONE_STEP, "local.batch_size=1"]
 
 
-def plan(
-    path: Path | str | None,
-    overrides: Sequence[str],
-    compare: Iterable[Sequence[str]] | None,
-    site_file: SiteFile | None,
-) -> list[tuple[ResolvedStudy, Finding]]:
-    """The study's own settings, then those to compare with, each with a finding to fill in.
+def audit(
+    study: Path | str | None = None,
+    *,
+    out: Path | str | None = None,
+    overrides: Iterable[str] = (),
+    site: str | None = None,
+    site_file: Path | str | None = None,
+    weights: Path | str | None = None,
+    compare: Iterable[Sequence[str]] | None = None,
+    classes: Iterable[str] = (),
+    iterations: int = 1000,
+    restarts: int = 2,
+    trials: int = 1,
+    minutes: float = 10,
+    grant_labels: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Audit a study file, as `silonorm audit` does. Returns audit.json's content, and its `folder`."""
+    amounts = {"iterations": iterations, "restarts": restarts, "trials": trials, "minutes": minutes}
+    if problems := [f"--{key} is {n:g}, but must be above 0." for key, n in amounts.items() if not n > 0]:
+        raise ConfigError(problems)
+    say = progress or (lambda line: None)
+    examiner = _Examiner(iterations, restarts, trials, tuple(classes), grant_labels, say)
+    own, start = load_study(study, overrides := list(overrides)), Path(weights) if weights else None
+    name, described = _choose_site(own, site, Path(site_file) if site_file else None)
+    settings = _settings(study, overrides, compare, described)
+    folder = Path(out or Path("results") / f"{own.name}-audit").resolve()
+    check_folder(folder, "audit")
+    prepared = []
+    for variant, finding in settings:
+        try:
+            prepared.append((finding, *_prepare(variant, name, described, start)))
+        except ConfigError:
+            # A usual comparison may not suit this model, such as SiloBN where there is no BN.
+            if compare is not None or not prepared:
+                raise
+    findings, first = [finding for finding, _, _ in prepared], prepared[0][1]
+    sent = {name.partition("/")[2] for name in first.method.plan().update_layout(first.setup, 1)}
+    if sent.isdisjoint(first.setup.roles.trainable):
+        raise ConfigError(f"method {first.method.name} sends no weights, so there is no update to attack.")
+    # This refuses classes that the site lacks, before anything is written.
+    arranged(first, examiner.classes, 0)
 
-    None compares with the usual ones.
-    """
-
-    def setting(title: str, changes: Sequence[str]) -> tuple[ResolvedStudy, Finding]:
-        study = load_study(path, [*overrides, *changes])
-        if site_file:
-            require_permission(study, site_file.policy, simulated=True)
-        problems = settings_problems(study)
-        if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
-            problems.append(
-                f"method {study.method.name} sends {sent.what}. There is no update to attack: "
-                "treat the images as disclosed."
-            )
-        if problems:
-            raise ConfigError(problems)
-        return study, Finding(title, list(changes), study.method.name)
-
-    settings = [setting("The study's settings", [])]
-    if compare is not None:
-        return settings + [setting(" ".join(changes), changes) for changes in compare]
-    for title, changes in _usual_comparisons(settings[0][0]).items():
-        # Noise for a method that cannot take it, say.
-        with suppress(ConfigError):
-            study, finding = setting(title, changes)
-            if all(study.identity() != earlier.identity() for earlier, _ in settings):
-                settings.append((study, finding))
-    return settings
+    facts: dict[str, Any] = {"study": own.name, "site": name, "model": own.model.name}
+    facts |= {"weights": _weights_in_words(own, start), "restarts": restarts, "trials": trials}
+    facts |= {"labels_granted": grant_labels}
+    deadline = time.monotonic() + 60 * minutes
+    # The small rounds go first, and leave the large ones the time that they do not need.
+    prepared.sort(key=lambda setting: _images_in_a_round(setting[1]))
+    with claim(folder, False, say, "audit"), torch.random.fork_rng(devices=[]):
+        for done, (finding, resources, tensors) in enumerate(prepared):
+            seconds = (deadline - time.monotonic()) / (len(prepared) - done)
+            say(f"Setting {done + 1} of {len(prepared)}: {finding.title}")
+            examiner.examine(finding, resources, tensors, seconds)
+            # Written after each setting, so that an interrupted audit keeps what it has.
+            content = write_audit(folder, facts, findings)
+    if not any(finding.trials for finding in findings):
+        raise RunError(f"Nothing could be audited. {findings[0].not_audited_because}")
+    return content | {"folder": str(folder)}
 
 
-def _usual_comparisons(study: ResolvedStudy) -> dict[str, list[str]]:
-    """Statistics and noise are varied on one image, since an attack that fails anyway shows no effect."""
-    comparisons = {"One step": _ONE_STEP, "One step, one image": _ONE_IMAGE}
-    if study.model.norm == "batch":
-        local = study.method.name in ("silobn", "fedbn")
-        title, method = ("shared", "fedavg") if local else ("local", "silobn")
-        comparisons[f"One image, {title} statistics"] = [*_ONE_IMAGE, f"method.name={method}"]
-    if study.most_in_a_sum > 1:
-        unmasked = ["privacy.secure=false", "privacy.hide_counts=false"]
-        comparisons["One site's update, without masks"] = unmasked
-    else:
-        comparisons["One image a site, secure sum"] = [*_ONE_IMAGE, "privacy.secure=true"]
-    if study.noise or study.most_in_a_sum > 1:
-        return comparisons | {"One image, no protection": [*_ONE_IMAGE, "privacy={secure: false}"]}
-    # Noise on the whole update leaves the method and the network as they are.
-    with_noise = ["privacy.noise_multiplier=1", "privacy.unit=site"]
-    return comparisons | {"One image, with noise": [*_ONE_IMAGE, *with_noise]}
-
-
-def choose_site(
+def _choose_site(
     study: ResolvedStudy, name: str | None, site_file: Path | None
 ) -> tuple[str, SiteFile | None]:
-    if study.task != "classification":
+    if not study.loaded_task.has_one_class:
         raise ConfigError(f"The audit is for task classification, not {study.task}.")
     names = study.training_sites or study.site_names
     if name is None and site_file and site_file.stem in names:
@@ -135,7 +135,66 @@ def choose_site(
     return name, described.model_copy(update={"policy": policy})
 
 
-def prepare(
+def _settings(
+    path: Path | str | None,
+    overrides: list[str],
+    compare: Iterable[Sequence[str]] | None,
+    site: SiteFile | None,
+) -> list[tuple[ResolvedStudy, Finding]]:
+    """The study's own, then those to compare with or else the usual ones, each with a finding to fill in."""
+
+    def setting(title: str, changes: Sequence[str]) -> tuple[ResolvedStudy, Finding]:
+        study = load_study(path, [*overrides, *changes])
+        if site:
+            require_permission(study, site.policy, simulated=True)
+        problems = settings_problems(study)
+        if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
+            problems.append(
+                f"method {study.method.name} sends {sent.what}. There is no update to attack: "
+                "treat the images as disclosed."
+            )
+        if problems:
+            raise ConfigError(problems)
+        return study, Finding(title, list(changes), study.method.name)
+
+    settings = [setting("The study's settings", [])]
+    if compare is not None:
+        return settings + [setting(" ".join(changes), changes) for changes in compare]
+    for alternatives in _usual_comparisons(settings[0][0]):
+        for title, changes in alternatives.items():
+            # Noise for a method that cannot take it, say.
+            with suppress(ConfigError):
+                study, finding = setting(title, changes)
+                if all(study.identity() != earlier.identity() for earlier, _ in settings):
+                    settings.append((study, finding))
+                    break
+    return settings
+
+
+def _usual_comparisons(study: ResolvedStudy) -> Iterator[dict[str, list[str]]]:
+    """Of each set of alternatives, the first that is new is taken.
+
+    Statistics and noise are varied on one image, since an attack that fails anyway shows no effect.
+    """
+    yield {"One step": _ONE_STEP}
+    yield {"One step, one image": _ONE_IMAGE}
+    if study.model.norm == "batch":
+        plan = study.loaded_method.plan()
+        are_local = plan.sharing in (ALL_BUT_STATISTICS, ALL_BUT_BATCH_NORM) and not plan.sends
+        title, method = ("shared", "fedavg") if are_local else ("local", "silobn")
+        yield {f"One image, {title} statistics": [*_ONE_IMAGE, f"method.name={method}"]}
+    yield {
+        "One site's update, without masks": ["privacy.secure=false", "privacy.hide_counts=false"],
+        "One image a site, secure sum": [*_ONE_IMAGE, "privacy.secure=true"],
+    }
+    yield {
+        "One image, no protection": [*_ONE_IMAGE, "privacy={secure: false}"],
+        # Noise on the whole update leaves the method and the network as they are.
+        "One image, with noise": [*_ONE_IMAGE, "privacy.noise_multiplier=1", "privacy.unit=site"],
+    }
+
+
+def _prepare(
     study: ResolvedStudy, name: str, site_file: SiteFile | None, weights: Path | None
 ) -> tuple[SiteResources, Tensors]:
     if study.compression:
@@ -167,87 +226,14 @@ def prepare(
     return resources, copy_tensors(network)
 
 
-def describe_weights(study: ResolvedStudy, weights: Path | None) -> str:
+def _weights_in_words(study: ResolvedStudy, weights: Path | None) -> str:
     if weights is not None:
         return f"the checkpoint of {weights.resolve().name}" if has_checkpoint(weights) else weights.name
     pretrained = study.model.pretrained
     return "initial" if pretrained is None else f"pretrained ({Path(pretrained).name})"
 
 
-# A site attacks the update that it would send, on its own machine.
-
-
-# The attack holds several copies of all of a round's images: about 1 GB each at this size.
-MAX_VALUES = 1 << 28
-MAX_IMAGES = 4096
-# Where the true images explain an unprotected update worse than this, the attack is at a disadvantage.
-INEXACT_DISTANCE = 0.02
-STALLED_DISTANCE = 0.9
-
-
-def audit(
-    study: Path | str | None = None,
-    *,
-    out: Path | str | None = None,
-    overrides: Iterable[str] = (),
-    site: str | None = None,
-    site_file: Path | str | None = None,
-    weights: Path | str | None = None,
-    compare: Iterable[Sequence[str]] | None = None,
-    classes: Iterable[str] = (),
-    iterations: int = 1000,
-    restarts: int = 2,
-    trials: int = 1,
-    minutes: float = 10,
-    grant_labels: bool = False,
-    progress: Callable[[str], None] | None = None,
-) -> dict[str, Any]:
-    """Audit a study file, as `silonorm audit` does. Returns audit.json's content, and its `folder`."""
-    amounts = {"iterations": iterations, "restarts": restarts, "trials": trials, "minutes": minutes}
-    if problems := [f"--{key} is {n:g}, but must be above 0." for key, n in amounts.items() if not n > 0]:
-        raise ConfigError(problems)
-    say = progress or (lambda line: None)
-    examiner = _Examiner(iterations, restarts, trials, tuple(classes), grant_labels, say)
-    own, start = load_study(study, overrides := list(overrides)), Path(weights) if weights else None
-    name, described = choose_site(own, site, Path(site_file) if site_file else None)
-    settings = plan(study, overrides, compare, described)
-    folder = Path(out or Path("results") / f"{own.name}-audit").resolve()
-    check_folder(folder, "audit")
-    prepared = []
-    for variant, finding in settings:
-        try:
-            prepared.append((finding, *prepare(variant, name, described, start)))
-        except ConfigError:
-            # A usual comparison may not suit this model, such as SiloBN where there is no BN.
-            if compare is not None or not prepared:
-                raise
-    findings, first = [finding for finding, _, _ in prepared], prepared[0][1]
-    sent = {name.partition("/")[2] for name in first.method.plan().update_layout(first.setup, 1)}
-    if sent.isdisjoint(first.setup.roles.trainable):
-        raise ConfigError(f"method {first.method.name} sends no weights, so there is no update to attack.")
-    # This refuses classes that the site lacks, before anything is written.
-    arranged(first, examiner.classes, 0)
-
-    facts: dict[str, Any] = {"study": own.name, "site": name, "model": own.model.name}
-    facts |= {"weights": describe_weights(own, start), "restarts": restarts, "trials": trials}
-    facts |= {"labels_granted": grant_labels}
-    deadline = time.monotonic() + 60 * minutes
-    # The small rounds go first, and leave the large ones the time that they do not need.
-    prepared.sort(key=lambda setting: _images_in_a_round(setting[1]))
-    with claim(folder, False, say, "audit"), torch.random.fork_rng(devices=[]):
-        for done, (finding, resources, tensors) in enumerate(prepared):
-            seconds = (deadline - time.monotonic()) / (len(prepared) - done)
-            say(f"Setting {done + 1} of {len(prepared)}: {finding.title}")
-            examiner.examine(finding, resources, tensors, seconds)
-            # Written after each setting, so that an interrupted audit keeps what it has.
-            content = write_audit(folder, facts, findings)
-    if not any(finding.trials for finding in findings):
-        raise RunError(f"Nothing could be audited. {findings[0].not_audited_because}")
-    return content | {"folder": str(folder)}
-
-
-@dataclass(frozen=True)
-class _Examiner:
+class _Examiner(NamedTuple):
     iterations: int
     restarts: int
     trials: int
@@ -258,20 +244,18 @@ class _Examiner:
     def examine(self, finding: Finding, resources: SiteResources, weights: Tensors, seconds: float) -> None:
         """Fill in `finding`. One setting that cannot be trained or attacked does not stop the others."""
         study, data, count = resources.study, resources.data, _images_in_a_round(resources)
-        finding.summed_sites = summed_sites(study)
+        finding.summed_sites = study.fewest_in_a_sum
         most = min(MAX_IMAGES, MAX_VALUES // data.input_spec.values)
         if count > most:
-            finding.not_audited_because = (
-                f"A round has {count:,} images, and the audit takes {most:,} of this size."
-            )
+            reason = f"A round has {count:,} images, and the audit takes {most:,} of this size."
+            finding.not_audited_because = reason
             return
         if study.noise:
-            with resources.workbench(audited_round(study), share=noise_share(study)) as bench:
+            with resources.workbench(rounds.audited_round(study), share=rounds.noise_share(study)) as bench:
                 charge = round_charge(study.noise, bench).times(study.rounds)
-            spent, fellow = (
-                epsilon([each], study.noise.delta) for each in (charge, charge.against_a_fellow_site())
-            )
-            finding.privacy = describe(study.noise, spent, fellow if study.shares_noise else None)
+            delta = study.noise.delta
+            fellow = epsilon([charge.against_a_fellow_site()], delta) if study.shares_noise else None
+            finding.privacy = describe(study.noise, epsilon([charge], delta), fellow)
         deadline = time.monotonic() + seconds
         try:
             for number in range(self.trials):
@@ -279,7 +263,9 @@ class _Examiner:
                 real = play_round(resources, split, weights)
                 if not real.seen.change:
                     raise RunError("it sends no weights")
-                control = play_round(resources, with_other_images(split, real.positions, data), weights)
+                control = play_round(
+                    resources, rounds.with_other_images(split, real.positions, data), weights
+                )
                 each = (deadline - time.monotonic()) / (self.trials - number) / (2 * self.restarts)
                 seed = derive_seed(study.seed, "attack", number)
                 found = self._attack("attack", real, [self.iterations] * self.restarts, max(each, 1e-3), seed)
@@ -307,7 +293,7 @@ class _Examiner:
 
 
 def _images_in_a_round(resources: SiteResources) -> int:
-    return len(planned_positions(resources)) * summed_sites(resources.study)
+    return len(rounds.planned_positions(resources)) * resources.study.fewest_in_a_sum
 
 
 def _scored(real: PlayedRound, found: Attack, baseline: Attack, classes: Sequence[str]) -> Trial:
@@ -318,12 +304,12 @@ def _scored(real: PlayedRound, found: Attack, baseline: Attack, classes: Sequenc
         control=pair(real.images, baseline.images),
         labels_right=(Counter(real.labels.tolist()) & Counter(found.labels.tolist())).total(),
         iterations=min(found.iterations),
-        stalled=found.distance > STALLED_DISTANCE and not real.seen.protected,
+        stalled=found.distance > STALLED_DISTANCE and not real.seen.has_noise,
     )
 
 
 def _notes(resources: SiteResources, real: PlayedRound, found: Attack) -> Iterator[str]:
-    setup, privacy = resources.setup, resources.study.noise
+    setup, plan, privacy = resources.setup, resources.method.plan(), resources.study.noise
     if not privacy and (distance := Matcher(real.seen, real.labels).distance(real.images)) > INEXACT_DISTANCE:
         yield (
             "The attack only approximates this training (through Adam, dropout or rounding, say), so it "
@@ -331,9 +317,12 @@ def _notes(resources: SiteResources, real: PlayedRound, found: Attack) -> Iterat
         )
     if found.labels_guessed:
         yield "The labels could not be read off a linear classifier, so they were guessed."
-    if real.unused:
-        yield f"The site also sends values that this attack does not use: {', '.join(real.unused)}."
-    if resources.method.plan().stays(setup) & set(setup.roles.trainable):
+    others = [sent for field, sent in plan.sends.items() if field != "gradient" and sent.step_decay is None]
+    if unused := [
+        sent.what for sent in (*others, plan.besides) if sent and sent.kind is not Kind.BOOKKEEPING
+    ]:
+        yield f"The site also sends values that this attack does not use: {', '.join(unused)}."
+    if plan.stays(setup) & set(setup.roles.trainable):
         yield "The attack knows the weights that stay at the site. A server does only in the first round."
     if privacy and privacy.is_dp_sgd:
         yield "The attack does not model the clipping of each gradient."

@@ -13,26 +13,10 @@ from silonorm.methods.lockstep import Lockstep
 from silonorm.methods.scaffold import Scaffold
 from silonorm.methods.sharing import FedAvg, FedBN, FedPer, LGFedAvg, SiloBN
 
-METHODS: dict[str, type[Method]] = {
-    method.model_fields["name"].default: method
-    for method in (
-        Lockstep,
-        BNScaffold,
-        Scaffold,
-        FedAvg,
-        SiloBN,
-        FedBN,
-        FedTAN,
-        FixBN,
-        FBN,
-        HybridBN,
-        FedBPS,
-        FedPer,
-        LGFedAvg,
-        FedMix,
-        FedAdp,
-        FedGKT,
-        Centralized,
-        LocalOnly,
-    )
-}
+_BUILT_IN: list[type[Method]] = [Lockstep, BNScaffold, Scaffold, FedAvg]
+# Other ways to treat BN's statistics.
+_BUILT_IN += [SiloBN, FedBN, FedTAN, FixBN, FBN, HybridBN]
+# Personal weights, other layers, distillation, and the baselines.
+_BUILT_IN += [FedBPS, FedPer, LGFedAvg, FedMix, FedAdp, FedGKT, Centralized, LocalOnly]
+
+METHODS: dict[str, type[Method]] = {method.model_fields["name"].default: method for method in _BUILT_IN}

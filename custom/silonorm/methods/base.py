@@ -1,4 +1,4 @@
-"""A method: its settings, its plan, and steps from state to state.
+"""A method: its settings, its plan, its records, and steps from state to state.
 
 The steps here are FedAvg's (McMahan et al. 2017) over whatever does not stay at the site:
 
@@ -8,22 +8,121 @@ The steps here are FedAvg's (McMahan et al. 2017) over whatever does not stay at
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, dataclass_transform
 
+import torch
 from pydantic import ConfigDict, TypeAdapter, model_validator
 from torch import nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import resolve
 from silonorm.core.settings import Arguments, Choice, Settings, validate
-from silonorm.core.tensors import Tensors, weighted_sum
-from silonorm.methods.plan import Broadcast, Plan, Records, ServerState, SiteState, Total
-from silonorm.methods.setup import Setup
+from silonorm.core.tensors import Tensors, as_group, in_group, weighted_sum
+from silonorm.methods.plan import Plan, Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.correction import Correction
-from silonorm.nn.settings import ModelSettings
 from silonorm.training.loop import Training
+
+# Format 1 of checkpoints and site states kept some fields under `extra` and among the numbers.
+# By method: how a name began, and how it begins now.
+_RENAMED = {
+    "bn_scaffold": {"extra/": "affine_gradients/"},
+    "fedbps": {"extra/": "levels/"},
+    "fedgkt": {"extra/top/": "top/", "extra/server_logits": "teacher/logits"},
+    "fedadp": {"batch_size/": "batch_sizes/", "batch": "trained/batch", "group": "trained/group"},
+}
+
+
+def tensors() -> Any:
+    """The default of a field that holds named tensors. Empty stands for zero."""
+    return field(default_factory=dict)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Record:
+    """What survives a round on one side, or passes between the two. A method adds fields by subclassing.
+
+    Each field is `Tensors`, or a number that may be None. Nobody changes a record's tensors in place.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    def flat(self) -> Tensors:
+        """Every tensor as `field/name`, the form on the wire and on disk."""
+        groups = (as_group(value, name) for name, value in vars(self).items() if isinstance(value, dict))
+        return {name: tensor for group in groups for name, tensor in group.items()}
+
+    def numbers(self) -> dict[str, float]:
+        return {name: float(value) for name, value in vars(self).items() if isinstance(value, int | float)}
+
+    def whole(self) -> Tensors:
+        """`flat`, with each number as a tensor."""
+        numbers = {name: torch.tensor(n, dtype=torch.float64) for name, n in self.numbers().items()}
+        return self.flat() | numbers
+
+    @classmethod
+    def from_whole(cls, whole: Tensors) -> Self:
+        return cls.from_flat(whole, {name: float(each) for name, each in whole.items() if "/" not in name})
+
+    @classmethod
+    def from_flat(cls, flat: Tensors, numbers: Mapping[str, float]) -> Self:
+        groups = [each.name for each in fields(cls) if each.default_factory is dict]
+        given = {each.name: numbers[each.name] for each in fields(cls) if each.name in numbers}
+        return cls(**{name: in_group(flat, name) for name in groups}, **given)
+
+
+class ServerState(Record):
+    # The whole network. Tensors that stay at the sites keep their initial values here.
+    model: Tensors = tensors()
+
+
+class SiteState(Record):
+    personal: Tensors = tensors()
+
+
+class Broadcast(Record):
+    model: Tensors = tensors()
+
+    @property
+    def stands_alone(self) -> bool:
+        """False if a site completes it from the last round's."""
+        return True
+
+
+class Update(Record):
+    model_change: Tensors = tensors()
+
+    def as_term(self, setup: Setup, site: str) -> Self:
+        """What the update adds to the sum, for a method that needs more than a sum of what was sent.
+
+        Its names and shapes must be the same at every site.
+        """
+        return self
+
+
+class Records(NamedTuple):
+    server: type[ServerState] = ServerState
+    site: type[SiteState] = SiteState
+    down: type[Broadcast] = Broadcast
+    up: type[Update] = Update
+
+
+Up = TypeVar("Up", bound=Update)
+
+
+@dataclass(frozen=True)
+class Total(Generic[Up]):
+    """All that a server step learns of a round's updates u_i."""
+
+    # Σ p_i·u_i / Σ p_i, over the sites that replied.
+    mean: Up
+    # Σ p_i over those sites, and whether they are all.
+    weight: float
+    everyone: bool
 
 
 class Visit(NamedTuple):
@@ -48,8 +147,7 @@ class Method(Settings):
         """For settings that the study leaves open. Only built-in methods are asked."""
         return ()
 
-    def fitted(self, model: ModelSettings) -> Self:
-        """The form that runs, for a method whose plan depends on the study's model."""
+    def fitted(self, model: Any) -> "Method":  # ALIAS: `resolve` chooses lockstep's form
         return self
 
     def plan(self) -> Plan:
@@ -125,11 +223,11 @@ class Method(Settings):
         return state, answers
 
 
-# A method from another package. Reading a study never imports it: a site first reads its policy.
-
-
 class OutsideMethod(Settings):
-    """Its other keys are the method's settings, which are checked once it is loaded."""
+    """A method from another package. Reading a study never imports it: a site first reads its policy.
+
+    Its other keys are the method's settings, which are checked once it is loaded.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -146,3 +244,13 @@ class OutsideMethod(Settings):
             raise ConfigError(f"method.name: {self.name} is not a subclass of silonorm.extend.Method.")
         method = validate(found, self.model_extra or {}, None, f"method {self.name}")
         return method.model_copy(update={"name": self.name})
+
+
+def from_format_1(method: str, tensors: Tensors, numbers: dict[str, float]) -> Tensors:
+    """The tensors under today's names, with the numbers that have become tensors."""
+    renamed, result = _RENAMED.get(method, {}), dict(tensors)
+    for name, value in (tensors | numbers).items():
+        if old := next(filter(name.startswith, renamed), None):
+            tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
+            result[renamed[old] + name.removeprefix(old)] = tensor
+    return result

@@ -26,19 +26,11 @@ from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors, add, difference, pick, weighted_sum
 from silonorm.methods import scaffold
-from silonorm.methods.base import Visit
-from silonorm.methods.plan import Kind, Plan, Records, Sent, Total, needs_replaceable_statistics, tensors
-from silonorm.methods.setup import Setup
+from silonorm.methods.base import Records, Total, Visit, tensors
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, needs_replaceable_statistics
 from silonorm.methods.workbench import ServerRound, Workbench
-from silonorm.nn.norm.correction import (
-    Additive,
-    CorrectedForward,
-    Correction,
-    Pooled,
-    Renormalised,
-    Statistics,
-    affines_folded,
-)
+from silonorm.nn.norm import correction as forms
+from silonorm.nn.norm.correction import CorrectedForward, Correction, Statistics, affines_folded
 from silonorm.nn.norm.normaliser import Normaliser
 from silonorm.nn.roles import BatchNorm, Role, Roles, batch_norm_layers
 from silonorm.privacy.noise import Yardstick
@@ -53,6 +45,7 @@ class Server(scaffold.Server):
 
 
 class Site(scaffold.Site):
+    # k_i: each layer's mean and variance, as `layer.mean` and `layer.var`.
     statistic_variate: Tensors = tensors()
 
 
@@ -64,18 +57,6 @@ class Down(scaffold.Down):
 class Up(scaffold.Up):
     statistic_variate_change: Tensors = tensors()
     first_variate: float = 0.0
-
-
-_SENDS = {
-    "statistic_variate_change": Sent(
-        "the change in the site's own mean and variance of each BN channel",
-        Kind.MEAN,
-        lambda setup: zero_variate(setup.roles),
-    ),
-    "first_variate": Sent(
-        "whether those are its first", Kind.BOOKKEEPING, accepts=lambda flag: flag in (0, 1)
-    ),
-}
 
 
 class BNScaffold(scaffold.GradientVariates):
@@ -94,10 +75,16 @@ class BNScaffold(scaffold.GradientVariates):
     choose_when = "when classes differ between sites, and links are slow or sites come and go"
 
     def plan(self) -> Plan:
-        plan = super().plan()
-        return replace(
-            plan, sends={**plan.sends, **_SENDS}, needs=(*plan.needs, needs_replaceable_statistics)
+        change = Sent(
+            "the change in the site's own mean and variance of each BN channel",
+            Kind.MEAN,
+            lambda setup: zero_variate(setup.roles),
+            step_decay=self.statistics_decay if self.option == "II" else None,
         )
+        first = Sent("whether those are its first", Kind.BOOKKEEPING, accepts=lambda flag: flag in (0, 1))
+        plan = super().plan()
+        sends = {**plan.sends, "statistic_variate_change": change, "first_variate": first}
+        return replace(plan, sends=sends, needs=(*plan.needs, needs_replaceable_statistics))
 
     # At a site
 
@@ -118,16 +105,16 @@ class BNScaffold(scaffold.GradientVariates):
         corrections: dict[str, Correction] = {}
         device = next(network.parameters()).device
         for name, layer in batch_norm_layers(network).items():
-            own, pooled = (layer_statistics(side.statistic_variate, name, device) for side in (state, down))
+            own, pooled = (_statistics(side.statistic_variate, name, device) for side in (state, down))
             affine = [f"{name}.weight", f"{name}.bias"]
             if self.correction == "additive":
-                corrections[name] = Additive(own, pooled, self.variance_floor)
+                corrections[name] = forms.Additive(own, pooled, self.variance_floor)
             elif all(part in down.affine_gradients for part in affine):
                 of_gamma, of_beta = (down.affine_gradients[part].to(device) for part in affine)
-                forward = Renormalised(own, pooled, layer.eps)
-                corrections[name] = Pooled(forward, of_gamma, of_beta, self.pooled_share)
+                forward = forms.Renormalised(own, pooled, layer.eps)
+                corrections[name] = forms.Pooled(forward, of_gamma, of_beta, self.pooled_share)
             else:
-                corrections[name] = Renormalised(own, pooled, layer.eps)
+                corrections[name] = forms.Renormalised(own, pooled, layer.eps)
         return corrections
 
     # On the server
@@ -152,9 +139,8 @@ class BNScaffold(scaffold.GradientVariates):
             return {}
         names = sorted(setup.roles.names(Role.BN_AFFINE) & global_variate.keys())
         latest = add(pick(global_variate, names), pick(before.model, names), -setup.local.weight_decay)
-        return weighted_sum(
-            [(self.gradient_decay, before.affine_gradients), (1 - self.gradient_decay, latest)]
-        )
+        decay = self.gradient_decay
+        return weighted_sum([(decay, before.affine_gradients), (1 - decay, latest)])
 
 
 def _yardsticks(setup: Setup, own: Tensors, model: Tensors) -> dict[str, Yardstick]:
@@ -162,19 +148,12 @@ def _yardsticks(setup: Setup, own: Tensors, model: Tensors) -> dict[str, Yardsti
     yardsticks = {}
     for layer, channels in setup.roles.batch_norms.items():
         zero = torch.zeros(channels)
-        running = {
-            "mean": model.get(f"{layer}.running_mean", zero),
-            "var": model.get(f"{layer}.running_var", zero + 1),
-        }
-        for part, value in running.items():
-            origin, variance = (zero, own[f"{layer}.var"]) if own else (value, running["var"])
-            yardsticks[f"statistic_variate_change/{layer}.{part}"] = Yardstick(
-                origin, variance, part == "var"
-            )
+        running_var = model.get(f"{layer}.running_var", zero + 1)
+        for part, running in (("mean", model.get(f"{layer}.running_mean", zero)), ("var", running_var)):
+            origin, variance = (zero, own[f"{layer}.var"]) if own else (running, running_var)
+            name = f"statistic_variate_change/{layer}.{part}"
+            yardsticks[name] = Yardstick(origin, variance, of_variance=part == "var")
     return yardsticks
-
-
-# Variates for BN statistics: each layer's mean and variance, as `layer.mean` and `layer.var`.
 
 
 class Corrected(Normaliser):
@@ -182,8 +161,7 @@ class Corrected(Normaliser):
 
     def __init__(self, corrections: Mapping[str, Correction], decay: float) -> None:
         """A step's statistics weigh `decay` to the power of the steps that follow it."""
-        self._corrections = corrections
-        self._decay = decay
+        self._corrections, self._decay = corrections, decay
         self.seen: dict[str, Statistics] = {}
 
     @contextmanager
@@ -219,6 +197,6 @@ def zero_variate(roles: Roles) -> Tensors:
     }
 
 
-def layer_statistics(variate: Tensors, layer: str, device: torch.device) -> Statistics:
+def _statistics(variate: Tensors, layer: str, device: torch.device) -> Statistics:
     # The variate is a sum of changes, so rounding or noise can leave a variance below zero.
     return Statistics(variate[f"{layer}.mean"].to(device), variate[f"{layer}.var"].to(device).clamp_min(0))

@@ -1,10 +1,11 @@
-"""Global BN statistics (μ, σ²) that follow the activations x of all sites together.
+"""FBN and Hybrid BN, as we read them. Their global μ and σ² follow the activations x of all sites together.
 
     site     a_i = mean(x − μ)        b_i = mean((x − μ)²)
     server   a = Σ p_i·a_i            b = Σ p_i·b_i
              μ ← μ + ρ·a              σ² ← σ² + ρ·(b − a² − σ²)
 
-b − a² holds the variance between the sites, which a mean of their own variances would lose.
+b − a² holds the variance between the sites, which a mean of their own variances would lose. The weights are
+averaged as in FedAvg.
 """
 
 from collections import Counter
@@ -16,22 +17,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors, add, plain_copy
-from silonorm.methods.base import Method
-from silonorm.methods.plan import (
-    Broadcast,
-    Kind,
-    Plan,
-    Records,
-    Sent,
-    ServerState,
-    Sharing,
-    SiteState,
-    Total,
-    Update,
-    needs_replaceable_statistics,
-    tensors,
-)
-from silonorm.methods.setup import Setup
+from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_replaceable_statistics
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.normaliser import Frozen, Normaliser, scale_and_shift
 from silonorm.nn.roles import BN_STATISTICS, BatchNorm, batch_norm_layers
@@ -43,6 +30,95 @@ POOLED_MOMENTS_CLIP = 10.0
 class Up(Update):
     # a_i and b_i, as `layer.first` and `layer.second`.
     moments: Tensors = tensors()
+
+
+class Site(SiteState):
+    # Hybrid BN's α, by layer.
+    factors: Tensors = tensors()
+
+
+class PoolingMoments(Method):
+    # ρ
+    statistics_rate: float = Field(0.5, gt=0, le=1)
+
+    def plan(self) -> Plan:
+        moments = Sent(
+            "the mean and mean square of each BN channel",
+            Kind.UNCOVERED,
+            lambda setup: Measuring().moments(setup, setup.roles.layout),
+        )
+        sharing = Sharing("all weights", unsent=lambda setup: setup.roles.names(*BN_STATISTICS))
+        return Plan(sharing, {"moments": moments}, needs=(needs_replaceable_statistics,))
+
+    def server_step(self, current: ServerRound, state: Any, total: Total[Up]) -> ServerState:
+        moments, change = total.mean.moments, dict(total.mean.model_change)
+        for layer in current.setup.roles.batch_norms:
+            first, var = moments[f"{layer}.first"], state.model[f"{layer}.running_var"]
+            pooled_var = moments[f"{layer}.second"] - first.square()
+            change[f"{layer}.running_mean"] = self.statistics_rate * first
+            change[f"{layer}.running_var"] = self.statistics_rate * (pooled_var - var)
+            change[f"{layer}.num_batches_tracked"] = torch.ones(())
+        # A layer may be known under several names, and need not count its batches.
+        change = {name: each for name, each in change.items() if name in state.model}
+        change = current.setup.roles.with_aliases(change)
+        return replace(state, model=current.optimizer.apply(state.model, change))
+
+
+class FBN(PoolingMoments):
+    """Federated BatchNorm (Guerraoui et al. 2024, arXiv 2405.14670). The training batches give the moments.
+
+        y = γ·(x − μ)/√(σ² + ε) + β        in training too, with the global μ and σ² as constants
+
+    Departures: the paper takes one step a round, and ours may take many. Gradients are clipped, and the
+    variance has no Bessel correction.
+    """
+
+    name: Literal["fbn"] = "fbn"
+
+    records = Records(up=Up)
+    choose_when = "as a rival to compare with, where classes differ between sites"
+
+    def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
+        site.load(down.model)
+        self.train(site, Steps(normaliser=(measuring := Measuring()), clip=POOLED_MOMENTS_CLIP))
+        moments = measuring.moments(site.setup, down.model)
+        site.send(Up(model_change=site.change_from(down.model), moments=moments))
+        return state
+
+
+class HybridBN(PoolingMoments):
+    """Chen et al. 2025, arXiv 2505.21877. A pass with the received model gives the moments. Training then has
+
+        s = sigmoid(α)·s_batch + (1 − sigmoid(α))·s_global        for s = μ and s = σ²
+
+    α has a value for each BN channel. It starts at 0, is trained with the weights, and stays at the site. The
+    model is scored with the global statistics alone, so it is a plain BN network.
+
+    Departure: no pass follows the last round, so the statistics are those of the model before it.
+    """
+
+    name: Literal["hybrid_bn"] = "hybrid_bn"
+    # Its moments come from one pass of one model, so there is nothing to smooth.
+    statistics_rate: float = Field(1.0, gt=0, le=1)
+    # At most this many images, drawn anew each round, measure the moments. None: all.
+    samples: int | None = Field(128, ge=2)
+
+    records = Records(site=Site, up=Up)
+    choose_when = "as a rival to compare with, where classes differ between sites or batches are small"
+
+    def site_step(self, site: Workbench, state: Site, down: Broadcast) -> Site:
+        site.load(down.model)
+        with torch.no_grad(), (measuring := _InEvaluation()).over(site.network.eval()):
+            for batch in site.batches("train", drawn=self.samples):
+                site.network(batch.inputs)
+        hybrid = Hybrid(site.network, state.factors)
+        trained = nn.Sequential(site.network)
+        for place, factor in enumerate(hybrid.factors.values()):
+            trained.register_parameter(f"factor_{place}", factor)
+        self.train(site, Steps(normaliser=hybrid, network=trained, clip=POOLED_MOMENTS_CLIP))
+        moments = measuring.moments(site.setup, down.model)
+        site.send(Up(model_change=site.change_from(down.model), moments=moments))
+        return Site(factors={name: plain_copy(factor) for name, factor in hybrid.factors.items()})
 
 
 class Measuring(Frozen):
@@ -70,101 +146,9 @@ class Measuring(Frozen):
         return idle | {name: total.cpu() / self._images[name] for name, total in self._sums.items()}
 
 
-class PoolingMoments(Method):
-    """FedAvg for the weights."""
-
-    # ρ
-    statistics_rate: float = Field(0.5, gt=0, le=1)
-
-    def plan(self) -> Plan:
-        moments = Sent(
-            "the mean and mean square of each BN channel",
-            Kind.UNCOVERED,
-            lambda setup: Measuring().moments(setup, setup.roles.layout),
-        )
-        return Plan(
-            Sharing("all weights", unsent=lambda setup: setup.roles.names(*BN_STATISTICS)),
-            {"moments": moments},
-            needs=(needs_replaceable_statistics,),
-        )
-
-    def server_step(self, current: ServerRound, state: Any, total: Total[Up]) -> ServerState:
-        moments, change = total.mean.moments, dict(total.mean.model_change)
-        for layer in current.setup.roles.batch_norms:
-            first, var = moments[f"{layer}.first"], state.model[f"{layer}.running_var"]
-            pooled_var = moments[f"{layer}.second"] - first.square()
-            change[f"{layer}.running_mean"] = self.statistics_rate * first
-            change[f"{layer}.running_var"] = self.statistics_rate * (pooled_var - var)
-            change[f"{layer}.num_batches_tracked"] = torch.ones(())
-        # A layer may be known under several names, and need not count its batches.
-        change = {name: each for name, each in change.items() if name in state.model}
-        change = current.setup.roles.with_aliases(change)
-        return replace(state, model=current.optimizer.apply(state.model, change))
-
-
-# Federated BatchNorm (Guerraoui et al. 2024, arXiv 2405.14670), as we read it.
-#
-#     site     y = γ·(x − μ)/√(σ² + ε) + β        in training too, with the global μ and σ² as constants
-#     server   μ and σ² follow the pooled moments of the round's training batches
-#
-# Departures: the paper takes one step a round, and ours may take many. Gradients are clipped, and the variance
-# has no Bessel correction.
-
-
-class FBN(PoolingMoments):
-    name: Literal["fbn"] = "fbn"
-
-    records = Records(up=Up)
-    choose_when = "as a rival to compare with, where classes differ between sites"
-
-    def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
-        site.load(down.model)
-        self.train(site, Steps(normaliser=(measuring := Measuring()), clip=POOLED_MOMENTS_CLIP))
-        moments = measuring.moments(site.setup, down.model)
-        site.send(Up(model_change=site.change_from(down.model), moments=moments))
-        return state
-
-
-# Hybrid BN (Chen et al. 2025, arXiv 2505.21877), as we read it.
-#
-#     site     first a pass with the received model, which measures the moments
-#              then training with   s = sigmoid(α)·s_batch + (1 − sigmoid(α))·s_global      for s = μ and s = σ²
-#     server   the global μ and σ² follow the pooled moments
-#
-# α has a value for each BN channel. It starts at 0, is trained with the weights, and stays at the site. The
-# model is scored with the global statistics alone, so it is a plain BN network.
-#
-# Departure: there is no further pass after the last round, so the statistics are those of the model before it.
-
-
-class Site(SiteState):
-    # α, by layer.
-    factors: Tensors = tensors()
-
-
-class HybridBN(PoolingMoments):
-    name: Literal["hybrid_bn"] = "hybrid_bn"
-    # Its moments come from one pass of one model, so there is nothing to smooth.
-    statistics_rate: float = Field(1.0, gt=0, le=1)
-    # At most this many images, drawn anew each round, measure the moments. None: all.
-    samples: int | None = Field(128, ge=2)
-
-    records = Records(site=Site, up=Up)
-    choose_when = "as a rival to compare with, where classes differ between sites or batches are small"
-
-    def site_step(self, site: Workbench, state: Site, down: Broadcast) -> Site:
-        site.load(down.model)
-        with torch.no_grad(), (measuring := _InEvaluation()).over(site.network.eval()):
-            for batch in site.batches("train", drawn=self.samples):
-                site.network(batch.inputs)
-        hybrid = Hybrid(site.network, state.factors)
-        self.train(
-            site,
-            Steps(normaliser=hybrid, network=_WithFactors(site.network, hybrid), clip=POOLED_MOMENTS_CLIP),
-        )
-        moments = measuring.moments(site.setup, down.model)
-        site.send(Up(model_change=site.change_from(down.model), moments=moments))
-        return Site(factors={name: plain_copy(factor) for name, factor in hybrid.factors.items()})
+class _InEvaluation(Measuring):
+    def takes(self, layer: BatchNorm) -> bool:
+        return True
 
 
 class Hybrid(Normaliser):
@@ -185,17 +169,3 @@ class Hybrid(Normaliser):
         scale, bias = scale_and_shift(layer, var)
         shift = (1 - share) * (own_mean - layer.running_mean) * scale + bias
         return torch.addcmul(shift.view(per_channel), centred, scale.view(per_channel)).to(x.dtype)
-
-
-class _InEvaluation(Measuring):
-    def takes(self, layer: BatchNorm) -> bool:
-        return True
-
-
-class _WithFactors(nn.Sequential):
-    """The network, with α among its parameters."""
-
-    def __init__(self, network: nn.Module, hybrid: Hybrid) -> None:
-        super().__init__(network)
-        for place, factor in enumerate(hybrid.factors.values()):
-            self.register_parameter(f"factor_{place}", factor)

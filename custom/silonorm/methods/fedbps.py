@@ -19,23 +19,9 @@ import torch
 from pydantic import Field, field_validator
 
 from silonorm.core.tensors import Tensors, pick
-from silonorm.methods.base import Method, Visit
-from silonorm.methods.plan import (
-    ALL_BUT_STATISTICS,
-    EVERYTHING,
-    Broadcast,
-    Kind,
-    Plan,
-    Records,
-    Sent,
-    ServerState,
-    SiteState,
-    Total,
-    Update,
-    needs_ordinary_layers,
-    tensors,
-)
-from silonorm.methods.setup import Setup
+from silonorm.methods import base
+from silonorm.methods.base import Method, Records, SiteState, Total, Visit, tensors
+from silonorm.methods.plan import ALL_BUT_STATISTICS, Kind, Plan, Sent, Setup, Sharing, needs_ordinary_layers
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.per_sample import diagonal_fisher
 from silonorm.nn.roles import BN_STATISTICS, Role, copy_tensors
@@ -45,7 +31,7 @@ AUTO_SHARES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9)
 FIRST_AUTO_SHARE = 0.5
 
 
-class Server(ServerState):
+class Server(base.ServerState):
     # Of the trainable tensors: see `levels`.
     levels: Tensors = tensors()
     share: float = 0.0
@@ -53,30 +39,15 @@ class Server(ServerState):
     validated: float = 0.0
 
 
-class Down(Broadcast):
+class Down(base.Broadcast):
     levels: Tensors = tensors()
     share: float = 0.0
 
 
-class Up(Update):
+class Up(base.Update):
     second_moment: Tensors = tensors()
     # With `share: auto`: a loss for each share, all zero if the site could not measure them.
     validation: Tensors = tensors()
-
-
-_SECOND_MOMENT = Sent(
-    "a variance for each weight, computed from single images' gradients",
-    Kind.UNCOVERED,
-    lambda setup: pick(setup.roles.layout, setup.roles.trainable),
-)
-_VALIDATION = Sent(
-    "the validation loss of each share tried",
-    Kind.UNCOVERED,
-    lambda setup: {"losses": torch.zeros(len(AUTO_SHARES), dtype=torch.float64)},
-)
-_LOCAL_STATISTICS = ALL_BUT_STATISTICS._replace(
-    stays=lambda setup: setup.roles.names(*BN_STATISTICS, Role.BUFFER)
-)
 
 
 class FedBPS(Method):
@@ -110,17 +81,20 @@ class FedBPS(Method):
         return AUTO_SHARES if self.share == "auto" else (self.share,)
 
     def plan(self) -> Plan:
+        variances = "a variance for each weight, computed from single images' gradients"
+        sends = {"second_moment": Sent(variances, Kind.UNCOVERED, lambda setup: setup.trainable_layout)}
+        if self.share == "auto":
+            losses = {"losses": torch.zeros(len(AUTO_SHARES), dtype=torch.float64)}
+            sends["validation"] = Sent(
+                "the validation loss of each share tried", Kind.UNCOVERED, lambda _: losses
+            )
+        sharing = Sharing()
         # Once the sites' weights differ, averaged statistics describe nobody's activations.
-        local = self.statistics == "local" or (self.statistics == "auto" and self.share != 0)
-        sends = {"second_moment": _SECOND_MOMENT} | (
-            {"validation": _VALIDATION} if self.share == "auto" else {}
-        )
-        return Plan(
-            _LOCAL_STATISTICS if local else EVERYTHING,
-            sends,
-            needs=(needs_ordinary_layers,),
-            personal_weights=self.share != 0,
-        )
+        if self.statistics == "local" or (self.statistics == "auto" and self.share != 0):
+            sharing = ALL_BUT_STATISTICS._replace(
+                stays=lambda setup: setup.roles.names(*BN_STATISTICS, Role.BUFFER)
+            )
+        return Plan(sharing, sends, needs=(needs_ordinary_layers,), personal_weights=self.share != 0)
 
     # At a site
 
@@ -132,8 +106,7 @@ class FedBPS(Method):
             name: torch.where(levels <= level, state.personal[name], down.model[name])
             for name, levels in down.levels.items()
         }
-        tied = {alias: weights[name] for alias, name in setup.roles.aliases.items() if name in weights}
-        return down.model | pick(state.personal, self.plan().stays(setup)) | weights | tied
+        return down.model | pick(state.personal, self.plan().stays(setup)) | setup.roles.with_aliases(weights)
 
     def site_step(self, site: Workbench, state: SiteState, down: Down) -> SiteState:
         setup, samples = site.setup, len(site.training_split)
@@ -143,13 +116,10 @@ class FedBPS(Method):
         # From the server's μ, not from the site's own start, so that μ + Δ_i = μ_i.
         change = site.change_from(down.model)
         drawn = ((batch.inputs, batch.labels) for batch in site.batches("train", drawn=self.samples))
-        second_moment = {
-            name: fisher.mul_(samples)
-            .add_(self.prior_precision)
-            .reciprocal_()
-            .addcmul_(change[name], change[name])
-            for name, fisher in diagonal_fisher(site.network, drawn, site.unweighted_loss).items()
-        }
+        second_moment = {}
+        for name, fisher in diagonal_fisher(site.network, drawn, site.unweighted_loss).items():
+            variance = fisher.mul_(samples).add_(self.prior_precision).reciprocal_()
+            second_moment[name] = variance.addcmul_(change[name], change[name])
         site.send(Up(model_change=change, second_moment=second_moment, validation=validation))
         return SiteState(personal=site.personal() | copy_tensors(site.network, setup.roles.trainable))
 
@@ -209,7 +179,4 @@ def levels(variance: Tensors, shares: Sequence[float]) -> Tensors:
     for count in counts:
         result[largest_first[count:]] += 1
     pieces = torch.from_numpy(result).split([tensor.numel() for tensor in variance.values()])
-    return {
-        name: piece.reshape(variance[name].shape).clone()
-        for name, piece in zip(variance, pieces, strict=True)
-    }
+    return {name: piece.view_as(variance[name]).clone() for name, piece in zip(variance, pieces, strict=True)}

@@ -24,22 +24,8 @@ from torch.nn import functional
 
 from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors, layout_problem, pick
-from silonorm.methods.base import Method, Visit
-from silonorm.methods.plan import (
-    Broadcast,
-    Kind,
-    Plan,
-    Records,
-    Sent,
-    ServerState,
-    Sharing,
-    SiteState,
-    Update,
-    needs_one_class_an_image,
-    needs_ordinary_layers,
-    tensors,
-)
-from silonorm.methods.setup import Setup
+from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Update, Visit, tensors
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_ordinary_layers
 from silonorm.methods.workbench import Batch, ServerRound, Steps, Workbench
 from silonorm.nn.models.first_block import FirstBlock, ResNet8Top
 from silonorm.nn.norm.layers import convert_normalisation
@@ -81,16 +67,11 @@ class FedGKT(Method):
 
     def plan(self) -> Plan:
         sent = Sent("each training image's feature map, logits and label", Kind.PER_IMAGE)
-        return Plan(
-            Sharing(None, _in_first_block),
-            besides=sent,
-            needs=(needs_one_class_an_image, _a_first_block, needs_ordinary_layers, _no_prior),
-        )
+        needs = _one_class_an_image, _a_first_block, needs_ordinary_layers, _no_prior
+        return Plan(Sharing(None, _in_first_block), besides=sent, needs=needs)
 
     def distillation_loss(self, logits: Tensor, teacher: Tensor) -> Tensor:
-        own, taught = (
-            (values.to(teacher) / self.temperature).log_softmax(dim=1) for values in (logits, teacher)
-        )
+        own, taught = ((each.to(teacher) / self.temperature).log_softmax(dim=1) for each in (logits, teacher))
         divergence = functional.kl_div(own, taught, reduction="batchmean", log_target=True)
         return self.distillation * self.temperature**2 * divergence
 
@@ -147,15 +128,11 @@ class FedGKT(Method):
     def answer(
         self, current: ServerRound, state: Server, questions: Mapping[str, Tensors]
     ) -> tuple[Server, dict[str, Tensors]]:
-        trainer, device, task_loss = (
-            current.trainer,
-            current.trainer.machine.device,
-            current.setup.task.loss(),
-        )
+        trainer, task_loss = current.trainer, current.setup.task.loss()
+        network, device = trainer.network, trainer.machine.device
         features, teacher, labels = (
             torch.cat([chunk[name] for chunk in questions.values()]) for name in (FEATURES, LOGITS, LABELS)
         )
-        network = trainer.network
         network.load_state_dict(state.model)
 
         def loss(batch: Batch) -> Tensor:
@@ -168,16 +145,19 @@ class FedGKT(Method):
                 current.number, features, labels, loss, self.server_epochs, state.optimizer
             )
             network.eval()
-            with torch.no_grad():
-                answers = {
-                    site: {LOGITS: _in_parts(network, chunk[FEATURES], device)}
-                    for site, chunk in questions.items()
-                }
+            answers = {
+                site: {LOGITS: _in_parts(network, chunk[FEATURES], device)}
+                for site, chunk in questions.items()
+            }
         return Server(model=copy_tensors(network), optimizer=optimizer), answers
 
     def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
         block = _block(setup)
         return {"site_layers": ", ".join(block.layers), "bytes_per_feature_map": _feature_bytes(block)}
+
+
+def _one_class_an_image(setup: Setup, network: nn.Module) -> str | None:
+    return None if setup.task.has_one_class else f"is for classification, not task {setup.task.name}."
 
 
 def _a_first_block(setup: Setup, network: nn.Module) -> str | None:
@@ -212,23 +192,19 @@ def _new_top(setup: Setup) -> nn.Module:
     return top
 
 
-@torch.no_grad()
 def _upload(site: Workbench, block: nn.Module, top: nn.Module, chunks: int) -> Tensor:
     """Send every training sample once. Returns the server's logits, in the samples' stored order."""
-    samples = len(site.training_split)
+    samples, device = len(site.training_split), site.machine.device
     server_logits = torch.empty(samples, site.setup.classes, dtype=_block(site.setup).dtype)
     # Every site takes the same number of exchanges, so the server's batches mix all sites to the end.
     for batch in site.batches("train", max(2, math.ceil(samples / chunks)), drawn=samples):
-        features = _in_parts(block, batch.inputs, site.machine.device)
-        chunk = {
-            FEATURES: features,
-            LOGITS: _in_parts(top, features, site.machine.device),
-            LABELS: batch.labels,
-        }
+        features = _in_parts(block, batch.inputs, device)
+        chunk = {FEATURES: features, LOGITS: _in_parts(top, features, device), LABELS: batch.labels}
         server_logits[batch.positions] = site.exchange(chunk)[LOGITS]
     return server_logits
 
 
+@torch.no_grad()
 def _in_parts(module: nn.Module, inputs: Tensor, device: torch.device) -> Tensor:
     # A copy, because the module may begin with an activation that works in place.
     return torch.cat([module(part.to(device, copy=True)).cpu() for part in inputs.split(_SCORING_BATCH)])

@@ -21,20 +21,8 @@ from torch import nn
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import one_or_many
 from silonorm.core.tensors import Tensors, add, scaled
-from silonorm.methods.base import Method
-from silonorm.methods.plan import (
-    Broadcast,
-    Kind,
-    Plan,
-    Records,
-    Sent,
-    ServerState,
-    SiteState,
-    Total,
-    Update,
-    tensors,
-)
-from silonorm.methods.setup import Setup
+from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.plan import Kind, Plan, Sent, Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.per_sample import MIB, measure_memory
 from silonorm.nn.roles import copy_tensors
@@ -53,12 +41,8 @@ class _Mixed(Method):
         if setup.model.alpha != "learn":
             alpha = state.model[f"{setup.roles.mixed_norms[0]}.alpha"].tolist()
             return {"alpha": {branch: round(value, 6) for branch, value in zip(BRANCHES, alpha, strict=True)}}
-        return {
-            "alpha_batch": {
-                layer: round(state.model[f"{layer}.alpha_logit"].sigmoid().item(), 6)
-                for layer in setup.roles.mixed_norms
-            }
-        }
+        learned = {layer: state.model[f"{layer}.alpha_logit"].sigmoid() for layer in setup.roles.mixed_norms}
+        return {"alpha_batch": {layer: round(alpha.item(), 6) for layer, alpha in learned.items()}}
 
 
 class FedMix(_Mixed):
@@ -115,9 +99,10 @@ class FedAdp(_Mixed):
     def batch_size(self, site: Workbench, model: Tensors) -> int:
         """The largest that fits the site's budget and that its data can fill."""
         possible = [size for size in BATCH_SIZES if size <= len(site.training_split)]
-        budget = site.memory_mb or self._budget_of(site)
-        if budget is None:
+        budgets = (site.memory_mb,) if site.memory_mb else self.memory_mb
+        if not budgets:
             return possible[-1]
+        budget = budgets[site.setup.sites.index(site.name) % len(budgets)]
         inputs = next(site.batches("train", 2)).inputs
         needs = {}
         for branch in BRANCHES:
@@ -132,11 +117,6 @@ class FedAdp(_Mixed):
                 "or choose a smaller model or smaller images."
             )
         return fitting[-1]
-
-    def _budget_of(self, site: Workbench) -> float | None:
-        if not self.memory_mb:
-            return None
-        return self.memory_mb[site.setup.sites.index(site.name) % len(self.memory_mb)]
 
     def server_step(self, current: ServerRound, state: Server, total: Total[Up]) -> Server:
         setup, mean = current.setup, total.mean
@@ -156,9 +136,8 @@ class FedAdp(_Mixed):
         return Server(model=model, trained=trained, batch_sizes=state.batch_sizes | sizes)
 
     def details(self, setup: Setup, state: Server) -> dict[str, Any]:
-        sizes = {
-            site: round(float(state.batch_sizes[site])) for site in setup.sites if site in state.batch_sizes
-        }
+        known = state.batch_sizes
+        sizes = {site: round(float(known[site])) for site in setup.sites if site in known}
         return super().details(setup, state) | {"batch_size": sizes}
 
 

@@ -1,11 +1,11 @@
-"""FedTAN's exchanges (Wang et al. 2023): in a round's first step, all sites normalise as one batch.
+"""FedTAN (Wang et al. 2023): in a round's first step, all sites normalise as one batch, layer by layer.
 
     forward     μ = Σ p_i·μ_i                σ² = Σ p_i·(σ_i² + μ_i²) − μ²
     backward    G_μ = Σ p_i·∂L_i/∂μ          G_σ² = Σ p_i·∂L_i/∂σ²
                 site i goes on with  G_μ + 2·(μ_i − μ)·G_σ²  for μ_i  and  G_σ²  for σ_i²
 
 The average of the sites' gradients is then the gradient of Σ p_i·L_i under the pooled statistics: that of the
-joined batch, when p_i is the site's share of it.
+joined batch, when p_i is the site's share of it. The round's other steps are FedAvg's.
 
 The variance travels with the mean, so a BN layer costs two exchanges and not three, for the same result.
 """
@@ -18,28 +18,25 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors, as_group, layout_problem
-from silonorm.methods.base import Method
-from silonorm.methods.plan import Kind, Plan, Sent, ServerState, needs_replaceable_statistics
-from silonorm.methods.setup import Setup
+from silonorm.methods.base import Method, ServerState
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, needs_replaceable_statistics
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.correction import update_running_statistics
 from silonorm.nn.norm.normaliser import Normaliser, scale_and_shift
 from silonorm.nn.roles import BatchNorm
 from silonorm.training.loop import Training
 
-JOINED_STATISTICS = Sent(
-    "in mid-round, one batch's size, mean and mean square at each BN layer, and their gradients",
-    Kind.UNCOVERED,
-)
+_STATISTICS = "in mid-round, one batch's size, mean and mean square at each BN layer, and their gradients"
 
 
-def needs_joinable_statistics(setup: Setup, network: nn.Module) -> str | None:
-    """A network without BN has nothing to join."""
-    return needs_replaceable_statistics(setup, network) if setup.roles.batch_norms else None
+class JoinedStatistics(Method):
+    """The exchanges, which lockstep takes up too."""
 
+    def plan(self) -> Plan:
+        return Plan(besides=Sent(_STATISTICS, Kind.UNCOVERED), needs=(_joinable_layers,))
 
-class JoiningStatistics(Method):
-    """The server's side."""
+    def train(self, site: Workbench, steps: Steps) -> Training:
+        return super().train(site, replace(steps, normaliser=_Joined(site)))
 
     def question_layout(self, current: ServerRound, names: Iterable[str]) -> Tensors:
         layer, _, part = min(names, default="").rpartition("/")
@@ -60,9 +57,23 @@ class JoiningStatistics(Method):
         return f"{layer} has a negative square or an empty batch" if impossible else None
 
 
-class Joined(Normaliser):
-    """A site's side."""
+class FedTAN(JoinedStatistics):
+    name: Literal["fedtan"] = "fedtan"
+    choose_when = "when classes differ, local steps are few and the network between sites is fast"
 
+    def plan(self) -> Plan:
+        return replace(super().plan(), needs=(needs_replaceable_statistics,))
+
+    def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
+        return {"bn_layers": len(setup.roles.batch_norms)}
+
+
+def _joinable_layers(setup: Setup, network: nn.Module) -> str | None:
+    """A network without BN has nothing to join."""
+    return needs_replaceable_statistics(setup, network) if setup.roles.batch_norms else None
+
+
+class _Joined(Normaliser):
     def __init__(self, site: Workbench) -> None:
         self._site = site
         self._is_first_step = True
@@ -98,10 +109,8 @@ class _Pooled(torch.autograd.Function):
     def forward(
         context: Any, mean: Tensor, var: Tensor, count: int, site: Workbench, layer: str
     ) -> tuple[Tensor, Tensor, Tensor]:
-        square = var.double() + mean.double().square()
-        of_all, square, total = _exchange(
-            site, layer, mean=mean.double(), square=square, count=torch.tensor(count)
-        )
+        own = {"mean": mean.double(), "square": var.double() + mean.double().square()}
+        of_all, square, total = _exchange(site, layer, **own, count=torch.tensor(count))
         pooled_mean, total = of_all.to(mean, copy=True), total.to(mean, copy=True)
         context.site, context.layer, context.gap = site, layer, mean - pooled_mean
         context.mark_non_differentiable(total)
@@ -110,26 +119,6 @@ class _Pooled(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         own = {"mean_gradient": gradients[0].double(), "var_gradient": gradients[1].double()}
-        of_mean, of_var = (
-            each.to(context.gap, copy=True) for each in _exchange(context.site, context.layer, **own)
-        )
+        pooled = _exchange(context.site, context.layer, **own)
+        of_mean, of_var = (each.to(context.gap, copy=True) for each in pooled)
         return of_mean + 2 * context.gap * of_var, of_var, None, None, None
-
-
-# FedTAN (Wang et al. 2023): in each round's first step, all sites normalise as one batch, layer by layer.
-#
-# `parts.joined_statistics` has the exchanges. The round's other steps are FedAvg's.
-
-
-class FedTAN(JoiningStatistics):
-    name: Literal["fedtan"] = "fedtan"
-    choose_when = "when classes differ, local steps are few and the network between sites is fast"
-
-    def plan(self) -> Plan:
-        return Plan(besides=JOINED_STATISTICS, needs=(needs_replaceable_statistics,))
-
-    def train(self, site: Workbench, steps: Steps) -> Training:
-        return super().train(site, replace(steps, normaliser=Joined(site)))
-
-    def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
-        return {"bn_layers": len(setup.roles.batch_norms)}

@@ -1,6 +1,6 @@
 """FixBN (Zhong et al. 2023): FedAvg up to a switch round, then training with frozen global statistics.
 
-after the switch    y = γ·(x − running mean)/√(running variance + ε) + β
+    after the switch    y = γ·(x − running mean)/√(running variance + ε) + β
 
 Our addition: gradients are then clipped, even with `local.clip: null`. Frozen statistics no longer undo a
 growth of the weights, and where classes differ they describe no site's images, so steps can overflow.
@@ -14,9 +14,8 @@ from pydantic import Field
 from torch import nn
 
 from silonorm.core.settings import Choice
-from silonorm.methods.base import Method
-from silonorm.methods.plan import Plan, ServerState, Total, Update, needs_replaceable_statistics
-from silonorm.methods.setup import Setup
+from silonorm.methods.base import Method, ServerState, Total, Update
+from silonorm.methods.plan import Plan, Setup, needs_replaceable_statistics
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.roles import BN_STATISTICS

@@ -9,30 +9,16 @@ pool their statistics as FedTAN's do, at two more exchanges each.
 """
 
 from dataclasses import replace
-from typing import Any, Literal, Self
-
-from pydantic import PrivateAttr
+from typing import Any, Literal
 
 from silonorm.core.tensors import Tensors, pick
-from silonorm.methods.fedtan import JOINED_STATISTICS, Joined, JoiningStatistics, needs_joinable_statistics
-from silonorm.methods.plan import (
-    Kind,
-    Plan,
-    Records,
-    Sent,
-    ServerState,
-    Sharing,
-    SiteState,
-    Total,
-    Update,
-    tensors,
-)
-from silonorm.methods.setup import Setup
+from silonorm.methods.base import Method, Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.fedtan import JoinedStatistics
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.roles import BN_STATISTICS, Role, trainable_weights
-from silonorm.nn.settings import ModelSettings
 from silonorm.training.loop import learning_rate
-from silonorm.training.optimizers import GradientOnly, added, stepped
+from silonorm.training.optimizers import GradientOnly, added, local_spec, stepped
 
 
 class Server(ServerState):
@@ -43,33 +29,19 @@ class Up(Update):
     gradient: Tensors = tensors()
 
 
-class Lockstep(JoiningStatistics):
+class Lockstep(Method):
     name: Literal["lockstep"] = "lockstep"
 
     records = Records(server=Server, up=Up)
     choose_when = "for the model that pooling would give, where a round trip for each step is affordable"
 
-    _has_batch_statistics: bool = PrivateAttr(False)
-
-    def fitted(self, model: ModelSettings) -> Self:
-        method = self.model_copy()
-        method._has_batch_statistics = model.has_batch_statistics
-        return method
+    def fitted(self, model: Any) -> Method:  # ALIAS
+        return JoinedLockstep() if model.has_batch_statistics else self
 
     def plan(self) -> Plan:
-        gradient = Sent(
-            "one batch's gradient", Kind.CHANGE, lambda setup: pick(setup.roles.layout, setup.roles.trainable)
-        )
-        return Plan(
-            Sharing("any buffers that training moves", unsent=_stepped_or_unchanged),
-            {"gradient": gradient},
-            besides=JOINED_STATISTICS if self._has_batch_statistics else None,
-            needs=(needs_joinable_statistics,) if self._has_batch_statistics else (),
-            one_optimizer=True,
-            one_step=True,
-        )
-
-    # At a site
+        sharing = Sharing("any buffers that training moves", unsent=_stepped_or_unchanged)
+        sends = {"gradient": Sent("one batch's gradient", Kind.CHANGE, lambda setup: setup.trainable_layout)}
+        return replace(super().plan(), sharing=sharing, sends=sends, one_optimizer=True, one_step=True)
 
     def site_step(self, site: Workbench, state: Any, down: Any) -> SiteState:
         site.send(self.records.up(**self.gradient_at(site, down.model)))
@@ -78,23 +50,23 @@ class Lockstep(JoiningStatistics):
     def gradient_at(self, site: Workbench, model: Tensors) -> dict[str, Tensors]:
         site.load(model)
         taken = GradientOnly(trainable_weights(site.network))
-        self.train(
-            site, Steps(optimizer=taken, normaliser=Joined(site) if self._has_batch_statistics else None)
-        )
+        self.train(site, Steps(optimizer=taken))
         return {"gradient": taken.gradient, "model_change": site.change_from(model)}
-
-    # On the server
 
     def server_step(self, current: ServerRound, state: Any, total: Total[Any]) -> Server:
         model = added(current.setup.roles, state.model, total.mean.model_change)
         return take_step(current.setup, current.number, replace(state, model=model), total.mean.gradient)
 
 
+class JoinedLockstep(Lockstep, JoinedStatistics):
+    """Its form for BN layers that follow their batch."""
+
+
 def take_step(setup: Setup, round_number: int, holder: Any, gradient: Tensors) -> Any:
     """`holder` is a record with the `model` and the `optimizer`'s state."""
     rate = learning_rate(setup.local, setup.rounds, round_number)
     in_order = pick(gradient, setup.roles.trainable)
-    weights, state = stepped(setup.local.recipe, holder.model, in_order, holder.optimizer, rate)
+    weights, state = stepped(local_spec(setup.local), holder.model, in_order, holder.optimizer, rate)
     return replace(holder, model=holder.model | setup.roles.with_aliases(weights), optimizer=state)
 
 

@@ -1,4 +1,4 @@
-"""Low-rank gradients with error feedback (PowerSGD, Vogels et al. 2019), at one exchange a step.
+"""Lockstep under `compression:`: low-rank gradients with error feedback (PowerSGD, Vogels et al. 2019).
 
 For each weight matrix, with B an orthonormal basis that everyone has:
 
@@ -11,122 +11,42 @@ only on the pooled gradients. ρ is our addition: the part of e_i that other sit
 otherwise grow without limit, and land in the sum as soon as a site is missing.
 
 F_i and B travel in 16 bits, which pays for twice the rank. What F_i loses by that stays in e_i.
+
+Only factors travel, in both directions. Each site holds a replica of the model and the optimiser, and takes
+the server's step itself. A site that missed a round gets both whole, as all do once replicas have drifted.
 """
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
 import torch
-from pydantic import Field, PrivateAttr
-from torch import Tensor
+from pydantic import Field
+from torch import Tensor, nn
 
 from silonorm.core.errors import RunError
 from silonorm.core.seeds import random_stream
 from silonorm.core.settings import Settings
 from silonorm.core.tensors import Tensors, as_group, in_group, pick
 from silonorm.methods import lockstep
-from silonorm.methods.base import Visit
-from silonorm.methods.plan import Broadcast, Kind, Plan, Records, Sent, SiteState, Total, tensors
-from silonorm.methods.setup import Setup
+from silonorm.methods.base import Broadcast, Records, SiteState, Total, Visit, tensors
+from silonorm.methods.fedtan import JoinedStatistics
+from silonorm.methods.plan import Kind, Plan, Sent, Setup
 from silonorm.methods.workbench import ServerRound, Workbench
 from silonorm.privacy.noise import Outgoing
-from silonorm.training.optimizers import added
+from silonorm.training.optimizers import added, local_spec
 
+# ρ
 RESIDUAL_DECAY = 0.9
-_SENT_AS = {torch.float32: torch.float16}
+# ‖replica − model‖/‖model‖ on a sample. Rounding on other hardware adds about 1e-7 a step.
+MAX_DRIFT = 1e-4
+_SAMPLED_OF_EACH_TENSOR = 4
 
 
 class CompressionSettings(Settings):
     """The study's `compression:` key."""
 
     rank: int = Field(48, ge=1, le=4096)
-
-
-def is_left(round_number: int) -> bool:
-    """Whether the round's factors have a row for each output of their layer, and not for each input."""
-    return round_number % 2 == 1
-
-
-def compressible(weights: Tensors, rank: int) -> Tensors:
-    """The others, such as biases, are sent whole."""
-    return {
-        name: each for name, each in weights.items() if each.dim() > 1 and min(_matrix(each).shape) > rank
-    }
-
-
-def factor_layout(weights: Tensors, rank: int, left: bool) -> Tensors:
-    return {
-        name: each.new_empty(len(_matrix(each, left)), rank, dtype=_sent_type(each))
-        for name, each in weights.items()
-    }
-
-
-def first_basis(weights: Tensors, rank: int, random: np.random.Generator) -> Tensors:
-    noise = {
-        name: torch.from_numpy(random.normal(size=(each[0].numel(), rank))).to(each)
-        for name, each in weights.items()
-    }
-    return orthonormalised(noise)[0]
-
-
-def compress(gradient: Tensors, residual: Tensors, basis: Tensors, left: bool) -> tuple[Tensors, Tensors]:
-    """The F_i, and the new e_i."""
-    factors, rest = {}, {}
-    for name, directions in basis.items():
-        own = gradient[name]
-        rest[name] = own.add(residual[name], alpha=RESIDUAL_DECAY) if residual else own.clone()
-        matrix, directions = _matrix(rest[name], left), directions.to(own.dtype)
-        # A shorter one would shrink the noise of DP-SGD until rounding removes it.
-        if ((directions.norm(dim=0) - 1).abs() > 0.01).any():
-            raise RunError(f"it was sent a basis for {name} whose directions are not of length 1.")
-        factors[name] = _narrowed(matrix @ directions)
-        matrix.addmm_(factors[name].to(own.dtype), directions.T, alpha=-1)
-    return factors, rest
-
-
-def orthonormalised(factors: Tensors) -> tuple[Tensors, Tensors]:
-    """Q and T. Only the server does this, because machines may choose other signs."""
-    parts = {name: torch.linalg.qr(factor) for name, factor in factors.items()}
-    return (
-        {name: _narrowed(q).contiguous() for name, (q, _) in parts.items()},
-        {name: t.contiguous() for name, (_, t) in parts.items()},
-    )
-
-
-def expand(new_basis: Tensors, triangles: Tensors, basis: Tensors, left: bool, like: Tensors) -> Tensors:
-    """ĝ = Q·T·Bᵀ, in the weights' shapes."""
-    gradient = {}
-    for name, directions in basis.items():
-        triangle = triangles[name]
-        factor, directions = new_basis[name].to(triangle.dtype) @ triangle, directions.to(triangle.dtype)
-        gradient[name] = (factor @ directions.T if left else directions @ factor.T).view(like[name].shape)
-    return gradient
-
-
-def _sent_type(values: Tensor) -> torch.dtype:
-    return _SENT_AS.get(values.dtype, values.dtype)
-
-
-def _narrowed(values: Tensor) -> Tensor:
-    limit = torch.finfo(_sent_type(values)).max
-    return values.clamp(-limit, limit).to(_sent_type(values))
-
-
-def _matrix(weight: Tensor, left: bool = True) -> Tensor:
-    return weight.flatten(1) if left else weight.flatten(1).T
-
-
-# Lockstep under `compression:`. `silonorm.methods.low_rank` has the mathematics.
-#
-# Only factors travel, in both directions. Each site holds a replica of the model and the optimiser, and takes
-# the server's step itself. A site that missed a round gets both whole, as all do once replicas have drifted.
-
-
-# ‖replica − model‖/‖model‖ on a sample. Rounding on other hardware adds about 1e-7 a step.
-MAX_DRIFT = 1e-4
-_SAMPLED_OF_EACH_TENSOR = 4
 
 
 class Server(lockstep.Server):
@@ -166,39 +86,46 @@ class Up(lockstep.Up):
 
 
 class LowRankLockstep(lockstep.Lockstep):
+    # From `compression:`, so it is not stored among the method's settings.
+    rank: int = Field(exclude=True)
+
     records = Records(Server, Site, Down, Up)
 
-    _rank: int = PrivateAttr(1)
-
     @classmethod
-    def of_rank(cls, rank: int) -> Self:
-        method = cls()
-        method._rank = rank
-        return method
+    def of_rank(cls, rank: int) -> "LowRankLockstep":  # ALIAS
+        return cls(rank=rank)
+
+    def fitted(self, model: Any) -> "LowRankLockstep":  # ALIAS
+        return JoinedLowRankLockstep(rank=self.rank) if model.has_batch_statistics else self
 
     def plan(self) -> Plan:
-        def factors(left: bool) -> Sent:
-            return Sent(
-                f"in {'odd' if left else 'even'} rounds, a factor of each matrix in one batch's gradient",
-                Kind.CHANGE,
-                lambda setup: factor_layout(self._matrices(setup), self._rank, left),
-                in_round=lambda number: is_left(number) == left,
-            )
+        def factors(rounds: str, left: bool) -> Sent:
+            what = f"in {rounds} rounds, a factor of each matrix in one batch's gradient"
+            like = partial(self._factor_layout, left)
+            return Sent(what, Kind.CHANGE, like, in_round=lambda number: _is_left(number) == left)
 
         sends = {
-            "left_factor": factors(left=True),
-            "right_factor": factors(left=False),
+            "left_factor": factors("odd", left=True),
+            "right_factor": factors("even", left=False),
             "gradient": Sent("the rest of that gradient", Kind.CHANGE, self._sent_whole),
             "drift": Sent("how far its copy of the model is off", Kind.BOOKKEEPING, accepts=lambda x: x >= 0),
         }
-        return replace(super().plan(), sends=sends)
+        plan = super().plan()
+        return replace(plan, sends=sends, needs=(*plan.needs, _replayable_rules))
 
-    def _matrices(self, setup: Setup) -> Tensors:
-        return compressible(pick(setup.roles.layout, setup.roles.trainable), self._rank)
+    def _is_compressed(self, weight: Tensor) -> bool:
+        """The others, such as biases, are sent whole."""
+        return weight.dim() > 1 and min(_matrix(weight).shape) > self.rank
+
+    def _factor_layout(self, left: bool, setup: Setup) -> Tensors:
+        return {
+            name: each.new_empty(len(_matrix(each, left)), self.rank, dtype=_sent_type(each))
+            for name, each in setup.trainable_layout.items()
+            if self._is_compressed(each)
+        }
 
     def _sent_whole(self, setup: Setup) -> Tensors:
-        matrices = self._matrices(setup)
-        return {name: setup.roles.layout[name] for name in setup.roles.trainable if name not in matrices}
+        return {name: each for name, each in setup.trainable_layout.items() if not self._is_compressed(each)}
 
     # At a site
 
@@ -211,17 +138,19 @@ class LowRankLockstep(lockstep.Lockstep):
             replica, drift = Site(optimizer=down.optimizer), 0.0
         model = replica.model | down.model
         # A residual from before a gap no longer cancels against the other sites'.
-        stage = partial(_compressed, down.basis, is_left(site.round), state.round == site.round - 1)
+        stage = partial(_compressed, down.basis, _is_left(site.round), state.round == site.round - 1)
         site.send(Up(**self.gradient_at(site, model), drift=drift), stages=[stage])
         return replace(replica, model=model, basis=down.basis, round=site.round)
 
     # On the server
 
     def init(self, setup: Setup, model: Tensors) -> Server:
-        matrices = pick(model, self._matrices(setup))
-        return Server(
-            model=model, basis=first_basis(matrices, self._rank, random_stream(setup.seed, "basis"))
-        )
+        random = random_stream(setup.seed, "basis")
+        noise = {
+            name: torch.from_numpy(random.normal(size=like.shape)).to(model[name])
+            for name, like in self._factor_layout(False, setup).items()
+        }
+        return Server(model=model, basis=_orthonormalised(noise)[0])
 
     def broadcast(self, current: ServerRound, state: Server, visit: Visit) -> Down:
         if not visit.trains:
@@ -238,7 +167,7 @@ class LowRankLockstep(lockstep.Lockstep):
 
     def server_step(self, current: ServerRound, state: Server, total: Total[Up]) -> Server:
         mean = total.mean
-        basis, triangles = orthonormalised(mean.left_factor | mean.right_factor)
+        basis, triangles = _orthonormalised(mean.left_factor | mean.right_factor)
         summed = Down(basis=basis, triangles=triangles, gradient=mean.gradient)
         followed = _follow(current.setup, current.number, state, summed)
         return replace(
@@ -252,14 +181,31 @@ class LowRankLockstep(lockstep.Lockstep):
         )
 
     def details(self, setup: Setup, state: Server) -> dict[str, Any]:
-        return {"rank": self._rank, "resends_after_drift": int(state.resends)}
+        return {"rank": self.rank, "resends_after_drift": int(state.resends)}
+
+
+class JoinedLowRankLockstep(LowRankLockstep, JoinedStatistics):
+    """Its form for BN layers that follow their batch."""
+
+
+def _replayable_rules(setup: Setup, network: nn.Module) -> str | None:
+    if refused := [group.rule.name for group in local_spec(setup.local).groups if not group.rule.replayable]:
+        return (
+            f"under `compression:` has each site repeat the server's step, which {refused[0]} does not "
+            "allow. Choose another optimizer, or leave `compression:` out."
+        )
+    return None
 
 
 def _follow(setup: Setup, round_number: int, holder: Any, summed: Down) -> Any:
-    """That round's step, by the same operations on the server and at a site."""
-    left = is_left(round_number)
-    expanded = expand(summed.basis, summed.triangles, holder.basis, left, setup.roles.layout)
-    return lockstep.take_step(setup, round_number, holder, summed.gradient | expanded)
+    """That round's step on ĝ = Q·T·Bᵀ, by the same operations on the server and at a site."""
+    gradient = dict(summed.gradient)
+    for name, directions in holder.basis.items():
+        triangle = summed.triangles[name]
+        factor, directions = summed.basis[name].to(triangle.dtype) @ triangle, directions.to(triangle.dtype)
+        matrix = factor @ directions.T if _is_left(round_number) else directions @ factor.T
+        gradient[name] = matrix.view(setup.roles.layout[name].shape)
+    return lockstep.take_step(setup, round_number, holder, gradient)
 
 
 def _compressed(basis: Tensors, left: bool, remembers: bool, update: Outgoing) -> Outgoing:
@@ -271,6 +217,48 @@ def _compressed(basis: Tensors, left: bool, remembers: bool, update: Outgoing) -
     return Outgoing(wire, wire, residual)
 
 
-def _sample(setup: Setup, model: Tensors) -> torch.Tensor:
+def compress(gradient: Tensors, residual: Tensors, basis: Tensors, left: bool) -> tuple[Tensors, Tensors]:
+    """The F_i, and the new e_i."""
+    factors, rest = {}, {}
+    for name, directions in basis.items():
+        own = gradient[name]
+        rest[name] = own.add(residual[name], alpha=RESIDUAL_DECAY) if residual else own.clone()
+        matrix, directions = _matrix(rest[name], left), directions.to(own.dtype)
+        # A shorter one would shrink the noise of DP-SGD until rounding removes it.
+        if ((directions.norm(dim=0) - 1).abs() > 0.01).any():
+            raise RunError(f"it was sent a basis for {name} whose directions are not of length 1.")
+        factors[name] = _narrowed(matrix @ directions)
+        matrix.addmm_(factors[name].to(own.dtype), directions.T, alpha=-1)
+    return factors, rest
+
+
+def _orthonormalised(factors: Tensors) -> tuple[Tensors, Tensors]:
+    """Q and T. Only the server does this, because machines may choose other signs."""
+    parts = {name: torch.linalg.qr(factor) for name, factor in factors.items()}
+    return (
+        {name: _narrowed(q).contiguous() for name, (q, _) in parts.items()},
+        {name: t.contiguous() for name, (_, t) in parts.items()},
+    )
+
+
+def _is_left(round_number: int) -> bool:
+    """Whether the round's factors have a row for each output of their layer, and not for each input."""
+    return round_number % 2 == 1
+
+
+def _sent_type(values: Tensor) -> torch.dtype:
+    return torch.float16 if values.dtype == torch.float32 else values.dtype
+
+
+def _narrowed(values: Tensor) -> Tensor:
+    limit = torch.finfo(_sent_type(values)).max
+    return values.clamp(-limit, limit).to(_sent_type(values))
+
+
+def _matrix(weight: Tensor, left: bool = True) -> Tensor:
+    return weight.flatten(1) if left else weight.flatten(1).T
+
+
+def _sample(setup: Setup, model: Tensors) -> Tensor:
     flat = (model[name].flatten() for name in setup.roles.trainable)
     return torch.cat([each[:: -(-len(each) // _SAMPLED_OF_EACH_TENSOR)] for each in flat])

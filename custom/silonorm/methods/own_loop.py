@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.core.tensors import Tensors, add, as_group, in_group, pick, scaled
+from silonorm.core.tensors import Tensors, add, as_group, in_group, pick, plain_copy, scaled
 from silonorm.methods.bn_scaffold import BNScaffold, Corrected, Down, Site, zero_variate
 from silonorm.methods.scaffold import mean_descent
 from silonorm.nn.roles import Roles, copy_tensors, find_roles
@@ -32,6 +32,7 @@ _SLOTS, _SLOTS_OF_A_SITE = 8192, 4
 _NO_SHARE = 1e-6
 # Rounds after which a site counts as gone. One that lost its state has come back with other slots.
 _PATIENCE = 20
+_NOT_PLAIN = ("nesterov", "dampening", "maximize", "fused")
 
 
 def add_variates(model: nn.Module, *, absences: bool = True) -> nn.Module:
@@ -41,10 +42,8 @@ def add_variates(model: nn.Module, *, absences: bool = True) -> nn.Module:
     """
     if hasattr(model, "variate_attendance"):
         return model
-    sizes = {
-        buffer: sum(each.numel() for each in like.values())
-        for buffer, like in _layouts(find_roles(model)).items()
-    }
+    layouts = _layouts(find_roles(model))
+    sizes = {buffer: sum(each.numel() for each in like.values()) for buffer, like in layouts.items()}
     zeros = next(model.parameters()).new_zeros
     for buffer, size in sizes.items():
         model.register_buffer(buffer, zeros(size))
@@ -110,11 +109,7 @@ class BNScaffoldSite:
             raise ConfigError(
                 f"BN-SCAFFOLD reads its variates off SGD's steps, not {type(optimizer).__name__}."
             )
-        if any(
-            group[key]
-            for group in optimizer.param_groups
-            for key in ("nesterov", "dampening", "maximize", "fused")
-        ):
+        if any(group[key] for group in optimizer.param_groups for key in _NOT_PLAIN):
             raise ConfigError(
                 "BN-SCAFFOLD needs plain SGD: leave out nesterov, dampening, maximize and fused."
             )
@@ -134,11 +129,12 @@ class BNScaffoldSite:
         last_round = self._model.get_buffer("variate_attendance")[3]
         if self._replied_to > last_round[self._slots].min().round():
             self._state = self._state_before
-        down, start = self._received(), copy_tensors(self._model, self._roles.trainable)
-        shift = gradient_shift(self._model, add(down.gradient_variate, self._state.gradient_variate, -1))
-        corrected = Corrected(
-            self._method.corrections(self._model, self._state, down), self._method.statistics_decay
-        )
+        down = Down.from_flat({name: plain_copy(place) for name, place in self._places().items()}, {})
+        start = copy_tensors(self._model, self._roles.trainable)
+        offset = self._method.gradient_offset(self._state, down)
+        shift = gradient_shift(self._model, offset)
+        corrections = self._method.corrections(self._model, self._state, down)
+        corrected = Corrected(corrections, self._method.statistics_decay)
         rates: list[list[float]] = []
 
         def before_step(*_: object) -> None:
@@ -152,9 +148,7 @@ class BNScaffoldSite:
         if not rates:
             raise ConfigError("The round took no step. Call optimizer.step() inside `with round()`.")
         # c_i⁺ = c_i − c + (w₀ − w_E)/A
-        variate = add(
-            add(self._state.gradient_variate, down.gradient_variate, -1), self._descent(start, rates)
-        )
+        variate = add(self._descent(start, rates), offset, -1)
         self._reply(Site(gradient_variate=variate, statistic_variate=corrected.variate(self._roles)))
 
     def state_dict(self) -> Tensors:
@@ -184,20 +178,18 @@ class BNScaffoldSite:
         return torch.cat([self._model.get_buffer(buffer) for buffer in _layouts(self._roles)])
 
     def _write(self, state: Site) -> None:
+        variates = state.flat()
+        for name, place in self._places().items():
+            place.copy_(variates[name])
+
+    def _places(self) -> Tensors:
+        """Views into the two buffers, under the names that a record's `flat` gives."""
+        places: Tensors = {}
         for buffer, like in _layouts(self._roles).items():
-            for name, place in self._places(buffer, like).items():
-                place.copy_(getattr(state, buffer)[name])
-
-    def _received(self) -> Down:
-        def read(buffer: str) -> Tensors:
-            places = self._places(buffer, _layouts(self._roles)[buffer])
-            return {name: place.to("cpu", copy=True) for name, place in places.items()}
-
-        return Down(gradient_variate=read("gradient_variate"), statistic_variate=read("statistic_variate"))
-
-    def _places(self, buffer: str, like: Tensors) -> Tensors:
-        pieces = self._model.get_buffer(buffer).split([each.numel() for each in like.values()])
-        return {name: piece.view(like[name].shape) for name, piece in zip(like, pieces, strict=True)}
+            pieces = self._model.get_buffer(buffer).split([each.numel() for each in like.values()])
+            for (name, each), piece in zip(like.items(), pieces, strict=True):
+                places[f"{buffer}/{name}"] = piece.view(each.shape)
+        return places
 
     def _descent(self, start: Tensors, rates: list[list[float]]) -> Tensors:
         """Each of the optimiser's groups has its own A."""

@@ -1,24 +1,102 @@
 """A method's one declaration: what stays at a site, what leaves it, and what the method needs.
 
 Sites and the server hold each update to it. The refusals under `privacy:` and a site's policy, and the table
-of what leaves a site, all follow from it.
+of what leaves a site, all follow from it. It is stated in terms of the `Setup`, which every side has.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar, dataclass_transform
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from silonorm.core.tensors import Tensors, as_group, in_group, layout_problem, pick, weighted_sum
-from silonorm.methods.setup import Setup
-from silonorm.nn.norm.normaliser import override_problem
-from silonorm.nn.roles import BN_STATISTICS, Role
+from silonorm.core.seeds import derive_seed
+from silonorm.core.tensors import Tensors, as_group, layout_problem, pick
+from silonorm.nn.inputs import InputSpec
+from silonorm.nn.models.first_block import FirstBlock, find_first_block
+from silonorm.nn.models.zoo import build_network, example_inputs, network_input
+from silonorm.nn.norm import reference
+from silonorm.nn.norm.normaliser import Frozen, override_problem
+from silonorm.nn.roles import BN_STATISTICS, Role, Roles, find_head
+from silonorm.nn.settings import ModelSettings
+from silonorm.tasks.task import Task
+from silonorm.training.settings import LocalSettings
 
-if TYPE_CHECKING:
-    from silonorm.methods.setup import Setup
+if TYPE_CHECKING:  # ALIAS
+    from silonorm.methods.base import (  # noqa: F401
+        Broadcast,
+        ServerState,
+        SiteState,
+        Total,
+        Up,
+        Update,
+        from_format_1,
+    )
+else:
+
+    def __getattr__(name):  # ALIAS: the records are now in methods.base
+        if name.startswith("__"):
+            raise AttributeError(name)
+        from silonorm.methods import base
+
+        return getattr(base, name)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the server and every site know before round 1."""
+
+    model: ModelSettings
+    local: LocalSettings
+    task: Task
+    roles: Roles
+    classes: int
+    input_spec: InputSpec
+    rounds: int
+    seed: int
+    sites: tuple[str, ...]
+
+    @property
+    def trainable_layout(self) -> Tensors:
+        return pick(self.roles.layout, self.roles.trainable)
+
+    def new_network(self) -> nn.Module:
+        """The study's network, for weights to be loaded into."""
+        return build_network(self.model, self.classes, self.input_spec, self.seed)
+
+    def example_inputs(self, network: nn.Module) -> Tensor:
+        return example_inputs(network, self.model, self.input_spec)
+
+    def normaliser(self, network: nn.Module) -> Frozen | None:
+        """How `model.norm` has the BN layers normalise in training, if not by their batch."""
+        if self.model.norm == "reference":
+            return reference.Reference(self.reference_inputs(network))
+        return Frozen() if self.model.norm == "frozen" else None
+
+    def finalise(self, network: nn.Module) -> None:
+        """Give the network the running statistics with which it is scored and exported."""
+        if self.model.norm == "reference":
+            reference.write_statistics(network, self.reference_inputs(network))
+
+    def reference_inputs(self, network: nn.Module) -> Tensor:
+        return network_input(self._reference_images, self.model).to(next(network.parameters()))
+
+    @cached_property
+    def _reference_images(self) -> Tensor:
+        count = self.model.reference_images
+        count = count or reference.images_needed(network := self.new_network(), self.example_inputs(network))
+        return self.input_spec.references(count, derive_seed(self.seed, "reference images"))
+
+    @cached_property
+    def head(self) -> frozenset[str]:
+        """The tensors of the classifier."""
+        return find_head(network := self.new_network(), self.example_inputs(network))
+
+    @cached_property
+    def first_block(self) -> FirstBlock | None:
+        return find_first_block(network := self.new_network(), self.example_inputs(network))
 
 
 class Kind(Enum):
@@ -48,9 +126,13 @@ class Sent:
     accepts: Callable[[float], bool] = lambda value: True
     # For a field of tensors: whether it is sent in a round.
     in_round: Callable[[int], bool] = lambda number: True
+    # If it holds each BN layer's statistics over the round's steps: a step's weight over the next one's.
+    step_decay: float | None = None
 
 
 class Sharing(NamedTuple):
+    """Which tensors stay at a site."""
+
     # Completes "it sends the change in …". None if no part of the model leaves.
     leaves: str | None = "all weights and BN statistics"
     stays: Callable[[Setup], frozenset[str]] = lambda setup: frozenset()
@@ -58,13 +140,23 @@ class Sharing(NamedTuple):
     unsent: Callable[[Setup], frozenset[str]] = lambda setup: frozenset()
 
 
+EVERYTHING = Sharing()
+ALL_BUT_STATISTICS = Sharing(
+    "all weights, without BN statistics", lambda setup: setup.roles.names(*BN_STATISTICS)
+)
+ALL_BUT_BATCH_NORM = Sharing(
+    "all weights outside BN layers", lambda setup: setup.roles.names(Role.BN_AFFINE, *BN_STATISTICS)
+)
+ALL_BUT_HEAD = Sharing("all weights and BN statistics outside the classifier head", lambda setup: setup.head)
+NOTHING = Sharing(None, lambda setup: frozenset(setup.roles.by_name))
+
 # What a method lacks to train this network, if anything. It completes "method NAME …".
 Need = Callable[[Setup, nn.Module], str | None]
 
 
 @dataclass(frozen=True)
 class Plan:
-    sharing: Sharing = field(default_factory=Sharing)
+    sharing: Sharing = EVERYTHING
     # The update's other fields, by name.
     sends: Mapping[str, Sent] = field(default_factory=dict)
     # What leaves outside the update, such as in mid-round.
@@ -114,7 +206,8 @@ class Plan:
     def update_layout(self, setup: Setup, round_number: int) -> Tensors:
         layout = as_group(pick(setup.roles.layout, self.shared(setup)), "model_change")
         for name, sent in self.sends.items():
-            layout |= as_group(sent.like(setup), name) if sent.like and sent.in_round(round_number) else {}
+            if sent.like and sent.in_round(round_number):
+                layout |= as_group(sent.like(setup), name)
         return layout
 
     def update_problem(
@@ -128,27 +221,7 @@ class Plan:
         return layout_problem(tensors, self.update_layout(setup, round_number))
 
 
-# Which tensors stay at a site: the rows of one table.
-
-
-EVERYTHING = Sharing()
-ALL_BUT_STATISTICS = Sharing(
-    "all weights, without BN statistics", lambda setup: setup.roles.names(*BN_STATISTICS)
-)
-ALL_BUT_BATCH_NORM = Sharing(
-    "all weights outside BN layers", lambda setup: setup.roles.names(Role.BN_AFFINE, *BN_STATISTICS)
-)
-ALL_BUT_HEAD = Sharing("all weights and BN statistics outside the classifier head", lambda setup: setup.head)
-NOTHING = Sharing(None, lambda setup: frozenset(setup.roles.by_name))
-
-
 # What several methods need of a study.
-
-
-def needs_one_class_an_image(setup: Setup, network: nn.Module) -> str | None:
-    return (
-        None if setup.task.name == "classification" else f"is for classification, not task {setup.task.name}."
-    )
 
 
 def needs_ordinary_layers(setup: Setup, network: nn.Module) -> str | None:
@@ -173,123 +246,3 @@ def needs_replaceable_statistics(setup: Setup, network: nn.Module) -> str | None
 
 # A method with one of these needs works only with BN layers that follow their batch.
 NEEDS_BATCH_STATISTICS = {needs_ordinary_layers, needs_batch_norm, needs_replaceable_statistics}
-
-
-# What survives a round on each side, and what passes between them. A method adds fields by subclassing.
-
-
-def tensors() -> Any:
-    """The default of a field that holds named tensors. Empty stands for zero."""
-    return field(default_factory=dict)
-
-
-@dataclass_transform(frozen_default=True, kw_only_default=True)
-class Record:
-    """Each field is `Tensors`, or a number that may be None. Nobody changes a record's tensors in place."""
-
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-
-    def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True)(cls)
-
-    def flat(self) -> Tensors:
-        """Every tensor as `field/name`, the form on the wire and on disk."""
-        groups = (as_group(value, name) for name, value in vars(self).items() if isinstance(value, dict))
-        return {name: tensor for group in groups for name, tensor in group.items()}
-
-    def numbers(self) -> dict[str, float]:
-        return {name: float(value) for name, value in vars(self).items() if isinstance(value, int | float)}
-
-    def whole(self) -> Tensors:
-        """`flat`, with each number as a tensor."""
-        return self.flat() | {
-            name: torch.tensor(n, dtype=torch.float64) for name, n in self.numbers().items()
-        }
-
-    @classmethod
-    def from_whole(cls, whole: Tensors) -> Self:
-        return cls.from_flat(whole, {name: float(each) for name, each in whole.items() if "/" not in name})
-
-    @classmethod
-    def from_flat(cls, flat: Tensors, numbers: Mapping[str, float]) -> Self:
-        groups = {
-            each.name: in_group(flat, each.name) for each in fields(cls) if each.default_factory is dict
-        }
-        return cls(
-            **groups, **{each.name: numbers[each.name] for each in fields(cls) if each.name in numbers}
-        )
-
-
-class ServerState(Record):
-    # The whole network. Tensors that stay at the sites keep their initial values here.
-    model: Tensors = tensors()
-
-
-class SiteState(Record):
-    personal: Tensors = tensors()
-
-
-class Broadcast(Record):
-    model: Tensors = tensors()
-
-    @property
-    def stands_alone(self) -> bool:
-        """False if a site completes it from the last round's."""
-        return True
-
-
-class Update(Record):
-    model_change: Tensors = tensors()
-
-    def as_term(self, setup: "Setup", site: str) -> Self:
-        """What the update adds to the sum, for a method that needs more than a sum of what was sent.
-
-        Its names and shapes must be the same at every site.
-        """
-        return self
-
-
-class Records(NamedTuple):
-    server: type[ServerState] = ServerState
-    site: type[SiteState] = SiteState
-    down: type[Broadcast] = Broadcast
-    up: type[Update] = Update
-
-
-Up = TypeVar("Up", bound=Update)
-
-
-@dataclass(frozen=True)
-class Total(Generic[Up]):
-    """All that a server step learns of a round's updates u_i."""
-
-    # Σ p_i·u_i / Σ p_i, over the sites that replied.
-    mean: Up
-    # Σ p_i over those sites, and whether they are all.
-    weight: float
-    everyone: bool
-
-
-def add_up(kind: type[Up], terms: Iterable[tuple[float, Update]]) -> Up:
-    """Σ share·update, field by field, holding one update at a time."""
-    return kind.from_whole(weighted_sum((share, update.whole()) for share, update in terms))
-
-
-# Format 1 of checkpoints and site states kept some fields under `extra` and among the numbers.
-# By method: how a name began, and how it begins now.
-_RENAMED = {
-    "bn_scaffold": {"extra/": "affine_gradients/"},
-    "fedbps": {"extra/": "levels/"},
-    "fedgkt": {"extra/top/": "top/", "extra/server_logits": "teacher/logits"},
-    "fedadp": {"batch_size/": "batch_sizes/", "batch": "trained/batch", "group": "trained/group"},
-}
-
-
-def from_format_1(method: str, tensors: Tensors, numbers: dict[str, float]) -> Tensors:
-    """The tensors under today's names, with the numbers that have become tensors."""
-    renamed, result = _RENAMED.get(method, {}), dict(tensors)
-    for name, value in (tensors | numbers).items():
-        if old := next(filter(name.startswith, renamed), None):
-            tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
-            result[renamed[old] + name.removeprefix(old)] = tensor
-    return result

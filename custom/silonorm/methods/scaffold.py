@@ -24,48 +24,34 @@ from pydantic import BeforeValidator, Field
 from torch import nn
 
 from silonorm.core.tensors import Tensors, add, difference, pick, scaled
-from silonorm.methods.base import Method, Visit
-from silonorm.methods.plan import (
-    ALL_BUT_BATCH_NORM,
-    ALL_BUT_HEAD,
-    ALL_BUT_STATISTICS,
-    EVERYTHING,
-    Broadcast,
-    Kind,
-    Plan,
-    Records,
-    Sent,
-    ServerState,
-    SiteState,
-    Total,
-    Update,
-    tensors,
-)
-from silonorm.methods.setup import Setup
+from silonorm.methods import base
+from silonorm.methods import plan as plans
+from silonorm.methods.base import Method, Records, Total, Visit, tensors
+from silonorm.methods.plan import Kind, Plan, Sent, Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.normaliser import Normaliser
 
 _PERSONAL = {
-    "none": EVERYTHING,
-    "statistics": ALL_BUT_STATISTICS,
-    "batch_norm": ALL_BUT_BATCH_NORM,
-    "head": ALL_BUT_HEAD,
+    "none": plans.EVERYTHING,
+    "statistics": plans.ALL_BUT_STATISTICS,
+    "batch_norm": plans.ALL_BUT_BATCH_NORM,
+    "head": plans.ALL_BUT_HEAD,
 }
 
 
-class Server(ServerState):
+class Server(base.ServerState):
     gradient_variate: Tensors = tensors()
     # η·A, if the sites of the last round can work out c from it.
     rate_sum: float | None = None
 
 
-class Site(SiteState):
+class Site(base.SiteState):
     gradient_variate: Tensors = tensors()
     # The global weights that the site last trained from.
     previous_global: Tensors = tensors()
 
 
-class Down(Broadcast):
+class Down(base.Broadcast):
     gradient_variate: Tensors = tensors()
     rate_sum: float | None = None
 
@@ -74,7 +60,7 @@ class Down(Broadcast):
         return self.rate_sum is None
 
 
-class Up(Update):
+class Up(base.Update):
     gradient_variate_change: Tensors = tensors()
     rate_sum: float = 1.0
     # Only in the sum: −Δ_i/A and 1/A, where A can differ between the sites.
@@ -89,12 +75,6 @@ class Up(Update):
     def own_descent(self, setup: Setup) -> Tensors:
         weights = [name for name in setup.roles.trainable if name in self.model_change]
         return scaled(pick(self.model_change, weights), -1 / self.rate_sum)
-
-    def variate_change(self, setup: Setup, global_variate: Tensors) -> Tensors:
-        """c_i⁺ − c_i. Of the sites' mean update, it is their mean."""
-        return self.gradient_variate_change or add(
-            self.descent or self.own_descent(setup), global_variate, -1
-        )
 
 
 def _roman(option: Any) -> str:
@@ -127,9 +107,10 @@ class GradientVariates(Method):
 
     # At a site
 
-    def site_step(self, site: Workbench, state: Site, down: Down) -> SiteState:
+    def site_step(self, site: Workbench, state: Site, down: Down) -> Site:
         offset = self.gradient_offset(state, down)
-        return self.settled(site, state, down, offset, site.send(self.local_round(site, state, down, offset)))
+        update = self.local_round(site, state, down, offset)
+        return self.settled(site, state, down, offset, site.send(update))
 
     def gradient_offset(self, state: Site, down: Down) -> Tensors:
         """c − c_i"""
@@ -189,9 +170,10 @@ class GradientVariates(Method):
             rate_sum = self.server_rate * mean.rate_sum
             variate = mean_descent(pick(state.model, corrected), model, rate_sum)
             return replace(state, model=model, gradient_variate=variate, rate_sum=rate_sum)
-        variate = add(
-            state.gradient_variate, mean.variate_change(setup, state.gradient_variate), total.weight
-        )
+        # The sites' mean of c_i⁺ − c_i.
+        moved = mean.gradient_variate_change
+        moved = moved or add(mean.descent or mean.own_descent(setup), state.gradient_variate, -1)
+        variate = add(state.gradient_variate, moved, total.weight)
         return replace(state, model=model, gradient_variate=variate, rate_sum=None)
 
 

@@ -6,16 +6,9 @@ from pydantic import BeforeValidator, Field
 from torch import nn
 
 from silonorm.core.settings import one_or_many
+from silonorm.methods import plan as plans
 from silonorm.methods.base import Method
-from silonorm.methods.plan import (
-    ALL_BUT_BATCH_NORM,
-    ALL_BUT_HEAD,
-    ALL_BUT_STATISTICS,
-    Plan,
-    Sharing,
-    needs_batch_norm,
-)
-from silonorm.methods.setup import Setup
+from silonorm.methods.plan import Plan, Setup, Sharing, needs_batch_norm
 from silonorm.nn.models.zoo import module_problem
 
 
@@ -33,7 +26,7 @@ class SiloBN(Method):
     choose_when = "when scanners differ and classes are mixed alike"
 
     def plan(self) -> Plan:
-        return Plan(ALL_BUT_STATISTICS, needs=(needs_batch_norm,))
+        return Plan(plans.ALL_BUT_STATISTICS, needs=(needs_batch_norm,))
 
 
 class FedBN(Method):
@@ -43,11 +36,11 @@ class FedBN(Method):
     choose_when = "when scanners differ strongly and every site that will use the model takes part"
 
     def plan(self) -> Plan:
-        return Plan(ALL_BUT_BATCH_NORM, needs=(needs_batch_norm,))
+        return Plan(plans.ALL_BUT_BATCH_NORM, needs=(needs_batch_norm,))
 
 
 class _HeadAndFeatures(Method):
-    """The two rows that cut the network into feature layers and a head."""
+    """The two methods that cut the network into feature layers and a head."""
 
     # The modules that make the head. None: the last linear layer that runs.
     head: Annotated[tuple[str, ...], BeforeValidator(one_or_many), Field(min_length=1)] | None = None
@@ -77,7 +70,7 @@ class FedPer(_HeadAndFeatures):
     choose_when = "when the images are alike and each site has its own mix of classes"
 
     def plan(self) -> Plan:
-        return Plan(ALL_BUT_HEAD._replace(stays=self.head_names), needs=(self.a_head_and_more,))
+        return Plan(plans.ALL_BUT_HEAD._replace(stays=self.head_names), needs=(self.a_head_and_more,))
 
 
 class LGFedAvg(_HeadAndFeatures):
@@ -87,7 +80,7 @@ class LGFedAvg(_HeadAndFeatures):
     choose_when = "when sites have plenty of data and messages must be small"
 
     def plan(self) -> Plan:
-        row = Sharing(
-            "the classifier head", lambda setup: frozenset(setup.roles.by_name) - self.head_names(setup)
-        )
-        return Plan(row, needs=(self.a_head_and_more,))
+        return Plan(Sharing("the classifier head", self._feature_names), needs=(self.a_head_and_more,))
+
+    def _feature_names(self, setup: Setup) -> frozenset[str]:
+        return frozenset(setup.roles.by_name) - self.head_names(setup)

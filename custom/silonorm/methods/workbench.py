@@ -1,10 +1,14 @@
-"""What a site lends a method for one round: its network, its data, the training loop and the way out."""
+"""What a method is lent for one round.
+
+At a site that is a `Workbench`: the network, the data, the training loop and the way out. On the server it is
+a `ServerRound`.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,31 +16,24 @@ from torch import Tensor, nn
 
 from silonorm.core.process import available_cores
 from silonorm.core.seeds import derive_seed, random_stream
-from silonorm.core.tensors import Tensors, difference
+from silonorm.core.tensors import Tensors, difference, plain_copy
 from silonorm.data.dataset import Split
-from silonorm.methods.plan import Plan, Up
-from silonorm.methods.setup import Setup
+from silonorm.methods.plan import Plan, Setup
 from silonorm.nn.models.zoo import network_input
 from silonorm.nn.norm.normaliser import Normaliser
 from silonorm.nn.roles import copy_tensors, trainable_weights
 from silonorm.privacy.noise import Stage, Yardstick
-from silonorm.tasks.task import Loss, over_windows
-from silonorm.training.augment import augment, augment_with_masks
+from silonorm.tasks.task import Loss
+from silonorm.training import loop
+from silonorm.training.augment import augment_with_masks
 from silonorm.training.device import Machine, threads
-from silonorm.training.loop import (
-    Training,
-    cut_into_batches,
-    learning_rate,
-    one_pass,
-    read_ahead,
-    round_batches,
-    train_locally,
-    without_tiny_gradients,
-)
-from silonorm.training.optimizers import Optimizer, ServerOptimizer, Stepper
+from silonorm.training.loop import Training, cut_into_batches, learning_rate, read_ahead, train_locally
+from silonorm.training.optimizers import Optimizer, ServerOptimizer, Stepper, local_spec
 
 # Scoring keeps no activations, so it can take larger batches than training.
 SCORING_BATCH_FACTOR = 4
+
+Up = TypeVar("Up")
 
 
 class Batch(NamedTuple):
@@ -70,7 +67,7 @@ class Steps:
 
 
 class Outbox(Protocol):
-    def send(self, update: Up, yardsticks: Mapping[str, Yardstick], stages: Sequence[Stage]) -> Up: ...
+    def send(self, update: Any, yardsticks: Mapping[str, Yardstick], stages: Sequence[Stage]) -> Any: ...
 
     def exchange(self, tensors: Tensors) -> Tensors: ...
 
@@ -129,9 +126,7 @@ class Workbench:
 
     def exchange(self, tensors: Tensors) -> Tensors:
         """Send tensors in mid-round, and wait for the method's `answer`."""
-        return self.outbox.exchange(
-            {name: each.detach().cpu().contiguous() for name, each in tensors.items()}
-        )
+        return self.outbox.exchange({name: plain_copy(each.detach()) for name, each in tensors.items()})
 
     # Training
 
@@ -158,7 +153,7 @@ class Workbench:
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "augment", self.name, self.round))
 
         def task_loss(batch: Batch) -> Tensor:
-            return self.loss(without_tiny_gradients(trained(batch.inputs)), batch.labels)
+            return self.loss(loop.without_tiny_gradients(trained(batch.inputs)), batch.labels)
 
         def loss_of(batch: Batch, step: int) -> Tensor:
             if steps.normaliser:
@@ -178,8 +173,8 @@ class Workbench:
     def planned_batches(self, batch_size: int | None = None) -> list[np.ndarray]:
         """The positions that each of this round's steps trains on."""
         labels, size = self.training_split.labels, batch_size or self.batch_size
-        stream = self.seed, "epoch", self.name
-        return round_batches(self.setup.local, labels, size, self.round, *stream, secret=bool(self.secret))
+        local, stream = self.setup.local, (self.seed, "epoch", self.name)
+        return loop.round_batches(local, labels, size, self.round, *stream, secret=bool(self.secret))
 
     def rates(self, steps: int) -> list[float]:
         local, rounds = self.setup.local, self.setup.rounds
@@ -198,10 +193,9 @@ class Workbench:
                     mean = loss(self.network(batch.inputs), batch.labels)
                 (mean * (len(batch.labels) / len(split))).backward()
         gradient = {}
-        for name, weight in self.network.named_parameters():
-            if weight.requires_grad:
-                decay = local.weight_decay * weight.detach()
-                gradient[name] = (decay if weight.grad is None else decay + weight.grad).cpu().contiguous()
+        for name, weight in trainable_weights(self.network).items():
+            decay = local.weight_decay * weight.detach()
+            gradient[name] = (decay if weight.grad is None else decay + weight.grad).cpu().contiguous()
         self.network.zero_grad()
         return gradient
 
@@ -241,33 +235,21 @@ class Workbench:
     @torch.no_grad()
     def predictions(self, split: Split, final: bool = False) -> np.ndarray:
         """A row for each image, as the task keeps it. Volumes are scored whole, one at a time."""
-        network, task, patches = self.network.eval(), self.setup.task, split.patches
-        if patches:
-            wholes = read_ahead(split.batch, np.arange(len(split))[:, None], self.machine.workers)
-            scored = (
-                (
-                    over_windows(
-                        lambda images: network(self._inputs(images)), volume, patches.size, task.is_dense
-                    ),
-                    target,
-                )
-                for volume, target in wholes
-            )
+        network, task, positions, rows = self.network.eval(), self.setup.task, np.arange(len(split)), []
+        if patches := split.patches:
+            for volume, target in read_ahead(split.batch, positions[:, None], self.machine.workers):
+                outputs = task.over_windows(lambda part: network(self._inputs(part)), volume, patches.size)
+                rows.append(task.predictions(outputs, target, patches.spacing, final))
         else:
-            steps = cut_into_batches(
-                np.arange(len(split)), SCORING_BATCH_FACTOR * self.setup.local.batch_size
-            )
-            scored = ((network(batch.inputs), batch.labels) for batch in self._batches(split, steps))
-        rows = [task.predictions(*each, patches.spacing if patches else None, final) for each in scored]
-        return (
-            torch.cat(rows).numpy()
-            if rows
-            else np.empty((0, len(task.prediction_names([""] * self.setup.classes))))
-        )
+            steps = cut_into_batches(positions, SCORING_BATCH_FACTOR * self.setup.local.batch_size)
+            for batch in self._batches(split, steps):
+                rows.append(task.predictions(network(batch.inputs), batch.labels, None, final))
+        columns = task.prediction_names([""] * self.setup.classes)
+        return torch.cat(rows).numpy() if rows else np.empty((0, len(columns)))
 
     def _one_pass(self, split: Split, *purpose: str) -> np.ndarray:
         random = random_stream(self.seed, *purpose, self.name, self.round)
-        return one_pass(len(split), random, resampled=bool(self.secret))
+        return loop.one_pass(len(split), random, resampled=bool(self.secret))
 
     def _batches(
         self, split: Split, steps: list[np.ndarray], generator: torch.Generator | None = None
@@ -277,21 +259,16 @@ class Workbench:
             yield self._for_network(positions, tensors, generator)
 
     def _read(self, split: Split, positions: np.ndarray) -> list[Tensor]:
-        pinned = self.machine.device.type == "cuda"
-        return [
-            tensor.pin_memory() if pinned else tensor
-            for tensor in split.batch(positions, (self.seed, self.name, self.round))
-        ]
+        tensors = split.batch(positions, (self.seed, self.name, self.round))
+        return [each.pin_memory() if self.machine.device.type == "cuda" else each for each in tensors]
 
     def _for_network(
         self, positions: np.ndarray, tensors: list[Tensor], generator: torch.Generator | None
     ) -> Batch:
         images, labels = (tensor.to(self.machine.device, non_blocking=True) for tensor in tensors)
         if generator is not None:
-            if self.setup.task.is_dense:
-                images, labels = augment_with_masks(images, labels, self.setup.local.augment, generator)
-            else:
-                images = augment(images, self.setup.local.augment, generator)
+            change = partial(augment_with_masks, kind=self.setup.local.augment, generator=generator)
+            images, labels = self.setup.task.augmented(images, labels, change)
             if self.on_training_batch:
                 self.on_training_batch(positions, images, labels)
         return Batch(self._inputs(images), labels, torch.from_numpy(positions))
@@ -304,15 +281,11 @@ class Workbench:
         return next(self.network.parameters())
 
 
-# What the server lends a method for one round.
-
-
 class ServerTrainer:
     """A network for a server that learns, built only when asked for. It trains as the sites do."""
 
     def __init__(self, setup: Setup, find_machine: Callable[[], Machine]) -> None:
-        self._setup = setup
-        self._find_machine = find_machine
+        self._setup, self._find_machine = setup, find_machine
         self._round = self._calls = 0
 
     @cached_property
@@ -336,22 +309,18 @@ class ServerTrainer:
         # Balanced sampling has the same expected gradient as class weights.
         balance = "none" if local.balance == "none" else "sampling"
         passes = local.model_copy(update={"steps": None, "epochs": epochs, "balance": balance})
-        steps = list(map(torch.from_numpy, round_batches(passes, labels.numpy(), local.batch_size, 1, seed)))
-        batches = (
-            Batch(inputs[rows].to(machine.device), labels[rows].to(machine.device), rows) for rows in steps
-        )
+        steps = loop.round_batches(passes, labels.numpy(), local.batch_size, 1, seed)
         rates = [learning_rate(local, setup.rounds, round_number - 0.5)] * len(steps)
 
-        def loss_of(batch: Batch, step: int) -> Tensor:
+        def loss_of(rows: Tensor, step: int) -> Tensor:
             with machine.mixed_precision():
-                return loss(batch)
+                return loss(Batch(inputs[rows].to(machine.device), labels[rows].to(machine.device), rows))
 
-        network = self.network
-        optimizer = Optimizer(local.recipe, trainable_weights(network), state)
+        optimizer = Optimizer(local_spec(local), trainable_weights(self.network), state)
         machine.seed(seed)
         # The sites wait meanwhile, so the server need not share the cores.
         with threads(machine.compute.threads or available_cores()):
-            train_locally(network, local, batches, rates, loss_of, {}, optimizer)
+            train_locally(self.network, local, map(torch.from_numpy, steps), rates, loss_of, {}, optimizer)
         return optimizer.state()
 
 

@@ -1,13 +1,12 @@
 """Random changes to a training batch. Each sample draws its own, from a generator that the caller seeds."""
 
 import math
-from collections.abc import Iterable
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import torch
 from torch import Generator, Tensor
+from torch.nn import functional
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.plugins import Plugin
@@ -25,13 +24,15 @@ _CONTRAST = 1.15
 _BRIGHTNESS = 0.05
 
 
-def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:
-    """A changed copy of a batch in [0, 1]. `generator` is always on the CPU."""
+def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:  # ALIAS
     return augment_with_masks(images, images[:, :0], kind, generator)[0]
 
 
 def augment_with_masks(images: Tensor, masks: Tensor, kind: Augmentation, generator: Generator) -> Pair:
-    """The masks, which have one channel or none, move with the images and keep their values."""
+    """A changed copy of a batch in [0, 1]. `generator` is always on the CPU.
+
+    The masks, which have one channel or none, move with the images and keep their values.
+    """
     if kind == "none":
         return images, masks
     if isinstance(kind, Plugin):
@@ -49,66 +50,51 @@ def augment_with_masks(images: Tensor, masks: Tensor, kind: Augmentation, genera
 
 
 def _users_own(images: Tensor, masks: Tensor, plugin: Plugin, generator: Generator) -> Pair:
-    transform = plugin.load("local.augment")
-    if masks.numel() and plugin.name.startswith("torchvision."):
-        from torchvision.tv_tensors import Image, Mask
-
-        return _one_by_one(
-            transform, map(Image, images), map(Mask, masks), (images, masks), plugin.name, generator
-        )
-    return _one_by_one(transform, images, masks, (images, masks), plugin.name, generator)
-
-
-def _one_by_one(
-    transform: Any,
-    images: Iterable[Tensor],
-    masks: Iterable[Tensor],
-    like: Pair,
-    name: str,
-    generator: Generator,
-) -> Pair:
     """As torchvision's and MONAI's transforms expect: an image, or with a mask the dictionary of both."""
+    transform, subject = plugin.load("local.augment"), f"local.augment: {plugin.name}"
     if hasattr(transform, "set_random_state"):
-        transform.set_random_state(int(torch.randint(1 << 31, (), generator=generator)))
-    pairs = []
-    for image, mask in zip(images, masks, strict=True):
+        transform.set_random_state(_seed(generator))
+
+    def one(image: Tensor, mask: Tensor) -> Pair:
+        if not mask.numel():
+            return transform(image), mask
+        if plugin.name.startswith("torchvision."):
+            from torchvision.tv_tensors import Image, Mask
+
+            image, mask = Image(image), Mask(mask)
         try:
-            pair = (
-                itemgetter("image", "label")(transform({"image": image, "label": mask}))
-                if mask.numel()
-                else (transform(image), mask)
-            )
+            return itemgetter("image", "label")(transform({"image": image, "label": mask}))
         except (TypeError, KeyError, AttributeError, IndexError, ValueError) as error:
-            if not mask.numel():
-                raise
             raise ConfigError(
-                f"local.augment: {name} must take and return a dictionary of `image` and `label`."
+                f"{subject} must take and return a dictionary of `image` and `label`."
             ) from error
-        pairs.append([torch.as_tensor(each).as_subclass(Tensor) for each in pair])
-    if any(each.shape != batch.shape[1:] for pair in pairs for each, batch in zip(pair, like, strict=True)):
-        raise ConfigError(f"local.augment: {name} must keep the shape {tuple(like[0].shape[1:])}.")
+
+    pairs = [[torch.as_tensor(each).as_subclass(Tensor) for each in pair] for pair in map(one, images, masks)]
+    if any((image.shape, mask.shape) != (images.shape[1:], masks.shape[1:]) for image, mask in pairs):
+        raise ConfigError(f"{subject} must keep the shape {tuple(images.shape[1:])}.")
     changed, moved = map(torch.stack, zip(*pairs, strict=True))
     if (moved.float() % 1).any():
-        raise ConfigError(f"local.augment: {name} blends the mask's classes. Give `label` the mode nearest.")
-    return changed.to(like[0]), moved.to(like[1])
+        raise ConfigError(f"{subject} blends the mask's classes. Give `label` the mode nearest.")
+    return changed.to(images), moved.to(masks)
 
 
 def _warp_volumes(images: Tensor, masks: Tensor, generator: Generator) -> Pair:
     """No flips, since many structures have a side."""
     from monai.transforms import RandAffined
 
-    keys = ["image", "label"] if masks.numel() else ["image"]
+    modes = {"image": "bilinear", "label": "nearest"} if masks.numel() else {"image": "bilinear"}
     ranges = {"rotate_range": [_ROTATION] * 3, "scale_range": [_ZOOM - 1] * 3}
     ranges["translate_range"] = [_MEDICAL_SHIFT * side for side in images.shape[2:]]
-    warp = RandAffined(
-        keys, prob=1, mode=["bilinear", "nearest"][: len(keys)], padding_mode="zeros", **ranges
-    )
-    warp.set_random_state(int(torch.randint(1 << 31, (), generator=generator)))
+    warp = RandAffined(list(modes), prob=1, mode=list(modes.values()), padding_mode="zeros", **ranges)
+    warp.set_random_state(_seed(generator))
     warped = [warp({"image": image, "label": mask}) for image, mask in zip(images, masks, strict=True)]
-    changed, moved = (
-        torch.stack([each[key].as_subclass(Tensor) for each in warped]) for key in ("image", "label")
-    )
+    changed = torch.stack([each["image"].as_subclass(Tensor) for each in warped])
+    moved = torch.stack([each["label"].as_subclass(Tensor) for each in warped])
     return changed.to(images), moved.to(masks)
+
+
+def _seed(generator: Generator) -> int:
+    return int(torch.randint(1 << 31, (), generator=generator))
 
 
 def _uniform(images: Tensor, count: int, generator: Generator) -> Tensor:
@@ -119,7 +105,7 @@ def _uniform(images: Tensor, count: int, generator: Generator) -> Tensor:
 def _shift(images: Tensor, generator: Generator, mirror: bool) -> Tensor:
     count, channels, height, width = images.shape
     down, across = max(1, int(height * _SHIFT)), max(1, int(width * _SHIFT))
-    padded = torch.nn.functional.pad(images, (across, across, down, down))
+    padded = functional.pad(images, (across, across, down, down))
     rows = torch.randint(2 * down + 1, (count, 1), generator=generator) + torch.arange(height)
     columns = torch.randint(2 * across + 1, (count, 1), generator=generator) + torch.arange(width)
     if mirror:
@@ -137,17 +123,10 @@ def _warp(images: Tensor, masks: Tensor, generator: Generator) -> Pair:
     x_sign, y_sign = torch.where(mirror < 0, -1, 1), torch.where(upend < 0, -1, 1)
     # The grid runs from -1 to 1 on both axes. Without the aspect ratio a rotation would shear.
     aspect = images.shape[2] / images.shape[3]
-    matrix = torch.stack(
-        [
-            torch.stack([cos * x_sign, -sin * y_sign * aspect, 2 * _MEDICAL_SHIFT * across], 1),
-            torch.stack([sin * x_sign / aspect, cos * y_sign, 2 * _MEDICAL_SHIFT * down], 1),
-        ],
-        1,
-    )
-    grid = torch.nn.functional.affine_grid(matrix, list(images.shape), align_corners=False)
-    sample = partial(
-        torch.nn.functional.grid_sample, grid=grid, padding_mode="reflection", align_corners=False
-    )
+    to_x = torch.stack([cos * x_sign, -sin * y_sign * aspect, 2 * _MEDICAL_SHIFT * across], 1)
+    to_y = torch.stack([sin * x_sign / aspect, cos * y_sign, 2 * _MEDICAL_SHIFT * down], 1)
+    grid = functional.affine_grid(torch.stack([to_x, to_y], 1), list(images.shape), align_corners=False)
+    sample = partial(functional.grid_sample, grid=grid, padding_mode="reflection", align_corners=False)
     return sample(images), sample(masks.to(images), mode="nearest").to(masks) if masks.numel() else masks
 
 

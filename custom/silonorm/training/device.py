@@ -1,10 +1,10 @@
-"""Where and how a network computes."""
+"""Where and how a network computes: which device it gets, and why not another; precision; threads."""
 
 import itertools
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from silonorm.training.settings import ComputeSettings
 _CONVOLUTIONS = {getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)}
 # Of a gradient's norm. Rounding to bfloat16 costs under 1%, and the known fault about 100% or more.
 _BFLOAT16_TOLERANCE = 0.05
+_ASK_DRIVER = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Machine:
             tensor.data = self.laid_out(tensor.data)
         return network
 
-    def laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
+    def laid_out(self, tensor: Tensor) -> Tensor:
         layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
         return tensor.to(memory_format=layout) if layout and self.compute.channels_last else tensor
 
@@ -62,6 +63,83 @@ class Machine:
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
 
 
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def choose_device(wanted: str, position: int = 0) -> torch.device:
+    """`position` spreads the sites that share a machine over its GPUs."""
+    gpus = _usable_gpus() if wanted != "cpu" else []
+    if wanted in ("auto", "cuda") and gpus:
+        return torch.device("cuda", gpus[position % len(gpus)])
+    try:
+        device = torch.device("cpu" if wanted == "auto" else wanted)
+    except RuntimeError as error:
+        raise ConfigError(f"device {wanted!r} is not auto, cpu, cuda, cuda:N or mps.") from error
+    if device.type == "cuda" and (device.index or 0) not in gpus:
+        reason = why_no_gpu() or f"it can use {', '.join(f'cuda:{index}' for index in gpus) or 'no GPU'}"
+        raise ConfigError(f"device is {wanted}, which this machine does not have: {reason}. Use auto or cpu.")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise ConfigError(f"device is {wanted}, which this machine does not have. Use auto or cpu.")
+    return device
+
+
+def unwanted_cpu(wanted: str) -> str | None:
+    """Why `device: auto` takes the CPU, on a machine that has a GPU."""
+    return why_no_gpu() if wanted == "auto" else None
+
+
+def why_no_gpu() -> str | None:
+    """None if torch has a GPU to use, or the machine has none."""
+    if _usable_gpus():
+        return None
+    if torch.cuda.is_available():
+        oldest = torch.cuda.get_device_name(0)
+        return f"torch {torch.__version__} has no code for a GPU as old as its {oldest}"
+    try:
+        driver = subprocess.run(_ASK_DRIVER, capture_output=True, text=True, timeout=30)
+    except OSError:
+        return None
+    except subprocess.TimeoutExpired:
+        return "its nvidia-smi does not answer"
+    said = (driver.stdout + driver.stderr).strip().partition("\n")[0].rstrip(".")[:200]
+    if driver.returncode:
+        return f"its nvidia-smi fails: {said}"
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} is a build for the CPU alone"
+    reason = f"its NVIDIA driver {said} may be too old for torch's CUDA {torch.version.cuda}"
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        reason += ", or CUDA_VISIBLE_DEVICES names none of its GPUs"
+    return reason
+
+
+def _usable_gpus() -> list[int]:
+    """Those that are no older than the oldest that torch was built for."""
+    if not torch.cuda.is_available():
+        return []
+    built_for = [divmod(int(n), 10) for n in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    oldest = min(built_for, default=(0, 0))
+    return [
+        gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.get_device_capability(gpu) >= oldest
+    ]
+
+
+def take_place(folder: Path) -> tuple[int, BaseFileLock]:
+    """The lowest number that no other running job holds, and the lock that holds it."""
+    for place in itertools.count():
+        lock = FileLock(folder / f".job-{place}.lock", timeout=0, thread_local=False)
+        with writing(folder), suppress(Timeout):
+            lock.acquire()
+            break
+    return place, lock
+
+
 class _CheckedConvolutions(TorchFunctionMode):
     """Runs a convolution in float32 if bfloat16 gets it wrong, as some CPUs do for 3-D maps two voxels wide.
 
@@ -71,13 +149,7 @@ class _CheckedConvolutions(TorchFunctionMode):
 
     _sound: ClassVar[dict[str, bool]] = {}
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Any = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function not in _CONVOLUTIONS or len(args) < 2 or args[1].dtype != torch.float32:
             return function(*args, **kwargs)
@@ -115,88 +187,3 @@ def _is_sound(convolve: Callable[[Tensor, Tensor], Tensor], like: tuple[Tensor, 
         (rounded - exact).norm() <= _BFLOAT16_TOLERANCE * exact.norm()
         for exact, rounded in zip(*results, strict=True)
     )
-
-
-@contextmanager
-def threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def choose_device(wanted: str, position: int = 0) -> torch.device:
-    """`position` spreads the sites that share a machine over its GPUs."""
-    gpus = usable_gpus() if wanted != "cpu" else []
-    if wanted in ("auto", "cuda") and gpus:
-        return torch.device("cuda", gpus[position % len(gpus)])
-    try:
-        device = torch.device("cpu" if wanted == "auto" else wanted)
-    except RuntimeError as error:
-        raise ConfigError(f"device {wanted!r} is not auto, cpu, cuda, cuda:N or mps.") from error
-    if device.type == "cuda" and (device.index or 0) not in gpus:
-        reason = why_no_gpu() or f"it can use {', '.join(f'cuda:{index}' for index in gpus) or 'no GPU'}"
-        raise ConfigError(f"device is {wanted}, which this machine does not have: {reason}. Use auto or cpu.")
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise ConfigError(f"device is {wanted}, which this machine does not have. Use auto or cpu.")
-    return device
-
-
-def unwanted_cpu(wanted: str) -> str | None:
-    """Why `device: auto` takes the CPU, on a machine that has a GPU."""
-    return why_no_gpu() if wanted == "auto" else None
-
-
-# Which of a machine's NVIDIA GPUs torch can use, and why it cannot use the others.
-
-
-_ASK_DRIVER = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-
-
-def usable_gpus() -> list[int]:
-    return [index for index in _visible() if not _is_too_old(index)]
-
-
-def why_no_gpu() -> str | None:
-    """None if torch has a GPU to use, or the machine has none."""
-    if usable_gpus():
-        return None
-    if _visible():
-        return (
-            f"torch {torch.__version__} has no code for a GPU as old as its {torch.cuda.get_device_name(0)}"
-        )
-    try:
-        driver = subprocess.run(_ASK_DRIVER, capture_output=True, text=True, timeout=30)
-    except OSError:
-        return None
-    except subprocess.TimeoutExpired:
-        return "its nvidia-smi does not answer"
-    said = (driver.stdout + driver.stderr).strip().partition("\n")[0].rstrip(".")[:200]
-    if driver.returncode:
-        return f"its nvidia-smi fails: {said}"
-    if not torch.version.cuda:
-        return f"torch {torch.__version__} is a build for the CPU alone"
-    hidden = ", or CUDA_VISIBLE_DEVICES names none of its GPUs" * ("CUDA_VISIBLE_DEVICES" in os.environ)
-    return f"its NVIDIA driver {said} may be too old for torch's CUDA {torch.version.cuda}{hidden}"
-
-
-def take_place(folder: Path) -> tuple[int, BaseFileLock]:
-    """The lowest number that no other running job holds, and the lock that holds it."""
-    for place in itertools.count():
-        lock = FileLock(folder / f".job-{place}.lock", timeout=0, thread_local=False)
-        with writing(folder), suppress(Timeout):
-            lock.acquire()
-            break
-    return place, lock
-
-
-def _visible() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-
-
-def _is_too_old(index: int) -> bool:
-    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
-    major, minor = torch.cuda.get_device_capability(index)
-    return 10 * major + minor < min(built_for, default=0)

@@ -1,10 +1,10 @@
-"""The one training loop. Each step's gradient is ∇loss + offset."""
+"""The one training loop, the samples that each of its steps sees, and its learning rate."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -16,12 +16,16 @@ from silonorm.core.errors import RunError
 from silonorm.core.seeds import random_stream
 from silonorm.core.tensors import Tensors
 from silonorm.nn.roles import trainable_weights
-from silonorm.training.optimizers import Optimizer, Stepper
+from silonorm.training.optimizers import Optimizer, Stepper, local_spec
 from silonorm.training.settings import LocalSettings
 
-AnyBatch = TypeVar("AnyBatch")
+# The cosine ends at this share of the rate. Option II divides by the rates, so they never reach zero.
+FINAL_RATE_SHARE = 0.01
 # About the square root of the smallest normal float32.
 _NEGLIGIBLE_GRADIENT = 1e-19
+
+Item = TypeVar("Item")
+Loaded = TypeVar("Loaded")
 
 
 class Diverged(RunError):
@@ -39,14 +43,14 @@ class Training(NamedTuple):
 def train_locally(
     network: nn.Module,
     local: LocalSettings,
-    batches: Iterable[AnyBatch],
+    batches: Iterable[Item],
     rates: Sequence[float],
-    loss_of: Callable[[AnyBatch, int], Tensor],
+    loss_of: Callable[[Item, int], Tensor],
     gradient_offset: Tensors,
     optimizer: Stepper | None = None,
 ) -> Training:
-    """Without an `optimizer`, a new one starts with no momentum."""
-    optimizer = optimizer or Optimizer(local.recipe, trainable_weights(network))
+    """Each step's gradient is ∇loss + offset. Without an `optimizer`, a new one starts with no momentum."""
+    optimizer = optimizer or Optimizer(local_spec(local), trainable_weights(network))
     shift_gradients = gradient_shift(network, gradient_offset)
     losses = []
     network.train().zero_grad()
@@ -69,28 +73,20 @@ def without_tiny_gradients(outputs: Tensor) -> Tensor:
 def gradient_shift(network: nn.Module, offset: Tensors) -> Callable[[], None]:
     """A function that adds `offset` to the network's gradients."""
     by_name = dict(network.named_parameters())
-    parameters = [by_name[name] for name in offset]
     # In each parameter's own memory layout, which the multi-tensor kernels need.
     offsets = [torch.empty_like(by_name[name]).copy_(tensor) for name, tensor in offset.items()]
 
-    def gradient(parameter: Tensor) -> Tensor:
+    def gradient(name: str) -> Tensor:
         # A parameter that this batch did not use still takes the offset, or option II would be wrong.
-        if parameter.grad is None:
+        if (parameter := by_name[name]).grad is None:
             parameter.grad = torch.zeros_like(parameter)
         return parameter.grad
 
     def shift() -> None:
         if offsets:
-            torch._foreach_add_(list(map(gradient, parameters)), offsets)
+            torch._foreach_add_(list(map(gradient, offset)), offsets)
 
     return shift
-
-
-# Which samples each local step sees, and at what learning rate.
-
-
-# The cosine ends at this share of the rate. Option II divides by the rates, so they never reach zero.
-FINAL_RATE_SHARE = 0.01
 
 
 def learning_rate(local: LocalSettings, rounds: int, rounds_done: float) -> float:
@@ -110,19 +106,6 @@ def rate_sum(rates: Iterable[float], momentum: float) -> float:
         velocity = momentum * velocity + 1
         total += rate * velocity
     return total
-
-
-def cut_into_batches(positions: np.ndarray, batch_size: int) -> list[np.ndarray]:
-    """Every position once. A last batch of one joins the batch before it, since BN needs two."""
-    ends = list(range(batch_size, len(positions), batch_size))
-    if ends and batch_size > 1 and len(positions) - ends[-1] == 1:
-        ends.pop()
-    return np.split(positions, ends) if len(positions) else []
-
-
-def one_pass(size: int, random: np.random.Generator, resampled: bool) -> np.ndarray:
-    """Every position in random order, or as many drawn with replacement."""
-    return random.integers(size, size=size) if resampled else random.permutation(size)
 
 
 def round_batches(
@@ -150,27 +133,30 @@ def round_batches(
         epochs = range((round_number - 1) * local.epochs, round_number * local.epochs)
         return [batch for number in epochs for batch in cut_into_batches(epoch(number), batch_size)]
 
+    # Steps take only full batches.
     assert local.steps
     batch_size = min(batch_size, len(labels))
     per_epoch = len(labels) // batch_size
-    first_epoch, taken = divmod((round_number - 1) * local.steps, per_epoch)
-
-    def full_batches() -> Iterator[np.ndarray]:
-        for number in count(first_epoch):
-            yield from epoch(number)[: per_epoch * batch_size].reshape(per_epoch, batch_size)
-
-    return list(islice(full_batches(), taken, taken + local.steps))
+    first, taken = divmod((round_number - 1) * local.steps, per_epoch)
+    by_epoch = (epoch(number)[: per_epoch * batch_size].reshape(per_epoch, -1) for number in count(first))
+    return list(islice(chain.from_iterable(by_epoch), taken, taken + local.steps))
 
 
-# Read batches ahead of the training step, so that a GPU does not wait for the disk.
+def one_pass(size: int, random: np.random.Generator, resampled: bool) -> np.ndarray:
+    """Every position in random order, or as many drawn with replacement."""
+    return random.integers(size, size=size) if resampled else random.permutation(size)
 
 
-Item = TypeVar("Item")
-Loaded = TypeVar("Loaded")
+def cut_into_batches(positions: np.ndarray, batch_size: int) -> list[np.ndarray]:
+    """Every position once. A last batch of one joins the batch before it, since BN needs two."""
+    ends = list(range(batch_size, len(positions), batch_size))
+    if ends and batch_size > 1 and len(positions) - ends[-1] == 1:
+        ends.pop()
+    return np.split(positions, ends) if len(positions) else []
 
 
 def read_ahead(load: Callable[[Item], Loaded], items: Iterable[Item], workers: int) -> Iterator[Loaded]:
-    """`load` of each item, in order, with at most `workers` results waiting.
+    """`load` of each item, in order, with at most `workers` results waiting, so that a GPU never has to.
 
     Threads, because reading and converting arrays release the interpreter's lock, and the worker processes
     of torch's DataLoader would have to be forked from a FLARE process or be sent pickles.
@@ -184,5 +170,4 @@ def read_ahead(load: Callable[[Item], Loaded], items: Iterable[Item], workers: i
             waiting.append(pool.submit(load, item))
             if len(waiting) > workers:
                 yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)

@@ -1,22 +1,106 @@
-"""`torch.optim`'s steps, with their state as named tensors, so that it can outlast a round.
+"""Optimisers that are stated whole, with their state as named tensors, so that it can outlast a round.
 
-g is first scaled down to norm `clip`, if it is longer
-sgd      v ← momentum·v + g + weight_decay·w        w ← w − rate·v
-adamw    Loshchilov and Hutter 2019, with β₁ = momentum
+    g is first scaled down to norm `clip`, if it is longer
+    sgd      v ← momentum·v + g + weight_decay·w        w ← w − rate·v
+    adamw    Loshchilov and Hutter 2019, with β₁ = momentum
 
-These are torch's functions and not its classes, which import its compiler: three seconds in each process.
+The rules call torch's functions and not its classes, which import its compiler: three seconds a process.
 """
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from silonorm.core.tensors import Tensors, plain_copy
+from silonorm.core.tensors import Tensors, pick, plain_copy
 from silonorm.nn.roles import Role, Roles
-from silonorm.training.settings import Recipe, ServerSettings
+from silonorm.training.settings import LocalSettings, ServerSettings
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    momentum: float
+    weight_decay: float
+
+    name: ClassVar[str]
+    # Whether other machines that take the same steps stay within rounding of each other. A rule that rests
+    # on an eigendecomposition, say, does not.
+    replayable: ClassVar[bool] = False
+
+    @abstractmethod
+    def step(self, weights: Tensors, gradient: Tensors, state: dict[str, Tensors], rate: float) -> None:
+        """Change the weights in place, and each one's state: named tensors of any shape, at first none."""
+
+
+class SGD(Rule):
+    name, replayable = "sgd", True
+
+    def step(self, weights: Tensors, gradient: Tensors, state: dict[str, Tensors], rate: float) -> None:
+        velocities = [state[name].get("momentum_buffer") for name in weights]
+        keys: dict[str, Any] = {"lr": rate, "momentum": self.momentum, "weight_decay": self.weight_decay}
+        keys |= {"dampening": 0, "nesterov": False, "maximize": False}
+        sgd(list(weights.values()), list(gradient.values()), velocities, **keys)
+        for name, velocity in zip(weights, velocities, strict=True):
+            if velocity is not None:
+                state[name]["momentum_buffer"] = velocity
+
+
+class AdamW(Rule):
+    name, replayable = "adamw", True
+
+    def step(self, weights: Tensors, gradient: Tensors, state: dict[str, Tensors], rate: float) -> None:
+        for name, weight in weights.items():
+            if not state[name]:
+                state[name]["step"] = torch.zeros((), dtype=torch.float32)
+                state[name] |= {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+        means, squares, steps = (
+            [state[n][key] for n in weights] for key in ("exp_avg", "exp_avg_sq", "step")
+        )
+        keys: dict[str, Any] = {"lr": rate, "beta1": self.momentum, "beta2": 0.999, "eps": 1e-8}
+        keys |= {"weight_decay": self.weight_decay, "amsgrad": False, "maximize": False}
+        # The fused kernel is several times faster on a CPU.
+        fused = all(weight.is_cpu for weight in weights.values()) or None
+        adamw(list(weights.values()), list(gradient.values()), means, squares, [], steps, fused=fused, **keys)
+
+
+RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (SGD, AdamW)}
+
+
+class Group(NamedTuple):
+    """The weights of one role, such as the head's or the matrices, and how they are stepped."""
+
+    rule: Rule
+    # From a weight's name and tensor: whether it has this role.
+    holds: Callable[[str, Tensor], bool] = lambda name, weight: True
+    # The group's learning rate over the optimiser's.
+    rate_factor: float = 1.0
+
+
+class OptimizerSpec(NamedTuple):
+    """An optimiser, with nothing left to choose. A weight belongs to the first group that holds it."""
+
+    groups: tuple[Group, ...]
+    lr: float
+    clip: float | None = None
+
+    def summary(self) -> dict[str, Any]:
+        """As results state it, by the last group, which holds all that the others leave."""
+        rule = self.groups[-1].rule
+        return {"kind": rule.name, "lr": self.lr, **vars(rule), "clip": self.clip}
+
+
+def local_spec(local: LocalSettings) -> OptimizerSpec:
+    momentum = local.momentum if local.optimizer == "sgd" else local.beta1
+    return OptimizerSpec((Group(RULES[local.optimizer](momentum, local.weight_decay)),), local.lr, local.clip)
+
+
+def server_spec(server: ServerSettings) -> OptimizerSpec:
+    return OptimizerSpec((Group(RULES[server.optimizer](server.momentum, server.weight_decay)),), server.lr)
 
 
 class Stepper(Protocol):
@@ -25,28 +109,24 @@ class Stepper(Protocol):
 
 
 class Optimizer:
-    def __init__(self, recipe: Recipe, weights: Tensors, state: Tensors | None = None) -> None:
+    def __init__(self, spec: OptimizerSpec, weights: Tensors, state: Tensors | None = None) -> None:
         """It changes `weights` in place, and copies `state`."""
-        self._recipe, self._weights = recipe, weights
+        self._spec, self._weights = spec, weights
         self._state: dict[str, Tensors] = {name: {} for name in weights}
         for key, value in (state or {}).items():
             name, _, entry = key.rpartition("/")
-            # Moments must lie in memory as their weight does.
-            place = torch.empty_like(value if entry == "step" else weights[name])
-            self._state[name][entry] = place.copy_(value)
+            # As in torch.optim, a count of steps stays on the CPU.
+            self._state[name][entry] = value.clone() if entry == "step" else _beside(weights[name], value)
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        recipe = self._recipe
-        if recipe.clip:
-            nn.utils.clip_grad_norm_(self._weights.values(), recipe.clip, foreach=True)
-        gradients = {name: each.grad for name, each in self._weights.items() if each.grad is not None}
-        weights, states = (
-            [self._weights[name] for name in gradients],
-            [self._state[name] for name in gradients],
-        )
-        (_sgd if recipe.kind == "sgd" else _adamw)(recipe, rate, weights, list(gradients.values()), states)
-        for weight in weights:
+        if self._spec.clip:
+            nn.utils.clip_grad_norm_(self._weights.values(), self._spec.clip, foreach=True)
+        left = {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
+        for rule, holds, rate_factor in self._spec.groups:
+            if gradient := {name: left.pop(name) for name in list(left) if holds(name, self._weights[name])}:
+                rule.step(pick(self._weights, gradient), gradient, self._state, rate * rate_factor)
+        for weight in self._weights.values():
             weight.grad = None
 
     def state(self) -> Tensors:
@@ -58,29 +138,10 @@ class Optimizer:
         }
 
 
-def _sgd(
-    recipe: Recipe, rate: float, weights: list[Tensor], gradients: list[Tensor], states: list[Tensors]
-) -> None:
-    velocities = [state.get("momentum_buffer") for state in states]
-    settings: dict[str, Any] = {"lr": rate, "momentum": recipe.momentum, "weight_decay": recipe.weight_decay}
-    sgd(weights, gradients, velocities, dampening=0, nesterov=False, maximize=False, **settings)
-    for state, velocity in zip(states, velocities, strict=True):
-        if velocity is not None:
-            state["momentum_buffer"] = velocity
-
-
-def _adamw(
-    recipe: Recipe, rate: float, weights: list[Tensor], gradients: list[Tensor], states: list[Tensors]
-) -> None:
-    for weight, state in zip(weights, states, strict=True):
-        if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32)
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
-    means, squares, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
-    settings: dict[str, Any] = {"lr": rate, "beta1": recipe.momentum, "beta2": 0.999, "eps": 1e-8}
-    # The fused kernel is several times faster on a CPU.
-    settings |= {"weight_decay": recipe.weight_decay, "fused": all(each.is_cpu for each in weights) or None}
-    adamw(weights, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **settings)
+def _beside(weight: Tensor, value: Tensor) -> Tensor:
+    """A copy on the weight's device. Fused kernels need a moment to lie in memory as its weight does."""
+    like = weight if value.shape == weight.shape else value
+    return torch.empty_like(like, dtype=value.dtype, device=weight.device).copy_(value)
 
 
 class GradientOnly:
@@ -97,44 +158,39 @@ class GradientOnly:
 
 
 def stepped(
-    recipe: Recipe, model: Tensors, gradient: Tensors, state: Tensors, rate: float
+    spec: OptimizerSpec, model: Tensors, gradient: Tensors, state: Tensors, rate: float
 ) -> tuple[Tensors, Tensors]:
     """The weights that have a gradient, and the optimiser's state, after one step. No argument changes."""
     weights = {name: plain_copy(model[name]) for name in gradient}
     for name, weight in weights.items():
-        weight.grad = plain_copy(gradient[name]) if recipe.clip else gradient[name].contiguous()
-    optimizer = Optimizer(recipe, weights, state)
+        weight.grad = plain_copy(gradient[name]) if spec.clip else gradient[name].contiguous()
+    optimizer = Optimizer(spec, weights, state)
     optimizer.step(rate)
     return weights, optimizer.state()
 
 
-# The seam between the sites' mean change Δ and the next global model.
-#
-# −Δ of the trainable weights is a gradient for a `torch.optim` optimiser (Reddi et al. 2021). All else, such as
-# BN statistics, is an estimate and no step, so its Δ is added as it is.
-
-
 class ServerOptimizer:
-    def __init__(self, settings: ServerSettings, roles: Roles, state: Tensors) -> None:
-        self._recipe = settings.recipe
-        self._roles = roles
-        # The optimiser's own, as `weight's name/entry`. It is part of the checkpoint.
-        self.state = state
+    """From the sites' mean change Δ to the next global model.
 
-    @property
-    def only_adds(self) -> bool:
-        return self._recipe == ServerSettings().recipe
+    −Δ of the trainable weights is a gradient for an optimiser (Reddi et al. 2021). All else, such as BN
+    statistics, is an estimate and no step, so its Δ is added as it is.
+    """
+
+    def __init__(self, settings: ServerSettings, roles: Roles, state: Tensors) -> None:
+        self._spec, self._roles = server_spec(settings), roles
+        self.only_adds = self._spec == server_spec(ServerSettings())
+        # It is part of the checkpoint.
+        self.state = state
 
     def apply(self, model: Tensors, change: Tensors) -> Tensors:
         result = added(self._roles, model, change)
-        descent = {
-            name: -change[name] for name in self._roles.trainable if name in change and not self.only_adds
-        }
-        if descent:
-            weights, state = stepped(self._recipe, model, descent, self.state, self._recipe.lr)
-            self.state |= state
-            result |= self._roles.with_aliases(weights)
-        return result
+        trained = [name for name in self._roles.trainable if name in change]
+        if self.only_adds or not trained:
+            return result
+        descent = {name: -change[name] for name in trained}
+        weights, state = stepped(self._spec, model, descent, self.state, self._spec.lr)
+        self.state |= state
+        return result | self._roles.with_aliases(weights)
 
 
 def added(roles: Roles, model: Tensors, change: Tensors) -> Tensors:

@@ -25,9 +25,7 @@ OptimizerName = Annotated[
 ]
 
 
-class Recipe(NamedTuple):
-    """An optimiser, with nothing left to choose."""
-
+class Recipe(NamedTuple):  # ALIAS: with both `recipe` properties, for `local_spec(local).summary()`
     kind: Literal["sgd", "adamw"]
     lr: float
     momentum: float
