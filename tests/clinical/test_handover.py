@@ -21,7 +21,7 @@ from silonorm.data.images.preprocessing import prepare
 from silonorm.data.images.settings import ImageSettings
 from silonorm.inference.predict import saliency
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.zoo import build_network
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import ModelDescription, write_model
 from support import ROOT
@@ -33,13 +33,13 @@ AWKWARD = ("$print('ran')", "@x|<b>")
 def stored_model(folder, classes=("benign", "malignant"), lacks=None, about=None, **model):
     keys = {"method": "silobn", "round": 1, "image_shape": (1, 64, 48), "images": MAMMOGRAM} | (about or {})
     description = ModelDescription(model=ModelSettings(**model), classes=classes, lacks=lacks, **keys)
-    network = build_network(description.model, len(classes), description.input_spec, 0)
-    write_model(folder, network.state_dict(), description)
+    write_model(folder, description.architecture.build(seed=0).state_dict(), description)
     return folder
 
 
 CALIBRATED = {"calibration": {"scale": (30, 30), "shift": (0, -2), "fitted": True}}
-TIMM = {"name": "timm:create_model", "arguments": {"model_name": "test_resnet"}}
+# It takes three copies of a grey image, scaled as ImageNet's were.
+SQUEEZENET = {"name": "torchvision.models:squeezenet1_1"}
 SCALED = {"standardisation": {"mean": (0.2, 0.4, 0.6), "std": (0.1, 0.2, 0.3)}}
 
 
@@ -78,7 +78,7 @@ def test_a_segmentations_bundle_writes_predicts_masks(tmp_path):
     assert Path(mask).read_bytes() == Path(predicted.mask).read_bytes()
 
 
-@pytest.mark.parametrize("model", [{"name": "resnet18"}, {"norm": "mix"}, TIMM | SCALED])
+@pytest.mark.parametrize("model", [SQUEEZENET, {"norm": "mix"} | SCALED])
 def test_onnx_holds_the_standardisation_and_no_path(model, tmp_path):
     folder = stored_model(tmp_path / "run", about=CALIBRATED, **model)
     path = silonorm.export(folder, tmp_path / "out.onnx", format="onnx")
@@ -130,11 +130,11 @@ def test_preprocess_takes_keys_or_a_model_and_names_what_it_cannot_use(tmp_path)
 
 
 @pytest.mark.parametrize("side", "LR")
-@pytest.mark.parametrize("turns", range(4))
-def test_a_point_of_the_models_input_goes_back_to_its_place_in_the_stored_image(side, turns):
-    stored = np.rot90(mammogram(side, 0, (35, 20), 2500), -turns)
+@pytest.mark.parametrize("quarters", range(4))
+def test_a_point_of_the_models_input_goes_back_to_its_place_in_the_stored_image(side, quarters):
+    stored = np.rot90(mammogram(side, 0, (35, 20), 2500), -quarters)
     forward, back = ("A", "P") if side == "L" else ("P", "A")
-    orientation = [[forward, "F"], ["H", forward], [back, "H"], ["F", back]][turns]
+    orientation = [[forward, "F"], ["H", forward], [back, "H"], ["F", back]][quarters]
     prepared = prepare(
         dicom(stored, bits=16, PatientOrientation=orientation, ImageLaterality=side), MAMMOGRAM
     )
@@ -150,7 +150,7 @@ def test_a_point_of_the_models_input_goes_back_to_its_place_in_the_stored_image(
 
 def test_saliency_is_monais_grad_cam_where_the_two_coincide():
     network, image = (
-        build_network(ModelSettings(name="resnet18"), 2, InputSpec(3, (96, 64)), 3).eval(),
+        Architecture(ModelSettings(name="resnet18"), 2, InputSpec(3, (96, 64))).build(3).eval(),
         torch.rand(1, 3, 96, 64),
     )
     with torch.no_grad():

@@ -19,9 +19,9 @@ from silonorm.data.dataset import ArrayImages
 from silonorm.federation.local import run_locally
 from silonorm.federation.server import summary as results
 from silonorm.tasks.classification import Classification
+from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.tasks.multilabel import Multilabel
 from silonorm.tasks.operating_point import OperatingPoint, TrainingSet
-from silonorm.tasks.settings import EvaluationSettings
 from support import make_study
 from toys import split_of
 

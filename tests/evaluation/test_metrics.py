@@ -9,8 +9,7 @@ from sklearn import metrics as reference
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.settings import validate
-from silonorm.tasks.metrics import estimate, resampled_metrics, summarise
-from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks.metrics import EvaluationSettings, estimate, resampled_metrics, summarise
 from silonorm.tasks.tally import add_tallies, tally, tally_problem
 
 TWO = ("benign", "malignant")

@@ -11,28 +11,25 @@ import awkward_models
 from silonorm.core.errors import ConfigError
 from silonorm.federation.local import run_locally
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.checks import network_problems, problems_without_images
-from silonorm.nn.models.zoo import build_network
+from silonorm.nn.models.checks import network_problem, problems_without_images
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.roles import copy_tensors, find_head
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import load_model
 from support import largest_gap, make_study
 
 SHAPE = (1, 8, 8)
+SPEC = InputSpec.of(SHAPE)
 
 
 def awkward(name, **arguments):
     return ModelSettings(name=f"awkward_models:{name}", arguments=arguments)
 
 
-def problems(settings, classes=3, shape=SHAPE):
+def problems(settings, classes=3, spec=SPEC):
+    architecture = Architecture(settings, classes, spec)
     try:
-        return network_problems(
-            build_network(settings, classes, InputSpec.of(shape), seed=0),
-            settings,
-            classes,
-            InputSpec.of(shape),
-        )
+        return [*filter(None, [network_problem(architecture.build(seed=0), architecture)])]
     except ConfigError as error:
         return error.problems
 
@@ -77,9 +74,9 @@ def test_a_model_that_would_give_wrong_scores_is_refused_with_the_cause(settings
     ],
 )
 def test_a_sound_model_passes_and_is_left_as_it_was(settings):
-    network = build_network(settings, 3, InputSpec.of(SHAPE), seed=0)
+    network = Architecture(settings, 3, SPEC).build(seed=0)
     tensors, stream = copy_tensors(network), torch.get_rng_state()
-    assert network_problems(network, settings, 3, InputSpec.of(SHAPE)) == []
+    assert network_problem(network, Architecture(settings, 3, SPEC)) is None
     assert largest_gap(tensors, network.state_dict()) == 0 and torch.equal(stream, torch.get_rng_state())
     assert all(module.training and not module._forward_hooks for module in network.modules())
 
@@ -87,13 +84,13 @@ def test_a_sound_model_passes_and_is_left_as_it_was(settings):
 def test_a_head_of_zeros_does_not_hide_a_dependence_on_the_batch():
     network = awkward_models.Between(3, first="batch mean")
     nn.init.zeros_(network[5].weight)
-    assert "scored with it" in network_problems(network, awkward("Between"), 3, InputSpec.of(SHAPE))[0]
+    assert "scored with it" in network_problem(network, Architecture(awkward("Between"), 3, SPEC))
 
 
 @pytest.mark.parametrize("form", ["tuple", "embedding first", "dict"])
 def test_of_several_outputs_the_main_logits_count(form):
     settings, images = awkward("Several", form=form), torch.rand(4, *SHAPE)
-    network = build_network(settings, 3, InputSpec.of(SHAPE), seed=0)
+    network = Architecture(settings, 3, SPEC).build(seed=0)
     for training in (True, False):
         assert torch.equal(network.train(training)(images), network.main(network.body(images)))
     assert find_head(network, images) == {"main.weight", "main.bias"}
@@ -102,7 +99,7 @@ def test_of_several_outputs_the_main_logits_count(form):
 
 def test_googlenet_keeps_its_tensors_names_and_returns_logits():
     settings = ModelSettings(name="torchvision.models:googlenet", arguments={"init_weights": False})
-    network = build_network(settings, 3, InputSpec(1, (32, 32)), seed=0)
+    network = Architecture(settings, 3, InputSpec(1, (32, 32))).build(seed=0)
     with torch.device("meta"):
         plain = torchvision.models.googlenet(num_classes=3, init_weights=False)
     assert list(network.state_dict()) == list(plain.state_dict())
@@ -111,14 +108,14 @@ def test_googlenet_keeps_its_tensors_names_and_returns_logits():
 
 def test_mnasnet_loads_tensors_that_carry_no_version():
     settings = ModelSettings(name="torchvision.models:mnasnet0_5")
-    network, other = (build_network(settings, 3, InputSpec(1, (32, 32)), seed) for seed in (0, 1))
+    network, other = (Architecture(settings, 3, InputSpec(1, (32, 32))).build(seed) for seed in (0, 1))
     network.load_state_dict(copy_tensors(other))
     assert largest_gap(network.state_dict(), other.state_dict()) == 0
 
 
 def test_lazy_layers_are_sized_by_the_images_and_filled_by_the_seed():
     first, again, other = (
-        build_network(awkward("Lazy"), 3, InputSpec(3, (6, 7)), seed).state_dict() for seed in (0, 0, 1)
+        Architecture(awkward("Lazy"), 3, InputSpec(3, (6, 7))).build(seed).state_dict() for seed in (0, 0, 1)
     )
     assert first["0.weight"].shape == (4, 3, 3, 3) and first["3.weight"].shape == (3, 4 * 4 * 5)
     assert largest_gap(first, again) == 0 < largest_gap(first, other)

@@ -4,7 +4,7 @@ from torch.nn import functional
 
 from silonorm.nn import per_sample
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.zoo import build_network
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.settings import ModelSettings
 
 
@@ -34,7 +34,7 @@ def one_sample_at_a_time(network, images, labels):
     ],
 )
 def test_it_equals_a_loop_over_the_samples(settings, shape, samples, vectorised, monkeypatch):
-    network = build_network(ModelSettings(**settings), 3, InputSpec.of(shape), seed=0).double()
+    network = Architecture(ModelSettings(**settings), 3, InputSpec.of(shape)).build(seed=0).double()
     generator = torch.Generator().manual_seed(0)
     images = torch.rand(samples, *shape, generator=generator).double()
     labels = torch.arange(samples) % 3

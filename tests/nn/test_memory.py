@@ -8,7 +8,7 @@ import torch
 
 from silonorm.nn import per_sample
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.zoo import build_network
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.per_sample import MIB, measure_memory
 from silonorm.nn.settings import ModelSettings
 
@@ -33,14 +33,14 @@ def peak_bytes(work):
     ],
 )
 def test_the_estimate_is_near_a_real_steps_peak_and_not_below(settings, shape, batch_size):
-    network = build_network(ModelSettings(**settings), 10, InputSpec.of(shape), seed=0).train()
+    network = Architecture(ModelSettings(**settings), 10, InputSpec.of(shape)).build(seed=0).train()
     need = measure_memory(network, torch.rand(batch_size, *shape)[:2])
     peak = need.state + peak_bytes(lambda: network(torch.rand(batch_size, *shape)).sum().backward())
     assert peak <= need.of_step(batch_size, optimizer_buffers=0) < 1.6 * peak
 
 
 def test_the_fishers_memory_keeps_to_its_budget(monkeypatch):
-    network = build_network(ModelSettings(), 10, InputSpec(1, (28, 28)), seed=0)
+    network = Architecture(ModelSettings(), 10, InputSpec(1, (28, 28))).build(seed=0)
     batches = [(torch.rand(128, 1, 28, 28), torch.zeros(128).long())]
     assert peak_bytes(lambda: per_sample.diagonal_fisher(network, batches)) > 20 * MIB
     monkeypatch.setattr(per_sample, "MEMORY_BUDGET", 4 * MIB)

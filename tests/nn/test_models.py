@@ -14,17 +14,20 @@ import user_models
 from silonorm.core.errors import ConfigError
 from silonorm.federation.local import run_locally
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.first_block import find_first_block
-from silonorm.nn.models.zoo import build_network, example_inputs
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.norm.layers import MixedNorm
-from silonorm.nn.roles import Role, batch_norm_layers, find_roles
+from silonorm.nn.roles import Role, batch_norm_layers, find_first_block, find_roles
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import load_model
 from support import largest_gap, make_study
 
 
-def build(shape=(1, 8, 8), classes=3, seed=0, **settings):
-    return build_network(ModelSettings(**settings), classes, InputSpec.of(shape), seed)
+def architecture(shape=(1, 8, 8), **settings):
+    return Architecture(ModelSettings(**settings), 3, InputSpec.of(shape))
+
+
+def build(shape=(1, 8, 8), seed=0, **settings):
+    return architecture(shape, **settings).build(seed)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +43,7 @@ def test_a_zoo_model_is_torchvisions_own_and_takes_grey_images(name, bn_layers, 
     with torch.device("meta"):
         plain = getattr(torchvision.models, name)(num_classes=3)
     plain.load_state_dict(network.state_dict(), strict=True, assign=True)
-    inputs = example_inputs(network, ModelSettings(name=name), InputSpec(1, (32, 32)))
+    inputs = architecture((1, 32, 32), name=name).inputs(network)
     assert torch.equal(plain.eval()(inputs), network(inputs))
     assert len(find_roles(network).batch_norms) == bn_layers
     assert find_first_block(network, inputs).layers == tuple(first_block.split())
@@ -75,7 +78,7 @@ def test_a_librarys_model_is_told_the_classes_and_takes_grey_images(name, argume
     with torch.device("meta"):
         expected = plain()
     expected.load_state_dict(network.state_dict(), assign=True)
-    assert network(example_inputs(network, ModelSettings(name=name), InputSpec(1, (32, 32)))).shape == (2, 3)
+    assert network(architecture((1, 32, 32), name=name).inputs(network)).shape == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +202,7 @@ def test_any_bn_network_converts(name, shape, norm):
     plain, network = (build(shape, name=f"user_models:{name}", norm=kind) for kind in ("batch", norm))
     for path in batch_norm_layers(plain):
         assert isinstance(network.get_submodule(path), MixedNorm if norm == "mix" else nn.GroupNorm)
-    assert network(example_inputs(network, ModelSettings(), InputSpec.of(shape))).shape == (2, 3)
+    assert network(architecture(shape).inputs(network)).shape == (2, 3)
 
 
 def test_conversion_keeps_shared_layers_shared_and_the_authors_initial_values():

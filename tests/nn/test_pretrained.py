@@ -13,7 +13,6 @@ import torch
 import torchvision
 from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
-from silonorm.study.evaluation_only import evaluating
 from torch import nn
 
 import user_models
@@ -21,16 +20,21 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_tensors
 from silonorm.federation.local import run_locally
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.pretrained import WeightsFile, load_pretrained
-from silonorm.nn.models.zoo import build_network, network_input
+from silonorm.nn.models.pretrained import WeightsFile, load_weights
+from silonorm.nn.models.zoo import Architecture, network_input
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import load_model
+from silonorm.study.file import evaluating
 from silonorm.study.networks import initial_network, new_network
 from support import ROOT, largest_gap, make_study, need
 
 
-def build(shape=(1, 8, 8), classes=3, seed=0, **settings):
-    return build_network(ModelSettings(**settings), classes, InputSpec.of(shape), seed)
+def architecture(shape=(1, 8, 8), classes=3, **settings):
+    return Architecture(ModelSettings(**settings), classes, InputSpec.of(shape))
+
+
+def build(shape=(1, 8, 8), seed=0, **settings):
+    return architecture(shape, **settings).build(seed)
 
 
 def trained(network):
@@ -42,7 +46,7 @@ def trained(network):
 def loaded(source, path, shape=(1, 8, 8), **settings):
     (save_file if path.suffix == ".safetensors" else torch.save)(source, path)
     network = build(shape, **settings)
-    load_pretrained(network, ModelSettings(pretrained=path, **settings), InputSpec.of(shape))
+    load_weights(network, architecture(shape, pretrained=path, **settings))
     return network.state_dict()
 
 
@@ -146,7 +150,7 @@ def warm_start(tmp_path, model, classes):
     source.train()(torch.rand(8, 1, 8, 8, generator=torch.Generator().manual_seed(0)))
     write_tensors(path, source.state_dict(), {"format": 1, "classes": ["benign", "malignant", "normal"]})
     network = build(name=model)
-    load_pretrained(network, ModelSettings(name=model, pretrained=path), InputSpec(1, (8, 8)), classes)
+    load_weights(network, architecture(name=model, pretrained=path), classes)
     return source.eval(), network.eval()
 
 
@@ -173,11 +177,9 @@ def test_a_model_of_the_first_release_is_matched_by_name_and_recorded():
     stored = load_model(path.parent)
     shape, classes = stored.description.image_shape, stored.description.classes
     settings = stored.description.model.model_copy(update={"pretrained": path})
-    network, images = (
-        build_network(settings, len(classes), InputSpec.of(shape), seed=1),
-        stored.inputs(torch.rand(4, *shape)),
-    )
-    record = load_pretrained(network, settings, InputSpec.of(shape), classes[::-1])
+    again = Architecture(settings, len(classes), InputSpec.of(shape))
+    network, images = again.build(seed=1), stored.inputs(torch.rand(4, *shape))
+    record = load_weights(network, again, classes[::-1])
     torch.testing.assert_close(network.eval()(images), stored.network(images).flip(1))
     assert record == WeightsFile("model.safetensors", hashlib.sha256(path.read_bytes()).hexdigest())
 
@@ -188,9 +190,8 @@ def test_imagenet_weights_come_from_torchvisions_cache(tmp_path, monkeypatch):
     source = torchvision.models.squeezenet1_1().state_dict()
     (tmp_path / "hub/checkpoints").mkdir(parents=True)
     torch.save(source, tmp_path / "hub/checkpoints" / name)
-    settings = ModelSettings(name="torchvision.models:squeezenet1_1", pretrained="imagenet")
-    network = build_network(settings, 2, InputSpec(1, (32, 32)), seed=0)
-    assert load_pretrained(network, settings, InputSpec(1, (32, 32))).name == name
+    squeezenet = architecture((1, 32, 32), name="torchvision.models:squeezenet1_1", pretrained="imagenet")
+    assert load_weights(network := squeezenet.build(seed=0), squeezenet).name == name
     assert torch.equal(network.features[0].weight, source["features.0.weight"])
 
 
@@ -347,10 +348,10 @@ def test_only_the_server_lets_a_library_fetch_weights_and_only_if_asked(monkeypa
     build((1, 32, 32), name="torchvision.models.segmentation:lraspp_mobilenet_v3_large")
     efficient["arguments"]["pretrained"] = True
     with pytest.raises(ConfigError, match="EfficientNetBN for weights, and it gave none: no network"):
-        load_pretrained(build((1, 32, 32), **efficient), ModelSettings(**efficient), InputSpec(1, (32, 32)))
+        load_weights(build((1, 32, 32), **efficient), architecture((1, 32, 32), **efficient))
 
     model = {"name": "torchvision.models:squeezenet1_1", "arguments": {"weights": "DEFAULT"}}
     network, source = build((1, 32, 32), **model), trained(torchvision.models.squeezenet1_1())
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", lambda *_, **options: source)
-    load_pretrained(network, ModelSettings(**model), InputSpec(1, (32, 32)))
+    load_weights(network, architecture((1, 32, 32), **model))
     assert torch.equal(network.features[0].weight, source["features.0.weight"])

@@ -18,8 +18,8 @@ from silonorm.data.images.settings import ImageSettings
 from silonorm.federation.local import run_locally
 from silonorm.methods import METHODS
 from silonorm.study.preflight import check_study
+from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.tasks.multilabel import Multilabel
-from silonorm.tasks.settings import EvaluationSettings
 
 
 @pytest.fixture(scope="module")

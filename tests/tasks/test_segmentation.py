@@ -27,8 +27,8 @@ from silonorm.nn.inputs import InputSpec
 from silonorm.study import write_study
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study
+from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.tasks.segmentation import Segmentation
-from silonorm.tasks.settings import EvaluationSettings
 from silonorm.training.augment import augment_with_masks
 from support import final_model, largest_gap
 from toys import split_of
@@ -42,7 +42,7 @@ def figures(found, truth, classes, spacing=None, parts=(slice(None),)):
     rows = TASK.predictions(one_hot(found, len(classes)), truth, spacing, True).numpy()
     split = split_of(truth, np.zeros(len(truth), int))
     counts = [TASK.counts(rows[part], split.subset(np.arange(len(rows))[part]), 200, 0) for part in parts]
-    assert [TASK.counts_problem(each, len(classes), 200) for each in counts] == [None] * len(parts)
+    assert [TASK.codec(len(classes), 200).problem(each) for each in counts] == [None] * len(parts)
     return TASK.metrics(TASK.total(counts), classes)
 
 

@@ -1,4 +1,9 @@
-"""Write a trained model for other programs, with its card."""
+"""Write a trained model for other programs, with a card that says what someone who is handed it must know.
+
+ONNX is one file, from images in [0, 1] to probabilities. A MONAI bundle scores a folder of images or volumes
+as `silonorm predict` does. Bundles that are out in the world call `silonorm.load_model`, `preprocess`,
+`predict` and `Scorer`, and a model's `network` and `probabilities`, so those names must stay.
+"""
 
 import json
 import logging
@@ -10,17 +15,17 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import atomic_path, write_json, write_text, writing
 from silonorm.data.spelling import printable
+from silonorm.nn.roles import Intercept
 from silonorm.reports import figures
 from silonorm.reports.charts import axis_title
 from silonorm.reports.figures import Table
@@ -35,27 +40,7 @@ from silonorm.reports.tables import (
     threshold_table,
 )
 from silonorm.results.model import ModelDescription, TrainedModel, load_model, require_whole, write_model
-from silonorm.tasks import TASKS
 from silonorm.version import VERSION
-
-if TYPE_CHECKING:
-    import onnx
-
-
-def export(model: Path | str, out: Path | str, *, format: Literal["onnx", "bundle"]) -> Path:
-    """As `silonorm export`. Returns the path of the file or the folder."""
-    if format not in ("onnx", "bundle"):
-        raise ConfigError(f"format is {format!r}; choose onnx or bundle.")
-    folder, path = Path(model), Path(out)
-    trained = load_model(folder)
-    require_whole(folder, trained.description)
-    card = model_card(folder, trained.description)
-    (write_onnx if format == "onnx" else write_bundle)(trained, card, path)
-    return path
-
-
-# What someone who is handed a model must know of it, as Markdown and as plain values.
-
 
 FORMAT = 1
 _LIMITS = (
@@ -65,224 +50,12 @@ _LIMITS = (
     "A model can reveal something of its training images. Share it as the study's agreement allows.",
 )
 
-
-def facts(description: ModelDescription) -> dict[str, Any]:
-    """For programs. `preprocessing` holds the keywords of `silonorm.preprocess`."""
-    return {
-        "format": FORMAT,
-        "silonorm": description.silonorm,
-        "task": description.task,
-        "classes": description.classes,
-        "threshold": description.threshold and description.threshold.model_dump(),
-        "thresholds": {label: each.model_dump() for label, each in description.thresholds.items()},
-        "calibration": description.calibration and description.calibration.model_dump(mode="json"),
-        "preprocessing": _preprocessing(description),
-    }
-
-
-def _preprocessing(description: ModelDescription) -> dict[str, Any] | None:
-    try:
-        return description.file_settings().model_dump(mode="json", exclude_none=True)
-    except ConfigError:
-        return None
-
-
-def model_card(folder: Path, description: ModelDescription) -> str:
-    summary = published_run(folder).summary if (folder / "summary.json").is_file() else {}
-    # A resumed run that failed leaves the earlier model beside a newer summary.
-    if summary.get("selected_round") != description.round:
-        summary = {}
-    parts = [
-        f"# Model card: {_text(summary.get('name') or description.model.name)}",
-        "## The model",
-        "\n".join(f"- {line}" for line in _about(description)),
-        *(["## Training", _text(text)] if (text := methods_paragraph(summary)) else []),
-        "## Test",
-        *_test(summary),
-        "## Limits",
-        "\n".join(f"- {line}" for line in (*_LIMITS, *_cautions(summary, description))),
-    ]
-    return "\n\n".join(parts) + "\n"
-
-
-def _about(description: ModelDescription) -> Iterator[str]:
-    owner = f", as {description.site} has it" if description.site else ""
-    yield _text(
-        f"{description.model.name}, from round {description.round} of {description.method} in silonorm "
-        f"{description.silonorm}{owner}."
-    )
-    yield (
-        f"Input: N × {description.input_spec} values of float32 from 0 to 1. "
-        "Any standardisation is part of the model."
-    )
-    if settings := _preprocessing(description):
-        keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
-        yield f"Preprocessing: `silonorm.preprocess(file, {keywords})` makes one input from an image file."
-    if description.images.kind == "volume":
-        yield "The network takes one patch. Slide it over the preprocessed volume, half a patch at a time."
-    each = {"segmentation": " at each pixel", "multilabel": " each on its own"}.get(description.task, "")
-    yield _text(f"Output: the probabilities of {', '.join(description.classes)}{each}, in that order.")
-    if description.evaluation and (rule := CASE_SCORES.get(description.evaluation.level)):
-        yield f"It scores single images. In its test: {rule[0].lower()}{rule[1:]}"
-    if calibration := description.calibration:
-        how = (
-            "calibrated on validation data"
-            if calibration.fitted
-            else "corrected for the balancing of classes"
-        )
-        yield f"The probabilities are {how}."
-    thresholds = [description.threshold] if description.threshold else description.thresholds.values()
-    for threshold in thresholds:
-        yield _text(
-            f"Threshold: {threshold.level}s are recalled at a probability of {threshold.positive_class} of "
-            f"{threshold.probability!r} or more. That gave at least {100 * threshold.specificity:g}% "
-            f"specificity on the validation {threshold.level}s."
-        )
-    if not thresholds:
-        yield "Threshold: none was fixed."
-
-
-def _test(summary: Mapping[str, Any]) -> Iterator[str]:
-    if not summary:
-        yield "The model's folder held no test figures. The study's coordinator has them."
-        return
-    basic = [
-        [axis_title(name), figures.with_interval(name, summary["metrics"][name])]
-        for name in figures.headline(summary)
-    ]
-    tables = [
-        figures_table(summary) or Table("", ["", "Test"], basic),
-        threshold_table(summary),
-        *class_tables(summary),
-        patients_table(summary),
-    ]
-    yield from map(_markdown, filter(None, [*tables, *subgroup_tables(summary)]))
-
-
-def _cautions(summary: Mapping[str, Any], description: ModelDescription) -> Iterator[str]:
-    balance = (summary.get("setup") or {}).get("local", {}).get("balance", "none")
-    if balance != "none" and not description.calibration:
-        yield "It was trained with balanced classes, so its scores overstate a rare class, and are not risks."
-    yield from map(_text, remarks(summary))
-
-
-def _markdown(table: Table) -> str:
-    header, *rows = (f"| {' | '.join(map(_text, row))} |" for row in (table.header, *table.rows))
-    lines = "\n".join([header, "|---" * len(table.header) + "|", *rows])
-    return "\n\n".join(
-        filter(None, [table.title and f"{_text(table.title)}:", lines, *map(_text, table.notes)])
-    )
-
-
-def _text(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|#&~]|(?<!\w)_|_(?!\w))", r"\\\1", printable(text))
-
-
-# A model as one ONNX file: from images in [0, 1] to probabilities, with its facts and card inside.
-
-
 INPUT, OUTPUT = "images", "probabilities"
 TOLERANCE = 1e-4
 _POOLS: dict[Any, Callable[[Tensor, int], Tensor]] = {
     functional.adaptive_avg_pool3d: torch.mean,
     functional.adaptive_max_pool3d: torch.amax,
 }
-
-
-class Scorer(nn.Module):
-    """A model as one module, from images or a volume's patches in [0, 1] to their probabilities."""
-
-    def __init__(self, model: TrainedModel) -> None:
-        super().__init__()
-        self.network, self._model = model.network, model
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self._model.risks(self.network(self._model.inputs(images))).float()
-
-
-class _PoolingByAxis(TorchFunctionMode):
-    """ONNX has no adaptive pooling, and torch spells it out only in 2-D."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Any = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if function not in _POOLS or len(args) < 2:
-            return function(*args, **(kwargs or {}))
-        maps, size = args[:2]
-        for axis, cells in zip((-3, -2, -1), [size] * 3 if isinstance(size, int) else size, strict=True):
-            side = maps.shape[axis]
-            n = cells or side
-            # Cell i of n spans ⌊i·side/n⌋ to ⌈(i + 1)·side/n⌉.
-            edges = [(i * side // n, -(-(i + 1) * side // n)) for i in range(n)]
-            pooled = [_POOLS[function](maps.narrow(axis, start, end - start), axis) for start, end in edges]
-            maps = torch.stack(pooled, axis)
-        return maps
-
-
-class _Exportable(Scorer):
-    def forward(self, images: Tensor) -> Tensor:
-        with _PoolingByAxis():
-            return super().forward(images)
-
-
-def write_onnx(model: TrainedModel, card: str, path: Path) -> None:
-    """The card goes beside the file too. Nothing is written unless onnxruntime gives the model's scores."""
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise ConfigError("Writing ONNX needs more packages: pip install 'silonorm[export]'.")
-    card_path = path.with_name(f"{path.name.removesuffix('.onnx')}.card.md")
-    if taken := next((each for each in (path, card_path) if each.exists()), None):
-        raise ConfigError(f"{taken} exists. Give --out the name of a new file, such as model.onnx.")
-    import onnx
-    import onnxruntime
-
-    images = model.description.input_spec.references(3, seed=0).float()
-    expected = model.probabilities(images).numpy()
-    graph = _graph(model, images[:2])
-    graph.doc_string = card
-    onnx.helper.set_model_props(
-        graph, {key: json.dumps(value) for key, value in facts(model.description).items()}
-    )
-    content = graph.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    gap = np.abs(session.run([OUTPUT], {INPUT: images.numpy()})[0] - expected).max()
-    if not gap <= TOLERANCE:
-        raise RunError(f"In ONNX the model's probabilities are off by {gap:.2g}. Use --format bundle.")
-    write_text(card_path, card)
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(content)
-
-
-def _graph(model: TrainedModel, example: Tensor) -> "onnx.ModelProto":
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                _Exportable(model).eval(),
-                (example,),
-                input_names=[INPUT],
-                output_names=[OUTPUT],
-                dynamic_shapes=({0: "batch"},),
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
-        raise RunError(
-            f"{model.description.model.name} cannot be written as ONNX ({cause}). Use --format bundle."
-        ) from error
-    assert program
-    graph = program.model_proto
-    # Each node's notes hold a stack trace, with this machine's paths.
-    for holder in (graph.graph, *graph.graph.node):
-        del holder.metadata_props[:]
-    return graph
-
-
-# A model as a MONAI bundle, which scores a folder of images or volumes as `silonorm predict` does.
-
 
 _SCHEMA = (
     "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
@@ -347,11 +120,222 @@ _FOR_MASKS = {
 }
 
 
+def export(model: Path | str, out: Path | str, *, format: Literal["onnx", "bundle"]) -> Path:
+    """As `silonorm export`. Returns the path of the file or the folder."""
+    if format not in ("onnx", "bundle"):
+        raise ConfigError(f"format is {format!r}; choose onnx or bundle.")
+    folder, path = Path(model), Path(out)
+    trained = load_model(folder)
+    require_whole(folder, trained.description)
+    card = model_card(folder, trained.description)
+    (write_onnx if format == "onnx" else write_bundle)(trained, card, path)
+    return path
+
+
+# The card, as Markdown and as plain values
+
+
+def facts(description: ModelDescription) -> dict[str, Any]:
+    """For programs. `preprocessing` holds the keywords of `silonorm.preprocess`."""
+    return {
+        "format": FORMAT,
+        "silonorm": description.silonorm,
+        "task": description.task,
+        "classes": description.classes,
+        "threshold": description.threshold and description.threshold.model_dump(),
+        "thresholds": {label: each.model_dump() for label, each in description.thresholds.items()},
+        "calibration": description.calibration and description.calibration.model_dump(mode="json"),
+        "preprocessing": _preprocessing(description),
+    }
+
+
+def _preprocessing(description: ModelDescription) -> dict[str, Any] | None:
+    try:
+        return description.file_settings().model_dump(mode="json", exclude_none=True)
+    except ConfigError:
+        return None
+
+
+def model_card(folder: Path, description: ModelDescription) -> str:
+    summary = published_run(folder).summary if (folder / "summary.json").is_file() else {}
+    # A resumed run that failed leaves the earlier model beside a newer summary.
+    if summary.get("selected_round") != description.round:
+        summary = {}
+    parts = [
+        f"# Model card: {_text(summary.get('name') or description.model.name)}",
+        "## The model",
+        "\n".join(f"- {line}" for line in _about(description)),
+        *(["## Training", _text(text)] if (text := methods_paragraph(summary)) else []),
+        "## Test",
+        *_test(summary),
+        "## Limits",
+        "\n".join(f"- {line}" for line in (*_LIMITS, *_cautions(summary, description))),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _about(description: ModelDescription) -> Iterator[str]:
+    owner = f", as {description.site} has it" if description.site else ""
+    yield _text(
+        f"{description.model.name}, from round {description.round} of {description.method} in silonorm "
+        f"{description.silonorm}{owner}."
+    )
+    yield (
+        f"Input: N × {description.input_spec} values of float32 from 0 to 1. "
+        "Any standardisation is part of the model."
+    )
+    if settings := _preprocessing(description):
+        keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+        yield f"Preprocessing: `silonorm.preprocess(file, {keywords})` makes one input from an image file."
+    if description.images.kind == "volume":
+        yield "The network takes one patch. Slide it over the preprocessed volume, half a patch at a time."
+    output = description.loaded_task.output_in_words.format(classes=", ".join(description.classes))
+    yield _text(f"Output: {output}, in that order.")
+    if description.evaluation and (rule := CASE_SCORES.get(description.evaluation.level)):
+        yield f"It scores single images. In its test: {rule[0].lower()}{rule[1:]}"
+    if description.calibration and description.calibration.fitted:
+        yield "The probabilities are calibrated on validation data."
+    elif description.calibration:
+        yield "The probabilities are corrected for the balancing of classes."
+    thresholds = description.point.thresholds.values()
+    for threshold in thresholds:
+        yield _text(
+            f"Threshold: {threshold.level}s are recalled at a probability of {threshold.positive_class} of "
+            f"{threshold.probability!r} or more. That gave at least {100 * threshold.specificity:g}% "
+            f"specificity on the validation {threshold.level}s."
+        )
+    if not thresholds:
+        yield "Threshold: none was fixed."
+
+
+def _test(summary: Mapping[str, Any]) -> Iterator[str]:
+    if not summary:
+        yield "The model's folder held no test figures. The study's coordinator has them."
+        return
+    basic = [
+        [axis_title(name), figures.with_interval(name, summary["metrics"][name])]
+        for name in figures.headline(summary)
+    ]
+    tables = [
+        figures_table(summary) or Table("", ["", "Test"], basic),
+        threshold_table(summary),
+        *class_tables(summary),
+        patients_table(summary),
+    ]
+    yield from map(_markdown, filter(None, [*tables, *subgroup_tables(summary)]))
+
+
+def _cautions(summary: Mapping[str, Any], description: ModelDescription) -> Iterator[str]:
+    balance = (summary.get("setup") or {}).get("local", {}).get("balance", "none")
+    if balance != "none" and not description.calibration:
+        yield "It was trained with balanced classes, so its scores overstate a rare class, and are not risks."
+    yield from map(_text, remarks(summary))
+
+
+def _markdown(table: Table) -> str:
+    header, *rows = (f"| {' | '.join(map(_text, row))} |" for row in (table.header, *table.rows))
+    lines = "\n".join([header, "|---" * len(table.header) + "|", *rows])
+    return "\n\n".join(
+        filter(None, [table.title and f"{_text(table.title)}:", lines, *map(_text, table.notes)])
+    )
+
+
+def _text(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|#&~]|(?<!\w)_|_(?!\w))", r"\\\1", printable(text))
+
+
+# ONNX
+
+
+class Scorer(nn.Module):
+    """A model as one module, from images or a volume's patches in [0, 1] to their probabilities."""
+
+    def __init__(self, model: TrainedModel) -> None:
+        super().__init__()
+        self.network, self._model = model.network, model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._model.risks(self.network(self._model.inputs(images))).float()
+
+
+class _Exportable(Scorer):
+    def forward(self, images: Tensor) -> Tensor:
+        with Intercept(_pool_by_axis):
+            return super().forward(images)
+
+
+def _pool_by_axis(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """ONNX has no adaptive pooling, and torch spells it out only in 2-D."""
+    if function not in _POOLS or len(args) < 2:
+        return function(*args, **kwargs)
+    maps, size = args[:2]
+    for axis, cells in zip((-3, -2, -1), [size] * 3 if isinstance(size, int) else size, strict=True):
+        side = maps.shape[axis]
+        n = cells or side
+        # Cell i of n spans ⌊i·side/n⌋ to ⌈(i + 1)·side/n⌉.
+        edges = [(i * side // n, -(-(i + 1) * side // n)) for i in range(n)]
+        pooled = [_POOLS[function](maps.narrow(axis, start, end - start), axis) for start, end in edges]
+        maps = torch.stack(pooled, axis)
+    return maps
+
+
+def write_onnx(model: TrainedModel, card: str, path: Path) -> None:
+    """The card goes beside the file too. Nothing is written unless onnxruntime gives the model's scores."""
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise ConfigError("Writing ONNX needs more packages: pip install 'silonorm[export]'.")
+    card_path = path.with_name(f"{path.name.removesuffix('.onnx')}.card.md")
+    if taken := next((each for each in (path, card_path) if each.exists()), None):
+        raise ConfigError(f"{taken} exists. Give --out the name of a new file, such as model.onnx.")
+    import onnxruntime
+
+    images = model.description.input_spec.references(3, seed=0)
+    expected = model.probabilities(images).numpy()
+    content = _as_onnx(model, card, images[:2])
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    gap = np.abs(session.run([OUTPUT], {INPUT: images.numpy()})[0] - expected).max()
+    if not gap <= TOLERANCE:
+        raise RunError(f"In ONNX the model's probabilities are off by {gap:.2g}. Use --format bundle.")
+    write_text(card_path, card)
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def _as_onnx(model: TrainedModel, card: str, example: Tensor) -> bytes:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Exportable(model).eval(),
+                (example,),
+                input_names=[INPUT],
+                output_names=[OUTPUT],
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+        raise RunError(
+            f"{model.description.model.name} cannot be written as ONNX ({cause}). Use --format bundle."
+        ) from error
+    assert program
+    graph = program.model_proto
+    # Each node's notes hold a stack trace, with this machine's paths.
+    for holder in (graph, graph.graph, *graph.graph.node):
+        del holder.metadata_props[:]
+    graph.doc_string = card
+    for key, value in facts(model.description).items():
+        graph.metadata_props.add(key=key, value=json.dumps(value))
+    return graph.SerializeToString()
+
+
+# MONAI bundles
+
+
 def write_bundle(model: TrainedModel, card: str, folder: Path) -> None:
     inference = dict(_INFERENCE)
     if model.description.file_settings().kind == "volume":
         inference |= _FOR_VOLUMES
-    if TASKS[model.description.task].is_dense:
+    if model.description.loaded_task.is_dense:
         inference |= _FOR_MASKS
     with writing(folder):
         if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
@@ -371,24 +355,24 @@ def write_bundle(model: TrainedModel, card: str, folder: Path) -> None:
 
 def _metadata(description: ModelDescription) -> dict[str, Any]:
     channels, *sides = description.input_spec.shape
-    is_dense = TASKS[description.task].is_dense
     common = {"dtype": "float32", "value_range": [0, 1], "is_patch_data": description.images.kind == "volume"}
     image = {"type": "image", "format": "magnitude", "num_channels": channels, "spatial_shape": sides}
     image |= {"modality": "MG" if description.images.kind == "mammogram" else "n/a"}
     image |= {"channel_def": dict(enumerate(["grey"] if channels == 1 else ["red", "green", "blue"]))}
     scores = {"type": "probabilities", "format": "classes", "num_channels": len(description.classes)}
     scores |= {"spatial_shape": [], "channel_def": dict(enumerate(description.classes))}
-    if is_dense:
+    purpose = "Image classification"
+    if description.loaded_task.is_dense:
+        purpose = "Image segmentation"
         scores |= {"type": "image", "format": "segmentation", "spatial_shape": sides}
     return {
         "schema": _SCHEMA,
         "version": "1.0.0",
-        **{
-            f"{name}_version": version(package)
-            for name, package in (("monai",) * 2, ("pytorch", "torch"), ("numpy",) * 2)
-        },
+        "monai_version": version("monai"),
+        "pytorch_version": version("torch"),
+        "numpy_version": version("numpy"),
         "required_packages_version": {"silonorm": VERSION},
-        "task": "Image segmentation" if is_dense else "Image classification",
+        "task": purpose,
         "description": f"{description.model.name}, trained by {description.method}. See docs/README.md.",
         "authors": "The sites of the study",
         "copyright": "Held by the sites of the study",

@@ -50,31 +50,28 @@ class InputSpec:
         edges and the roughly 1/f spectrum of photographs. 1/f noise adds texture.
         """
         # Uniform draws from NumPy are the same on every machine and in every release.
-        random, channels, sides = np.random.default_rng(seed), self.channels, list(self.sides)
-        images = [
-            _leaves(channels, sides, random) + _TEXTURE * _pink_noise(channels, sides, random)
-            for _ in range(count)
-        ]
+        random = np.random.default_rng(seed)
+        images = [_leaves(self, random) + _TEXTURE * _pink_noise(self, random) for _ in range(count)]
         return torch.from_numpy(np.stack(images).clip(0, 1).astype(np.float32))
 
 
-def _leaves(channels: int, sides: list[int], random: np.random.Generator) -> np.ndarray:
-    places = np.meshgrid(*((np.arange(side) + 0.5) / side for side in sides), indexing="ij", sparse=True)
+def _leaves(spec: InputSpec, random: np.random.Generator) -> np.ndarray:
+    places = np.ix_(*((np.arange(side) + 0.5) / side for side in spec.sides))
     radii = np.sort(_SMALLEST * (_LARGEST / _SMALLEST) ** random.random(_DISCS))[::-1]
-    shades = _GREY_SHARE * random.random(_DISCS) + (1 - _GREY_SHARE) * random.random((channels, _DISCS))
-    on_top = np.zeros(sides, int)
+    shades = _GREY_SHARE * random.random(_DISCS) + (1 - _GREY_SHARE) * random.random((spec.channels, _DISCS))
+    on_top = np.zeros(spec.sides, int)
     for disc, radius in enumerate(radii):
         on_top[sum((place - random.random()) ** 2 for place in places) < radius**2] = disc
     return shades[:, on_top]
 
 
-def _pink_noise(channels: int, sides: list[int], random: np.random.Generator) -> np.ndarray:
-    white = random.random((channels, *sides)) - 0.5
-    if math.prod(sides) == 1:
+def _pink_noise(spec: InputSpec, random: np.random.Generator) -> np.ndarray:
+    white = random.random(spec.shape) - 0.5
+    if math.prod(spec.sides) == 1:
         return white
     axes = range(1, white.ndim)
-    squares = sum(axis**2 for axis in np.meshgrid(*map(np.fft.fftfreq, sides), indexing="ij", sparse=True))
+    frequencies = np.sqrt(sum(axis**2 for axis in np.ix_(*map(np.fft.fftfreq, spec.sides))))
     noise = np.fft.ifftn(
-        np.fft.fftn(white, axes=axes) / np.sqrt(squares).clip(1 / max(sides)), axes=axes
+        np.fft.fftn(white, axes=axes) / frequencies.clip(1 / max(spec.sides)), axes=axes
     ).real
     return noise / noise.std()

@@ -1,4 +1,4 @@
-"""Each sample's own gradient, for DP-SGD's clipping and for the Fisher information."""
+"""What each sample gives and costs: its own gradient, the Fisher information, and its memory in a step."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,6 +13,14 @@ from silonorm.nn.roles import trainable_weights
 
 # The mean loss of logits and labels.
 Loss = Callable[[Tensor, Tensor], Tensor]
+
+MIB = 1 << 20
+# For the gradients and activations of the samples that are in flight together.
+MEMORY_BUDGET = 256 * MIB
+_MOST_AT_ONCE = 128
+_FEW = 8
+# Beside what is saved, the backward pass holds a layer's incoming and outgoing gradient and a workspace.
+_MAPS_IN_FLIGHT = 3
 
 
 def per_sample_gradients(network: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss) -> Tensors:
@@ -51,18 +59,9 @@ def _in_standard_layout(tensor: Tensor) -> Tensor:
     return tensor.flatten().view(tensor.shape)
 
 
-# How much memory a training step needs, measured on the network itself and the same on every device.
-
-
-MIB = 1 << 20
-
-# Beside what is saved, the backward pass holds a layer's incoming and outgoing gradient and a workspace.
-_MAPS_IN_FLIGHT = 3
-
-
 @dataclass(frozen=True)
 class MemoryNeed:
-    """In bytes."""
+    """Of a training step, in bytes. It is measured on the network itself, and the same on every device."""
 
     # All parameters and buffers.
     state: int
@@ -98,26 +97,13 @@ def _storages(tensors: list[Tensor]) -> dict[int, int]:
     return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
 
 
-# The diagonal of the empirical Fisher information.
-#
-#     F = (1/n)·Σ_j (∇_w log p(y_j | x_j, w))²
-#
-# Each sample's gradient is squared before the mean is taken. The square of a batch's mean gradient is another
-# quantity, which vanishes at a minimum.
-
-
-# For the gradients and activations of the samples that are in flight together.
-MEMORY_BUDGET = 256 * MIB
-_MOST_AT_ONCE = 128
-_FEW = 8
-
-
 def diagonal_fisher(
     network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], loss: Loss = functional.cross_entropy
 ) -> Tensors:
-    """F by trainable parameter, on the CPU, from (inputs, labels), with `loss` as −log p.
+    """F = (1/n)·Σ_j (∇_w log p(y_j | x_j, w))² by trainable parameter, on the CPU, with `loss` as −log p.
 
-    BN uses its running statistics.
+    Each sample's gradient is squared before the mean is taken. The square of a batch's mean gradient is
+    another quantity, which vanishes at a minimum. BN uses its running statistics.
     """
     network.eval()
     totals = {name: tensor.new_zeros(tensor.shape) for name, tensor in trainable_weights(network).items()}

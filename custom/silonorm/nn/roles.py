@@ -1,12 +1,14 @@
-"""What each tensor of a network is, found once, by module type and never by name."""
+"""What each tensor and part of a network is: found by module type and by running it, never by name."""
 
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from functools import partial
+from itertools import takewhile
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from silonorm.core.tensors import Tensors, plain_copy
 from silonorm.nn.norm.layers import FixedMix, MixedNorm
+
+Layer = TypeVar("Layer", bound=nn.Module)
+Forward = Callable[[Tensor], Tensor]
 
 
 class Role(Enum):
@@ -76,9 +81,8 @@ def trainable_weights(network: nn.Module) -> Tensors:
 
 def find_roles(network: nn.Module) -> Roles:
     modules = dict(network.named_modules(remove_duplicate=False))
-    by_name = {}
+    by_name, aliases = {}, {}
     first_names: dict[int, str] = {}
-    aliases = {}
     for name, tensor in network.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
         if first_names.setdefault(id(tensor), name) != name:
@@ -112,27 +116,141 @@ def copy_tensors(network: nn.Module, names: Iterable[str] | None = None) -> Tens
 # Parts of a network that are known by when they run. The order of definition says nothing of that.
 
 
-class _TensorUses(TorchFunctionMode):
-    """Lists, for each operation, the network's tensors that it takes, and whether autograd saw it."""
+def find_head(network: nn.Module, inputs: Tensor) -> frozenset[str]:
+    """The tensors of the last linear or convolutional layer before the logits, and of all that follows it."""
+    tensors = network.state_dict(keep_vars=True)
+    own = set(map(id, tensors.values()))
+    # For each operation: the network's tensors that it takes, and whether autograd saw it.
+    operations: list[tuple[list[Tensor], bool]] = []
 
-    def __init__(self, own: Iterable[Tensor]) -> None:
-        super().__init__()
-        self._own = {id(tensor) for tensor in own}
-        self.operations: list[tuple[list[Tensor], bool]] = []
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Any = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
+    def record(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
         # Looking up a weight's shape or type is no use of it.
         if isinstance(result, Tensor):
-            operands = [arg for arg in (*args, *(kwargs or {}).values()) if id(arg) in self._own]
-            self.operations.append((operands, result.grad_fn is not None))
+            operands = [each for each in (*args, *kwargs.values()) if id(each) in own]
+            operations.append((operands, result.grad_fn is not None))
         return result
+
+    with graph_only(), Intercept(record):
+        logits = network.eval()(inputs)
+    fed = {id(tensors.get(name)) for name in feeding(network, logits)}
+    used: set[int] = set()
+    for operands, recorded in reversed(operations):
+        # A layer that serves only a further output, such as an embedding, may run after the head.
+        if recorded and fed and any(tensor.requires_grad and id(tensor) not in fed for tensor in operands):
+            continue
+        used.update(map(id, operands))
+        if any(isinstance(tensor, nn.Parameter) and tensor.dim() > 1 for tensor in operands):
+            break
+    for layer in batch_norm_layers(network).values():
+        if id(layer.running_mean) in used:
+            used.add(id(layer.num_batches_tracked))
+    return frozenset(name for name, tensor in tensors.items() if id(tensor) in used)
+
+
+@dataclass(frozen=True)
+class FirstBlock:
+    """The first convolution, and the normalisation, activation and pooling that follow it."""
+
+    layers: tuple[str, ...]
+    # Of one sample.
+    feature_shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def of(self, network: nn.Module) -> nn.Module:
+        """The block as a module that shares the network's layers."""
+        return nn.Sequential(*map(network.get_submodule, self.layers))
+
+    def skipped(self, network: nn.Module) -> AbstractContextManager[None]:
+        """Meanwhile, the network takes the block's features in place of images."""
+        return forwards_replaced(dict.fromkeys(self.of(network).children(), lambda features: features))
+
+    def holds(self, tensor_name: str) -> bool:
+        return tensor_name.startswith(tuple(f"{layer}." for layer in self.layers))
+
+
+@torch.no_grad()
+def find_first_block(network: nn.Module, inputs: Tensor) -> FirstBlock | None:
+    """The longest such block whose output is all that the rest of the network needs, if there is one."""
+    chain, logits = _opening_chain(network, inputs)
+    for length in range(len(chain), 0, -1):
+        layers = nn.Sequential(*map(network.get_submodule, chain[:length]))
+        if not 0 < len(list(layers.parameters())) < len(list(network.parameters())):
+            continue
+        # A skip connection around the cut shows as an error or as other logits. They are compared
+        # exactly, because an untrained BatchNorm differs from the identity only by its epsilon.
+        with suppress(RuntimeError, ValueError, AttributeError):
+            features = layers(inputs)
+            block = FirstBlock(tuple(chain[:length]), tuple(features.shape[1:]), features.dtype)
+            with block.skipped(network):
+                if torch.equal(network(features), logits):
+                    return block
+    return None
+
+
+def _opening_chain(network: nn.Module, inputs: Tensor) -> tuple[list[str], Tensor]:
+    """The layers that run first, each on the output of the one before and only once. Also the logits."""
+    calls: list[str] = []
+    chained = convolutions = 0
+    flowing = inputs
+
+    def record(name: str, layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        nonlocal chained, convolutions, flowing
+        convolutions += any(tensor.dim() > 1 for tensor in layer.parameters())
+        if chained == len(calls) and convolutions <= 1 and arguments and arguments[0] is flowing:
+            chained, flowing = chained + 1, output
+        calls.append(name)
+
+    logits = observe(network, inputs, _layers(network, ""), record)
+    return list(takewhile(lambda name: calls.count(name) == 1, calls[:chained])), logits
+
+
+def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(child, MixedNorm) or not list(child.children()):
+            yield prefix + name, child
+        else:
+            yield from _layers(child, f"{prefix}{name}.")
+
+
+# Ways to look at a running network, or to change it for a while.
+
+
+@torch.no_grad()
+def observe(
+    network: nn.Module, inputs: Tensor, modules: Iterable[tuple[str, nn.Module]], record: Callable[..., None]
+) -> Any:
+    """Run in evaluation mode, with `record(name, module, arguments, output)` after each of these modules."""
+    with ExitStack() as hooks:
+        for name, module in modules:
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(partial(record, name)))
+        return network.eval()(inputs)
+
+
+class Intercept(TorchFunctionMode):
+    """Meanwhile, `handle(function, args, kwargs)` stands in for each of torch's functions."""
+
+    def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(function, args, kwargs or {})
+
+
+@contextmanager
+def forwards_replaced(forwards: Mapping[Layer, Forward]) -> Iterator[None]:
+    before = {layer: vars(layer).get("forward") for layer in forwards}
+    for layer, forward in forwards.items():
+        vars(layer)["forward"] = forward
+    try:
+        yield
+    finally:
+        for layer, earlier in before.items():
+            del vars(layer)["forward"]
+            if earlier:
+                vars(layer)["forward"] = earlier
 
 
 @contextmanager
@@ -163,34 +281,12 @@ def graph_only() -> Iterator[None]:
         yield
 
 
-def feeding(network: nn.Module, output: Tensor) -> set[str]:
-    """The trainable parameters that `output` was computed from."""
-    seen, waiting = set(), [output.grad_fn]
+def feeding(network: nn.Module, output: Any) -> set[str]:
+    """The trainable parameters that `output` was computed from, if it is a tensor."""
+    seen, waiting = set(), [getattr(output, "grad_fn", None)]
     while waiting:
         if (step := waiting.pop()) and step not in seen:
             seen.add(step)
             waiting += [earlier for earlier, _ in step.next_functions]
     leaves = {id(getattr(step, "variable", None)) for step in seen}
     return {name for name, tensor in network.named_parameters(remove_duplicate=False) if id(tensor) in leaves}
-
-
-def find_head(network: nn.Module, inputs: Tensor) -> frozenset[str]:
-    """The tensors of the last linear or convolutional layer before the logits, and of all that follows it."""
-    tensors = network.state_dict(keep_vars=True)
-    with graph_only(), _TensorUses(tensors.values()) as uses:
-        logits = network.eval()(inputs)
-    fed = (
-        {id(tensors.get(name)) for name in feeding(network, logits)} if isinstance(logits, Tensor) else set()
-    )
-    used: set[int] = set()
-    for operands, recorded in reversed(uses.operations):
-        # A layer that serves only a further output, such as an embedding, may run after the head.
-        if recorded and fed and any(tensor.requires_grad and id(tensor) not in fed for tensor in operands):
-            continue
-        used.update(map(id, operands))
-        if any(isinstance(tensor, nn.Parameter) and tensor.dim() > 1 for tensor in operands):
-            break
-    for layer in batch_norm_layers(network).values():
-        if id(layer.running_mean) in used:
-            used.add(id(layer.num_batches_tracked))
-    return frozenset(name for name, tensor in tensors.items() if id(tensor) in used)

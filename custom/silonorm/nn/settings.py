@@ -2,25 +2,21 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PlainSerializer,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 from safetensors import SafetensorError, safe_open
 
 from silonorm.core.settings import Arguments, FilePath, Settings, nearest_name, one_or_many
 
-BUILT_IN_MODELS = ("small_cnn", "resnet18", "resnet50", "densenet121", "unet")
+TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
+BUILT_IN_MODELS = ("small_cnn", *TORCHVISION_MODELS, "unet")
+# Its functions are in lower case, and its classes are not.
+_TORCHVISION_FUNCTION = re.compile(r"torchvision\.models[\w.]*:([a-z]\w*)")
 _CLASS_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
@@ -38,7 +34,7 @@ def is_hub_name(text: str, base: Path) -> bool:
     return bool(_HUB_NAME.fullmatch(text)) and not looks_like_a_file and not (base / text).is_file()
 
 
-def _name_or_file(value: Any, as_file: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+def _name_or_file(value: Any, as_file: Callable[[Any], Path], info: ValidationInfo) -> Any:
     word = str(value).lower()
     if word in ("imagenet", "true", "yes"):
         return "imagenet"
@@ -50,7 +46,9 @@ def _name_or_file(value: Any, as_file: ValidatorFunctionWrapHandler, info: Valid
 if TYPE_CHECKING:
     Pretrained = Path | str
 else:
-    Pretrained = Annotated[FilePath, WrapValidator(_name_or_file), PlainSerializer(lambda value: value)]
+    Pretrained = Annotated[
+        FilePath, pydantic.WrapValidator(_name_or_file), pydantic.PlainSerializer(lambda x: x)
+    ]
 
 
 class Standardisation(Settings):
@@ -97,6 +95,9 @@ def _library(name: str) -> str:
     return re.split("[.:]", name)[0]
 
 
+_IMAGENET = Standardisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
 class ModelSettings(Settings):
     name: str = "small_cnn"
     norm: Literal["batch", "reference", "frozen", "group", "mix"] = "batch"
@@ -127,6 +128,23 @@ class ModelSettings(Settings):
         return _library(self.name)
 
     @property
+    def import_path(self) -> str:
+        return f"torchvision.models:{self.name}" if self.name in TORCHVISION_MODELS else self.name
+
+    @property
+    def torchvision_function(self) -> str | None:
+        """The name of the function in `torchvision.models` that builds this model, if one does."""
+        found = _TORCHVISION_FUNCTION.fullmatch(self.import_path)
+        return found[1] if found else None
+
+    @property
+    def scaling(self) -> Standardisation | None:
+        """The standardisation in force."""
+        if isinstance(self.standardisation, Standardisation):
+            return self.standardisation
+        return _IMAGENET if self.standardisation == "auto" and self.torchvision_function else None
+
+    @property
     def weights_arguments(self) -> tuple[str, ...]:
         return WEIGHTS_ARGUMENTS.get("torchvision" if self.is_built_in else self.library, ())
 
@@ -155,7 +173,7 @@ class ModelSettings(Settings):
 
     @field_validator("standardisation", mode="wrap")
     @classmethod
-    def _as_the_weights_state(cls, value: Any, _: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    def _as_the_weights_state(cls, value: Any, _: object, info: ValidationInfo) -> Any:
         """Sites never see the file, so what it states must go into the study."""
         if isinstance(value, dict | Standardisation):
             return Standardisation.model_validate(value)

@@ -5,22 +5,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import read_tensors, write_json, write_tensors
 from silonorm.core.tensors import Tensors
 from silonorm.data.case import TaskName
-from silonorm.data.images.settings import ImageSettings, StoredImageSettings
+from silonorm.data.images.settings import ImageSettings
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.pretrained import WeightsFile
-from silonorm.nn.models.zoo import build_network, network_input
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks import TASKS
+from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.tasks.operating_point import Calibration, OperatingPoint, Threshold
-from silonorm.tasks.settings import EvaluationSettings
-from silonorm.tasks.task import Task, over_windows
+from silonorm.tasks.task import Task
 from silonorm.version import VERSION
 
 MODEL_FORMAT = 2
@@ -39,27 +39,25 @@ class ModelDescription(BaseModel):
     model: ModelSettings
     classes: tuple[str, ...]
     image_shape: tuple[int, ...]
-    images: StoredImageSettings
+    images: ImageSettings
     # The file that training started from. Only the server knows it.
     pretrained: WeightsFile | None = None
     # What never left the sites, and so still has its initial values in a global model.
     lacks: Literal["bn_statistics", "weights"] | None = None
-    # As the study had it. Models of earlier releases have neither.
+    # As the study had it. Models of format 1 have none.
     evaluation: EvaluationSettings | None = None
     threshold: Threshold | None = None
     # Of a multilabel model, in its place: by label.
     thresholds: dict[str, Threshold] = {}
     calibration: Calibration | None = None
 
-    @field_validator("evaluation", mode="before")
-    @classmethod
-    def _as_it_was_trained(cls, stored: Any) -> Any:
-        """A model that states neither was trained before there was a choice."""
-        return {"split": "by_id", "special_views": "all"} | stored if isinstance(stored, dict) else stored
-
     @property
     def input_spec(self) -> InputSpec:
         return InputSpec.of(self.image_shape)
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(self.model, len(self.classes), self.input_spec)
 
     @property
     def point(self) -> OperatingPoint:
@@ -69,30 +67,22 @@ class ModelDescription(BaseModel):
 
     @property
     def loaded_task(self) -> Task:
-        return TASKS[self.task](self.evaluation or EvaluationSettings()).at(self.point)
-
-    def calibrated(self, logits: Tensor) -> Tensor:
-        return self.calibration.apply(logits) if self.calibration else logits
+        return TASKS[self.task](self.evaluation or EvaluationSettings(), point=self.point)
 
     def file_settings(self) -> ImageSettings:
         """What turns an image file into this model's input."""
-        channels, sides = self.input_spec.channels, self.input_spec.sides
+        spec = self.input_spec
         if self.images.kind == "volume":
             return self.images
-        if len(sides) != 2 or channels not in (1, 3):
-            raise ConfigError(
-                f"This model takes arrays of {self.input_spec}, not image files. Load it in Python."
-            )
+        if len(spec.sides) != 2 or spec.channels not in (1, 3):
+            raise ConfigError(f"This model takes arrays of {spec}, not image files. Load it in Python.")
         # Only a model trained on arrays still says `auto`.
         kind = "mammogram" if self.images.kind == "mammogram" else "plain"
-        return ImageSettings.model_validate(
-            {"kind": kind, "size": sides, "channels": channels, "version": self.images.version}
-        )
+        stated = {"kind": kind, "size": spec.sides, "channels": spec.channels, "version": self.images.version}
+        return ImageSettings.model_validate(stated)
 
     def positive_index(self) -> int | None:
-        if self.task != "classification":
-            return None
-        return (self.evaluation or EvaluationSettings()).positive_index(self.classes)
+        return self.loaded_task.positive_index(self.classes)
 
 
 @dataclass(frozen=True)
@@ -102,31 +92,31 @@ class TrainedModel:
 
     def inputs(self, images: Tensor) -> Tensor:
         """What `network` takes, from preprocessed images in [0, 1]."""
-        return network_input(images, self.description.model).to(next(self.network.parameters()))
+        return self.description.architecture.inputs(self.network, images)
 
     def risks(self, logits: Tensor) -> Tensor:
         """The calibrated probabilities, from `network`'s outputs."""
-        return TASKS[self.description.task].probabilities(self.description.calibrated(logits))
+        calibration = self.description.calibration
+        return TASKS[self.description.task].probabilities(
+            calibration.apply(logits) if calibration else logits
+        )
 
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
         """N × classes, and in a segmentation × the images' sides, from preprocessed images in [0, 1]."""
-        task, network = TASKS[self.description.task], self.network.eval()
-        if self.description.images.kind != "volume":
-            outputs = network(self.inputs(images)).cpu()
+        task, sides = self.description.loaded_task, self.description.input_spec.sides
+        if self.description.images.kind == "volume":
+            outputs = torch.cat([task.over_windows(self._logits, each[None], sides) for each in images.cpu()])
         else:
-            patch = self.description.input_spec.sides
-            wholes = (
-                over_windows(lambda part: network(self.inputs(part)), each[None], patch, task.is_dense)
-                for each in images.cpu()
-            )
-            outputs = torch.cat(list(wholes))
+            outputs = self._logits(images).cpu()
         return self.risks(outputs if task.is_dense else outputs.double())
+
+    def _logits(self, images: Tensor) -> Tensor:
+        return self.network.eval()(self.inputs(images))
 
 
 def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -> None:
-    content = description.model_dump(mode="json")
-    content["format"] = MODEL_FORMAT
+    content = description.model_dump(mode="json") | {"format": MODEL_FORMAT}
     # A path means nothing on another machine.
     content["model"]["pretrained"] = None
     # The weights carry the description too, so the two cannot come apart.
@@ -137,7 +127,7 @@ def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -
 def load_model(folder: Path | str) -> TrainedModel:
     """The model in a run's or a site's folder, on the CPU. Check `description.lacks` before relying on it."""
     tensors, description = read_model(Path(folder))
-    network = build_network(description.model, len(description.classes), description.input_spec, seed=0)
+    network = description.architecture.build(seed=0)
     load_tensors(network, tensors, description)
     return TrainedModel(network.eval(), description)
 
@@ -146,7 +136,14 @@ def read_model(folder: Path, name: str = WEIGHTS_FILE) -> tuple[Tensors, ModelDe
     if not (folder / name).is_file():
         raise ConfigError(f"{folder} holds no {name}. Give the folder of a finished run, or of a site.")
     tensors, header = read_tensors(folder / name, MODEL_FORMAT)
-    return tensors, ModelDescription.model_validate(header)
+    return tensors, ModelDescription.model_validate(_upgraded(header))
+
+
+def _upgraded(header: dict[str, Any]) -> dict[str, Any]:
+    """A key that formats 1 and 2 may lack gets the value that held before there was a choice."""
+    before = {"images": {"version": 1}, "evaluation": {"split": "by_id", "special_views": "all"}}
+    stated = [key for key in before if isinstance(header.get(key), dict)]
+    return header | {key: before[key] | header[key] for key in stated}
 
 
 def load_tensors(network: nn.Module, tensors: Tensors, description: ModelDescription) -> None:

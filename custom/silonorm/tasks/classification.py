@@ -1,4 +1,10 @@
-"""One class for each image."""
+"""One class for each image. A study may count breasts or exams in place of images:
+
+    breast   the mean of its images' probabilities
+    exam     those of its breast with the highest probability of the positive class
+
+A case is positive if any of its images is. Otherwise it has the last class, in the study's order, of any.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,18 +17,9 @@ from torch.nn import functional
 from silonorm.core.tensors import Tensors
 from silonorm.data.check.targets import TargetReader
 from silonorm.data.dataset import Split
-from silonorm.tasks.metrics import Metrics, calibration, precision_and_brier, resampled_metrics, summarise
-from silonorm.tasks.operating_point import (
-    FEWEST_TO_CALIBRATE,
-    Calibration,
-    Finding,
-    OperatingPoint,
-    Recount,
-    TrainingSet,
-    fit_finding,
-    platt,
-)
-from silonorm.tasks.settings import WITHIN_SITE
+from silonorm.tasks import metrics, operating_point
+from silonorm.tasks.metrics import WITHIN_SITE, Metrics
+from silonorm.tasks.operating_point import Calibration, Finding, OperatingPoint, Recount, TrainingSet
 from silonorm.tasks.tally import Codec, tally, within_support
 from silonorm.tasks.task import Loss, Task
 
@@ -50,8 +47,11 @@ class Classification(Task):
             by_class = paired
         return round(float(by_class.sum() - by_class.max()))
 
+    def positive_index(self, classes: Sequence[str]) -> int | None:
+        return self.evaluation.positive_index(classes)
+
     def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
-        positive = self.evaluation.positive_index(classes)
+        positive = self.positive_index(classes)
         return [] if positive is None else [_finding(counts, classes, positive)]
 
     def fix_point(
@@ -74,9 +74,8 @@ class Classification(Task):
             return point
         [finding] = self.findings(final, classes)
         threshold = finding.threshold(self.evaluation)
-        return OperatingPoint(
-            calibration=calibration, thresholds={finding.output: threshold} if threshold else {}
-        )
+        thresholds = {finding.output: threshold} if threshold else {}
+        return OperatingPoint(calibration=calibration, thresholds=thresholds)
 
     def _fit(self, validation: Tensors | None, classes: Sequence[str], prior: np.ndarray) -> OperatingPoint:
         count, ones = len(classes), np.ones(len(classes))
@@ -86,13 +85,15 @@ class Classification(Task):
         offsets = prior - np.log((np.exp(prior).sum() - np.exp(prior)) / (count - 1))
         if not (findings := self.findings(validation, classes)):
             # One temperature, which leaves the likeliest class alone (Guo et al. 2017).
-            fitted = sum(sorted(validation["patients"][1:].tolist())[:-1]) >= FEWEST_TO_CALIBRATE
+            fitted = (
+                sum(sorted(validation["patients"][1:].tolist())[:-1]) >= operating_point.FEWEST_TO_CALIBRATE
+            )
             each = [_finding(validation, classes, index) for index in range(count)]
-            slope = platt(each, offsets.tolist())[0] if fitted else 1.0
+            slope = operating_point.platt(each, offsets.tolist())[0] if fitted else 1.0
             return OperatingPoint(calibration=Calibration.of(slope * ones, prior, fitted))
         [finding] = findings
         positive = finding.positive
-        fit = fit_finding(finding, offsets[positive], self.evaluation)
+        fit = finding.fit(offsets[positive], self.evaluation)
         shift = prior - prior[positive] + offsets[positive]
         # The scale leaves equal logits, whose log odds are −log(classes − 1), where they are.
         shift[positive] = fit.intercept + (1 - fit.slope) * np.log(count - 1)
@@ -113,22 +114,19 @@ class Classification(Task):
         return ranks.argmax(axis=1)
 
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
-        scores, labels, patients = self._by_case(self.scores(predictions), split)
-        count = partial(tally, scores, labels, patients, replicates=replicates, verdicts=self._decide(scores))
-        # Without the site's seed, a patient keeps their draws at any site, so runs pair across partitions.
-        return count(seed=0, simulated=True) if self.simulated else count(seed=seed)
-
-    def _by_case(self, predictions: np.ndarray, split: Split) -> tuple[np.ndarray, ...]:
-        if self.evaluation.level == "image":
-            return predictions, split.labels, split.patients
-        catalogue = split.catalogue
-        assert catalogue
-        breasts, cases = (catalogue.cases(level)[split.rows] for level in ("breast", self.evaluation.level))
-        positive = self.evaluation.positive_index(catalogue.classes) or 0
-        return (
-            case_scores(predictions, breasts, cases, positive),
-            case_labels(split.labels, cases, positive),
-            split.patients[np.unique(cases, return_index=True)[1]],
+        scores, labels, patients = self.scores(predictions), split.labels, split.patients
+        if (level := self.evaluation.level) != "image":
+            assert split.catalogue
+            breasts, cases = (split.catalogue.cases(each)[split.rows] for each in ("breast", level))
+            positive = self.positive_index(split.catalogue.classes) or 0
+            scores, labels = (
+                case_scores(scores, breasts, cases, positive),
+                case_labels(labels, cases, positive),
+            )
+            patients = patients[np.unique(cases, return_index=True)[1]]
+        keys = self._patient_keys(patients, np.asarray(labels, np.int64), seed)
+        return tally(
+            scores, labels, patients, replicates=replicates, keys=keys, verdicts=self._decide(scores)
         )
 
     def codec(self, classes: int, replicates: int) -> Codec:
@@ -136,14 +134,14 @@ class Classification(Task):
 
     def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
         images = counts["confusion"].sum(dim=1).numpy()
-        return resampled_metrics(counts, classes, self.evaluation) | {"images": images}
+        return metrics.resampled_metrics(counts, classes, self.evaluation) | {"images": images}
 
-    def metrics(self, counts: Tensors, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
-        return summarise(counts, classes, self.evaluation)
+    def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+        return metrics.summarise(counts, classes, self.evaluation)
 
     def test_metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
-        positive = self.evaluation.positive_index(classes)
-        found = self.metrics(counts, classes) | precision_and_brier(counts, classes, positive)
+        positive = self.positive_index(classes)
+        found = self.metrics(counts, classes) | metrics.precision_and_brier(counts, classes, positive)
         for index in self.point.thresholds:
             finding = _finding(counts, classes, index if positive is None else positive)
             found |= finding.figures(finding.decided())
@@ -156,7 +154,7 @@ class Classification(Task):
         return {}
 
     def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any]:
-        return calibration(counts, classes, self.evaluation.positive_index(classes))
+        return metrics.calibration(counts, classes, self.positive_index(classes))
 
 
 def _finding(counts: Tensors, classes: Sequence[str], index: int) -> Finding:
@@ -177,14 +175,6 @@ def _prior_shift(balance: str, trained_on: Sequence[TrainingSet]) -> np.ndarray:
     return np.log(shares / np.where(given > 0, given, shares))
 
 
-# From images' scores to those of breasts and exams.
-#
-#     breast   the mean of its images' probabilities
-#     exam     those of its breast with the highest probability of the positive class
-#
-# A case is positive if any of its images is. Otherwise it has the last class, in the study's order, of any.
-
-
 def case_scores(
     probabilities: np.ndarray, breasts: np.ndarray, cases: np.ndarray, positive: int
 ) -> np.ndarray:
@@ -193,8 +183,8 @@ def case_scores(
     means = np.zeros((len(first), probabilities.shape[1]))
     np.add.at(means, owners, probabilities / sizes[owners, None])
     # Scores that have rounded to 1 keep their order in the other classes' sum.
-    doubt = np.delete(means, positive, axis=1).sum(axis=1)
-    return means[_first_of_each(cases[first], doubt, -means[:, positive])]
+    others = np.delete(means, positive, axis=1).sum(axis=1)
+    return means[_first_of_each(cases[first], others, -means[:, positive])]
 
 
 def case_labels(labels: np.ndarray, cases: np.ndarray, positive: int) -> np.ndarray:

@@ -1,35 +1,140 @@
-"""Metrics, their 95% intervals and their cautions, from a tally."""
+"""The study's `evaluation:` key, and the metrics that it asks for, with 95% intervals and cautions.
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+A figure's rows are its value in the data, and then in each resample. They are NaN where it is undefined.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import Field, field_validator
 
-from silonorm.tasks.settings import METRICS, WITHIN_SITE, EvaluationSettings
-from silonorm.tasks.tally import (
-    Histogram,
-    Tally,
-    balanced_accuracy,
-    histogram,
-    images_by_class,
-    is_sum,
-    log_odds_at,
-    mean_of_defined,
-    probability_at,
-    ratio,
-    roc,
-    score_bins,
-    within_metrics,
-    within_support,
-)
-
-# 95% intervals from a figure's rows: its value in the data, then in each resample (NaN if undefined).
-
-
-# docs/results/intervals.md shows the intervals on both sides of this limit.
-FEW_PATIENTS = 20
+from silonorm.core.errors import ConfigError
+from silonorm.core.settings import nearest_name
+from silonorm.data.case import CaseSettings
+from silonorm.tasks import tally as tallies
+from silonorm.tasks.tally import Histogram, Tally, histogram, mean_of_defined, probability_at, ratio
 
 Metrics = dict[str, dict[str, Any]]
+
+METRICS = ("accuracy", "balanced_accuracy", "auc", "sensitivity")
+# Accuracy compares no two images, so it has one form.
+WITHIN_SITE = {name: f"within_site_{name}" for name in METRICS[1:]}
+ALL_METRICS = (*METRICS, *WITHIN_SITE.values())
+SEGMENTATION_METRICS = ("dice", "iou", "hd95", "false_alarms")
+SELECTABLE = {  # ALIAS
+    "classification": ("auc", "accuracy", "balanced_accuracy", "sensitivity"),
+    "multilabel": ("auc", "accuracy", "balanced_accuracy", "sensitivity"),
+    "segmentation": SEGMENTATION_METRICS[:2],
+}
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "auc": "AUC",
+    "sensitivity": "sensitivity on the ROC curve",
+    "average_precision": "average precision",
+    "dice": "Dice",
+    "iou": "IoU",
+    "hd95": "95% Hausdorff distance",
+    "false_alarms": "false alarms",
+    "brier": "Brier score",
+    "slope": "calibration slope",
+    "observed_over_expected": "observed over expected cases",
+    "threshold_sensitivity": "sensitivity at the threshold",
+    "threshold_specificity": "specificity at the threshold",
+    "threshold_ppv": "PPV at the threshold",
+    "threshold_recall_rate": "recall rate at the threshold",
+}
+METRIC_NAMES |= {form: f"{METRIC_NAMES[name]} (within sites)" for name, form in WITHIN_SITE.items()}
+MAX_REPLICATES = 5000
+
+_FINDINGS = {"malignant", "cancer", "positive", "abnormal", "disease", "tumor", "tumour", "yes", "true", "1"}
+_NO_FINDINGS = {"benign", "normal", "negative", "healthy", "control", "no", "false", "0"}
+
+# The results page on intervals shows them on both sides of these three limits.
+FEW_PATIENTS = 20
+_FEW_FALSE_POSITIVES = 10
+_TOLERATED_TIES = 0.05
+_NO_PAIRS = "No site holds two classes, so the pooled figure stands in, and may only show that sites differ."
+_CURVE_POINTS = 10
+_NEWTON_STEPS = 30
+
+
+class EvaluationSettings(CaseSettings):
+    # Rounds between validations; 0 is never.
+    every: int = Field(5, ge=0)
+    select_by: str = "auc"
+    # `auto` is the best round, or the last where validation is too small to choose.
+    keep: Literal["auto", "best", "last"] = "auto"
+    # The threshold is fixed here on validation data, and the ROC curve's height is read here.
+    specificity: float = Field(0.9, gt=0, lt=1)
+    positive_class: str | None = None
+    # Resamples of the test patients; 0 gives no intervals.
+    replicates: int = Field(500, ge=0, le=MAX_REPLICATES)
+
+    @field_validator("select_by")
+    @classmethod
+    def _is_a_metric(cls, name: str) -> str:
+        known = (*METRICS, "dice", "iou")
+        if name not in (*known, *WITHIN_SITE.values()):
+            raise ValueError(f"unknown metric {name!r}. {nearest_name(name, known)}")
+        return pooled_form(name)
+
+    @field_validator("replicates")
+    @classmethod
+    def _can_give_an_interval(cls, replicates: int) -> int:
+        if 0 < replicates < 40:
+            raise ValueError(f"{replicates} is too few for a 95% interval. Give 40 or more, or 0 for none.")
+        return replicates
+
+    def selection_value(self, metrics: Mapping[str, Any]) -> float | None:
+        """The figure that chooses the kept round, from `summarise`'s result or from its bare values."""
+        return _value(metrics, ranking_form(self.select_by, [metrics]))
+
+    def positive_index(self, classes: Sequence[str]) -> int | None:
+        """The class whose sensitivity is reported, or None for the mean over classes."""
+        names = list(classes)
+        if self.positive_class is not None:
+            if self.positive_class not in names:
+                raise ConfigError(
+                    f"evaluation.positive_class is {self.positive_class!r}, which is not a class of these "
+                    f"data. {nearest_name(self.positive_class, names)}"
+                )
+            return names.index(self.positive_class)
+        if len(names) != 2 and self.level != "image":
+            raise ConfigError(
+                f"evaluation.level: {self.level} needs evaluation.positive_class where there are more than "
+                "two classes, to say which finding decides a case."
+            )
+        if len(names) != 2:
+            return None
+        first, second = (name.casefold() for name in names)
+        is_first = first in _FINDINGS or first.endswith("+") or second in _NO_FINDINGS or second.endswith("-")
+        return 0 if is_first else 1
+
+
+def metrics_of(metric: str) -> tuple[str, ...]:  # ALIAS
+    """All that a comparison holds where this one ranks."""
+    return SEGMENTATION_METRICS if metric in SEGMENTATION_METRICS else ALL_METRICS
+
+
+def pooled_form(metric: str) -> str:
+    return metric.removeprefix("within_site_")
+
+
+def ranking_form(metric: str, results: Iterable[Mapping[str, Any]]) -> str:
+    """The metric's within-site form; if any of the results lacks it, the pooled one stands in for all."""
+    form = WITHIN_SITE.get(metric, metric)
+    return form if all(_value(result, form) is not None for result in results) else metric
+
+
+def _value(metrics: Mapping[str, Any], name: str) -> float | None:
+    """summary.json holds a record for each metric, and rounds.jsonl the bare value."""
+    entry = metrics.get(name)
+    return entry["value"] if isinstance(entry, Mapping) else entry
+
+
+# Intervals and cautions
 
 
 def estimate(rows: np.ndarray, patients: Sequence[float] | None = None) -> dict[str, Any]:
@@ -44,7 +149,7 @@ def estimate(rows: np.ndarray, patients: Sequence[float] | None = None) -> dict[
     if patients is not None:
         groups = np.array(patients, dtype=float)
         if 0 < value < 1:
-            low, high = _wilson(value, resamples.var(ddof=1), _t_quantile(groups))
+            low, high = _wilson(value, resamples.var(ddof=1), groups)
         # No resample shows a kind of patient that the sample missed. With chance 5%, n patients miss a kind
         # that makes up 1 − 0.05^(1/n) of their group: the rule of three.
         unseen = (1 - 0.05 ** (1 / groups.min())) / len(groups)
@@ -59,63 +164,58 @@ def cautioned(rows: np.ndarray, patients: int, who: str = "", is_share: bool = T
         reason = f"all cases are{who}" if patients else f"there are no cases{who}"
         return found | {"caution": f"Undefined: {reason}."}
     if patients < FEW_PATIENTS:
-        return found | {"caution": f"Rests on only {patients} patient{'s' * (patients != 1)}{who}."}
+        return found | {"caution": _rests_on(patients, who)}
     return found
 
 
-def _wilson(share: float, variance: float, quantile: float) -> tuple[float, float]:
+def _rests_on(patients: int, who: str) -> str:
+    return f"Rests on only {patients} {'patient' if patients == 1 else 'patients'}{who}."
+
+
+def _wilson(share: float, variance: float, groups: np.ndarray) -> tuple[float, float]:
     """Wilson's interval, for the number of trials that gives a share this variance.
 
     A share that is high by luck also varies little in resamples, so percentiles lie too close to it.
     """
+    from scipy.special import stdtrit
+
+    # Satterthwaite's degrees of freedom, as if patients varied alike in each group.
+    freedom = (1 / groups).sum() ** 2 / (1 / groups**2 / np.maximum(groups - 1, 1)).sum()
+    quantile = float(stdtrit(freedom, 0.975))
     pull = quantile**2 * variance / (share * (1 - share))
     margin = np.sqrt(quantile**2 * variance + pull**2 / 4)
     return (share + pull / 2 - margin) / (1 + pull), (share + pull / 2 + margin) / (1 + pull)
 
 
-def _t_quantile(groups: np.ndarray) -> float:
-    """With Satterthwaite's degrees of freedom, as if patients varied alike in each group."""
-    from scipy.special import stdtrit
-
-    freedom = (1 / groups).sum() ** 2 / (1 / groups**2 / np.maximum(groups - 1, 1)).sum()
-    return float(stdtrit(freedom, 0.975))
-
-
-# Metrics, their 95% intervals and their cautions, from a tally.
-
-
-# docs/results/intervals.md shows the intervals on both sides of these limits.
-_FEW_FALSE_POSITIVES = 10
-_TOLERATED_TIES = 0.05
-_NO_PAIRS = "No site holds two classes, so the pooled figure stands in, and may only show that sites differ."
+# How well the classes are told apart
 
 
 def resampled_metrics(
     tally: Tally, classes: Sequence[str], settings: EvaluationSettings
 ) -> dict[str, np.ndarray]:
     """Each metric in each row of the tally, and the share of `ties`; NaN where it is undefined."""
-    images, correct = images_by_class(tally, len(classes))
+    images, correct = tallies.images_by_class(tally, len(classes))
     positive = settings.positive_index(classes)
     areas, sensitivities, ties = np.full((3, len(classes), len(images)), np.nan)
     for index in [positive or 0] if len(classes) == 2 else np.flatnonzero(images[0]).tolist():
-        curve = roc(tally, len(classes), index)
+        curve = tallies.roc(tally, len(classes), index)
         areas[index], ties[index] = curve.area(), curve.tied_share()
         if positive in (None, index):
             sensitivities[index] = curve.heights(np.array([1 - settings.specificity]))[:, 0]
     pooled = {
         "accuracy": ratio(correct.sum(axis=1), images.sum(axis=1)),
-        "balanced_accuracy": balanced_accuracy(images, correct),
-        "auc": mean_of_defined(areas, axis=0),
-        "sensitivity": mean_of_defined(sensitivities, axis=0),
-        "ties": mean_of_defined(ties, axis=0),
+        "balanced_accuracy": tallies.balanced_accuracy(images, correct),
+        "auc": mean_of_defined(areas),
+        "sensitivity": mean_of_defined(sensitivities),
+        "ties": mean_of_defined(ties),
     }
-    within = within_metrics(tally, positive, settings.specificity) if is_sum(tally) else pooled
-    return pooled | {
-        form: within[name] for name, form in (WITHIN_SITE | {"ties": "within_site_ties"}).items()
-    }
+    within = (
+        tallies.within_metrics(tally, positive, settings.specificity) if tallies.is_sum(tally) else pooled
+    )
+    return pooled | {f"within_site_{name}": within[name] for name in (*WITHIN_SITE, "ties")}
 
 
-def summarise(tally: Tally, classes: Sequence[str], settings: EvaluationSettings) -> dict[str, dict]:
+def summarise(tally: Tally, classes: Sequence[str], settings: EvaluationSettings) -> Metrics:
     """For each metric its `value` and `ci95`, with a `caution` and `counts` where it cannot be trusted."""
     rows, positive = resampled_metrics(tally, classes, settings), settings.positive_index(classes)
     patients, *by_class = tally["patients"].tolist()
@@ -129,14 +229,16 @@ def summarise(tally: Tally, classes: Sequence[str], settings: EvaluationSettings
             groups = {"": patients} if metric == "accuracy" else groups
             finds_one = metric == "sensitivity" and positive is not None
             found = estimate(rows[form], [supporting[positive or 0]] if finds_one else [*groups.values()])
-            cautions = [*_too_few(groups), *cautions]
+            rarest = min(groups, key=groups.__getitem__)
+            if (fewest := round(groups[rarest])) < FEW_PATIENTS:
+                cautions = [_rests_on(fewest, rarest and f" of class {rarest}"), *cautions]
             tied = rows["ties" if form == metric else "within_site_ties"][0]
             if metric in ("auc", "sensitivity") and tied > _TOLERATED_TIES:
                 cautions.append(f"The scores barely differ: {tied:.0%} of pairs count as ties.")
         return found | ({"caution": " ".join(cautions), "counts": counts} if cautions else {})
 
-    summed = is_sum(tally)
-    effective = within_support(tally)[0].tolist() if summed else by_class
+    summed = tallies.is_sum(tally)
+    effective = tallies.within_support(tally)[0].tolist() if summed else by_class
     summary = {
         name: entry(name, name, by_class, [_NO_PAIRS] if name in WITHIN_SITE and not any(effective) else [])
         for name in METRICS
@@ -144,16 +246,11 @@ def summarise(tally: Tally, classes: Sequence[str], settings: EvaluationSettings
     for name, form in WITHIN_SITE.items():
         cautions = [*_small_sites(name, tally, positive, settings.specificity)] if summed else []
         summary[form] = entry(name, form, effective, cautions)
-    summary["accuracy"] |= {
-        "images": int(tally["confusion"][0].sum()),
-        "patients": patients,
-        "counts": counts,
-    }
+    images = int(tally["confusion"][0].sum())
+    summary["accuracy"] |= {"images": images, "patients": patients, "counts": counts}
+    positive_class = None if positive is None else classes[positive]
     for form in ("sensitivity", WITHIN_SITE["sensitivity"]):
-        summary[form] |= {
-            "specificity": settings.specificity,
-            "positive_class": None if positive is None else classes[positive],
-        }
+        summary[form] |= {"specificity": settings.specificity, "positive_class": positive_class}
     return summary
 
 
@@ -166,14 +263,8 @@ def _why_undefined(counts: dict[str, int], groups: dict[str, float], level: str)
     return "Undefined: no site holds both the positive class and another." if groups else _NO_PAIRS
 
 
-def _too_few(groups: dict[str, float]) -> Iterator[str]:
-    rarest = min(groups, key=groups.__getitem__)
-    if (count := round(groups[rarest])) < FEW_PATIENTS:
-        yield f"Rests on only {count} patient{'s' * (count != 1)}{rarest and f' of class {rarest}'}."
-
-
 def _small_sites(metric: str, tally: Tally, positive: int | None, specificity: float) -> Iterator[str]:
-    _, own, rest = within_support(tally)
+    _, own, rest = tallies.within_support(tally)
     if metric != "sensitivity":
         if any(own) and (own + rest)[own > 0].mean() < FEW_PATIENTS:
             yield "The sites hold few patients each, so the interval is too wide."
@@ -183,13 +274,8 @@ def _small_sites(metric: str, tally: Tally, positive: int | None, specificity: f
             yield "Each site sets its own threshold on few patients, which flatters the sensitivity."
 
 
-# Whether scores can be read as risks, and the average precision.
-#
-# All come from the histograms, with each case at the middle of its bin, so they ask nothing more of a site.
-
-
-GROUPS = 10
-_NEWTON_STEPS = 30
+# Whether scores can be read as risks, and the average precision. All come from the histograms, with each case
+# at the middle of its bin, so they ask nothing more of a site.
 
 
 def precision_and_brier_rows(tally: Tally, classes: int, positive: int | None) -> dict[str, np.ndarray]:
@@ -203,30 +289,22 @@ def precision_and_brier_rows(tally: Tally, classes: int, positive: int | None) -
         found, called = (each.cumsum(axis=1) - (each - 1) / 2 for each in (positives, cases))
         holds_both = positives.sum(axis=1) * negatives.any(axis=1)
         precisions.append(ratio((positives * found / called).sum(axis=1), holds_both))
+    return {"average_precision": mean_of_defined(np.array(precisions)), "brier": np.sum(squares, axis=0)}
+
+
+def precision_and_brier(tally: Tally, classes: Sequence[str], positive: int | None) -> Metrics:
+    precisions, briers = precision_and_brier_rows(tally, len(classes), positive).values()
+    patients, *by_class = tally["patients"].tolist()
+    decisive = rarest_of(by_class) if positive is None else positive
     return {
-        "average_precision": mean_of_defined(np.array(precisions), axis=0),
-        "brier": np.sum(squares, axis=0),
+        "average_precision": cautioned(precisions, by_class[decisive], f"of class {classes[decisive]}"),
+        "brier": cautioned(briers, patients, is_share=positive is not None),
     }
 
 
-def precision_and_brier(
-    tally: Tally, classes: Sequence[str], positive: int | None
-) -> dict[str, dict[str, Any]]:
-    rows, (patients, *by_class) = (
-        precision_and_brier_rows(tally, len(classes), positive),
-        tally["patients"].tolist(),
-    )
-    rarest = (
-        min(range(len(classes)), key=lambda index: by_class[index] or np.inf)
-        if positive is None
-        else positive
-    )
-    return {
-        "average_precision": cautioned(
-            rows["average_precision"], by_class[rarest], f"of class {classes[rarest]}"
-        ),
-        "brier": cautioned(rows["brier"], patients, is_share=positive is not None),
-    }
+def rarest_of(patients: Sequence[int]) -> int:
+    """The place of the smallest group that is not empty."""
+    return min(range(len(patients)), key=lambda index: patients[index] or np.inf)
 
 
 def calibration(tally: Tally, classes: Sequence[str], positive: int | None) -> dict[str, Any]:
@@ -236,11 +314,10 @@ def calibration(tally: Tally, classes: Sequence[str], positive: int | None) -> d
         parts = zip(*(histogram(tally, count, index) for index in range(count)), strict=True)
         scores = Histogram(*(np.concatenate(part, axis=-1) for part in parts))
         # Most of these probabilities are near 0, so quantiles would show nothing else.
-        tenths = probability_at(np.arange(score_bins(count)) + 0.5, count)
-        return {"curve": _curve(scores, tenths, count, patients)}
+        return {"curve": _curve(scores, count, patients, by_quantile=False)}
     bins, negatives, positives = scores = histogram(tally, count, positive)
     expected = (negatives + positives) @ probability_at(bins + 0.5, count)
-    slopes = _slopes(log_odds_at(bins + 0.5, count), negatives, positives)
+    slopes = _slopes(tallies.log_odds_at(bins + 0.5, count), negatives, positives)
     ill = by_class[positive], f"of class {classes[positive]}"
     slope = cautioned(slopes, *ill, is_share=False)
     if np.isnan(slopes).mean() > 0.025:
@@ -248,35 +325,30 @@ def calibration(tally: Tally, classes: Sequence[str], positive: int | None) -> d
     return {
         "observed_over_expected": cautioned(ratio(positives.sum(axis=1), expected), *ill, is_share=False),
         "slope": slope,
-        "curve": _curve(scores, _quantiles(scores, count), count, patients),
+        "curve": _curve(scores, count, patients, by_quantile=True),
     }
 
 
-def _quantiles(scores: Histogram, classes: int) -> np.ndarray:
-    """For each bin of the scale, the share of cases below its middle."""
-    cases = np.bincount(scores.bins, scores.negatives[0] + scores.positives[0], score_bins(classes))
-    return (cases.cumsum() - cases / 2) / max(cases.sum(), 1)
-
-
-def _curve(scores: Histogram, places: np.ndarray, classes: int, patients: int) -> list[dict[str, Any]]:
-    """A point for each tenth of `places`, which run from 0 to 1 over the bins."""
-    risks = probability_at(np.arange(score_bins(classes)) + 0.5, classes)
-    groups, points = np.minimum(places * GROUPS, GROUPS - 1).astype(int), []
+def _curve(scores: Histogram, classes: int, patients: int, by_quantile: bool) -> list[dict[str, Any]]:
+    """A point for each tenth of the cases, or else of the range of probabilities."""
+    places = risks = probability_at(np.arange(tallies.score_bins(classes)) + 0.5, classes)
+    all_cases = scores.negatives + scores.positives
+    if by_quantile:
+        by_bin = np.bincount(scores.bins, all_cases[0], len(risks))
+        places = (by_bin.cumsum() - by_bin / 2) / max(by_bin.sum(), 1)
+    groups, points = np.minimum(places * _CURVE_POINTS, _CURVE_POINTS - 1).astype(int), []
     for group in np.unique(groups[scores.bins]).tolist():
         inside, span = groups[scores.bins] == group, np.flatnonzero(groups == group)
-        cases = (scores.negatives + scores.positives)[:, inside]
-        observed, size = (
-            ratio(scores.positives[:, inside].sum(axis=1), cases.sum(axis=1)),
-            int(cases[0].sum()),
-        )
-        points.append(
-            {
-                "range": probability_at([span[0], span[-1] + 1], classes).tolist(),
-                "cases": size,
-                "predicted": float(cases[0] @ risks[scores.bins[inside]] / size),
-                "observed": estimate(observed, [min(size, patients)]),
-            }
-        )
+        cases = all_cases[:, inside]
+        size = int(cases[0].sum())
+        observed = ratio(scores.positives[:, inside].sum(axis=1), cases.sum(axis=1))
+        point = {
+            "range": probability_at([span[0], span[-1] + 1], classes).tolist(),
+            "cases": size,
+            "predicted": float(cases[0] @ risks[scores.bins[inside]] / size),
+            "observed": estimate(observed, [min(size, patients)]),
+        }
+        points.append(point)
     return points
 
 
@@ -284,12 +356,11 @@ def _slopes(log_odds: np.ndarray, negatives: np.ndarray, positives: np.ndarray) 
     """b in logit P(y = 1) = a + b·logit p (Cox 1958), by Newton's method. NaN where the classes lie apart."""
     from scipy.special import expit
 
-    def highest(counts: np.ndarray, sign: int) -> np.ndarray:
-        return np.where(counts > 0, sign * log_odds, -np.inf).max(axis=1, initial=-np.inf)
+    def reaches_above(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+        highest = np.where(one > 0, log_odds, -np.inf).max(axis=1, initial=-np.inf)
+        return highest > np.where(other > 0, log_odds, np.inf).min(axis=1, initial=np.inf)
 
-    overlap = (highest(negatives, 1) > -highest(positives, -1)) & (
-        highest(positives, 1) > -highest(negatives, -1)
-    )
+    overlap = reaches_above(negatives, positives) & reaches_above(positives, negatives)
     cases, positives = (negatives + positives)[overlap], positives[overlap]
     terms = np.stack([np.ones_like(log_odds), log_odds])
     fit, step = np.zeros((2, len(cases), 2))

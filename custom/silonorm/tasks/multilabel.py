@@ -19,35 +19,10 @@ from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors
 from silonorm.data.check.label_columns import LabelColumns
 from silonorm.data.dataset import Split
-from silonorm.tasks.metrics import (
-    Metrics,
-    cautioned,
-    precision_and_brier,
-    precision_and_brier_rows,
-    resampled_metrics,
-    summarise,
-)
-from silonorm.tasks.operating_point import (
-    Calibration,
-    Finding,
-    Fit,
-    OperatingPoint,
-    Outcomes,
-    Recount,
-    TrainingSet,
-    fit_finding,
-)
-from silonorm.tasks.settings import ALL_METRICS
-from silonorm.tasks.tally import (
-    Codec,
-    mean_of_defined,
-    patient_keys,
-    ratio,
-    resampled_sums,
-    tally,
-    under,
-    with_prefix,
-)
+from silonorm.tasks import metrics, operating_point
+from silonorm.tasks.metrics import ALL_METRICS, Metrics, cautioned
+from silonorm.tasks.operating_point import Calibration, Finding, OperatingPoint, Recount, TrainingSet
+from silonorm.tasks.tally import Codec, mean_of_defined, ratio, resampled_sums, tally, under, with_prefix
 from silonorm.tasks.task import Loss, Task
 
 _ANSWERS = ("no", "yes")
@@ -71,9 +46,8 @@ class Multilabel(Task):
 
         def binary(logits: Tensor, targets: Tensor) -> Tensor:
             answers, known = targets.nan_to_num().to(logits), ~targets.isnan()
-            return (
-                functional.binary_cross_entropy_with_logits(logits, answers, reduction="none") * known
-            ).mean()
+            losses = functional.binary_cross_entropy_with_logits(logits, answers, reduction="none")
+            return (losses * known).mean()
 
         return of_own if own else binary
 
@@ -109,10 +83,11 @@ class Multilabel(Task):
     ) -> OperatingPoint:
         prior = _prior_shift(balance, trained_on).tolist()
         if validation:
-            findings = self.findings(validation, classes)
-            fits = [fit_finding(each, prior[each.output], self.evaluation) for each in findings]
+            fits = [
+                each.fit(prior[each.output], self.evaluation) for each in self.findings(validation, classes)
+            ]
         else:
-            fits = [Fit(1.0, shift, False, None) for shift in prior]
+            fits = [operating_point.Fit(1.0, shift, False, None) for shift in prior]
         slopes, intercepts, fitted, thresholds = zip(*fits, strict=True)
         return OperatingPoint(
             calibration=Calibration.of(np.array(slopes), np.array(intercepts), any(fitted)),
@@ -133,15 +108,12 @@ class Multilabel(Task):
         return found
 
     def label_texts(self, split: Split, classes: Sequence[str]) -> list[str]:
-        known = (
-            [(name, each) for name, each in zip(classes, row, strict=True) if each in (0, 1)]
-            for row in _answers(split)
-        )
-        return ["; ".join(f"{name}={each:.0f}" for name, each in row) for row in known]
+        rows = (zip(classes, row, strict=True) for row in _answers(split))
+        return ["; ".join(f"{name}={each:.0f}" for name, each in row if each in (0, 1)) for row in rows]
 
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
         answers = _answers(split)
-        keys = patient_keys(split.patients, answers, 0 if self.simulated else seed, self.simulated)
+        keys = self._patient_keys(split.patients, answers, seed)
         risks = self.scores(predictions)
         verdicts, counts = self._decide(risks), {}
         for place, known in enumerate(~np.isnan(answers.T)):
@@ -157,60 +129,50 @@ class Multilabel(Task):
 
     def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
         by_label = [
-            resampled_metrics(each, _ANSWERS, self.evaluation) | precision_and_brier_rows(each, 2, 1)
-            for each in [finding.tally for finding in self.findings(counts, classes)]
+            metrics.resampled_metrics(each.tally, _ANSWERS, self.evaluation)
+            | metrics.precision_and_brier_rows(each.tally, 2, 1)
+            for each in self.findings(counts, classes)
         ]
         names = (*ALL_METRICS, "average_precision", "brier")
-        means = {name: mean_of_defined(np.array([each[name] for each in by_label]), axis=0) for name in names}
+        means = {name: mean_of_defined(np.array([each[name] for each in by_label])) for name in names}
         return means | {"images": counts["images"].numpy()}
 
     def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
         """The mean over the labels for which a metric is defined, with each label's own under `by_class`."""
-        tallies, rows, found = (
-            [finding.tally for finding in self.findings(counts, classes)],
-            self.resampled(counts, classes),
-            {},
-        )
-        by_label = [
-            summarise(each, _ANSWERS, self.evaluation) | precision_and_brier(each, _ANSWERS, 1)
-            for each in tallies
-        ]
-        fewest = [min(each["patients"][1:].tolist()) for each in tallies]
-        for metric in by_label[0]:
-            defined = [
-                size for size, each in zip(fewest, by_label, strict=True) if each[metric]["value"] is not None
-            ]
-            # The rarest label would give the mean the whole of its own doubt.
-            found[metric] = cautioned(rows[metric], max(sum(defined), bool(defined)), _OVER_LABELS)
-            found[metric]["by_class"] = {
-                name: each[metric] for name, each in zip(classes, by_label, strict=True)
-            }
+        findings, rows, found = self.findings(counts, classes), self.resampled(counts, classes), {}
+        by_label = {
+            each.name: metrics.summarise(each.tally, _ANSWERS, self.evaluation)
+            | metrics.precision_and_brier(each.tally, _ANSWERS, 1)
+            for each in findings
+        }
+        for metric in by_label[classes[0]]:
+            entries = {name: each[metric] for name, each in by_label.items()}
+            defined = [min(each.patients) for each in findings if entries[each.name]["value"] is not None]
+            # The rarest label would give the mean the whole of its own uncertainty.
+            patients = max(sum(defined), 1) if defined else 0
+            found[metric] = cautioned(rows[metric], patients, _OVER_LABELS) | {"by_class": entries}
         found["accuracy"] |= {"images": int(counts["images"][0]), "patients": int(counts["patients"])}
         for form in ("sensitivity", "within_site_sensitivity"):
             found[form] |= {"specificity": self.evaluation.specificity, "positive_class": None}
         return found
 
     def test_metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
-        findings = self.findings(counts, classes) if self.point.thresholds else []
-        return self.metrics(counts, classes) | _mean_figures([(each, each.decided()) for each in findings])
+        decided = _mean_figures(self.findings(counts, classes), {}) if self.point.thresholds else {}
+        return self.metrics(counts, classes) | decided
 
     def at_thresholds(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
-        thresholds = self.point.thresholds
-        return _mean_figures(
-            [
-                (each, each.above(thresholds[each.output]) if each.output in thresholds else each.decided())
-                for each in self.findings(counts, classes)
-            ]
-        )
+        return _mean_figures(self.findings(counts, classes), self.point.thresholds)
 
 
-def _mean_figures(labels: Sequence[tuple[Finding, Outcomes]]) -> Metrics:
-    by_label = {finding.name: finding.figures(outcomes) for finding, outcomes in labels}
-    rarer, found = max(sum(min(finding.patients) for finding, _ in labels), 1), {}
-    for metric in next(iter(by_label.values()), ()):
-        rows = np.array([ratio(*outcomes.shares()[metric]) for _, outcomes in labels])
-        found[metric] = cautioned(mean_of_defined(rows, axis=0), rarer, _OVER_LABELS)
-        found[metric]["by_class"] = {name: each[metric] for name, each in by_label.items()}
+def _mean_figures(findings: Sequence[Finding], thresholds: dict[int, operating_point.Threshold]) -> Metrics:
+    """At these thresholds. A label without one counts as the sites decided it."""
+    outcomes = [f.above(thresholds[f.output]) if f.output in thresholds else f.decided() for f in findings]
+    by_label = {finding.name: finding.figures(each) for finding, each in zip(findings, outcomes, strict=True)}
+    patients, found = max(sum(min(finding.patients) for finding in findings), 1), {}
+    for metric in outcomes[0].shares():
+        rows = mean_of_defined(np.array([ratio(*each.shares()[metric]) for each in outcomes]))
+        entries = {name: each[metric] for name, each in by_label.items()}
+        found[metric] = cautioned(rows, patients, _OVER_LABELS) | {"by_class": entries}
     return found
 
 

@@ -1,4 +1,13 @@
-"""From a trained network's logits to risks and verdicts."""
+"""From a trained network's logits to risks and verdicts: the step between training and the test.
+
+    risks = softmax(scale · logits + shift), or for several labels the sigmoid of each
+
+Scale and shift are a logistic regression on the validation scores' log odds (Platt 1999). It reads only the
+histograms, so it also works on a sum of hidden counts. Where they hold too few patients, the shift only
+undoes `local.balance`: log(a class's true share / its share in training), after Saerens et al. 2002.
+
+A threshold lies on an edge between two bins, so the histograms count exactly the cases at or above it.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,27 +18,37 @@ from torch import Tensor
 
 from silonorm.core.tensors import Tensors
 from silonorm.data.case import Level
-from silonorm.tasks.metrics import FEW_PATIENTS, cautioned
-from silonorm.tasks.settings import EvaluationSettings
-from silonorm.tasks.tally import (
-    Histogram,
-    Tally,
-    histogram,
-    log_odds_at,
-    log_odds_of,
-    place_of,
-    probability_at,
-    ratio,
-    table,
-)
+from silonorm.tasks import tally as tallies
+from silonorm.tasks.metrics import FEW_PATIENTS, EvaluationSettings, Metrics, cautioned
 
-# A threshold that is fixed on validation data, and what it does on other data.
-#
-# It lies on an edge between two bins, so the histograms count exactly the cases at or above it.
-
-
+# Patients with the finding, and without it.
+FEWEST_TO_CALIBRATE = 5
 # A threshold that is right for a site is taken for wrong this often, and the site then fixes its own.
 _SIGNIFICANCE = 0.1
+
+
+class Calibration(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    # By class.
+    scale: tuple[PositiveFloat, ...]
+    shift: tuple[float, ...]
+    # On validation data. Otherwise only the prior is corrected.
+    fitted: bool
+
+    @classmethod
+    def of(cls, scale: np.ndarray, shift: np.ndarray, fitted: bool) -> "Calibration | None":
+        changes = fitted or shift.any()
+        return cls(scale=scale.tolist(), shift=shift.tolist(), fitted=fitted) if changes else None
+
+    def apply(self, logits: Tensor) -> Tensor:
+        return logits * logits.new_tensor(self.scale) + logits.new_tensor(self.shift)
+
+    def then(self, later: "Calibration | None") -> "Calibration | None":
+        if later is None:
+            return self
+        scale = np.array(later.scale)
+        return self.of(scale * self.scale, scale * self.shift + later.shift, self.fitted or later.fitted)
 
 
 class Threshold(BaseModel):
@@ -46,157 +65,7 @@ class Threshold(BaseModel):
     negatives: int
 
     def recalls(self, probabilities: np.ndarray, positive: int) -> np.ndarray:
-        return log_odds_of(probabilities)[:, positive] >= self.log_odds
-
-    def moved_to(self, log_odds: float, classes: int) -> "Threshold":
-        """To the nearest edge."""
-        return self.model_copy(update=_on_edge(_edge_at(log_odds, classes), classes))
-
-
-def _edge_at(log_odds: float, classes: int) -> int:
-    return round(float(place_of(log_odds, classes)))
-
-
-def _on_edge(edge: int, classes: int) -> dict[str, Any]:
-    return {
-        "probability": float(probability_at(edge, classes)),
-        "log_odds": float(log_odds_at(edge, classes)),
-    }
-
-
-class Outcomes(NamedTuple):
-    """Cases in the data, and then in each resample."""
-
-    true_positives: np.ndarray
-    false_positives: np.ndarray
-    positives: np.ndarray
-    negatives: np.ndarray
-
-    def shares(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Each figure's part and whole."""
-        true, false, ill, well = self
-        return {
-            "threshold_sensitivity": (true, ill),
-            "threshold_specificity": (well - false, well),
-            "threshold_ppv": (true, true + false),
-            "threshold_recall_rate": (true + false, ill + well),
-        }
-
-
-class Finding(NamedTuple):
-    """One class of a tally against the rest: a classification's positive class, or one of several labels."""
-
-    name: str
-    # Its place among the network's outputs.
-    output: int
-    tally: Tally
-    # The tally's number of classes, and the place of this one.
-    classes: int
-    positive: int
-
-    @property
-    def scores(self) -> Histogram:
-        return histogram(self.tally, self.classes, self.positive)
-
-    @property
-    def patients(self) -> tuple[int, int]:
-        """Those with a case of this class, and those with one of another."""
-        total, *by_class = self.tally["patients"].tolist()
-        # A patient with cases of two other classes counts twice in their sum.
-        return by_class[self.positive], min(sum(by_class) - by_class[self.positive], total)
-
-    def threshold(self, settings: EvaluationSettings) -> Threshold | None:
-        bins, negatives, _ = self.scores
-        if not (total := int(negatives[0].sum())):
-            return None
-        too_many = negatives[0].cumsum() > round((1 - settings.specificity) * total, 6)
-        return Threshold(
-            positive_class=self.name,
-            level=settings.level,
-            specificity=settings.specificity,
-            negatives=total,
-            **_on_edge(bins[too_many.argmax()] + 1, self.classes),
-        )
-
-    def refutes(self, threshold: Threshold) -> bool:
-        """Whether these cases show that the threshold misses its specificity, and suffice to fix another."""
-        from scipy.stats import binomtest
-
-        well, allowed = self.patients[1], 1 - threshold.specificity
-        if well < FEW_PATIENTS or round(allowed * well, 6) < 1:
-            return False
-        # In patients, since one patient's cases are alike.
-        found = self.above(threshold)
-        recalled = round(well * found.false_positives[0] / found.negatives[0])
-        return bool(binomtest(recalled, well, allowed).pvalue < _SIGNIFICANCE)
-
-    def above(self, threshold: Threshold) -> Outcomes:
-        """What this threshold would have decided."""
-        bins, negatives, positives = self.scores
-        above = bins >= _edge_at(threshold.log_odds, self.classes)
-        return Outcomes(
-            *(each.sum(axis=1) for each in (positives[:, above], negatives[:, above], positives, negatives))
-        )
-
-    def decided(self) -> Outcomes:
-        """What the sites did decide, each at the threshold that it uses."""
-        cells, counts = table(self.tally, "confusion")
-        ill, called = (each == self.positive for each in np.divmod(cells, self.classes))
-        return Outcomes(
-            *(counts[:, each].sum(axis=1, dtype=float) for each in (ill & called, ~ill & called, ill, ~ill))
-        )
-
-    def figures(self, outcomes: Outcomes) -> dict[str, dict[str, Any]]:
-        (ill, well), patients = self.patients, int(self.tally["patients"][0])
-        recalled = int(outcomes.true_positives[0] + outcomes.false_positives[0])
-        supports = [
-            (ill, f"of class {self.name}"),
-            (well, f"of another class than {self.name}"),
-            (min(recalled, patients), "above the threshold"),
-            (patients, ""),
-        ]
-        return {
-            name: cautioned(ratio(part, whole), *support) | {"cases": [int(part[0]), int(whole[0])]}
-            for (name, (part, whole)), support in zip(outcomes.shares().items(), supports, strict=True)
-        }
-
-
-# From a trained network's logits to risks and verdicts. This is the step between training and the test.
-#
-#     risks = softmax(scale · logits + shift), or for several labels the sigmoid of each
-#
-# Scale and shift are a logistic regression on the validation scores' log odds (Platt 1999). It reads only the
-# histograms, so it also works on a sum of hidden counts. Where they hold too few patients, the shift only
-# undoes `local.balance`: log(a class's true share / its share in training), after Saerens et al. 2002.
-
-
-# Patients with the finding, and without it.
-FEWEST_TO_CALIBRATE = 5
-
-
-class Calibration(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    # By class.
-    scale: tuple[PositiveFloat, ...]
-    shift: tuple[float, ...]
-    # On validation data. Otherwise only the prior is corrected.
-    fitted: bool
-
-    @classmethod
-    def of(cls, scale: np.ndarray, shift: np.ndarray, fitted: bool) -> "Calibration | None":
-        return (
-            cls(scale=scale.tolist(), shift=shift.tolist(), fitted=fitted) if fitted or shift.any() else None
-        )
-
-    def apply(self, logits: Tensor) -> Tensor:
-        return logits * logits.new_tensor(self.scale) + logits.new_tensor(self.shift)
-
-    def then(self, later: "Calibration | None") -> "Calibration | None":
-        if later is None:
-            return self
-        scale = np.array(later.scale)
-        return self.of(scale * self.scale, scale * self.shift + later.shift, self.fitted or later.fitted)
+        return tallies.log_odds_of(probabilities)[:, positive] >= self.log_odds
 
 
 class OperatingPoint(BaseModel):
@@ -234,14 +103,118 @@ class Fit(NamedTuple):
     threshold: Threshold | None
 
 
-def fit_finding(finding: Finding, prior_shift: float, settings: EvaluationSettings) -> Fit:
-    fitted = min(finding.patients) >= FEWEST_TO_CALIBRATE
-    slope, intercept = platt([finding], [0.0]) if fitted else (1.0, prior_shift)
-    if not (raw := finding.threshold(settings)):
-        return Fit(slope, intercept, fitted, None)
-    # The intercept gives way by up to half a bin, so that the threshold lands on an edge again.
-    threshold = raw.moved_to(slope * raw.log_odds + intercept, finding.classes)
-    return Fit(slope, threshold.log_odds - slope * raw.log_odds, fitted, threshold)
+class Outcomes(NamedTuple):
+    """Cases in the data, and then in each resample."""
+
+    true_positives: np.ndarray
+    false_positives: np.ndarray
+    positives: np.ndarray
+    negatives: np.ndarray
+
+    def shares(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Each figure's part and whole."""
+        true, false, ill, well = self
+        return {
+            "threshold_sensitivity": (true, ill),
+            "threshold_specificity": (well - false, well),
+            "threshold_ppv": (true, true + false),
+            "threshold_recall_rate": (true + false, ill + well),
+        }
+
+
+class Finding(NamedTuple):
+    """One class of a tally against the rest: a classification's positive class, or one of several labels."""
+
+    name: str
+    # Its place among the network's outputs.
+    output: int
+    tally: tallies.Tally
+    # The tally's number of classes, and the place of this one.
+    classes: int
+    positive: int
+
+    @property
+    def scores(self) -> tallies.Histogram:
+        return tallies.histogram(self.tally, self.classes, self.positive)
+
+    @property
+    def patients(self) -> tuple[int, int]:
+        """Those with a case of this class, and those with one of another."""
+        total, *by_class = self.tally["patients"].tolist()
+        # A patient with cases of two other classes counts twice in their sum.
+        return by_class[self.positive], min(sum(by_class) - by_class[self.positive], total)
+
+    def threshold(self, settings: EvaluationSettings) -> Threshold | None:
+        bins, negatives, _ = self.scores
+        if not (total := int(negatives[0].sum())):
+            return None
+        too_many = negatives[0].cumsum() > round((1 - settings.specificity) * total, 6)
+        return Threshold(
+            positive_class=self.name,
+            level=settings.level,
+            specificity=settings.specificity,
+            negatives=total,
+            **self._on_edge(bins[too_many.argmax()] + 1),
+        )
+
+    def fit(self, prior_shift: float, settings: EvaluationSettings) -> Fit:
+        fitted = min(self.patients) >= FEWEST_TO_CALIBRATE
+        slope, intercept = platt([self], [0.0]) if fitted else (1.0, prior_shift)
+        if not (raw := self.threshold(settings)):
+            return Fit(slope, intercept, fitted, None)
+        # The intercept gives way by up to half a bin, so that the threshold lands on an edge again.
+        moved = raw.model_copy(update=self._on_edge(self._nearest_edge(slope * raw.log_odds + intercept)))
+        return Fit(slope, moved.log_odds - slope * raw.log_odds, fitted, moved)
+
+    def refutes(self, threshold: Threshold) -> bool:
+        """Whether these cases show that the threshold misses its specificity, and suffice to fix another."""
+        from scipy.stats import binomtest
+
+        well, allowed = self.patients[1], 1 - threshold.specificity
+        if well < FEW_PATIENTS or round(allowed * well, 6) < 1:
+            return False
+        # In patients, since one patient's cases are alike.
+        found = self.above(threshold)
+        recalled = round(well * found.false_positives[0] / found.negatives[0])
+        return bool(binomtest(recalled, well, allowed).pvalue < _SIGNIFICANCE)
+
+    def above(self, threshold: Threshold) -> Outcomes:
+        """What this threshold would have decided."""
+        bins, negatives, positives = self.scores
+        above = bins >= self._nearest_edge(threshold.log_odds)
+        parts = positives[:, above], negatives[:, above], positives, negatives
+        return Outcomes(*(each.sum(axis=1) for each in parts))
+
+    def decided(self) -> Outcomes:
+        """What the sites did decide, each at the threshold that it uses."""
+        cells, counts = tallies.table(self.tally, "confusion")
+        ill, called = (each == self.positive for each in np.divmod(cells, self.classes))
+        parts = ill & called, ~ill & called, ill, ~ill
+        return Outcomes(*(counts[:, each].sum(axis=1, dtype=float) for each in parts))
+
+    def figures(self, outcomes: Outcomes) -> Metrics:
+        (ill, well), patients = self.patients, int(self.tally["patients"][0])
+        recalled = int(outcomes.true_positives[0] + outcomes.false_positives[0])
+        supports = [
+            (ill, f"of class {self.name}"),
+            (well, f"of another class than {self.name}"),
+            (min(recalled, patients), "above the threshold"),
+            (patients, ""),
+        ]
+        return {
+            name: cautioned(tallies.ratio(part, whole), *support) | {"cases": [int(part[0]), int(whole[0])]}
+            for (name, (part, whole)), support in zip(outcomes.shares().items(), supports, strict=True)
+        }
+
+    def _nearest_edge(self, log_odds: float) -> int:
+        return round(float(tallies.place_of(log_odds, self.classes)))
+
+    def _on_edge(self, edge: int) -> dict[str, Any]:
+        probability, log_odds = (
+            tallies.probability_at(edge, self.classes),
+            tallies.log_odds_at(edge, self.classes),
+        )
+        return {"probability": float(probability), "log_odds": float(log_odds)}
 
 
 def platt(findings: Sequence[Finding], offsets: Sequence[float]) -> tuple[float, float]:
@@ -256,7 +229,7 @@ def platt(findings: Sequence[Finding], offsets: Sequence[float]) -> tuple[float,
     columns = []
     for finding, offset in zip(findings, offsets, strict=True):
         bins, negatives, positives = finding.scores
-        middles = log_odds_at(bins + 0.5, finding.classes)
+        middles = tallies.log_odds_at(bins + 0.5, finding.classes)
         columns.append([middles, np.full(len(bins), offset), negatives[0], positives[0]])
     log_odds, known, well, ill = np.concatenate(columns, axis=1)
     cases, targets = well + ill, ill * (ill.sum() + 1) / (ill.sum() + 2) + well / (well.sum() + 2)

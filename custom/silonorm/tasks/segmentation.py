@@ -25,16 +25,16 @@ from silonorm.core.tensors import Tensors
 from silonorm.data.check.mask_files import MaskFiles
 from silonorm.data.dataset import Split
 from silonorm.data.masks import IGNORED
-from silonorm.tasks.metrics import Metrics, cautioned
-from silonorm.tasks.settings import SEGMENTATION_METRICS
-from silonorm.tasks.tally import Codec, mean_of_defined, patient_keys, ratio, resampled_sums
+from silonorm.tasks.metrics import SEGMENTATION_METRICS, Metrics, cautioned, rarest_of
+from silonorm.tasks.tally import Codec, mean_of_defined, ratio, resampled_sums
 from silonorm.tasks.task import OVERLAP, Augment, Loss, Network, Task
 
 _SUMS = ("present", "dice", "iou", "measured", "hd95", "false_alarm")
+_SCORES = ("true_size", "predicted_size", "dice", "iou", "hd95")
 # Scores become whole numbers of this size.
 _UNIT = 1e-6
 _WINDOWS_AT_ONCE = 4
-# A logit that leaves no doubt in float32, after a softmax or a sigmoid.
+# A logit that gives a probability of 1 in float32, after a softmax or a sigmoid.
 _CERTAIN = 20
 
 
@@ -89,39 +89,27 @@ class Segmentation(Task):
         found, truth = outputs.argmax(dim=1).cpu(), targets[:, 0].cpu()
         found = found.masked_fill(truth == IGNORED, 0)
         rows = [
-            [
-                value
-                for index in range(1, outputs.shape[1])
-                for value in _scores(own == index, true == index, spacing, final)
-            ]
+            [_scores(own == index, true == index, spacing, final) for index in range(1, outputs.shape[1])]
             for own, true in zip(found, truth, strict=True)
         ]
         # Outputs that are not finite must show.
-        return torch.tensor(rows, dtype=torch.float64) + 0 * outputs.sum().item()
+        return torch.tensor(rows, dtype=torch.float64).flatten(1) + 0 * outputs.sum().item()
 
     def scores(self, predictions: np.ndarray) -> np.ndarray:
         return predictions
 
     def prediction_names(self, classes: Sequence[str]) -> list[str]:
-        kinds = ("true_size", "predicted_size", "dice", "iou", "hd95")
-        return [f"{kind}_{name}" for name in classes[1:] for kind in kinds]
+        return [f"{kind}_{name}" for name in classes[1:] for kind in _SCORES]
 
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
-        true, found, dice, iou, distance = predictions.reshape(
-            len(predictions), predictions.shape[1] // 5, 5
-        ).T
+        structures = predictions.shape[1] // len(_SCORES)
+        true, found, dice, iou, distance = predictions.reshape(len(split), structures, len(_SCORES)).T
         present, measured = true > 0, distance >= 0
-        columns = [
-            present,
-            dice * present / _UNIT,
-            iou * present / _UNIT,
-            measured,
-            distance * measured / _UNIT,
-            ~present & (found > 0),
-        ]
-        values = np.rint(np.array(columns).T.reshape(len(split), len(true) * len(_SUMS))).astype(np.int64)
+        overlaps = dice * present / _UNIT, iou * present / _UNIT
+        columns = [present, *overlaps, measured, distance * measured / _UNIT, ~present & (found > 0)]
+        values = np.rint(np.array(columns).T.reshape(len(split), structures * len(_SUMS))).astype(np.int64)
         # With the number of each image's true voxels the draws stay secret, however alike the labels are.
-        keys = patient_keys(split.patients, true, 0 if self.simulated else seed, self.simulated)
+        keys = self._patient_keys(split.patients, true, seed)
         sums = resampled_sums(np.c_[np.ones(len(split), np.int64), values], split.patients, keys, replicates)
         patients = [len(set(split.patients[rows])) for rows in (slice(None), *present, *~present)]
         return {
@@ -139,30 +127,22 @@ class Segmentation(Task):
         return Codec(replicates, sums=shapes, sums_agree=_sums_agree)
 
     def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
-        means = {name: mean_of_defined(rows, axis=0) for name, rows in _by_structure(counts).items()}
+        means = {name: mean_of_defined(rows) for name, rows in _by_structure(counts).items()}
         return means | {"images": counts["images"].numpy()}
 
     def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
         (patients, *groups), names, found = counts["patients"].tolist(), classes[1:], {}
+        holding, lacking = groups[: len(names)], groups[len(names) :]
         for metric, rows in _by_structure(counts).items():
-            who, sizes = (
-                ("without", groups[len(names) :])
-                if metric == "false_alarms"
-                else ("with", groups[: len(names)])
-            )
-            is_share, rarest = (
-                metric != "hd95",
-                min(range(len(names)), key=lambda index: sizes[index] or math.inf),
-            )
-            entries = [
-                cautioned(each, size, f"{who} {name}", is_share)
+            who, sizes = ("without", lacking) if metric == "false_alarms" else ("with", holding)
+            is_share, rarest = metric != "hd95", rarest_of(sizes)
+            mean = cautioned(mean_of_defined(rows), sizes[rarest], f"{who} {names[rarest]}", is_share)
+            entries = {
+                name: cautioned(each, size, f"{who} {name}", is_share)
                 for each, size, name in zip(rows, sizes, names, strict=True)
-            ]
-            found[metric] = cautioned(
-                mean_of_defined(rows, axis=0), sizes[rarest], f"{who} {names[rarest]}", is_share
-            )
-            found[metric]["by_class"] = dict(zip(names, entries, strict=True))
-        if not counts["sums"][0, :, _SUMS.index("measured")].any() and any(groups[: len(names)]):
+            }
+            found[metric] = mean | {"by_class": entries}
+        if not counts["sums"][0, :, _SUMS.index("measured")].any() and any(holding):
             # Validation measures no distances.
             del found["hd95"]
         found["dice"] |= {"images": int(counts["images"][0]), "patients": patients}
@@ -186,20 +166,13 @@ def _scores(found: Tensor, truth: Tensor, spacing: Sequence[float] | None, final
     if final and true and predicted:
         from monai.metrics import compute_hausdorff_distance
 
+        masks, steps = (found[None, None], truth[None, None]), spacing and list(spacing)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            masks = found[None, None], truth[None, None]
-            distance = float(
-                compute_hausdorff_distance(*masks, True, percentile=95, spacing=spacing and list(spacing))
-            )
+            distance = float(compute_hausdorff_distance(*masks, True, percentile=95, spacing=steps))
     elif final and true:
         distance = math.hypot(*np.multiply(truth.shape, spacing or 1))
-    return [
-        true,
-        predicted,
-        2 * common / max(true + predicted, 1),
-        common / max(true + predicted - common, 1),
-        distance,
-    ]
+    dice, iou = 2 * common / max(true + predicted, 1), common / max(true + predicted - common, 1)
+    return [true, predicted, dice, iou, distance]
 
 
 def _sums_agree(counts: Tensors) -> bool:

@@ -15,10 +15,9 @@ from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors
 from silonorm.data.check.targets import TargetReader
 from silonorm.data.dataset import Split
-from silonorm.tasks.metrics import Metrics
+from silonorm.tasks.metrics import ALL_METRICS, METRICS, EvaluationSettings, Metrics
 from silonorm.tasks.operating_point import Finding, OperatingPoint, Recount, TrainingSet
-from silonorm.tasks.settings import ALL_METRICS, METRICS, EvaluationSettings
-from silonorm.tasks.tally import Codec, add_counts
+from silonorm.tasks.tally import Codec, add_counts, patient_keys
 
 # The share of a patch's side that the next window over a volume sees again.
 OVERLAP = 0.5
@@ -111,6 +110,10 @@ class Task(ABC):
     def support(self, validation: Tensors, classes: Sequence[str]) -> float:
         """The number of patients on whom a choice between models would rest."""
 
+    def positive_index(self, classes: Sequence[str]) -> int | None:
+        """The one class that is sought, if there is one."""
+        return None
+
     def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
         """What gets a threshold."""
         return []
@@ -190,6 +193,10 @@ class Task(ABC):
     @abstractmethod
     def codec(self, classes: int, replicates: int) -> Codec:
         """What `counts` consist of."""
+
+    def _patient_keys(self, patients: np.ndarray, labels: np.ndarray, seed: int) -> dict[int, bytes]:
+        # Without the site's seed, a patient keeps their draws at any site, so runs pair across partitions.
+        return patient_keys(patients, labels, 0 if self.simulated else seed, self.simulated)
 
     def total(self, counts: Iterable[Tensors]) -> Tensors:
         return reduce(add_counts, counts)

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import product
 from typing import Any
@@ -12,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.zoo import build_network, example_inputs, failure, network_input
-from silonorm.nn.roles import batch_norm_layers, feeding, find_head, graph_only, undisturbed
+from silonorm.nn.models.zoo import Architecture
+from silonorm.nn.roles import batch_norm_layers, feeding, find_head, graph_only, observe, undisturbed
 from silonorm.nn.settings import ModelSettings
 
 _STAND_IN_SIZES = ((64, 64), (224, 224))
@@ -26,31 +25,26 @@ _BOUND_KEEPING = re.compile(
 _VALUES_COMPARED = 4096
 
 
-def network_problems(
-    network: nn.Module,
-    settings: ModelSettings,
-    classes: int,
-    spec: InputSpec,
-    is_dense: bool = False,
-) -> list[str]:
+def network_problem(network: nn.Module, architecture: Architecture, is_dense: bool = False) -> str | None:
     """Why the network cannot be trained and scored. It and the random stream stay as they were."""
-    shape = (2, classes, *(spec.sides if is_dense else ()))
-    problems = [
-        f"model {settings.name} has a BN layer, {name}, that keeps no running statistics, so an image's "
-        "score would depend on the images scored with it. Give it track_running_stats=True."
-        for name, layer in batch_norm_layers(network).items()
-        if layer.running_mean is None
-    ][:1]
-    if problems:
-        return problems
+    shape = (2, architecture.classes, *(architecture.spec.sides if is_dense else ()))
     with undisturbed(network):
         try:
-            found = _logits_problem(network, example_inputs(network, settings, spec), shape)
-            found = found or _batch_problem(network, settings, spec)
+            found = (
+                _statistics_problem(network)
+                or _logits_problem(network, architecture.inputs(network), shape)
+                or _batch_problem(network, architecture)
+            )
         # A user's code may raise anything.
         except Exception as error:
-            return [failure(network, settings, spec, error)]
-    return [f"model {settings.name} {found}"] if found else []
+            return architecture.failure(network, error)
+    return found and f"model {architecture.settings.name} {found}"
+
+
+def network_problems(
+    network: nn.Module, settings: ModelSettings, classes: int, spec: InputSpec, is_dense: bool = False
+) -> list[str]:  # ALIAS
+    return [*filter(None, [network_problem(network, Architecture(settings, classes, spec), is_dense)])]
 
 
 def problems_without_images(
@@ -70,24 +64,31 @@ def problems_without_images(
     of_running: list[list[str]] = []
     of_failing: list[list[str]] = []
     for count, sides in product([channels] if channels else [1, 3], [size] if size else _STAND_IN_SIZES):
-        width = _width_of_output(settings, classes or 2, InputSpec(count, tuple(sides)))
-        problems = check(classes or max(width or 0, 2), InputSpec(count, tuple(sides)))
-        if not problems:
+        spec = InputSpec(count, tuple(sides))
+        width = _width_of_output(Architecture(settings, classes or 2, spec))
+        if not (problems := check(classes or max(width or 0, 2), spec)):
             return []
         (of_failing if width is None else of_running).append(problems)
     first, *others = of_running or of_failing
     return [problem for problem in first if size or all(problem in other for other in others)]
 
 
-def _width_of_output(settings: ModelSettings, classes: int, spec: InputSpec) -> int | None:
+def _width_of_output(architecture: Architecture) -> int | None:
     """None if the model cannot take such images."""
-    try:
-        network = build_network(settings, classes, spec, seed=0)
-        with undisturbed(network), torch.no_grad():
-            output = network.eval()(example_inputs(network, settings, spec))
+    with suppress(Exception), undisturbed(network := architecture.build(seed=0)), torch.no_grad():
+        output = network.eval()(architecture.inputs(network))
         return output.shape[1] if len(output) == 2 else None
-    except Exception:
-        return None
+    return None
+
+
+def _statistics_problem(network: nn.Module) -> str | None:
+    for name, layer in batch_norm_layers(network).items():
+        if layer.running_mean is None:
+            return (
+                f"has a BN layer, {name}, that keeps no running statistics, so an image's score would depend "
+                "on the images scored with it. Give it track_running_stats=True."
+            )
+    return None
 
 
 def _logits_problem(network: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> str | None:
@@ -123,11 +124,10 @@ def _bounding_function(logits: Tensor) -> str | None:
     return "softmax" if logits.min() >= 0 and (logits.sum(dim=1) - 1).abs().max() < 1e-5 else None
 
 
-def _batch_problem(network: nn.Module, settings: ModelSettings, spec: InputSpec) -> str | None:
+def _batch_problem(network: nn.Module, architecture: Architecture) -> str | None:
     """Score one image in two batches. Every layer counts, since an untrained head may hide a difference."""
-    noise = spec.examples(3)
-    images = torch.stack([0.25 + noise[0] / 2, noise[1], 0.3 + noise[2] / 10])
-    inputs = network_input(images, settings).to(next(network.parameters(), images))
+    noise = architecture.spec.examples(3)
+    inputs = architecture.inputs(network, torch.stack([0.25 + noise[0] / 2, noise[1], 0.3 + noise[2] / 10]))
     stream = torch.get_rng_state()
     first = _outputs_for(0, network, inputs[[0, 1]])
     if torch.equal(stream, torch.get_rng_state()):
@@ -147,7 +147,6 @@ def _batch_problem(network: nn.Module, settings: ModelSettings, spec: InputSpec)
     return None
 
 
-@torch.no_grad()
 def _outputs_for(position: int, network: nn.Module, inputs: Tensor) -> dict[str, Tensor]:
     """What each module, in the order in which they finish, makes of the image at `position`."""
     outputs: dict[str, Tensor] = {}
@@ -158,9 +157,6 @@ def _outputs_for(position: int, network: nn.Module, inputs: Tensor) -> dict[str,
             if len(values):
                 outputs.setdefault(name, values[:: 1 + len(values) // _VALUES_COMPARED].clone())
 
-    with ExitStack() as hooks:
-        for name, module in network.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(partial(record, name)))
-        record("", network, (), network.eval()(inputs))
+    # A scripted network takes no hook of its own.
+    record("", network, (), observe(network, inputs, network.named_modules(), record))
     return outputs

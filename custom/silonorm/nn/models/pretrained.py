@@ -1,4 +1,4 @@
-"""Start a network from weights trained elsewhere."""
+"""Start a network from weights trained elsewhere: fetch them, read them, and fit them to the network."""
 
 import hashlib
 import math
@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PosixPath
 from typing import Any
@@ -21,26 +21,32 @@ from torch.nn.modules.conv import _ConvNd as Convolution
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
+from silonorm.nn import roles
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.zoo import (
-    example_inputs,
-    for_channels,
-    library_weights,
-    standardisation,
-    torchvision_function,
-)
+from silonorm.nn.models.zoo import Architecture, first_line
 from silonorm.nn.norm.layers import unmixed_names
-from silonorm.nn.roles import (
-    BatchNorm,
-    Role,
-    copy_tensors,
-    feeding,
-    find_head,
-    find_roles,
-    graph_only,
-    undisturbed,
-)
 from silonorm.nn.settings import ModelSettings, Standardisation, stated_standardisation, stored_description
+
+_OFFLINE = "Offline, give the path of a weights file."
+# torchvision's files use older names: DenseNet's norm.1 is now norm1, and a ViT's mlp.linear_2 is mlp.3.
+_RENAMED = {
+    r"(denselayer\d+\.(?:norm|conv))\.([12]\.)": r"\1\2",
+    r"(encoder_layer_\d+\.mlp\.)linear_1": r"\g<1>0",
+    r"(encoder_layer_\d+\.mlp\.)linear_2": r"\g<1>3",
+}
+_MOVING_AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])")
+_NUMPY_SCALAR = np.float64().__reduce__()[0]
+# What training scripts save beside the weights: their arguments and their best score. These only hold values.
+_PLAIN_VALUES: list[Any] = [
+    *(Namespace, PosixPath, np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType, np.dtypes.Int64DType),
+    *(_NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar")),
+]
+# As timm, torchvision, MONAI and Hugging Face name a transformer's position embedding.
+_POSITIONS = re.compile(r"pos(ition(al)?)?_?emb")
+# Of an image. A kernel with more lies deeper in its network.
+_MOST_CHANNELS = 4
+# Of a class, for distillation, and registers.
+_MOST_LEADING_TOKENS = 10
 
 
 @dataclass(frozen=True)
@@ -51,31 +57,31 @@ class WeightsFile:
     sha256: str
 
 
-def load_pretrained(
+def load_weights(
     network: nn.Module,
-    settings: ModelSettings,
-    spec: InputSpec,
+    architecture: Architecture,
     classes: Sequence[str] | None = None,
     *,
     rescale: bool = False,
     check_standardisation: bool = False,
 ) -> WeightsFile | None:
-    """Load every tensor but the head's, if its classes differ, and a small stem's."""
+    """Load every pretrained tensor but the head's, if its classes differ, and a small stem's."""
+    settings = architecture.settings
     if not settings.is_pretrained:
         return None
-    own, inputs = network.state_dict(), example_inputs(network, settings, spec)
+    own, inputs = network.state_dict(), architecture.inputs(network)
     if settings.pretrained is None:
-        (source, record), ours = _from_library(network, settings, spec, inputs), {}
+        (source, record), ours = _from_library(architecture, own), {}
     else:
-        path = settings.pretrained if isinstance(settings.pretrained, Path) else download(settings)
-        source, ours = read_weights(path, own), stored_description(path)
+        path = _file_of(settings)
+        source, ours = _read_weights(path, own), stored_description(path)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         record = WeightsFile(settings.hub_name or path.name, digest)
         if check_standardisation:
-            _require_stated_standardisation(path, settings, spec.channels)
-    head, trained_classes = find_head(network, inputs), ours.get("classes", [])
-    source = resized(source, network, inputs, ours.get("image_shape"))
+            _require_stated_standardisation(path, architecture)
+    head, trained_classes = roles.find_head(network, inputs), ours.get("classes", [])
+    source = _resized(source, network, inputs, ours.get("image_shape"))
     fitting = _fitting_tensors(network, settings, source, head, inputs)
     wanted = list(classes) if classes and trained_classes else trained_classes
     same_names = sorted(wanted) == sorted(trained_classes)
@@ -88,28 +94,90 @@ def load_pretrained(
     return record
 
 
-def _from_library(
-    network: nn.Module, settings: ModelSettings, spec: InputSpec, inputs: Tensor
-) -> tuple[Tensors, WeightsFile]:
-    with graph_only():
-        classes = network.eval()(inputs).shape[1]
-    loaded, fresh = library_weights(settings, classes, spec)
+def load_pretrained(
+    network: nn.Module,
+    settings: ModelSettings,
+    spec: InputSpec,
+    classes: Sequence[str] | None = None,
+    **options: bool,
+) -> WeightsFile | None:  # ALIAS
+    if not settings.is_pretrained:
+        return None
+    with roles.graph_only():
+        count = network.eval()(Architecture(settings, 0, spec).inputs(network)).shape[1]
+    return load_weights(network, Architecture(settings, count, spec), classes, **options)
+
+
+# Fetching. Only the server does, into the library's own cache.
+
+
+def _from_library(architecture: Architecture, own: Tensors) -> tuple[Tensors, WeightsFile]:
+    (loaded, fresh), model = architecture.library_weights(), architecture.settings.name
     if not loaded:
         raise ConfigError(
-            f"model.arguments asks {settings.name} for weights, and it has none for this model and these "
-            "images. Leave that argument out, or give a weights file as model.pretrained."
+            f"model.arguments asks {model} for weights, and it has none for this model and these images. "
+            "Leave that argument out, or give a weights file as model.pretrained."
         )
     # What the library left random follows the study's seed.
-    own = network.state_dict()
     source = {name: own.get(name, tensor) for name, tensor in fresh.items()} | loaded
-    return source, WeightsFile(settings.name, hashlib.sha256(save(loaded)).hexdigest())
+    return source, WeightsFile(model, hashlib.sha256(save(loaded)).hexdigest())
 
 
-def _require_stated_standardisation(path: Path, settings: ModelSettings, channels: int) -> None:
+def _file_of(settings: ModelSettings) -> Path:
+    if isinstance(settings.pretrained, Path):
+        return settings.pretrained
+    return (
+        _from_hub(settings.hub_name, settings.library) if settings.hub_name else _from_torchvision(settings)
+    )
+
+
+def _from_hub(name: str, library: str) -> Path:
+    repository, _, revision = name.partition("@")
+    try:
+        from huggingface_hub import hf_hub_download
+
+        path = Path(hf_hub_download(repository, "model.safetensors", revision=revision or None))
+    except ImportError as error:
+        raise ConfigError(
+            f"model.pretrained: {name} is no file, and Hugging Face needs silonorm's `coordinator` extra. "
+            "Install that, or give the path of a weights file."
+        ) from error
+    # Its errors come from several libraries, and have no common base.
+    except Exception as error:
+        raise ConfigError(
+            f"model.pretrained: {name} is no file, and Hugging Face gave no model.safetensors for it "
+            f"({first_line(error)}). {_OFFLINE}"
+        ) from error
+    if library == "timm":
+        # It states the standardisation, and lands beside the weights. Not every model has one.
+        with suppress(Exception):
+            hf_hub_download(repository, "config.json", revision=revision or None)
+    return path
+
+
+def _from_torchvision(settings: ModelSettings) -> Path:
+    if not (name := settings.torchvision_function):
+        raise ConfigError(
+            f"model.pretrained: torchvision has no weights for {settings.name}. Give a weights file."
+        )
+    from torchvision.models import get_model_weights
+
+    try:
+        weights = get_model_weights(name).DEFAULT
+        weights.get_state_dict(check_hash=True, weights_only=True)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"model.pretrained: could not download torchvision's {name} weights ({error}). {_OFFLINE}"
+        ) from error
+    return Path(torch.hub.get_dir(), "checkpoints", Path(weights.url).name)
+
+
+def _require_stated_standardisation(path: Path, architecture: Architecture) -> None:
     """The sites have worked theirs out already, and cannot see what came with a download."""
+    settings = architecture.settings
     stated = stated_standardisation(path, settings.library)
-    wanted = for_channels(stated, settings, channels) if isinstance(stated, Standardisation) else None
-    if stated != "auto" and wanted != standardisation(settings):
+    wanted = architecture.for_channels(stated) if isinstance(stated, Standardisation) else None
+    if stated != "auto" and wanted != settings.scaling:
         values = f"{{mean: {list(wanted.mean)}, std: {list(wanted.std)}}}" if wanted else "none"
         raise ConfigError(
             f"model.pretrained: {settings.pretrained} was trained on pixels scaled otherwise than this model "
@@ -117,12 +185,68 @@ def _require_stated_standardisation(path: Path, settings: ModelSettings, channel
         )
 
 
+# Reading a file as people save them: bare, from a wrapped model, or in a training checkpoint.
+
+
+def _read_weights(path: Path, wanted: Tensors) -> Tensors:
+    """The tensors of the model in the file that is most like `wanted`."""
+    if not path.is_file():
+        raise ConfigError(f"model.pretrained: {path} is not a file.")
+    try:
+        if path.suffix == ".safetensors":
+            content = load_file(path)
+        else:
+            # weights_only admits tensors and plain containers, and runs no code from the file.
+            with torch.serialization.safe_globals(_PLAIN_VALUES):
+                content = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = dict(_flattened(content))
+    except Exception as error:
+        raise ConfigError(
+            f"model.pretrained: {path} is neither a safetensors file nor a PyTorch file of tensors alone. "
+            "Save the model's state_dict(), without other objects."
+        ) from error
+    for old, new in _RENAMED.items():
+        tensors = {re.sub(old, new, name): each for name, each in tensors.items()}
+    prefix = _prefix(path, tensors, wanted)
+    return {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+
+
+def _flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in content.items():
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+        elif isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+
+
+def _prefix(path: Path, tensors: Tensors, wanted: Tensors) -> str:
+    """What stands before the names of most tensors that fit, such as `state_dict.module.`."""
+    fitting = Counter(
+        name[:start]
+        for name, tensor in tensors.items()
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
+        if name[start:] in wanted and wanted[name[start:]].shape == tensor.shape
+    )
+    best = [prefix for prefix, count in fitting.items() if count == max(fitting.values())]
+    if not best or "" in best:
+        return ""
+    best = [prefix for prefix in best if not _MOVING_AVERAGE.search(prefix)] or best
+    if len(best) > 1:
+        raise ConfigError(
+            f"model.pretrained: {path} holds several models that fit, under {best[0][:-1]!r} and "
+            f"{best[1][:-1]!r}. Save the one to start from in a file of its own."
+        )
+    return best[0]
+
+
+# Placing the tensors in the network
+
+
 def _fitting_tensors(
     network: nn.Module, settings: ModelSettings, source: Tensors, head: frozenset[str], inputs: Tensor
 ) -> Tensors:
     """The file's tensors by the network's names. Refuses a file with too few or too many layers."""
-    own, unmixed = network.state_dict(), unmixed_names(network)
-    found = dict(source)
+    own, unmixed, found = network.state_dict(), unmixed_names(network), dict(source)
     # Both branches of a mixed layer start from the BN layer that it replaced. Its α is the study's.
     for name, before in unmixed.items():
         if before in found:
@@ -130,15 +254,16 @@ def _fitting_tensors(
         elif before is None and (name not in found or settings.alpha != "learn"):
             found[name] = own[name]
     fitting = {name: found[name] for name in own if name in found and found[name].shape == own[name].shape}
-    replaceable = head | find_roles(network).names(Role.COUNTER)
+    replaceable = head | roles.find_roles(network).names(roles.Role.COUNTER)
     if settings.stem == "small":
         replaceable |= {next(iter(own))}
     if (own.keys() & found.keys()) - fitting.keys() - replaceable:
-        # An auxiliary head has as many classes as the main one.
-        replaceable |= _without_effect(network, inputs) & found.keys()
-    misfit = (
-        f"model.pretrained: {settings.pretrained or 'what the library gave'} does not fit {settings.name}"
-    )
+        # An auxiliary head has as many classes as the main one, and no effect on the logits.
+        with roles.graph_only():
+            used = roles.feeding(network, network.eval()(inputs))
+        replaceable |= (roles.trainable_weights(network).keys() - used) & found.keys()
+    origin = settings.pretrained or "what the library gave"
+    misfit = f"model.pretrained: {origin} does not fit {settings.name}"
     if lacking := [name for name in own if name not in fitting and name not in replaceable]:
         raise ConfigError(
             f"{misfit}: {len(lacking)} tensors, such as {lacking[0]}, are missing or have another shape. "
@@ -175,29 +300,19 @@ def _within_body(unplaced: list[str], own: Tensors, head: frozenset[str]) -> lis
     ]
 
 
-def _without_effect(network: nn.Module, inputs: Tensor) -> set[str]:
-    with graph_only():
-        logits = network.eval()(inputs)
-    return set(find_roles(network).trainable) - feeding(network, logits)
-
-
 @torch.no_grad()
 def _reorder_head(
     network: nn.Module, head: frozenset[str], inputs: Tensor, trained: list[str], classes: Sequence[str]
 ) -> None:
     order = torch.tensor([trained.index(name) for name in classes])
-    with undisturbed(network):
+    with roles.undisturbed(network):
         expected = network.eval()(inputs)[:, order]
     own = network.state_dict()
-    network.load_state_dict(
-        own
-        | {
-            name: own[name].index_select(own[name].shape.index(len(order)), order)
-            for name in head
-            if len(order) in own[name].shape
-        }
-    )
-    with undisturbed(network):
+    for name in head:
+        if len(order) in own[name].shape:
+            own[name] = own[name].index_select(own[name].shape.index(len(order)), order)
+    network.load_state_dict(own)
+    with roles.undisturbed(network):
         if not torch.allclose(network(inputs), expected, rtol=1e-4, atol=1e-5):
             raise ConfigError(
                 f"model.pretrained: these weights have the classes in the order {', '.join(trained)}, and "
@@ -205,145 +320,11 @@ def _reorder_head(
             )
 
 
-# Read a file of weights as people save them: bare, from a wrapped model, or in a training checkpoint.
+# Fitting weights to images of other channels or another size than they were trained on
 
 
-# torchvision's DenseNet files were written when layer names could hold a dot: norm.1 is now norm1.
-_DOTTED_DENSENET_NAME = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
-# Those of its ViTs have mlp.linear_1 and mlp.linear_2 for mlp.0 and mlp.3.
-_NAMED_VIT_LAYER = re.compile(r"(encoder_layer_\d+\.mlp\.)linear_([12])")
-_MOVING_AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])")
-_NUMPY_SCALAR = np.float64().__reduce__()[0]
-# What training scripts save beside the weights: their arguments and their best score. These only hold values.
-_PLAIN_VALUES: list[Any] = [
-    *(Namespace, PosixPath, np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType, np.dtypes.Int64DType),
-    *(_NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar")),
-]
-
-
-def read_weights(path: Path, wanted: Tensors) -> Tensors:
-    """The tensors of the model in the file that is most like `wanted`."""
-    if not path.is_file():
-        raise ConfigError(f"model.pretrained: {path} is not a file.")
-    try:
-        if path.suffix == ".safetensors":
-            content = load_file(path)
-        else:
-            # weights_only admits tensors and plain containers, and runs no code from the file.
-            with torch.serialization.safe_globals(_PLAIN_VALUES):
-                content = torch.load(path, map_location="cpu", weights_only=True)
-        tensors = {_renamed(name): tensor for name, tensor in _flattened(content)}
-    except Exception as error:
-        raise ConfigError(
-            f"model.pretrained: {path} is neither a safetensors file nor a PyTorch file of tensors alone. "
-            "Save the model's state_dict(), without other objects."
-        ) from error
-    prefix = _prefix(path, tensors, wanted)
-    return {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
-
-
-def _renamed(name: str) -> str:
-    name = _NAMED_VIT_LAYER.sub(lambda found: found[1] + {"1": "0", "2": "3"}[found[2]], name)
-    return _DOTTED_DENSENET_NAME.sub(r"\1\2", name)
-
-
-def _flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    for key, value in content.items():
-        if isinstance(value, Tensor):
-            yield f"{prefix}{key}", value
-        elif isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-
-
-def _prefix(path: Path, tensors: Tensors, wanted: Tensors) -> str:
-    """What stands before the names of most tensors that fit, such as `state_dict.module.`."""
-    fitting = Counter(
-        name[:start]
-        for name, tensor in tensors.items()
-        for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
-        if name[start:] in wanted and wanted[name[start:]].shape == tensor.shape
-    )
-    best = [prefix for prefix, count in fitting.items() if count == max(fitting.values())]
-    if not best or "" in best:
-        return ""
-    best = [prefix for prefix in best if not _MOVING_AVERAGE.search(prefix)] or best
-    if len(best) > 1:
-        raise ConfigError(
-            f"model.pretrained: {path} holds several models that fit, under {best[0][:-1]!r} and "
-            f"{best[1][:-1]!r}. Save the one to start from in a file of its own."
-        )
-    return best[0]
-
-
-# Fetch pretrained weights by name, into the library's own cache. Only the server does.
-
-
-_OFFLINE = "Offline, give the path of a weights file."
-
-
-def download(settings: ModelSettings) -> Path:
-    return _from_torchvision(settings) if settings.pretrained == "imagenet" else _from_hub(settings)
-
-
-def _from_hub(settings: ModelSettings) -> Path:
-    name = str(settings.pretrained)
-    repository, _, revision = name.partition("@")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError as error:
-        raise ConfigError(
-            f"model.pretrained: {name} is no file, and Hugging Face needs silonorm's `coordinator` extra. "
-            "Install that, or give the path of a weights file."
-        ) from error
-
-    try:
-        path = Path(hf_hub_download(repository, "model.safetensors", revision=revision or None))
-    # Its errors come from several libraries, and have no common base.
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ConfigError(
-            f"model.pretrained: {name} is no file, and Hugging Face gave no model.safetensors for it "
-            f"({reason}). {_OFFLINE}"
-        ) from error
-    if settings.library == "timm":
-        # It states the standardisation, and lands beside the weights. Not every model has one.
-        with suppress(Exception):
-            hf_hub_download(repository, "config.json", revision=revision or None)
-    return path
-
-
-def _from_torchvision(settings: ModelSettings) -> Path:
-    if not (name := torchvision_function(settings)):
-        raise ConfigError(
-            f"model.pretrained: torchvision has no weights for {settings.name}. Give a weights file."
-        )
-    from torchvision.models import get_model_weights
-
-    try:
-        weights = get_model_weights(name).DEFAULT
-        weights.get_state_dict(check_hash=True, weights_only=True)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise ConfigError(
-            f"model.pretrained: could not download torchvision's {name} weights ({error}). {_OFFLINE}"
-        ) from error
-    return Path(torch.hub.get_dir(), "checkpoints", Path(weights.url).name)
-
-
-# Fit weights to images of other channels or another size than they were trained on.
-
-
-# As timm, torchvision, MONAI and Hugging Face name a transformer's position embedding.
-_POSITIONS = re.compile(r"pos(ition(al)?)?_?emb")
-# Of an image. A kernel with more lies deeper in its network.
-_MOST_CHANNELS = 4
-# Of a class, for distillation, and registers.
-_MOST_LEADING_TOKENS = 10
-
-
-def resized(
-    source: Tensors, network: nn.Module, inputs: Tensor, trained_shape: Sequence[int] | None = None
-) -> Tensors:
-    """`source` with what can be adapted. Without a `trained_shape`, its images are taken to be square."""
+def _resized(source: Tensors, network: nn.Module, inputs: Tensor, old_shape: list[int] | None) -> Tensors:
+    """`source` with what can be adapted. Without an `old_shape`, its images are taken to be square."""
     own, result = network.state_dict(), dict(source)
     for name in own.keys() & source.keys():
         tensor, shape = source[name], own[name].shape
@@ -351,8 +332,8 @@ def resized(
             continue
         if _POSITIONS.search(name) and len(shape) == 3:
             # A grid of patches can change its sides and keep its count.
-            if tensor.shape != shape or trained_shape:
-                result[name] = _resampled(tensor, shape[1], *_grids(network, inputs, trained_shape))
+            if tensor.shape != shape or old_shape:
+                result[name] = _resampled(tensor, shape[1], *_grids(network, inputs, old_shape))
         elif shape[1] == inputs.shape[1] != tensor.shape[1] <= _MOST_CHANNELS:
             # A grey image, in any number of copies, then gives what it gave before.
             result[name] = tensor.float().sum(dim=1, keepdim=True).repeat_interleave(shape[1], 1) / shape[1]
@@ -360,22 +341,20 @@ def resized(
 
 
 def _grids(
-    network: nn.Module, inputs: Tensor, trained_shape: Sequence[int] | None
+    network: nn.Module, inputs: Tensor, old_shape: list[int] | None
 ) -> tuple[list[int], list[int] | None]:
     """The sides of the grid of patches, which strided convolutions make: now, and before."""
     grid = list(inputs.shape[2:])
 
-    def record(layer: nn.Module, arguments: Any, output: Tensor) -> None:
-        grid[:] = map(min, grid, output.shape[2:])
+    def record(name: str, layer: nn.Module, arguments: Any, output: Tensor) -> None:
+        if isinstance(layer, Convolution) and max(layer.stride) > 1:
+            grid[:] = map(min, grid, output.shape[2:])
 
-    with ExitStack() as hooks, undisturbed(network), torch.no_grad():
-        for layer in network.modules():
-            if isinstance(layer, Convolution) and max(layer.stride) > 1:
-                hooks.enter_context(layer.register_forward_hook(record))
-        network.eval()(inputs)
-    if not trained_shape:
+    with roles.undisturbed(network):
+        roles.observe(network, inputs, network.named_modules(), record)
+    if not old_shape:
         return grid, None
-    sides = zip(trained_shape[1:], inputs.shape[2:], grid, strict=True)
+    sides = zip(old_shape[1:], inputs.shape[2:], grid, strict=True)
     return grid, [before // (now // patches) for before, now, patches in sides]
 
 
@@ -407,17 +386,26 @@ def _adapted_by_timm(source: Tensors, network: nn.Module) -> Tensors:
     return {}
 
 
-# Fit pretrained weights for SGD, without changing what they compute.
-#
-# A convolution followed by BN computes the same for weights w and α·w, but a step of SGD then turns it 1/α² as
-# far. The convolutions of timm's `resnet18.a1_in1k` have up to ten times the norm of fresh ones, so at a rate
-# that the classifier can bear they hardly learn. Each gets the norm of He's initialisation, √(2·inputs).
-
-
 @torch.no_grad()
 def rescale_convolutions(network: nn.Module, inputs: Tensor) -> None:
-    """A network whose function this would change, as by a skip past the BN layer, stays as it is."""
-    before, (logits, pairs) = copy_tensors(network), _trace(network, inputs)
+    """Fit weights for SGD. If that would change their function, as with a skip past BN, they stay.
+
+    A convolution followed by BN computes the same for weights w and α·w, but a step of SGD then turns it 1/α²
+    as far. Those of timm's `resnet18.a1_in1k` have up to ten times the norm of fresh ones, so at a rate that
+    the classifier can bear they hardly learn. Each gets the norm of He's initialisation, √(2·inputs).
+    """
+    # Each convolution whose output goes straight into a BN layer.
+    pairs: dict[Convolution, roles.BatchNorm] = {}
+    latest: list[Any] = [None, None]
+
+    def record(name: str, module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(module, Convolution):
+            latest[:] = module, output
+        elif isinstance(module, roles.BatchNorm) and arguments[0] is latest[1]:
+            pairs[latest[0]] = module
+
+    before = roles.copy_tensors(network)
+    logits = roles.observe(network, inputs, network.named_modules(), record)
     for convolution, norm in pairs.items():
         if not (convolution.weight.requires_grad and convolution.weight.any() and norm.weight is not None):
             continue
@@ -430,21 +418,3 @@ def rescale_convolutions(network: nn.Module, inputs: Tensor) -> None:
             tensor.mul_(alpha)
     if not torch.allclose(network(inputs), logits, rtol=1e-3, atol=1e-3):
         network.load_state_dict(before)
-
-
-def _trace(network: nn.Module, inputs: Tensor) -> tuple[Tensor, dict[Convolution, BatchNorm]]:
-    """The logits, and each convolution whose output goes straight into a BN layer."""
-    pairs: dict[Convolution, BatchNorm] = {}
-    latest: list[Any] = [None, None]
-
-    def ran(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
-        if isinstance(module, Convolution):
-            latest[:] = module, output
-        elif isinstance(module, BatchNorm) and arguments[0] is latest[1]:
-            pairs[latest[0]] = module
-
-    with ExitStack() as hooks:
-        for module in network.modules():
-            if isinstance(module, Convolution | BatchNorm):
-                hooks.enter_context(module.register_forward_hook(ran))
-        return network.eval()(inputs), pairs

@@ -1,10 +1,11 @@
-"""Build the network that a study names."""
+"""Build the network that a study names: one of ours, a library's or the user's own."""
 
 import inspect
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from statistics import fmean
 from typing import Any, get_type_hints
@@ -20,29 +21,197 @@ from silonorm.core.tensors import Tensors, plain_copy
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.roles import undisturbed
+from silonorm.nn.settings import TORCHVISION_MODELS as TORCHVISION_MODELS  # ALIAS
 from silonorm.nn.settings import ModelSettings, Standardisation
 
-TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
-# Its functions are in lower case, and its classes are not.
-_TORCHVISION_FUNCTION = re.compile(r"torchvision\.models[\w.]*:([a-z]\w*)")
-_IMAGENET = Standardisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+Builder = Callable[..., Any]
+
+_UNET_HALVINGS = 3
+_BOTTLENECK_WIDTH = 64
+_LAYERS_BY_DIMENSIONS = {
+    1: (nn.Conv1d, nn.BatchNorm1d),
+    2: (nn.Conv2d, nn.BatchNorm2d),
+    3: (nn.Conv3d, nn.BatchNorm3d),
+}
 
 
-def build_network(settings: ModelSettings, classes: int, spec: InputSpec, seed: int) -> nn.Module:
-    """A plain module with random weights that depend on `seed` alone."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        network = _construct(settings, classes, spec)
-        if not settings.is_built_in:
-            _size_lazy_layers(network, settings, spec)
-            _accept_bare_tensors(network)
-            _hide_further_outputs(network, settings, classes, spec)
-        convert_normalisation(network, settings)
-    for name in settings.freeze:
-        if problem := module_problem(network, name):
-            raise ConfigError(f"model.freeze: {settings.name} {problem}")
-        network.get_submodule(name).requires_grad_(False)
-    return network
+@dataclass(frozen=True)
+class Architecture:
+    """A study's model for its data: all that decides a network's layers."""
+
+    settings: ModelSettings
+    classes: int
+    spec: InputSpec
+
+    def build(self, seed: int) -> nn.Module:
+        """A plain module with random weights that depend on `seed` alone."""
+        with _seeded(seed):
+            network = self._construct()
+            if not self.settings.is_built_in:
+                self._size_lazy_layers(network)
+                _accept_bare_tensors(network)
+                self._hide_further_outputs(network)
+            convert_normalisation(network, self.settings)
+        for name in self.settings.freeze:
+            if problem := module_problem(network, name):
+                raise ConfigError(f"model.freeze: {self.settings.name} {problem}")
+            network.get_submodule(name).requires_grad_(False)
+        return network
+
+    def inputs(self, network: nn.Module, images: Tensor | None = None) -> Tensor:
+        """Images in [0, 1] as `network` takes them. Without any, two of noise that are always the same."""
+        images = self.spec.examples(2) if images is None else images
+        return network_input(images, self.settings).to(next(network.parameters(), images))
+
+    def failure(self, network: nn.Module, error: Exception) -> str:
+        """What to tell the user of an error in the network's forward pass."""
+        name, mode = self.settings.name, " in training" if network.training else ""
+        other = "try model.stem: small" if name in TORCHVISION_MODELS else "check model.arguments"
+        return (
+            f"model {name} on images of {self.spec} fails{mode}: {first_line(error)}. "
+            f"Change images.size or images.channels, or {other}."
+        )
+
+    def library_weights(self) -> tuple[Tensors, Tensors]:
+        """The tensors that the model's own library loads as `model.arguments` asks, and a fresh model's."""
+        with _seeded(0):
+            asked = self._construct(loads=True).state_dict()
+        with _seeded(0):
+            fresh = self._construct().state_dict()
+        changed = [name for name in asked if name not in fresh or not torch.equal(asked[name], fresh[name])]
+        return {name: plain_copy(asked[name]) for name in changed}, fresh
+
+    def with_own_standardisation(self) -> ModelSettings:
+        """A pretrained timm model's mean and deviation are in timm's code, so a site needs no download."""
+        values = self.settings.standardisation
+        if values == "auto" and self.settings.library == "timm":
+            config = self._timm_config() if self.settings.is_pretrained else None
+            values = Standardisation.of_timm(config) if config else "none"
+        if isinstance(values, Standardisation):
+            values = self.for_channels(values)
+        return self.settings.model_copy(update={"standardisation": values})
+
+    def for_channels(self, values: Standardisation) -> Standardisation:
+        """timm's values are for colour. A model of other channels gets their mean, as in timm's loaders."""
+        channels = len(values.mean) if self.spec.channels == 1 else self.spec.channels
+        taken = self.settings.arguments.get("in_chans") or channels
+        if self.settings.library != "timm" or len(values.mean) in (1, taken):
+            return values
+        return Standardisation(mean=(fmean(values.mean),), std=(fmean(values.std),))
+
+    def _timm_config(self) -> dict[str, Any]:
+        """Of the weights that the hub's name tells, or else of those that the model's name and tag do."""
+        if (hub_name := self.settings.hub_name or "").startswith("timm/"):
+            from timm.models import get_pretrained_cfg
+
+            # Weights newer than this timm have an unknown tag. The server checks their config.json.
+            with suppress(RuntimeError):
+                if named := get_pretrained_cfg(re.split("[/@]", hub_name)[1]):
+                    return named.to_dict() | (self.settings.arguments.get("pretrained_cfg_overlay") or {})
+        with _seeded(0):
+            return dict(getattr(self._construct(), "pretrained_cfg", {}))
+
+    def _construct(self, loads: bool = False) -> nn.Module:
+        name, build = self.settings.name, builder_of(self.settings)
+        if len(self.spec.sides) == 3 and self.settings.torchvision_function:
+            raise ConfigError(
+                f"model {name} takes 2-D images. For volumes, use small_cnn, unet or one of MONAI's."
+            )
+        try:
+            network = build(**self._arguments(build, loads))
+        except Exception as error:
+            reason = first_line(error)
+            if loads:
+                raise ConfigError(
+                    f"model.arguments asks {name} for weights, and it gave none: {reason}. "
+                    "Offline, give the path of a weights file as model.pretrained."
+                ) from error
+            raise ConfigError(f"model: cannot build {name}: {reason}. Check model.arguments.") from error
+        if not isinstance(network, nn.Module):
+            raise ConfigError(f"model.name: {name} gives a {type(network).__name__}, not a torch.nn.Module.")
+        if self.settings.stem == "small" and not inspect.isclass(build):
+            _shrink_stem(network, name)
+        return network
+
+    def _arguments(self, build: Builder, loads: bool) -> dict[str, Any]:
+        """A library loads weights only if `loads` and the study asks. Some of its models would by default."""
+        stated, of_weights = self.settings.arguments, self.settings.weights_arguments
+        if loads and self.settings.torchvision_function and any(map(stated.get, ("weights", "pretrained"))):
+            # torchvision loads them only with the head that they came with.
+            return {name: value for name, value in stated.items() if name != "num_classes"}
+        arguments = self._data_arguments(build)
+        for name, parameter in inspect.signature(build).parameters.items():
+            if name in of_weights and parameter.default:
+                arguments[name] = False if name == "pretrained" else None
+        return arguments | {name: value for name, value in stated.items() if loads or name not in of_weights}
+
+    def _data_arguments(self, build: Builder) -> dict[str, Any]:
+        """What `build` must be told of the data, in its own library's words."""
+        classes, channels, sides = self.classes, self.spec.channels, list(self.spec.sides)
+        if channels == 1 and self.settings.scaling:
+            channels = len(self.settings.scaling.mean)
+        offered: dict[str, Any] = {"num_classes": classes, "in_channels": channels}
+        parameters = inspect.signature(build).parameters
+        accepted = set(parameters)
+        passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if self.settings.name in _OWN_MODELS:
+            offered |= {"side": min(sides), "sides": sides, "is_3d": len(sides) == 3}
+        elif self.settings.library == "timm":
+            offered["in_chans"] = channels
+            accepted |= {"num_classes", "in_chans"} if passes_on else set()
+        elif self.settings.library == "monai":
+            offered |= {"out_channels": classes, "classes": classes, "n_input_channels": channels}
+            offered |= {"spatial_dims": len(sides), "in_shape": self.spec.shape, "img_size": sides}
+            if passes_on:
+                # To the class that a function returns, or to a base class.
+                made = build if inspect.isclass(build) else get_type_hints(build)["return"]
+                accepted.update(*(inspect.signature(base).parameters for base in made.__mro__))
+        elif passes_on and not inspect.isclass(build):
+            accepted.add("num_classes")
+        return {key: value for key, value in offered.items() if key in accepted}
+
+    def _size_lazy_layers(self, network: nn.Module) -> None:
+        """A lazy layer makes its tensors when it first runs."""
+        if not _lazy_tensors(network):
+            return
+        try:
+            with torch.no_grad():
+                network.eval()(self.inputs(network))
+        except Exception as error:
+            raise ConfigError(self.failure(network, error)) from error
+        if unsized := _lazy_tensors(network.train()):
+            raise ConfigError(
+                f"model {self.settings.name} has a lazy layer that does not run in evaluation, so "
+                f"{unsized[0]} has no shape. Give that layer its input size."
+            )
+
+    def _hide_further_outputs(self, network: nn.Module) -> None:
+        """Make a network that returns several things return its logits. Any other stays as it was made."""
+        for training in (False, True):
+            # `network_problem` explains a failure.
+            with undisturbed(network), torch.no_grad(), suppress(Exception):
+                if not isinstance(network.train(training)(self.inputs(network)), Tensor):
+                    network.register_forward_hook(partial(_logits_among, self.classes))
+                    return
+
+
+def builder_of(settings: ModelSettings) -> Builder:
+    """The one place where a model's name gives the class or function that builds it."""
+    return _OWN_MODELS.get(settings.name) or resolve(settings.import_path, "model.name")
+
+
+def network_input(images: Tensor, settings: ModelSettings) -> Tensor:
+    """Turn a batch in [0, 1] into what the network takes.
+
+    torchvision's networks keep their three input channels, so that their weights load into the plain class.
+    A grey image is repeated for them, and for a standardisation that differs between the colours.
+    """
+    if settings.import_path.startswith("torchvision.models") and images.dim() == 4:
+        images = images.expand(-1, 3, -1, -1)
+    if not (values := settings.scaling):
+        return images
+    mean, std = _statistics(values, images.device, images.dtype, images.dim() - 2)
+    return (images - mean) / std
 
 
 def module_problem(network: nn.Module, name: str) -> str | None:
@@ -54,75 +223,8 @@ def module_problem(network: nn.Module, name: str) -> str | None:
     return f"has no module {name!r}. {nearest_name(name, as_deep)}"
 
 
-def library_weights(settings: ModelSettings, classes: int, spec: InputSpec) -> tuple[Tensors, Tensors]:
-    """The tensors that the model's own library loads as `model.arguments` asks, and a fresh model's."""
-    states = []
-    for loads in (True, False):
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            states.append(_construct(settings, classes, spec, loads).state_dict())
-    asked, fresh = states
-    changed = [name for name in asked if name not in fresh or not torch.equal(asked[name], fresh[name])]
-    return {name: plain_copy(asked[name]) for name in changed}, fresh
-
-
-def with_own_standardisation(settings: ModelSettings, classes: int, spec: InputSpec) -> ModelSettings:
-    """A pretrained timm model's mean and deviation are in timm's code, so a site needs no download."""
-    values = settings.standardisation
-    if values == "auto" and settings.library == "timm":
-        config = _timm_config(settings, classes, spec) if settings.is_pretrained else None
-        values = Standardisation.of_timm(config) if config else "none"
-    if isinstance(values, Standardisation):
-        values = for_channels(values, settings, spec.channels)
-    return settings.model_copy(update={"standardisation": values})
-
-
-def for_channels(values: Standardisation, settings: ModelSettings, channels: int) -> Standardisation:
-    """timm's values are for colour. A model of other channels gets their mean, as in timm's own loaders."""
-    taken = settings.arguments.get("in_chans") or (len(values.mean) if channels == 1 else channels)
-    if settings.library != "timm" or len(values.mean) in (1, taken):
-        return values
-    return Standardisation(mean=(fmean(values.mean),), std=(fmean(values.std),))
-
-
-def _timm_config(settings: ModelSettings, classes: int, spec: InputSpec) -> dict[str, Any]:
-    """Of the weights that the hub's name tells, or else of those that the model's name and tag do."""
-    with torch.random.fork_rng(devices=[]):
-        config = dict(getattr(_construct(settings, classes, spec), "pretrained_cfg", {}))
-    if (hub_name := settings.hub_name or "").startswith("timm/"):
-        from timm.models import get_pretrained_cfg
-
-        # Weights newer than this timm have an unknown tag. The server checks them against their config.json.
-        with suppress(RuntimeError):
-            if named := get_pretrained_cfg(re.split("[/@]", hub_name)[1]):
-                config = named.to_dict() | (settings.arguments.get("pretrained_cfg_overlay") or {})
-    return config
-
-
-def torchvision_function(settings: ModelSettings) -> str | None:
-    """The name of the function in `torchvision.models` that builds this model, if one does."""
-    found = _TORCHVISION_FUNCTION.fullmatch(_path(settings))
-    return found[1] if found else None
-
-
-def network_input(images: Tensor, settings: ModelSettings) -> Tensor:
-    """Turn a batch in [0, 1] into what the network takes.
-
-    torchvision's networks keep their three input channels, so that their weights load into the plain class.
-    A grey image is repeated for them, and for a standardisation that differs between the colours.
-    """
-    if _path(settings).startswith("torchvision.models") and images.dim() == 4:
-        images = images.expand(-1, 3, -1, -1)
-    if not (values := standardisation(settings)):
-        return images
-    mean, std = _statistics(values, images.device, images.dtype, images.dim() - 2)
-    return (images - mean) / std
-
-
-def standardisation(settings: ModelSettings) -> Standardisation | None:
-    if isinstance(settings.standardisation, Standardisation):
-        return settings.standardisation
-    return _IMAGENET if settings.standardisation == "auto" and torchvision_function(settings) else None
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 @cache
@@ -132,109 +234,14 @@ def _statistics(values: Standardisation, device: torch.device, dtype: torch.dtyp
         return torch.tensor([values.mean, values.std], device=device, dtype=dtype).view(2, -1, *[1] * sides)
 
 
-def example_inputs(network: nn.Module, settings: ModelSettings, spec: InputSpec) -> Tensor:
-    """Two images of noise, always the same, as `network` takes them."""
-    images = spec.examples(2)
-    return network_input(images, settings).to(next(network.parameters(), images))
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
-def failure(network: nn.Module, settings: ModelSettings, spec: InputSpec, error: Exception) -> str:
-    """What to tell the user of an error in the network's forward pass."""
-    mode = " in training" if network.training else ""
-    other = "try model.stem: small" if settings.name in TORCHVISION_MODELS else "check model.arguments"
-    return (
-        f"model {settings.name} on images of {spec} fails{mode}: "
-        f"{_reason(error)}. Change images.size or images.channels, or {other}."
-    )
-
-
-def _reason(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-
-
-def _path(settings: ModelSettings) -> str:
-    return f"torchvision.models:{settings.name}" if settings.name in TORCHVISION_MODELS else settings.name
-
-
-def _construct(settings: ModelSettings, classes: int, spec: InputSpec, loads: bool = False) -> nn.Module:
-    build = _OWN_MODELS.get(settings.name) or resolve(_path(settings), "model.name")
-    if len(spec.sides) == 3 and torchvision_function(settings):
-        raise ConfigError(
-            f"model {settings.name} takes 2-D images. For volumes, use small_cnn, unet or one of MONAI's."
-        )
-    try:
-        network = build(**_arguments(build, settings, classes, spec, loads))
-    except Exception as error:
-        if loads:
-            raise ConfigError(
-                f"model.arguments asks {settings.name} for weights, and it gave none: {_reason(error)}. "
-                "Offline, give the path of a weights file as model.pretrained."
-            ) from error
-        raise ConfigError(
-            f"model: cannot build {settings.name}: {_reason(error)}. Check model.arguments."
-        ) from error
-    if not isinstance(network, nn.Module):
-        raise ConfigError(
-            f"model.name: {settings.name} gives a {type(network).__name__}, not a torch.nn.Module."
-        )
-    if settings.stem == "small" and not inspect.isclass(build):
-        _shrink_stem(network, settings)
-    return network
-
-
-def _arguments(
-    build: Callable[..., Any],
-    settings: ModelSettings,
-    classes: int,
-    spec: InputSpec,
-    loads: bool,
-) -> dict[str, Any]:
-    """A library loads weights only if `loads` and the study asks. Some of its models would by default."""
-    arguments = _data_arguments(build, settings, classes, spec)
-    for name, parameter in inspect.signature(build).parameters.items():
-        if name in settings.weights_arguments and parameter.default:
-            arguments[name] = False if name == "pretrained" else None
-    if not loads:
-        return arguments | {
-            name: value
-            for name, value in settings.arguments.items()
-            if name not in settings.weights_arguments
-        }
-    if torchvision_function(settings) and any(map(settings.arguments.get, ("weights", "pretrained"))):
-        # torchvision loads them only with the head that they came with.
-        return {name: value for name, value in settings.arguments.items() if name != "num_classes"}
-    return arguments | settings.arguments
-
-
-def _data_arguments(
-    build: Callable[..., Any], settings: ModelSettings, classes: int, spec: InputSpec
-) -> dict[str, Any]:
-    """What `build` must be told of the data, in its own library's words."""
-    channels, sides = spec.channels, list(spec.sides)
-    if channels == 1 and (values := standardisation(settings)):
-        channels = len(values.mean)
-    offered: dict[str, Any] = {"num_classes": classes, "in_channels": channels}
-    parameters = inspect.signature(build).parameters
-    accepted = set(parameters)
-    passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    if settings.name in _OWN_MODELS:
-        offered |= {"side": min(sides), "sides": sides, "is_3d": len(sides) == 3}
-    elif settings.library == "timm":
-        offered["in_chans"] = channels
-        accepted |= {"num_classes", "in_chans"} if passes_on else set()
-    elif settings.library == "monai":
-        offered |= {"out_channels": classes, "classes": classes, "n_input_channels": channels}
-        offered |= {"spatial_dims": len(sides), "in_shape": spec.shape, "img_size": sides}
-        if passes_on:
-            # To the class that a function returns, or to a base class.
-            made = build if inspect.isclass(build) else get_type_hints(build)["return"]
-            accepted.update(*(inspect.signature(base).parameters for base in made.__mro__))
-    elif passes_on and not inspect.isclass(build):
-        accepted.add("num_classes")
-    return {key: value for key, value in offered.items() if key in accepted}
-
-
-def _shrink_stem(network: nn.Module, settings: ModelSettings) -> None:
+def _shrink_stem(network: nn.Module, name: str) -> None:
     # Importing torchvision takes seconds, which runs of the other models need not pay.
     from torchvision import models
 
@@ -243,31 +250,12 @@ def _shrink_stem(network: nn.Module, settings: ModelSettings) -> None:
     elif isinstance(network, models.ResNet):
         first, pooling = "conv1", "maxpool"
     else:
-        raise ConfigError(
-            f"model.stem: small is for torchvision's ResNets and DenseNets, not {settings.name}."
-        )
+        raise ConfigError(f"model.stem: small is for torchvision's ResNets and DenseNets, not {name}.")
     outputs, inputs = network.get_parameter(f"{first}.weight").shape[:2]
     convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
     network.set_submodule(first, convolution)
     network.set_submodule(pooling, nn.Identity())
-
-
-def _size_lazy_layers(network: nn.Module, settings: ModelSettings, spec: InputSpec) -> None:
-    """A lazy layer makes its tensors when it first runs."""
-    if not _lazy_tensors(network):
-        return
-    try:
-        with torch.no_grad():
-            network.eval()(example_inputs(network, settings, spec))
-    except Exception as error:
-        raise ConfigError(failure(network, settings, spec, error)) from error
-    network.train()
-    if unsized := _lazy_tensors(network):
-        raise ConfigError(
-            f"model {settings.name} has a lazy layer that does not run in evaluation, so {unsized[0]} has no "
-            "shape. Give that layer its input size."
-        )
 
 
 def _lazy_tensors(network: nn.Module) -> list[str]:
@@ -288,16 +276,6 @@ def _load_with_versions(network: nn.Module, tensors: Mapping[str, Tensor], **opt
     return type(network).load_state_dict(network, versioned, **options)
 
 
-def _hide_further_outputs(network: nn.Module, settings: ModelSettings, classes: int, spec: InputSpec) -> None:
-    """Make a network that returns several things return its logits. Any other stays as its class made it."""
-    for training in (False, True):
-        # `network_problems` explains a failure.
-        with undisturbed(network), torch.no_grad(), suppress(Exception):
-            if not isinstance(network.train(training)(example_inputs(network, settings, spec)), Tensor):
-                network.register_forward_hook(partial(_logits_among, classes))
-                return
-
-
 def _logits_among(classes: int, network: nn.Module, inputs: tuple[Tensor, ...], outputs: Any) -> Any:
     named = outputs._asdict() if hasattr(outputs, "_asdict") else outputs
     if isinstance(named, Mapping):
@@ -309,10 +287,12 @@ def _logits_among(classes: int, network: nn.Module, inputs: tuple[Tensor, ...], 
     return next((each for shape in shapes for each in tensors if each.shape[1:] == shape), outputs)
 
 
-# A four-convolution BN network that trains in seconds on a CPU.
+# Our own networks
 
 
 class SmallCNN(nn.Module):
+    """Four convolutions with BN, which train in seconds on a CPU."""
+
     def __init__(
         self,
         num_classes: int = 10,
@@ -325,14 +305,9 @@ class SmallCNN(nn.Module):
         super().__init__()
         channels = [in_channels, width, 2 * width, 2 * width, 4 * width]
         strides = [2 if side > 16 else 1, 2, 1, 2 if side > 8 else 1]
-        convolution, norm = (nn.Conv3d, nn.BatchNorm3d) if is_3d else (nn.Conv2d, nn.BatchNorm2d)
         layers: list[nn.Module] = []
         for inputs, outputs, stride in zip(channels, channels[1:], strides, strict=False):
-            layers += [
-                convolution(inputs, outputs, 3, stride, padding=1, bias=False),
-                norm(outputs),
-                nn.ReLU(inplace=True),
-            ]
+            layers += [*_convolution(3 if is_3d else 2, inputs, outputs, 3, stride), nn.ReLU(inplace=True)]
         self.features = nn.Sequential(*layers)
         self.pool = nn.AdaptiveAvgPool3d(2) if is_3d else nn.AdaptiveAvgPool2d(4)
         self.classifier = nn.Linear((8 if is_3d else 16) * channels[-1], num_classes)
@@ -344,21 +319,64 @@ class SmallCNN(nn.Module):
         return self.classifier(maps.flatten(1))
 
 
-# MONAI's residual U-Net of four levels, with BN.
-
-
-_HALVINGS = 3
-
-
 def unet(num_classes: int, in_channels: int, sides: Sequence[int], width: int = 16) -> nn.Module:
+    """MONAI's residual U-Net of four levels, with BN."""
     from monai.networks.nets import UNet
 
-    if any(side % 2**_HALVINGS for side in sides):
-        raise ValueError(f"each side of images.size must be a multiple of {2**_HALVINGS}")
-    channels = [width << level for level in range(_HALVINGS + 1)]
-    return UNet(
-        len(sides), in_channels, num_classes, channels, [2] * _HALVINGS, num_res_units=2, norm="batch"
-    )
+    if any(side % 2**_UNET_HALVINGS for side in sides):
+        raise ValueError(f"each side of images.size must be a multiple of {2**_UNET_HALVINGS}")
+    channels, strides = [width << level for level in range(_UNET_HALVINGS + 1)], [2] * _UNET_HALVINGS
+    return UNet(len(sides), in_channels, num_classes, channels, strides, num_res_units=2, norm="batch")
 
 
-_OWN_MODELS: dict[str, Callable[..., nn.Module]] = {"small_cnn": SmallCNN, "unet": unet}
+_OWN_MODELS: dict[str, Builder] = {"small_cnn": SmallCNN, "unet": unet}
+
+
+class ResNet8Top(nn.Module):
+    """Two bottleneck blocks and a classifier. On a first block, that is He et al.'s (2020) ResNet-8."""
+
+    def __init__(self, feature_shape: tuple[int, ...], classes: int) -> None:
+        super().__init__()
+        dimensions, inputs = max(len(feature_shape) - 1, 1), (feature_shape[0], _BOTTLENECK_WIDTH)
+        self.blocks = nn.Sequential(*(_Bottleneck(dimensions, each) for each in inputs))
+        self.classifier = nn.Linear(_BOTTLENECK_WIDTH, classes)
+
+    def forward(self, features: Tensor) -> Tensor:
+        maps = self.blocks(features if features.dim() > 2 else features[..., None])
+        return self.classifier(maps.flatten(2).mean(dim=2))
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, dimensions: int, inputs: int) -> None:
+        super().__init__()
+        layers, narrow, wide = partial(_convolution, dimensions), _BOTTLENECK_WIDTH // 4, _BOTTLENECK_WIDTH
+        self.residual = nn.Sequential(
+            *layers(inputs, narrow, 1),
+            nn.ReLU(inplace=True),
+            *layers(narrow, narrow, 3),
+            nn.ReLU(inplace=True),
+            *layers(narrow, wide, 1),
+        )
+        self.shortcut = nn.Identity() if inputs == wide else nn.Sequential(*layers(inputs, wide, 1))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return (self.residual(maps) + self.shortcut(maps)).relu_()
+
+
+def _convolution(dimensions: int, inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
+    convolution, norm = _LAYERS_BY_DIMENSIONS[dimensions]
+    return [convolution(inputs, outputs, size, stride, padding=size // 2, bias=False), norm(outputs)]
+
+
+def build_network(settings: ModelSettings, classes: int, spec: InputSpec, seed: int) -> nn.Module:  # ALIAS
+    return Architecture(settings, classes, spec).build(seed)
+
+
+def example_inputs(network: nn.Module, settings: ModelSettings, spec: InputSpec) -> Tensor:  # ALIAS
+    return Architecture(settings, 0, spec).inputs(network)
+
+
+def with_own_standardisation(
+    settings: ModelSettings, classes: int, spec: InputSpec
+) -> ModelSettings:  # ALIAS
+    return Architecture(settings, classes, spec).with_own_standardisation()

@@ -23,25 +23,18 @@ rounds. Since they lag, dx is `share` of this and the rest of the renormalised f
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from silonorm.nn.norm.normaliser import Statistics as Statistics
 from silonorm.nn.roles import BatchNorm
 
 # Recorded batches are folded into the averages this often, so long rounds need no more memory.
 _FOLD_EVERY = 32
-
-
-class Statistics(NamedTuple):
-    """Per-channel mean and biased variance; leading dimensions, if any, count batches."""
-
-    mean: Tensor
-    var: Tensor
 
 
 class Correction:
@@ -65,7 +58,7 @@ class Renormalised(Correction):
         self.eps = eps
         self.r = ((site.var + eps) / (pooled.var + eps)).sqrt()
         self.d = (site.mean - pooled.mean) / (pooled.var + eps).sqrt()
-        # This step's weight and bias, while `silonorm.nn.norm.correction` works them out for all layers at once.
+        # This step's weight and bias, while `affines_folded` works them out for all layers at once.
         self.folded: tuple[Tensor, Tensor] | None = None
 
     def corrected(self, batch: Statistics) -> Statistics:
@@ -166,34 +159,16 @@ class _NormaliseWith(torch.autograd.Function):
         return dx, d_gamma if needed[1] else None, d_beta if needed[2] else None, *[None] * 5
 
 
-@dataclass
-class _Average:
-    """Σ decay^(T−t)·s_t / Σ decay^(T−t): an exponentially weighted mean with no bias from its start."""
-
-    decay: float
-    total: Tensor | float = 0.0
-    weight: float = 0.0
-
-    def add(self, values: Tensor) -> None:
-        weights = [self.decay**age for age in reversed(range(len(values)))]
-        fade = self.decay ** len(values)
-        self.total = self.total * fade + _beside(values, weights) @ values
-        self.weight = self.weight * fade + sum(weights)
-
-    @property
-    def value(self) -> Tensor:
-        return torch.as_tensor(self.total / self.weight)
-
-
 class CorrectedForward:
     """Normalises one BN layer's training batches, and records the uncorrected statistics that it sees."""
 
     def __init__(self, layer: BatchNorm, correction: Correction, decay: float) -> None:
-        self._layer = layer
-        self._correction = correction
+        self._layer, self._correction, self._decay = layer, correction, decay
         # For each recorded batch: its values per channel, and a row of `_means` and of `_unbiased_vars`.
         self._counts: list[int] = []
-        self._mean, self._var = _Average(decay), _Average(decay)
+        # Σ decay^(T−t)·s_t for μ and σ², and Σ decay^(T−t): a weighted mean with no bias from its start.
+        self._totals: list[Any] = [0.0, 0.0]
+        self._weight = 0.0
 
     def __call__(self, x: Tensor) -> Tensor:
         row = len(self._counts)
@@ -210,7 +185,7 @@ class CorrectedForward:
     def finish(self) -> Statistics | None:
         """Bring the running statistics up to date. Returns the weighted mean of the uncorrected ones."""
         self._fold()
-        return Statistics(self._mean.value, self._var.value) if self._mean.weight else None
+        return Statistics(*(total / self._weight for total in self._totals)) if self._weight else None
 
     @torch.no_grad()
     def _fold(self) -> None:
@@ -219,8 +194,11 @@ class CorrectedForward:
             return
         bessel = _beside(self._means, [count / (count - 1) for count in counts])[:, None]
         batches = Statistics(self._means[: len(counts)], self._unbiased_vars[: len(counts)] / bessel)
-        self._mean.add(batches.mean)
-        self._var.add(batches.var)
+        weights = [self._decay**age for age in reversed(range(len(counts)))]
+        fade = self._decay ** len(counts)
+        for index, values in enumerate(batches):
+            self._totals[index] = self._totals[index] * fade + _beside(values, weights) @ values
+        self._weight = self._weight * fade + sum(weights)
         corrected = self._correction.corrected(batches)
         update_running_statistics(self._layer, corrected.mean, corrected.var * bessel)
 
@@ -245,14 +223,12 @@ def _beside(tensor: Tensor, values: list[float]) -> Tensor:
     return torch.tensor(values, dtype=tensor.dtype).to(tensor.device, non_blocking=True)
 
 
-# The renormalised form's weights γ·r and biases β + γ·d, for all BN layers of a network at once.
-#
-# Layer by layer they cost seven tiny kernels a step, and on a GPU launching kernels is most of a step's time.
-
-
 @contextmanager
 def affines_folded(network: nn.Module, corrections: Mapping[BatchNorm, Correction]) -> Iterator[None]:
-    """Meanwhile, each forward pass of `network` starts by working out its layers' weights and biases."""
+    """Meanwhile, each forward pass starts by working out γ·r and β + γ·d for all layers at once.
+
+    Layer by layer they cost seven tiny kernels a step, and launching kernels is most of a GPU's step.
+    """
     # A frozen layer stays out: it would make the backward pass run further than it needs to.
     chosen = {
         layer: correction

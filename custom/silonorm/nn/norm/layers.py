@@ -64,9 +64,8 @@ class LearnedMix(MixedNorm):
 def convert_normalisation(network: nn.Module, settings: ModelSettings) -> None:
     if settings.norm not in ("group", "mix"):
         return
-    places = [
-        item for item in network.named_modules(remove_duplicate=False) if isinstance(item[1], BatchNorm)
-    ]
+    modules = network.named_modules(remove_duplicate=False)
+    places = [(name, layer) for name, layer in modules if isinstance(layer, BatchNorm)]
     if not places and settings.norm == "mix":
         raise ConfigError(
             f"norm: mix replaces BN layers, and {settings.name} has none. Choose a model with BN layers."

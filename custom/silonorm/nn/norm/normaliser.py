@@ -3,20 +3,24 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
 from silonorm.nn.norm.layers import has_own_forward
-from silonorm.nn.roles import BatchNorm, batch_norm_layers
+from silonorm.nn.roles import BatchNorm, Forward, Intercept, batch_norm_layers
+from silonorm.nn.roles import forwards_replaced as forwards_replaced
 
-Layer = TypeVar("Layer", bound=nn.Module)
-Forward = Callable[[Tensor], Tensor]
+
+class Statistics(NamedTuple):
+    """Per-channel mean and biased variance; leading dimensions, if any, count batches."""
+
+    mean: Tensor
+    var: Tensor
 
 
 class Normaliser:
@@ -45,14 +49,25 @@ class Normaliser:
             return otherwise(x)
         if not has_own_forward(layer):
             return self.forward(name, layer, x)
+        # The layer does more, as timm's BatchNormAct2d does, so only the normalisation inside it is replaced.
+        replaced = False
+
+        def stand_in(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            nonlocal replaced
+            is_norm = function is functional.batch_norm
+            if not (is_norm and kwargs["weight"] is layer.weight and kwargs["bias"] is layer.bias):
+                return function(*args, **kwargs)
+            replaced = True
+            return self.forward(name, layer, args[0])
+
         # Told not to track, the layer leaves its batch counter to the normaliser.
-        with _Intercepted(layer, partial(self.forward, name, layer)) as mode:
-            tracks, layer.track_running_stats = layer.track_running_stats, False
-            try:
+        tracks, layer.track_running_stats = layer.track_running_stats, False
+        try:
+            with Intercept(stand_in):
                 output = type(layer).forward(layer, x)
-            finally:
-                layer.track_running_stats = tracks
-        if not mode.calls:
+        finally:
+            layer.track_running_stats = tracks
+        if not replaced:
             raise ConfigError(
                 f"{name} is a {type(layer).__name__}, whose forward pass does not hand its weight and bias "
                 "to torch's batch_norm, so its statistics cannot be changed. Use plain BatchNorm layers."
@@ -61,11 +76,13 @@ class Normaliser:
 
 
 class Frozen(Normaliser):
-    """y = γ·(x − running mean)/√(running variance + ε) + β, in training too."""
+    """y = γ·(x − μ)/√(σ² + ε) + β in training too. A layer not in `statistics` uses its running ones."""
+
+    statistics: Mapping[BatchNorm, Statistics] = {}
 
     def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
-        running = layer.running_mean, layer.running_var
-        return functional.batch_norm(x, *running, layer.weight, layer.bias, eps=layer.eps)
+        mean, var = self.statistics.get(layer) or (layer.running_mean, layer.running_var)
+        return functional.batch_norm(x, mean, var, layer.weight, layer.bias, eps=layer.eps)
 
     @contextmanager
     def held(self, network: nn.Module) -> Iterator[Callable[[Tensors], Tensors]]:
@@ -80,52 +97,16 @@ class Frozen(Normaliser):
 def scale_and_shift(layer: BatchNorm, var: Tensor) -> tuple[Tensor, Tensor]:
     """γ/√(σ² + ε) and β"""
     scale = (var + layer.eps).rsqrt()
-    return (
-        scale if layer.weight is None else scale * layer.weight,
-        torch.zeros_like(var) if layer.bias is None else layer.bias,
-    )
-
-
-class _Intercepted(TorchFunctionMode):
-    """Stands in for the normalisation inside a layer that does more, as timm's BatchNormAct2d does."""
-
-    def __init__(self, layer: BatchNorm, forward: Forward) -> None:
-        super().__init__()
-        self._layer, self._forward, self.calls = layer, forward, 0
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        layer, kwargs = self._layer, kwargs or {}
-        if (
-            function is functional.batch_norm
-            and kwargs["weight"] is layer.weight
-            and kwargs["bias"] is layer.bias
-        ):
-            self.calls += 1
-            return self._forward(args[0])
-        return function(*args, **kwargs)
-
-
-@contextmanager
-def forwards_replaced(forwards: Mapping[Layer, Forward]) -> Iterator[None]:
-    before = {layer: vars(layer).get("forward") for layer in forwards}
-    for layer, forward in forwards.items():
-        vars(layer)["forward"] = forward
-    try:
-        yield
-    finally:
-        for layer, earlier in before.items():
-            del vars(layer)["forward"]
-            if earlier:
-                vars(layer)["forward"] = earlier
+    shift = torch.zeros_like(var) if layer.bias is None else layer.bias
+    return scale if layer.weight is None else scale * layer.weight, shift
 
 
 @torch.no_grad()
 def override_problem(network: nn.Module, inputs: Tensor) -> str | None:
     """Why no normaliser can take this network's BN layers."""
     try:
-        network.eval()
         with _Probe().over(network):
-            network(inputs)
+            network.eval()(inputs)
     except ConfigError as error:
         return str(error)
     return None
@@ -136,11 +117,9 @@ class _Probe(Frozen):
         return has_own_forward(layer)
 
 
-# BN statistics measured on new images (AdaBN, Li et al. 2016).
-
-
+@torch.no_grad()
 def reestimate_statistics(network: nn.Module, batches: Iterable[Tensor]) -> None:
-    """Set each BN layer's running statistics to the mean over `batches` of network input, by their size.
+    """Set each BN layer's running statistics to their mean over the batches, by size (AdaBN, Li et al. 2016).
 
     Batches should be drawn at random and hold at least two images. No weight changes.
     """
@@ -151,12 +130,11 @@ def reestimate_statistics(network: nn.Module, batches: Iterable[Tensor]) -> None
     network.eval()
     seen = 0
     try:
-        with torch.no_grad():
-            for batch in batches:
-                seen += len(batch)
-                for layer in layers:
-                    layer.train().momentum = len(batch) / seen
-                network(batch)
+        for batch in batches:
+            seen += len(batch)
+            for layer in layers:
+                layer.train().momentum = len(batch) / seen
+            network(batch)
     finally:
         for layer, momentum in zip(layers, momenta, strict=True):
             layer.eval().momentum = momentum

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,17 +21,14 @@ from torch.nn import functional
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors, add
-from silonorm.nn.norm.normaliser import Frozen, Normaliser, scale_and_shift
-from silonorm.nn.roles import BatchNorm, batch_norm_layers, trainable_weights
+from silonorm.nn.norm.normaliser import Frozen, Normaliser, Statistics, scale_and_shift
+from silonorm.nn.roles import BatchNorm, batch_norm_layers, observe, trainable_weights
 
 # R has enough images to give each channel this many values, within the limits below.
 WANTED_VALUES = 256
 FEWEST_IMAGES, MOST_IMAGES = 2, 32
 
-
-class _Moments(NamedTuple):
-    mean: Tensor
-    var: Tensor
+Measured = dict[BatchNorm, Statistics]
 
 
 class Reference(Frozen):
@@ -40,19 +37,19 @@ class Reference(Frozen):
     def __init__(self, inputs: Tensor) -> None:
         """`inputs` are R, as the network takes them."""
         self._inputs = inputs
-        self._measured: dict[BatchNorm, _Moments] = {}
         self._is_measuring = False
 
     @contextmanager
     def over(self, network: nn.Module) -> Iterator[None]:
         with super().over(network), network.register_forward_pre_hook(self._before_batch):
             yield
-        self._measured = {}
+        self.statistics = {}
 
     @contextmanager
     def held(self, network: nn.Module) -> Iterator[Callable[[Tensors], Tensors]]:
-        measured = _measure(network, self._inputs, _followers(network))
-        with _Constant(measured).over(network):
+        measured, frozen = _measure(network, self._inputs), Frozen()
+        frozen.statistics = {layer: Statistics(*map(Tensor.detach, each)) for layer, each in measured.items()}
+        with frozen.over(network):
             yield partial(_through_statistics, network, measured)
 
     def _before_batch(self, network: nn.Module, _: object) -> None:
@@ -60,34 +57,22 @@ class Reference(Frozen):
             return
         self._is_measuring = True
         try:
-            self._measured = _measure(network, self._inputs, _followers(network))
+            self.statistics = _measure(network, self._inputs)
         finally:
             self._is_measuring = False
 
     def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
-        if layer not in self._measured:
+        if layer not in self.statistics:
             return super().forward(name, layer, x)
         # The fast kernel takes constant statistics, so their gradients pass through its weight and bias.
-        mean, var = self._measured[layer]
+        mean, var = self.statistics[layer]
         scale, shift = scale_and_shift(layer, var)
         weight = scale * (var.detach() + layer.eps).sqrt()
         bias = shift - scale * (mean - mean.detach())
         return functional.batch_norm(x, mean.detach(), var.detach(), weight, bias, eps=layer.eps)
 
 
-class _Constant(Frozen):
-    def __init__(self, measured: dict[BatchNorm, _Moments]) -> None:
-        self._moments = {layer: (mean.detach(), var.detach()) for layer, (mean, var) in measured.items()}
-
-    def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
-        if layer not in self._moments:
-            return super().forward(name, layer, x)
-        return functional.batch_norm(x, *self._moments[layer], layer.weight, layer.bias, eps=layer.eps)
-
-
-def _through_statistics(
-    network: nn.Module, measured: dict[BatchNorm, _Moments], gradient: Tensors
-) -> Tensors:
+def _through_statistics(network: nn.Module, measured: Measured, gradient: Tensors) -> Tensors:
     """Add to a gradient g at constant statistics what flows back through R. This is linear in g.
 
     ∂L/∂μ = −γ·g_β/√(σ² + ε)        ∂L/∂σ² = −γ·g_γ/(2·(σ² + ε))
@@ -111,9 +96,9 @@ def _through_statistics(
 @torch.no_grad()
 def write_statistics(network: nn.Module, inputs: Tensor) -> None:
     """Make the network a plain BN network with the same function. Real images' statistics would change it."""
-    for layer, moments in _measure(network, inputs, _followers(network.train())).items():
-        layer.get_buffer("running_mean").copy_(moments.mean)
-        layer.get_buffer("running_var").copy_(moments.var)
+    for layer, statistics in _measure(network.train(), inputs).items():
+        layer.get_buffer("running_mean").copy_(statistics.mean)
+        layer.get_buffer("running_var").copy_(statistics.var)
 
 
 @torch.no_grad()
@@ -123,79 +108,43 @@ def keep_function(network: nn.Module, inputs: Tensor) -> None:
     γ ← γ·√(σ² + ε)/√(s² + ε)        β ← β + γ·(μ − m)/√(s² + ε)
     """
 
-    def match(layer: BatchNorm, moments: _Moments) -> None:
+    def match(layer: BatchNorm, statistics: Statistics) -> None:
         if layer.weight is None or layer.bias is None:
             raise ConfigError(
                 "model.norm: reference cannot start from pretrained weights if a BN layer has no weight and "
                 "bias. Use model.norm: frozen."
             )
         scale, shift = scale_and_shift(layer, layer.get_buffer("running_var"))
-        layer.bias.copy_(shift + scale * (moments.mean - layer.get_buffer("running_mean")))
-        layer.weight.copy_(scale * (moments.var + layer.eps).sqrt())
+        layer.bias.copy_(shift + scale * (statistics.mean - layer.get_buffer("running_mean")))
+        layer.weight.copy_(scale * (statistics.var + layer.eps).sqrt())
 
-    _measure(network, inputs, _followers(network.train()), match)
+    _measure(network.train(), inputs, match)
     write_statistics(network, inputs)
 
 
-@torch.no_grad()
 def images_needed(network: nn.Module, inputs: Tensor) -> int:
     """BN also pools over space, so large maps need few images, and a 1 × 1 map needs the most."""
     positions = [math.inf]
 
-    class Counting(Frozen):
-        def takes(self, layer: BatchNorm) -> bool:
-            return True
+    def record(name: str, layer: BatchNorm, arguments: tuple[Tensor, ...], output: Any) -> None:
+        positions.append(arguments[0][0, 0].numel())
 
-        def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
-            positions.append(x[0, 0].numel())
-            return super().forward(name, layer, x)
-
-    with Counting().over(network):
-        network.eval()(inputs)
+    observe(network, inputs, batch_norm_layers(network).items(), record)
     return min(max(math.ceil(WANTED_VALUES / min(positions)), FEWEST_IMAGES), MOST_IMAGES)
 
 
-def _followers(network: nn.Module) -> set[BatchNorm]:
-    return {
+def _measure(network: nn.Module, inputs: Tensor, then: Callable[..., None] | None = None) -> Measured:
+    """R passes as in evaluation, without dropout, so that the statistics depend on the weights alone.
+
+    `then(layer, statistics)` may change a layer before it normalises R.
+    """
+    training = [module for module in network.modules() if module.training]
+    layers = {
         layer
-        for layer in batch_norm_layers(network).values()
-        if layer.training and all(tensor.requires_grad for tensor in layer.parameters())
+        for layer in training
+        if isinstance(layer, BatchNorm) and all(tensor.requires_grad for tensor in layer.parameters())
     }
-
-
-class _Measuring(Normaliser):
-    def __init__(self, layers: set[BatchNorm], then: Callable[[BatchNorm, _Moments], None] | None) -> None:
-        self._layers, self._then = layers, then
-        self.measured: dict[BatchNorm, _Moments] = {}
-
-    def takes(self, layer: BatchNorm) -> bool:
-        return layer in self._layers
-
-    def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
-        others, per_channel = (
-            [0, *range(2, x.dim())],
-            partial(torch.reshape, shape=(-1, *[1] * (x.dim() - 2))),
-        )
-        precise = x.to(torch.promote_types(x.dtype, torch.float32))
-        # A layer that runs twice is exported with one pair of statistics, so it keeps its first.
-        known = self.measured.get(layer)
-        mean = known.mean if known else precise.mean(others)
-        centred = precise - per_channel(mean)
-        self.measured[layer] = moments = known or _Moments(mean, centred.square().mean(others))
-        if self._then and not known:
-            self._then(layer, moments)
-        scale, shift = scale_and_shift(layer, moments.var)
-        return torch.addcmul(per_channel(shift), centred, per_channel(scale)).to(x.dtype)
-
-
-def _measure(
-    network: nn.Module,
-    inputs: Tensor,
-    layers: set[BatchNorm],
-    then: Callable[[BatchNorm, _Moments], None] | None = None,
-) -> dict[BatchNorm, _Moments]:
-    """R passes as in evaluation, without dropout, so that the statistics depend on the weights alone."""
-    measuring, training = _Measuring(layers, then), [each for each in network.modules() if each.training]
+    measuring = _Measuring(layers, then)
     try:
         for module in training:
             module.training = False
@@ -206,3 +155,25 @@ def _measure(
         for module in training:
             module.training = True
     return measuring.measured
+
+
+class _Measuring(Normaliser):
+    def __init__(self, layers: set[BatchNorm], then: Callable[..., None] | None) -> None:
+        self._layers, self._then = layers, then
+        self.measured: Measured = {}
+
+    def takes(self, layer: BatchNorm) -> bool:
+        return layer in self._layers
+
+    def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
+        others, by_channel = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
+        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        # A layer that runs twice is exported with one pair of statistics, so it keeps its first.
+        known = self.measured.get(layer)
+        mean = known.mean if known else precise.mean(others)
+        centred = precise - mean.reshape(by_channel)
+        self.measured[layer] = statistics = known or Statistics(mean, centred.square().mean(others))
+        if self._then and not known:
+            self._then(layer, statistics)
+        scale, shift = scale_and_shift(layer, statistics.var)
+        return torch.addcmul(shift.reshape(by_channel), centred, scale.reshape(by_channel)).to(x.dtype)
