@@ -12,7 +12,7 @@ import torch
 from hospital_exports import breast, dicom, found, load_image, noise, raster
 from silonorm.core.errors import DataError
 from silonorm.core.files import write_text
-from silonorm.data.images import cache, preprocessing
+from silonorm.data.images import preprocessing, reader
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore
 
@@ -63,7 +63,7 @@ def test_an_image_is_decoded_once_for_each_content_and_setting(export, decoded):
 
 def test_unchanged_files_are_not_even_opened_but_a_changed_one_is(export, monkeypatch):
     rows = export.fill()
-    monkeypatch.setattr(cache, "SETTLED_NS", 0)
+    monkeypatch.setattr(reader, "SETTLED_NS", 0)
     path = export.add(rows[0][0], raster(noise(0), "TIFF"))
     export.inspect()
     opened, open_file = set(), ImageStore.open
@@ -80,10 +80,10 @@ def test_damaged_and_deleted_entries_are_made_again(export):
     rows = export.fill()
     expected = from_files(export, rows)
     export.inspect()
-    emptied, flipped, *_ = (export.folder / "cache").rglob("*.npz")
+    emptied, flipped, *_ = (export.folder / "cache").glob("*/arrays/*/*")
     emptied.write_bytes(b"")
     content = bytearray(flipped.read_bytes())
-    content[content.index(b"NUMPY") + 150] ^= 1
+    content[-1] ^= 1
     flipped.write_bytes(content)
     inspection = export.inspect()
     assert torch.equal(epoch(inspection), expected)
@@ -147,7 +147,7 @@ def test_the_default_cache_is_private_and_outside_the_export(export, tmp_path, m
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     assert export.inspect().images.cache.folder == tmp_path / "home" / "silonorm"
     monkeypatch.setenv("XDG_CACHE_HOME", str(export.site_path))
-    monkeypatch.setattr(cache.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(reader.tempfile, "tempdir", str(tmp_path))
     folder = export.inspect().images.cache.folder
     assert folder.parent == tmp_path and folder.stat().st_mode & 0o077 == 0
     assert set(export.folder.rglob("*")) == before

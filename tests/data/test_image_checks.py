@@ -11,8 +11,8 @@ from silonorm.cli.main import main
 from silonorm.core.errors import DataError, SiteFileError
 from silonorm.data.case import CaseSettings
 from silonorm.data.check.inspection import inspect_site
-from silonorm.data.images.files import read_picture
-from silonorm.data.images.picture import shade_fault
+from silonorm.data.images.picture import shade_flaws
+from silonorm.data.images.preprocessing import read_picture
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_data import load_site_data
 
@@ -53,9 +53,9 @@ def test_real_images_have_sound_shades(shared_data):
             members = [member for member in archive.namelist() if "." in member and "mask" not in member]
             contents += map(archive.read, members[::10])
     assert len(contents) > 600
-    assert not any(shade_fault(read_picture(content).pixels) for content in contents)
+    assert not any(shade_flaws(read_picture(content).pixels) for content in contents)
     digits = np.load(shared_data / "mnist" / "mnist.npz")["test_images"][:1000]
-    assert not any(shade_fault(digit[None] / 255) for digit in digits)
+    assert not any(shade_flaws(digit[None] / 255) for digit in digits)
 
 
 def code(value, *modifiers):
@@ -209,12 +209,12 @@ def about_ids(inspection, severity=None):
 
 
 def test_an_accession_number_as_the_patient_is_refused_and_no_id_is_shared_or_cached(export, monkeypatch):
-    monkeypatch.setattr("silonorm.data.images.cache.SETTLED_NS", 0)
+    monkeypatch.setattr("silonorm.data.images.reader.SETTLED_NS", 0)
     write_visits(export, accession, record_number)
     with pytest.raises(DataError, match=r"Patient IDs in more than one split.*\.dcm \(row") as refusal:
         load_site_data(export.site_file, ImageSettings(), None)
     assert not any(word in refusal.value.shareable.upper() for word in ("MRN", "ACC", ".DCM"))
-    records = [path.read_text().upper() for path in (export.folder / "cache").rglob("*.json")]
+    records = [path.read_text().upper() for path in (export.folder / "cache").glob("*/files/*/*")]
     assert records and not any("MRN" in record for record in records)
 
     export.configure(skip_unusable=True)

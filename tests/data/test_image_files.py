@@ -1,5 +1,6 @@
 import csv
 import io
+import logging
 import struct
 import tracemalloc
 import zlib
@@ -16,12 +17,14 @@ from pydicom import uid
 from pydicom.encaps import encapsulate, get_frame
 from pydicom.pixels import apply_modality_lut, apply_voi_lut, get_decoder, pixel_array
 
+import silonorm
 from hospital_exports import breast, dataset, dicom, encoded, load_image, noise, raster
+from scans import series
 from silonorm.core.errors import DataError
-from silonorm.data.images import dicom as dicom_codecs
 from silonorm.data.images import dicom as dicom_reader
-from silonorm.data.images.files import read_header, read_picture
+from silonorm.data.images import picture as limits
 from silonorm.data.images.picture import ConstantImageError, ImageError
+from silonorm.data.images.preprocessing import read_header, read_picture
 from silonorm.data.images.settings import ImageSettings
 
 PLAIN = ImageSettings(kind="plain")
@@ -411,7 +414,7 @@ def test_an_absurd_size_is_refused_before_any_decoding(monkeypatch):
         dicom(breast(), Rows=65_535, Columns=65_535),
         with_frames(dataset(breast()), uid.JPEGLSLossless, bytes(frame)),
     ]
-    monkeypatch.setattr(dicom_codecs, "pixel_array", lambda *_, **__: pytest.fail("decoded"))
+    monkeypatch.setattr(dicom_reader, "pixel_array", lambda *_, **__: pytest.fail("decoded"))
     tracemalloc.start()
     try:
         for content in files:
@@ -426,9 +429,23 @@ def test_a_deflated_file_may_not_inflate_past_the_limit(monkeypatch):
     source = dataset(breast())
     source.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
     assert read_header(encoded(source)).height == 300
-    monkeypatch.setattr(dicom_reader, "MAX_FILE_BYTES", 100_000)
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 100_000)
     with pytest.raises(ImageError, match="inflates"):
         read_header(encoded(source))
+
+
+@pytest.mark.parametrize("kind", ["plain", "volume"])
+def test_pydicom_quotes_no_value_in_a_warning_or_in_its_log(kind, tmp_path, caplog, recwarn, monkeypatch):
+    for number, content in enumerate(series(breast(8, 8)[..., None].repeat(2, 2), np.eye(4))):
+        known = pydicom.dcmread(io.BytesIO(content)).SOPClassUID.encode()
+        (tmp_path / str(number)).write_bytes(content.replace(known, b"Doe".ljust(len(known), b"x")))
+    monkeypatch.setattr(logging.getLogger("pydicom"), "disabled", False)
+    assert "Doe" in pydicom.dcmread(tmp_path / "0").SOPClassUID
+    assert "Doe" in caplog.text and "Doe" in str(recwarn[-1].message)
+    caplog.clear()
+    recwarn.clear()
+    silonorm.preprocess(tmp_path if kind == "volume" else tmp_path / "0", kind=kind)
+    assert "Doe" not in caplog.text + "".join(str(each.message) for each in recwarn)
 
 
 def test_damaged_bytes_give_an_image_or_a_named_cause(tmp_path):

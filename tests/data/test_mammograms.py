@@ -6,8 +6,9 @@ from scipy import ndimage
 
 from hospital_exports import breast, dicom, load_image, noise, raster, real_mammograms
 from silonorm.data.check.reading import remarks
+from silonorm.data.images import reader
 from silonorm.data.images.picture import Header
-from silonorm.data.images.preprocessing import prepare_file, settle
+from silonorm.data.images.preprocessing import prepare, settle
 from silonorm.data.images.settings import ImageSettings
 
 MAMMOGRAM = ImageSettings(kind="mammogram", size=(128, 128))
@@ -84,10 +85,10 @@ def test_a_plain_image_is_neither_cropped_nor_turned():
 
 def test_an_image_without_a_breast_is_kept_whole_and_reported():
     patch = noise(0, 128)
-    prepared = prepare_file(raster(patch), MAMMOGRAM)[0]
-    assert prepared.flaws.breast_missed
+    prepared = prepare(raster(patch), MAMMOGRAM)
+    assert prepared.flaws == ["no_breast"]
     np.testing.assert_array_equal(prepared.pixels[0], patch.astype(np.uint16) * 257)
-    assert not prepare_file(dicom(breast()), MAMMOGRAM)[0].flaws.breast_missed
+    assert not prepare(dicom(breast()), MAMMOGRAM).flaws
 
 
 def test_shrinking_averages_every_pixel():
@@ -125,9 +126,9 @@ def test_real_mammograms_are_cropped_face_right_and_lose_their_labels():
     paths = real_mammograms()
     assert len(paths) == 8
     for path in paths:
-        prepared, settled, header = prepare_file(path, ImageSettings(size=(256, 256)))
-        assert remarks(header, prepared.flaws, settled) is None
-        image = prepared.pixels[0] / 65535
+        loaded = reader.load_image(path, ImageSettings(size=(256, 256)))
+        assert remarks(loaded) is None
+        image = loaded.pixels[0]
         tissue = image > 0.1
         rows, columns = ndimage.find_objects(tissue.astype(np.int8))[0]
         heights = tissue.sum(0)

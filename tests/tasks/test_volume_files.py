@@ -17,9 +17,9 @@ from hospital_exports import Export, dicom, encoded, messages
 from scans import ASKEW, add_series, boxed, fill, nifti, series
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.data.check.inspection import inspect_site
+from silonorm.data.images.reader import VOLUMES, load
 from silonorm.data.images.settings import ImageSettings
-from silonorm.inference.inputs import sources
-from silonorm.inference.predict import write_mask
+from silonorm.data.images.store import ImageStore
 from silonorm.results.model import ModelDescription
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -99,8 +99,9 @@ def test_check_names_a_header_of_doubtful_orientation(export, forms, said):
 @pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
 def test_a_predicted_mask_has_both_forms_of_its_volume(export, tmp_path, kind):
     path = export.add("a.nii", with_forms(VOXELS, ASKEW, ASKEW + 12 * np.eye(4, k=3), (1, 4), kind))
-    loaded = sources(path, ImageSettings(window=[0, 255]).for_volumes())[0].load()
-    write_mask(loaded, np.concatenate([0.4 - loaded.pixels, loaded.pixels - 0.4]), tmp_path / "m.nii.gz")
+    loaded = load(VOLUMES, [ImageStore(path.parent).file(path.name)], ImageSettings(window=[0, 255]))
+    probabilities = np.concatenate([0.4 - loaded.pixels, loaded.pixels - 0.4])
+    loaded.prepared.placement.write_mask(probabilities, tmp_path / "m.nii.gz")
     source, written = nibabel.load(path), nibabel.load(tmp_path / "m.nii.gz")
     for form in ("get_qform", "get_sform"):
         np.testing.assert_equal(getattr(written, form)(coded=True), getattr(source, form)(coded=True))
@@ -245,8 +246,8 @@ def test_a_damaged_entry_of_the_cache_is_made_again(export):
     def read(found):
         return found.images.take(np.arange(4)).tolist(), found.targets.take(np.arange(4)).tolist()
 
-    def damage(pattern, change):
-        for path in (export.folder / "cache").glob(f"*/arrays/*/{pattern}"):
+    def damage(change):
+        for path in (export.folder / "cache").glob("*/arrays/*/*"):
             path.write_bytes(change(path.read_bytes()))
 
     def inspect():
@@ -255,7 +256,7 @@ def test_a_damaged_entry_of_the_cache_is_made_again(export):
     fill(export, "nifti", 4)
     whole = read(earlier := inspect())
     for later in (inspect, lambda: earlier):
-        damage("*.npy", lambda content: content[:200] + bytes(len(content) - 200))
+        damage(lambda content: content[:-2000] + bytes(2000 * [1]))
         assert read(later()) == whole
-    damage("*.json", lambda content: content.replace(b"[0.0, 1.0]", b"[1.0, 0.0]"))
+    damage(lambda content: content.replace(b"[0.0, 1.0]", b"[1.0, 0.0]"))
     assert read(inspect()) == whole

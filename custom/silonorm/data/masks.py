@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import ImageColor, ImageOps
 
-from silonorm.data.images.cache import CachedArray
-from silonorm.data.images.files import file_format, named_cause
-from silonorm.data.images.picture import ImageError
-from silonorm.data.images.raster import open_page, read_header
+from silonorm.data.images.picture import ImageError, file_format, named_cause, open_raster
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from silonorm.data.images.reader import CachedArray
 
 DEFAULT_CLASSES = ("background", "foreground")
 MAX_CLASSES = 255
@@ -47,8 +45,7 @@ def read_mask(
     with named_cause():
         if file_format(file) != "raster":
             raise ImageError("a 2-D image's mask must be a PNG or TIFF file")
-        read_header(file)
-        image = open_page(file)
+        image, _ = open_raster(file)
         admit((image.height, image.width))
         image = ImageOps.exif_transpose(image)
         if image.mode[0] in "IF":
@@ -166,13 +163,11 @@ def merged(masks: Iterable[np.ndarray]) -> np.ndarray:
 class Masks:
     """By row. An array holds places in its notes' `values`, which the row's table turns into classes."""
 
-    arrays: Sequence[CachedArray]
+    arrays: Sequence["CachedArray"]
     tables: Sequence[np.ndarray]
 
-    def classes_in(self, row: int, window: Any = ...) -> np.ndarray:
-        return self.tables[row][self.arrays[row].open()[window]]
+    def classes_in(self, row: int, window: Any = slice(None)) -> np.ndarray:
+        return self.tables[row][self.arrays[row].read(window)]
 
-    def take(self, rows: np.ndarray) -> "Tensor":
-        import torch
-
+    def take(self, rows: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.stack([self.classes_in(row) for row in rows]))

@@ -1,48 +1,47 @@
-"""Score new images with a trained model, preprocessed as its training images were."""
+"""Scores new images with a trained model, each read as its training images were."""
 
-from collections import defaultdict
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
 from silonorm.core.errors import ConfigError, DataError
+from silonorm.core.files import writing
+from silonorm.core.process import Say
 from silonorm.core.seeds import random_stream
-from silonorm.data.case import Level
-from silonorm.data.check.exams import lacking_views
+from silonorm.core.settings import validate
+from silonorm.data.case import Case, Level, grouped, missing_views
 from silonorm.data.check.preview import as_image, save_png
 from silonorm.data.check.problems import Findings
+from silonorm.data.check.reading import remarks
 from silonorm.data.check.samples import standard_images
-from silonorm.data.images.files import read_picture
-from silonorm.data.images.picture import Header
+from silonorm.data.images import dicom, preprocessing
+from silonorm.data.images.picture import Header, ImageError
+from silonorm.data.images.reader import READERS, Files, Listing, LoadedImage, load, load_image
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.images.volume import Volume, resampled
-from silonorm.data.images.volume_files import write_nifti
-from silonorm.data.masks import PALETTE
-from silonorm.inference.inputs import Loaded, LoadedImage, OutputFolder, Source, sources
+from silonorm.data.images.store import ImageFile, ImageStore, open_file
 from silonorm.nn.norm.normaliser import reestimate_statistics
-from silonorm.results.model import (
-    WEIGHTS_FILE,
-    ModelDescription,
-    TrainedModel,
-    load_model,
-    require_weights,
-    require_whole,
-    write_model,
-)
-from silonorm.tasks import TASKS
+from silonorm.results import model as model_files
+from silonorm.results.model import ModelDescription, TrainedModel
 from silonorm.tasks.classification import case_scores
 from silonorm.training.device import choose_device
 
-# From the scores of single files to those of breasts and exams, grouped by their DICOM headers.
+BATCH = 16
+# Fewer images give poor statistics, and more hardly change them.
+FEWEST_TO_ADAPT = 16
+MOST_TO_ADAPT = 1024
+_POOLS = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
+_STRIDED = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
+# Of a saliency map.
+_COLOUR = np.array([1, 0.25, 0], np.float32)[:, None, None]
+_OPACITY = 0.55
 
 
 @dataclass(frozen=True)
@@ -66,171 +65,71 @@ class Prediction:
     prediction: str | None = None
 
 
-class ScoredFile(NamedTuple):
-    prediction: Prediction
-    header: Header | None
+# With the header of a file that has a result.
+Scored = tuple[Prediction, Header | None]
 
 
-def by_case(files: Sequence[ScoredFile], description: ModelDescription, level: Level) -> Iterator[Prediction]:
-    """First the files that belong to no case, and then the cases."""
-    headers, scores = {}, {}
-    for prediction, header in files:
-        if not (header and prediction.probabilities):
-            yield prediction
-        elif not header.exam or (level == "breast" and not header.side):
-            yield Prediction(prediction.image, {}, f"its header names no {'side' if header.exam else 'exam'}")
-        else:
-            headers[prediction.image], scores[prediction.image] = header, prediction
-    usable = standard_images(headers, headers, Findings(skip_unusable=False))
-    cases = defaultdict(list)
-    for name, header in headers.items():
-        cases[header.patient, header.exam, header.side if level == "breast" else None].append(name)
-    for (*_, side), members in cases.items():
-        remarks = [
-            f"{name} is left out, being raw or of another modality" for name in members if name not in usable
-        ]
-        if not (names := [name for name in members if name in usable]):
-            yield Prediction(members[0], {}, "its modality is not MG")
-            continue
-        remarks += [f"{name}: {scores[name].remark}" for name in names if scores[name].remark]
-        if level == "exam" and description.images.kind == "mammogram":
-            lacking = lacking_views([(headers[name].side or "", headers[name].view) for name in names])
-            remarks += [f"it lacks {', '.join(lacking)}"] * bool(lacking)
-        probabilities = np.array([[*scores[name].probabilities.values()] for name in names])
-        breasts = np.array([headers[name].side or name for name in names])
-        [found] = case_scores(
-            probabilities, breasts, np.zeros(len(names)), description.positive_index() or 0
-        ).tolist()
-        by_class = dict(zip(description.classes, found, strict=True))
-        yield Prediction(
-            names[0], by_class, "; ".join(remarks) or None, scores[names[0]].exam, side, len(names)
+def predict(
+    model: TrainedModel,
+    paths: Iterable[Path],
+    level: Level = "image",
+    explain: Path | None = None,
+    out: Path | None = None,
+) -> Iterator[Prediction]:
+    """One result for each file, in order, or for each case. A folder or zip stands for the images in it."""
+    description, paths, settled = model.description, list(paths), model.description.file_settings()
+    _require_fitting_options(description, level, bool(explain), bool(out))
+    found = [source for path in paths for source in _sources(path, settled)]
+    if out:
+        masks = _OutputFolder(out, "--out", paths, found)
+        return (prediction for prediction, _ in _outcomes(model, found, 1, partial(_mask, model, masks)))
+    maps = _OutputFolder(explain, "--explain", paths, found) if explain else None
+    at_once = 1 if READERS[settled.kind].in_patches else BATCH
+    scored = _outcomes(model, found, at_once, partial(_scores, model, maps))
+    results = (each for each, _ in scored) if level == "image" else _by_case(list(scored), description, level)
+    return map(partial(_with_verdict, description), results)
+
+
+def preprocess(
+    image: Path | str | bytes,
+    model: TrainedModel | Path | str | None = None,
+    *,
+    kind: Literal["auto", "plain", "mammogram", "volume"] | None = None,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    spacing: float | Sequence[float] | None = None,
+    window: Sequence[float] | Literal["percentiles"] | None = None,
+    version: int | None = None,
+) -> np.ndarray:
+    """Channels × sides of float32 in [0, 1]: for a model or its folder, or by a study's `images:` keys."""
+    given = {"kind": kind, "size": size, "channels": channels, "spacing": spacing, "window": window}
+    keys = {key: value for key, value in (given | {"version": version}).items() if value}
+    if model and keys:
+        raise ConfigError(f"A model has its own image settings. Give it or {min(keys)}, not both.")
+    if model:
+        description = (
+            model.description if isinstance(model, TrainedModel) else model_files.read_model(Path(model))[1]
         )
-
-
-# Where a network finds its evidence for a class (HiResCAM, Draelos and Carin 2020).
-#
-#     map = max(0, Σ_c A_c · ∂s/∂A_c)
-#
-# A is the last feature map, and s the class's log odds. Before global pooling and one linear layer, that is
-# Grad-CAM. MONAI's needs the layer's name, and draws a strided network's map half a cell out of place.
-
-
-_POOLS = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
-
-
-class _LastMap:
-    """A forward hook. Cell i of the map is centred on the input's pixel `start + i·step`, on each axis."""
-
-    def __init__(self, inputs: Tensor) -> None:
-        self.values: Tensor | None = None
-        self.size, self.start, self.step = np.array(inputs.shape[2:]), np.zeros(2), np.ones(2)
-
-    def __call__(self, layer: nn.Module, arguments: tuple[Tensor, ...], output: object) -> Tensor | None:
-        if not (isinstance(output, Tensor) and output.dim() == 4 and min(output.shape[2:]) > 1):
-            return None
-        size = np.array(output.shape[2:])
-        if (size != self.size).any():
-            # A layer of another kind is taken to pool evenly.
-            kernel = stride = self.size / size
-            padding = np.zeros(2)
-            if isinstance(layer, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) and not isinstance(
-                layer.padding, str
-            ):
-                kernel, stride, padding = map(np.array, (layer.kernel_size, layer.stride, layer.padding))
-            self.start = self.start + self.step * ((kernel - 1) / 2 - padding)
-            self.size, self.step = size, self.step * stride
-        self.values = output
-        # The next layer may work in place.
-        return output.clone()
-
-    def on_input(self, values: Tensor, shape: torch.Size) -> Tensor:
-        rows, columns = (
-            torch.from_numpy(2 * (np.arange(side) - start) / step / (size - 1) - 1)
-            for side, start, step, size in zip(shape, self.start, self.step, self.size, strict=True)
-        )
-        grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)[None].to(values)
-        return functional.grid_sample(values, grid, padding_mode="border", align_corners=True)[0, 0]
-
-
-def saliency(network: nn.Module, inputs: Tensor, target: int) -> Tensor:
-    """For 1 × C × H × W inputs: H × W values, of which 1 is the strongest evidence for or against."""
-    last = _LastMap(inputs)
-    layers = (
-        layer for layer in network.modules() if not [*layer.children()] and not isinstance(layer, _POOLS)
-    )
-    hooks = [layer.register_forward_hook(last) for layer in layers]
-    try:
-        with torch.enable_grad():
-            logits = network.eval()(inputs.detach().requires_grad_())[0]
-            if last.values is None:
-                raise ConfigError("This model has no feature map, so --explain has nothing to draw.")
-            others = torch.cat([logits[:target], logits[target + 1 :]])
-            [gradient] = torch.autograd.grad(logits[target] - others.logsumexp(0), last.values)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    evidence = (gradient * last.values.detach()).sum(dim=1, keepdim=True).cpu()
-    scale = evidence.abs().max().clamp_min(torch.finfo(evidence.dtype).tiny)
-    return last.on_input(evidence.relu() / scale, inputs.shape[2:])
-
-
-# What a model finds, brought back onto the image as it is stored: saliency maps and masks.
-
-
-_COLOUR = np.array([1, 0.25, 0], np.float32)[:, None, None]
-_OPACITY = 0.55
-
-
-def draw_saliency(model: TrainedModel, image: LoadedImage, scores: Sequence[float], path: Path) -> None:
-    """For the positive class, or without one for the likeliest."""
-    positive = model.description.positive_index()
-    inputs = model.inputs(torch.from_numpy(image.pixels[None]))
-    evidence = saliency(model.network, inputs, int(np.argmax(scores)) if positive is None else positive)
-    cover = _OPACITY * image.placement.on_original(evidence.numpy())
-    picture = read_picture(image.content, model.description.images.version)
-    save_png(as_image((1 - cover) * picture.pixels + cover * _COLOUR), path)
-
-
-def write_mask(image: Loaded, probabilities: np.ndarray, path: Path) -> np.ndarray:
-    """Writes and returns each stored pixel's likeliest class. What the model did not see is background."""
-    if isinstance(image, LoadedImage):
-        mask = np.argmax([image.placement.on_original(each) for each in probabilities], axis=0).astype(
-            np.uint8
-        )
-        picture = Image.fromarray(mask)
-        picture.putpalette(np.array(PALETTE, np.uint8).tobytes())
-        save_png(picture, path)
+        settings = description.file_settings()
     else:
-        mask = (
-            resampled(Volume(probabilities, image.affine), image.stored.grid, "bilinear")
-            .argmax(axis=0)
-            .astype(np.uint8)
-        )
-        write_nifti(path, mask, image.stored)
-    return mask
-
-
-# Score new images with a trained model, preprocessed as its training images were.
-
-
-BATCH = 16
-# Fewer images give poor statistics, and more hardly change them.
-FEWEST_TO_ADAPT = 16
-MOST_TO_ADAPT = 1024
-_NOT_FINITE = "the model's output is not finite"
+        settings = validate(ImageSettings, keys, None, "preprocess")
+    if settings.kind != "volume":
+        return load_image(image if isinstance(image, bytes) else Path(image), settings).pixels
+    found = [] if isinstance(image, bytes) else _sources(Path(image), settings.for_volumes())
+    if len(found) != 1:
+        raise ConfigError("Give the path of one NIfTI file, or of one folder of DICOM slices.")
+    if isinstance(volume := found[0].load(), str):
+        raise DataError(f"{found[0].name} cannot be used: {volume}.")
+    return volume.pixels
 
 
 def load_for_prediction(
-    folder: Path,
-    *,
-    adapt: Path | None = None,
-    device: str = "auto",
-    say: Callable[[str], None] = lambda _: None,
+    folder: Path, *, adapt: Path | None = None, device: str = "auto", say: Say = lambda _: None
 ) -> TrainedModel:
     """A whole model. `adapt` is a folder or zip of unlabelled images for re-estimating BN statistics."""
-    model = load_model(folder)
+    model = model_files.load_model(folder)
     description = model.description
-    (require_weights if adapt else require_whole)(folder, description)
+    (model_files.require_weights if adapt else model_files.require_whole)(folder, description)
     model.network.to(choose_device(device))
     if adapt is None:
         return model
@@ -246,33 +145,141 @@ def load_for_prediction(
 
 
 def keep_model(model: TrainedModel, folder: Path) -> None:
-    if (folder / WEIGHTS_FILE).exists():
+    if (folder / model_files.WEIGHTS_FILE).exists():
         raise ConfigError(f"{folder} already holds a model. Choose another folder.")
-    write_model(folder, model.network.state_dict(), model.description)
+    model_files.write_model(folder, model.network.state_dict(), model.description)
 
 
-def predict(
+class _Source(NamedTuple):
+    name: str
+    files: Callable[[], Files]
+    settled: ImageSettings
+
+    def load(self) -> LoadedImage | str:
+        """Or why it cannot be used."""
+        try:
+            return load(READERS[self.settled.kind], self.files(), self.settled)
+        except ImageError as error:
+            return str(error)
+
+
+def _sources(path: Path, settled: ImageSettings) -> list[_Source]:
+    """A folder or a zip stands for all that is in it."""
+    reader = READERS[settled.kind]
+
+    def one_file() -> Files:
+        if reader.image_of(path.name) != path.name:
+            raise ImageError("the model takes volumes: a NIfTI file, or a folder of DICOM slices")
+        return [ImageFile(path.name, partial(open_file, path))]
+
+    if not path.is_dir() and path.suffix.lower() != ".zip":
+        return [_Source(str(path), one_file, settled)]
+    listing = Listing(ImageStore(path), reader)
+    if not (names := list(filter(listing.holds_image, listing.names))):
+        raise ConfigError(f"{path} holds no {reader.takes}.")
+    return [_Source(str(path / name), partial(listing.files, name), settled) for name in names]
+
+
+class _OutputFolder:
+    """Gives each source a file whose path is the source's own, below what all of them share."""
+
+    def __init__(self, folder: Path, flag: str, given: Sequence[Path], found: Sequence[_Source]) -> None:
+        if inside := next((path for path in given if folder.resolve().is_relative_to(path.resolve())), None):
+            raise ConfigError(f"{flag} {folder} lies in {inside}, where its files would be scored next time.")
+        with writing(folder):
+            # Its files show patients.
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder = folder
+        parents = [os.path.normpath(Path(source.name, "..").absolute()) for source in found]
+        self._root = os.path.commonpath(parents or [Path.cwd()])
+
+    def path(self, name: str, ending: str) -> Path:
+        return self._folder / f"{os.path.relpath(name, self._root)}{ending}"
+
+
+def _require_fitting_options(description: ModelDescription, level: str, explain: bool, out: bool) -> None:
+    task, reader = description.loaded_task, READERS[description.images.kind]
+    if level not in get_args(Level):
+        raise ConfigError(f"level is {level!r}; choose image, breast or exam.")
+    if out and not task.is_dense:
+        raise ConfigError("--out is for a segmentation's masks.")
+    if task.is_dense and not out:
+        raise ConfigError("This model segments. Give --out a folder for its masks.")
+    if (explain or level != "image") and (reader.in_patches or not task.has_one_class):
+        raise ConfigError("--explain and --level are for a classification of 2-D images.")
+    if level == "exam" and description.positive_index() is None:
+        raise ConfigError("This model has no positive class, so no breast can decide an exam. Score breasts.")
+
+
+def _outcomes(
     model: TrainedModel,
-    paths: Iterable[Path],
-    level: Level = "image",
-    explain: Path | None = None,
-    out: Path | None = None,
-) -> Iterator[Prediction]:
-    """One result for each file, in order, or for each case. A folder or zip stands for the images in it."""
-    description, paths, settled = model.description, list(paths), model.description.file_settings()
-    _require_fitting_options(description, level, bool(explain), bool(out))
-    found = [source for path in paths for source in sources(path, settled)]
-    if out:
-        return map(partial(_segmented, model, OutputFolder(out, "--out", paths, found)), found)
-    maps = OutputFolder(explain, "--explain", paths, found) if explain else None
-    # Volumes differ in size.
-    scored = _scored(model, iter(found), 1 if settled.kind == "volume" else BATCH, maps)
-    results = (
-        (each.prediction for each in scored)
-        if level == "image"
-        else by_case(list(scored), description, level)
-    )
-    return map(partial(_with_verdict, description), results)
+    found: Sequence[_Source],
+    at_once: int,
+    result: Callable[[str, LoadedImage, np.ndarray], Prediction],
+) -> Iterator[Scored]:
+    for start in range(0, len(found), at_once):
+        batch = [(source.name, source.load()) for source in found[start : start + at_once]]
+        usable = [image.pixels for _, image in batch if not isinstance(image, str)]
+        outputs = iter(model.probabilities(torch.from_numpy(np.stack(usable))).numpy() if usable else ())
+        for name, image in batch:
+            if isinstance(image, str):
+                yield Prediction(name, {}, image), None
+            elif not np.isfinite(probabilities := next(outputs)).all():
+                yield Prediction(name, {}, "the model's output is not finite"), None
+            else:
+                yield result(name, image, probabilities), image.header
+
+
+def _mask(
+    model: TrainedModel, masks: _OutputFolder, name: str, image: LoadedImage, probabilities: np.ndarray
+) -> Prediction:
+    path, classes = masks.path(name, READERS[image.settled.kind].mask_suffix), model.description.classes
+    mask = image.prepared.placement.write_mask(probabilities, path)
+    sizes = np.bincount(mask.ravel(), minlength=len(classes)).tolist()
+    return Prediction(name, {}, remarks(image), mask=str(path), sizes=dict(zip(classes, sizes, strict=True)))
+
+
+def _scores(
+    model: TrainedModel, maps: _OutputFolder | None, name: str, image: LoadedImage, scores: np.ndarray
+) -> Prediction:
+    if maps:
+        _draw_saliency(model, image, scores, maps.path(name, ".saliency.png"))
+    exam = None
+    if image.header.exam:
+        with image.files[0].open() as file:
+            exam = dicom.exam_of(dicom.read_tags(file))
+    by_class = dict(zip(model.description.classes, scores.tolist(), strict=True))
+    return Prediction(name, by_class, remarks(image), exam)
+
+
+def _by_case(files: Sequence[Scored], description: ModelDescription, level: Level) -> Iterator[Prediction]:
+    """First the files that belong to no breast or exam, and then those, as the DICOM headers group them."""
+    headers, scored = {}, {}
+    for prediction, header in files:
+        if not header:
+            yield prediction
+        elif not header.exam or (level == "breast" and not header.side):
+            yield Prediction(prediction.image, {}, f"its header names no {'side' if header.exam else 'exam'}")
+        else:
+            headers[prediction.image], scored[prediction.image] = header, prediction
+    usable = standard_images(headers, headers, Findings(skip_unusable=False))
+    for group in grouped(map(Case.from_header, headers, headers.values()), level):
+        if not (cases := [case for case in group if case.name in usable]):
+            yield Prediction(group[0].name, {}, "its modality is not MG")
+            continue
+        said = [f"{c.name} is left out, being raw or of another modality" for c in group if c not in cases]
+        members = [scored[case.name] for case in cases]
+        said += [f"{each.image}: {each.remark}" for each in members if each.remark]
+        if level == "exam" and description.images.kind == "mammogram" and (missing := missing_views(cases)):
+            said.append(f"it lacks {', '.join(missing)}")
+        probabilities = np.array([[*each.probabilities.values()] for each in members])
+        breasts = np.array([case.side or case.name for case in cases])
+        [scores] = case_scores(
+            probabilities, breasts, np.zeros(len(cases)), description.positive_index() or 0
+        )
+        by_class = dict(zip(description.classes, scores.tolist(), strict=True))
+        side = cases[0].side if level == "breast" else None
+        yield Prediction(cases[0].name, by_class, "; ".join(said) or None, members[0].exam, side, len(cases))
 
 
 def _with_verdict(description: ModelDescription, prediction: Prediction) -> Prediction:
@@ -285,64 +292,12 @@ def _with_verdict(description: ModelDescription, prediction: Prediction) -> Pred
     return replace(prediction, prediction=verdict, above_threshold=above)
 
 
-def _require_fitting_options(description: ModelDescription, level: str, explain: bool, out: bool) -> None:
-    if level not in get_args(Level):
-        raise ConfigError(f"level is {level!r}; choose image, breast or exam.")
-    if out != TASKS[description.task].is_dense:
-        raise ConfigError(
-            "--out is for a segmentation's masks."
-            if out
-            else "This model segments. Give --out a folder for its masks."
-        )
-    if (explain or level != "image") and (
-        description.task != "classification" or description.images.kind == "volume"
-    ):
-        raise ConfigError("--explain and --level are for a classification of 2-D images.")
-    if level == "exam" and description.positive_index() is None:
-        raise ConfigError("This model has no positive class, so no breast can decide an exam. Score breasts.")
-
-
-def _scored(
-    model: TrainedModel, found: Iterator[Source], at_once: int, maps: OutputFolder | None
-) -> Iterator[ScoredFile]:
-    while batch := list(islice(found, at_once)):
-        loaded = [source.load() for source in batch]
-        usable = [image.pixels for image in loaded if not isinstance(image, str)]
-        rows = iter(model.probabilities(torch.from_numpy(np.stack(usable))).tolist() if usable else ())
-        for source, image in zip(batch, loaded, strict=True):
-            if isinstance(image, str):
-                yield ScoredFile(Prediction(source.name, {}, image), None)
-            elif not np.isfinite(scores := next(rows)).all():
-                yield ScoredFile(Prediction(source.name, {}, _NOT_FINITE), None)
-            else:
-                if maps and isinstance(image, LoadedImage):
-                    draw_saliency(model, image, scores, maps.path(source, ".saliency.png"))
-                by_class = dict(zip(model.description.classes, scores, strict=True))
-                yield ScoredFile(Prediction(source.name, by_class, image.remark, image.exam), image.header)
-
-
-def _segmented(model: TrainedModel, masks: OutputFolder, source: Source) -> Prediction:
-    if isinstance(image := source.load(), str):
-        return Prediction(source.name, {}, image)
-    [probabilities] = model.probabilities(torch.from_numpy(image.pixels[None])).numpy()
-    if not np.isfinite(probabilities).all():
-        return Prediction(source.name, {}, _NOT_FINITE)
-    path, classes = (
-        masks.path(source, ".mask.png" if isinstance(image, LoadedImage) else ".mask.nii.gz"),
-        model.description.classes,
-    )
-    sizes = np.bincount(write_mask(image, probabilities, path).ravel(), minlength=len(classes)).tolist()
-    return Prediction(
-        source.name, {}, image.remark, mask=str(path), sizes=dict(zip(classes, sizes, strict=True))
-    )
-
-
-def _adaptation_batches(path: Path, settled: ImageSettings, say: Callable[[str], None]) -> Iterator[Tensor]:
+def _adaptation_batches(path: Path, settled: ImageSettings, say: Say) -> Iterator[Tensor]:
     """Shuffled, because neighbouring files share a patient, and a batch of them understates the variance."""
     from monai.transforms import ResizeWithPadOrCrop
 
     # Of a volume, the middle patch.
-    files, to_size = sources(path, settled), ResizeWithPadOrCrop(settled.shape)
+    files, to_size = _sources(path, settled), ResizeWithPadOrCrop(settled.shape)
     batch: list[np.ndarray] = []
     used = 0
     for position in random_stream("adapt").permutation(len(files)):
@@ -361,3 +316,72 @@ def _adaptation_batches(path: Path, settled: ImageSettings, say: Callable[[str],
         raise DataError(f"Adapting needs at least {FEWEST_TO_ADAPT} usable images, and {path} has {used}.")
     yield torch.from_numpy(np.stack(batch))
     say(f"Re-estimated the BN statistics on {used:,} images.")
+
+
+def _draw_saliency(model: TrainedModel, image: LoadedImage, scores: np.ndarray, path: Path) -> None:
+    """On the image as it is stored: for the positive class, or without one for the likeliest."""
+    positive, placement = model.description.positive_index(), image.prepared.placement
+    assert isinstance(placement, preprocessing.Placement)
+    inputs = model.inputs(torch.from_numpy(image.pixels[None]))
+    evidence = saliency(model.network, inputs, int(scores.argmax()) if positive is None else positive)
+    cover = _OPACITY * placement.on_original(evidence.numpy())
+    stored = preprocessing.read_picture(image.files[0].read(), image.settled.version)
+    save_png(as_image((1 - cover) * stored.pixels + cover * _COLOUR), path)
+
+
+def saliency(network: nn.Module, inputs: Tensor, target: int) -> Tensor:
+    """For 1 × C × H × W inputs: H × W values, of which 1 is the strongest evidence for or against.
+
+        map = max(0, Σ_c A_c · ∂s/∂A_c)        (HiResCAM, Draelos and Carin 2020)
+
+    A is the last feature map, and s the class's log odds. Before global pooling and one linear layer, that is
+    Grad-CAM. MONAI's needs the layer's name, and draws a strided network's map half a cell out of place.
+    """
+    last = _LastMap(inputs)
+    layers = (layer for layer in network.modules() if not [*layer.children()])
+    hooks = [layer.register_forward_hook(last) for layer in layers if not isinstance(layer, _POOLS)]
+    try:
+        with torch.enable_grad():
+            logits = network.eval()(inputs.detach().requires_grad_())[0]
+            if last.values is None:
+                raise ConfigError("This model has no feature map, so --explain has nothing to draw.")
+            others = torch.cat([logits[:target], logits[target + 1 :]])
+            [gradient] = torch.autograd.grad(logits[target] - others.logsumexp(0), last.values)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    evidence = (gradient * last.values.detach()).sum(dim=1, keepdim=True).cpu()
+    scale = evidence.abs().max().clamp_min(torch.finfo(evidence.dtype).tiny)
+    return last.on_input(evidence.relu() / scale, inputs.shape[2:])
+
+
+class _LastMap:
+    """A forward hook. Cell i of the map is centred on the input's pixel `start + i·step`, on each axis."""
+
+    def __init__(self, inputs: Tensor) -> None:
+        self.values: Tensor | None = None
+        self.size, self.start, self.step = np.array(inputs.shape[2:]), np.zeros(2), np.ones(2)
+
+    def __call__(self, layer: nn.Module, arguments: tuple[Tensor, ...], output: object) -> Tensor | None:
+        if not (isinstance(output, Tensor) and output.dim() == 4 and min(output.shape[2:]) > 1):
+            return None
+        size = np.array(output.shape[2:])
+        if (size != self.size).any():
+            # A layer of another kind is taken to pool evenly.
+            kernel = stride = self.size / size
+            padding = np.zeros(2)
+            if isinstance(layer, _STRIDED) and not isinstance(layer.padding, str):
+                kernel, stride, padding = map(np.array, (layer.kernel_size, layer.stride, layer.padding))
+            self.start = self.start + self.step * ((kernel - 1) / 2 - padding)
+            self.size, self.step = size, self.step * stride
+        self.values = output
+        # The next layer may work in place.
+        return output.clone()
+
+    def on_input(self, values: Tensor, shape: torch.Size) -> Tensor:
+        rows, columns = (
+            torch.from_numpy(2 * (np.arange(side) - start) / step / (size - 1) - 1)
+            for side, start, step, size in zip(shape, self.start, self.step, self.size, strict=True)
+        )
+        grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)[None].to(values)
+        return functional.grid_sample(values, grid, padding_mode="border", align_corners=True)[0, 0]

@@ -1,4 +1,4 @@
-"""The targets of `task: segmentation`: each image's masks, held against it and brought to its grid."""
+"""The targets of `task: segmentation`: each image's masks, held against it and brought to its pixels."""
 
 import re
 from collections import defaultdict
@@ -10,18 +10,17 @@ import numpy as np
 
 from silonorm.core.seeds import random_stream
 from silonorm.data import masks
+from silonorm.data.case import Case
 from silonorm.data.check import problems
-from silonorm.data.check.problems import Kind
-from silonorm.data.check.reading import ExportReader, VolumeEntry
-from silonorm.data.check.samples import Located, Sample, samples_of
+from silonorm.data.check.reading import ExportReader
+from silonorm.data.check.samples import Located, samples_of
 from silonorm.data.check.targets import TargetReader
-from silonorm.data.images.cache import CachedArray, Entry, ImageCache, Made, cached_array
-from silonorm.data.images.files import NIFTI_SUFFIXES, SUFFIXES
 from silonorm.data.images.picture import ImageError
+from silonorm.data.images.preprocessing import Placement
+from silonorm.data.images.reader import CachedArray, Entry, Files, ImageCache, Made
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.images.store import FileIndex, ImagePattern, shown
-from silonorm.data.images.volume import Grid, Volume, resampled, shown_size
-from silonorm.data.images.volume_files import is_nifti, read_nifti
+from silonorm.data.images.store import NIFTI_SUFFIXES, SUFFIXES, FileIndex, ImagePattern, is_nifti, shown
+from silonorm.data.images.volume import Geometry, VolumePlacement, read_nifti, resampled, shown_size
 from silonorm.data.masks import IGNORED, Drawn, Masks
 from silonorm.data.sheets import Row, Sheet
 from silonorm.data.spelling import is_blank, label_key
@@ -33,44 +32,35 @@ _MOSTLY = 0.75
 _SEPARATOR = re.compile(r"[;,|&\r\n]")
 _ENDING = re.compile(f"(?:{'|'.join(map(re.escape, SUFFIXES + NIFTI_SUFFIXES))})$", re.IGNORECASE)
 
-NO_MASK = Kind("error", "row{s} without one mask file", "Add the files or correct `columns.mask`", True)
-SHARED_MASK = Kind(
-    "error",
+NO_MASK = problems.unusable("row{s} without one mask file", "Add the files or correct `columns.mask`")
+SHARED_MASK = problems.unusable(
     "row{s} whose pattern also fits the mask of another",
     "Make `columns.mask` more exact, as in `<image>_mask*`",
-    True,
 )
-BLANK_MASK = Kind(
-    "warning", "row{s} with a blank mask, left out", "Where there is nothing to mark, give an empty mask"
+BLANK_MASK = problems.warning(
+    "row{s} with a blank mask, left out", "Where there is nothing to mark, give an empty mask"
 )
-UNUSABLE_MASK = Kind("error", "mask{s} that cannot be used", "Save each again, on its image's own grid", True)
-FOREIGN_VALUE = Kind(
-    "error",
+UNUSABLE_MASK = problems.unusable("mask{s} that cannot be used", "Save each again, on its image's own grid")
+FOREIGN_VALUE = problems.unusable(
     "mask{s} with values outside the classes",
     "List all classes in the study, or give the numbers or colours under `classes` or `ignore`. JPEG and "
     "smoothing add false values",
-    True,
 )
-BY_COLOUR = Kind(
-    "warning",
+BY_COLOUR = problems.warning(
     "mask{s} whose palette differs from the others', read by colour",
     "Look at them with `silonorm preview`. Under `classes`, a class may be given its colour",
 )
-REORIENTED = Kind(
-    "warning",
+REORIENTED = problems.warning(
     "mask{s} stored in another orientation than the image",
     "They are turned by their headers. Look at them with `silonorm preview`",
 )
-VANISHED = Kind(
-    "warning",
-    "mask{s} with a structure that is lost in preprocessing",
-    "Raise images.size, or lower images.spacing",
+VANISHED = problems.warning(
+    "mask{s} with a structure that is lost in preprocessing", "Raise images.size, or lower images.spacing"
 )
-ALL_EMPTY = Kind(
-    "warning", "empty mask{s}, and none that marks anything", "Check the files, `classes` and `ignore`"
+ALL_EMPTY = problems.warning(
+    "empty mask{s}, and none that marks anything", "Check the files, `classes` and `ignore`"
 )
-MOSTLY_FULL = Kind(
-    "warning",
+MOSTLY_FULL = problems.warning(
     "mask{s} mostly full of one structure",
     "If that is the background, say so under `classes`, as in {background: 255, lesion: 0}",
 )
@@ -100,7 +90,7 @@ class MaskFiles(TargetReader):
     def _key(self, row: Row) -> tuple[str | None, ...]:
         return tuple(map(row.cells.get, self.columns()[0]))
 
-    def samples(self, sheet: Sheet, located: list[Located]) -> list[Sample]:
+    def samples(self, sheet: Sheet, located: list[Located]) -> list[Case]:
         self.classes = self.classes or tuple(self.site_file.classes or masks.DEFAULT_CLASSES)
         of_row, columns = self._masks_by_row(located), self.site_file.columns
         self._masks_of: dict[str, set[str]] = defaultdict(set)
@@ -141,33 +131,31 @@ class MaskFiles(TargetReader):
                 # Only `*` asks for several.
                 is_lost = not files or (len(files) > 1 and shown(name) == name)
                 if is_lost or (len(files) > 1 and any(len(names_of[file]) > 1 for file in files)):
-                    self.findings.add_once(
-                        NO_MASK if is_lost else SHARED_MASK, f"{shown(name)} ({row.place})"
-                    )
+                    fault = NO_MASK if is_lost else SHARED_MASK
+                    self.findings.add_once(fault, f"{shown(name)} ({row.place})")
                     of_row[key] = None
                     break
         return of_row
 
     def completed(
-        self, samples: list[Sample], entries: Mapping[str, Any], settled: ImageSettings, reader: ExportReader
-    ) -> list[Sample]:
-        mapped, ignored = self._mapped(), self._ignored() if settled.version > 1 else []
-        self._known = masks.class_of_value(self.label_names, mapped) | dict.fromkeys(ignored, IGNORED)
-        self._mapping, self._outside, unmarked = mapped, self._known[0], [0.0]
+        self, samples: list[Case], entries: Mapping[str, Entry], settled: ImageSettings, reader: ExportReader
+    ) -> list[Case]:
+        self._mapping = mapped = self._mapped()
+        self._known = masks.class_of_value(self.label_names, mapped)
+        self._outside, unmarked = self._known[0], [0.0]
         if settled.version > 1:
+            # Other entries of `ignore` are labels, for a classification from the same site file.
+            self._known |= {
+                value: IGNORED for value in _values_of(self.site_file.ignore) if value is not None
+            }
             self._outside = 0
             unmarked = sorted(value for value, own in self._known.items() if own in (0, IGNORED))
 
         def fill(name: str) -> dict[str, CachedArray]:
-            arrays = {}
-            for mask in sorted(self._masks_of[name]):
-                try:
-                    arrays[mask] = _cached_mask(reader.cache, mask, entries[name], settled, unmarked)
-                except ImageError as error:
-                    raise ImageError(f"{mask}: {error}") from None
-            return arrays
+            own = sorted(self._masks_of[name])
+            return {mask: _cached_mask(reader.cache, mask, entries[name], settled, unmarked) for mask in own}
 
-        read = dict(reader.each(fill, [sample.name for sample in samples], "masks", UNUSABLE_MASK))
+        read = reader.each(fill, [sample.name for sample in samples], "masks", UNUSABLE_MASK)
         indices = max(len(self.label_names), *(value + 1 for value in mapped if value < masks.WHITE), 0)
         legend = masks.Legend((_drawn(array) for each in read.values() for array in each.values()), indices)
         numbers = legend.numbers if settled.version > 1 else masks.own_numbers
@@ -175,7 +163,7 @@ class MaskFiles(TargetReader):
         for name, arrays in read.items():
             tables = [self._table(mask, array, numbers(_drawn(array))) for mask, array in arrays.items()]
             if len(whole := [table for table in tables if table is not None]) == len(tables):
-                self._masks[name] = _as_one(reader.cache, arrays, whole)
+                self._masks[name] = _as_one(reader.cache, list(arrays.values()), whole)
         kept = [replace(each, label=max(self.shown(each))) for each in samples if each.name in self._masks]
         if kept and not any(sample.label for sample in kept):
             self.findings.add(ALL_EMPTY, None, len(kept))
@@ -202,27 +190,25 @@ class MaskFiles(TargetReader):
         table = np.array([*(known[value] for value in values), self._outside], np.uint8)
         sizes = np.bincount(table, array.notes["sizes"], IGNORED + 1)
         own = [known.get(value) for value in masks.own_numbers(drawn)]
-        for kind, applies in (
+        for fault, applies in (
             (BY_COLOUR, drawn.palette and values == numbers and own != table[:-1].tolist()),
             (REORIENTED, array.notes["reoriented"]),
             (VANISHED, any(0 < each < IGNORED and not sizes[each] for each in table[:-1])),
             (MOSTLY_FULL, sizes[1:IGNORED].max() > _MOSTLY * sizes.sum()),
         ):
             if applies:
-                self.findings.add(kind, mask)
+                self.findings.add(fault, mask)
         return table
 
-    def shown(self, sample: Sample) -> Collection[int]:
+    def shown(self, sample: Case) -> Collection[int]:
         """Only an empty mask counts for the background."""
         array, table = self._masks[sample.name]
         return set(table[np.flatnonzero(array.notes["sizes"])].tolist()) - {0, IGNORED} or {0}
 
     def _mapped(self) -> dict[int, int]:
         """From `classes: {tumour: [2, 3]}` in the site file. A list of names gives the values in order."""
-        own, places = (
-            self.site_file.classes or {},
-            {label_key(name): i for i, name in enumerate(self.label_names)},
-        )
+        own = self.site_file.classes or {}
+        places = {label_key(name): i for i, name in enumerate(self.label_names)}
         if tuple(map(label_key, own)) == tuple(places) and all(own[name] == (name,) for name in own):
             return {}
         mapped: dict[int, int] = {}
@@ -237,11 +223,7 @@ class MaskFiles(TargetReader):
                 )
         return mapped
 
-    def _ignored(self) -> list[int]:
-        """Other entries are labels, for a classification from the same site file."""
-        return sorted(value for value in _values_of(self.site_file.ignore) if value is not None)
-
-    def targets(self, samples: Sequence[Sample]) -> Any:
+    def targets(self, samples: Sequence[Case]) -> Masks:
         pairs = [self._masks[each.name] for each in samples]
         return Masks([array for array, _ in pairs], [table for _, table in pairs])
 
@@ -278,38 +260,80 @@ def _drawn(array: CachedArray) -> Drawn:
 
 
 def _cached_mask(
-    cache: ImageCache, name: str, image: Entry | VolumeEntry, settled: ImageSettings, unmarked: list[float]
+    cache: ImageCache, name: str, image: Entry, settled: ImageSettings, unmarked: list[float]
 ) -> CachedArray:
-    def make() -> Made:
-        if is_nifti(name) != isinstance(image, VolumeEntry):
-            raise ImageError("a volume's mask, and no other, must be a NIfTI file")
-        with cache.store.open(name) as file:
-            if isinstance(image, VolumeEntry):
-                return _on_the_volume(file, image, settled, unmarked)
-            return _on_the_image(file, image, settled)
+    """Each pixel's place among the mask's values, where the image's own pixels lie."""
 
-    where = (
-        (image.array.path.stem, is_nifti(image.name), unmarked)
-        if isinstance(image, VolumeEntry)
-        else (image.placement, settled.shape, settled.version)
-    )
-    return cached_array(cache, [name], f"mask {where}", make)
+    def make(files: Files) -> Made:
+        if is_nifti(name) != isinstance(image.placement, VolumePlacement):
+            raise ImageError("a volume's mask, and no other, must be a NIfTI file")
+        with files[0].open() as file:
+            if isinstance(image.placement, VolumePlacement):
+                return _on_the_volume(file, image.placement, settled, unmarked)
+            return _on_the_image(file, image.placement, settled)
+
+    try:
+        return cache.array([cache.listing.store.file(name)], f"mask {image.array.path.name} {unmarked}", make)
+    except ImageError as error:
+        raise ImageError(f"{name}: {error}") from None
 
 
 def _as_one(
-    cache: ImageCache, arrays: dict[str, CachedArray], tables: list[np.ndarray]
+    cache: ImageCache, arrays: list[CachedArray], tables: list[np.ndarray]
 ) -> tuple[CachedArray, np.ndarray]:
-    parts = Masks(list(arrays.values()), tables)
-    if len(tables) == 1:
-        return parts.arrays[0], tables[0]
+    if len(arrays) == 1:
+        return arrays[0], tables[0]
 
-    def make() -> Made:
-        classes = masks.merged(map(parts.classes_in, range(len(tables))))
-        points = [point for array in parts.arrays for point in array.notes["points"]]
+    def make(_: Files) -> Made:
+        classes = masks.merged(table[array.read()] for array, table in zip(arrays, tables, strict=True))
+        points = [point for array in arrays for point in array.notes["points"]]
         return classes, {"sizes": np.bincount(classes.ravel()).tolist(), "points": points}
 
-    recipe = f"masks {[array.path.stem for array in parts.arrays]} {[table.tolist() for table in tables]}"
-    return cached_array(cache, list(arrays), recipe, make), np.arange(IGNORED + 1, dtype=np.uint8)
+    parts = f"masks {[array.path.name for array in arrays]} {[table.tolist() for table in tables]}"
+    return cache.array([], parts, make), np.arange(IGNORED + 1, dtype=np.uint8)
+
+
+def _on_the_image(file: IO[bytes], image: Placement, settled: ImageSettings) -> Made:
+    def admit(sides: tuple[int, ...]) -> None:
+        # Whether it is turned may be said only after the pixels.
+        if sorted(sides) != sorted(image.stored_shape):
+            _require_shape(sides, image.stored_shape)
+
+    stored, palette = masks.read_mask(file, settled.version, admit)
+    _require_shape(stored.shape, image.stored_shape)
+    values, codes = _coded(stored)
+    placed = image.on_input(codes, settled.shape or (), outside=len(values))[None]
+    return placed, _notes(placed, values) | {"palette": palette}
+
+
+def _on_the_volume(
+    file: IO[bytes], image: VolumePlacement, settled: ImageSettings, unmarked: list[float]
+) -> Made:
+    def admit(own: Geometry) -> None:
+        if all(sorted(own.shape) != sorted(theirs.shape) for theirs in image.stored):
+            _require_shape(own.shape, image.stored[-1].shape)
+
+    stored = read_nifti(file, settled.version, admit)
+    values, codes = _coded(stored.voxels)
+    pairs = [(own, theirs) for theirs in image.stored for own in stored.geometries]
+    fitting = [(own, theirs) for own, theirs in pairs if own.upright().coincides(theirs.upright())]
+    if not fitting:
+        _require_shape(codes.shape, image.stored[-1].shape)
+        raise ImageError("its header gives it another orientation, spacing or position than its image")
+    own, theirs = fitting[0]
+    mask, geometry = codes[None], own
+    if theirs is not image.stored[0]:
+        # It was drawn on the stored voxels, by a program that puts them elsewhere.
+        mask = resampled(mask, own, theirs, "nearest")[..., image.stored_slices or slice(None)]
+        geometry = image.stored[0]
+    placed = resampled(mask, geometry, image.prepared, "nearest").astype(np.uint8)
+    marked = np.flatnonzero(np.isin(values, unmarked, invert=True)[placed])
+    chosen = random_stream("points").choice(marked, min(len(marked), _POINTS), replace=False)
+    return placed, _notes(placed, values) | {
+        "points": np.transpose(np.unravel_index(chosen, placed.shape[1:])).tolist(),
+        # A DICOM series has no order of axes that a mask could be held to.
+        "reoriented": bool(image.nifti_fields) and not own.coincides(theirs),
+    }
 
 
 def _coded(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -328,54 +352,6 @@ def _coded(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _notes(placed: np.ndarray, values: np.ndarray) -> dict[str, Any]:
     sizes = np.bincount(placed.ravel(), minlength=len(values) + 1).tolist()
     return {"values": values.tolist(), "sizes": sizes, "palette": [], "reoriented": False, "points": []}
-
-
-def _on_the_image(file: IO[bytes], image: Entry, settled: ImageSettings) -> Made:
-    shape = image.placement.stored_shape
-
-    def admit(sides: tuple[int, ...]) -> None:
-        # Whether it is turned may be said only after the pixels.
-        if sorted(sides) != sorted(shape):
-            _require_shape(sides, shape)
-
-    stored, palette = masks.read_mask(file, settled.version, admit)
-    _require_shape(stored.shape, shape)
-    values, codes = _coded(stored)
-    placed = image.placement.on_input(codes, settled.shape or (), outside=-1)[None]
-    placed[placed < 0] = len(values)
-    return placed.astype(np.uint8), _notes(placed, values) | {"palette": palette}
-
-
-def _on_the_volume(
-    file: IO[bytes], image: VolumeEntry, settled: ImageSettings, unmarked: list[float]
-) -> Made:
-    grids = image.stored_grids
-
-    def admit(own: Grid) -> None:
-        if all(sorted(own.shape) != sorted(grid.shape) for grid in grids):
-            _require_shape(own.shape, grids[-1].shape)
-
-    stored = read_nifti(file, settled.version, admit)
-    values, codes = _coded(stored.voxels)
-    pairs = [(own, theirs) for theirs in grids for own in (stored.grid, *stored.other_grids)]
-    fitting = [(own, theirs) for own, theirs in pairs if own.upright().coincides(theirs.upright())]
-    if not fitting:
-        _require_shape(stored.grid.shape, grids[-1].shape)
-        raise ImageError("its header gives it another orientation, spacing or position than its image")
-    own, theirs = fitting[0]
-    mask = Volume(codes[None], own.affine)
-    if theirs is not grids[0]:
-        # It was drawn on the stored voxels, by a program that puts them elsewhere.
-        in_order = resampled(mask, theirs, "nearest")
-        mask = Volume(in_order[..., image.array.notes["stored_slices"] or slice(None)], grids[0].affine)
-    placed = resampled(mask, image.prepared_grid, "nearest").astype(np.uint8)
-    marked = np.flatnonzero(np.isin(values, unmarked, invert=True)[placed])
-    chosen = random_stream("points").choice(marked, min(len(marked), _POINTS), replace=False)
-    return placed, _notes(placed, values) | {
-        "points": np.transpose(np.unravel_index(chosen, placed.shape[1:])).tolist(),
-        # A DICOM series has no order of axes that a mask could be held to.
-        "reoriented": is_nifti(image.name) and not own.coincides(theirs),
-    }
 
 
 def _require_shape(own: Sequence[int], theirs: Sequence[int]) -> None:

@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from silonorm.core.files import atomic_path
 from silonorm.core.seeds import random_stream
 from silonorm.data.check.inspection import Inspection
+from silonorm.data.check.reading import FLAWS
+from silonorm.data.images.reader import Entry
 from silonorm.data.masks import IGNORED, PALETTE, Masks
 from silonorm.data.spelling import printable
 
@@ -48,10 +50,9 @@ def contact_sheet(inspection: Inspection) -> Image.Image:
         left, top = _GAP + place % _COLUMNS * across, _GAP + place // _COLUMNS * down
         resampling = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS
         sheet.paste(ImageOps.contain(tile, size, resampling), (left, top))
-        sample, flaws = inspection.samples[row], images.entries[row].flaws
-        flaw = ", poor shades" if flaws.shades else ", no clear breast" if flaws.breast_missed else ""
-        facts = f"{inspection.label_names[sample.label]}, {sample.split}{flaw}"
-        for line, text in enumerate([sample.name, facts]):
+        case, flaw = inspection.samples[row], _visible_flaw(images.entries[row])
+        facts = ", ".join(filter(None, [inspection.label_names[case.label], case.split, flaw]))
+        for line, text in enumerate([case.name, facts]):
             text = printable(text[-80:])
             while font.getlength(text) > _TILE:
                 text = "…" + text[2:]
@@ -75,12 +76,16 @@ def _tile(inspection: Inspection, row: int) -> Image.Image:
     return as_image(shades)
 
 
+def _visible_flaw(entry: Entry) -> str | None:
+    return next(filter(None, (FLAWS[flaw].caption for flaw in entry.flaws)), None)
+
+
 def _choose(inspection: Inspection) -> list[int]:
     """Every class in turn, and images with flaws as one more, each drawn from all over the export."""
     assert inspection.images is not None
     groups: dict[int, list[int]] = defaultdict(list)
-    for row, sample in enumerate(inspection.samples):
-        groups[-1 if any(inspection.images.entries[row].flaws) else sample.label].append(row)
+    for row, case in enumerate(inspection.samples):
+        groups[-1 if _visible_flaw(inspection.images.entries[row]) else case.label].append(row)
     spread = [random_stream("preview").permutation(rows).tolist() for rows in groups.values()]
     chosen = set([row for row in chain.from_iterable(zip_longest(*spread)) if row is not None][:MOST_TILES])
     return [row for group in sorted(groups) for row in groups[group] if row in chosen]

@@ -1,40 +1,184 @@
-"""Reads a DICOM file, with or without its preamble."""
+"""Reads a DICOM file, with or without its preamble, in any common transfer syntax."""
 
+import logging
 import math
 import re
 import struct
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date
-from importlib.util import find_spec
 from typing import IO
 
+import imagecodecs
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
-from pydicom import uid as syntaxes
 from pydicom.encaps import generate_frames
 from pydicom.filereader import _read_file_meta_info, read_preamble
 from pydicom.pixels import apply_color_lut, get_decoder, pixel_array
 from pydicom.pixels.decoders.base import DecodeRunner
 
-from silonorm.data.images.picture import (
-    MAX_FILE_BYTES,
-    SUBGROUP_TAGS,
-    ConstantImageError,
-    Header,
-    ImageError,
-    Picture,
-    channels_first,
-    digest_pixels,
-    id_digest,
-    multi_frame_error,
-    stretch,
-)
-from silonorm.data.images.settings import CT_WINDOW, SpecialKind
+from silonorm.data.images import picture
+from silonorm.data.images.picture import ConstantImageError, Header, ImageError, Picture, id_digest, stretch
+from silonorm.data.images.settings import CT_WINDOW
 
-# A tag's values as writers really store them. An empty tag, which anonymisers leave, is an absent one.
+_GREY = ("MONOCHROME1", "MONOCHROME2")
+_EXAM_IDS = ("StudyInstanceUID", "AccessionNumber")
+# Deflate packs at most about 1,000 bytes into one, so a chunk this small unpacks to 64 MiB at most.
+_DEFLATED_CHUNK = 1 << 16
+_END_OF_IMAGE = b"\xff\xd9"
+_J2K_START = b"\xff\x4f\xff\x51"
+# JPEG's start-of-frame markers, and that of JPEG-LS.
+_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
+# A table may be a few entries short. Below this share of the length that it claims, it was cut off.
+_WHOLE_TABLE = 0.95
+_NO_WARNINGS = ("ignore", None, Warning, re.compile("pydicom"), 0)
+
+# This module is pydicom's plugin for these syntaxes, as pylibjpeg-libjpeg is GPL, and GDCM refuses 12-bit
+# JPEG and can abort the whole process on a damaged file. pydicom looks for this name and `is_available`.
+DECODER_DEPENDENCIES = dict.fromkeys(
+    [uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1, *uid.JPEGLSTransferSyntaxes],
+    ("imagecodecs",),
+)
+# One decoder to a syntax, whatever else is installed, so that all sites get the same pixels from lossy files.
+# Syntax: (pydicom plugin, package to install).
+DECODERS = {
+    uid.RLELossless: ("pydicom", "pydicom"),
+    uid.JPEGBaseline8Bit: ("pillow", "pillow"),
+    **dict.fromkeys(uid.JPEG2000TransferSyntaxes, ("pylibjpeg", "pylibjpeg pylibjpeg-openjpeg")),
+    **dict.fromkeys(DECODER_DEPENDENCIES, ("silonorm", "imagecodecs")),
+}
+
+# PS3.16 CID 4014 and 4015: each SNOMED CT code, and the SRT code of older files.
+_VIEW_CODES = {
+    "spot": {"399055006", "R-102D7"},
+    "magnification": {"399163009", "R-102D6"},
+    "rolled": {
+        "399197002",
+        "R-102D3",
+        "399226006",
+        "R-102D4",
+        "414493004",
+        "R-102CA",
+        "415670009",
+        "R-102C9",
+    },
+    "tangential": {"399110001", "R-102C2"},
+    "cleavage": {"399161006", "R-102D2"},
+    "axillary": {"399011000", "R-102D1", "442580003", "R-40AB2"},
+    "lateral": {"399260004", "R-10224", "399352003", "R-10228"},
+    "specimen": {"127457009", "G-8310"},
+    "implant": {"399209000", "R-102D5"},
+}
+_STANDARD_VIEWS = {"399162004": "CC", "R-10242": "CC", "399368009": "MLO", "R-10226": "MLO"}
+# Image Type's third and later values, PS3.3 C.8.11.7.1.4 and C.8.21.6.1.1.
+_IMAGE_TYPES = {
+    "biopsy": r"STEREO_(SCOUT|MINUS|PLUS)|TOMO_SCOUT|(PREFIRE|POSTFIRE|POSTBIOPSY|POSTMARKER)(_MINUS|_PLUS)?",
+    "synthetic": r"GENERATED_2D",
+    "projection": r"TOMO_PROJ",
+    "subtraction": r"SUBTRACTION|ADDITION",
+    "contrast": r"(PRE|POST)_CONTRAST|(LOW|HIGH)_ENERGY",
+    "slice": r"TOMOSYNTHESIS",
+}
+# Values of other tags that tell the kind of view.
+_TELLING_VALUES = {
+    ("BreastImplantPresent", "YES"): "implant",
+    ("BurnedInAnnotation", "YES"): "annotated",
+    ("SOPClassUID", uid.BreastProjectionXRayImageStorageForPresentation): "projection",
+    ("SOPClassUID", uid.BreastProjectionXRayImageStorageForProcessing): "projection",
+    ("SOPClassUID", uid.BreastTomosynthesisImageStorage): "slice",
+}
+_ORIENTATION = re.compile(r"[AP][HFLR]*\\([HFLR][APHFLR]*)|([HFLR][APHFLR]*)\\[AP][HFLR]*")
+
+
+def read_picture(file: IO[bytes], version: int) -> Picture:
+    dataset = read_dataset(file)
+    stored, stretched = stored_pixels(dataset), False
+    if dataset.PhotometricInterpretation in _GREY:
+        shades, stretched = _grey_levels(stored, dataset, version)
+    elif dataset.PhotometricInterpretation == "PALETTE COLOR":
+        stored = apply_color_lut(stored, dataset)[..., :3]
+        shades = stretch(stored, 0, 2 ** (8 * stored.itemsize) - 1)
+    else:
+        shades = stretch(stored, 0, 2**dataset.BitsStored - 1)
+    turns = _quarter_turns(dataset)
+    return Picture(picture.channels_first(shades), stretched, picture.digest_pixels(stored), turns)
+
+
+def read_dataset(file: IO[bytes]) -> Dataset:
+    """With whole pixel data, of one frame."""
+    dataset = read_tags(file, with_pixels=True)
+    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ImageError("its pixel data are missing or truncated")
+    header_of(dataset)
+    if dataset.file_meta.TransferSyntaxUID in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
+        found, needed = len(dataset.PixelData or b""), pydicom.pixels.utils.get_expected_length(dataset)
+        if found < needed:
+            raise ImageError(f"its pixel data are truncated: {found:,} of {needed:,} bytes")
+    return dataset
+
+
+def read_tags(file: IO[bytes], with_pixels: bool = False) -> Dataset:
+    """The only way in which a file reaches pydicom."""
+    # Its remarks quote tag values, which must not reach a log that FLARE may forward.
+    logging.getLogger("pydicom").disabled = True
+    if warnings.filters[:1] != [_NO_WARNINGS]:
+        # Only where it is needed: renewing a filter lifts it for a moment, in every thread.
+        warnings.filterwarnings("ignore", module="pydicom")
+    read_preamble(file, force=True)  # type: ignore[arg-type]
+    if _read_file_meta_info(file).get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:  # type: ignore[arg-type]
+        _check_inflated_size(file)
+    file.seek(0)
+    dataset = pydicom.dcmread(file, stop_before_pixels=not with_pixels, force=True)
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        implicit, little_endian = dataset.original_encoding
+        explicit_syntax = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit_syntax
+    return dataset
+
+
+def _check_inflated_size(file: IO[bytes]) -> None:
+    """pydicom inflates the whole file before it reads one tag."""
+    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    while not inflater.eof and (chunk := file.read(_DEFLATED_CHUNK)):
+        size += len(inflater.decompress(chunk))
+        if size > picture.MAX_FILE_BYTES:
+            raise ImageError(f"it inflates to more than the limit of {picture.MAX_FILE_BYTES >> 20} MiB")
+
+
+# The header. An empty tag, which anonymisers leave, counts as an absent one.
+
+
+def header_of(dataset: Dataset) -> Header:
+    if dataset.get("Rows") is None or dataset.get("Columns") is None:
+        kind = dataset.get("SOPClassUID")
+        raise ImageError(f"it has no pixel data ({kind.name})" if kind else "it has no pixel data")
+    frames = int(dataset.get("NumberOfFrames") or 1)
+    if frames > 1:
+        raise picture.multi_frame_error(frames)
+    if dataset.get("SamplesPerPixel") not in (1, 3):
+        raise ImageError(f"its header claims {dataset.get('SamplesPerPixel')} samples per pixel")
+    return Header(
+        dataset.Rows,
+        dataset.Columns,
+        colour=dataset.PhotometricInterpretation not in _GREY,
+        is_mammogram=dataset.get("Modality") == "MG",
+        for_processing=dataset.get("PresentationIntentType") == "FOR PROCESSING"
+        or "For Processing" in uid.UID(text(dataset, "SOPClassUID")).name,
+        other_modality=dataset.get("Modality") not in ("MG", "OT", "", None),
+        special=_special_kinds(dataset),
+        patient=id_digest(text(dataset, "PatientID")),
+        examination=_digests(dataset, *_EXAM_IDS, "StudyID"),
+        exam_ids=_digests(dataset, *_EXAM_IDS),
+        tags=_tags(dataset),
+    )
+
+
+def exam_of(dataset: Dataset) -> str:
+    """The accession number, or else the Study Instance UID, of which a header holds only digests."""
+    return next((str(dataset.get(key)) for key in _EXAM_IDS[::-1] if id_digest(text(dataset, key))), "")
 
 
 def texts(dataset: Dataset, keyword: str) -> list[str]:
@@ -60,59 +204,67 @@ def numbers(dataset: Dataset, keyword: str) -> list[float]:
     return list(map(number, texts(dataset, keyword)))
 
 
-# A pydicom decoder plugin for 12-bit JPEG, lossless JPEG and JPEG-LS, through imagecodecs.
-#
-# pydicom's own choices each have a drawback: pylibjpeg-libjpeg is GPL, and GDCM refuses 12-bit JPEG and can
-# abort the whole process on a damaged file. The names in this module are the ones that pydicom looks for.
+def _digests(dataset: Dataset, *keywords: str) -> list[str]:
+    return [digest for keyword in keywords if (digest := id_digest(text(dataset, keyword)))]
 
 
-DECODER_DEPENDENCIES = dict.fromkeys(
-    [
-        syntaxes.JPEGExtended12Bit,
-        syntaxes.JPEGLossless,
-        syntaxes.JPEGLosslessSV1,
-        *syntaxes.JPEGLSTransferSyntaxes,
-    ],
-    ("imagecodecs",),
-)
+def _tags(dataset: Dataset) -> dict[str, str]:
+    tags = {keyword: text(dataset, keyword) for keyword in picture.SUBGROUP_TAGS}
+    tags |= {"ImageLaterality": _laterality(dataset), "ViewPosition": _view_position(dataset)}
+    with suppress(ValueError):
+        born, seen = (date.fromisoformat(text(dataset, key)) for key in ("PatientBirthDate", "StudyDate"))
+        age = seen.year - born.year - ((seen.month, seen.day) < (born.month, born.day))
+        # Anonymisers write 1900 or the day of the study for everybody.
+        if born.year > 1900 and age > 0:
+            tags["PatientAge"] = tags["PatientAge"] or str(age)
+    return {keyword: value for keyword, value in tags.items() if value}
 
 
-def is_available(uid: str) -> bool:
-    return uid in DECODER_DEPENDENCIES and find_spec("imagecodecs") is not None
+def _special_kinds(dataset: Dataset) -> list[str]:
+    views = list(dataset.get("ViewCodeSequence") or ())
+    modifiers = [item for each in (dataset, *views) for item in each.get("ViewModifierCodeSequence") or ()]
+    codes = {text(item, "CodeValue") for item in views + modifiers}
+    image_type = texts(dataset, "ImageType")[2:]
+    kinds = {kind for kind, known in _VIEW_CODES.items() if codes & known}
+    kinds |= {kind for kind, words in _IMAGE_TYPES.items() if any(re.fullmatch(words, v) for v in image_type)}
+    kinds |= {kind for (keyword, value), kind in _TELLING_VALUES.items() if text(dataset, keyword) == value}
+    # Each of these says more exactly what the image is.
+    if kinds & {"synthetic", "projection"}:
+        kinds.discard("slice")
+    if "subtraction" in kinds:
+        kinds.discard("contrast")
+    return sorted(kinds)
 
 
-def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
-    import imagecodecs
-
-    if runner.transfer_syntax in syntaxes.JPEGLSTransferSyntaxes:
-        pixels = imagecodecs.jpegls_decode(src)
-    else:
-        # The same colour space on both sides leaves the conversion to pydicom, which follows the header.
-        space = "RGB" if runner.samples_per_pixel == 3 else None
-        pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space)
-    runner.set_option("bits_allocated", 8 * pixels.itemsize)
-    runner.set_option("planar_configuration", 0)
-    return pixels.tobytes()
+def _laterality(dataset: Dataset) -> str:
+    """The tags hold one letter, but some writers spell it out."""
+    side = text(dataset, "ImageLaterality") or text(dataset, "Laterality")
+    return {"LEFT": "L", "RIGHT": "R"}.get(side, side)
 
 
-# Stored pixel values from a DICOM file in any common transfer syntax.
+def _view_position(dataset: Dataset) -> str:
+    """Only the code is required, and only the two standard views are read from it."""
+    codes = (text(item, "CodeValue") for item in dataset.get("ViewCodeSequence") or ())
+    return next(filter(None, map(_STANDARD_VIEWS.get, codes)), text(dataset, "ViewPosition"))
 
 
-# One decoder to a syntax, whatever else is installed, so that all sites get the same pixels from lossy files.
-# Syntax: (pydicom plugin, package to install).
-DECODERS = {
-    uid.RLELossless: ("pydicom", "pydicom"),
-    uid.JPEGBaseline8Bit: ("pillow", "pillow"),
-    **dict.fromkeys(uid.JPEG2000TransferSyntaxes, ("pylibjpeg", "pylibjpeg pylibjpeg-openjpeg")),
-    **dict.fromkeys(DECODER_DEPENDENCIES, ("silonorm", "imagecodecs")),
-}
-for _syntax in DECODER_DEPENDENCIES:
-    get_decoder(_syntax).add_plugin("silonorm", (__name__, "decode_frame"))
+def _quarter_turns(dataset: Dataset) -> int:
+    """Anticlockwise turns that put the head, or in a view from above the armpit, at the top.
 
-_END_OF_IMAGE = b"\xff\xd9"
-_J2K_START = b"\xff\x4f\xff\x51"
-# JPEG's start-of-frame markers, and that of JPEG-LS.
-_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
+    Patient Orientation gives the directions in which rows and columns run (PS3.3 C.7.6.1.1.1). One of them
+    leads from chest wall to nipple or back. Any other content, such as CBIS-DDSM's `MLO`, says nothing.
+    """
+    match = _ORIENTATION.fullmatch(text(dataset, "PatientOrientation"))
+    if match is None:
+        return 0
+    along_chest = match[1] or match[2]
+    side = _laterality(dataset)
+    # Upright, the chest wall runs towards the feet, or else towards the other breast.
+    backwards = "H" in along_chest or ("F" not in along_chest and along_chest[0] == side)
+    return (0 if match[1] else 3) + (2 if backwards else 0)
+
+
+# The stored pixel values.
 
 
 def stored_pixels(dataset: Dataset) -> np.ndarray:
@@ -124,7 +276,7 @@ def stored_pixels(dataset: Dataset) -> np.ndarray:
     pixels = pixel_array(dataset, decoding_plugin=plugin)
     # pydicom returns every frame that it finds, also when the header admits to one.
     if pixels.ndim > (2 if dataset.SamplesPerPixel == 1 else 3):
-        raise multi_frame_error(len(pixels))
+        raise picture.multi_frame_error(len(pixels))
     return pixels
 
 
@@ -145,15 +297,12 @@ def _check_codestream(dataset: Dataset) -> None:
     """Decoders fill a cut-off stream with grey, and allocate whatever size the stream claims."""
     frame, *others = generate_frames(dataset.PixelData, number_of_frames=1)
     if others:
-        raise multi_frame_error(1 + len(others))
+        raise picture.multi_frame_error(1 + len(others))
     if _END_OF_IMAGE not in frame.rstrip(b"\0\xff")[-16:]:
         raise ImageError("its compressed pixel data are truncated")
     expected = (dataset.Rows, dataset.Columns, dataset.SamplesPerPixel)
-    found = (
-        _j2k_size(frame)
-        if dataset.file_meta.TransferSyntaxUID in uid.JPEG2000TransferSyntaxes
-        else _jpeg_size(frame)
-    )
+    is_j2k = dataset.file_meta.TransferSyntaxUID in uid.JPEG2000TransferSyntaxes
+    found = _j2k_size(frame) if is_j2k else _jpeg_size(frame)
     if found != expected:
         sizes = [" × ".join(f"{side:,}" for side in size) for size in (found, expected)]
         raise ImageError(f"its compressed pixel data claim {sizes[0]} values, but its header {sizes[1]}")
@@ -172,14 +321,30 @@ def _jpeg_size(frame: bytes) -> tuple[int, ...]:
     return struct.unpack_from(">HHB", frame, offset + 5)
 
 
+def is_available(syntax: str) -> bool:
+    return syntax in DECODER_DEPENDENCIES
+
+
+def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
+    if runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
+        pixels = imagecodecs.jpegls_decode(src)
+    else:
+        # The same colour space on both sides leaves the conversion to pydicom, which follows the header.
+        space = "RGB" if runner.samples_per_pixel == 3 else None
+        pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space)
+    runner.set_option("bits_allocated", 8 * pixels.itemsize)
+    runner.set_option("planar_configuration", 0)
+    return pixels.tobytes()
+
+
+for _syntax in DECODER_DEPENDENCIES:
+    get_decoder(_syntax).add_plugin("silonorm", (__name__, "decode_frame"))
+
+
 # From stored values to shades of grey, in the order of DICOM PS3.3 C.11: modality, VOI, presentation.
 
 
-# A table may be a few entries short. Below this share of the length that it claims, it was cut off.
-_WHOLE_TABLE = 0.95
-
-
-def grey_levels(stored: np.ndarray, dataset: Dataset, version: int) -> tuple[np.ndarray, bool]:
+def _grey_levels(stored: np.ndarray, dataset: Dataset, version: int) -> tuple[np.ndarray, bool]:
     """Shades in [0, 1] with padding black, and whether they were stretched to the image's own range."""
     padding = padding_of(stored, dataset)
     content = stored if padding is None else stored[~padding]
@@ -292,216 +457,3 @@ def padding_of(stored: np.ndarray, dataset: Dataset) -> np.ndarray | None:
         for value in (first, first if last is None else last)
     )
     return (stored >= low) & (stored <= high)
-
-
-# What the header says of a mammogram: which kind of view it is, and which way up it is stored.
-
-
-# PS3.16 CID 4014 and 4015: each SNOMED CT code, and the SRT code of older files.
-_VIEW_CODES: dict[SpecialKind, set[str]] = {
-    "spot": {"399055006", "R-102D7"},
-    "magnification": {"399163009", "R-102D6"},
-    "rolled": {
-        "399197002",
-        "R-102D3",
-        "399226006",
-        "R-102D4",
-        "414493004",
-        "R-102CA",
-        "415670009",
-        "R-102C9",
-    },
-    "tangential": {"399110001", "R-102C2"},
-    "cleavage": {"399161006", "R-102D2"},
-    "axillary": {"399011000", "R-102D1", "442580003", "R-40AB2"},
-    "lateral": {"399260004", "R-10224", "399352003", "R-10228"},
-    "specimen": {"127457009", "G-8310"},
-    "implant": {"399209000", "R-102D5"},
-}
-_STANDARD_VIEWS = {"399162004": "CC", "R-10242": "CC", "399368009": "MLO", "R-10226": "MLO"}
-# Image Type's third and later values, PS3.3 C.8.11.7.1.4 and C.8.21.6.1.1.
-_IMAGE_TYPES: dict[SpecialKind, str] = {
-    "biopsy": r"STEREO_(SCOUT|MINUS|PLUS)|TOMO_SCOUT|(PREFIRE|POSTFIRE|POSTBIOPSY|POSTMARKER)(_MINUS|_PLUS)?",
-    "synthetic": r"GENERATED_2D",
-    "projection": r"TOMO_PROJ",
-    "subtraction": r"SUBTRACTION|ADDITION",
-    "contrast": r"(PRE|POST)_CONTRAST|(LOW|HIGH)_ENERGY",
-    "slice": r"TOMOSYNTHESIS",
-}
-_PROJECTION_CLASSES = (
-    uid.BreastProjectionXRayImageStorageForPresentation,
-    uid.BreastProjectionXRayImageStorageForProcessing,
-)
-_ORIENTATION = re.compile(r"[AP][HFLR]*\\([HFLR][APHFLR]*)|([HFLR][APHFLR]*)\\[AP][HFLR]*")
-
-
-def special_kinds(dataset: Dataset) -> list[SpecialKind]:
-    views = list(dataset.get("ViewCodeSequence") or ())
-    modifiers = [
-        item for holder in (dataset, *views) for item in holder.get("ViewModifierCodeSequence") or ()
-    ]
-    codes = {text(item, "CodeValue") for item in views + modifiers}
-    image_type = texts(dataset, "ImageType")[2:]
-    kinds = {kind for kind, known in _VIEW_CODES.items() if codes & known}
-    kinds |= {kind for kind, words in _IMAGE_TYPES.items() if any(re.fullmatch(words, v) for v in image_type)}
-    if text(dataset, "BreastImplantPresent") == "YES":
-        kinds.add("implant")
-    if dataset.get("SOPClassUID") in _PROJECTION_CLASSES:
-        kinds.add("projection")
-    if text(dataset, "BurnedInAnnotation") == "YES":
-        kinds.add("annotated")
-    if dataset.get("SOPClassUID") == uid.BreastTomosynthesisImageStorage:
-        kinds.add("slice")
-    # Each of these says more exactly what the image is.
-    if kinds & {"synthetic", "projection"}:
-        kinds.discard("slice")
-    if "subtraction" in kinds:
-        kinds.discard("contrast")
-    return sorted(kinds)
-
-
-def laterality(dataset: Dataset) -> str:
-    """The tags hold one letter, but some writers spell it out."""
-    side = text(dataset, "ImageLaterality") or text(dataset, "Laterality")
-    return {"LEFT": "L", "RIGHT": "R"}.get(side, side)
-
-
-def view_position(dataset: Dataset) -> str:
-    """Only the code is required, and only the two standard views are read from it."""
-    codes = (text(item, "CodeValue") for item in dataset.get("ViewCodeSequence") or ())
-    return next(filter(None, map(_STANDARD_VIEWS.get, codes)), text(dataset, "ViewPosition"))
-
-
-def quarter_turns(dataset: Dataset) -> int:
-    """Anticlockwise turns that put the head, or in a view from above the armpit, at the top.
-
-    Patient Orientation gives the directions in which rows and columns run (PS3.3 C.7.6.1.1.1). One of them
-    leads from chest wall to nipple or back. Any other content, such as CBIS-DDSM's `MLO`, says nothing.
-    """
-    match = _ORIENTATION.fullmatch(text(dataset, "PatientOrientation"))
-    if match is None:
-        return 0
-    along_chest = match[1] or match[2]
-    side = laterality(dataset)
-    # Upright, the chest wall runs towards the feet, or else towards the other breast.
-    backwards = "H" in along_chest or ("F" not in along_chest and along_chest[0] == side)
-    return (0 if match[1] else 3) + (2 if backwards else 0)
-
-
-# Reads a DICOM file, with or without its preamble.
-
-
-_GREY = ("MONOCHROME1", "MONOCHROME2")
-_EXAM_IDS = ("StudyInstanceUID", "AccessionNumber")
-# Deflate packs at most about 1,000 bytes into one, so a chunk this small unpacks to 64 MiB at most.
-_DEFLATED_CHUNK = 1 << 16
-
-
-def read_header(file: IO[bytes]) -> Header:
-    return _header(read_tags(file))
-
-
-def read_tags(file: IO[bytes]) -> Dataset:
-    return _read(file, stop_before_pixels=True)
-
-
-def read_exam(file: IO[bytes]) -> str:
-    """For people to read, where a header holds only digests."""
-    dataset = read_tags(file)
-    return next((str(dataset.get(key)) for key in _EXAM_IDS[::-1] if id_digest(text(dataset, key))), "")
-
-
-def read_dataset(file: IO[bytes]) -> Dataset:
-    """With whole pixel data, of one frame."""
-    dataset = _read(file, stop_before_pixels=False)
-    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
-        raise ImageError("its pixel data are missing or truncated")
-    _header(dataset)
-    _check_length(dataset)
-    return dataset
-
-
-def read_picture(file: IO[bytes], version: int) -> Picture:
-    dataset = read_dataset(file)
-    colour = dataset.PhotometricInterpretation not in _GREY
-    stored = stored_pixels(dataset)
-    if not colour:
-        shades, stretched = grey_levels(stored, dataset, version)
-        return Picture(shades[None], stretched, digest_pixels(stored), quarter_turns(dataset))
-    bits = dataset.BitsStored
-    if dataset.PhotometricInterpretation == "PALETTE COLOR":
-        stored = apply_color_lut(stored, dataset)[..., :3]
-        bits = 8 * stored.itemsize
-    return Picture(
-        channels_first(stretch(stored, 0, 2**bits - 1)), False, digest_pixels(stored), quarter_turns(dataset)
-    )
-
-
-def _read(file: IO[bytes], stop_before_pixels: bool) -> Dataset:
-    read_preamble(file, force=True)  # type: ignore[arg-type]
-    if _read_file_meta_info(file).get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:  # type: ignore[arg-type]
-        _check_inflated_size(file)
-    file.seek(0)
-    dataset = pydicom.dcmread(file, stop_before_pixels=stop_before_pixels, force=True)
-    if not dataset.file_meta.get("TransferSyntaxUID"):
-        implicit, little_endian = dataset.original_encoding
-        explicit_syntax = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
-        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit_syntax
-    return dataset
-
-
-def _check_inflated_size(file: IO[bytes]) -> None:
-    """pydicom inflates the whole file before it reads one tag."""
-    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-    while not inflater.eof and (chunk := file.read(_DEFLATED_CHUNK)):
-        size += len(inflater.decompress(chunk))
-        if size > MAX_FILE_BYTES:
-            raise ImageError(f"it inflates to more than the limit of {MAX_FILE_BYTES >> 20} MiB")
-
-
-def _header(dataset: Dataset) -> Header:
-    if dataset.get("Rows") is None or dataset.get("Columns") is None:
-        kind = dataset.get("SOPClassUID")
-        raise ImageError(f"it has no pixel data ({kind.name})" if kind else "it has no pixel data")
-    frames = int(dataset.get("NumberOfFrames") or 1)
-    if frames > 1:
-        raise multi_frame_error(frames)
-    if dataset.get("SamplesPerPixel") not in (1, 3):
-        raise ImageError(f"its header claims {dataset.get('SamplesPerPixel')} samples per pixel")
-    return Header(
-        dataset.Rows,
-        dataset.Columns,
-        colour=dataset.PhotometricInterpretation not in _GREY,
-        is_mammogram=dataset.get("Modality") == "MG",
-        for_processing=dataset.get("PresentationIntentType") == "FOR PROCESSING"
-        or "For Processing" in uid.UID(text(dataset, "SOPClassUID")).name,
-        other_modality=dataset.get("Modality") not in ("MG", "OT", "", None),
-        special=special_kinds(dataset),
-        patient=id_digest(text(dataset, "PatientID")),
-        examination=_digests(dataset, *_EXAM_IDS, "StudyID"),
-        exam_ids=_digests(dataset, *_EXAM_IDS),
-        tags=_tags(dataset),
-    )
-
-
-def _digests(dataset: Dataset, *keywords: str) -> list[str]:
-    return [digest for keyword in keywords if (digest := id_digest(text(dataset, keyword)))]
-
-
-def _tags(dataset: Dataset) -> dict[str, str]:
-    tags = {keyword: text(dataset, keyword) for keyword in SUBGROUP_TAGS}
-    tags |= {"ImageLaterality": laterality(dataset), "ViewPosition": view_position(dataset)}
-    with suppress(ValueError):
-        born, seen = (date.fromisoformat(text(dataset, key)) for key in ("PatientBirthDate", "StudyDate"))
-        age = seen.year - born.year - ((seen.month, seen.day) < (born.month, born.day))
-        # Anonymisers write 1900 or the day of the study for everybody.
-        if born.year > 1900 and age > 0:
-            tags["PatientAge"] = tags["PatientAge"] or str(age)
-    return {keyword: value for keyword, value in tags.items() if value}
-
-
-def _check_length(dataset: Dataset) -> None:
-    if dataset.file_meta.TransferSyntaxUID in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
-        found, needed = len(dataset.PixelData or b""), pydicom.pixels.utils.get_expected_length(dataset)
-        if found < needed:
-            raise ImageError(f"its pixel data are truncated: {found:,} of {needed:,} bytes")

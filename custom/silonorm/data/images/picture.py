@@ -1,17 +1,22 @@
-"""What the image readers return, and the limits that they share."""
+"""What a file holds and what can be wrong with it, and how a PNG, JPEG or TIFF file is read."""
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
+import imagecodecs
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from silonorm.core.errors import DataError
-from silonorm.data.images.settings import SpecialKind
 from silonorm.data.spelling import fold, is_blank, without_leading_zeros
+
+if TYPE_CHECKING:
+    from silonorm.data.images.preprocessing import Placement
+    from silonorm.data.images.volume import VolumePlacement
 
 # Twice the largest scanned films, which have about 40 million.
 MAX_PIXELS = 80_000_000
@@ -30,6 +35,25 @@ SUBGROUP_TAGS = (
     "ViewPosition",
     "BreastImplantPresent",
 )
+# Of prepared pixels.
+WHITE = 65535
+
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# A DICOM file without its preamble opens with an element of group 2 or 8.
+_BARE_DICOM = (b"\x02\0", b"\x08\0", b"\0\x08")
+# What anonymisers and technicians write for everybody.
+_PLACEHOLDER = re.compile(r"anon[a-z]*|unknown|none|no ?id|removed|de-?identified|patient|test|0|[x*]+")
+# On a scale of 0 to 255. 12 bits that are taken for 16 reach 16.
+_DARK, _BRIGHT, _FEW_LEVELS = 38, 242, 20
+# Below this many pixels, as in handwritten digits, a sound image may be white strokes in a few levels.
+_SMALL = 32 * 32
+# By the number of sides.
+_SAMPLED_SIDE = {2: 512, 3: 64}
+_TAG = ExifTags.Base
+_WHITE_IS_ZERO, _PLANES_APART = 0, 2
+# Bits of NewSubfileType.
+_REDUCED_OR_MASK = 0b101
+_PNG_DEPTH_OFFSET = 24
 
 
 class ImageError(DataError):
@@ -60,7 +84,7 @@ class Header:
     for_processing: bool = False
     # The file says that it is something else, such as an ultrasound image from the same visit.
     other_modality: bool = False
-    special: Sequence[SpecialKind] = ()
+    special: Sequence[str] = ()
     # As `id_digest` gives them: the Patient ID, and the ids of the visit, such as its accession number.
     patient: str | None = None
     examination: Sequence[str] = ()
@@ -102,6 +126,57 @@ class Picture:
     quarter_turns: int = 0
 
 
+class Prepared(NamedTuple):
+    """An image or a volume as the cache holds it."""
+
+    # uint16, C × sides. Grey images have one channel, however many the model takes.
+    pixels: np.ndarray
+    stored_digest: str
+    # Why it may mislead a model, as keys of `check.reading.FLAWS`.
+    flaws: Sequence[str]
+    placement: "Placement | VolumePlacement"
+    # Of a breast that was found: "R" if its chest wall was on the right, as a right breast is shown.
+    side: str | None = None
+
+
+def file_format(file: IO[bytes]) -> str | None:
+    """`dicom`, `raster` or None. A file's content says which it is, never its name."""
+    start = file.read(132)
+    file.seek(0)
+    if start[128:] == b"DICM" or start.startswith(_BARE_DICOM):
+        return "dicom"
+    return "raster" if start.startswith(_SIGNATURES) else None
+
+
+@contextmanager
+def named_cause() -> Iterator[None]:
+    """Turns what a decoder raises into an `ImageError`."""
+    try:
+        yield
+    except (ImageError, ImportError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"its header claims more pixels than the limit of {MAX_PIXELS:,}") from error
+    except Image.UnidentifiedImageError as error:
+        raise ImageError("it is damaged, or of a kind that Pillow cannot read") from error
+    # On damaged input the decoders raise nearly every built-in kind of error.
+    except Exception as error:
+        detail = " ".join(str(error).split())[:200] or type(error).__name__
+        raise ImageError(f"it is damaged ({detail})") from error
+
+
+def multi_frame_error(frames: int) -> ImageError:
+    return ImageError(f"it is multi-frame ({frames:,} frames, as in tomosynthesis); export the 2-D images")
+
+
+def id_digest(text: str) -> str | None:
+    """An id in a form that may be cached, and is equal for two spellings. None if it identifies nobody."""
+    key = without_leading_zeros(fold(text))
+    if is_blank(key) or _PLACEHOLDER.fullmatch(key):
+        return None
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
+
+
 def digest_pixels(stored: np.ndarray) -> str:
     values = np.ascontiguousarray(stored, dtype=np.float32)
     return hashlib.sha256(values.data).hexdigest()[:32]
@@ -119,108 +194,84 @@ def channels_first(pixels: np.ndarray) -> np.ndarray:
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
 
 
-def multi_frame_error(frames: int) -> ImageError:
-    return ImageError(f"it is multi-frame ({frames:,} frames, as in tomosynthesis); export the 2-D images")
+def shade_flaws(shades: np.ndarray) -> list[str]:
+    """Of an image or a volume, C × sides in [0, 1], before any resizing, which would make new levels.
 
-
-# Ids in a form that can be compared and cached without being written out.
-
-
-# What anonymisers and technicians write for everybody.
-_PLACEHOLDER = re.compile(r"anon[a-z]*|unknown|none|no ?id|removed|de-?identified|patient|test|0|[x*]+")
-
-
-def id_digest(text: str) -> str | None:
-    """Equal for two spellings of one id. None if it identifies nobody."""
-    key = without_leading_zeros(fold(text))
-    if is_blank(key) or _PLACEHOLDER.fullmatch(key):
-        return None
-    return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
-
-
-# Judges the finished image, so that a fault in its shades shows whatever caused it.
-
-
-ShadeFault = Literal["black", "white", "few_levels"]
-
-# On a scale of 0 to 255. 12 bits that are taken for 16 reach 16.
-_DARK, _BRIGHT, _FEW_LEVELS = 38, 242, 20
-# Below this many pixels, as in handwritten digits, a sound image may be white strokes in a few levels.
-_SMALL = 32 * 32
-# By the number of sides.
-_SAMPLED_SIDE = {2: 512, 3: 64}
-
-
-def shade_fault(shades: np.ndarray) -> ShadeFault | None:
-    """Of an image or a volume, C × sides in [0, 1], before any resizing, which would make new levels."""
+    The finished image is judged, so that a fault in its shades shows whatever caused it.
+    """
     sides = shades.shape[1:]
     sampled = (slice(None, None, max(1, side // _SAMPLED_SIDE[len(sides)])) for side in sides)
     levels = np.rint(shades[:, *sampled] * 255).astype(np.uint8)
     # Shares and not extremes, as lettering or a dead pixel says nothing of the rest.
     if (levels > _DARK).mean() < 0.01:
-        return "black"
+        return ["black"]
     if shades[0].size < _SMALL:
-        return None
+        return []
     # The background is left out: a white breast on black is white.
     if (levels[levels > _DARK] > _BRIGHT).mean() > 0.9:
-        return "white"
-    return "few_levels" if len(np.unique(levels)) <= _FEW_LEVELS else None
+        return ["white"]
+    return ["few_levels"] if len(np.unique(levels)) <= _FEW_LEVELS else []
 
 
-# Where the model's input lies in the stored image, so that findings can be drawn on the original.
+def read_raster(file: IO[bytes]) -> Picture:
+    image, header = open_raster(file)
+    tags = dict(getattr(image, "tag_v2", {}))
+    file.seek(_PNG_DEPTH_OFFSET)
+    bits = file.read(1)[0] if image.format == "PNG" else np.max(tags.get(_TAG.BitsPerSample, 8))
+    if bits > 8 and image.mode in ("RGB", "RGBA", "LA"):
+        stored = _deep_channels(file, image)
+    else:
+        ImageOps.exif_transpose(image, in_place=True)
+        stored = np.asarray(
+            image if image.mode[0] in "IF" else image.convert("RGB" if header.colour else "L")
+        )
+    if (stored == stored[0, 0]).all():
+        raise ConstantImageError
+    # Nothing says how many of 16 bits are in use, so such an image is stretched to its own range.
+    deep = stored.dtype != np.uint8
+    shades = stretch(stored, stored.min(), stored.max()) if deep else stretch(stored, 0, 255)
+    # Pillow inverts such a TIFF only at 8 bits.
+    inverted = deep and tags.get(_TAG.PhotometricInterpretation) == _WHITE_IS_ZERO
+    return Picture(channels_first(1 - shades if inverted else shades), deep, digest_pixels(stored))
 
 
-Window = tuple[slice, slice]
-WHOLE: Window = (slice(None), slice(None))
+def open_raster(file: IO[bytes]) -> tuple[Image.Image, Header]:
+    """At the one page that holds the full image. No pixel is decoded yet."""
+    image = Image.open(file, formats=("PNG", "JPEG", "TIFF"))
+    frames = getattr(image, "n_frames", 1)
+    if image.format == "TIFF" and frames > 1:
+        pages = _full_pages(image)
+        frames = len(pages)
+        image.seek(pages[0])
+    # The further frames of a camera's JPEG are its thumbnails.
+    if frames > 1 and image.format != "MPO":
+        raise multi_frame_error(frames)
+    return image, Header(image.height, image.width, colour=Image.getmodebase(image.mode) != "L")
 
 
-class Cutout(NamedTuple):
-    """The part of an upright image that the model is to see."""
+def _full_pages(tiff: Image.Image) -> list[int]:
+    """Without thumbnails: pages that are marked as such, or have at most a quarter of the largest's side."""
+    sides = {
+        page.tell(): max(page.size)
+        for page in ImageSequence.Iterator(tiff)
+        if not page.getexif().get(_TAG.NewSubfileType, 0) & _REDUCED_OR_MASK
+    }
+    largest = max(sides.values(), default=0)
+    return [page for page, side in sides.items() if 4 * side > largest] or [0]
 
-    shades: np.ndarray
-    # False if a breast was looked for in vain.
-    found: bool = True
-    mirrored: bool = False
-    window: Window = WHOLE
 
-
-@dataclass(frozen=True)
-class Placement:
-    """The stored image is turned, mirrored and cut to `source`, which is resized to `target` of the input."""
-
-    stored_shape: tuple[int, ...]
-    quarter_turns: int = 0
-    mirrored: bool = False
-    source: Window = WHOLE
-    target: Window = WHOLE
-
-    def as_json(self) -> list[Any]:
-        windows = ([[axis.start, axis.stop] for axis in window] for window in (self.source, self.target))
-        return [self.stored_shape, self.quarter_turns, self.mirrored, *windows]
-
-    @classmethod
-    def from_json(cls, content: list[Any]) -> "Placement":
-        shape, turns, mirrored, *windows = content
-        source, target = ((slice(*rows), slice(*columns)) for rows, columns in windows)
-        return cls(tuple(shape), turns, mirrored, source, target)
-
-    def on_input(self, classes: np.ndarray, shape: tuple[int, ...], outside: int) -> np.ndarray:
-        """From a whole number for each stored pixel. Each pixel of the input takes the one at its centre."""
-        placed = np.full(shape, outside, np.int16)
-        target = placed[self.target]
-        seen = Image.fromarray(np.ascontiguousarray(self._seen(classes)))
-        target[:] = np.asarray(seen.resize((target.shape[1], target.shape[0]), Image.Resampling.NEAREST))
-        return placed
-
-    def _seen(self, stored: np.ndarray) -> np.ndarray:
-        """A view, through which the stored values can be written too."""
-        upright = np.rot90(stored, self.quarter_turns)
-        return (upright[:, ::-1] if self.mirrored else upright)[self.source]
-
-    def on_original(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each pixel of the model's input. What the model did not see gets 0."""
-        original = np.zeros(self.stored_shape, np.float32)
-        seen = self._seen(original)
-        part = Image.fromarray(values[self.target].astype(np.float32))
-        seen[:] = np.asarray(part.resize((seen.shape[1], seen.shape[0]), Image.Resampling.BILINEAR))
-        return original
+def _deep_channels(file: IO[bytes], image: Image.Image) -> np.ndarray:
+    """Of 16 bits in several channels, Pillow keeps only the upper 8."""
+    file.seek(0)
+    content, exif = file.read(), image.getexif()
+    if image.format == "PNG":
+        planes = np.moveaxis(imagecodecs.png_decode(content), -1, 0)
+    else:
+        stored = imagecodecs.tiff_decode(content, index=image.tell())
+        planes = stored if exif.get(_TAG.PlanarConfiguration) == _PLANES_APART else np.moveaxis(stored, -1, 0)
+    grey = len(planes) < 3 or (planes[1:3] == planes[0]).all()
+    upright = [Image.fromarray(plane) for plane in planes[: 1 if grey else 3]]
+    for plane in upright:
+        plane.getexif()[_TAG.Orientation] = exif.get(_TAG.Orientation, 1)
+        ImageOps.exif_transpose(plane, in_place=True)
+    return np.asarray(upright[0]) if grey else np.dstack([np.asarray(plane) for plane in upright])

@@ -1,50 +1,55 @@
-"""The one way from a file or an array to the model's input. Training, preview and prediction all take it."""
+"""From a 2-D image, in a file or an array, to the model's input, and from the model's findings back."""
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import torch
+from PIL import Image
 from scipy import ndimage
 
-from silonorm.core.errors import ConfigError, DataError
-from silonorm.data.images.files import IMPORTING, read_content, read_header, read_picture
-from silonorm.data.images.picture import (
-    WHOLE,
-    Cutout,
-    Header,
-    ImageError,
-    Placement,
-    ShadeFault,
-    Window,
-    shade_fault,
-)
-from silonorm.data.images.settings import MAMMOGRAM_SHAPE, MAX_NATIVE_SIDE, PLAIN_SHAPE, ImageSettings
-from silonorm.data.images.store import open_file
+from silonorm.core.errors import ConfigError
+from silonorm.core.files import atomic_path
+from silonorm.data.images import dicom, picture
+from silonorm.data.images.picture import WHITE, Header, ImageError, Picture, Prepared, named_cause
+from silonorm.data.images.settings import LATEST, MAMMOGRAM_SHAPE, MAX_NATIVE_SIDE, PLAIN_SHAPE, ImageSettings
+from silonorm.data.masks import PALETTE
 
-# Raise this with any change to the pixels or the header that a file gives: it is part of every cache key.
-VERSION = 4
-WHITE = 65535
+Window = tuple[slice, slice]
+WHOLE: Window = (slice(None), slice(None))
 # ITU-R BT.601.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
+# A breast's outline is found on a grid of about this many cells along the longer side.
+_GRID = 256
+# Shades, where the background is 0 and the breast's median is 1.
+_LABEL, _TISSUE, _FAINT = 0.4, 0.1, 0.03
+# Shares of the longer side. Lettering and film edges are thinner than _THIN. Faint skin and the nipple are
+# followed as far as _REACH from the tissue.
+_THIN, _REACH, _MARGIN = 0.045, 0.035, 0.01
+# Shares of the area.
+_LEAST_BACKGROUND, _LEAST_BREAST = 0.06, 0.02
 
-class Flaws(NamedTuple):
-    breast_missed: bool
-    shades: ShadeFault | None
+
+def read_header(source: IO[bytes] | bytes) -> Header:
+    """Refuses what is too large or has several frames, without decoding a pixel."""
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    with named_cause():
+        return dicom.header_of(dicom.read_tags(file)) if _is_dicom(file) else picture.open_raster(file)[1]
 
 
-@dataclass(frozen=True)
-class Prepared:
-    # uint16, C × H × W. Grey images have one channel, however many the model takes.
-    pixels: np.ndarray
-    stored_digest: str
-    flaws: Flaws
-    placement: Placement
-    # Of a breast that was found: "R" if its chest wall was on the right, as a right breast is shown.
-    side: str | None
+def read_picture(content: bytes, version: int = LATEST) -> Picture:
+    file = io.BytesIO(content)
+    with named_cause():
+        return dicom.read_picture(file, version) if _is_dicom(file) else picture.read_raster(file)
+
+
+def _is_dicom(file: IO[bytes]) -> bool:
+    if (kind := picture.file_format(file)) is None:
+        raise ImageError("it is not a DICOM, PNG, JPEG or TIFF file" if file.read(1) else "it is empty")
+    return kind == "dicom"
 
 
 def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
@@ -67,29 +72,19 @@ def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
     )
 
 
-def prepare_file(source: Path | bytes, images: ImageSettings) -> tuple[Prepared, ImageSettings, Header]:
-    """One image on its own, the settings as settled for it, and its header."""
-    name = source if isinstance(source, Path) else "An image"
-    try:
-        with open_file(source) if isinstance(source, Path) else io.BytesIO(source) as file:
-            header = read_header(file)
-            settled = settle(images, [header])
-            return prepare(read_content(file), settled), settled, header
-    except ImageError as error:
-        raise DataError(f"{name} cannot be used: {error}.", "an image could not be used") from error
-
-
 def prepare(content: bytes, settled: ImageSettings) -> Prepared:
-    picture = read_picture(content, settled.version)
-    turns = picture.quarter_turns if settled.kind == "mammogram" else 0
-    cutout = _cut_out(np.rot90(picture.pixels, turns, (1, 2)), settled, picture.stretched)
-    flaws = Flaws(not cutout.found, shade_fault(cutout.shades))
+    stored, is_breast = read_picture(content, settled.version), settled.kind == "mammogram"
+    turns = stored.quarter_turns if is_breast else 0
+    cutout = _cut_out(np.rot90(stored.pixels, turns, (1, 2)), settled, stored.stretched)
     pixels = np.rint(_to_size(cutout.shades, settled).clip(0, 1) * WHITE).astype(np.uint16)
-    is_breast = settled.kind == "mammogram"
     target = _fitted(cutout.shades, pixels.shape[1:]) if is_breast else WHOLE
-    placement = Placement(picture.pixels.shape[1:], turns, cutout.mirrored, cutout.window, target)
-    side = ("R" if cutout.mirrored else "L") if is_breast and cutout.found else None
-    return Prepared(pixels, picture.stored_digest, flaws, placement, side)
+    placement = Placement(stored.pixels.shape[1:], turns, cutout.mirrored, cutout.window, target)
+    flaws, side = picture.shade_flaws(cutout.shades), None
+    if not cutout.found:
+        flaws.append("no_breast")
+    elif is_breast:
+        side = "R" if cutout.mirrored else "L"
+    return Prepared(pixels, stored.stored_digest, flaws, placement, side)
 
 
 def prepare_arrays(batch: np.ndarray, settled: ImageSettings, stretched: bool) -> np.ndarray:
@@ -106,9 +101,65 @@ def prepare_arrays(batch: np.ndarray, settled: ImageSettings, stretched: bool) -
     return prepared
 
 
-def model_input(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
-    shades = np.divide(pixels, WHITE, dtype=np.float32)
-    return shades.repeat(3, 0) if settled.channels == 3 and len(shades) == 1 else shades
+class Placement(NamedTuple):
+    """The stored image is turned, mirrored and cut to `source`, which is resized to `target` of the input."""
+
+    stored_shape: tuple[int, ...]
+    quarter_turns: int
+    mirrored: bool
+    source: Window
+    target: Window
+
+    def as_json(self) -> list[Any]:
+        windows = ([[axis.start, axis.stop] for axis in window] for window in (self.source, self.target))
+        return [self.stored_shape, self.quarter_turns, self.mirrored, *windows]
+
+    @classmethod
+    def from_json(cls, content: list[Any]) -> "Placement":
+        shape, turns, mirrored, *windows = content
+        source, target = ((slice(*rows), slice(*columns)) for rows, columns in windows)
+        return cls(tuple(shape), turns, mirrored, source, target)
+
+    def on_input(self, classes: np.ndarray, shape: tuple[int, ...], outside: int) -> np.ndarray:
+        """From a byte for each stored pixel. Each pixel of the input takes the one at its centre."""
+        placed = np.full(shape, outside, np.uint8)
+        _paste(self._seen(classes), placed[self.target], Image.Resampling.NEAREST)
+        return placed
+
+    def on_original(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each pixel of the model's input. What the model did not see gets 0."""
+        original = np.zeros(self.stored_shape, np.float32)
+        _paste(values[self.target].astype(np.float32), self._seen(original), Image.Resampling.BILINEAR)
+        return original
+
+    def write_mask(self, probabilities: np.ndarray, path: Path) -> np.ndarray:
+        """Writes and returns each stored pixel's likeliest class. What the model never saw is background."""
+        mask = np.argmax([self.on_original(each) for each in probabilities], axis=0).astype(np.uint8)
+        image = Image.fromarray(mask)
+        image.putpalette(np.array(PALETTE, np.uint8).tobytes())
+        with atomic_path(path) as scratch:
+            image.save(scratch, "PNG")
+        return mask
+
+    def _seen(self, stored: np.ndarray) -> np.ndarray:
+        """A view, through which the stored values can be written too."""
+        upright = np.rot90(stored, self.quarter_turns)
+        return (upright[:, ::-1] if self.mirrored else upright)[self.source]
+
+
+def _paste(values: np.ndarray, into: np.ndarray, resampling: Image.Resampling) -> None:
+    image = Image.fromarray(np.ascontiguousarray(values))
+    into[:] = np.asarray(image.resize((into.shape[1], into.shape[0]), resampling))
+
+
+class Cutout(NamedTuple):
+    """The part of an upright image that the model is to see."""
+
+    shades: np.ndarray
+    # False if a breast was looked for in vain.
+    found: bool = True
+    mirrored: bool = False
+    window: Window = WHOLE
 
 
 def _cut_out(pixels: np.ndarray, settled: ImageSettings, stretched: bool) -> Cutout:
@@ -116,22 +167,17 @@ def _cut_out(pixels: np.ndarray, settled: ImageSettings, stretched: bool) -> Cut
         pixels = np.einsum("c...,c->...", pixels, _LUMA)[None]
     if settled.kind != "mammogram":
         return Cutout(pixels)
-    with IMPORTING:
-        pass
-
-    cutout = isolate_breast(pixels[0].clip(0, 1))
+    cutout = _isolate_breast(pixels[0].clip(0, 1))
     breast = cutout.shades
     # A burned-in label may have been the brightest thing, and must not decide how bright tissue is.
     return cutout._replace(shades=(breast / (breast.max() or 1) if stretched else breast)[None])
 
 
 def _to_size(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
-    if settled.shape is None:
+    if (shape := settled.shape) is None:
         return pixels
-    return (_fit if settled.kind == "mammogram" else _resize)(pixels, settled.shape)
-
-
-def _fit(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if settled.kind != "mammogram":
+        return _resize(pixels, shape)
     rows, columns = _fitted(pixels, shape)
     resized = _resize(pixels, (rows.stop - rows.start, columns.stop))
     return np.pad(resized, [(0, 0), (rows.start, shape[0] - rows.stop), (0, shape[1] - columns.stop)])
@@ -148,9 +194,6 @@ def _fitted(pixels: np.ndarray, shape: tuple[int, ...]) -> Window:
 def _resize(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if pixels.shape[1:] == shape:
         return pixels
-    with IMPORTING:
-        import torch
-
     # Bilinear sampling skips pixels when it shrinks by more than half, and could miss a calcification.
     shrinks = pixels.shape[1] >= 2 * shape[0] or pixels.shape[2] >= 2 * shape[1]
     # MONAI's Resize gives the same pixels, at half a millisecond more for each call.
@@ -158,29 +201,11 @@ def _resize(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return torch.nn.functional.interpolate(batch, shape, mode="area" if shrinks else "bilinear")[0].numpy()
 
 
-# Finds the breast in a mammogram: the largest thick region that is brighter than the background.
-
-
-# The outline is found on a grid of about this many cells along the longer side.
-_GRID = 256
-# Shades, where the background is 0 and the breast's median is 1.
-_LABEL = 0.4
-_TISSUE = 0.1
-_FAINT = 0.03
-# Shares of the longer side. Lettering and film edges are thinner than _THIN. Faint skin and the nipple are
-# followed as far as _REACH from the tissue.
-_THIN = 0.045
-_REACH = 0.035
-_MARGIN = 0.01
-# Shares of the area.
-_LEAST_BACKGROUND = 0.06
-_LEAST_BREAST = 0.02
-
-
-def isolate_breast(shades: np.ndarray) -> Cutout:
+def _isolate_breast(shades: np.ndarray) -> Cutout:
     """The breast on black, cropped, with the chest wall on the left.
 
-    An image with no clear breast, such as a patch or a negative, comes back whole.
+    It is the largest thick region that is brighter than the background. An image with no clear breast, such
+    as a patch or a negative, comes back whole.
     """
     cell = -(-max(shades.shape) // _GRID)
     outline = _outline(_coarse(shades, cell))
@@ -245,3 +270,11 @@ def _thick(mask: np.ndarray) -> np.ndarray:
 def _largest(mask: np.ndarray) -> np.ndarray:
     regions, count = ndimage.label(mask)
     return regions == 1 + np.bincount(regions[mask])[1:].argmax() if count else mask
+
+
+def __getattr__(name):  # type: ignore  # ALIAS
+    if name not in ("model_input", "prepare_file"):
+        raise AttributeError(name)
+    from silonorm.data.images import reader
+
+    return reader.model_input if name == "model_input" else lambda *given: reader.load_image(*given)[:0:-1]

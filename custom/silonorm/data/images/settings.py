@@ -1,9 +1,9 @@
-"""A study's `images:` key: how every site turns a file into the model's input."""
+"""A study's `images:` key, and the kinds of mammogram that a study or a site can ask for or leave out."""
 
 import math
 import re
 from functools import lru_cache
-from typing import Annotated, Any, Final, Literal, Self, get_args
+from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, PositiveFloat, model_validator
 
@@ -137,75 +137,45 @@ def _first_version_if_unstated(content: object) -> object:
 StoredImageSettings = Annotated[ImageSettings, BeforeValidator(_first_version_if_unstated)]
 
 
-# Kinds of mammogram that are not standard screening views, and how sheets and headers name them.
+class SpecialView(NamedTuple):
+    """A kind of mammogram that is not a standard screening view."""
+
+    noun: str
+    # How a sheet's cell or View Position names it, if they can.
+    words: str | None
+    why_it_matters: str = "Such images follow a recall, so they give the label away"
 
 
-SpecialKind = Literal[
-    "spot",
-    "magnification",
-    "rolled",
-    "tangential",
-    "cleavage",
-    "axillary",
-    "lateral",
-    "biopsy",
-    "specimen",
-    "contrast",
-    "subtraction",
-    "slice",
-    "projection",
-    "implant",
-    "synthetic",
-    "annotated",
-]
-SPECIAL_KINDS: tuple[SpecialKind, ...] = get_args(SpecialKind)
+_NOT_STANDARD = "Such images differ from standard views"
+SPECIAL_VIEWS = {
+    "spot": SpecialView("spot compression view{s}", r"spot\w*|coned?"),
+    "magnification": SpecialView("magnification view{s}", r"(spot)?mag|magni\w+"),
+    "rolled": SpecialView("rolled view{s}", r"roll(ed)?|r[lmsi]"),
+    "tangential": SpecialView("tangential view{s}", r"[lr]?tan|tangen\w+"),
+    "cleavage": SpecialView("cleavage view{s}", r"[lr]?cv|cleavage"),
+    "axillary": SpecialView("view{s} of the axilla", r"[lr]?at|axilla\w*"),
+    "lateral": SpecialView(
+        "true lateral view{s}", r"ml|lm|true lateral|(medio ?lateral|latero ?medial)(?! obl)"
+    ),
+    "biopsy": SpecialView("biopsy image{s}", r"(post)?biopsy|stereo\w*"),
+    "specimen": SpecialView("specimen image{s}", r"specimen"),
+    "contrast": SpecialView("contrast image{s}", r"contrast|ces?m|(low|high) energy"),
+    "subtraction": SpecialView("contrast subtraction image{s}", r"subtract\w+|recombined"),
+    "slice": SpecialView("tomosynthesis slice{s}", r"slices?|tomo\w*|dbt", _NOT_STANDARD),
+    "projection": SpecialView("tomosynthesis projection{s}", None, _NOT_STANDARD),
+    "implant": SpecialView("view{s} of a breast with an implant", r"id|implant", _NOT_STANDARD),
+    "synthetic": SpecialView("synthetic 2-D image{s}", r"synth\w*|c ?view", _NOT_STANDARD),
+    "annotated": SpecialView(
+        "picture{s} with burnt-in annotation", None, "It may name the patient or mark the finding"
+    ),
+}
+SPECIAL_KINDS = tuple(SPECIAL_VIEWS)
 # These are taken at screening too, so they are used unless a site leaves them out.
 SCREENING_KINDS = ("implant", "synthetic", "annotated")
-
 # The labels of the ACR's quality control manual: side, technique, view and modifier, as in LMCC or RCCRL.
 _ABBREVIATION = re.compile(r"[lr]?(m|s|sm|ms)?(cc|mlo|xcc[lm]?|ml|lm|lmo|fb|sio|iso)(id|r[lmsi]|tan|at)?")
 _TECHNIQUES = {"m": "mag", "s": "spot"}
-_STANDARD = {"CC": r"cc|cranio ?caudal", "MLO": r"mlo|medio ?lateral obl\w*"}
-_WORDS: dict[SpecialKind, str] = {
-    "spot": r"spot\w*|coned?",
-    "magnification": r"(spot)?mag|magni\w+",
-    "rolled": r"roll(ed)?|r[lmsi]",
-    "tangential": r"[lr]?tan|tangen\w+",
-    "cleavage": r"[lr]?cv|cleavage",
-    "axillary": r"[lr]?at|axilla\w*",
-    "lateral": r"ml|lm|true lateral|(medio ?lateral|latero ?medial)(?! obl)",
-    "biopsy": r"(post)?biopsy|stereo\w*",
-    "specimen": r"specimen",
-    "contrast": r"contrast|ces?m|(low|high) energy",
-    "subtraction": r"subtract\w+|recombined",
-    "slice": r"slices?|tomo\w*|dbt",
-    "implant": r"id|implant",
-    "synthetic": r"synth\w*|c ?view",
-}
-
-
-def _spelled_out(view: str) -> str:
-    """`LMCC` as `mag cc`."""
-    words = []
-    for word in re.findall(r"[^\W_]+", view.casefold()):
-        if parts := _ABBREVIATION.fullmatch(word):
-            words += [*map(_TECHNIQUES.__getitem__, parts[1] or ""), *filter(None, [parts[2], parts[3]])]
-        else:
-            words.append(word)
-    return " ".join(words)
-
-
-@lru_cache(maxsize=1000)
-def named_kinds(view: str) -> frozenset[SpecialKind]:
-    """Those that a sheet's cell or View Position names, such as `LMCC` or `CC spot`."""
-    words = _spelled_out(view)
-    kinds = frozenset(kind for kind, known in _WORDS.items() if re.search(rf"\b({known})\b", words))
-    return kinds - {"slice"} if "synthetic" in kinds else kinds
-
-
-def standard_view(view: str) -> str | None:
-    words = _spelled_out(view)
-    return next((name for name, known in _STANDARD.items() if re.search(rf"\b({known})\b", words)), None)
+_STANDARD = re.compile(r"\b(cc|cranio ?caudal|mlo|medio ?lateral obl\w*)\b")
 
 
 def _kinds(value: object) -> list[str]:
@@ -219,4 +189,29 @@ def _kinds(value: object) -> list[str]:
     return names
 
 
-SpecialKinds = Annotated[tuple[SpecialKind, ...], BeforeValidator(_kinds)]
+SpecialKinds = Annotated[tuple[str, ...], BeforeValidator(_kinds)]
+
+
+@lru_cache(maxsize=1000)
+def named_kinds(view: str) -> frozenset[str]:
+    """Those that a sheet's cell or View Position names, such as `LMCC` or `CC spot`."""
+    text = _spelled_out(view)
+    kinds = {
+        kind for kind, (_, words, _) in SPECIAL_VIEWS.items() if words and re.search(rf"\b({words})\b", text)
+    }
+    return frozenset(kinds - {"slice"} if "synthetic" in kinds else kinds)
+
+
+def is_standard_view(view: str) -> bool:
+    return bool(_STANDARD.search(_spelled_out(view)))
+
+
+def _spelled_out(view: str) -> str:
+    """`LMCC` as `mag cc`."""
+    words = []
+    for word in re.findall(r"[^\W_]+", view.casefold()):
+        if parts := _ABBREVIATION.fullmatch(word):
+            words += [*map(_TECHNIQUES.__getitem__, parts[1] or ""), *filter(None, [parts[2], parts[3]])]
+        else:
+            words.append(word)
+    return " ".join(words)

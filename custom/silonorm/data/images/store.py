@@ -1,75 +1,63 @@
-"""A site's image files, in a folder or a zip, by their names below it."""
+"""A site's files in a folder or a zip, and how the names in a sheet find them."""
 
 import os
 import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import IO, NamedTuple
 
 from silonorm.core.errors import DataError
-from silonorm.data.images.files import NIFTI_SUFFIXES, SUFFIXES, file_format
-from silonorm.data.images.picture import ImageError
+from silonorm.data.images.picture import MAX_FILE_BYTES, ImageError, named_cause
 from silonorm.data.spelling import decode_text, tidy, without_decimals, without_leading_zeros
 
+SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
+NIFTI_SUFFIXES = (".nii.gz", ".nii")
+_SUFFIXES = SUFFIXES + NIFTI_SUFFIXES
 _UTF8_FLAG = 0x800
 _NO_IMAGES = "its images could not be listed"
-
-
-class Fingerprint(NamedTuple):
-    """Changes whenever the file's content may have."""
-
-    identity: str
-    changed_ns: int
+_PLACEHOLDER = re.compile(r"<([^<>]+)>")
+# Private-use characters stand for the open parts of a filled-in pattern, so that no cell can pose as one.
+_ANYTHING, _PATIENT = "\ue000", "\ue001"
+_OPEN_PART = re.compile(f"([{_ANYTHING}{_PATIENT}])")
 
 
 class ImageFile(NamedTuple):
     name: str
     open: Callable[[], IO[bytes]]
 
-
-class Listing(Protocol):
-    names: list[str]
-
-    def holds_image(self, name: str) -> bool: ...
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "DICOMDIR")
-
-
-def open_file(path: Path) -> IO[bytes]:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise ImageError(f"it cannot be opened ({error.strerror})") from error
+    def read(self) -> bytes:
+        with self.open() as file, named_cause():
+            chunks: list[bytes] = []
+            while chunk := file.read(1 << 20):
+                chunks.append(chunk)
+                if len(chunks) > MAX_FILE_BYTES >> 20:
+                    raise ImageError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+            return b"".join(chunks)
 
 
 class ImageStore:
+    """The files, by their names below the folder or in the zip."""
+
     def __init__(self, path: Path, skip: Collection[Path] = ()) -> None:
         self.path = path
-        self._zip: zipfile.ZipFile | None = None
-        self._members: dict[str, zipfile.ZipInfo] = {}
         try:
-            if path.is_dir():
-                self.names = sorted(_walk(path, {str(folder) for folder in skip}))
-                return
-            self._zip = zipfile.ZipFile(path)
+            self._zip = None if path.is_dir() else zipfile.ZipFile(path)
+            self._members = dict(_members(self._zip)) if self._zip else {}
+            self.names = sorted(self._members if self._zip else _walk(path, set(map(str, skip))))
         except OSError as error:
-            raise DataError(
-                f"images: cannot read {error.filename or path}: {error.strerror}.", _NO_IMAGES
-            ) from error
+            cause = f"cannot read {error.filename or path}: {error.strerror}"
+            raise DataError(f"images: {cause}.", _NO_IMAGES) from error
         except zipfile.BadZipFile as error:
             raise DataError(
                 f"images: {path} is neither a folder nor a whole zip file.", _NO_IMAGES
             ) from error
-        for member in self._zip.infolist():
-            name = _member_name(member).replace("\\", "/").removeprefix("./")
-            if not name.endswith("/") and not any(map(_is_clutter, name.split("/"))):
-                self._members[name] = member
-        self.names = sorted(self._members)
+
+    def file(self, name: str) -> ImageFile:
+        return ImageFile(name, partial(self.open, name))
 
     def open(self, name: str) -> IO[bytes]:
         try:
@@ -79,30 +67,35 @@ class ImageStore:
                 "it cannot be unpacked: the zip is damaged, encrypted or of a rare kind"
             ) from error
 
-    def fingerprint(self, name: str) -> Fingerprint:
+    def status(self, name: str) -> os.stat_result:
+        """Of the file, or of the zip that holds it."""
         try:
-            status = (self.path if self._zip else self.path / name).stat()
+            return (self.path if self._zip else self.path / name).stat()
         except OSError as error:
             raise ImageError(f"it cannot be opened ({error.strerror})") from error
-        facts = (str(self.path), name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-        return Fingerprint(ascii(facts), status.st_ctime_ns)
-
-    def holds_image(self, name: str) -> bool:
-        if name.lower().endswith(SUFFIXES):
-            return True
-        try:
-            with self.open(name) as file:
-                return file_format(file) is not None
-        except (ImageError, OSError, zipfile.BadZipFile):
-            return False
 
 
-def _member_name(member: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 names without the flag that says so, and Python then assumes CP437."""
+def open_file(path: Path) -> IO[bytes]:
     try:
-        return member.filename if member.flag_bits & _UTF8_FLAG else member.filename.encode("cp437").decode()
-    except UnicodeError:
-        return member.filename
+        return path.open("rb")
+    except OSError as error:
+        raise ImageError(f"it cannot be opened ({error.strerror})") from error
+
+
+def is_nifti(name: str) -> bool:
+    return name.lower().endswith(NIFTI_SUFFIXES)
+
+
+def _members(archive: zipfile.ZipFile) -> Iterator[tuple[str, zipfile.ZipInfo]]:
+    for member in archive.infolist():
+        name = member.filename
+        if not member.flag_bits & _UTF8_FLAG:
+            # macOS and Linux write UTF-8 names without the flag that says so, and Python then assumes CP437.
+            with suppress(UnicodeError):
+                name = name.encode("cp437").decode()
+        name = name.replace("\\", "/").removeprefix("./")
+        if not name.endswith("/") and not any(map(_is_clutter, name.split("/"))):
+            yield name, member
 
 
 def _walk(root: Path, skip: set[str]) -> Iterator[str]:
@@ -123,14 +116,8 @@ def _walk(root: Path, skip: set[str]) -> Iterator[str]:
                     yield prefix + entry.name
 
 
-# Matches what a sheet says to the files that exist, in time proportional to their number.
-
-
-_SUFFIXES = SUFFIXES + NIFTI_SUFFIXES
-_PLACEHOLDER = re.compile(r"<([^<>]+)>")
-# Private-use characters stand for the open parts of a filled-in pattern, so that no cell can pose as one.
-_ANYTHING, _PATIENT = "\ue000", "\ue001"
-_OPEN_PART = re.compile(f"([{_ANYTHING}{_PATIENT}])")
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "DICOMDIR")
 
 
 class ImagePattern:
@@ -148,38 +135,10 @@ class ImagePattern:
         return "".join(parts) if all(values) else ""
 
 
-def shown(wanted: str) -> str:
-    return _OPEN_PART.sub("*", wanted)
-
-
-def _components(name: str) -> list[str]:
-    return [part for part in map(tidy, name.replace("\\", "/").split("/")) if part not in ("", ".")]
-
-
-def _key(name: str) -> str:
-    if not name.isascii():
-        # Python escapes the bytes of a file's name that the locale cannot read.
-        name = decode_text(name.encode(errors="surrogateescape"))
-    return "/".join(_components(name)).casefold()
-
-
-def _stem(key: str) -> str:
-    return key.removesuffix(".gz").rpartition(".")[0] if key.endswith(_SUFFIXES) else key
-
-
-def _unpadded(key: str) -> str:
-    stem = _stem(key)
-    return "/".join(map(without_leading_zeros, stem.split("/"))) + key[len(stem) :]
-
-
-def _tails(key: str) -> list[str]:
-    parts = key.split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
 class FileIndex:
     """A name may differ from the file's in case and slashes, lack its extension, leading zeros or first
     folders, or start with folders of another machine. It never matches a file in a folder of another name.
+    Finding all names takes time in proportion to their number.
     """
 
     def __init__(self, names: Sequence[str], wanted: Iterable[str]) -> None:
@@ -233,6 +192,41 @@ class FileIndex:
         return index
 
 
+def shown(wanted: str) -> str:
+    return _OPEN_PART.sub("*", wanted)
+
+
+def patient_in_name(wanted: str, name: str) -> str:
+    """The part of a file's name that the patient's placeholder stands for."""
+    match = _expression(wanted).search(_key(name))
+    return match[1] if match and match.lastindex else ""
+
+
+def _components(name: str) -> list[str]:
+    return [part for part in map(tidy, name.replace("\\", "/").split("/")) if part not in ("", ".")]
+
+
+def _key(name: str) -> str:
+    if not name.isascii():
+        # Python escapes the bytes of a file's name that the locale cannot read.
+        name = decode_text(name.encode(errors="surrogateescape"))
+    return "/".join(_components(name)).casefold()
+
+
+def _stem(key: str) -> str:
+    return key.removesuffix(".gz").rpartition(".")[0] if key.endswith(_SUFFIXES) else key
+
+
+def _unpadded(key: str) -> str:
+    stem = _stem(key)
+    return "/".join(map(without_leading_zeros, stem.split("/"))) + key[len(stem) :]
+
+
+def _tails(key: str) -> list[str]:
+    parts = key.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
 def _anchor(wanted: str) -> str:
     """The fixed piece most likely to be this row's alone: the one with most digits, then the longest."""
     pieces = _OPEN_PART.split("/" + _key(wanted))[::2]
@@ -245,7 +239,4 @@ def _expression(wanted: str) -> re.Pattern[str]:
     return re.compile(f"(?:^|/){body}(?:{'|'.join(map(re.escape, _SUFFIXES))})?$")
 
 
-def patient_in_name(wanted: str, name: str) -> str:
-    """The part of a file's name that the patient's placeholder stands for."""
-    match = _expression(wanted).search(_key(name))
-    return match[1] if match and match.lastindex else ""
+Listing = ImageStore  # ALIAS

@@ -1,25 +1,35 @@
-"""A volume in its place in the patient, and the one way from there to the study's grid and back."""
+"""From a NIfTI file or a DICOM series to the model's input, and from the model's findings back."""
 
+import gzip
 import math
 import resource
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
+import nibabel
 import numpy as np
 import psutil
 import torch
-from torch import Tensor
+from nibabel.orientations import aff2axcodes, inv_ornt_aff, io_orientation
+from pydicom import Dataset
+from scipy import ndimage
 
-from silonorm.data.images.cache import CachedArray
-from silonorm.data.images.files import IMPORTING
-from silonorm.data.images.picture import ConstantImageError, ImageError, shade_fault, stretch
-from silonorm.data.images.preprocessing import WHITE, Flaws
+from silonorm.core.files import atomic_path
+from silonorm.data.images import dicom, picture
+from silonorm.data.images.picture import (
+    ConstantImageError,
+    Header,
+    ImageError,
+    Prepared,
+    named_cause,
+    stretch,
+)
 from silonorm.data.images.settings import CT_WINDOW, ImageSettings
-from silonorm.data.masks import Masks
+from silonorm.data.images.store import ImageFile, is_nifti
 
 if TYPE_CHECKING:
     from monai.data import MetaTensor
@@ -33,106 +43,131 @@ _BYTES_STORED, _BYTES_RESAMPLED = 16, 32
 _MOST_ENLARGED = 30
 _ONE_AT_A_TIME = threading.Lock()
 
+_MILLIMETRES = {"meter": 1000, "micron": 0.001}
+_NIFTI_2_HEADER = 540
+# Those that a mask takes over from its volume.
+_NIFTI_FIELDS = (
+    *("sizeof_hdr", "pixdim", "xyzt_units", "qform_code", "quatern_b", "quatern_c", "quatern_d"),
+    *("qoffset_x", "qoffset_y", "qoffset_z", "sform_code", "srow_x", "srow_y", "srow_z"),
+)
 
-class Grid(NamedTuple):
+# DICOM's axes point to the patient's left and back.
+_TO_RAS = np.diag([-1.0, -1, 1, 1])
+# In millimetres. Positions are often rounded to a tenth.
+_ROUNDING = 0.11
+# A step this many times its neighbours lacks a slice.
+_GAP = 1.5
+
+
+class Geometry(NamedTuple):
     shape: tuple[int, ...]
     # From a voxel's indices to millimetres towards the patient's right, front and head.
     affine: np.ndarray
 
-    @property
-    def spacing(self) -> np.ndarray:
-        return np.linalg.norm(self.affine[:3, :3], axis=0)
-
-    def upright(self) -> "Grid":
+    def upright(self) -> "Geometry":
         """The same voxels, with the axes in the order right, front, head."""
-        from nibabel.orientations import inv_ornt_aff, io_orientation
-
         turn = io_orientation(self.affine)
         shape = tuple(self.shape[axis] for axis in np.argsort(turn[:, 0]))
-        return Grid(shape, self.affine @ inv_ornt_aff(turn, self.shape))
+        return Geometry(shape, self.affine @ inv_ornt_aff(turn, self.shape))
 
-    def coincides(self, other: "Grid") -> bool:
+    def coincides(self, other: "Geometry") -> bool:
         """To within a fifth of a voxel along each axis, at every corner."""
         corners = np.c_[np.indices((2, 2, 2)).reshape(3, -1).T * self.shape, np.ones(8)].T
         apart = np.linalg.solve(self.affine, other.affine @ corners) - corners
         return self.shape == other.shape and bool(np.abs(apart).max() < 0.2)
 
 
-# Sees the grid before a voxel is unpacked, and raises an ImageError to refuse it.
-Admit = Callable[[Grid], None]
+# Sees the geometry before a voxel is unpacked, and raises an ImageError to refuse it.
+Admit = Callable[[Geometry], None]
 
 
 class Volume(NamedTuple):
     # NaN where nothing was measured.
     voxels: np.ndarray
-    affine: np.ndarray
+    # Its own, and then where other programs would put the stored voxels, and so a mask that they saved.
+    geometries: Sequence[Geometry]
     # Whether the lowest value is shown white.
     inverted: bool = False
     # None where the file does not say.
     is_ct: bool | None = None
-    # Where other programs would put the stored voxels, and so a mask that they saved.
-    other_grids: Sequence[Grid] = ()
     # Of a series with uneven steps, the stored slice that is nearest to each of these.
     stored_slices: Sequence[int] = ()
-    # What is wrong with its geometry: keys of `nifti.DOUBTS`.
-    doubts: Sequence[str] = ()
-    nifti_header: Any = None
-
-    @property
-    def grid(self) -> Grid:
-        return Grid(self.voxels.shape[-3:], self.affine)
+    flaws: Sequence[str] = ()
+    nifti_fields: dict[str, Any] | None = None
 
 
-class PreparedVolume(NamedTuple):
-    # uint16, 1 × X × Y × Z.
-    pixels: np.ndarray
-    grid: Grid
-    flaws: Flaws
+class VolumePlacement(NamedTuple):
+    """Where the model's input lies, and what `Volume` says of the stored voxels."""
+
+    prepared: Geometry
+    stored: Sequence[Geometry]
+    stored_slices: Sequence[int]
+    nifti_fields: dict[str, Any] | None
+
+    def as_json(self) -> list[Any]:
+        geometries = [(shape, affine.tolist()) for shape, affine in (self.prepared, *self.stored)]
+        return [geometries, self.stored_slices, self.nifti_fields]
+
+    @classmethod
+    def from_json(cls, content: list[Any]) -> "VolumePlacement":
+        prepared, *stored = (Geometry(tuple(shape), np.array(affine)) for shape, affine in content[0])
+        return cls(prepared, stored, *content[1:])
+
+    def write_mask(self, probabilities: np.ndarray, path: Path) -> np.ndarray:
+        """Writes and returns each stored voxel's likeliest class, with both forms, as viewers read either."""
+        stored, fields = self.stored[0], self.nifti_fields or {}
+        mask = resampled(probabilities, self.prepared, stored, "bilinear").argmax(axis=0).astype(np.uint8)
+        is_newer = fields.get("sizeof_hdr") == _NIFTI_2_HEADER
+        image = (nibabel.Nifti2Image if is_newer else nibabel.Nifti1Image)(mask, None)
+        for name, value in fields.items():
+            image.header[name] = value
+        if not fields:
+            image.header.set_xyzt_units("mm")
+            image.header.set_sform(stored.affine, "scanner")
+            image.header.set_qform(stored.affine, "scanner")
+            if not stored.coincides(Geometry(mask.shape, image.header.get_qform())):
+                # A qform cannot hold a shear.
+                image.header.set_qform(None, "unknown")
+        with atomic_path(path) as scratch:
+            scratch.write_bytes(gzip.compress(image.to_bytes()))
+        return mask
 
 
-def shown_size(sides: Sequence[float] | np.ndarray, form: str = ",.0f") -> str:
-    return " × ".join(format(side, form) for side in sides)
+def read_header(files: Sequence[ImageFile]) -> Header:
+    """Of a series, its first slice's. A NIfTI file says nothing of its patient."""
+    if not files:
+        raise ImageError("it is neither a NIfTI file nor a folder of DICOM slices")
+    if is_nifti(files[0].name):
+        return Header(1, 1, colour=False)
+    with named_cause():
+        first = next((file for file in files if _look(file).is_slice), files[0])
+        with first.open() as stream:
+            return dicom.header_of(dicom.read_tags(stream))
 
 
-def require_size(shape: Sequence[float], what: str = "it has") -> None:
-    if math.prod(shape) > MAX_VOXELS:
-        raise ImageError(f"{what} {shown_size(shape)} voxels, and the limit is {MAX_VOXELS:,}")
+def read_volume(files: Sequence[ImageFile], settled: ImageSettings) -> Volume:
+    """Refuses by the headers alone what could not be prepared."""
+    admit = partial(_require_preparable, settled)
+    if is_nifti(files[0].name):
+        with files[0].open() as stream:
+            return read_nifti(stream, settled.version, admit)
+    with named_cause():
+        return _read_series(files, settled.version, admit)
 
 
-def require_preparable(settled: ImageSettings, stored: Grid) -> None:
-    upright = stored.upright()
-    factors = upright.spacing / np.array(settled.spacing)
-    shape = ((np.array(upright.shape) - 1) * factors + 1).round()
-    if settled.version > 1 and (np.sort(shape)[1] < 2 or factors.min() > _MOST_ENLARGED):
-        raise ImageError(
-            f"its voxels measure {shown_size(upright.spacing, '.3g')} mm, so at images.spacing it would have "
-            f"{shown_size(shape)} of them; check the units in its header"
-        )
-    require_size(shape.tolist(), "at images.spacing it would have")
-    needed, usable = _BYTES_STORED * math.prod(stored.shape) + _BYTES_RESAMPLED * shape.prod(), _memory()
-    if needed > usable:
-        raise ImageError(
-            f"at images.spacing it would have {shown_size(shape)} voxels, which takes about "
-            f"{needed / 2**30:.1f} GiB of memory, and this machine allows {usable / 2**30:.1f}"
-        )
+def prepare(stored: Volume, settled: ImageSettings) -> Prepared:
+    """Upright, at the study's spacing."""
+    with _large_work():
+        from monai.transforms import Orientation, Spacing
 
-
-def _memory() -> int:
-    """The machine's, its container's or the process's, in bytes."""
-    limits = [psutil.virtual_memory().total]
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(own)
-    return min(limits)
-
-
-def in_hounsfield_units(volume: Volume) -> bool:
-    """A NIfTI file names no modality. CT shows in its air: many voxels near −1000, and few just below."""
-    if volume.is_ct is not None:
-        return volume.is_ct and bool((volume.voxels < 0).any())
-    (below, air), _ = np.histogram(volume.voxels[::2, ::2, ::2], [-1450, -1150, -850])
-    return bool(air > 0.01 * volume.voxels[::2, ::2, ::2].size and air > 4 * below)
+        shades = _shades(stored, with_window(settled, lambda: in_hounsfield_units(stored)))[None]
+        flaws = [*stored.flaws, *picture.shade_flaws(shades)]
+        turned = Orientation("RAS", labels=None)(_placed(shades, stored.geometries[0]))
+        result = Spacing(settled.spacing, mode="bilinear", dtype=np.float32)(turned)
+        pixels = np.rint(result.numpy() * picture.WHITE).astype(np.uint16)
+    geometry = Geometry(pixels.shape[1:], result.affine.numpy())
+    placement = VolumePlacement(geometry, stored.geometries, stored.stored_slices, stored.nifti_fields)
+    return Prepared(pixels, picture.digest_pixels(stored.voxels), flaws, placement)
 
 
 def with_window(settled: ImageSettings, is_ct: Callable[[], bool]) -> ImageSettings:
@@ -141,18 +176,12 @@ def with_window(settled: ImageSettings, is_ct: Callable[[], bool]) -> ImageSetti
     return settled.model_copy(update={"window": CT_WINDOW if is_ct() else "percentiles"})
 
 
-def prepare_volume(stored: Volume, settled: ImageSettings) -> PreparedVolume:
-    """Upright, at the study's spacing."""
-    with IMPORTING:
-        from monai.transforms import Orientation, Spacing
-
-    with _large_work():
-        shades = _shades(stored, with_window(settled, lambda: in_hounsfield_units(stored)))[None]
-        flaws = Flaws(breast_missed=False, shades=shade_fault(shades))
-        turned = Orientation("RAS", labels=None)(_placed(Volume(shades, stored.affine)))
-        result = Spacing(settled.spacing, mode="bilinear", dtype=np.float32)(turned)
-        pixels = np.rint(result.numpy() * WHITE).astype(np.uint16)
-    return PreparedVolume(pixels, Grid(pixels.shape[1:], result.affine.numpy()), flaws)
+def in_hounsfield_units(volume: Volume) -> bool:
+    """A NIfTI file names no modality. CT shows in its air: many voxels near −1000, and few just below."""
+    if volume.is_ct is not None:
+        return volume.is_ct and bool((volume.voxels < 0).any())
+    (below, air), _ = np.histogram(volume.voxels[::2, ::2, ::2], [-1450, -1150, -850])
+    return bool(air > 0.01 * volume.voxels[::2, ::2, ::2].size and air > 4 * below)
 
 
 def _shades(stored: Volume, settled: ImageSettings) -> np.ndarray:
@@ -176,15 +205,19 @@ def _shades(stored: Volume, settled: ImageSettings) -> np.ndarray:
     return shades
 
 
-def resampled(volume: Volume, grid: Grid, mode: str) -> np.ndarray:
-    """C × X × Y × Z values, at the voxels of another grid."""
-    with IMPORTING:
-        import torch
+def resampled(values: np.ndarray, source: Geometry, target: Geometry, mode: str) -> np.ndarray:
+    """C × X × Y × Z values, at the voxels of another geometry."""
+    with _large_work():
         from monai.transforms import SpatialResample
 
-    resample = SpatialResample(mode, dtype=np.float32)
-    with _large_work():
-        return resample(_placed(volume), torch.as_tensor(grid.affine), grid.shape).numpy()
+        resample = SpatialResample(mode, dtype=np.float32)
+        return resample(_placed(values, source), torch.as_tensor(target.affine), target.shape).numpy()
+
+
+def _placed(values: np.ndarray, geometry: Geometry) -> "MetaTensor":
+    from monai.data import MetaTensor
+
+    return MetaTensor(np.ascontiguousarray(values, np.float32), torch.as_tensor(geometry.affine))
 
 
 @contextmanager
@@ -199,49 +232,237 @@ def _large_work() -> Iterator[None]:
         raise ImageError("there is too little free memory to resample it") from None
 
 
-def _placed(volume: Volume) -> "MetaTensor":
-    import torch
-    from monai.data import MetaTensor
+def _require_preparable(settled: ImageSettings, stored: Geometry) -> None:
+    upright = stored.upright()
+    spacing = np.linalg.norm(upright.affine[:3, :3], axis=0)
+    factors = spacing / np.array(settled.spacing)
+    shape = ((np.array(upright.shape) - 1) * factors + 1).round()
+    if settled.version > 1 and (np.sort(shape)[1] < 2 or factors.min() > _MOST_ENLARGED):
+        raise ImageError(
+            f"its voxels measure {shown_size(spacing, '.3g')} mm, so at images.spacing it would have "
+            f"{shown_size(shape)} of them; check the units in its header"
+        )
+    _require_size(shape.tolist(), "at images.spacing it would have")
+    needed, usable = _BYTES_STORED * math.prod(stored.shape) + _BYTES_RESAMPLED * shape.prod(), _memory()
+    if needed > usable:
+        raise ImageError(
+            f"at images.spacing it would have {shown_size(shape)} voxels, which takes about "
+            f"{needed / 2**30:.1f} GiB of memory, and this machine allows {usable / 2**30:.1f}"
+        )
 
-    return MetaTensor(np.ascontiguousarray(volume.voxels, np.float32), torch.as_tensor(volume.affine))
+
+def _require_size(shape: Sequence[float], what: str = "it has") -> None:
+    if math.prod(shape) > MAX_VOXELS:
+        raise ImageError(f"{what} {shown_size(shape)} voxels, and the limit is {MAX_VOXELS:,}")
 
 
-# Cuts patches out of cached volumes. Only a patch's own voxels are read from the disk.
+def _memory() -> int:
+    """The machine's, its container's or the process's, in bytes."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(own)
+    return min(limits)
 
 
-# The share of patches that lie on a structure, which would otherwise be rare in a large volume.
-ON_A_STRUCTURE = 0.5
+def shown_size(sides: Sequence[float] | np.ndarray, form: str = ",.0f") -> str:
+    return " × ".join(format(side, form) for side in sides)
 
 
-@dataclass(frozen=True)
-class Patches:
-    size: tuple[int, ...]
-    # In millimetres.
-    spacing: tuple[float, ...]
-    volumes: Sequence[CachedArray]
-    masks: Masks | None = None
-    # What a simulation does to the images of these rows.
-    change: Callable[[Tensor, np.ndarray], Tensor] = lambda images, rows: images
+def read_nifti(file: IO[bytes], version: int, admit: Admit) -> Volume:
+    with named_cause():
+        is_packed = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        stream = gzip.GzipFile(fileobj=file) if is_packed else file
+        start = stream.read(4)
+        stream.seek(0)
+        is_newer = _NIFTI_2_HEADER in (int.from_bytes(start, "little"), int.from_bytes(start, "big"))
+        image = (nibabel.Nifti2Image if is_newer else nibabel.Nifti1Image).from_stream(stream)  # type: ignore[arg-type]
+        if len(image.shape) < 3 or max(image.shape[3:], default=1) > 1:
+            raise ImageError(f"it has the shape {shown_size(image.shape)}, and is no single volume")
+        shape, header = image.shape[:3], image.header
+        _require_size(shape)
+        affines, flaws = _affines(header) if version > 1 else ([image.affine], [])
+        to_millimetres = np.diag([*[_MILLIMETRES.get(header.get_xyzt_units()[0], 1)] * 3, 1])
+        geometries = [Geometry(shape, to_millimetres @ affine) for affine in affines]
+        if not _has_size(geometries[0].affine):
+            raise ImageError("its header gives the voxels no size")
+        admit(geometries[0])
+        voxels = np.asarray(image.dataobj, np.float32).reshape(shape)
+        fields = {name: header[name].tolist() for name in _NIFTI_FIELDS}
+        return Volume(voxels, geometries, flaws=flaws, nifti_fields=fields)
 
-    def cut(self, rows: np.ndarray, random: np.random.Generator) -> tuple[Tensor, Tensor | None]:
-        """A patch of each row's volume, and the same of its mask. A small volume is centred on black."""
-        images = np.zeros((len(rows), 1, *self.size), np.float32)
-        masks = np.zeros(images.shape, np.uint8)
-        for place, row in enumerate(rows):
-            voxels = self.volumes[row].open()
-            shape = np.array(voxels.shape[1:])
-            corner, taken = self._corner(row, shape, random), np.minimum(shape, self.size)
-            margin = (self.size - taken) // 2
-            source, target = ((slice(None), *map(slice, start, start + taken)) for start in (corner, margin))
-            images[place][target] = voxels[source]
-            if self.masks:
-                masks[place][target] = self.masks.classes_in(row, source)
-        shades = self.change(torch.from_numpy(images).div_(WHITE), rows)
-        return shades, torch.from_numpy(masks) if self.masks else None
 
-    def _corner(self, row: int, shape: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        last = np.maximum(shape - self.size, 0)
-        points = self.masks.arrays[row].notes["points"] if self.masks else []
-        if points and random.random() < ON_A_STRUCTURE:
-            return np.clip(points[random.integers(len(points))] - random.integers(self.size), 0, last)
-        return random.integers(last + 1)
+def _affines(header: Any) -> tuple[list[np.ndarray], list[str]]:
+    """The one to trust first: the sform, unless pixdim contradicts it, as in MONAI and ITK."""
+    sform, sizes = header.get_sform(coded=True)[0], np.array(header.get_zooms()[:3])
+    try:
+        qform = header.get_qform(coded=True)[0]
+    except ValueError:
+        # Its quaternion is no rotation.
+        qform = None
+    forms = [form for form in (sform, qform) if form is not None and _has_size(form)]
+    if not forms:
+        return [header.get_best_affine()], ["no_orientation"]
+    first, last = forms[0], forms[-1]
+    lengths = np.linalg.norm(first[:3, :3], axis=0)
+    voxel = abs(np.linalg.det(first))
+    # Only the sform can hold a tilted gantry's shear, and pixdim is then measured across the slices.
+    is_tilted = not np.isclose(voxel, lengths.prod(), 1e-3, 0) and np.isclose(voxel, sizes.prod(), 1e-3, 0)
+    is_unset = len(forms) == 1 and (sizes == 1).all()
+    if not (np.allclose(lengths, sizes, 1e-3, 0) or is_tilted or is_unset):
+        return [last if len(forms) > 1 else first * [*(sizes / lengths), 1], first], ["stale_sform"]
+    return forms, ["two_orientations"] if aff2axcodes(first) != aff2axcodes(last) else []
+
+
+def _has_size(affine: np.ndarray) -> bool:
+    return bool(np.isfinite(affine).all() and np.linalg.det(affine))
+
+
+class _SeriesFile(NamedTuple):
+    file: ImageFile
+    series: str
+    kind: str
+    # A picture that has a place in the patient, and still is no slice of the scan.
+    is_extra: bool
+    # Its position, its two directions and its pixel spacing: 3 + 6 + 2 numbers.
+    pose: np.ndarray | None
+    layout: tuple[int, ...]
+
+    @property
+    def is_slice(self) -> bool:
+        return self.pose is not None and not self.is_extra
+
+
+def _look(file: ImageFile) -> _SeriesFile:
+    with file.open() as stream:
+        tags = dicom.read_tags(stream)
+    keywords = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
+    parts = [dicom.numbers(tags, keyword) for keyword in keywords]
+    pose = np.concatenate(parts)
+    is_placed = list(map(len, parts)) == [3, 6, 2] and np.isfinite(pose).all() and "Rows" in tags
+    return _SeriesFile(
+        file,
+        dicom.text(tags, "SeriesInstanceUID"),
+        dicom.text(tags, "SOPClassUID") or dicom.text(tags.file_meta, "MediaStorageSOPClassUID"),
+        "LOCALIZER" in dicom.texts(tags, "ImageType") or dicom.text(tags, "Modality") in ("RTDOSE", "SEG"),
+        pose if is_placed else None,
+        tuple(tags.get(key) or 0 for key in ("Columns", "Rows", "SamplesPerPixel")),
+    )
+
+
+def _read_series(files: Sequence[ImageFile], version: int, admit: Admit) -> Volume:
+    """Indexed by column, row and slice. Positions order the slices: names and numbers count for nothing."""
+    slices = _slices(list(map(_look, files)))
+    poses = np.array([each.pose for each in slices])
+    across, down, spacing = np.split(poses[-1, 3:], [3, 6])
+    normal = np.cross(across, down)
+    order = np.argsort(poses[:, :3] @ normal)
+    positions = poses[order, :3]
+    heights = (positions - positions[0]) @ normal
+    _require_whole(np.diff(heights))
+
+    def geometry(count: int, step: np.ndarray) -> Geometry:
+        axes = np.column_stack([across * spacing[1], down * spacing[0], step, positions[0]])
+        return Geometry((*slices[0].layout[:2], count), _TO_RAS @ np.vstack([axes, [0, 0, 0, 1]]))
+
+    # Not along the normal, since a tilted gantry shears the volume.
+    span = positions[-1] - positions[0]
+    aside = np.linalg.norm(positions - positions[0] - np.outer(heights / heights[-1], span), axis=1).max()
+    if version > 1 and aside > max(2 * spacing.max(), _ROUNDING):
+        raise ImageError(f"its slices lie up to {aside:.3g} mm to the side of each other")
+    places = _even_places(heights, version)
+    count = len(slices) if places is None else len(places)
+    stacked = geometry(count, span / (count - 1))
+    _require_size(stacked.shape)
+    admit(stacked)
+
+    voxels = np.empty((*stacked.shape[:2], len(slices)), np.float32, "F")
+    inversions = set()
+    for place, index in enumerate(order):
+        with slices[index].file.open() as stream:
+            dataset = dicom.read_dataset(stream)
+        voxels[..., place] = _values(dataset, version).T
+        inversions.add(version > 1 and dicom.is_inverted(dataset))
+    if len(inversions) > 1:
+        raise ImageError("only some of its slices are inverted (MONOCHROME1)")
+    volume = Volume(voxels, [stacked], inversions.pop(), dicom.is_ct(dataset))
+    if places is None:
+        return volume
+    # Converters that assume even steps take the mean one or the first.
+    steps = span / (len(slices) - 1), positions[1] - positions[0]
+    geometries = [stacked, *(geometry(len(slices), step) for step in steps)]
+    nearest = np.rint(places).astype(int).tolist()
+    return volume._replace(voxels=_between(voxels, places), geometries=geometries, stored_slices=nearest)
+
+
+def _slices(files: list[_SeriesFile]) -> list[_SeriesFile]:
+    """Without what lies beside them: localisers, reports, presentation states, contours and the like."""
+    slices = [each for each in files if each.is_slice]
+    kinds, series = {each.kind for each in slices}, {each.series for each in slices}
+    if len(series) > 1:
+        raise ImageError("the folder holds several series; give each its own")
+    for each in files:
+        is_of_the_scan = not slices or (each.kind in kinds and each.series in (*series, ""))
+        if is_of_the_scan and each.pose is None and not each.is_extra:
+            # It names a likelier cause, such as several frames.
+            read_header([each.file])
+            raise ImageError("a slice lacks its position, orientation or pixel spacing")
+    if len(slices) < 2:
+        raise ImageError("it has fewer than two slices")
+    spread = np.ptp(np.array([each.pose for each in slices]), axis=0)
+    if len({each.layout for each in slices}) > 1 or spread[3:9].max() > 0.01 or spread[9:].max() > 0.001:
+        raise ImageError("its slices differ in size or orientation")
+    if slices[0].layout[2] != 1:
+        raise ImageError("its slices are in colour")
+    return slices
+
+
+def _values(dataset: Dataset, version: int) -> np.ndarray:
+    stored = dicom.stored_pixels(dataset)
+    values = dicom.modality_values(stored, dataset).astype(np.float32)
+    if version > 1 and (padding := dicom.padding_of(stored, dataset)) is not None:
+        values[padding] = np.nan
+    return values
+
+
+def _require_whole(steps: np.ndarray) -> None:
+    """A scan may change its step for a stretch of three or more. A shorter stretch of long ones is a gap."""
+    if steps.min() <= max(0.1 * np.quantile(steps, 0.5, method="lower"), 1e-3):
+        raise ImageError("two of its slices lie at one position, as with a copy or several phases")
+    usual = ndimage.grey_opening(np.pad(steps, 2, "minimum"), size=3)[2:-2]
+    if (odd := np.flatnonzero(steps > _GAP * usual)).size:
+        at = odd[0]
+        raise picture.SliceGap(
+            f"after slice {at + 1} comes a step of {steps[at]:.3g} mm, where {usual[at]:.3g} mm is usual"
+        )
+
+
+def _even_places(heights: np.ndarray, version: int) -> np.ndarray | None:
+    """Where even slices at the finer step lie among these, as fractional indices. None if they are even."""
+    steps = np.diff(heights)
+    drift = np.abs(heights - np.linspace(0, heights[-1], len(heights))).max()
+    usual = np.quantile(steps, 0.5, method="lower")
+    passed_as_even = version == 1 and np.abs(steps - usual).max() <= 0.25 * usual
+    if passed_as_even or drift <= max(0.05 * steps.mean(), _ROUNDING):
+        return None
+    count = round(heights[-1] / np.quantile(steps, 0.1, method="lower")) + 1
+    return np.interp(np.linspace(0, heights[-1], count), heights, np.arange(len(heights)))
+
+
+def _between(voxels: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Linearly, along the last axis."""
+    result = np.empty((*voxels.shape[:2], len(places)), np.float32, "F")
+    for index, place in enumerate(places):
+        below, above = voxels[..., int(place)], voxels[..., int(np.ceil(place))]
+        result[..., index] = below + place % 1 * (above - below)
+    return result
+
+
+def __getattr__(name):  # type: ignore  # ALIAS
+    if name != "Patches":
+        raise AttributeError(name)
+    from silonorm.data.images.reader import Patches
+
+    return Patches
