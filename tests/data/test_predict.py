@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -11,13 +12,13 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from hospital_exports import Export, breast, dicom, load_image, noise, raster
+from silonorm import run
 from silonorm.cli.main import main
 from silonorm.core.errors import SilonormError
 from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
 from silonorm.results.model import load_model
-from silonorm.workflows.run import run
 
 SITES = ("north", "south")
 STUDY = """
@@ -50,20 +51,20 @@ def hospitals(tmp_path_factory):
     return folder
 
 
-def train(folder, method, name="run"):
-    overrides = [f"method.name={method}"]
-    out = folder / f"{method}-{name}"
-    return out, run(folder / "study.yaml", overrides=overrides, engine="local", out=out, site_configs=folder)
+def train(folder, method, *overrides):
+    out, overrides = folder / f"{method}-run", [f"method.name={method}", *overrides]
+    run(folder / "study.yaml", overrides=overrides, engine="local", out=out, site_configs=folder)
+    return out
 
 
 @pytest.fixture(scope="module")
 def fedavg(hospitals):
-    return train(hospitals, "fedavg")[0]
+    return train(hospitals, "fedavg", "rounds=1")
 
 
 @pytest.fixture(scope="module")
 def silobn(hospitals):
-    return train(hospitals, "silobn")[0]
+    return train(hospitals, "silobn")
 
 
 def table(text):
@@ -77,12 +78,9 @@ def predicted(capsys, *arguments, status=0):
     return table(out), err
 
 
-def test_from_exports_to_scores_in_a_fresh_process(hospitals):
-    inspection, _ = (
-        inspect_site(read_site_file(hospitals / f"{site}.yaml"), ImageSettings(size=(32, 24)))
-        for site in SITES
-    )
-    out, summary = train(hospitals, "silobn", "fresh")
+def test_from_exports_to_scores_in_a_fresh_process(hospitals, silobn):
+    inspection = inspect_site(read_site_file(hospitals / "north.yaml"), ImageSettings(size=(32, 24)))
+    out, summary = silobn, json.loads((silobn / "summary.json").read_text())
     rows = [row for row, sample in enumerate(inspection.samples) if sample.split == "test"]
     paths = [hospitals / "north" / "images" / inspection.samples[row].name for row in rows]
     command = ["silonorm", "predict", out / "sites" / "north", *paths]
@@ -166,7 +164,7 @@ def test_a_full_disk_is_named_and_nothing_is_left_to_fail_at_exit(hospitals, fed
 def test_a_model_that_is_not_whole_is_refused(hospitals, silobn, capsys):
     images = hospitals / "north" / "images"
     assert "--adapt" in predicted(capsys, silobn, images, status=2)[1]
-    fedbn = train(hospitals, "fedbn")[0]
+    fedbn = train(hospitals, "fedbn", "rounds=1", "local.steps=1")
     assert "sites/north" in predicted(capsys, fedbn, images, "--adapt", images, status=2)[1]
     assert len(predicted(capsys, fedbn / "sites" / "south", images)[0]) == 40
 

@@ -191,7 +191,7 @@ class _OutputFolder:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder = folder
         parents = [os.path.normpath(Path(source.name, "..").absolute()) for source in found]
-        self._root = os.path.commonpath(parents or [Path.cwd()])
+        self._root = os.path.commonpath(parents or ["/"])
 
     def path(self, name: str, ending: str) -> Path:
         return self._folder / f"{os.path.relpath(name, self._root)}{ending}"

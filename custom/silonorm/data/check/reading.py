@@ -204,7 +204,7 @@ def __getattr__(name):  # type: ignore  # ALIAS
     from silonorm.data.images.reader import VOLUMES
 
     if name == "VolumeReader":
-        return lambda cache, *rest: ExportReader(*cache, VOLUMES, *rest)  # type: ignore
+        return lambda cache, *rest: ExportReader(*cache, VOLUMES, *rest)
     if name == "CachedVolumes":
         is_one = {"__instancecheck__": lambda _, images: images.cache.reader.in_patches}
         return type("Meta", (type,), is_one)("CachedVolumes", (), {})

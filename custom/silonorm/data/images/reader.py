@@ -251,15 +251,13 @@ class ImageCache:
         """Makes sure that this image is in the cache. Raises `ImageError` if it cannot be used."""
 
         def make(files: Files) -> Made:
-            prepared = self.reader.prepare(files, settled)
-            notes = prepared._asdict() | {"placement": prepared.placement.as_json()}
-            return notes.pop("pixels"), notes
+            pixels, digest, flaws, placement, side = self.reader.prepare(files, settled)
+            return pixels, {"digest": digest, "flaws": flaws, "placement": placement.as_json(), "side": side}
 
         settings = settled.model_dump_json(exclude={"size"} if self.reader.in_patches else None)
         array = self.array(self.listing.files(name), settings, make)
-        return Entry(
-            array, **array.notes | {"placement": self.reader.placement.from_json(array.notes["placement"])}
-        )
+        placement = self.reader.placement.from_json(array.notes["placement"])
+        return Entry(array, array.notes["digest"], array.notes["flaws"], placement, array.notes["side"])
 
     def array(self, files: Files, settings: str, make: Callable[[Files], Made]) -> CachedArray:
         """What `make` makes of these files. `settings` names all else that the result depends on."""
