@@ -1,10 +1,10 @@
 """A made-up PACS export of phantom mammograms, with a per-breast sheet, and the truth behind both."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
 import openpyxl
-import yaml
 
 from hospital_exports import breast, dicom
 
@@ -71,5 +71,5 @@ def write_hospital(folder, name, seed, patients=30, cancers=0.3, vendor="HOLOGIC
     workbook.save(folder / name / "labels.xlsx")
     content = {"images": f"{name}/export", "labels": f"{name}/labels.xlsx", "columns": COLUMNS}
     content |= {"cache": f"{name}/cache", "shares": {"validation": 0.2, "test": 0.3}}
-    (folder / f"{name}.yaml").write_text(yaml.safe_dump(content | keys))
+    (folder / f"{name}.yaml").write_text(json.dumps(content | keys))
     return images

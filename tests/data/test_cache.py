@@ -1,9 +1,10 @@
-import json
+import itertools
+import multiprocessing
 import os
 import shutil
-import subprocess
-import sys
+import signal
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,20 +16,6 @@ from silonorm.core.files import write_text
 from silonorm.data.images import preprocessing, reader
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore
-
-# Dies, as in a kill, when the tenth entry is half written.
-KILLED_WHILE_WRITING = """
-import os, sys
-from pathlib import Path
-from silonorm.cli.main import main
-write, writes = Path.write_bytes, []
-def write_then_die(path, content):
-    writes.append(write(path, content[: len(content) // 2] if len(writes) == 9 else content))
-    if len(writes) == 10:
-        os.kill(os.getpid(), 9)
-Path.write_bytes = write_then_die
-main(["check", sys.argv[1]])
-"""
 
 
 @pytest.fixture
@@ -97,6 +84,23 @@ def test_damaged_and_deleted_entries_are_made_again(export):
     assert "scan" not in refusal.value.shareable
 
 
+def test_a_file_that_changes_while_it_is_decoded_is_not_cached_under_its_old_content(export, monkeypatch):
+    rows = export.fill(1)
+    path, prepare = export.folder / "images" / rows[0][0], preprocessing.prepare
+    before, after = path.read_bytes(), raster(noise(5))
+
+    def swapped(content, settled):
+        if content == before:
+            path.write_bytes(content := after)
+        return prepare(content, settled)
+
+    with monkeypatch.context() as patch, pytest.raises(DataError, match="has changed"):
+        patch.setattr(preprocessing, "prepare", swapped)
+        export.inspect()
+    path.write_bytes(before)
+    assert torch.equal(epoch(export.inspect()), from_files(export, rows))
+
+
 def test_the_cache_never_waits_for_the_disk_and_other_files_do(export, monkeypatch):
     export.fill(2)
     waits = []
@@ -107,13 +111,31 @@ def test_the_cache_never_waits_for_the_disk_and_other_files_do(export, monkeypat
 
 
 def test_a_kill_and_two_processes_leave_a_whole_cache(export, decoded):
+    def check_whole():
+        assert len(export.inspect().samples) == len(rows)
+
+    def check_and_die():
+        """When the tenth entry is half written."""
+        write, writes = Path.write_bytes, itertools.count(1)
+
+        def write_then_die(path, content):
+            is_last = next(writes) == 10
+            write(path, content[: len(content) // 2] if is_last else content)
+            if is_last:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        Path.write_bytes = write_then_die
+        export.inspect()
+
+    def exit_codes(*targets):
+        processes = [multiprocessing.get_context("fork").Process(target=each) for each in targets]
+        for process in processes:
+            process.start()
+        return [process.join() or process.exitcode for process in processes]
+
     rows = export.fill(100)
-    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, export.site_path], check=False)
-    assert killed.returncode == -9
-    command = ["silonorm", "check", "--json", export.site_path]
-    threaded = os.environ | {"OMP_NUM_THREADS": "3"}
-    for process in [subprocess.Popen(command, stdout=subprocess.PIPE, env=threaded) for _ in range(2)]:
-        assert json.loads(process.communicate()[0])["images"] == 200
+    assert exit_codes(check_and_die) == [-signal.SIGKILL]
+    assert exit_codes(check_whole, check_whole) == [0, 0]
     cached = epoch(export.inspect())
     assert decoded == []
     assert torch.equal(cached, from_files(export, rows))

@@ -198,8 +198,7 @@ class CachedArray:
     path: Path
     shape: tuple[int, ...]
     notes: dict[str, Any]
-    checksum: int
-    restore: Callable[[], object]
+    restore: Callable[[], None]
     # The file's time of change when its values last passed their test.
     tested_ns: int = 0
 
@@ -218,7 +217,7 @@ class CachedArray:
                 checksum = 0
                 while chunk := file.read(1 << 16):
                     checksum = zlib.crc32(chunk, checksum)
-            if checksum != self.checksum:
+            if checksum != _record(self.path)["checksum"]:
                 raise ValueError("its checksum does not match")
             self.tested_ns = changed_ns
         with safe_open(self.path, "np") as file:
@@ -275,13 +274,12 @@ class ImageCache:
                 "an image changed during the study",
             )
 
-        def store() -> str:
+        def store() -> None:
             values, notes = make(files)
             require_unchanged()
             values = np.ascontiguousarray(values)
-            record = _sealed([values.shape, notes, zlib.crc32(values.data)])
+            record = _sealed({"shape": values.shape, "notes": notes, "checksum": zlib.crc32(values.data)})
             self._write(path, safetensors.numpy.save({"values": values}, {"record": record}))
-            return record
 
         def restore() -> None:
             require_unchanged()
@@ -289,11 +287,11 @@ class ImageCache:
 
         path = locate()
         try:
-            with safe_open(path, "np") as file:
-                shape, notes, checksum = _unsealed(file.metadata()["record"])
+            record = _record(path)
         except _MISSING_OR_DAMAGED:
-            shape, notes, checksum = _unsealed(store())
-        return CachedArray(path, tuple(shape), notes, checksum, restore)
+            store()
+            record = _record(path)
+        return CachedArray(path, tuple(record["shape"]), record["notes"], restore)
 
     def _remembered(self, files: Files, kind: str, read: Callable[[], Any]) -> Any:
         """What `read` says of these files, which are opened again only if they may have changed."""
@@ -344,6 +342,11 @@ def _private(folder: Path) -> Path:
 def _digest(file: ImageFile) -> str:
     with file.open() as stream, named_cause():
         return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
+
+
+def _record(path: Path) -> dict[str, Any]:
+    with safe_open(path, "np") as file:
+        return _unsealed(file.metadata()["record"])
 
 
 def _sealed(content: Any) -> str:
