@@ -67,6 +67,8 @@ MOSTLY_FULL = problems.warning(
 
 
 class MaskFiles(TargetReader):
+    """Finds each row's files, gathers them by image, and then reads them and gives their values classes."""
+
     def columns(self) -> tuple[list[str], list[str]]:
         return [column for pattern in self._patterns for column in pattern.columns], []
 
@@ -102,6 +104,7 @@ class MaskFiles(TargetReader):
                 lacking.add(name)
             elif name and files:
                 facts = [each.row.cells.get(key or "") for key in (columns.patient, columns.split)]
+                # A further row that only brings another mask is no duplicate.
                 is_further = name in first and first[name] == facts and not files <= self._masks_of[name]
                 first.setdefault(name, facts)
                 self._masks_of[name] |= files
@@ -145,9 +148,8 @@ class MaskFiles(TargetReader):
         self._outside, unmarked = self._known[0], [0.0]
         if settled.version > 1:
             # Other entries of `ignore` are labels, for a classification from the same site file.
-            self._known |= {
-                value: IGNORED for value in _values_of(self.site_file.ignore) if value is not None
-            }
+            ignored = (value for value in _values_of(self.site_file.ignore) if value is not None)
+            self._known |= dict.fromkeys(ignored, IGNORED)
             self._outside = 0
             unmarked = sorted(value for value, own in self._known.items() if own in (0, IGNORED))
 
