@@ -1,4 +1,4 @@
-"""What an audit found, for each of the settings that it tried."""
+"""What an audit found. report.html holds patients' images, and audit.json only figures."""
 
 import base64
 import io
@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import ChoiceLoader, Environment, PackageLoader
 from PIL import Image
 from torch import Tensor
 
 from silonorm.auditing.attack import Pairing
-from silonorm.core.files import write_json, write_text
+from silonorm.core.files import write_json
 from silonorm.privacy.accounting import format_epsilon
+from silonorm.reports.charts import Page
+from silonorm.reports.figures import Table
+from silonorm.reports.pages import write_page
 from silonorm.version import VERSION
 
 # The gains over the control, in dB of PSNR or in SSIM, that earn each verdict. BN hides an image's
@@ -21,10 +23,27 @@ from silonorm.version import VERSION
 VERDICT_GAINS = {"rebuilt": (5.0, 0.3), "traces": (2.0, 0.15)}
 # An attack that was cut shorter than this has not had a fair try.
 FAIR_ITERATIONS = 100
+AUDIT_FORMAT = 1
+AUDIT_FILE = "audit.json"
+MAX_IMAGES_SHOWN = 8
+
+NO_GUARANTEE = (
+    "A failed reconstruction is no guarantee: a better attack, more time, or a server that chooses the "
+    "weights may succeed."
+)
+STAYS_HERE = "The report holds patients' images. Keep it at the site, and do not send it to the coordinator."
+_ANSWERS = {
+    "rebuilt": "Images can be rebuilt from {seen}.",
+    "traces": "Traces of the images show in {seen}.",
+    "not rebuilt": "This attack did not rebuild images from {seen}.",
+    "cut short": "The attack on {seen} was too short to tell.",
+    "stalled": "The attack made no headway on {seen}, so it cannot tell.",
+    "not audited": "The study's own settings were not audited at {site}.",
+}
 
 
 @dataclass(frozen=True)
-class Trial:
+class Reconstruction:
     originals: Tensor
     class_names: list[str]
     rebuilt: Pairing
@@ -36,6 +55,9 @@ class Trial:
     iterations: int
     # No images were found that explain the update, though it has no noise: the search failed.
     stalled: bool
+
+
+Trial = Reconstruction  # ALIAS
 
 
 @dataclass
@@ -51,7 +73,7 @@ class Finding:
     # As `accounting.describe` gives it, with ε for all of the study's rounds.
     privacy: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[Reconstruction] = field(default_factory=list)
     not_audited_because: str | None = "The audit ended first."
 
     def scores(self, which: str, measure: str) -> Tensor:
@@ -90,28 +112,6 @@ class Finding:
         return described | {"verdict": self.verdict(), "figures": self.figures() if self.trials else None}
 
 
-# An audit's report.html, which holds patients' images, and audit.json, which holds only figures.
-
-
-AUDIT_FORMAT = 1
-AUDIT_FILE = "audit.json"
-MAX_IMAGES_SHOWN = 8
-
-NO_GUARANTEE = (
-    "A failed reconstruction is no guarantee: a better attack, more time, or a server that chooses the "
-    "weights may succeed."
-)
-STAYS_HERE = "The report holds patients' images. Keep it at the site, and do not send it to the coordinator."
-_ANSWERS = {
-    "rebuilt": "Images can be rebuilt from {seen}.",
-    "traces": "Traces of the images show in {seen}.",
-    "not rebuilt": "This attack did not rebuild images from {seen}.",
-    "cut short": "The attack on {seen} was too short to tell.",
-    "stalled": "The attack made no headway on {seen}, so it cannot tell.",
-    "not audited": "The study's own settings were not audited at {site}.",
-}
-
-
 def write_audit(folder: Path, facts: dict[str, Any], findings: list[Finding]) -> dict[str, Any]:
     """The first finding is for the study's own settings. Returns audit.json's content."""
     site, sites = facts["site"], findings[0].summed_sites
@@ -125,21 +125,40 @@ def write_audit(folder: Path, facts: dict[str, Any], findings: list[Finding]) ->
         "settings": [finding.as_json() for finding in findings],
     }
     write_json(folder / AUDIT_FILE, content)
-    # The style sheet is that of a run's report.
-    loader = ChoiceLoader([PackageLoader("silonorm.auditing"), PackageLoader("silonorm.reports")])
-    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(protection=protection_in_words, data_url=_data_url)
-    page = environment.get_template("audit.html").render(
-        audit=content,
-        galleries=[_gallery(finding) for finding in findings],
-        stays_here=STAYS_HERE,
-        limits={**VERDICT_GAINS, "iterations": FAIR_ITERATIONS},
-    )
-    write_text(folder / "report.html", page)
+    about = {
+        "Model": "model",
+        "Weights": "weights",
+        "Restarts": "restarts",
+        "Rounds attacked for each setting": "trials",
+    }
+    page = Page(f"Privacy audit of the study {facts['study']}", [content["answer"], NO_GUARANTEE])
+    page.facts = {title: facts[key] for title, key in about.items()}
+    names = {
+        "galleries": [*map(_gallery, findings)],
+        "limits": {**VERDICT_GAINS, "iterations": FAIR_ITERATIONS},
+    }
+    helpers = {"privacy_in_words": _privacy_in_words, "data_url": _data_url}
+    write_page(folder, page, "audit.html", audit=content, stays_here=STAYS_HERE, **names, **helpers)
     return content
 
 
-def protection_in_words(setting: dict[str, Any]) -> str:
+def audit_text(found: dict[str, Any]) -> str:
+    """What the command prints, from what the Python API returns."""
+    table = Table("", ["", "steps × batch", "privacy", "PSNR (control)", "SSIM (control)", "result"], [])
+    for setting in found["settings"]:
+        cells = [""] * 4
+        if figures := setting["figures"]:
+            cells = [f"{setting['steps']} × {setting['batch_size']}", _privacy_in_words(setting)]
+            cells.append(f"{figures['psnr']:.1f} ({figures['control_psnr']:.1f})")
+            cells.append(f"{figures['ssim']:.2f} ({figures['control_ssim']:.2f})")
+        table.rows.append([setting["title"], *cells, setting["verdict"]])
+    lines = [found["answer"], "", table.text(), ""]
+    if found["labels_granted"]:
+        lines.append("The attack was given the true labels, which a server lacks.")
+    return "\n".join([*lines, NO_GUARANTEE, STAYS_HERE, f"Report: {Path(found['folder']) / 'report.html'}"])
+
+
+def _privacy_in_words(setting: dict[str, Any]) -> str:
     privacy, sites = setting["privacy"], setting["summed_sites"]
     parts = [f"sum of {sites}"] if sites > 1 else []
     if privacy and privacy["epsilon"] is None:
@@ -150,7 +169,10 @@ def protection_in_words(setting: dict[str, Any]) -> str:
     return ", ".join(parts) or "none"
 
 
-def _gallery(finding: Finding) -> list[tuple[Trial, int]]:
+protection_in_words = _privacy_in_words  # ALIAS
+
+
+def _gallery(finding: Finding) -> list[tuple[Reconstruction, int]]:
     """The images that stand out most from their control, each by its place in its trial."""
     places = [(trial, place) for trial in finding.trials for place in range(len(trial.originals))]
     places.sort(key=lambda at: float(at[0].control.psnr[at[1]] - at[0].rebuilt.psnr[at[1]]))

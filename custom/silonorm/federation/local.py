@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from silonorm.core.process import Say
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.messages import Inbox, Message
 from silonorm.federation.server.run import Run
@@ -23,24 +24,14 @@ class LocalTransport:
         self, study: ResolvedStudy, folder: Path, site_configs: Path | SiteFile | None = None
     ) -> None:
         """`site_configs` is the folder of site files, or for a study of one site its file's content."""
-        shared = SharedResources(study)
-
-        def site_file(name: str) -> Path | SiteFile | None:
+        self.sites, shared = {}, SharedResources(study)
+        for name in study.site_names:
             if isinstance(site_configs, SiteFile):
-                return site_configs
-            return None if study.simulate else find_site_file(name, site_configs)
-
-        self.sites = {
-            name: Site(
-                study,
-                name,
-                folder.absolute() / "sites" / name,
-                site_file=site_file(name),
-                simulated=True,
-                shared=shared,
-            )
-            for name in study.site_names
-        }
+                site_file: Path | SiteFile | None = site_configs
+            else:
+                site_file = None if study.simulate else find_site_file(name, site_configs)
+            own = folder.absolute() / "sites" / name
+            self.sites[name] = Site(study, name, own, site_file=site_file, simulated=True, shared=shared)
 
     def ask(self, requests: Mapping[str, Message], inbox: Inbox, timeout: float) -> None:
         """No site here can go offline, so there is nothing to time out."""
@@ -61,7 +52,10 @@ def run_locally(
     resume: bool = False,
     readmit: Iterable[str] = (),
     site_configs: Path | SiteFile | None = None,
-    progress: Callable[[str], None] | None = None,
+    progress: Say | None = None,
+    report: Callable[[Path], object] | None = None,
 ) -> dict[str, Any]:
     with closing(LocalTransport(study, folder, site_configs)) as transport, torch.random.fork_rng(devices=[]):
-        return Run(study, folder, transport, resume=resume, readmit=readmit, progress=progress).run()
+        return Run(
+            study, folder, transport, resume=resume, readmit=readmit, progress=progress, report=report
+        ).run()

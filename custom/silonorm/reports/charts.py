@@ -1,45 +1,70 @@
-"""The geometry of a report's charts; templates/charts.html draws them.
+"""The parts of a page, and the charts that runs and comparisons share. templates/page.html draws them.
 
 Every run ends with a report, and a comparison holds hundreds of runs. Plain SVG and HTML take milliseconds
 where matplotlib takes seconds, and the browser lays out names of any length or script.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from silonorm.core.tensors import Tensors
 from silonorm.reports import figures
-from silonorm.results.schema import RunFolder
-from silonorm.tasks.settings import ranking_form
-from silonorm.tasks.tally import FALSE_POSITIVE_RATES, Tally, roc, within_curves
+from silonorm.reports.published import Published, PublishedRun
+from silonorm.results.schema import Estimate
+from silonorm.tasks.metrics import ranking_form
+from silonorm.tasks.tally import FALSE_POSITIVE_RATES, roc, within_curves
 
 MAX_POINTS = 300
+INK, _GREY = "#1c2733", "#b6bec8"
 # Paul Tol's bright and muted colours, which most colour-blind readers can tell apart.
 _COLOURS = (
     *("#4477aa", "#ee6677", "#228833", "#ccbb44", "#aa3377"),
     *("#66ccee", "#ee7733", "#332288", "#44aa99", "#999999"),
 )
 _DASHES = ("", "7 4", "2 3")
-INK = "#1c2733"
+_NOT_SHOWN = ("not shown, since a class has few patients", "#dfe4ea")
+DRIFT_HELP = (
+    "How far the statistics that each BN layer normalises with at a site lie from those of all sites' data, "
+    "in standard deviations. Sites that drift apart train the shared weights for different inputs."
+)
+
+Points = list[tuple[float, float]]
 
 
-def colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
+class Section(NamedTuple):
+    """A list of blocks stands side by side, and a tuple in one column. Whatever is empty is left out."""
+
+    heading: str
+    blocks: Sequence[Any]
+    help: str = ""
 
 
-def style(index: int) -> tuple[str, str]:
-    """A colour, and dashes once the colours have run out."""
-    return colour(index), _DASHES[index // len(_COLOURS) % len(_DASHES)]
+class Card(NamedTuple):
+    title: str
+    value: str
+    lines: list[str]
+    caution: str
 
 
-@dataclass(frozen=True)
-class Axis:
+@dataclass
+class Page:
+    subject: str
+    # The first sentence is the page's headline.
+    answer: list[str]
+    sections: Sequence[Section] = ()
+    cards: Sequence[Card] = ()
+    facts: dict[str, Any] = field(default_factory=dict)
+    privacy: Sequence[str] = ()
+
+
+class Axis(NamedTuple):
     title: str
     low: float
     high: float
@@ -52,74 +77,42 @@ class Axis:
         return (value - self.low) / (self.high - self.low)
 
 
-def linear_axis(title: str, values: Iterable[float], *, scale: float = 1, whole: bool = False) -> Axis:
-    """About five round ticks around the values. Labels show `scale` times the value, as for per cent."""
-    scaled = [scale * value for value in values] or [0.0]
-    low, high = min(scaled), max(scaled)
-    if high - low < 1e-6 * max(abs(high), 1):
-        margin = max(abs(high), 1) / 20
-        low, high = low - margin * (low != 0), high + margin * (high not in (scale, 1) or low == 0)
-    power = 10.0 ** math.floor(math.log10((high - low) / 6))
-    step = next(factor * power for factor in (1, 2, 5, 10, 20) if (high - low) / (factor * power) <= 6)
-    step = max(step, 1) if whole else step
-    first, last = math.floor(round(low / step, 6)), math.ceil(round(high / step, 6))
-    ticks = [(count * step / scale, f"{count * step:,.8g}") for count in range(first, last + 1)]
-    return Axis(title, ticks[0][0], ticks[-1][0], ticks)
-
-
-def log_axis(title: str, values: Sequence[float], units: Sequence[str] = ()) -> Axis:
-    """Powers of ten around positive values. `units` name the powers of a thousand."""
-    low = math.floor(math.log10(min(values)))
-    high = max(math.ceil(math.log10(max(values))), low + 1)
-    ticks = []
-    for power in range(low, high + 1, math.ceil((high - low) / 6)):
-        has_unit = 0 <= power < 3 * len(units)
-        ticks.append(
-            (10.0**power, f"{10 ** (power % 3)} {units[power // 3]}" if has_unit else f"{10.0**power:g}")
-        )
-    return Axis(title, low, high, ticks, logarithmic=True)
-
-
 @dataclass
 class Line:
     label: str
-    points: list[tuple[float, float]]
+    points: Points
     colour: str = _COLOURS[0]
     dashes: str = ""
     width: float = 2
     dots: bool = False
 
     def __post_init__(self) -> None:
-        stride = math.ceil(len(self.points) / MAX_POINTS)
-        if stride > 1:
+        if (stride := math.ceil(len(self.points) / MAX_POINTS)) > 1:
             self.points = [*self.points[:-1:stride], self.points[-1]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plot:
+    """The lines that have points, on axes that are fitted to them."""
+
     title: str
-    x: Axis
-    y: Axis
-    lines: list[Line]
+    lines: Sequence[Line]
+    fit_x: Callable[[Sequence[float]], Axis]
+    fit_y: Callable[[Sequence[float]], Axis]
     # A vertical rule, and what it marks.
     rule: tuple[float, str] | None = None
 
+    def __post_init__(self) -> None:
+        self.lines = [line for line in self.lines if line.points]
+        if self.lines:
+            across, up = zip(*(point for line in self.lines for point in line.points), strict=True)
+            self.x, self.y = self.fit_x(across), self.fit_y(up)
 
-Fit = Callable[[Sequence[float]], Axis]
-
-
-def plot(
-    title: str, lines: Sequence[Line], x: Fit, y: Fit, rule: tuple[float, str] | None = None
-) -> Plot | None:
-    """The lines that have points, on axes fitted to them."""
-    if not (drawn := [line for line in lines if line.points]):
-        return None
-    across, up = zip(*(point for line in drawn for point in line.points), strict=True)
-    return Plot(title, x(across), y(up), drawn, rule)
+    def __bool__(self) -> bool:
+        return bool(self.lines)
 
 
-@dataclass(frozen=True)
-class ForestRow:
+class ForestRow(NamedTuple):
     label: str
     text: str
     value: float | None = None
@@ -137,116 +130,147 @@ class Forest:
     rows: list[ForestRow]
     scale: float
     rule: float | None = None
-    axis: Axis = field(init=False)
-    notes: list[str] = field(init=False)
 
     def __post_init__(self) -> None:
         self.notes = list(dict.fromkeys(row.note for row in self.rows if row.note))
-        values = [
-            self.rule,
-            *(v for row in self.rows for v in (row.value, *(row.interval or ()), *row.marks)),
-        ]
-        self.axis = linear_axis("", [value for value in values if value is not None], scale=self.scale)
+        values = [value for row in self.rows for value in (row.value, *(row.interval or ()), *row.marks)]
+        self.axis = linear_axis(
+            "", [each for each in (self.rule, *values) if each is not None], scale=self.scale
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
 
 
-# The charts that the report of a run and the report of a comparison both show.
+class ClassMix(NamedTuple):
+    # Each site's name, its bars (class, colour and share), and its sizes in words.
+    sites: list[tuple[str, list[tuple[str, str, float]], str]]
+    legend: list[tuple[str, str]]
 
 
-Points = list[tuple[float, float]]
+class HeatMap(NamedTuple):
+    title: str
+    layers: list[str]
+    # By site, and then by layer.
+    values: dict[str, dict[str, float]]
+    largest: float
 
-_NOT_SHOWN = ("not shown, since a class has few patients", "#dfe4ea")
 
-
-@dataclass(frozen=True)
-class Series:
+class Series(NamedTuple):
     """Runs that are drawn as one line. Without a label, it stays out of the legend."""
 
-    runs: list[RunFolder]
+    runs: list[PublishedRun]
     label: str = ""
-    colour: str = colour(0)
+    colour: str = _COLOURS[0]
     dashes: str = ""
 
-    def line(self, points: Points, dots: bool = False) -> Line:
-        return Line(self.label, points, self.colour, self.dashes, dots=dots)
-
-    def mean_line(self, points_of: Callable[[RunFolder], Points], dots: bool = True) -> Line:
+    def line(self, points_of: Callable[[PublishedRun], Points], dots: bool = True) -> Line:
+        """The mean over the runs."""
         steps = zip(*(points for run in self.runs if (points := points_of(run))), strict=False)
-        return self.line([(fmean(x for x, _ in step), fmean(y for _, y in step)) for step in steps], dots)
+        means = [(fmean(x for x, _ in step), fmean(y for _, y in step)) for step in steps]
+        return Line(self.label, means, self.colour, self.dashes, dots=dots)
+
+
+def colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def style(index: int) -> tuple[str, str]:
+    """A colour, and dashes once the colours have run out."""
+    return colour(index), _DASHES[index // len(_COLOURS) % len(_DASHES)]
+
+
+def linear_axis(title: str, values: Iterable[float], *, scale: float = 1, whole: bool = False) -> Axis:
+    """About five round ticks around the values. Labels show `scale` times the value, as for per cent."""
+    scaled = [scale * value for value in values] or [0.0]
+    low, high = min(scaled), max(scaled)
+    if high - low < 1e-6 * max(abs(high), 1):
+        # A single value gets a margin, but none that leads out of the range from 0 to 1.
+        margin, is_top = max(abs(high), 1) / 20, high in (scale, 1) and low != 0
+        low, high = low - margin if low else 0, high if is_top else high + margin
+    power = 10.0 ** math.floor(math.log10((high - low) / 6))
+    step = next(factor * power for factor in (1, 2, 5, 10, 20) if (high - low) / (factor * power) <= 6)
+    step = max(step, 1) if whole else step
+    first, last = math.floor(round(low / step, 6)), math.ceil(round(high / step, 6))
+    ticks = [(count * step / scale, f"{count * step:,.8g}") for count in range(first, last + 1)]
+    return Axis(title, ticks[0][0], ticks[-1][0], ticks)
+
+
+def log_axis(title: str, values: Sequence[float], units: Sequence[str] = ()) -> Axis:
+    """Powers of ten around positive values. `units` name the powers of a thousand."""
+    low = math.floor(math.log10(min(values)))
+    high = max(math.ceil(math.log10(max(values))), low + 1)
+    ticks = []
+    for power in range(low, high + 1, math.ceil((high - low) / 6)):
+        has_unit = 0 <= power < 3 * len(units)
+        label = f"{10 ** (power % 3)} {units[power // 3]}" if has_unit else f"{10.0**power:g}"
+        ticks.append((10.0**power, label))
+    return Axis(title, low, high, ticks, logarithmic=True)
 
 
 def metric_axis(metric: str, values: Sequence[float]) -> Axis:
-    return linear_axis(axis_title(metric), values, scale=figures.scale(metric))
+    return linear_axis(figures.title(metric), values, scale=figures.scale(metric))
 
 
-def axis_title(metric: str, prefix: str = "") -> str:
-    text = f"{prefix}{figures.METRIC_NAMES[metric]}{figures.unit(metric, ', %')}"
-    return text[0].upper() + text[1:]
+def share_plot(title: str, lines: Sequence[Line], across: str, up: str, top: float = 1) -> Plot:
+    """Both axes are in per cent, from 0 to `top`."""
+    x, y = (linear_axis(f"{name}, %", [0, top], scale=100) for name in (across, up))
+    return Plot(title, lines, lambda _: x, lambda _: y)
+
+
+def with_diagonal(lines: Sequence[Line], top: float = 1) -> list[Line]:
+    is_drawn = any(line.points for line in lines)
+    return [Line("", [(0, 0), (top, top)], _GREY, "4 4", width=1), *lines] if is_drawn else []
 
 
 def forest_row(
-    label: str, metric: str, entry: Mapping[str, Any], signed: bool = False, **look: Any
+    label: str, metric: str, entry: Estimate | None, signed: bool = False, **look: Any
 ) -> ForestRow:
     if not entry:
         return ForestRow(label, "no result")
-    text = (
-        figures.stated(metric, entry)
-        if entry["value"] is None
-        else figures.with_interval(metric, entry, signed)
-    )
+    is_known = entry["value"] is not None
+    text = figures.with_interval(metric, entry, signed) if is_known else figures.stated(metric, entry)
     return ForestRow(label, text, entry["value"], entry["ci95"], note=entry.get("caution", ""), **look)
 
 
-def learning_plots(series: Sequence[Series], metric: str, kept: int | None = None) -> dict[str, Any]:
+def learning_plots(series: Sequence[Series], metric: str, kept: int | None = None) -> list[Plot]:
     """Loss and validation by round, and validation against bytes."""
     records = (record for each in series for run in each.runs for record in run.rounds)
     metric = ranking_form(metric, filter(None, (record.get("validation") for record in records)))
 
-    def validation(against_bytes: bool) -> list[Line]:
-        return [each.mean_line(lambda run: _validation_points(run, metric, against_bytes)) for each in series]
+    def losses(run: PublishedRun) -> Points:
+        return [(record["round"], record["loss"]) for record in run.rounds if record["loss"] is not None]
 
-    def rounds(numbers: Sequence[float]) -> Axis:
+    def validation(run: PublishedRun, against_bytes: bool) -> Points:
+        sent = accumulate(sum(record["bytes"].values()) for record in run.rounds)
+        across = sent if against_bytes else (record["round"] for record in run.rounds)
+        values = ((record.get("validation") or {}).get(metric) for record in run.rounds)
+        return [(x, value) for x, value in zip(across, values, strict=True) if x and value is not None]
+
+    def round_axis(numbers: Sequence[float]) -> Axis:
         return linear_axis("Round", [0, kept or 0, *numbers], whole=True)
 
-    title, scores = f"Validation {figures.METRIC_NAMES[metric]}", partial(metric_axis, metric)
-    sent = partial(log_axis, "Bytes so far, up and down, all sites", units=("B", "kB", "MB", "GB", "TB"))
-    return {
-        "learning": [
-            plot("Training loss", [each.mean_line(_losses, False) for each in series], rounds, _loss_axis),
-            plot(title, validation(False), rounds, scores, (kept, "kept") if kept else None),
-        ],
-        "bytes": plot(f"{title} against bytes", validation(True), sent, scores),
-    }
+    def loss_axis(values: Sequence[float]) -> Axis:
+        spans_decades = min(values) > 0 and max(values) > 30 * min(values)
+        return log_axis("Loss", values) if spans_decades else linear_axis("Loss", [0, *values])
 
-
-def _losses(run: RunFolder) -> Points:
-    return [(record["round"], record["loss"]) for record in run.rounds if record.get("loss") is not None]
-
-
-def _loss_axis(losses: Sequence[float]) -> Axis:
-    spans_decades = min(losses) > 0 and max(losses) > 30 * min(losses)
-    return log_axis("Loss", losses) if spans_decades else linear_axis("Loss", [0, *losses])
-
-
-def _validation_points(run: RunFolder, metric: str, against_bytes: bool) -> Points:
-    sent = accumulate(record["bytes"]["up"] + record["bytes"]["down"] for record in run.rounds)
-    points = [
-        (total if against_bytes else record["round"], (record.get("validation") or {}).get(metric))
-        for record, total in zip(run.rounds, sent, strict=True)
+    by_round = [each.line(partial(validation, against_bytes=False)) for each in series]
+    by_bytes = [each.line(partial(validation, against_bytes=True)) for each in series]
+    title, score_axis = f"Validation {figures.METRIC_NAMES[metric]}", partial(metric_axis, metric)
+    byte_axis = partial(log_axis, "Bytes so far, up and down, all sites", units=("B", "kB", "MB", "GB", "TB"))
+    return [
+        Plot("Training loss", [each.line(losses, dots=False) for each in series], round_axis, loss_axis),
+        Plot(title, by_round, round_axis, score_axis, (kept, "kept") if kept else None),
+        Plot(f"{title} against bytes", by_bytes, byte_axis, score_axis),
     ]
-    return [(x, value) for x, value in points if x and value is not None]
 
 
-def roc_points(counts: Tally, classes: int, positive: int | None) -> Points:
+def roc_points(counts: Tensors, classes: int, positive: int | None) -> Points:
     """One class against the rest, or with None the mean height of every class's curve."""
-    first_row = {**counts, "scores": counts["scores"][:1]}
     curves = [
-        roc(first_row, classes, index) for index in (range(classes) if positive is None else [positive])
+        _roc_counts(counts, classes, each) for each in (range(classes) if positive is None else [positive])
     ]
-    rates = [
-        (false / false[-1], true / true[-1])
-        for false, true in ((curve.false_positives[0], curve.true_positives[0]) for curve in curves)
-        if false[-1] and true[-1]
-    ]
+    rates = [(false / false[-1], true / true[-1]) for false, true in curves if false[-1] and true[-1]]
     if len(rates) > 1:
         # Finer near zero, where a good model's curve bends.
         grid = np.linspace(0, 1, 101) ** 2
@@ -254,61 +278,70 @@ def roc_points(counts: Tally, classes: int, positive: int | None) -> Points:
     return list(zip(*(rate.tolist() for rate in rates[0]), strict=True)) if rates else []
 
 
-def within_site_roc_points(counts: Tally, positive: int | None) -> Points:
+def within_site_roc_points(counts: Tensors, positive: int | None) -> Points:
     heights = within_curves(counts, positive)[0].tolist()
     points = zip(FALSE_POSITIVE_RATES.tolist(), heights, strict=True)
     return [] if np.isnan(heights[0]) else [(0, 0), *points]
 
 
-def roc_plot(title: str, lines: Sequence[Line], specificity: float) -> Plot | None:
-    if not (drawn := [line for line in lines if line.points]):
-        return None
-    chance = Line("", [(0, 0), (1, 1)], "#b6bec8", "4 4", width=1)
-    x, y = (linear_axis(name, [0, 1], scale=100) for name in ("100 − specificity, %", "Sensitivity, %"))
-    return Plot(title, x, y, [chance, *drawn], (1 - specificity, f"{100 * specificity:g}% specificity"))
-
-
-def class_mix(summary: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Each site's images by class, from a published summary. The classes that it hides share one bar."""
-    classes = [(name, colour(index)) for index, name in enumerate(summary.get("classes", ()))]
-    sites, legend = {}, dict.fromkeys(classes)
-    for name, site in summary["sites"].items():
-        if "class_cells" not in site:
-            continue
-        cells, whole = site["class_cells"].values(), sum(site["class_counts"]["all"])
-        bars = [
-            (*each, cell / whole)
-            for each, cell in zip(classes, cells, strict=True)
-            if isinstance(cell, int) and cell
-        ]
-        if not all(isinstance(cell, int) for cell in cells):
-            bars.append((*_NOT_SHOWN, 1 - sum(share for *_, share in bars)))
-            legend[_NOT_SHOWN] = None
-        sizes = (f"{figures.count(size)} {split}" for split, size in site["sizes"].items())
-        sites[name] = {"bars": bars, "sizes": " · ".join(sizes)}
-    return {"classes": list(legend), "sites": sites} if sites else None
-
-
-def drift_by_site(summary: Mapping[str, Any]) -> dict[str, dict[str, Sequence[float]]]:
-    return {
-        name: site["bn_drift"] for name, site in (summary.get("sites") or {}).items() if site.get("bn_drift")
-    }
-
-
-def drift_layers(drift: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(layer for site in drift.values() for layer in site))
-
-
-def drift_points(run: RunFolder, corrected: bool) -> Points:
-    """The mean over sites for each layer."""
-    drift = drift_by_site(run.summary)
+def precision_points(counts: Tensors, classes: int, positive: int) -> Points:
+    """As steps, so that the area is the average precision."""
+    false, true = _roc_counts(counts, classes, positive)
     return [
-        (number, fmean(site[layer][corrected] for site in drift.values() if layer in site))
-        for number, layer in enumerate(drift_layers(drift), 1)
+        (float(found / true[-1]), float(true[at] / (true[at] + false[at])))
+        for at in np.flatnonzero(np.diff(true)) + 1
+        for found in (true[at - 1], true[at])
     ]
 
 
-def drift_plot(title: str, lines: Sequence[Line], same_scale_as: Sequence[Line] = ()) -> Plot | None:
+def _roc_counts(counts: Tensors, classes: int, positive: int) -> tuple[np.ndarray, np.ndarray]:
+    """False and true positives at each threshold, in the data and not in its resamples."""
+    curve = roc({**counts, "scores": counts["scores"][:1]}, classes, positive)
+    return curve.false_positives[0], curve.true_positives[0]
+
+
+def roc_plot(title: str, lines: Sequence[Line], specificity: float) -> Plot:
+    plot = share_plot(title, with_diagonal(lines), "100 − specificity", "Sensitivity")
+    plot.rule = 1 - specificity, f"{100 * specificity:g}% specificity"
+    return plot
+
+
+def class_mix(results: Published, remark: str = "") -> Section:
+    """Each site's images by class. The classes that are hidden share one bar."""
+    classes = [(name, colour(index)) for index, name in enumerate(results.classes)]
+    sites, legend = [], dict.fromkeys(classes)
+    for name, site in results.sites.items():
+        if not (cells := site.class_cells.values()):
+            continue
+        known = [(each, cell) for each, cell in zip(classes, cells, strict=True) if isinstance(cell, int)]
+        bars = [(*each, cell / sum(site.class_guesses)) for each, cell in known if cell]
+        if len(known) < len(classes):
+            bars.append((*_NOT_SHOWN, 1 - sum(share for *_, share in bars)))
+            legend[_NOT_SHOWN] = None
+        sizes = (f"{figures.count(size)} {split}" for split, size in site.sizes.items())
+        sites.append((name, bars, " · ".join(sizes)))
+    blocks = [ClassMix(sites, list(legend))] if sites else []
+    return Section("Class mix", blocks, f"The share of each class in a site's images. {remark}")
+
+
+def drift_map(results: Published, corrected: bool) -> HeatMap:
+    sites = {name: site.bn_drift for name, site in results.sites.items() if site.bn_drift}
+    layers = list(dict.fromkeys(layer for site in sites.values() for layer in site))
+    values = {name: {layer: pair[corrected] for layer, pair in site.items()} for name, site in sites.items()}
+    largest = max((max(pair) for site in sites.values() for pair in site.values()), default=0)
+    return HeatMap("After correction" if corrected else "Before correction", layers, values, largest or 1)
+
+
+def drift_points(run: PublishedRun, corrected: bool) -> Points:
+    """The mean over sites for each layer."""
+    drift = drift_map(run.results, corrected)
+    return [
+        (number, fmean(site[layer] for site in drift.values.values() if layer in site))
+        for number, layer in enumerate(drift.layers, 1)
+    ]
+
+
+def drift_plot(title: str, lines: Sequence[Line], same_scale_as: Sequence[Line] = ()) -> Plot:
     others = [y for line in same_scale_as for _, y in line.points]
     layers = partial(linear_axis, "BN layer, from the input", whole=True)
-    return plot(title, lines, layers, lambda distances: linear_axis("Distance", [0, *distances, *others]))
+    return Plot(title, lines, layers, lambda distances: linear_axis("Distance", [0, *distances, *others]))

@@ -1,307 +1,411 @@
-"""The statistics of a comparison: means over seeds, paired differences, and choices made on validation data.
+"""A comparison for people: its answer in sentences, its tables, its page, and its CSV files."""
 
-Two kinds of doubt are kept apart. `ci95` comes from resampling test patients. `seed_sd` and `seed_ci95` come
-from training again with other seeds.
-"""
-
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any
 
-import numpy as np
+from silonorm.core.files import write_csv
+from silonorm.core.wording import MISSING, counted, duration, size
+from silonorm.reports import charts, figures
+from silonorm.reports.charts import Forest, ForestRow, Line, Page, Plot, Section, Series
+from silonorm.reports.figures import Table
+from silonorm.reports.methods_text import NORMS, optimisers
+from silonorm.reports.published import PublishedRun, published_comparison
+from silonorm.reports.tables import gain_table, shortcut
+from silonorm.results.comparison import STATUSES, VIEWS, Comparison, Outcome, Row, mean_of, verdict
+from silonorm.results.schema import Conditions, Estimate, Metrics, Scored, Shown
+from silonorm.tasks.metrics import METRIC_NAMES, METRICS, SEGMENTATION_METRICS, WITHIN_SITE, pooled_form
 
-from silonorm.core.files import natural_order
-from silonorm.reports import figures
-from silonorm.reports.figures import AT_THRESHOLD, MISSING, Table
-from silonorm.reports.published import min_cell, published_metrics
-from silonorm.reports.remarks import untrained_sites
-from silonorm.results.schema import RunFolder
-from silonorm.tasks.metrics import estimate
-from silonorm.tasks.settings import METRICS, SEGMENTATION_METRICS, metrics_of, pooled_form, ranking_form
-
-FORMAT = 1
-FILE_NAME = "comparison.json"
-# Each site's model on its own test data, and on every site's.
-VIEWS = {"metrics": "test", "cross_site": "cross-site"}
-
-Record = dict[str, Any]
-# By view and then by metric, with the number of `images` in each resample.
-Resamples = dict[str, dict[str, np.ndarray]]
-_RESAMPLED_APART = "The seeds' test patients were resampled apart, so the difference's interval is too wide."
-# Measured in docs/results/intervals.md.
-_WIDE_FOR_SENSITIVITY = "The interval of a difference in sensitivity is up to about a fifth too wide."
-
-
-@dataclass(frozen=True)
-class Arm:
-    """One row of a comparison: a method or a named variant of it, at one value of each varied setting."""
-
-    name: str
-    method: str
-    fixed: dict[str, str]
-    swept: dict[str, str]
-    tuned: dict[str, str]
-
-    @property
-    def label(self) -> str:
-        return " ".join([self.name, *(f"{key}={value}" for key, value in (self.swept | self.tuned).items())])
+_MOST_SITE_ROWS = 400
+_LOST = {"diverged": "diverged", "failed": "failed", "pending": "did not run to the end"}
+_CERTAINTY = {
+    "unclear": "Chance could explain the difference, at the 95% level.",
+    None: "The difference has no interval.",
+}
+_EVERY_METRIC = {
+    "At the threshold": figures.AT_THRESHOLD,
+    "Every test metric, pooled": METRICS,
+    "Every test metric": SEGMENTATION_METRICS,
+    "Every test metric, within sites": (*WITHIN_SITE.values(),),
+}
+_MARKS = (
+    "Dots are means over seeds, and bars are 95% intervals from resampling test patients. Upright marks are "
+    "single seeds."
+)
+_PAIRING = (
+    "Methods share each seed's partition, initial weights and resamples, so their differences are paired. "
+    '"Patients" is the uncertainty from a finite test set; "seeds" is that from training again. A method is '
+    "ahead or behind only where both intervals exclude zero."
+)
 
 
-def describe_run(root: Path, folder: str, seed: int, error: str | None = None) -> Record:
-    """One run's outcome. `error` is why it stopped, if that was before it could write a summary."""
-    run = RunFolder(root / folder)
-    record = {"seed": seed, "folder": folder, "status": "failed" if error else "pending", "error": error}
-    if not (run.path / "summary.json").exists() or (summary := run.summary).get("error") == "Interrupted.":
-        return record
-    kept = ("rounds_completed", "selected_round", "validation", *VIEWS, "bytes", "exchanges", "seconds")
-    members = {name: site for name, site in summary.get("sites", {}).items() if not site.get("external")}
-    return record | {
-        "status": "diverged" if summary.get("diverged") else summary["status"],
-        "error": summary.get("error") or error,
-        "untrained": [site for site in untrained_sites(summary) if site in members],
-        "counts_hidden": any(site.get("counts_hidden") for site in members.values()),
-        "min_cell": min_cell(*members.values()),
-        "setup": (setup := summary.get("setup"))
-        and {key: setup[key] for key in ("norm", "optimizer", "server_optimizer")},
-        "classes": len(summary.get("classes", ())),
-        **{key: summary.get(key) for key in kept},
-    }
+def traffic(scored: Scored) -> str:
+    """Bytes up and down."""
+    sent = [count for count in scored.bytes.values() if count is not None]
+    return size(sum(sent) if sent else None)
 
 
-def compare_arms(
-    root: Path, runs: Sequence[tuple[Arm, list[Record]]], metric: str, baseline: str
-) -> list[Record]:
-    """A record for each arm, from its runs as `describe_run` gave them."""
-    best = best_arms(runs, metric)
-    records = [_summarise_arm(arm, arm_runs, arm in best, metrics_of(metric)) for arm, arm_runs in runs]
-    chosen = [record for record in records if record["chosen"]]
-    resamples = {record["label"]: _resamples_by_seed(root, record) for record in chosen}
-    for record in chosen:
-        if (reference := _reference(record, chosen, baseline)) is not record:
-            record["versus"] = reference["label"]
-            record["difference"] = _differences(
-                resamples[record["label"]], resamples[reference["label"]], metrics_of(metric)
-            )
-    return records
+def is_personal(scored: Scored) -> bool:
+    """Whether the sites' models score differently on each other's data than on their own."""
+    own, across = scored.metrics, scored.part("cross_site")
+    values = [(across[name]["value"], own[name]["value"]) for name in (*METRICS, "dice") if name in across]
+    return any(theirs is not None and abs(theirs - (ours or 0)) > 1e-9 for theirs, ours in values)
 
 
-def best_arms(runs: Sequence[tuple[Arm, list[Record]]], metric: str) -> list[Arm]:
-    """Among arms that differ only in tuned settings: the most finished seeds, then the best validation."""
-    form = form_in(metric, "validation", (run for _, arm_runs in runs for run in arm_runs))
-
-    def merit(entry: tuple[Arm, list[Record]]) -> tuple[int, float]:
-        finished = [run for run in entry[1] if run["status"] == "finished"]
-        return len(finished), mean_of(finished, "validation", form)["value"] or 0
-
-    rivals: dict[tuple, list[tuple[Arm, list[Record]]]] = {}
-    for arm, arm_runs in runs:
-        rivals.setdefault((arm.name, *arm.swept.items()), []).append((arm, arm_runs))
-    return [max(group, key=merit)[0] for group in rivals.values()]
+def comparison_answer(exact: Comparison) -> list[str]:
+    """The result in a few sentences, the most important first."""
+    comparison = published_comparison(exact)
+    arms, metric = comparison.chosen, comparison.form_of("metrics")
+    findings = _across_settings if any(arm.swept for arm in arms) else _findings
+    sentences = [*findings(arms, metric)] or [f"No run gave a test {METRIC_NAMES[metric]}."]
+    entries = [arm.metrics[metric] for arm in arms]
+    entries += [arm.difference["metrics"][metric] for arm in arms if arm.difference]
+    cautions = (part for entry in entries for part in re.split(r"(?<=\.) ", entry.get("caution", "")))
+    return [*sentences, *_limits(comparison), *dict.fromkeys(filter(None, cautions))]
 
 
-def form_in(metric: str, part: str, runs: Iterable[Record]) -> str:
-    """The one form of the metric by which these runs' validation or test figures are ranked."""
-    return ranking_form(metric, filter(None, (run.get(part) for run in runs)))
+def _findings(arms: list[Row], metric: str) -> Iterator[str]:
+    best, best_across = (_best(arms, metric, view) for view in VIEWS)
+    if best and best_across and is_personal(best):
+        # A site of few classes flatters its own model, so that figure never stands alone.
+        own, across = (figures.stated(metric, best.part(view)[metric]) for view in VIEWS)
+        yield (
+            f"{best.label} reaches a test {METRIC_NAMES[metric]} of {own} on each site's own data, "
+            f"and {across} on all sites' data."
+        )
+        if best_across is not best:
+            yield from _standing(best_across, metric, "cross_site")
+    elif best:
+        yield from _standing(best, metric, "metrics")
+        if sum(bool(arm.versus) for arm in arms) > 1:
+            yield f"{best.label} is the best of those set against the baseline."
 
 
-def mean_of(runs: Sequence[Record], part: str, metric: str) -> Record:
-    return over_seeds([(run.get(part) or {}).get(metric) for run in runs])
-
-
-def _summarise_arm(arm: Arm, runs: list[Record], chosen: bool, names: Sequence[str]) -> Record:
-    finished = [run for run in runs if run["status"] == "finished"]
-    record: Record = {"label": arm.label, **vars(arm), "chosen": chosen, "versus": None, "difference": None}
-    for status in ("finished", "diverged", "failed", "pending"):
-        record[status] = sum(run["status"] == status for run in runs)
-    for part in ("validation", *VIEWS):
-        record[part] = {name: mean_of(finished, part, name) for name in names}
-    if any(AT_THRESHOLD[0] in run["metrics"] for run in finished):
-        record["metrics"] |= {name: mean_of(finished, "metrics", name) for name in AT_THRESHOLD}
-    record["bytes"] = {way: _mean([run["bytes"][way] for run in finished]) for way in ("up", "down")}
-    for cost in ("exchanges", "seconds"):
-        record[cost] = _mean([run[cost] for run in finished])
-    return record | {"runs": runs}
-
-
-def _mean(values: Sequence[float]) -> float | None:
-    return fmean(values) if values else None
-
-
-def over_seeds(estimates: Sequence[Record | None]) -> Record:
-    """The mean of one metric's estimates, with the spread between them.
-
-    Seeds score the same test patients, so more seeds do not make the test set larger. The interval is
-    therefore the mean of the seeds' intervals, and does not shrink with their number.
-    """
-    defined = [entry for entry in estimates if entry and entry["value"] is not None]
-    values = [entry["value"] for entry in defined]
-    intervals = [entry["ci95"] for entry in defined if entry.get("ci95")]
-    result: Record = {
-        "value": _mean(values),
-        "ci95": np.mean(intervals, axis=0).tolist() if intervals else None,
-        "seeds": len(values),
-        "seed_sd": None,
-        "seed_ci95": None,
-    }
-    if len(values) > 1:
-        from scipy.special import stdtrit
-
-        margin = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / len(values) ** 0.5
-        result |= {"seed_sd": stdev(values), "seed_ci95": [fmean(values) - margin, fmean(values) + margin]}
-    cautions = [entry["caution"] for entry in estimates if entry and "caution" in entry]
-    return result | ({"caution": cautions[0]} if cautions else {})
-
-
-def verdict(difference: Record) -> str:
-    """Ahead or behind only if neither other patients nor other seeds would explain the difference."""
-    intervals = [bounds for bounds in (difference["ci95"], difference["seed_ci95"]) if bounds]
-    if not intervals:
-        return MISSING
-    if all(low > 0 for low, _ in intervals):
-        return "ahead"
-    return "behind" if all(high < 0 for _, high in intervals) else "unclear"
-
-
-def _reference(record: Record, chosen: list[Record], baseline: str) -> Record:
-    """The baseline at the same swept values. A single method is set against its own first row."""
-    if all(other["name"] == baseline for other in chosen):
-        return chosen[0]
-    return next(
-        other
-        for other in chosen
-        if other["name"] == baseline
-        and all(record["swept"].get(key, value) == value for key, value in other["swept"].items())
+def _best(arms: list[Row], metric: str, view: str) -> Row | None:
+    """The baseline is the yardstick, so it is the answer only when nothing else has a result."""
+    return max(
+        (arm for arm in arms if arm.part(view)[metric]["value"] is not None),
+        key=lambda arm: (bool(arm.versus), len(arm.finished), arm.part(view)[metric]["value"]),
+        default=None,
     )
 
 
-def _resamples_by_seed(root: Path, record: Record) -> dict[int, Resamples]:
-    by_seed: dict[int, Resamples] = {}
-    for outcome in record["runs"]:
-        if outcome["status"] != "finished":
-            continue
-        run = RunFolder(root / outcome["folder"])
-        by_seed[outcome["seed"]] = {view: {} for view in VIEWS}
-        for view, counts in zip(VIEWS, (run.pooled_tally, run.cross_site_tally), strict=True):
-            if counts is not None:
-                rows = run.resampled(counts)
-                by_seed[outcome["seed"]][view] = {
-                    name: rows[name] for name in (*outcome[view], "images") if name in rows
-                }
-    return by_seed
+def _standing(arm: Row, metric: str, view: str) -> list[str]:
+    value = figures.stated(metric, arm.part(view)[metric])
+    reaches = f"{arm.label} reaches a {VIEWS[view]} {METRIC_NAMES[metric]} of {value}"
+    if not arm.difference or (difference := arm.difference[view][metric])["value"] is None:
+        return [f"{reaches}."]
+    gap = figures.number(metric, abs(difference["value"])) + figures.unit(metric, " points")
+    certainty = _CERTAINTY.get(verdict(difference), "The difference is clear at the 95% level.")
+    return [f"{reaches}, {gap} {'below' if difference['value'] < 0 else 'above'} {arm.versus}.", certainty]
 
 
-def _differences(ours: dict[int, Resamples], theirs: dict[int, Resamples], names: Sequence[str]) -> Record:
-    """Over the seeds that both arms finished."""
-    pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
-    return {
-        view: {name: paired_difference([(a[view], b[view]) for a, b in pairs], name) for name in names}
-        for view in VIEWS
+def _across_settings(arms: list[Row], metric: str) -> Iterator[str]:
+    """The best row of a sweep may only be its easiest setting, so this gives ranges and counts."""
+    name, names = METRIC_NAMES[metric], {arm.label: arm.name for arm in arms}
+    verdicts = defaultdict(list)
+    for arm in arms:
+        if arm.difference and arm.versus and names[arm.versus] != arm.name:
+            difference = arm.difference["metrics"][metric]
+            if difference["value"] is not None:
+                verdicts[arm.name, names[arm.versus]].append(verdict(difference))
+    for (method, baseline), found in verdicts.items():
+        yield (
+            f"In test {name}, {method} is clearly ahead of {baseline} in {found.count('ahead')} of "
+            f"{counted(len(found), 'setting')}, and clearly behind in {found.count('behind')}."
+        )
+    if scores := [(value, arm.label) for arm in arms if (value := arm.metrics[metric]["value"]) is not None]:
+        low, high = (
+            f"{figures.with_unit(metric, value)} ({label})" for value, label in (min(scores), max(scores))
+        )
+        yield f"The test {name} runs from {low} to {high}."
+    if any(map(is_personal, arms)):
+        yield "Some sites have their own models; see the cross-site figures too."
+
+
+def _limits(comparison: Comparison) -> Iterator[str]:
+    arms, metric, tuned_by = (
+        comparison.chosen,
+        comparison.form_of("metrics"),
+        comparison.form_of("validation"),
+    )
+    name = METRIC_NAMES[metric]
+    if metric in WITHIN_SITE and any(arm.finished for arm in arms):
+        yield f"Some runs have no {name} within sites. The pooled one also rewards recognising the site."
+    if (
+        metric not in METRICS
+        and tuned_by in METRICS
+        and any(arm.validation[tuned_by]["seeds"] for arm in arms)
+    ):
+        yield f"Some runs have no validation {name}, so the validation figures are pooled."
+    conditions = _conditions(arms).values()
+    kinds = {
+        (each.norm, each.optimizer["kind"], (each.server_optimizer or {}).get("kind")) for each in conditions
     }
-
-
-def paired_difference(seeds: Sequence[tuple[dict[str, np.ndarray], ...]], metric: str) -> Record:
-    """Two arms' resampled metrics for each seed give the mean difference, resample by resample.
-
-    The seeds' chance errors on a patient partly cancel in that mean. It holds only if every seed drew the
-    same patients in each resample: otherwise the doubt about the test set would cancel too.
-    """
-    seeds = [pair for pair in seeds if all(metric in arm and not np.isnan(arm[metric][0]) for arm in pair)]
-    length = min((len(arm[metric]) for pair in seeds for arm in pair), default=0)
-    differences = [ours[metric][:length] - theirs[metric][:length] for ours, theirs in seeds]
-    result = over_seeds([estimate(rows) for rows in differences])
-    if result["ci95"] is None or len(seeds) == 1:
-        return result
-    drawn = np.array([[arm["images"][:length] for arm in pair] for pair in seeds])
-    # An earlier release drew n of n patients, anew for each seed. Sizes that never vary tell nothing.
-    if (drawn != drawn[0]).any() or not np.ptp(drawn, axis=-1).all():
-        return result | {"caution": _RESAMPLED_APART}
-    result["ci95"] = estimate(np.mean(differences, axis=0))["ci95"]
-    return result | ({"caution": _WIDE_FOR_SENSITIVITY} if pooled_form(metric) == "sensitivity" else {})
-
-
-# Did joining help? At each site, the paired difference between a federated model and the site's own.
-
-
-OWN_METHOD = "local_only"
-_MOST_SITES = 50
-_FEWEST_PATIENTS = 5
-_ANSWERS = {"ahead": "yes", "behind": "no, it did harm", "unclear": "unclear"}
-_OTHER_CASES = "The two models were tested on different cases, so the difference is not paired."
-
-
-def joining(root: Path, arms: Sequence[Record]) -> list[Record]:
-    """A record for each site and each chosen arm, against the sites' own models at the same swept values."""
-    chosen, records = [arm for arm in arms if arm["chosen"]], []
-    for arm in (arm for arm in chosen if arm["method"] != OWN_METHOD):
-        alone = (each for each in chosen if each["method"] == OWN_METHOD)
-        if not (own := next((each for each in alone if each["swept"].items() <= arm["swept"].items()), None)):
-            continue
-        ours, theirs = (
-            {
-                run["seed"]: RunFolder(root / run["folder"])
-                for run in each["runs"]
-                if run["status"] == "finished"
-            }
-            for each in (arm, own)
+    if len(kinds) > 1:
+        yield "The rows differ in optimiser or normalisation too; a table says what each had."
+    if len(comparison.seeds) == 1:
+        yield "With one seed, the variation between trainings is unknown."
+    if any(arm.tuned and arm.finished and not arm.validation[tuned_by]["seeds"] for arm in arms):
+        yield f"There is no validation {name} to tune by, so the first values were taken."
+    if any(run.counts_hidden for arm in arms if arm.role == "alone" for run in arm.runs):
+        yield "The sites hide their counts, so each finds its difference with `silonorm evaluate --against`."
+    for status, words in _LOST.items():
+        if count := sum(run.status == status for run in comparison.runs):
+            yield f"{count} of {counted(len(comparison.runs), 'run')} {words}; the means leave them out."
+    if incomplete := ", ".join(arm.label for arm in arms if any(run.untrained for run in arm.runs)):
+        yield (
+            f"The figures of {incomplete} leave out sites that never trained, so they rest on "
+            "fewer test images."
         )
-        pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
-        sites = pairs[0][1].site_tallies if pairs else {}
-        for site in sites if len(sites) <= _MOST_SITES else ():
-            if metrics := site_difference(pairs, site):
-                records.append(
-                    {"site": site, "label": arm["label"], "versus": own["label"], "metrics": metrics}
-                )
-    return sorted(records, key=lambda record: natural_order(record["site"]))
 
 
-def site_difference(pairs: Sequence[tuple[RunFolder, RunFolder]], site: str) -> Record:
-    """By metric: both models' figures and their difference, as means over the pairs of runs."""
-    pairs = [pair for pair in pairs if all(site in run.site_tallies for run in pair)]
-    resamples = [tuple(run.resampled(run.site_tallies[site]) for run in pair) for pair in pairs]
-    # A site draws the same resamples in every run, as long as its test patients are the same.
-    is_paired = all(np.array_equal(ours["images"], theirs["images"]) for ours, theirs in resamples)
-    counts = (count for ours, _ in pairs for count in ours.site_tallies[site]["patients"].tolist())
-    found: dict[str, Any] = {}
-    fewest = min(filter(None, counts), default=0)
-    summary = pairs[0][0].summary if pairs else {}
-    names = SEGMENTATION_METRICS if summary.get("task") == "segmentation" else METRICS
-    for metric in names if pairs else ():
-        ours, theirs = (
-            over_seeds([run.summary["sites"][site]["metrics"][metric] for run in runs])
-            for runs in zip(*pairs, strict=True)
-        )
-        caution = ours.get("caution") if is_paired else _OTHER_CASES
-        difference = paired_difference(resamples, metric) | ({"caution": caution} if caution else {})
-        # Resamples of so few patients show little of how others might differ.
-        if not is_paired or fewest < _FEWEST_PATIENTS:
-            difference |= {"ci95": None, "seed_ci95": None}
-        found[metric] = {"model": ours, "own": theirs, "difference": difference}
-        found[metric] |= {"min_cell": min_cell(summary["sites"][site]), "classes": len(summary["classes"])}
-    return found
+def _conditions(arms: list[Row]) -> dict[str, Conditions]:
+    return {arm.label: run.setup for arm in arms for run in arm.runs if run.setup}
 
 
-def joining_table(records: Sequence[Mapping[str, Any]], metric: str) -> Table:
-    rows, marks = [], dict[str, int]()
-    for record in records:
-        found = record["metrics"][metric]
-        ours, theirs, difference = (
-            published_metrics({metric: found[key]}, min_cell(found), found.get("classes", 2))[metric]
-            for key in ("model", "own", "difference")
-        )
-        caution = difference.get("caution")
-        rows.append(
-            [
-                record["site"],
-                record["label"],
-                *(figures.stated(metric, each, units=False) for each in (ours, theirs)),
-                figures.with_interval(metric, difference, signed=True),
-                figures.interval(metric, difference["seed_ci95"], signed=True),
-                _ANSWERS.get(verdict(difference), "cannot tell")
-                + (f" [{marks.setdefault(caution, len(marks) + 1)}]" if caution else ""),
-            ]
-        )
-    title = f"Did joining help? Each site's test {figures.METRIC_NAMES[metric]}{figures.unit(metric, ', %')}"
-    header = ["Site", "Method", "Joined", "Alone", "Difference (95%, patients)", "95%, seeds", "Helped"]
-    return Table(title, header, rows, [f"[{mark}] {text}" for text, mark in marks.items()])
+def comparison_tables(exact: Comparison) -> list[Table]:
+    comparison = published_comparison(exact)
+    arms, metric = comparison.chosen, comparison.form_of("metrics")
+    found = [_scores_table(comparison), *(_differences_table(arms, metric, view) for view in _views(arms))]
+    rows = [[label, NORMS[each.norm], optimisers(each)] for label, each in _conditions(arms).items()]
+    if len({tuple(row[1:]) for row in rows}) > 1:
+        found.append(Table("What each row had", ["Method", "Normalisation", "Optimiser"], rows))
+    found += [gain_table(comparison.joining, comparison.metric), _tuning_table(comparison)]
+    return [table for table in found if table]
+
+
+def _views(arms: list[Row]) -> list[str]:
+    return [*VIEWS] if any(map(is_personal, arms)) else ["metrics"]
+
+
+def _scores_table(comparison: Comparison) -> Table:
+    metric, tuned_by, rows = comparison.form_of("metrics"), comparison.form_of("validation"), []
+    is_crossed = "cross_site" in _views(comparison.chosen)
+    for arm in comparison.chosen:
+        row = {"Method": arm.label, "Seeds": _seeds(arm.runs)}
+        row["Validation"] = figures.number(metric, arm.validation[tuned_by]["value"])
+        row["Test (95%, patients)"] = figures.with_interval(metric, arm.metrics[metric])
+        row["SD, seeds"] = figures.number(metric, arm.metrics[metric]["seed_sd"])
+        if is_crossed:
+            row["Cross-site"] = figures.number(metric, arm.part("cross_site")[metric]["value"])
+        exchanges = MISSING if arm.exchanges is None else f"{arm.exchanges:,.0f}"
+        rows.append(row | {"Bytes": traffic(arm), "Exchanges": exchanges, "Time": duration(arm.seconds)})
+    return Table(f"Mean {figures.name_and_unit(metric)}", [*rows[0]], [[*row.values()] for row in rows])
+
+
+def _differences_table(arms: list[Row], metric: str, view: str) -> Table:
+    rows = []
+    for arm in arms:
+        if arm.versus and arm.difference:
+            found = arm.difference[view][metric]
+            value = figures.number(metric, found["value"], signed=True)
+            intervals = (figures.interval(metric, found[key], signed=True) for key in ("ci95", "seed_ci95"))
+            rows.append([arm.label, arm.versus, value, *intervals, verdict(found) or MISSING])
+    header = ["Method", "Against", "Difference", "95%, patients", "95%, seeds", "Verdict"]
+    return Table(f"Paired difference in {VIEWS[view]} {figures.name_and_unit(metric)}", header, rows)
+
+
+def _tuning_table(comparison: Comparison) -> Table:
+    """On the seeds that decided, and without test figures, so that nobody chooses by them."""
+    rows, metric = [], comparison.form_of("validation")
+    for arm in (arm for arm in comparison.arms if arm.tuned):
+        runs = [run for run in arm.runs if run.seed in comparison.tuning_seeds]
+        validation = mean_of(runs, "validation", metric)
+        numbers = (figures.number(metric, validation[key]) for key in ("value", "seed_sd"))
+        rows.append([arm.label, _seeds(runs), *numbers, "chosen" if arm.chosen else ""])
+    header = ["Method", "Seeds", "Validation", "SD, seeds", "Choice"]
+    return Table(f"Tuning, by validation {figures.name_and_unit(metric)}", header, rows)
+
+
+def _seeds(runs: list[Outcome]) -> str:
+    counts = Counter(run.status for run in runs)
+    lost = [f"{counts[status]} {status}" for status in _LOST if counts[status]]
+    return ", ".join([f"{counts['finished']}/{len(runs)}", *lost])
+
+
+def comparison_page(folder: Path, exact: Comparison) -> Page:
+    comparison = published_comparison(exact)
+    arms, metric = comparison.chosen, comparison.form_of("metrics")
+    scored = [
+        Series([PublishedRun(folder / run.folder) for run in arm.finished], arm.label, *charts.style(index))
+        for index, arm in enumerate(arms)
+        if arm.finished
+    ]
+    forests = [forest(arms, metric, view) for forest in (_scores, _differences) for view in _views(arms)]
+    sweeps = [_sweep(arms, metric, key) for key in dict.fromkeys(key for arm in arms for key in arm.swept)]
+    sections = [
+        Section("", forests, _MARKS),
+        Section(
+            "Swept settings", [sweeps], "Means over seeds. A value at which no seed finished has no dot."
+        ),
+        Section("The figures", [*comparison_tables(exact), *_every_metric(arms)], _PAIRING),
+        *(_from_the_runs(comparison, scored) if scored else []),
+        Section("Runs", [comparison]),
+    ]
+    answer = comparison_answer(exact) + [shortcut(each.runs[0].results) for each in scored[:1]]
+    return Page(
+        f"{comparison.name}: a comparison over {counted(len(comparison.seeds), 'seed')}", answer, sections
+    )
+
+
+def _from_the_runs(comparison: Comparison, scored: list[Series]) -> list[Section]:
+    *learning, by_bytes = charts.learning_plots(scored, comparison.metric)
+    have_first_seed = {arm.label for arm in comparison.chosen if arm.runs[0].status == "finished"}
+    by_site = _by_site([each for each in scored if each.label in have_first_seed], comparison.metric)
+    before = [each.line(partial(charts.drift_points, corrected=False)) for each in scored]
+    after = [each.line(partial(charts.drift_points, corrected=True)) for each in scored]
+    drift = [
+        charts.drift_plot("Before correction", before, after),
+        charts.drift_plot("After correction", after, before),
+    ]
+    means = " Means over sites and seeds; each run's report shows every site."
+    return [
+        Section("Learning curves", [learning], "Means over the seeds that finished."),
+        Section("By site", [by_site]),
+        Section("ROC curves, and the cost in bytes", [[_roc(scored), by_bytes]]),
+        charts.class_mix(
+            scored[0].runs[0].results, f"Shown for {scored[0].label}, at its first finished seed."
+        ),
+        Section("BN drift", [drift], charts.DRIFT_HELP + means),
+    ]
+
+
+def _scores(arms: list[Row], metric: str, view: str) -> Forest:
+    rows = []
+    for index, arm in enumerate(arms):
+        values = [run.part(view)[metric]["value"] for run in arm.finished if metric in run.part(view)]
+        look = {"colour": charts.colour(index), "marks": [value for value in values if value is not None]}
+        if arm.finished:
+            rows.append(charts.forest_row(arm.label, metric, arm.part(view)[metric], False, **look))
+        else:
+            has_diverged = any(run.status == "diverged" for run in arm.runs)
+            rows.append(ForestRow(arm.label, "diverged" if has_diverged else "no result"))
+    return Forest(figures.title(metric, f"{VIEWS[view]} "), rows, figures.scale(metric))
+
+
+def _differences(arms: list[Row], metric: str, view: str) -> Forest:
+    rows, references = [], set()
+    for index, arm in enumerate(arms):
+        if arm.difference and (difference := arm.difference[view][metric])["seeds"]:
+            rows.append(charts.forest_row(arm.label, metric, difference, True, colour=charts.colour(index)))
+            references.add(arm.versus)
+    against = references.pop() if len(references) == 1 else "the baseline"
+    title = f"{figures.title(metric, f'{VIEWS[view]} ')}: difference from {against}"
+    return Forest(title, rows, figures.scale(metric), rule=0)
+
+
+def _sweep(arms: list[Row], metric: str, key: str) -> Plot:
+    """The values stand evenly spaced and in the order given, since they need not be numbers."""
+    values = list(dict.fromkeys(arm.swept[key] for arm in arms if key in arm.swept))
+    curves: dict[str, charts.Points] = defaultdict(list)
+    for arm in arms:
+        if key in arm.swept and (score := arm.metrics[metric]["value"]) is not None:
+            others = (f"{other}={value}" for other, value in arm.swept.items() if other != key)
+            curves[" ".join([arm.name, *others])].append((values.index(arm.swept[key]), score))
+    lines = [
+        Line(label, curves[label], *charts.style(index), dots=True) for index, label in enumerate(curves)
+    ]
+    x = charts.Axis(key, -0.5, len(values) - 0.5, list(enumerate(values)))
+    title = f"Test {METRIC_NAMES[metric]} against {key}"
+    return Plot(title, lines, lambda _: x, partial(charts.metric_axis, metric))
+
+
+def _every_metric(arms: list[Row]) -> Iterator[Table]:
+    for title, names in _EVERY_METRIC.items():
+        having = (arm for arm in arms if names[0] in arm.metrics)
+        rows = [
+            [arm.label, *(figures.with_interval(name, arm.metrics[name]) for name in names)] for arm in having
+        ]
+        header = ["Method", *(figures.title(pooled_form(name)) for name in names)]
+        yield Table(f"{title} (95%, patients)", header, rows)
+
+
+def _roc(scored: list[Series]) -> Plot | None:
+    runs = [each.runs[0] for each in scored]
+    if not runs[0].results.loaded_task.has_one_class or any(run.results.shown < Shown.EXACT for run in runs):
+        return None
+    title = "ROC within sites"
+    curves = [charts.within_site_roc_points(run.pooled_counts, run.results.positive) for run in runs]
+    if not (all(curves) and any(shortcut(run.results) for run in runs)):
+        title = "ROC"
+        curves = [
+            charts.roc_points(run.pooled_counts, len(run.results.classes), run.results.positive)
+            for run in runs
+        ]
+    found = runs[0].results.metrics["sensitivity"]
+    subject = f"finding {found['positive_class']}" if found["positive_class"] else "mean of classes"
+    lines = [
+        Line(each.label, points, each.colour, each.dashes)
+        for each, points in zip(scored, curves, strict=True)
+    ]
+    return charts.roc_plot(f"{title}, first seed: {subject}", lines, found["specificity"])
+
+
+def _by_site(scored: list[Series], metric: str) -> Forest | None:
+    """One seed only, because another seed may give a site other data."""
+    by_site = defaultdict(list)
+    for each in scored:
+        for name, site in each.runs[0].results.sites.items():
+            by_site[name].append(
+                charts.forest_row(each.label, metric, site.metrics.get(metric), colour=each.colour)
+            )
+    rows = [row for name, rows in by_site.items() for row in (ForestRow(name, "", strong=True), *rows)]
+    title = f"{figures.title(metric, 'test ')}, first seed"
+    return Forest(title, rows, figures.scale(metric)) if len(rows) <= _MOST_SITE_ROWS else None
+
+
+def write_tables(folder: Path, exact: Comparison) -> None:
+    """comparison.csv has a row for each arm, and runs.csv one for each run."""
+    arms, names = published_comparison(exact).arms, list(exact.arms[0].validation)
+    keys = dict.fromkeys(key for arm in arms for key in arm.swept | arm.tuned)
+    arm_rows, run_rows = [], []
+    for arm in arms:
+        settings, statuses = arm.fixed | arm.swept | arm.tuned, Counter(run.status for run in arm.runs)
+        identity = _pick(arm, "label", "name", "method") | {f"set:{key}": settings.get(key) for key in keys}
+        row = identity | {"chosen": arm.chosen} | {status: statuses[status] for status in STATUSES}
+        row |= {"versus": arm.versus} | _figure_columns(arm, names, "seed_sd")
+        for view, word in VIEWS.items():
+            differences = arm.difference[view] if arm.difference else {}
+            row |= _columns(f"difference_{word}", differences, names, "ci95", "seed_sd", "seed_ci95")
+        arm_rows.append(row | _cost_columns(arm))
+        for run in arm.runs:
+            row = identity | _pick(run, "seed", "status", "rounds_completed", "selected_round")
+            run_rows.append(
+                row | _figure_columns(run, names) | _cost_columns(run) | _pick(run, "folder", "error")
+            )
+    for name, rows in {"comparison.csv": arm_rows, "runs.csv": run_rows}.items():
+        write_csv(folder / name, [rows[0], *(row.values() for row in rows)])
+
+
+def _pick(scored: Scored, *keys: str) -> dict[str, Any]:
+    return {key: getattr(scored, key) for key in keys}
+
+
+def _figure_columns(scored: Scored, names: Sequence[str], *keys: str) -> dict[str, Any]:
+    columns = _columns("validation", scored.validation, names, *keys)
+    for view, word in VIEWS.items():
+        columns |= _columns(word, scored.part(view), names, "ci95", *keys)
+    return columns
+
+
+def _columns(prefix: str, metrics: Metrics, names: Sequence[str], *keys: str) -> dict[str, Any]:
+    columns = {}
+    for name in names:
+        entry: Estimate = metrics.get(name, {})
+        stem = f"{prefix}_{name}".replace("-", "_")
+        columns[stem] = entry.get("value")
+        for key in keys:
+            if key.endswith("ci95"):
+                columns[f"{stem}_{key}_low"], columns[f"{stem}_{key}_high"] = entry.get(key) or (None, None)
+            else:
+                columns[f"{stem}_{key}"] = entry.get(key)
+    return columns
+
+
+def _cost_columns(scored: Scored) -> dict[str, Any]:
+    sent = {f"bytes_{way}": scored.bytes.get(way) for way in ("up", "down")}
+    return sent | _pick(scored, "exchanges", "seconds")

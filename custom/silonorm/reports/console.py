@@ -1,123 +1,27 @@
-"""Progress lines and the closing table."""
+"""What the commands print at their end. Each text is made from what the Python API returns."""
 
-from collections.abc import Mapping
+import shutil
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from silonorm.core.files import natural_order
+from silonorm.core.wording import MISSING, duration, size
 from silonorm.data.spelling import printable
-from silonorm.reports import figures
-from silonorm.reports.figures import MISSING, Table, duration, size
-from silonorm.reports.remarks import remarks, shortcut, untrained_sites
-from silonorm.tasks.settings import WITHIN_SITE
+from silonorm.reports import cohort, figures, tables
+from silonorm.reports.comparison import comparison_answer, comparison_tables
+from silonorm.reports.figures import Footnotes, Table
+from silonorm.reports.methods_text import privacy_lines
+from silonorm.reports.published import Published, published
+from silonorm.results.comparison import Comparison
+from silonorm.results.schema import Estimate, Metrics, Results
+from silonorm.tasks.metrics import METRIC_NAMES, WITHIN_SITE
 
 MAX_SITE_ROWS = 20
 # The settings without which a method's name does not say what ran.
 _FORM_SETTINGS = ("correction", "option")
-
-
-def closing_table(summary: dict[str, Any], folder: Path) -> str:
-    """The text that ends a finished run."""
-    from silonorm.reports.published import published
-
-    summary = published(summary)
-    form = ", ".join(
-        f"{key} {summary['settings'][key]}" for key in _FORM_SETTINGS if key in summary["settings"]
-    )
-    rounds = summary["rounds_completed"]
-    work = f"{rounds} rounds in {summary['seconds']:.0f} s" if rounds else "no training"
-    lines = [
-        f"{summary['method']}{f' ({form})' if form else ''}: {work}; "
-        f"the model of round {summary['selected_round']}, with 95% intervals",
-        "",
-        *_scores(summary),
-        *_at_threshold(summary),
-        *_by_class(summary),
-        *map(printable, remarks(summary)),
-    ]
-    if against := summary.get("against"):
-        from silonorm.reports.comparison import joining_table
-
-        lines += ["", joining_table([against], summary["setup"]["evaluation"]["select_by"]).text()]
-    if absent := sorted({absence["site"] for absence in summary["absences"]}, key=natural_order):
-        lines.append(f"Absent at times: {', '.join(absent)}")
-    if protection := figures.protection(summary):
-        lines += ["", *protection]
-    return "\n".join([*lines, "", f"Results: {folder}"])
-
-
-def _scores(summary: dict[str, Any]) -> list[str]:
-    """The table, and beneath it the cautions about all sites together. A site's own are only marked."""
-    shown = figures.headline(summary)
-    if figures.is_classification(summary) and len(summary["classes"]) > 2:
-        shown = ("accuracy", "auc")
-    warning, untrained = shortcut(summary), untrained_sites(summary)
-    sites = {name: site for name, site in summary["sites"].items() if name not in untrained}
-    members = [name for name, site in sites.items() if not site.get("external")]
-    together = _both_forms("all sites", "within sites", summary["metrics"])[: min(len(members), 2)]
-    if warning:
-        together.reverse()
-    if summary["cross_site"] and any("cross_site" in site for site in sites.values()):
-        together += _both_forms("cross-site", "  within sites", summary["cross_site"])
-    cautions = ((metrics.get(name) or {}).get("caution") for _, metrics in together for name in shown)
-    marks = {text: f"[{number}]" for number, text in enumerate(dict.fromkeys(filter(None, cautions)), 1)}
-
-    def row(label: str, metrics: dict[str, Any], counted: dict[str, Any]) -> list[str]:
-        cases = figures.count(figures.tested(counted)["images"])
-        return [label, cases, *(_cell(name, metrics.get(name), marks) for name in shown)]
-
-    rows = [row(label, metrics, summary["metrics"]) for label, metrics in together]
-    hidden = [name for name, site in sites.items() if site.get("counts_hidden")]
-    listed = [name for name in sites if name not in hidden]
-    for name in listed[:MAX_SITE_ROWS]:
-        rows.append(row(name if name in members else f"{name} (external)", *[sites[name]["metrics"]] * 2))
-    lines = [
-        Table(
-            "", ["", f"test {figures.level(summary)}s", *(figures.METRIC_NAMES[name] for name in shown)], rows
-        ).text()
-    ]
-    if len(listed) > MAX_SITE_ROWS:
-        lines.append(f"and {len(listed) - MAX_SITE_ROWS} more sites in summary.json")
-    notes = [warning] if warning else []
-    notes += ["Each site has its own figures in scores.jsonl, in its folder."] if hidden else []
-    notes += [f"{mark} {printable(text)}" for text, mark in marks.items()]
-    notes += figures.count_notes(cells[1] for cells in rows)
-    if any(cell.endswith("†") for cells in rows for cell in cells[2:]):
-        notes.append("† Has a caution, such as too few patients; summary.json gives it.")
-    return [*lines, "", *notes] if notes else lines
-
-
-def _at_threshold(summary: dict[str, Any]) -> list[str]:
-    from silonorm.reports.tables import threshold_sentence, threshold_table
-
-    if not (table := threshold_table(summary, MAX_SITE_ROWS)):
-        return []
-    return ["", printable(threshold_sentence(summary) or ""), table.text()]
-
-
-def _by_class(summary: dict[str, Any]) -> list[str]:
-    from silonorm.reports.tables import class_tables
-
-    return [f"\n{table.text()}" for table in class_tables(summary)]
-
-
-def _both_forms(pooled: str, within: str, metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    forms = {name: metrics.get(form) for name, form in WITHIN_SITE.items()}
-    return [(pooled, metrics), (within, forms | {"accuracy": {}})][: 1 + any(forms.values())]
-
-
-def _cell(name: str, entry: dict[str, Any] | None, marks: dict[str, str]) -> str:
-    if not entry:
-        return "absent" if entry is None else figures.MISSING
-    bounds = f" ({figures.bounds(name, entry)})" if entry["ci95"] else ""
-    mark = f" {marks.get(entry['caution'], '†')}" if "caution" in entry else ""
-    return figures.stated(name, entry) + bounds + mark
-
-
-# What `silonorm rehearse` prints.
-
-
-_HEADER = ["", "silonorm", "device", "policy", "data", "a step", "memory", "round trip", "down", "up"]
+_REHEARSED = ["silonorm", "device", "policy", "data", "a step", "memory", "round trip", "down", "up"]
 _ADVICE = {
     "lockstep": "lockstep, which gives the model that pooling would",
     "compressed_lockstep": "lockstep with `compression: {{rank: {rank}}}`; the links are too slow without",
@@ -125,61 +29,153 @@ _ADVICE = {
 }
 
 
-def rehearsal_text(content: Mapping[str, Any]) -> str:
-    sites = content["sites"]
-    remarks = [f"problem: {name}: {site['problem']}" for name, site in sites.items() if site["problem"]]
-    remarks += [f"problem: {text}" for text in content["problems"]]
-    remarks += [
-        f"warning: {name} computes on its CPU: {site['gpu_problem']}."
-        for name, site in sites.items()
-        if site.get("gpu_problem")
-    ]
-    remarks += [f"warning: {text}." for text in content["warnings"]]
-    parts = [
-        Table("", _HEADER, [[name, *_cells(site)] for name, site in sites.items()]).text(),
+def closing_table(summary: dict[str, Any], folder: Path) -> str:
+    """The text that ends a finished run."""
+    results = published(Results.read(summary, folder))
+    form = ", ".join(f"{key} {results.settings[key]}" for key in _FORM_SETTINGS if key in results.settings)
+    method = f"{results.method} ({form})" if form else results.method
+    work = (
+        "no training"
+        if results.evaluated
+        else f"{results.rounds_completed} rounds in {results.seconds:.0f} s"
+    )
+    # In place of the first table stands one with a row for each site.
+    others = [table.text() for table in tables.result_tables(results, MAX_SITE_ROWS)[1:]]
+    remarks = [*map(printable, tables.remarks(results))]
+    if absent := sorted({absence["site"] for absence in results.absences}, key=natural_order):
+        remarks.append(f"Absent at times: {', '.join(absent)}")
+    return _paragraphs(
+        f"{method}: {work}; the model of round {results.selected_round}, with 95% intervals",
+        *_scores(results),
+        printable(tables.threshold_sentence(results)),
+        *others,
+        "\n".join(remarks),
+        "\n".join(privacy_lines(results)),
+        f"Results: {folder}",
+    )
+
+
+def comparison_text(found: dict[str, Any]) -> str:
+    comparison = Comparison.model_validate(found)
+    answer = printable(" ".join(comparison_answer(comparison)))
+    return _paragraphs(
+        textwrap.fill(answer, shutil.get_terminal_size((110, 0)).columns),
+        *(table.text() for table in comparison_tables(comparison)),
+        f"Report: {Path(found['folder']) / 'report.html'}",
+    )
+
+
+def cohort_text(found: dict[str, Any]) -> str:
+    warnings = (f"warning: {printable(text)}" for text in found["warnings"])
+    return _paragraphs(cohort.table(found).text(), "\n".join([*warnings, f"Results: {found['folder']}"]))
+
+
+def rehearsal_text(found: dict[str, Any]) -> str:
+    sites = found["sites"].items()
+    remarks = [f"problem: {name}: {site['problem']}" for name, site in sites if site["problem"]]
+    remarks += [f"problem: {text}" for text in found["problems"]]
+    on_cpu = {name: site["gpu_problem"] for name, site in sites if site.get("gpu_problem")}
+    remarks += [f"warning: {name} computes on its CPU: {cause}." for name, cause in on_cpu.items()]
+    remarks += [f"warning: {text}." for text in found["warnings"]]
+    return _paragraphs(
+        Table("", ["", *_REHEARSED], [[name, *_rehearsed(site)] for name, site in sites]).text(),
         "\n".join(printable(line) for remark in remarks for line in remark.splitlines()),
-        _forecast(content["forecast"], content["ok"]) if content["forecast"] else "",
-        "Ready to run." if content["ok"] else "Not ready: correct the problems, and rehearse again.",
-    ]
-    return "\n\n".join(filter(None, parts))
+        "\n".join(_forecast(found["forecast"], found["ok"])) if found["forecast"] else "",
+        "Ready to run." if found["ok"] else "Not ready: correct the problems, and rehearse again.",
+    )
 
 
-def _cells(site: Mapping[str, Any]) -> list[str]:
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _scores(results: Published) -> tuple[str, str]:
+    """The table, and the cautions about all sites together. A site's own are only marked."""
+    names, warning = tables.headline(results), tables.shortcut(results)
+    if results.loaded_task.has_one_class and len(results.classes) > 2:
+        names = ["accuracy", "auc"]
+    sites = {name: site for name, site in results.sites.items() if not site.untrained}
+    members = sum(not site.external for site in sites.values())
+    together = _both_forms("all sites", "within sites", results.metrics)[:members]
+    if warning:
+        together.reverse()
+    if results.cross_site and any(site.cross_site for site in sites.values()):
+        together += _both_forms("cross-site", "  within sites", results.cross_site)
+    footnotes = Footnotes()
+    for _, metrics in together:
+        for name in names:
+            footnotes.mark(metrics.get(name, {}))
+
+    def row(label: str, metrics: Metrics, sized: Metrics) -> list[str]:
+        cases = figures.count(figures.tested(sized)["images"])
+        return [label, cases, *(_cell(name, metrics.get(name), footnotes) for name in names)]
+
+    rows = [row(label, metrics, results.metrics) for label, metrics in together]
+    listed = [(name, site) for name, site in sites.items() if not site.counts_hidden]
+    for name, site in listed[:MAX_SITE_ROWS]:
+        rows.append(row(f"{name} (external)" if site.external else name, site.metrics, site.metrics))
+    more = len(listed) - MAX_SITE_ROWS
+    header = ["", f"test {results.level}s", *(METRIC_NAMES[name] for name in names)]
+    table = Table("", header, rows, [f"and {more} more sites in summary.json"] if more > 0 else [])
+
+    notes = [warning] if warning else []
+    if len(listed) < len(sites):
+        notes.append("Each site has its own figures in scores.jsonl, in its folder.")
+    notes += [*map(printable, footnotes.notes()), *figures.count_notes(row[1] for row in rows)]
+    if any(cell.endswith("†") for row in rows for cell in row[2:]):
+        notes.append("† Has a caution, such as too few patients; summary.json gives it.")
+    return table.text(), "\n".join(notes)
+
+
+def _both_forms(pooled: str, within: str, metrics: Metrics) -> list[tuple[str, Metrics]]:
+    forms = {name: metrics[form] for name, form in WITHIN_SITE.items() if form in metrics}
+    return [(pooled, metrics), (within, forms | {"accuracy": {}})] if forms else [(pooled, metrics)]
+
+
+def _cell(name: str, entry: Estimate | None, footnotes: Footnotes) -> str:
+    if not entry:
+        return "absent" if entry is None else MISSING
+    text = figures.stated(name, entry) + (f" ({figures.bounds(name, entry)})" if entry["ci95"] else "")
+    if "caution" in entry:
+        text += footnotes.mark(entry) if entry["caution"] in footnotes else " †"
+    return text
+
+
+def _rehearsed(site: dict[str, Any]) -> list[str]:
+    cells = dict.fromkeys(_REHEARSED, MISSING)
     if "version" not in site:
-        return [MISSING] * (len(_HEADER) - 1)
-    trial, link = site["trial"], site.get("link")
-    data = f"{sum(site['images'].values()):,} images" if "images" in site else "not ready"
-    return [
-        site["version"],
-        site["device"] or MISSING,
-        *(("refuses", "not read") if site["refusal"] else ("allows", data)),
-        _short(trial["step_seconds"]) if trial and trial["steps_a_round"] else MISSING,
-        f"{size(trial['memory_used'])} of {size(trial['memory'])}" if trial else MISSING,
-        _short(link["round_trip_seconds"]) if link else MISSING,
-        *(
-            f"{8e-6 * link[f'{way}_bytes_a_second']:,.1f} Mbit/s" if link else MISSING
-            for way in ("down", "up")
-        ),
-    ]
+        return [*cells.values()]
+    cells |= {"silonorm": site["version"], "device": site["device"] or MISSING, "policy": "allows"}
+    cells["data"] = f"{sum(site['images'].values()):,} images" if "images" in site else "not ready"
+    if site["refusal"]:
+        cells |= {"policy": "refuses", "data": "not read"}
+    if timings := site["trial"]:
+        cells["a step"] = _short(timings["step_seconds"]) if timings["steps_a_round"] else MISSING
+        cells["memory"] = f"{size(timings['memory_used'])} of {size(timings['memory'])}"
+    if link := site.get("link"):
+        cells["round trip"] = _short(link["round_trip_seconds"])
+        cells |= {way: f"{8e-6 * link[f'{way}_bytes_a_second']:,.1f} Mbit/s" for way in ("down", "up")}
+    return [*cells.values()]
 
 
-def _forecast(forecast: Mapping[str, Any], is_whole: bool) -> str:
+def _forecast(forecast: dict[str, Any], is_whole: bool) -> Iterator[str]:
     each = {way: duration(seconds) for way, seconds in forecast["alternatives"].items()}
-    lines = [
+    yield (
         f"The study will take at least {duration(forecast['seconds'])}"
         f"{'' if is_whole else ', by the sites that could be timed'}. A round takes "
         f"{_short(forecast['round_seconds'])} at {forecast['slowest_site']}, the slowest, and sends "
-        f"{size(forecast['update_bytes'])} each way.",
+        f"{size(forecast['update_bytes'])} each way."
+    )
+    if forecast["leaves_out_exchanges"]:
+        yield "That leaves out the method's exchanges in mid-round, which can take far longer."
+    yield (
         f"Its {forecast['steps']:,} steps would take {each['lockstep']} in lockstep, "
         f"{each['compressed_lockstep']} compressed, and {each['local_steps']} at "
-        f"{forecast['local_steps']} local steps a round.",
-        f"Advice: {_ADVICE[forecast['advice']].format_map(forecast)}.",
-    ]
-    if forecast["leaves_out_exchanges"]:
-        lines.insert(1, "That leaves out the method's exchanges in mid-round, which can take far longer.")
+        f"{forecast['local_steps']} local steps a round."
+    )
+    yield f"Advice: {_ADVICE[forecast['advice']].format_map(forecast)}."
     if 2 * forecast["round_seconds"] > forecast["round_timeout"]:
-        lines.append(f"Raise federation.round_timeout, which is {forecast['round_timeout']:g} s.")
-    return "\n".join(lines)
+        yield f"Raise federation.round_timeout, which is {forecast['round_timeout']:g} s."
 
 
 def _short(seconds: float) -> str:

@@ -1,21 +1,25 @@
-"""How a run was made: as a table of settings, and as a paragraph for a paper's methods."""
+"""How a run was made: its settings, what the server saw, and a paragraph for a paper's methods.
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+The paragraph names each departure from the published method, so that a paper credits the right algorithm.
+"""
 
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from silonorm.core.wording import counted
 from silonorm.data.images.settings import SPECIAL_KINDS
 from silonorm.data.splits import SPLITS
 from silonorm.methods import fixbn
 from silonorm.methods.fbn import POOLED_MOMENTS_CLIP
 from silonorm.privacy.small_cells import total
-from silonorm.reports import figures
 from silonorm.reports.figures import Table
+from silonorm.reports.published import Published
 from silonorm.reports.tables import threshold_sentence
-from silonorm.tasks.settings import ranking_form
+from silonorm.results.schema import Conditions, RunSettings, SiteResults
+from silonorm.tasks import TASKS
+from silonorm.tasks.metrics import METRIC_NAMES, ranking_form
 
-Record = Mapping[str, Any]
-
-_OPTIMISERS = {"sgd": "SGD", "adamw": "AdamW"}
 NORMS = {
     "batch": "batch normalisation",
     "reference": "batch normalisation by a fixed reference batch",
@@ -23,245 +27,17 @@ NORMS = {
     "group": "group normalisation",
     "mix": "a mix of batch and group normalisation",
 }
+CASE_SCORES = {
+    "breast": "Each breast was scored by the mean over its images.",
+    "exam": "Each breast was scored by the mean over its images, and an exam by its more suspicious breast.",
+}
+_OPTIMISERS = {"sgd": "SGD", "adamw": "AdamW"}
 _BALANCE = {
     "prior": "In training, each site added the logarithms of its own class shares to the logits.",
     "sampling": "Classes were drawn equally often.",
     "weights": "The loss weighed the classes equally.",
 }
-_LOSSES = {
-    "classification": "cross-entropy",
-    "multilabel": "binary cross-entropy",
-    "segmentation": "Dice and cross-entropy",
-}
-_HISTOGRAMS = "All figures were computed from histograms of the scores, which were added across sites."
-_FIGURES = {
-    "classification": _HISTOGRAMS,
-    "multilabel": f"Unknown labels were left out of the loss and the figures. {_HISTOGRAMS}",
-    "segmentation": "Dice, IoU and the 95% Hausdorff distance were computed on the preprocessed images whose "
-    "true mask held the structure. A missed structure had a Dice of 0, and the image's diagonal as "
-    "its distance.",
-}
-CASE_SCORES = {
-    "breast": "Each breast was scored by the mean over its images.",
-    "exam": "Each breast was scored by the mean over its images, and an exam by its more suspicious breast.",
-}
-
-
-def settings_table(summary: Record) -> Table | None:
-    if not (setup := summary.get("setup")):
-        return None
-    rows = {"Model": setup["model"], "Normalisation": NORMS[setup["norm"]], "Input": _input(setup)}
-    rows["Classes"] = ", ".join(summary["classes"])
-    if evaluated := summary.get("evaluated"):
-        rows["SHA-256 of the model's file"] = evaluated["sha256"]
-    else:
-        local = setup["local"]
-        rows |= {
-            "Starting weights": (setup["pretrained"] or {}).get("name", "random"),
-            "Frozen": ", ".join(setup["freeze"]) or "nothing",
-            "Method": summary["method"],
-            "A round at a site": _round(local),
-            "Optimiser": optimisers(setup),
-            "Schedule": f"{local['schedule']}, with warm-up until round {local['warmup_rounds']}",
-            "Loss": _LOSSES[summary["task"]] if isinstance(local["loss"], str) else local["loss"]["name"],
-            "Augmentation": _named(local["augment"]),
-            "Class balance": local["balance"],
-            "Seed": str(summary["seed"]),
-        }
-    return Table("Model and settings", ["Setting", "Value"], [list(row) for row in rows.items()])
-
-
-def methods_paragraph(summary: Record) -> str | None:
-    if not summary.get("setup") or summary["status"] != "finished":
-        return None
-    making = _evaluation(summary) if "evaluated" in summary else _training(summary)
-    return " ".join(filter(None, [*making, *_testing(summary)]))
-
-
-def _evaluation(summary: Record) -> Iterator[str]:
-    setup, sites = summary["setup"], list(summary["sites"].values())
-    yield (
-        f"A {setup['model']} network that had been trained by silonorm's method {summary['method']} was "
-        f"tested with silonorm {summary['silonorm']} on "
-        f"{_people(sites, 'test')} at {figures.counted(len(sites), 'site')}."
-    )
-    yield _preprocessing(setup)
-    yield figures.server_view(summary)
-    if summary["evaluated"]["lacks"]:
-        yield "Each site first estimated the batch normalisation statistics on its own images."
-
-
-def _training(summary: Record) -> Iterator[str]:
-    setup, local, evaluation = summary["setup"], summary["setup"]["local"], summary["setup"]["evaluation"]
-    sites = [site for site in summary["sites"].values() if not site.get("external")]
-    start = f"pretrained weights ({setup['pretrained']['name']})" if setup["pretrained"] else "random weights"
-    where = figures.counted(len(sites), "simulated site" if setup["simulated"] else "site")
-    yield (
-        f"A {setup['model']} network with {NORMS[setup['norm']]} was trained from {start} on the data of "
-        f"{where}, by {credit(summary)}, with the method {summary['method']} of silonorm "
-        f"{summary['silonorm']}."
-    )
-    yield from departure_sentences(summary)
-    if setup["freeze"]:
-        yield f"The weights of {', '.join(setup['freeze'])} were frozen."
-    train, validation, test = (_people(sites, split) for split in SPLITS)
-    yield f"There were {train} for training, {validation} for validation and {test} for testing."
-    if setup.get("label_sheets"):
-        yield from _selection(setup)
-    yield _preprocessing(setup)
-    yield (
-        f"Training took {figures.counted(summary['rounds_completed'], 'round')} of {_round(local)} "
-        f"at a site, with {optimisers(setup)} and a {local['schedule']} schedule."
-    )
-    if local["augment"] != "none":
-        yield f"Training images were augmented ({_named(local['augment'])})."
-    yield _BALANCE.get(local["balance"], "")
-    yield figures.server_view(summary)
-    if (privacy := summary["privacy"]) and privacy["epsilon"] is not None:
-        yield (
-            f"The training messages were differentially private for {privacy['protects']}, with "
-            f"ε = {figures.rounded_up(privacy['epsilon']):g} and δ = {privacy['delta']:g}."
-        )
-    if summary.get("kept", evaluation["keep"]) == "best" and summary["validation"]:
-        name = figures.METRIC_NAMES[ranking_form(evaluation["select_by"], [summary["validation"]])]
-        yield f"The model of round {summary['selected_round']} had the best validation {name}, and was kept."
-    else:
-        yield "The model of the last round was kept."
-    if summary["external"]:
-        external = [site for site in summary["sites"].values() if site.get("external") and site["metrics"]]
-        yield (
-            f"It was also tested on {_people(external, 'test')} at "
-            f"{figures.counted(len(external), 'external site')} that took no part in training."
-        )
-
-
-def _selection(setup: Record) -> Iterator[str]:
-    evaluation = setup["evaluation"]
-    if evaluation["split"] == "by_class":
-        yield (
-            "Where a site's sheet named no split, its patients were split at random, stratified by class for "
-            "classes of fewer than 100 patients."
-        )
-    kept = evaluation["special_views"]
-    if setup["images"] == "mammogram" and set(kept) != set(SPECIAL_KINDS):
-        but = f", but for these kinds: {', '.join(kept)}" if kept else ""
-        yield f"Views that screening does not take, such as those after a recall, were excluded{but}."
-
-
-def _calibration(summary: Record) -> str:
-    if not (recalibration := summary.get("recalibration")):
-        return "The scores were not calibrated."
-    if not recalibration["fitted"]:
-        return (
-            "The scores were corrected for the balancing of classes, but not calibrated on validation data."
-        )
-    has_finding = summary["threshold"] or summary.get("thresholds")
-    kind = "logistic recalibration (Platt scaling)" if has_finding else "temperature scaling"
-    return f"The scores were calibrated on the validation data, by {kind}."
-
-
-def _testing(summary: Record) -> Iterator[str | None]:
-    yield CASE_SCORES.get(summary["level"])
-    if summary.get("task") != "segmentation":
-        yield _calibration(summary)
-    if own := sum(bool(site.get("recalibration")) for site in summary["sites"].values()):
-        yield f"At {figures.counted(own, 'site')}, the site's own validation data calibrated its own model."
-    if sentence := threshold_sentence(summary, "was"):
-        yield f"{sentence} No test data had a part in that."
-    yield _FIGURES[summary.get("task", "classification")]
-    if replicates := summary["setup"]["evaluation"]["replicates"]:
-        yield f"95% confidence intervals came from {replicates:,} Poisson bootstrap resamples of patients."
-
-
-def _people(sites: list[Record], split: str) -> str:
-    patients = total(site.get("patients", {}).get(split, 0) for site in sites)
-    images = total(figures.images_in(site, split) for site in sites)
-    # Without a patient column, each image stands for a patient.
-    of = f" of {figures.counted(patients, 'patient')}" if patients not in (0, images) else ""
-    return figures.counted(images, "image") + of
-
-
-def _preprocessing(setup: Record) -> str:
-    size = " × ".join(map(str, setup["image_shape"][1:]))
-    if setup["images"] == "mammogram":
-        return (
-            f"Mammograms were cropped to the breast, turned to face one way, and fitted into {size} pixels."
-        )
-    if setup["images"] == "volume":
-        spacing = " × ".join(f"{each:g}" for each in setup["spacing"])
-        return (
-            f"Volumes were resampled to {spacing} mm, trained on in patches of {size} voxels, "
-            "and scored by sliding windows."
-        )
-    return f"The network's input had {size} pixels."
-
-
-def _input(setup: Record) -> str:
-    return " × ".join(map(str, setup["image_shape"])) + ", cropped to the breast" * (
-        setup["images"] == "mammogram"
-    )
-
-
-def _round(local: Record) -> str:
-    work = (
-        figures.counted(local["steps"], "step")
-        if local["steps"]
-        else figures.counted(local["epochs"], "epoch")
-    )
-    return f"{work} in batches of {local['batch_size']}"
-
-
-def optimisers(setup: Record) -> str:
-    def one(recipe: Record) -> str:
-        extras = {
-            "momentum": recipe["kind"] == "sgd" and recipe["momentum"],
-            "weight decay": recipe["weight_decay"],
-        }
-        extras["gradient norm at most"] = recipe["clip"]
-        given = "".join(f", {name} {value:g}" for name, value in extras.items() if value)
-        return f"{_OPTIMISERS[recipe['kind']]} (learning rate {recipe['lr']:g}{given})"
-
-    server = setup["server_optimizer"]
-    return one(setup["optimizer"]) + (f", {one(server)} at the server" if server else "")
-
-
-def _named(choice: str | Record) -> str:
-    return choice if isinstance(choice, str) else choice["name"]
-
-
-# Where the method that ran departs from its paper, so that a methods section credits the right algorithm.
-#
-# Each entry follows the method's own file in `silonorm.methods`, and docs/methods.md.
-
-
-Summary = Mapping[str, Any]
-
-_PUBLISHED = {
-    "bn_scaffold": "BN-SCAFFOLD (Quintana et al. 2024)",
-    "scaffold": "SCAFFOLD (Karimireddy et al. 2020)",
-    "fedavg": "FedAvg (McMahan et al. 2017)",
-    "fixbn": "FixBN (Zhong et al. 2023)",
-    "fbn": "FBN (Guerraoui et al. 2024)",
-    "hybrid_bn": "Hybrid BN (Chen et al. 2025)",
-    "fedtan": "FedTAN (Wang et al. 2023)",
-    "fedmix": "FedMix (Marcellino, Villani and Bonelli)",
-    "fedadp": "FedAdp (Marcellino, Villani and Bonelli)",
-    "silobn": "SiloBN (Andreux et al. 2020)",
-    "fedbn": "FedBN (Li et al. 2021)",
-    "fedper": "FedPer (Arivazhagan et al. 2019)",
-    "lg_fedavg": "LG-FedAvg (Liang et al. 2020)",
-    "fedbps": "FedBPS (arXiv 2402.16091)",
-    "fedgkt": "FedGKT (He et al. 2020)",
-}
-_OURS = {
-    "lockstep": "silonorm's own lockstep method, in which one optimiser steps on the weighted mean of one "
-    "batch's gradient from each site",
-    "centralized": "training on the pooled images, without federation",
-    "local_only": "training at each site alone, without federation",
-}
-# We have not compared these with their papers line by line.
-_OUR_READING = ("bn_scaffold", "fedbps", "fbn", "hybrid_bn")
-_NORMALISERS = {
+_OTHER_NORMS = {
     "reference": "batch statistics came from a fixed batch of synthetic images (silonorm's reference "
     "normalisation, after Salimans et al. 2016)",
     "frozen": "the statistics of batch normalisation were frozen",
@@ -279,122 +55,375 @@ _PERSONAL = {
     "batch_norm": "the batch normalisation layers stayed at each site, as in FedBN",
     "head": "the classifier stayed at each site, as in FedPer",
 }
+_CLIPPED = "each gradient was clipped to a norm of {:g}"
+# The guarantee bounds a ratio of probabilities by e^ε.
+_MEANINGLESS_EPSILON = 50
 
 
-def credit(summary: Summary) -> str:
-    """Completes "it was trained by …"."""
-    name = _algorithm(summary)
-    if name not in _PUBLISHED:
-        return _OURS.get(name, f"the plug-in method {name}")
-    return f"a variant of {_PUBLISHED[name]}" if departures(summary) else _PUBLISHED[name]
+def settings_table(results: Published) -> Table | None:
+    if not (setup := results.setup):
+        return None
+    cropped = ", cropped to the breast" if setup.images == "mammogram" else ""
+    rows = {"Model": setup.model, "Normalisation": NORMS[setup.norm]}
+    rows |= {
+        "Input": " × ".join(map(str, setup.image_shape)) + cropped,
+        "Classes": ", ".join(results.classes),
+    }
+    if results.evaluated:
+        rows["SHA-256 of the model's file"] = results.evaluated.sha256
+    else:
+        local, loss = setup.local, setup.local["loss"]
+        rows |= {
+            "Starting weights": setup.pretrained["name"] if setup.pretrained else "random",
+            "Frozen": ", ".join(setup.freeze) or "nothing",
+            "Method": results.method,
+            "A round at a site": _round(local),
+            "Optimiser": optimisers(setup),
+            "Schedule": f"{local['schedule']}, with warm-up until round {local['warmup_rounds']}",
+            "Loss": TASKS[results.task].loss_in_words if isinstance(loss, str) else loss["name"],
+            "Augmentation": _named(local["augment"]),
+            "Class balance": local["balance"],
+            "Seed": str(results.seed),
+        }
+    return Table("Model and settings", ["Setting", "Value"], [*map(list, rows.items())], style="words")
 
 
-def departure_sentences(summary: Summary) -> Iterator[str]:
-    name = _algorithm(summary)
-    if name in _OUR_READING:
+def methods_paragraph(results: Published) -> str:
+    if not (setup := results.setup) or results.status != "finished":
+        return ""
+    making = _evaluation if results.evaluated else _training
+    return " ".join(filter(None, [*making(results, setup), *_testing(results, setup)]))
+
+
+def privacy_lines(results: Published) -> list[str]:
+    """What the server could not see, what the noise promises, and what that leaves out."""
+    is_real = results.setup and not results.setup.simulated
+    lines = [view] if (is_real or results.secure) and (view := _server_view(results)) else []
+    if not (privacy := results.privacy):
+        return lines
+    if privacy["epsilon"] is None:
+        return [*lines, "Privacy: clipping without noise, which gives no guarantee."]
+    epsilon = _rounded_up(privacy["epsilon"])
+    promise = f"ε = {epsilon:g}, δ = {privacy['delta']:g}, for {privacy['protects']}."
+    if epsilon > _MEANINGLESS_EPSILON:
+        promise += " An ε this large promises nothing."
+    if privacy.get("shared_noise"):
+        promise += " The sites share the noise, so that is against the server"
+        if privacy["colluders"]:
+            promise += f", even with {counted(privacy['colluders'], 'site')} on its side"
+        promise += f". Against a fellow site, ε = {_rounded_up(privacy['epsilon_against_a_site']):g}."
+    outside = (f"  - {item}" for item in privacy["outside"])
+    return [*lines, f"Privacy of the training messages: {promise}", "Outside the guarantee:", *outside]
+
+
+def optimisers(setup: Conditions) -> str:
+    def one(optimizer: dict[str, Any]) -> str:
+        extras = {"momentum": optimizer["momentum"]} if optimizer["kind"] == "sgd" else {}
+        extras |= {"weight decay": optimizer["weight_decay"], "gradient norm at most": optimizer["clip"]}
+        given = "".join(f", {name} {value:g}" for name, value in extras.items() if value)
+        return f"{_OPTIMISERS[optimizer['kind']]} (learning rate {optimizer['lr']:g}{given})"
+
+    server = setup.server_optimizer
+    return one(setup.optimizer) + (f", {one(server)} at the server" if server else "")
+
+
+def _evaluation(results: Published, setup: RunSettings) -> Iterator[str]:
+    sites = list(results.sites.values())
+    yield (
+        f"A {setup.model} network that had been trained by silonorm's method {results.method} was tested "
+        f"with silonorm {results.silonorm} on {_people(sites, 'test')} at {counted(len(sites), 'site')}."
+    )
+    yield _preprocessing(setup)
+    yield _server_view(results)
+    if results.evaluated and results.evaluated.lacks:
+        yield "Each site first estimated the batch normalisation statistics on its own images."
+
+
+def _training(results: Published, setup: RunSettings) -> Iterator[str]:
+    local, sites, method = setup.local, list(results.members.values()), _described(results)
+    departures = "; ".join(_departures(method, results, setup))
+    start = f"pretrained weights ({setup.pretrained['name']})" if setup.pretrained else "random weights"
+    where = counted(len(sites), "simulated site" if setup.simulated else "site")
+    credit = f"a variant of {method.credit}" if departures and method.is_published else method.credit
+    yield (
+        f"A {setup.model} network with {NORMS[setup.norm]} was trained from {start} on the data of {where}, "
+        f"by {credit}, with the method {results.method} of silonorm {results.silonorm}."
+    )
+    if method.is_our_reading:
         yield "The implementation is silonorm's own reading of the paper."
-    if found := departures(summary):
-        opening = "It departed from the published method as follows: " if name in _PUBLISHED else "In it, "
-        yield f"{opening}{'; '.join(found)}."
+    if departures:
+        opening = "It departed from the published method as follows:" if method.is_published else "In it,"
+        yield f"{opening} {departures}."
+    if setup.freeze:
+        yield f"The weights of {', '.join(setup.freeze)} were frozen."
+    train, validation, test = (_people(sites, split) for split in SPLITS)
+    yield f"There were {train} for training, {validation} for validation and {test} for testing."
+    if setup.label_sheets:
+        yield from _selection(setup)
+    yield _preprocessing(setup)
+    yield (
+        f"Training took {counted(results.rounds_completed, 'round')} of {_round(local)} at a site, "
+        f"with {optimisers(setup)} and a {local['schedule']} schedule."
+    )
+    if local["augment"] != "none":
+        yield f"Training images were augmented ({_named(local['augment'])})."
+    yield _BALANCE.get(local["balance"], "")
+    yield _server_view(results)
+    if (privacy := results.privacy) and privacy["epsilon"] is not None:
+        yield (
+            f"The training messages were differentially private for {privacy['protects']}, with "
+            f"ε = {_rounded_up(privacy['epsilon']):g} and δ = {privacy['delta']:g}."
+        )
+    if results.kept == "best" and results.validation:
+        name = METRIC_NAMES[ranking_form(results.select_by, [results.validation])]
+        yield f"The model of round {results.selected_round} had the best validation {name}, and was kept."
+    else:
+        yield "The model of the last round was kept."
+    if external := [site for site in results.sites.values() if site.external and site.metrics]:
+        where = counted(len(external), "external site")
+        yield f"It was also tested on {_people(external, 'test')} at {where} that took no part in training."
 
 
-def _algorithm(summary: Summary) -> str:
-    return "scaffold" if summary["settings"].get("correction") == "none" else summary["method"]
+def _selection(setup: RunSettings) -> Iterator[str]:
+    if setup.evaluation["split"] == "by_class":
+        yield (
+            "Where a site's sheet named no split, its patients were split at random, stratified by class for "
+            "classes of fewer than 100 patients."
+        )
+    kept = setup.evaluation["special_views"]
+    if setup.images == "mammogram" and set(kept) != set(SPECIAL_KINDS):
+        but = f", but for these kinds: {', '.join(kept)}" if kept else ""
+        yield f"Views that screening does not take, such as those after a recall, were excluded{but}."
 
 
-def departures(summary: Summary) -> list[str]:
-    name, setup = _algorithm(summary), summary["setup"]
-    found = [*_OF_METHOD[name](summary)] if name in _OF_METHOD else []
-    if setup["norm"] in _NORMALISERS and name not in ("fedmix", "fedadp"):
-        found.append(_NORMALISERS[setup["norm"]])
-    if name == "lockstep" and setup["norm"] in ("batch", "mix"):
-        found.append(f"the sites pooled their batch statistics as in {_PUBLISHED['fedtan']}")
-    if setup["compression"]:
-        found.append(f"gradients were compressed to rank {setup['compression']} (after Vogels et al. 2019)")
-    if name not in _PUBLISHED:
-        return found
-    if setup["optimizer"]["kind"] != "sgd":
-        found.append("the sites stepped with AdamW")
-    if setup["server_optimizer"]:
-        found.append("the server applied the sites' mean change with an optimiser (after Reddi et al. 2021)")
-    if clip := setup["optimizer"]["clip"]:
-        corrected = " after the correction" if "scaffold" in name else ""
-        found.append(f"each gradient was clipped to a norm of {clip:g}{corrected}")
-    elif name in ("fbn", "hybrid_bn"):
-        found.append(f"each gradient was clipped to a norm of {POOLED_MOMENTS_CLIP:g}")
-    elif name == "fixbn":
-        found.append(f"after the switch each gradient was clipped to a norm of {fixbn.CLIP:g}")
-    if setup["local"]["balance"] == "prior":
-        found.append("each site's logits were adjusted by its class shares (after Menon et al. 2021)")
-    if summary["privacy"]:
-        found.append("what the sites sent was bounded, and any noise added, for privacy")
-    return found
+def _testing(results: Published, setup: RunSettings) -> Iterator[str]:
+    yield CASE_SCORES.get(results.level, "")
+    if TASKS[results.task].has_operating_point:
+        yield _calibration(results)
+    if own := sum(bool(site.recalibration) for site in results.sites.values()):
+        yield f"At {counted(own, 'site')}, the site's own validation data calibrated its own model."
+    if sentence := threshold_sentence(results, "was"):
+        yield f"{sentence} No test data had a part in that."
+    yield TASKS[results.task].figures_in_words
+    if replicates := setup.evaluation["replicates"]:
+        yield f"95% confidence intervals came from {replicates:,} Poisson bootstrap resamples of patients."
 
 
-def _scaffold(summary: Summary) -> Iterator[str]:
-    settings, setup = summary["settings"], summary["setup"]
-    if correction := _CORRECTIONS.get(settings.get("correction")):
-        yield correction
-    rate_varies = setup["local"]["schedule"] != "constant" or setup["local"]["warmup_rounds"]
-    if settings["option"] == "II" and (setup["optimizer"]["momentum"] or rate_varies):
+def _calibration(results: Published) -> str:
+    if not results.recalibration:
+        return "The scores were not calibrated."
+    if not results.recalibration["fitted"]:
+        return (
+            "The scores were corrected for the balancing of classes, but not calibrated on validation data."
+        )
+    has_finding = results.threshold or results.thresholds
+    kind = "logistic recalibration (Platt scaling)" if has_finding else "temperature scaling"
+    return f"The scores were calibrated on the validation data, by {kind}."
+
+
+def _server_view(results: Published) -> str:
+    """What the server saw of single sites. Pooled training and a site's own evaluation have no server."""
+    method = _described(results)
+    if not (len(results.sites) > 1 if results.evaluated else method.has_server):
+        return ""
+    updates = "" if results.evaluated else method.sends
+    if not results.secure:
+        own, sums = " and ".join(filter(None, [updates, "histograms of scores"])), ""
+    elif any(site.counts_hidden for site in results.members.values()):
+        own, sums = "", " and ".join(filter(None, [updates, "scores"]))
+    else:
+        own, sums = "histograms of scores", updates
+    if not (results.secure and sums):
+        return f"There was no secure aggregation: the server saw each site's own {own}."
+    fewest = results.secure["min_sites"]
+    sentence = f"With secure aggregation, the server saw {sums} only as sums over {fewest} or more sites"
+    return f"{sentence}, and each site's own {own}." if own else f"{sentence}."
+
+
+def _people(sites: list[SiteResults], split: str) -> str:
+    patients = total(site.patients.get(split, 0) for site in sites)
+    images = total(site.sizes[split] for site in sites)
+    # Without a patient column, each image stands for a patient.
+    of = f" of {counted(patients, 'patient')}" if patients not in (0, images) else ""
+    return counted(images, "image") + of
+
+
+def _preprocessing(setup: RunSettings) -> str:
+    size = " × ".join(map(str, setup.image_shape[1:]))
+    if setup.images == "mammogram":
+        return (
+            f"Mammograms were cropped to the breast, turned to face one way, and fitted into {size} pixels."
+        )
+    if setup.images == "volume":
+        spacing = " × ".join(f"{each:g}" for each in setup.spacing or ())
+        return (
+            f"Volumes were resampled to {spacing} mm, trained on in patches of {size} voxels, "
+            "and scored by sliding windows."
+        )
+    return f"The network's input had {size} pixels."
+
+
+def _round(local: dict[str, Any]) -> str:
+    work = counted(local["steps"], "step") if local["steps"] else counted(local["epochs"], "epoch")
+    return f"{work} in batches of {local['batch_size']}"
+
+
+def _named(choice: str | dict[str, Any]) -> str:
+    return choice if isinstance(choice, str) else choice["name"]
+
+
+def _rounded_up(epsilon: float) -> float:
+    """So as never to promise more than was computed."""
+    return math.ceil(100 * epsilon) / 100
+
+
+# Each method's credit and departures. An entry follows the method's own file in `silonorm.methods`.
+
+
+class _Description(NamedTuple):
+    # Completes "it was trained by …".
+    credit: str
+    # The departures that are this method's own.
+    departures: Callable[[Published, RunSettings], Iterable[str]] = lambda results, setup: ()
+    is_published: bool = True
+    # We have not compared it with its paper line by line.
+    is_our_reading: bool = False
+    brings_its_norm: bool = False
+    # How it clips by the study's setting, and without one.
+    clipped: str = _CLIPPED
+    clipped_anyway: str = ""
+    has_server: bool = True
+    sends: str = "updates"
+
+
+def _described(results: Published) -> _Description:
+    # Without its correction of the statistics, BN-SCAFFOLD is SCAFFOLD.
+    name = "scaffold" if results.settings.get("correction") == "none" else results.method
+    return _METHODS.get(name, _Description(f"the plug-in method {name}", is_published=False))
+
+
+def _departures(method: _Description, results: Published, setup: RunSettings) -> Iterator[str]:
+    yield from method.departures(results, setup)
+    if setup.norm in _OTHER_NORMS and not method.brings_its_norm:
+        yield _OTHER_NORMS[setup.norm]
+    if setup.compression:
+        yield f"gradients were compressed to rank {setup.compression} (after Vogels et al. 2019)"
+    if not method.is_published:
+        return
+    if setup.optimizer["kind"] != "sgd":
+        yield f"the sites stepped with {_OPTIMISERS[setup.optimizer['kind']]}"
+    if setup.server_optimizer:
+        yield "the server applied the sites' mean change with an optimiser (after Reddi et al. 2021)"
+    if clip := setup.optimizer["clip"]:
+        yield method.clipped.format(clip)
+    elif method.clipped_anyway:
+        yield method.clipped_anyway
+    if setup.local["balance"] == "prior":
+        yield "each site's logits were adjusted by its class shares (after Menon et al. 2021)"
+    if results.privacy:
+        yield "what the sites sent was bounded, and any noise added, for privacy"
+
+
+def _lockstep(results: Published, setup: RunSettings) -> Iterator[str]:
+    if setup.norm in ("batch", "mix"):
+        yield f"the sites pooled their batch statistics as in {_METHODS['fedtan'].credit}"
+
+
+def _scaffold(results: Published, setup: RunSettings) -> Iterator[str]:
+    settings, correction = results.settings, results.settings.get("correction", "none")
+    if correction in _CORRECTIONS:
+        yield _CORRECTIONS[correction]
+    rate_varies = setup.local["schedule"] != "constant" or setup.local["warmup_rounds"]
+    if settings["option"] == "II" and (setup.optimizer["momentum"] or rate_varies):
         yield (
             "the control variates of option II divided the model's change by the distance that a constant "
             "gradient would have moved a weight, in place of steps times learning rate"
         )
-    is_partial = summary["absences"] or setup.get("participation", 1) < 1
-    if _algorithm(summary) == "bn_scaffold" and is_partial:
+    if correction != "none" and (results.absences or setup.participation < 1):
         yield "a site used plain batch normalisation until it had taken part in a round"
-    if personal := _PERSONAL.get(settings.get("personal")):
-        yield personal
+    if settings.get("personal") in _PERSONAL:
+        yield _PERSONAL[settings["personal"]]
 
 
-def _fbn(summary: Summary) -> Iterator[str]:
-    if summary["setup"]["local"]["steps"] != 1:
+def _fbn(results: Published, setup: RunSettings) -> Iterator[str]:
+    if setup.local["steps"] != 1:
         yield "a round had several local steps, where the paper takes one"
-    yield (
-        "the global statistics followed the pooled ones at a rate of "
-        f"{summary['settings']['statistics_rate']:g}, without Bessel's correction"
-    )
+    rate = results.settings["statistics_rate"]
+    yield f"the global statistics followed the pooled ones at a rate of {rate:g}, without Bessel's correction"
 
 
-def _hybrid_bn(summary: Summary) -> Iterator[str]:
-    settings = summary["settings"]
-    if settings["samples"]:
-        yield f"a site measured its statistics on at most {settings['samples']:,} images"
-    if settings["statistics_rate"] != 1:
-        yield f"the global statistics followed the pooled ones at a rate of {settings['statistics_rate']:g}"
+def _hybrid_bn(results: Published, setup: RunSettings) -> Iterator[str]:
+    if samples := results.settings["samples"]:
+        yield f"a site measured its statistics on at most {samples:,} images"
+    if (rate := results.settings["statistics_rate"]) != 1:
+        yield f"the global statistics followed the pooled ones at a rate of {rate:g}"
     yield "the statistics were not measured again after the last round"
 
 
-def _fedmix(summary: Summary) -> Iterator[str]:
-    alpha = summary["setup"].get("alpha", "auto")
-    if alpha == "learn":
+def _fedmix(results: Published, setup: RunSettings) -> Iterator[str]:
+    if setup.alpha == "learn":
         yield "each layer learnt its own mix of the two normalisations"
-    elif alpha == "auto" and summary["method"] == "fedadp":
+
+
+def _fedadp(results: Published, setup: RunSettings) -> Iterator[str]:
+    yield from _fedmix(results, setup)
+    if setup.alpha == "auto":
         yield "the model was scored with each normalisation weighted by its share of the training"
 
 
-def _fedbps(summary: Summary) -> Iterator[str]:
-    settings = summary["settings"]
-    if settings["share"] == "auto":
+def _fedbps(results: Published, setup: RunSettings) -> Iterator[str]:
+    share, samples, statistics = (results.settings[key] for key in ("share", "samples", "statistics"))
+    if share == "auto":
         yield "the share of personal weights was chosen in each round by the sites' validation loss"
-    if settings["samples"]:
-        yield f"a site estimated its Fisher information on at most {settings['samples']:,} images"
-    is_local = settings["statistics"] == "local" or (
-        settings["statistics"] == "auto" and settings["share"] != 0
-    )
-    if summary["setup"]["norm"] in ("batch", "mix"):
+    if samples:
+        yield f"a site estimated its Fisher information on at most {samples:,} images"
+    if setup.norm in ("batch", "mix"):
+        is_local = statistics == "local" or (statistics == "auto" and share != 0)
         yield f"the running statistics {'stayed at each site' if is_local else 'were averaged'}"
 
 
-_OF_METHOD: dict[str, Callable[[Summary], Iterator[str] | list[str]]] = {
-    "scaffold": _scaffold,
-    "bn_scaffold": _scaffold,
-    "fbn": _fbn,
-    "hybrid_bn": _hybrid_bn,
-    "fedmix": _fedmix,
-    "fedadp": _fedmix,
-    "fedbps": _fedbps,
-    "lg_fedavg": lambda _: ["there was no preliminary phase of FedAvg"],
-    "fedgkt": lambda _: ["the server trained on the sites' features chunk by chunk, and never held them all"],
+_CORRECTED = f"{_CLIPPED} after the correction"
+_MOMENTS_CLIPPED = _CLIPPED.format(POOLED_MOMENTS_CLIP)
+_METHODS = {
+    "bn_scaffold": _Description(
+        "BN-SCAFFOLD (Quintana et al. 2024)", _scaffold, is_our_reading=True, clipped=_CORRECTED
+    ),
+    "scaffold": _Description("SCAFFOLD (Karimireddy et al. 2020)", _scaffold, clipped=_CORRECTED),
+    "fedavg": _Description("FedAvg (McMahan et al. 2017)"),
+    "fixbn": _Description(
+        "FixBN (Zhong et al. 2023)", clipped_anyway=f"after the switch {_CLIPPED.format(fixbn.CLIP)}"
+    ),
+    "fbn": _Description(
+        "FBN (Guerraoui et al. 2024)", _fbn, is_our_reading=True, clipped_anyway=_MOMENTS_CLIPPED
+    ),
+    "hybrid_bn": _Description(
+        "Hybrid BN (Chen et al. 2025)", _hybrid_bn, is_our_reading=True, clipped_anyway=_MOMENTS_CLIPPED
+    ),
+    "fedtan": _Description("FedTAN (Wang et al. 2023)"),
+    "fedmix": _Description("FedMix (Marcellino, Villani and Bonelli)", _fedmix, brings_its_norm=True),
+    "fedadp": _Description("FedAdp (Marcellino, Villani and Bonelli)", _fedadp, brings_its_norm=True),
+    "silobn": _Description("SiloBN (Andreux et al. 2020)"),
+    "fedbn": _Description("FedBN (Li et al. 2021)"),
+    "fedper": _Description("FedPer (Arivazhagan et al. 2019)"),
+    "lg_fedavg": _Description(
+        "LG-FedAvg (Liang et al. 2020)", lambda *_: ["there was no preliminary phase of FedAvg"]
+    ),
+    "fedbps": _Description("FedBPS (arXiv 2402.16091)", _fedbps, is_our_reading=True),
+    "fedgkt": _Description(
+        "FedGKT (He et al. 2020)",
+        lambda *_: ["the server trained on the sites' features chunk by chunk, and never held them all"],
+        sends="feature maps, logits and labels of single images",
+    ),
+    "lockstep": _Description(
+        "silonorm's own lockstep method, in which one optimiser steps on the weighted mean of one batch's "
+        "gradient from each site",
+        _lockstep,
+        is_published=False,
+    ),
+    "centralized": _Description(
+        "training on the pooled images, without federation", is_published=False, has_server=False
+    ),
+    "local_only": _Description(
+        "training at each site alone, without federation", is_published=False, sends=""
+    ),
 }

@@ -1,324 +1,334 @@
-"""report.html: one file that opens offline, for a run, a comparison or a cohort."""
+"""report.html, one file that opens offline; what it says of a run; and a model card's share of that."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import StorageError, read_json, write_text
-from silonorm.reports import cohort, comparison, figures
-from silonorm.reports.charts import (
-    INK,
-    Forest,
-    ForestRow,
-    Line,
-    Plot,
-    Series,
-    axis_title,
-    class_mix,
-    colour,
-    drift_by_site,
-    drift_layers,
-    drift_plot,
-    drift_points,
-    forest_row,
-    learning_plots,
-    roc_plot,
-    roc_points,
-    style,
-    within_site_roc_points,
-)
-from silonorm.reports.comparison import joining_table
-from silonorm.reports.comparison_page import comparison_page, is_personal, traffic
-from silonorm.reports.figures import Table
-from silonorm.reports.methods_text import methods_paragraph, settings_table
-from silonorm.reports.published import Shown, published_run
-from silonorm.reports.remarks import remarks, shortcut, was_tested
-from silonorm.reports.tables import (
-    class_tables,
-    figures_table,
-    patients_table,
-    run_curves,
-    subgroup_forests,
-    subgroup_tables,
-    threshold_sentence,
-    threshold_table,
-)
-from silonorm.results.schema import RunFolder
-from silonorm.tasks.settings import WITHIN_SITE, pooled_form, ranking_form
+from silonorm.core.wording import MISSING, counted, duration
+from silonorm.reports import charts, cohort, figures, tables
+from silonorm.reports.charts import INK, Card, Forest, ForestRow, Line, Page, Plot, Section
+from silonorm.reports.comparison import comparison_page, is_personal, traffic
+from silonorm.reports.figures import AT_THRESHOLD, Table
+from silonorm.reports.methods_text import methods_paragraph, privacy_lines, settings_table
+from silonorm.reports.published import Published, PublishedRun
+from silonorm.results import comparison
+from silonorm.results.schema import COHORT_FILE, FORMAT, SUMMARY_FILE, Figures, Shown
+from silonorm.tasks.metrics import METRIC_NAMES, WITHIN_SITE, pooled_form, ranking_form
 from silonorm.version import VERSION
 
 if TYPE_CHECKING:
     from jinja2 import Environment
+
+_MOST_CURVES = 20
+_BY_SITE = (
+    "Each site's test data, scored by the model that the site would use. Bars are 95% intervals from "
+    "resampling patients; they leave out the variation between trainings."
+)
+_WITHIN_SITES = ' "Within sites" compares images of one site only; "All sites" pools them.'
+_SUBGROUPS = (
+    "The figures pool the sites, and all but the AUC are at the threshold that each site uses. No correction "
+    "is made for multiple comparisons."
+)
 
 
 def write_report(folder: Path) -> Path:
     """Write the report of the run, comparison or cohort in `folder`, and return its path."""
     try:
         if (folder / comparison.FILE_NAME).is_file():
-            content = read_json(folder / comparison.FILE_NAME, comparison.FORMAT)
-            page = _templates().get_template("comparison.html").render(comparison_page(folder, content))
-        elif (folder / cohort.FILE_NAME).is_file():
-            content = read_json(folder / cohort.FILE_NAME, cohort.FORMAT)
-            page = _templates().get_template("cohort.html").render(cohort.cohort_page(content))
-        elif (folder / "summary.json").is_file():
-            page = _templates().get_template("run.html").render(run_page(published_run(folder)))
+            page = comparison_page(folder, comparison.read_comparison(folder))
+        elif (folder / COHORT_FILE).is_file():
+            content = read_json(folder / COHORT_FILE, FORMAT)
+            cohort.write_table(folder, content)
+            page = cohort.cohort_page(content)
+        elif (folder / SUMMARY_FILE).is_file():
+            page = _run_page(PublishedRun(folder))
         else:
             raise ConfigError(
-                f"{folder} holds no summary.json or {comparison.FILE_NAME}. "
+                f"{folder} holds no {SUMMARY_FILE} or {comparison.FILE_NAME}. "
                 "Give the folder of a run that has ended, or of a comparison."
             )
     except KeyError as error:
         raise StorageError(f"The results in {folder} lack {error}.", "a stored file is damaged") from error
-    path = folder / "report.html"
-    write_text(path, page)
-    return path
+    return write_page(folder, page)
+
+
+def write_page(folder: Path, page: Page, template: str = "page.html", **names: Any) -> Path:
+    write_text(folder / "report.html", _templates().get_template(template).render(page=page, **names))
+    return folder / "report.html"
 
 
 @cache
 def _templates() -> "Environment":
     from jinja2 import Environment, PackageLoader
 
-    environment = Environment(
-        loader=PackageLoader("silonorm.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
+    loader = PackageLoader("silonorm.reports")
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.globals["version"] = VERSION
     environment.filters["percent"] = lambda share: f"{100 * share:.2f}%"
+    environment.filters["kind"] = lambda block: type(block).__name__
+    environment.tests["filled"] = lambda block: any(block) if isinstance(block, list) else bool(block)
     return environment
 
 
-# What the report of one run says.
+class CardParts(NamedTuple):
+    name: str
+    methods: str
+    tables: list[Table]
+    remarks: list[str]
+    balance: str
 
 
-_MOST_CURVES = 20
+def for_model_card(folder: Path, round_: int) -> CardParts | None:
+    """None unless the folder has results for the model of that round, as it may not after a failed resume."""
+    if (
+        not (folder / SUMMARY_FILE).is_file()
+        or (results := PublishedRun(folder).results).selected_round != round_
+    ):
+        return None
+    found = [*tables.result_tables(results), tables.patients_table(results)]
+    found += [tables.subgroup_table(*each, results.level) for each in tables.tested_sets(results).items()]
+    balance = results.setup.local["balance"] if results.setup else "none"
+    remarks = list(tables.remarks(results))
+    return CardParts(results.name, methods_paragraph(results), [*filter(None, found)], remarks, balance)
 
 
-def run_page(run: RunFolder) -> dict[str, Any]:
-    """`run` is a `published_run`."""
-    summary, metric = run.summary, run.select_by
-    scored = summary["status"] == "finished"
-    return {
-        "summary": summary,
-        "answer": [*_answer(summary, metric), *remarks(summary)] if scored else _failure(summary),
-        "cards": _cards(summary) if scored else [],
-        "privacy": figures.protection(summary),
-        "facts": {} if "evaluated" in summary else _facts(summary),
-        "paper": _for_a_paper(run) if scored else None,
-        "about": [patients_table(summary), settings_table(summary)],
-        **learning_plots([Series([run])], metric, summary["selected_round"] if scored else None),
-        "forests": _forests(summary, metric) if scored else [],
-        "roc": _roc(run)
-        if scored and figures.is_classification(summary) and summary["shown"] == Shown.EXACT
-        else None,
-        "mix": None if "evaluated" in summary else class_mix(summary),
-        "drift": _drift(run),
-        "records": _records(summary),
-    }
+def _run_page(run: PublishedRun) -> Page:
+    results, roc = run.results, None
+    subject = f"{results.name or results.method}: {'an evaluation' if results.evaluated else 'one run'}"
+    page = Page(
+        subject, [], privacy=privacy_lines(results), facts={} if results.evaluated else _facts(results)
+    )
+    *learning, by_bytes = charts.learning_plots(
+        [charts.Series([run])], results.select_by, results.selected_round
+    )
+    sections = [Section("Learning curves", [learning])]
+    if results.status == "finished":
+        page.answer, page.cards = [*_answer(results), *tables.remarks(results)], [*_cards(results)]
+        tested = [*tables.result_tables(results), _risk_plots(run)]
+        by_site = _BY_SITE + _WITHIN_SITES if "within_site_auc" in results.metrics else _BY_SITE
+        sections = [
+            Section("Test figures", tested, tables.threshold_sentence(results)),
+            *sections,
+            Section("By site", [*_site_forests(results)], by_site),
+            Section("Subgroups", [*_subgroup_blocks(results)], _SUBGROUPS),
+        ]
+        roc = _roc(run)
+    else:
+        ending = "diverged" if results.diverged else "failed"
+        rounds = counted(results.rounds_completed, "round")
+        page.answer = [f"{results.method} {ending} after {rounds}.", results.error or ""]
+
+    curves = "ROC curves" if results.evaluated else "ROC curves, and the cost in bytes"
+    sections.append(Section(curves if roc else "The cost in bytes", [[roc, by_bytes]]))
+    sections.append(
+        Section("Patients and model", [[tables.patients_table(results), settings_table(results)]])
+    )
+    if not results.evaluated:
+        sections.append(charts.class_mix(results))
+    methods = Section("Methods, to paste", [methods_paragraph(results)])
+    page.sections = [*sections, _drift(run), methods, Section("Details", [_details(results)])]
+    return page
 
 
-def _for_a_paper(run: RunFolder) -> dict[str, Any]:
-    summary = run.summary
-    return {
-        "figures": figures_table(summary),
-        "threshold": threshold_sentence(summary),
-        "at_threshold": threshold_table(summary),
-        "joining": joining_table([summary["against"]], run.select_by) if "against" in summary else None,
-        "by_class": class_tables(summary),
-        "curves": run_curves(run),
-        "subgroups": subgroup_forests(summary),
-        "by_subgroup": subgroup_tables(summary),
-        "methods": methods_paragraph(summary),
-    }
+def _leading_form(results: Published, metric: str) -> str:
+    return ranking_form(metric, [results.metrics]) if tables.shortcut(results) else metric
 
 
-def _leading_form(summary: Mapping[str, Any], metric: str) -> str:
-    return ranking_form(metric, [summary["metrics"]]) if shortcut(summary) else metric
-
-
-def _answer(summary: Mapping[str, Any], metric: str) -> list[str]:
+def _answer(results: Published) -> list[str]:
+    metric = results.select_by
     # Of two classes, naming each site's commoner one can earn a high accuracy.
-    if metric == "accuracy" and len(summary["classes"]) == 2 and _leading_form(summary, "auc") != "auc":
+    if metric == "accuracy" and len(results.classes) == 2 and _leading_form(results, "auc") != "auc":
         metric = "auc"
-    metric = _leading_form(summary, metric)
-    entry, name = summary["metrics"][metric], figures.METRIC_NAMES[metric]
+    metric = _leading_form(results, metric)
+    entry, name = results.metrics[metric], METRIC_NAMES[metric]
+    value, caution = figures.stated(metric, entry), entry.get("caution", "")
     if entry["value"] is None:
-        ending = f"its test {name} is {figures.stated(metric, entry)}"
-        return [f"{summary['method']} finished, but {ending}.", entry.get("caution", "")]
-    images = figures.counted(figures.tested(summary["metrics"])["images"], f"test {figures.level(summary)}")
-    scored = sum(was_tested(site) for site in summary["sites"].values() if not site.get("external"))
-    data = f"{images} at {figures.counted(scored, 'site')}"
-    sentences = [
-        f"{summary['method']} reaches a test {name} of {figures.stated(metric, entry)}.",
-        f"The 95% interval is {figures.interval(metric, entry['ci95'])}, from {data}."
-        if entry["ci95"]
-        else f"That is from {data}.",
-    ]
-    if external := summary.get("external"):
-        found = external["metrics"][pooled_form(metric)]
-        sentences.append(f"In the external test it is {figures.stated(metric, found)}")
-        sentences[-1] += f" ({figures.interval(metric, found['ci95'])})." if found["ci95"] else "."
-    if is_personal(summary) and metric in summary["cross_site"]:
-        across = figures.stated(metric, summary["cross_site"][metric])
+        return [f"{results.method} finished, but its test {name} is {value}.", caution]
+    images = counted(figures.tested(results.metrics)["images"], f"test {results.level}")
+    sites = sum(bool(site.metrics or site.counts_hidden) for site in results.members.values())
+    lead = f"The 95% interval is {figures.interval(metric, entry['ci95'])}," if entry["ci95"] else "That is"
+    sentences = [f"{results.method} reaches a test {name} of {value}."]
+    sentences.append(f"{lead} from {images} at {counted(sites, 'site')}.")
+    if results.external:
+        found = results.external.metrics[pooled_form(metric)]
+        bounds = f" ({figures.interval(metric, found['ci95'])})" if found["ci95"] else ""
+        sentences.append(f"In the external test it is {figures.stated(metric, found)}{bounds}.")
+    if results.cross_site and is_personal(results) and metric in results.cross_site:
+        across = figures.stated(metric, results.cross_site[metric])
         sentences.append(f"Each site has its own model; on all sites' test data, those reach {across}.")
-    return [*sentences, *filter(None, [entry.get("caution"), shortcut(summary)])]
+    return [*sentences, *filter(None, [caution, tables.shortcut(results)])]
 
 
-def _failure(summary: Mapping[str, Any]) -> list[str]:
-    ending = "diverged" if summary.get("diverged") else "failed"
-    rounds = figures.counted(summary.get("rounds_completed") or 0, "round")
-    return [f"{summary['method']} {ending} after {rounds}.", summary.get("error") or ""]
-
-
-def _cards(summary: Mapping[str, Any]) -> list[dict[str, str]]:
+def _cards(results: Published) -> Iterator[Card]:
     """One for each metric, with its other form in small print."""
-    cards, metrics = [], summary["metrics"]
-    names = figures.headline(summary)
-    if figures.AT_THRESHOLD[0] in metrics:
-        # Balanced accuracy is the mean of those two. Earlier releases' accuracy is not at the threshold.
-        names = ("auc", *figures.AT_THRESHOLD[:2], "accuracy" if "kept" in summary else "threshold_ppv")
-    elif shortcut(summary):
-        names = ("auc", *names)
+    names = tables.headline(results)
+    if AT_THRESHOLD[0] in results.metrics:
+        # Balanced accuracy is the mean of those two.
+        names = [
+            "auc",
+            *AT_THRESHOLD[:2],
+            "accuracy" if results.accuracy_is_at_threshold else "threshold_ppv",
+        ]
+    elif tables.shortcut(results):
+        names = ["auc", *names]
     for metric in dict.fromkeys(names):
-        form = _leading_form(summary, metric)
-        entry, title = metrics[form], figures.METRIC_NAMES[form]
+        form = _leading_form(results, metric)
+        entry, title = results.metrics[form], figures.capitalised(METRIC_NAMES[form])
         if metric == "sensitivity":
             found = entry["positive_class"] or "mean of classes"
             title += f" for {found}, at {100 * entry['specificity']:g}% specificity"
         lines = [f"95%: {figures.bounds(metric, entry)}"] if entry["ci95"] else []
-        if metric in WITHIN_SITE and len(summary["sites"]) > 1:
+        if metric in WITHIN_SITE and len(results.sites) > 1:
             label, other = ("Within sites", WITHIN_SITE[metric]) if form == metric else ("Pooled", metric)
-            lines.append(f"{label}: {figures.with_interval(metric, metrics[other])}")
-        cards.append(
-            {
-                "title": title[0].upper() + title[1:],
-                "value": figures.stated(metric, entry),
-                "lines": "\n".join(lines),
-                "caution": entry.get("caution", ""),
-            }
+            lines.append(f"{label}: {figures.with_interval(metric, results.metrics[other])}")
+        yield Card(title, figures.stated(metric, entry), lines, entry.get("caution", ""))
+
+
+def _facts(results: Published) -> dict[str, Any]:
+    facts = {"Rounds": results.rounds_completed, "Round kept": results.selected_round}
+    costs = {"Traffic": traffic(results), "Exchanges": results.exchanges, "Time": duration(results.seconds)}
+    return {name: value for name, value in (facts | costs).items() if value not in (None, MISSING)}
+
+
+def _risk_plots(run: PublishedRun) -> list[Plot]:
+    """Calibration, and precision against recall."""
+    results, calibration, precision = run.results, [], []
+    sets = tables.tested_sets(results)
+    for index, (label, found) in enumerate(sets.items()):
+        if not found.calibration or found.shown < Shown.EXACT:
+            continue
+        label, colour, curve = (
+            label if len(sets) > 1 else "",
+            charts.colour(index),
+            found.calibration["curve"],
         )
-    return cards
-
-
-def _facts(summary: Mapping[str, Any]) -> dict[str, Any]:
-    facts = {
-        "Rounds": summary.get("rounds_completed"),
-        "Round kept": summary.get("selected_round"),
-        "Traffic": figures.size(traffic(summary)),
-        "Exchanges": summary.get("exchanges"),
-        "Time": figures.duration(summary.get("seconds")),
-    }
-    return {name: value for name, value in facts.items() if value not in (None, figures.MISSING)}
-
-
-def _forests(summary: Mapping[str, Any], metric: str) -> list[Forest]:
-    views = [
-        ("metrics", name, "test ")
-        for name in dict.fromkeys([metric, "accuracy", "auc", *figures.AT_THRESHOLD[:2], "hd95"])
-        if name in summary["metrics"]
+        for point in curve:
+            ends = [(point["predicted"], bound) for bound in point["observed"]["ci95"] or ()]
+            calibration.append(Line("", ends, colour, width=0.7))
+        points = [(point["predicted"], point["observed"]["value"]) for point in curve]
+        calibration.append(Line(label, points, colour, dots=True))
+        if results.positive is not None:
+            counts = run.pooled_counts if found is results else run.total_counts(external=True)
+            points = charts.precision_points(counts, len(results.classes), results.positive)
+            precision.append(Line(label, points, colour))
+    # Where the class is rare, all risks lie in one corner.
+    top = charts.linear_axis("", [0, *(max(point) for line in calibration for point in line.points)]).high
+    lines = charts.with_diagonal(calibration, top)
+    return [
+        charts.share_plot("Calibration, with 95% intervals", lines, "Predicted", "Observed", top),
+        charts.share_plot("Precision and recall", precision, "Sensitivity (recall)", "PPV (precision)"),
     ]
-    if is_personal(summary):
-        views.append(("cross_site", metric, "cross-site "))
-    forests = []
-    for view, name, prefix in views:
-        rows: list[ForestRow] = []
-        external: list[ForestRow] = []
-        for site, results in summary["sites"].items():
-            entry = (results.get(view) or {}).get(name, {})
-            if results.get("external") and entry:
-                external.append(forest_row(f"{site}, external", name, entry, colour=colour(1)))
-            elif entry or not (results.get("counts_hidden") or results.get("external")):
-                rows.append(forest_row(site, name, entry))
-        together = {name: "All sites"}
-        if len(summary["sites"]) > 1 and WITHIN_SITE.get(name) in summary[view]:
-            together = {WITHIN_SITE[name]: "Within sites"} | together
-        rows += [
-            forest_row(label, form, summary[view][form], colour=INK, strong=True)
-            for form, label in together.items()
-        ]
-        rule = summary[view].get(_leading_form(summary, name), {}).get("value")
-        forests.append(Forest(axis_title(name, prefix), rows + external, figures.scale(name), rule))
-    return [*forests, *_calibration_by_site(summary)]
 
 
-def _calibration_by_site(summary: Mapping[str, Any]) -> list[Forest]:
-    """Scores can be risks over all sites, and too high or too low at each."""
+def _site_forests(results: Published) -> Iterator[Forest]:
+    for name in dict.fromkeys([results.select_by, "accuracy", "auc", *AT_THRESHOLD[:2], "hd95"]):
+        if name in results.metrics:
+            yield _site_forest(results, "metrics", name)
+    if is_personal(results):
+        yield _site_forest(results, "cross_site", results.select_by)
+    # Scores can be risks over all sites, and too high or too low at each.
     name = "observed_over_expected"
-    rows = [forest_row(site, name, found[name]) for site, found in summary["sites"].items() if name in found]
-    return [Forest(axis_title(name), rows, 1, rule=1)] if len(rows) > 1 else []
+    ratios = {label: site.observed_over_expected for label, site in results.sites.items()}
+    if len(rows := [charts.forest_row(label, name, ratio) for label, ratio in ratios.items() if ratio]) > 1:
+        yield Forest(figures.title(name), rows, 1, rule=1)
 
 
-def _roc(run: RunFolder) -> Plot | None:
-    classes, settings = run.summary["classes"], run.evaluation
-    positive = settings.positive_index(classes)
-    if positive is None:
+def _site_forest(results: Published, view: str, metric: str) -> Forest:
+    rows, external, whole = [], [], results.part(view)
+    for name, site in results.sites.items():
+        entry = site.part(view).get(metric)
+        if site.external and entry:
+            external.append(charts.forest_row(f"{name}, external", metric, entry, colour=charts.colour(1)))
+        elif entry or not (site.counts_hidden or site.external):
+            rows.append(charts.forest_row(name, metric, entry))
+    if len(results.sites) > 1 and (within := WITHIN_SITE.get(metric, "")) in whole:
+        rows.append(charts.forest_row("Within sites", within, whole[within], colour=INK, strong=True))
+    rows.append(charts.forest_row("All sites", metric, whole[metric], colour=INK, strong=True))
+    rule = whole.get(_leading_form(results, metric), {}).get("value")
+    title = figures.title(metric, f"{comparison.VIEWS[view]} ")
+    return Forest(title, rows + external, figures.scale(metric), rule)
+
+
+def _subgroup_blocks(results: Published) -> Iterator[Forest | Table]:
+    for title, found in tables.tested_sets(results).items():
+        if table := tables.subgroup_table(title, found, results.level):
+            yield _subgroup_forest(title, found)
+            yield table
+
+
+def _subgroup_forest(title: str, found: Figures) -> Forest:
+    rows, metric = [], next(name for name in tables.BY_SUBGROUP if name in found.metrics)
+    for name, values in found.subgroups.items():
+        if values:
+            rows.append(ForestRow(name, "", strong=True))
+            rows += [charts.forest_row(value, metric, each[metric]) for value, each in values.items()]
+    rows.append(charts.forest_row("All", metric, found.metrics[metric], colour=INK, strong=True))
+    return Forest(f"{title}: {figures.title(metric)}", rows, 1, found.metrics[metric]["value"])
+
+
+def _roc(run: PublishedRun) -> Plot | None:
+    results, classes, task = run.results, run.results.classes, run.results.loaded_task
+    if not task.has_one_class or results.shown < Shown.EXACT:
+        return None
+    if (positive := results.positive) is None:
         title, whole = "ROC: each class against the rest", "mean of classes"
-        curves = [(name, run.pooled_tally, index) for index, name in enumerate(classes)]
+        curves = [(name, run.pooled_counts, index) for index, name in enumerate(classes)]
     else:
         title, whole = f"ROC: finding {classes[positive]}", "all sites"
         curves = [
-            (site + ", external" * run.summary["sites"][site].get("external", False), counts, positive)
-            for site, counts in run.site_tallies.items()
+            (tables.site_label(name, results.sites[name]), counts, positive)
+            for name, counts in run.site_counts.items()
             # Its steps could be counted.
-            if run.summary["sites"][site]["shown"] == Shown.EXACT
+            if results.sites[name].shown == Shown.EXACT
         ]
     lines = [
-        Line(label, roc_points(counts, len(classes), found), *style(index), width=1.2)
+        Line(label, charts.roc_points(counts, len(classes), found), *charts.style(index), width=1.2)
         for index, (label, counts, found) in enumerate(curves if len(curves) <= _MOST_CURVES else [])
     ]
-    pooled = roc_points(run.pooled_tally, len(classes), positive)
-    if shortcut(run.summary) and (within := within_site_roc_points(run.pooled_tally, positive)):
-        lines += [
-            Line(f"{whole}, pooled", pooled, INK, "7 4", width=1.2),
-            Line("within sites", within, INK, width=2.4),
-        ]
+    pooled = charts.roc_points(run.pooled_counts, len(classes), positive)
+    if tables.shortcut(results) and (within := charts.within_site_roc_points(run.pooled_counts, positive)):
+        lines.append(Line(f"{whole}, pooled", pooled, INK, "7 4", width=1.2))
+        lines.append(Line("within sites", within, INK, width=2.4))
     else:
         lines.append(Line(whole, pooled, INK, width=2.4))
-    return roc_plot(title, lines, settings.specificity)
+    return charts.roc_plot(title, lines, task.evaluation.specificity)
 
 
-def _absent_rounds(absence: Mapping[str, Any]) -> str:
-    more = f", and {absence['repeats']:,} more until {absence['last_round']}" if "repeats" in absence else ""
-    return f"{absence['round']}{more}"
+def _drift(run: PublishedRun) -> Section:
+    before, after = charts.drift_points(run, False), charts.drift_points(run, True)
+    maps, remark = [charts.drift_map(run.results, False)], " This method does not correct them."
+    lines = [Line("before correction", before, charts.colour(1), dots=True)]
+    if after != before:
+        maps, remark = [*maps, charts.drift_map(run.results, True)], ""
+        lines.append(Line("after correction", after, dots=True))
+    blocks = [[tuple(maps), charts.drift_plot("Mean over sites", lines)]] if before else []
+    return Section("BN drift", blocks, charts.DRIFT_HELP + remark)
 
 
-def _records(summary: Mapping[str, Any]) -> list[Table]:
-    absences = [
-        [_absent_rounds(entry), entry["site"], entry["cause"]] for entry in summary.get("absences", [])
-    ]
-    tables = [
+def _details(results: Published) -> list[Table]:
+    absences = []
+    for absence in results.absences:
+        more = (
+            f", and {absence['repeats']:,} more until {absence['last_round']}" if "repeats" in absence else ""
+        )
+        absences.append([f"{absence['round']}{more}", absence["site"], absence["cause"]])
+    return [
         Table(
-            f"Settings of {summary['method']}", ["Key", "Value"], _flattened(summary.get("settings") or {})
+            f"Settings of {results.method}", ["Key", "Value"], [*_flattened(results.settings)], style="words"
         ),
-        Table("What the method found", ["Quantity", "Value"], _flattened(summary.get("details") or {})),
-        Table("Absences", ["Round", "Site", "Cause"], absences),
+        Table("What the method found", ["Quantity", "Value"], [*_flattened(results.details)], style="words"),
+        Table("Absences", ["Round", "Site", "Cause"], absences, style="words"),
     ]
-    return [table for table in tables if table.rows]
 
 
-def _flattened(content: Mapping[str, Any], prefix: str = "") -> list[list[str]]:
-    rows = []
+def _flattened(content: dict[str, Any], prefix: str = "") -> Iterator[list[str]]:
     for key, value in content.items():
         if isinstance(value, dict):
-            rows += _flattened(value, f"{prefix}{key}: ")
+            yield from _flattened(value, f"{prefix}{key}: ")
+        elif isinstance(value, float):
+            yield [prefix + key, f"{value:.4g}"]
         else:
-            text = "none" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-            rows.append([f"{prefix}{key}", text])
-    return rows
-
-
-def _drift(run: RunFolder) -> dict[str, Any] | None:
-    if not (sites := drift_by_site(run.summary)):
-        return None
-    before, after = drift_points(run, False), drift_points(run, True)
-    lines = [Line("before correction", before, style(1)[0], dots=True)]
-    if after != before:
-        lines.append(Line("after correction", after, dots=True))
-    return {
-        "plot": drift_plot("Mean over sites", lines),
-        "sites": sites,
-        "layers": drift_layers(sites),
-        "corrected": after != before,
-        "largest": max(distance for site in sites.values() for pair in site.values() for distance in pair)
-        or 1,
-    }
+            yield [prefix + key, "none" if value is None else str(value)]

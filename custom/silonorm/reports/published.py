@@ -1,25 +1,27 @@
 """Results as a page, a card or the console may show them. The JSON files keep the exact ones.
 
-Counts follow `silonorm.privacy.small_cells`, so a run's page hides what the cohort's table hides. A share would
-give its denominator away, so it is withheld where that is a small cell, and rounded where it is hidden.
+Counts follow `silonorm.privacy.small_cells`, so a run's page hides what the cohort's table hides. A share
+would give its denominator away, so it is withheld where that is a small cell, and rounded where it is hidden.
 """
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, NewType
 
 from silonorm.data.case import MIXED, OTHER, UNKNOWN
 from silonorm.data.splits import SPLITS
 from silonorm.privacy.policy import MIN_CELL
 from silonorm.privacy.small_cells import Cell, guessed, is_blank, shown, suppress, total
-from silonorm.reports import figures
-from silonorm.results.schema import RunFolder
-from silonorm.tasks.settings import pooled_form
+from silonorm.reports.figures import tested
+from silonorm.results.comparison import VIEWS, Comparison, Outcome, Row
+from silonorm.results.schema import Count, Estimate, Figures, Metrics, Results, RunFolder, Shown, SiteResults
+from silonorm.tasks import TASKS
+from silonorm.tasks.metrics import pooled_form
 
-Record = Mapping[str, Any]
+# Whatever writes a run's results for people takes only these.
+Published = NewType("Published", Results)
 
 _RESTS_ON = re.compile(r"Rests on only (\d+) patient.*?\.(?= |$)")
 _SHARES = ("accuracy", "balanced_accuracy", "sensitivity", "false_alarms")
@@ -31,119 +33,183 @@ _ROUNDED = "Rounded, so as not to give away a count of few patients."
 _STEPS = 20
 
 
-class Shown(IntEnum):
-    """How much may be shown of the figures of one group of patients."""
+class Rule(NamedTuple):
+    """What may be shown of the figures of one group of patients."""
 
-    NOTHING = 0
-    ROUNDED = 1
-    EXACT = 2
+    # A count below this is small.
+    limit: int
+    classes: int = 2
+    allowed: Shown = Shown.EXACT
+    # A share keeps its counts of cases.
+    with_counts: bool = False
 
+    def metrics(self, exact: Metrics) -> Metrics:
+        return {name: self.estimate(name, entry) for name, entry in exact.items()}
 
-def published_run(path: Path) -> RunFolder:
-    run = RunFolder(path)
-    run.summary = published(run.summary)
-    return run
-
-
-def min_cell(*sites: Record) -> int:
-    return max((site.get("min_cell") or MIN_CELL for site in sites), default=MIN_CELL)
-
-
-def published(summary: Record) -> dict[str, Any]:
-    """A count that is not shown becomes text, such as `<5`, `*` or `≥40`."""
-    sites = {name: _with_counts(site, summary) for name, site in summary.get("sites", {}).items()}
-    result = {**summary, "sites": sites}
-    for external in (False, True):
-        members = [site for site in sites.values() if site.get("external", False) == external]
-        # Otherwise the sum less the other sites would give a hidden count away.
-        with_counts = all(site["shown"] == Shown.EXACT for site in members) and (
-            figures.is_classification(summary) or min_cell(*members) == 1
+    def estimate(self, name: str, exact: Estimate) -> Estimate:
+        """The entry, marked if it is `withheld` or `rounded`."""
+        limit, classes, allowed, with_counts = self
+        entry = {key: value for key, value in exact.items() if key not in ("counts", "cases")}
+        if "by_class" in entry:
+            of_one = self._replace(classes=2)
+            entry["by_class"] = {of: of_one.estimate(name, each) for of, each in entry["by_class"].items()}
+        rests_on, (part, whole) = _RESTS_ON.search(entry.get("caution", "")), exact.get("cases", (0, 0))
+        rests_on_few = rests_on is not None and int(rests_on[1]) < limit
+        is_fraction = "cases" in exact or name == "accuracy"
+        # A mean over several classes does not tell the size of the rarest.
+        is_small = 0 < whole < limit or (rests_on_few and (is_fraction or classes <= 2))
+        tells_size = is_small and (is_fraction or pooled_form(name) in _SHARES)
+        tells_mix = (
+            allowed == Shown.ROUNDED and name in _OF_BOTH_CLASSES and ("cases" in exact or classes == 2)
         )
-        for site in members:
-            site |= _figures(site, summary, min_cell(site), site["shown"], with_counts)
-            if isinstance(patients := site["tested"], str):
-                site["metrics"] = _sized(site["metrics"], "*", patients)
-        if not external and summary.get("metrics"):
-            result |= _together(summary, members, summary, with_counts)
-        elif external and summary.get("external"):
-            result["external"] = _together(summary["external"], members, summary, with_counts)
-    return result
+        if allowed == Shown.NOTHING or tells_mix or tells_size:
+            blank = {key: None for key in ("value", "ci95", "seed_sd", "seed_ci95") if key in entry}
+            return entry | blank | {"withheld": True, "caution": _WITHHELD}
+        if entry["value"] is not None and (is_small or (allowed == Shown.ROUNDED and "cases" in exact)):
+            return _rounded(entry, is_small)
+        if rests_on_few or (rests_on and not with_counts):
+            entry["caution"] = _RESTS_ON.sub("Rests on few patients.", entry["caution"])
+        if with_counts and "cases" in exact:
+            entry["cases"] = [None if 0 < part < limit or 0 < whole - part < limit else part, whole]
+        return entry
+
+    def apply(self, found: Figures) -> None:
+        found.shown, found.metrics = self.allowed, self.metrics(found.metrics)
+        found.cross_site = found.cross_site and self.metrics(found.cross_site)
+        found.at_shared_threshold = found.at_shared_threshold and self.metrics(found.at_shared_threshold)
+        if found.calibration:
+            curve = [point for point in found.calibration["curve"] if point["cases"] >= self.limit]
+            entries = {name: entry for name, entry in found.calibration.items() if name != "curve"}
+            found.calibration = {**self.metrics(entries), "curve": curve}
 
 
-def _with_counts(site: Record, summary: Record) -> dict[str, Any]:
-    limit, images = min_cell(site), {split: figures.images_in(site, split) for split in SPLITS}
-    patients = {split: site.get("patients", images).get(split, 0) for split in SPLITS}
+class _Site(NamedTuple):
+    results: SiteResults
+    test_patients: Count
+    has_small_class: bool = False
+
+
+def published(exact: Results) -> Published:
+    """A count that is not shown becomes text, such as `<5`, `*` or `≥40`."""
+    results, classes, has_one_class = exact.model_copy(), len(exact.classes), TASKS[exact.task].has_one_class
+    results.sites = {name: site.model_copy() for name, site in exact.sites.items()}
+    results.external = exact.external and exact.external.model_copy()
+    sites = [_hide_counts(site, exact.classes, has_one_class) for site in results.sites.values()]
+    for external, together in ((False, results), (True, results.external)):
+        members = [site for site in sites if site.results.external == external]
+        # Otherwise the sum less the other sites would give a hidden count away.
+        with_counts = all(site.results.shown == Shown.EXACT for site in members)
+        with_counts &= has_one_class or _min_cell(members) == 1
+        for site, test_patients, _ in members:
+            rule = Rule(site.min_cell, classes, site.shown, with_counts)
+            rule.apply(site)
+            if ratio := site.observed_over_expected:
+                site.observed_over_expected = rule.estimate("observed_over_expected", ratio)
+            if isinstance(test_patients, str):
+                site.metrics = _sized(site.metrics, "*", test_patients)
+        if together and together.metrics:
+            _hide_together(together, members, classes, with_counts)
+    return Published(results)
+
+
+class PublishedRun(RunFolder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.results: Published = published(RunFolder(path).results)
+
+
+def published_comparison(exact: Comparison) -> Comparison:
+    """With each arm's and each run's test figures as they may be shown, and no count at all."""
+
+    def hidden(scored: Row | Outcome, runs: Sequence[Outcome]) -> dict[str, Metrics]:
+        limit = max((run.min_cell for run in runs), default=MIN_CELL)
+        rule = Rule(limit, max((run.classes for run in runs), default=2))
+        return {view: rule.metrics(scored.part(view)) for view in VIEWS}
+
+    arms = [arm.model_copy(update=hidden(arm, arm.runs)) for arm in exact.arms]
+    for arm in arms:
+        arm.runs = [run.model_copy(update=hidden(run, [run])) for run in arm.runs]
+    return exact.model_copy(update={"arms": arms})
+
+
+def _hide_counts(site: SiteResults, classes: list[str], has_one_class: bool) -> _Site:
+    """Suppress a site's counts by split and by class, which settles how much of its figures is `shown`."""
+    limit, class_counts = site.min_cell, site.class_counts
+    images = {split: int(site.sizes.get(split, 0)) for split in SPLITS}
+    patients = {split: int((site.patients or images).get(split, 0)) for split in SPLITS}
     splits = {split: shown(cell, limit) for split, cell in suppress(patients, patients, limit).items()}
-    sizes = {split: images[split] if isinstance(cell, int) else "*" for split, cell in splits.items()}
-    found = {**site, "sizes": sizes, "tested": splits["test"], "small_classes": False}
-    found |= {"patients": splits} if "patients" in site else {}
-    found["shown"] = Shown.EXACT if isinstance(splits["test"], int) else Shown.NOTHING
-    if not (figures.is_classification(summary) and site.get("class_counts")):
-        return found
+    site.sizes = {split: images[split] if isinstance(cell, int) else "*" for split, cell in splits.items()}
+    site.patients, site.class_counts = site.patients and splits, {}
+    site.shown = Shown.EXACT if isinstance(splits["test"], int) else Shown.NOTHING
+    if not (has_one_class and class_counts):
+        return _Site(site, splits["test"])
 
     def patients_behind(counts: Sequence[int]) -> dict[str, int]:
         """A site tells its images by class, and its patients only in all."""
         everyone, whole = sum(patients.values()), max(sum(images.values()), 1)
         estimates = (max(count * everyone // whole, min(count, 1)) for count in counts)
-        return dict(zip(summary["classes"], estimates, strict=False))
+        return dict(zip(classes, estimates, strict=False))
 
     # Over all splits, as in the cohort's table. One split's classes could be subtracted from those.
-    counts = [sum(each) for each in zip(*site["class_counts"].values(), strict=True)]
-    classes = suppress(dict(zip(summary["classes"], counts, strict=True)), patients_behind(counts), limit)
-    tested = _by_class(site.get("metrics") or {}) or patients_behind(site["class_counts"].get("test", ()))
-    return found | {
-        "class_cells": classes,
-        "class_counts": {"all": guessed(classes, sum(counts), limit)},
-        "shown": min(found["shown"], _allowed(classes), _allowed(suppress(tested, tested, limit))),
-        "small_classes": any(0 < count < limit for count in tested.values()),
-    }
+    counts = [sum(each) for each in zip(*class_counts.values(), strict=True)]
+    cells = suppress(dict(zip(classes, counts, strict=True)), patients_behind(counts), limit)
+    in_test = _by_class(site.metrics) or patients_behind(class_counts.get("test", ()))
+    site.class_cells, site.class_guesses = dict(cells), guessed(cells, sum(counts), limit)
+    site.shown = min(site.shown, _allowed(cells), _allowed(suppress(in_test, in_test, limit)))
+    return _Site(site, splits["test"], any(0 < count < limit for count in in_test.values()))
 
 
-def _together(found: Record, sites: Sequence[Record], summary: Record, with_counts: bool) -> dict[str, Any]:
+def _hide_together(found: Figures, sites: Sequence[_Site], classes: int, with_counts: bool) -> None:
     """The figures of several sites, and their subgroups."""
+    min_cell = _min_cell(sites)
     # That four sites hold fewer than five such patients would show each to hold one.
-    limit = min_cell(*sites) + max(sum(site["small_classes"] for site in sites) - 1, 0)
-    allowed = sites[0]["shown"] if len(sites) == 1 else _allowed_of(found["metrics"], limit)
-    result: dict[str, Any] = _figures(found, summary, limit, allowed, with_counts) | {"shown": allowed}
-    is_sized = all(isinstance(site["tested"], int) for site in sites)
+    limit = min_cell + max(sum(site.has_small_class for site in sites) - 1, 0)
+    allowed = sites[0].results.shown if len(sites) == 1 else _allowed_of(found.metrics, limit)
+    Rule(limit, classes, allowed, with_counts).apply(found)
+    is_sized = all(isinstance(site.test_patients, int) for site in sites)
     if not is_sized:
-        own = [figures.tested(site["metrics"]) if site.get("metrics") else {} for site in sites]
+        own = [tested(site.results.metrics) if site.results.metrics else {} for site in sites]
         sums = (total(each.get(key) for each in own) for key in ("images", "patients"))
-        result["metrics"] = _sized(result["metrics"], *sums)
+        found.metrics = _sized(found.metrics, *sums)
     # Such a site's subgroups are rows of the cohort's table, which names rare values and does not pool them.
-    tests_all = any(site["sizes"]["train"] == 0 for site in sites) and min_cell(*sites) > 1
-    result["subgroups"] = {
-        name: _subgroups(
-            values,
-            summary,
-            min_cell(*sites),
-            is_sized and not (tests_all and {OTHER, MIXED, UNKNOWN} & {*values}),
-        )
-        for name, values in (found.get("subgroups") or {}).items()
+    tests_all = any(site.results.sizes["train"] == 0 for site in sites) and min_cell > 1
+    pooled_values = {OTHER, MIXED, UNKNOWN} if tests_all else set()
+    found.subgroups = {
+        name: _subgroups(values, min_cell, classes, is_sized and pooled_values.isdisjoint(values))
+        for name, values in found.subgroups.items()
     }
-    return result
 
 
-def _subgroups(values: Record, summary: Record, limit: int, is_sized: bool) -> dict[str, Any]:
-    images, patients = (
-        {value: figures.tested(metrics)[key] for value, metrics in values.items()}
-        for key in ("images", "patients")
-    )
+def _subgroups(values: dict[str, Metrics], limit: int, classes: int, is_sized: bool) -> dict[str, Metrics]:
+    images = {value: tested(metrics)["images"] for value, metrics in values.items()}
+    patients = {value: tested(metrics)["patients"] for value, metrics in values.items()}
     cells, found = suppress(images, patients, limit), {}
     for value, cell in cells.items():
-        allowed = (
-            Shown.NOTHING if cell == "few" else Shown.EXACT if isinstance(cell, int) else _allowed(cells)
-        )
-        allowed = min(allowed, _allowed_of(values[value], limit))
-        found[value] = published_metrics(values[value], limit, len(summary["classes"]), allowed)
+        allowed = _allowed_of(values[value], limit)
+        if isinstance(cell, str):
+            allowed = min(allowed, Shown.NOTHING if cell == "few" else _allowed(cells))
+        found[value] = Rule(limit, classes, allowed).metrics(values[value])
         if not (is_sized and isinstance(cell, int)):
             found[value] = _sized(found[value], "*", shown(cell, limit) if cell == "few" else "*")
     return found
 
 
-def _by_class(metrics: Record) -> dict[str, int]:
+def _rounded(entry: Estimate, is_small: bool) -> Estimate:
+    entry = entry | {"value": round(_STEPS * entry["value"]) / _STEPS, "rounded": True, "caution": _ROUNDED}
+    if is_small:
+        entry |= {"ci95": None, "caution": f"Rests on few patients. {_ROUNDED}"}
+    elif bounds := entry["ci95"]:
+        entry["ci95"] = [math.floor(_STEPS * bounds[0]) / _STEPS, math.ceil(_STEPS * bounds[1]) / _STEPS]
+    return entry
+
+
+def _min_cell(sites: Sequence[_Site]) -> int:
+    return max((site.results.min_cell for site in sites), default=MIN_CELL)
+
+
+def _by_class(metrics: Metrics) -> dict[str, int]:
     """Patients. Earlier releases stored them only beside a caution, so only where some class had few."""
-    return next((entry["counts"] for entry in metrics.values() if entry and "counts" in entry), {})
+    return next((entry["counts"] for entry in metrics.values() if "counts" in entry), {})
 
 
 def _allowed(cells: Mapping[str, Cell]) -> Shown:
@@ -152,82 +218,11 @@ def _allowed(cells: Mapping[str, Cell]) -> Shown:
     return Shown.ROUNDED if "hidden" in cells.values() else Shown.EXACT
 
 
-def _allowed_of(metrics: Record, limit: int) -> Shown:
-    patients = _by_class(metrics) or {"all": figures.tested(metrics).get("patients", 0)}
+def _allowed_of(metrics: Metrics, limit: int) -> Shown:
+    patients = _by_class(metrics) or {"all": tested(metrics)["patients"]}
     return _allowed(suppress(patients, patients, limit))
 
 
-def _sized(metrics: Record, images: int | str, patients: int | str) -> dict[str, Any]:
+def _sized(metrics: Metrics, images: Count, patients: Count) -> Metrics:
     sizes = {"images": images, "patients": patients}
     return {name: entry | sizes if "images" in entry else entry for name, entry in metrics.items()}
-
-
-def _figures(found: Record, summary: Record, limit: int, allowed: Shown, with_counts: bool) -> dict[str, Any]:
-    def protect(metrics: Record) -> dict[str, Any]:
-        return published_metrics(metrics, limit, len(summary["classes"]), allowed, with_counts)
-
-    result = {
-        key: protect(found[key]) for key in ("metrics", "cross_site", "at_shared_threshold") if found.get(key)
-    }
-    if ratio := found.get("observed_over_expected"):
-        result |= protect({"observed_over_expected": ratio})
-    if calibration := found.get("calibration"):
-        curve = [point for point in calibration["curve"] if point["cases"] >= limit]
-        entries = {name: entry for name, entry in calibration.items() if name != "curve"}
-        result["calibration"] = protect(entries) | {"curve": curve}
-    return result
-
-
-def published_metrics(
-    metrics: Record, limit: int, classes: int = 2, allowed: Shown = Shown.EXACT, with_counts: bool = False
-) -> dict[str, Any]:
-    """Each entry, marked if it is `withheld` or `rounded`. Only `with_counts` do its counts of cases stay."""
-    return {
-        name: _entry(name, entry, limit, classes, allowed, with_counts) for name, entry in metrics.items()
-    }
-
-
-def _entry(name: str, exact: Record, limit: int, classes: int, allowed: Shown, with_counts: bool) -> Record:
-    entry = {key: value for key, value in exact.items() if key not in ("counts", "cases")}
-    if "by_class" in entry:
-        by_class = entry["by_class"].items()
-        entry["by_class"] = {of: _entry(name, each, limit, 2, allowed, with_counts) for of, each in by_class}
-    rests_on, (part, whole) = _RESTS_ON.search(entry.get("caution", "")), exact.get("cases", (0, 0))
-    is_fraction = "cases" in exact or name == "accuracy"
-    # A mean over several classes does not tell the size of the rarest.
-    is_small = 0 < whole < limit or bool(
-        rests_on and int(rests_on[1]) < limit and (is_fraction or classes <= 2)
-    )
-    tells_mix = allowed == Shown.ROUNDED and name in _OF_BOTH_CLASSES and ("cases" in exact or classes == 2)
-    if allowed == Shown.NOTHING or tells_mix or (is_small and (is_fraction or pooled_form(name) in _SHARES)):
-        blank = {key: None for key in ("value", "ci95", "seed_sd", "seed_ci95") if key in entry}
-        return entry | blank | {"withheld": True, "caution": _WITHHELD}
-    if entry["value"] is not None and (is_small or (allowed == Shown.ROUNDED and "cases" in exact)):
-        bounds = None if is_small else entry["ci95"]
-        return entry | {
-            "value": round(_STEPS * entry["value"]) / _STEPS,
-            "ci95": bounds
-            and [math.floor(_STEPS * bounds[0]) / _STEPS, math.ceil(_STEPS * bounds[1]) / _STEPS],
-            "rounded": True,
-            "caution": f"Rests on few patients. {_ROUNDED}" if is_small else _ROUNDED,
-        }
-    if rests_on and (not with_counts or int(rests_on[1]) < limit):
-        entry["caution"] = _RESTS_ON.sub("Rests on few patients.", entry["caution"])
-    if with_counts and "cases" in exact:
-        entry["cases"] = [None if 0 < part < limit or 0 < whole - part < limit else part, whole]
-    return entry
-
-
-def published_comparison(comparison: Record) -> dict[str, Any]:
-    """With each arm's and each run's test figures as they may be shown, and no count at all."""
-
-    def protect(record: Record, runs: Sequence[Record]) -> dict[str, Any]:
-        limit, classes = min_cell(*runs), max((run.get("classes") or 2 for run in runs), default=2)
-        views = (view for view in ("metrics", "cross_site") if record.get(view))
-        return {**record, **{view: published_metrics(record[view], limit, classes) for view in views}}
-
-    arms = [
-        protect(arm, arm["runs"]) | {"runs": [protect(run, [run]) for run in arm["runs"]]}
-        for arm in comparison["arms"]
-    ]
-    return {**comparison, "arms": arms}

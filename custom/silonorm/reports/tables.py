@@ -1,282 +1,248 @@
-"""The tables and curves of a run that a journal asks for, from its published summary."""
+"""What the console, the page and the model's card all say of a run: its tables, and the remarks on them."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from silonorm.core.wording import counted
 from silonorm.data.splits import SPLITS
 from silonorm.privacy.small_cells import total
 from silonorm.reports import figures
-from silonorm.reports.charts import (
-    INK,
-    Forest,
-    ForestRow,
-    Line,
-    Plot,
-    Points,
-    axis_title,
-    colour,
-    forest_row,
-    linear_axis,
+from silonorm.reports.figures import AT_THRESHOLD, Footnotes, Table
+from silonorm.reports.published import Published, Rule
+from silonorm.results.comparison import verdict
+from silonorm.results.schema import (
+    HARMLESS_AUC,
+    Estimate,
+    Figures,
+    Metrics,
+    SiteDifference,
+    SiteResults,
+    site_only_auc,
 )
-from silonorm.reports.figures import AT_THRESHOLD, Table
-from silonorm.reports.published import Shown
-from silonorm.results.schema import RunFolder
-from silonorm.tasks.settings import SEGMENTATION_METRICS
-from silonorm.tasks.tally import Tally, roc
+from silonorm.tasks import TASKS
+from silonorm.tasks.metrics import METRIC_NAMES, SEGMENTATION_METRICS
 
-Record = Mapping[str, Any]
-
-_BY_SUBGROUP = ("auc", *AT_THRESHOLD, *SEGMENTATION_METRICS)
-_BY_CLASS = ("auc", "within_site_auc", "average_precision", *AT_THRESHOLD[:2], "brier", *SEGMENTATION_METRICS)
-_GREY = "#b6bec8"
-
-
-def test_sets(summary: Record) -> dict[str, Record]:
-    """The sites that trained the model, and apart from them those that only tested it."""
-    return (
-        {"Internal test": summary, "External test": summary["external"]}
-        if summary.get("external")
-        else {"Test": summary}
-    )
+# Each table shows those of its metrics that the run has.
+BY_SUBGROUP = ("auc", *AT_THRESHOLD, *SEGMENTATION_METRICS)
+_RANKING = ("auc", "within_site_auc", "average_precision")
+_BY_CLASS = (*_RANKING, *AT_THRESHOLD[:2], "brier", *SEGMENTATION_METRICS)
+_OF_RISKS = (*_RANKING, *AT_THRESHOLD, "brier", "slope", "observed_over_expected")
+_HELPED = {"ahead": "yes", "behind": "no, it did harm", "unclear": "unclear", None: "cannot tell"}
+_MOST_NAMED = 10
 
 
-def patients_table(summary: Record) -> Table | None:
-    sites = {name: site for name, site in summary.get("sites", {}).items() if "patients" in site}
-    splits = ("test",) if "evaluated" in summary else SPLITS
-
-    def row(label: str, members: list[Record]) -> list[str]:
-        cells = []
-        for split in splits:
-            patients = [site["patients"][split] for site in members]
-            images = total(site["sizes"][split] for site in members)
-            cell = figures.count(patients[0] if len(members) == 1 else total(patients))
-            cells.append(cell if images == "*" else f"{cell} ({figures.count(images)})")
-        return [label, *cells]
-
-    own = {name: site for name, site in sites.items() if not site.get("external")}
-    rows = [row(name, [site]) for name, site in own.items()] + [row("All", [*own.values()])] * (len(own) > 1)
-    rows += [row(f"{name}, external", [site]) for name, site in sites.items() if name not in own]
-    notes = figures.count_notes(cell for row in rows for cell in row[1:])
-    return Table("Patients (images)", ["Site", *map(str.capitalize, splits)], rows, notes) if sites else None
+def result_tables(results: Published, most_sites: int | None = None) -> list[Table]:
+    """The test figures: first those of all sites together."""
+    tables = [_overall_table(results), threshold_table(results, most_sites), *_class_tables(results)]
+    if results.against:
+        tables.append(gain_table([results.against], results.select_by))
+    return [table for table in tables if table]
 
 
-class _Cautions(dict[str, int]):
-    """A mark leads from each figure with a caution to the table's notes."""
-
-    def cell(self, name: str, entry: Record) -> str:
-        caution = entry.get("caution")
-        mark = f" [{self.setdefault(caution, len(self) + 1)}]" if caution else ""
-        return figures.with_interval(name, entry) + figures.cases(entry) + mark
-
-    def notes(self) -> list[str]:
-        return [f"[{mark}] {text}" for text, mark in self.items()]
-
-
-def figures_table(summary: Record) -> Table | None:
-    if "task" not in summary and "brier" not in summary["metrics"]:
-        return None
-    sets, marks = test_sets(summary), _Cautions()
-    entries = [each["metrics"] | (each["calibration"] or {}) for each in sets.values()]
-
-    several_sites = len([site for site in summary["sites"].values() if not site.get("external")]) > 1
-    names = ["auc", *["within_site_auc"] * several_sites, "average_precision", *AT_THRESHOLD]
-    names += ["brier", "slope", "observed_over_expected", *SEGMENTATION_METRICS]
-    counts = [figures.tested(each["metrics"]) for each in sets.values()]
-    rows = [
-        [
-            f"{figures.level(summary).capitalize()}s (patients)",
-            *(f"{figures.count(each['images'])} ({figures.count(each['patients'])})" for each in counts),
-        ],
-        *(
-            [axis_title(name), *(marks.cell(name, each[name]) for each in entries)]
-            for name in names
-            if name in entries[0]
-        ),
+def headline(results: Published) -> list[str]:
+    """`sensitivity` sets a threshold of its own on the test data, so it shows only if it chose the round."""
+    return [
+        name
+        for name in TASKS[results.task].metric_names
+        if name != "sensitivity" or name == results.select_by
     ]
-    return Table("With 95% intervals", ["", *sets], rows, [*figures.count_notes(rows[0][1:]), *marks.notes()])
 
 
-def threshold_table(summary: Record, most_sites: int | None = None) -> Table | None:
+def tested_sets(results: Published) -> dict[str, Figures]:
+    """The sites that trained the model, and apart from them those that only tested it."""
+    if results.external:
+        return {"Internal test": results, "External test": results.external}
+    return {"Test": results}
+
+
+def site_label(name: str, site: SiteResults) -> str:
+    return f"{name}, external" if site.external else name
+
+
+def _overall_table(results: Published) -> Table:
+    sets, footnotes = tested_sets(results), Footnotes()
+    columns = [each.metrics | (each.calibration or {}) for each in sets.values()]
+    sizes = (figures.tested(each.metrics) for each in sets.values())
+    counts = [f"{figures.count(each['images'])} ({figures.count(each['patients'])})" for each in sizes]
+    rows = [[f"{results.level.capitalize()}s (patients)", *counts]]
+    for name in _OF_RISKS if "brier" in results.metrics else headline(results):
+        if name in columns[0] and (name != "within_site_auc" or len(results.members) > 1):
+            rows.append([figures.title(name), *(_cell(name, each[name], footnotes) for each in columns)])
+    return Table("With 95% intervals", ["", *sets], rows, [*figures.count_notes(counts), *footnotes.notes()])
+
+
+def _cell(name: str, entry: Estimate, footnotes: Footnotes) -> str:
+    """With the counts behind a share, as far as they may be shown."""
+    text = figures.with_interval(name, entry)
+    if "cases" in entry:
+        part, whole = entry["cases"]
+        text += f" · n = {whole:,}" if part is None else f" · {part:,} of {whole:,}"
+    return text + footnotes.mark(entry)
+
+
+def threshold_table(results: Published, most_sites: int | None = None) -> Table | None:
     """Every site's verdicts, since a threshold that suits all sites together can fail one of them."""
-    if AT_THRESHOLD[0] not in summary["metrics"]:
+    if AT_THRESHOLD[0] not in results.metrics:
         return None
-    rows, marks = [], _Cautions()
+    rows, footnotes, shared = [], Footnotes(), _threshold(results)
 
-    def add(label: str, found: Record, threshold: str) -> None:
-        rows.append([label, threshold, *(marks.cell(name, found["metrics"][name]) for name in AT_THRESHOLD)])
-        if shared := found.get("at_shared_threshold"):
-            add("  at the shared threshold", {"metrics": shared}, _threshold(summary))
+    def add(label: str, threshold: str, metrics: Metrics, at_shared: Metrics | None = None) -> None:
+        rows.append([label, threshold, *(_cell(name, metrics[name], footnotes) for name in AT_THRESHOLD)])
+        if at_shared:
+            add("  at the shared threshold", shared, at_shared)
 
-    sites = {name: site for name, site in summary["sites"].items() if AT_THRESHOLD[0] in site["metrics"]}
-    has_own = any(map(_threshold, sites.values()))
-    together = "by site" if has_own else _threshold(summary)
-    if len(summary["sites"]) > 1 or not sites:
-        add("All sites", summary, together)
+    sites = {name: site for name, site in results.sites.items() if AT_THRESHOLD[0] in site.metrics}
+    if len(results.sites) > 1 or not sites:
+        threshold = "by site" if any(map(_threshold, sites.values())) else shared
+        add("All sites", threshold, results.metrics, results.at_shared_threshold)
     for name, site in list(sites.items())[:most_sites]:
-        own = _threshold(site)
-        add(
-            f"{name}, external" if site.get("external") else name,
-            site,
-            f"{own}, own" if own else _threshold(summary),
-        )
-    if sum(site.get("external", False) for site in sites.values()) > 1:
-        add("All external sites", summary["external"], _threshold(summary))
+        threshold = f"{_threshold(site)}, own" if _threshold(site) else shared
+        add(site_label(name, site), threshold, site.metrics, site.at_shared_threshold)
+    if results.external and sum(site.external for site in sites.values()) > 1:
+        add("All external sites", shared, results.external.metrics)
     header = ["", "Threshold", "Sensitivity, %", "Specificity, %", "PPV, %", "Recall rate, %"]
-    return Table("Each site at the threshold, with 95% intervals", header, rows, marks.notes())
+    return Table("Each site at the threshold, with 95% intervals", header, rows, footnotes.notes(), "grouped")
 
 
-def _threshold(found: Record) -> str:
-    if threshold := found.get("threshold"):
-        return figures.probability(threshold["probability"])
-    return "by label" if found.get("thresholds") else ""
+def _threshold(found: Figures) -> str:
+    if found.threshold:
+        return figures.probability(found.threshold["probability"])
+    return "by label" if found.thresholds else ""
 
 
-def threshold_sentence(summary: Record, verb: str = "is") -> str | None:
+def threshold_sentence(results: Published, verb: str = "is") -> str:
     """Without the number of negative cases, since the positive ones would follow from it."""
-    if threshold := summary.get("threshold"):
-        chance = figures.probability(threshold["probability"])
-        subject = f"The threshold {verb} a probability of {chance} for {threshold['positive_class']},"
-    elif threshold := next(iter(summary.get("thresholds", {}).values()), None):
+    if threshold := results.threshold:
+        subject = (
+            f"The threshold {verb} a probability of {_threshold(results)} for {threshold['positive_class']},"
+        )
+    elif threshold := next(iter(results.thresholds.values()), None):
         subject = f"Each label's threshold {verb}"
     else:
-        return None
-    own = sum(bool(_threshold(site)) for site in summary["sites"].values())
-    others = (
-        f" At {figures.counted(own, 'site')}, the site's own validation data fixed another." if own else ""
-    )
-    return (
-        f"{subject} the lowest with {100 * threshold['specificity']:g}% specificity on the validation "
-        f"{threshold['level']}s.{others}"
-    )
+        return ""
+    specificity, level = 100 * threshold["specificity"], threshold["level"]
+    sentence = f"{subject} the lowest with {specificity:g}% specificity on the validation {level}s."
+    if own := sum(bool(_threshold(site)) for site in results.sites.values()):
+        sentence += f" At {counted(own, 'site')}, the site's own validation data fixed another."
+    return sentence
 
 
-def run_curves(run: RunFolder) -> list[Plot | None]:
-    summary = run.summary
-    if not summary.get("calibration"):
-        return []
-    positive, sets = run.evaluation.positive_index(summary["classes"]), test_sets(summary)
-    tallies = [run.pooled_tally, *([run.external_tally] if len(sets) > 1 else [])]
-    calibration: list[Line] = []
-    precision: list[Line] = []
-    for index, ((label, found), counts) in enumerate(zip(sets.items(), tallies, strict=True)):
-        if found["shown"] < Shown.EXACT:
-            continue
-        label, points = label if len(sets) > 1 else "", found["calibration"]["curve"]
-        for point in points:
-            ends = [(point["predicted"], bound) for bound in point["observed"]["ci95"] or ()]
-            calibration.append(Line("", ends, colour(index), width=0.7))
-        line = [(point["predicted"], point["observed"]["value"]) for point in points]
-        calibration.append(Line(label, line, colour(index), dots=True))
-        if positive is not None:
-            precision.append(
-                Line(label, _precision_points(counts, len(summary["classes"]), positive), colour(index))
-            )
-
-    # Where the class is rare, all risks lie in one corner.
-    reach = linear_axis(
-        "", [0, *(each for line in calibration for point in line.points for each in point)]
-    ).high
-    diagonal = [Line("", [(0, 0), (reach, reach)], _GREY, "4 4", width=1)] if calibration else []
-
-    def square(title: str, across: str, up: str, lines: list[Line], top: float = 1) -> Plot | None:
-        axes = [linear_axis(f"{name}, %", [0, top], scale=100) for name in (across, up)]
-        return (
-            Plot(title, axes[0], axes[1], drawn)
-            if (drawn := [line for line in lines if line.points])
-            else None
-        )
-
-    return [
-        square("Calibration, with 95% intervals", "Predicted", "Observed", diagonal + calibration, reach),
-        square("Precision and recall", "Sensitivity (recall)", "PPV (precision)", precision),
-    ]
-
-
-def _precision_points(counts: Tally, classes: int, positive: int) -> Points:
-    """As steps, so that the area is the average precision."""
-    curve = roc({**counts, "scores": counts["scores"][:1]}, classes, positive)
-    true, false = curve.true_positives[0], curve.false_positives[0]
-    if not true[-1]:
-        return []
-    rises = np.flatnonzero(np.diff(true)) + 1
-    return [
-        (float(found / true[-1]), float(true[at] / (true[at] + false[at])))
-        for at in rises
-        for found in (true[at - 1], true[at])
-    ]
-
-
-def class_tables(summary: Record) -> list[Table]:
+def _class_tables(results: Published) -> Iterator[Table]:
     """Each label's or structure's own figures, where there are several."""
-    tables = []
-    for title, found in test_sets(summary).items():
-        columns = {
-            name: entry["by_class"]
-            for name in _BY_CLASS
-            if "by_class" in (entry := found["metrics"].get(name, {}))
-        }
-        rows = [
-            [
-                label,
-                *(
-                    figures.with_interval(name, each[label]) + " *" * ("caution" in each[label])
-                    for name, each in columns.items()
-                ),
-            ]
-            for label in next(iter(columns.values()), ())
-        ]
-        notes = ["* Undefined, or from few patients; summary.json says which."] * any(
-            "*" in cell for row in rows for cell in row[1:]
+    for title, found in tested_sets(results).items():
+        names = [name for name in _BY_CLASS if "by_class" in found.metrics.get(name, ())]
+        cells: dict[str, list[str]] = {}
+        notes = []
+        for name in names:
+            for label, entry in found.metrics[name]["by_class"].items():
+                cells.setdefault(label, []).append(figures.with_interval(name, entry))
+                if "caution" in entry:
+                    cells[label][-1] += " *"
+                    notes = ["* Undefined, or from few patients; summary.json says which."]
+        if len(cells) > 1:
+            rows = [[label, *row] for label, row in cells.items()]
+            yield Table(f"{title}, by class", ["", *map(figures.title, names)], rows, notes)
+
+
+def gain_table(differences: Sequence[SiteDifference], metric: str) -> Table:
+    rows, footnotes = [], Footnotes()
+    for record in differences:
+        gain = record.metrics[metric]
+        rule = Rule(gain.min_cell, gain.classes)
+        joined, alone, difference = (
+            rule.estimate(metric, each) for each in (gain.model, gain.own, gain.difference)
         )
-        tables += [Table(f"{title}, by class", ["", *map(axis_title, columns)], rows, notes)] * (
-            len(rows) > 1
+        row = [record.site, record.label, *(figures.stated(metric, each, False) for each in (joined, alone))]
+        row.append(figures.with_interval(metric, difference, signed=True))
+        row.append(figures.interval(metric, difference["seed_ci95"], signed=True))
+        rows.append([*row, _HELPED[verdict(difference)] + footnotes.mark(difference)])
+    title = f"Did joining help? Each site's test {figures.name_and_unit(metric)}"
+    header = ["Site", "Method", "Joined", "Alone", "Difference (95%, patients)", "95%, seeds", "Helped"]
+    return Table(title, header, rows, footnotes.notes())
+
+
+def patients_table(results: Published) -> Table:
+    splits = ("test",) if results.evaluated else SPLITS
+
+    def cell(sites: list[SiteResults], split: str) -> str:
+        patients = [site.patients[split] for site in sites]
+        text = figures.count(patients[0] if len(sites) == 1 else total(patients))
+        images = total(site.sizes[split] for site in sites)
+        return text if images == "*" else f"{text} ({figures.count(images)})"
+
+    groups = [(name, [site]) for name, site in results.members.items() if site.patients]
+    if len(groups) > 1:
+        groups.append(("All", [site for _, [site] in groups]))
+    groups += [
+        (site_label(n, site), [site]) for n, site in results.sites.items() if site.external and site.patients
+    ]
+    rows = [[label, *(cell(sites, split) for split in splits)] for label, sites in groups]
+    notes = figures.count_notes(text for row in rows for text in row[1:])
+    return Table("Patients (images)", ["Site", *map(str.capitalize, splits)], rows, notes, "words")
+
+
+def subgroup_table(title: str, found: Figures, level: str) -> Table:
+    rows, names = [], [name for name in BY_SUBGROUP if name in found.metrics]
+    for subgroup, values in found.subgroups.items():
+        for value, metrics in values.items():
+            tested = figures.tested(metrics)
+            size = figures.count(tested["patients" if tested["images"] == "*" else "images"])
+            cells = (figures.with_interval(name, metrics[name]) for name in names)
+            rows.append([f"{subgroup}: {value}", size, *cells])
+    titles = (figures.title(name).replace(" at the threshold", "") for name in names)
+    notes = figures.count_notes(row[1] for row in rows)
+    if any(cell.startswith(("≈", "withheld")) for row in rows for cell in row[2:]):
+        notes.append("Figures that would give away a count of few patients are rounded (≈) or withheld.")
+    return Table(f"{title}, by subgroup", ["Subgroup", f"{level.capitalize()}s", *titles], rows, notes)
+
+
+def shortcut(results: Published) -> str:
+    """A warning, if the sites' class mixes differ so much that pooled figures reward knowing the site."""
+    mixes = [site.class_guesses for site in results.members.values() if site.class_guesses]
+    if (auc := site_only_auc(np.array(mixes, ndmin=2))) <= HARMLESS_AUC:
+        return ""
+    return f"The sites' class mixes differ: recognising the site alone would earn a pooled AUC of {auc:.2f}."
+
+
+def remarks(results: Published) -> Iterator[str]:
+    """What a reader must know before trusting the figures."""
+    sites = results.sites.items()
+    yield from _failed_by_the_threshold(results)
+    if changes := [
+        f"{each['site']} changed after round {each['after_round']}" for each in results.data_changes
+    ]:
+        yield f"The data of {_listed(changes, '; those of ')}. Test images may have been trained on."
+    if untrained := [name for name, site in sites if site.untrained]:
+        yield f"Never trained, and so left out of the figures: {_listed(untrained)}."
+    for name, site in sites:
+        if site.external and site.counts_hidden:
+            yield f"{name} is external and hides its counts, so its figures stay with it."
+    for subgroup in dict.fromkeys(each for _, site in sites for each in site.lacks_subgroups):
+        lacking = [name for name, site in sites if subgroup in site.lacks_subgroups]
+        yield f"The subgroups by {subgroup} leave out {_listed(lacking)}, which did not give it."
+    if results.evaluated and results.evaluated.images_seen:
+        yield (
+            "Some of these images trained the model or chose its round, which flatters it. "
+            "Give --split test to leave them out."
         )
-    return tables
 
 
-def subgroup_tables(summary: Record) -> list[Table]:
-    tables = []
-    for title, found in test_sets(summary).items():
-        names = [name for name in _BY_SUBGROUP if name in found["metrics"]]
-        rows = [
-            [
-                f"{name}: {value}",
-                figures.count(_size(each)),
-                *(figures.with_interval(key, each[key]) for key in names),
-            ]
-            for name, values in (found.get("subgroups") or {}).items()
-            for value, each in values.items()
+def _failed_by_the_threshold(results: Published) -> Iterator[str]:
+    """Sites whose whole 95% interval lies below the figure of all sites."""
+    for metric in AT_THRESHOLD[:2]:
+        if not (whole := results.metrics.get(metric)) or whole["value"] is None:
+            continue
+        below = [
+            f"{name} ({figures.stated(metric, entry)})"
+            for name, site in results.sites.items()
+            if (entry := site.metrics.get(metric)) and entry["ci95"] and entry["ci95"][1] < whole["value"]
         ]
-        header = [
-            "Subgroup",
-            f"{figures.level(summary).capitalize()}s",
-            *(axis_title(name).replace(" at the threshold", "") for name in names),
-        ]
-        notes = figures.count_notes(row[1] for row in rows)
-        if any(cell.startswith(("≈", "withheld")) for row in rows for cell in row[2:]):
-            notes.append("Figures that would give away a count of few patients are rounded (≈) or withheld.")
-        if rows:
-            tables.append(Table(f"{title}, by subgroup", header, rows, notes))
-    return tables
+        if below:
+            overall = f"The {METRIC_NAMES[metric]} is {figures.stated(metric, whole)} over all sites"
+            yield f"{overall}, but clearly lower at {_listed(below)}."
 
 
-def _size(metrics: Record) -> int | str:
-    tested = figures.tested(metrics)
-    return tested["patients" if tested["images"] == "*" else "images"]
-
-
-def subgroup_forests(summary: Record) -> list[Forest]:
-    forests = []
-    for title, found in test_sets(summary).items():
-        subgroups = {name: values for name, values in (found.get("subgroups") or {}).items() if values}
-        rows, metric = [], next(name for name in _BY_SUBGROUP if name in found["metrics"])
-        for name, values in subgroups.items():
-            rows.append(ForestRow(name, "", strong=True))
-            rows += [forest_row(value, metric, each[metric]) for value, each in values.items()]
-        if rows:
-            whole = found["metrics"][metric]
-            rows.append(forest_row("All", metric, whole, colour=INK, strong=True))
-            forests.append(Forest(f"{title}: {axis_title(metric)}", rows, 1, whole["value"]))
-    return forests
+def _listed(sites: list[str], separator: str = ", ") -> str:
+    more = len(sites) - _MOST_NAMED
+    return separator.join(sites[:_MOST_NAMED]) + (f" (and {more} more in summary.json)" if more > 0 else "")

@@ -1,24 +1,18 @@
 """Claim a folder for results without losing what is in it."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
-
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import LOST_AND_FOUND, copy_file, move_aside
+from silonorm.core.files import LOST_AND_FOUND, InUse, copy_file, locked, move_aside
+from silonorm.core.process import Say
 
-Kind = Literal["run", "comparison", "audit", "cohort", "rehearsal"]
-_OWNERS = {
-    "run": "a run's",
-    "comparison": "a comparison's",
-    "audit": "an audit's",
-    "cohort": "a cohort's",
-    "rehearsal": "a rehearsal's",
-}
+Contents = Literal["run", "comparison", "audit", "cohort", "rehearsal"]
+Kind = Contents  # ALIAS
+COMPARISON_TABLES = ("comparison.json", "comparison.csv", "runs.csv", "report.html")
 _FINISHED_FILES = (
     "summary.json",
     "model.*",
@@ -29,68 +23,28 @@ _FINISHED_FILES = (
 )
 
 
-def check_folder(folder: Path, kind: Kind = "run", resume: bool = False) -> None:
+@contextmanager
+def claim(folder: Path, resume: bool, say: Say, kind: Contents = "run") -> Iterator[None]:
+    """Hold the folder against others. Unless `resume`, earlier results are first moved aside."""
+    check_folder(folder, kind, resume)
+    if not resume and _is_ours(folder, kind):
+        with _held(folder, kind):
+            say(f"Moved the earlier results to {move_aside(folder)}")
+    with _held(folder, kind):
+        yield
+
+
+def check_folder(folder: Path, kind: Contents = "run", resume: bool = False) -> None:
     try:
         if folder.exists() and not folder.is_dir():
             raise ConfigError(f"{folder} is a file. Give a folder for the results.")
         # A copy of a run may lack the hidden marker. Resuming it moves nothing.
         is_resumable = resume and kind == "run" and any(folder.glob("checkpoint/round-*.safetensors"))
         if _names(folder) and not _is_ours(folder, kind) and not is_resumable:
-            raise ConfigError(
-                f"{folder} holds files that are not {_OWNERS[kind]}. Give a new or empty folder."
-            )
+            owner = "an audit" if kind == "audit" else f"a {kind}"
+            raise ConfigError(f"{folder} holds files that are not {owner}'s. Give a new or empty folder.")
     except OSError as error:
         raise ConfigError(f"Cannot write results to {folder}: {error.strerror}.") from error
-
-
-def _names(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir()} - {LOST_AND_FOUND} if folder.exists() else set()
-
-
-def _is_ours(folder: Path, kind: Kind) -> bool:
-    """By its marker. A file such as summary.json may be anyone's, or a copy among the user's own files."""
-    names = _names(folder)
-    if f".silonorm-{kind}" in names:
-        return True
-    # Version 0.1 marked runs only.
-    if kind == "comparison" and "comparison.json" in names:
-        only_tables = names == {"comparison.json", "comparison.csv", "runs.csv", "report.html"}
-        return only_tables or any(folder.glob("runs/*/seed-*/.silonorm-run"))
-    only_an_audit = kind == "audit" and names == {"audit.json", "report.html"}
-    return only_an_audit and b'"silonorm"' in (folder / "audit.json").read_bytes()
-
-
-@contextmanager
-def claim(folder: Path, resume: bool, say: Callable[[str], None], kind: Kind = "run") -> Iterator[None]:
-    """Hold the folder against others. Unless `resume`, earlier results are first moved aside."""
-    check_folder(folder, kind, resume)
-    if not resume and _is_ours(folder, kind):
-        with _locked(folder, kind):
-            say(f"Moved the earlier results to {move_aside(folder)}")
-    with _locked(folder, kind):
-        yield
-
-
-@contextmanager
-def _locked(folder: Path, kind: Kind) -> Iterator[None]:
-    lock = FileLock(folder / f".silonorm-{kind}.lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if kind == "audit":
-            # Its report shows patients' images.
-            folder.chmod(0o700)
-        (folder / f".silonorm-{kind}").touch()
-        lock.acquire()
-    except Timeout as error:
-        raise ConfigError(
-            f"Another {kind} is using {folder}. Wait for it, or give another folder."
-        ) from error
-    except OSError as error:
-        raise ConfigError(f"Cannot write results to {folder}: {error.strerror}.") from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def keep_finished_results(folder: Path, rounds: int) -> None:
@@ -100,3 +54,35 @@ def keep_finished_results(folder: Path, rounds: int) -> None:
             return
     for path in [path for pattern in _FINISHED_FILES for path in folder.glob(pattern)]:
         copy_file(path, folder / "earlier" / f"round-{rounds}" / path.relative_to(folder))
+
+
+def _names(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()} - {LOST_AND_FOUND} if folder.exists() else set()
+
+
+def _is_ours(folder: Path, kind: Contents) -> bool:
+    """By its marker. A file such as summary.json may be anyone's, or a copy among the user's own files."""
+    names = _names(folder)
+    if f".silonorm-{kind}" in names:
+        return True
+    # Version 0.1 marked runs only.
+    if kind == "comparison" and "comparison.json" in names:
+        return names == set(COMPARISON_TABLES) or any(folder.glob("runs/*/seed-*/.silonorm-run"))
+    only_an_audit = kind == "audit" and names == {"audit.json", "report.html"}
+    return only_an_audit and b'"silonorm"' in (folder / "audit.json").read_bytes()
+
+
+def _held(folder: Path, kind: Contents) -> ExitStack:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if kind == "audit":
+            # Its report shows patients' images.
+            folder.chmod(0o700)
+        (folder / f".silonorm-{kind}").touch()
+        return locked(folder / f"silonorm-{kind}", wait=False)
+    except InUse as error:
+        raise ConfigError(
+            f"Another {kind} is using {folder}. Wait for it, or give another folder."
+        ) from error
+    except OSError as error:
+        raise ConfigError(f"Cannot write results to {folder}: {error.strerror}.") from error

@@ -1,26 +1,246 @@
-"""Reads what a run left in its folder."""
+"""A run's results: the type of summary.json, and a reader of all that a run leaves in its folder."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
-from torch import Tensor
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
-from silonorm.core.files import read_json, read_tensors
+from silonorm.core.files import StorageError, read_json, read_tensors, write_json, write_tensors
 from silonorm.core.settings import read_yaml
-from silonorm.core.tensors import Tensors
+from silonorm.core.tensors import Tensors, as_group
+from silonorm.privacy.policy import MIN_CELL
 from silonorm.tasks import TASKS
-from silonorm.tasks.metrics import summarise
-from silonorm.tasks.settings import WITHIN_SITE, EvaluationSettings
+from silonorm.tasks.metrics import WITHIN_SITE, EvaluationSettings
 from silonorm.tasks.task import Task
+from silonorm.version import VERSION
 
-_NEWEST_FORMAT = 1
-_CROSS_SITE = "cross_site"
-# The owner of counts that the server has only as a sum. No site can have this name.
-SUMMED = "all sites"
+FORMAT = 1
+SUMMARY_FILE, COUNTS_FILE, ROUNDS_FILE = "summary.json", "test_counts.safetensors", "rounds.jsonl"
+COHORT_FILE = "cohort.json"
+# The owners of counts that are not one site's: what the server has only as a sum, and every site's model
+# on every site's data. No site can have these names.
+SUMMED, CROSS_SITE = "all sites", "cross_site"
+# If recognising the site earns no more than this, the class mixes count as alike. Two equal sites with 30%
+# and 35% cancers come just short of it.
+HARMLESS_AUC = 0.53
+
+# A figure's `value` and `ci95`, any `caution`, and whatever else its task says of it.
+Estimate = dict[str, Any]
+Metrics = dict[str, Estimate]
+# Results are stored exactly. In those that are published, a mark such as `<5` stands for a small count.
+Count = int | str
+
+
+class Stored(BaseModel):
+    @classmethod
+    def read(cls, content: dict[str, Any], folder: Path) -> Self:
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = "lack" if first["type"] == "missing" else "hold a wrong value for"
+            message = f"The results in {folder} {fault} {'.'.join(map(str, first['loc']))!r}."
+            raise StorageError(message, "a stored file is damaged") from error
+
+
+class Shown(IntEnum):
+    """How much may be published of the figures of one group of patients."""
+
+    NOTHING = 0
+    ROUNDED = 1
+    EXACT = 2
+
+
+class Tested(BaseModel):
+    metrics: Metrics = {}
+    # In a simulation: each site's model on all sites' test data.
+    cross_site: Metrics | None = None
+
+    def part(self, name: str) -> Metrics:
+        return getattr(self, name) or {}
+
+
+class Scored(Tested):
+    """The figures and costs of a run, or their means over seeds."""
+
+    validation: Metrics = {}
+    bytes: dict[str, int | float | None] = {}
+    exchanges: int | float | None = None
+    seconds: float | None = None
+
+
+class Figures(Tested):
+    """How a model did on the test cases of one site, or of several."""
+
+    calibration: dict[str, Any] | None = None
+    # By characteristic, and then by its value.
+    subgroups: dict[str, dict[str, Metrics]] = {}
+    # The operating point: one threshold, or one for each label. A site has these only if they are its own.
+    threshold: dict[str, Any] | None = None
+    thresholds: dict[str, dict[str, Any]] = {}
+    recalibration: dict[str, Any] | None = None
+    at_shared_threshold: Metrics | None = None
+    shown: Shown = Field(Shown.EXACT, exclude=True)
+
+
+class SiteResults(Figures):
+    weight: float | None = None
+    # By split: the images of each class, all images, and the patients.
+    class_counts: dict[str, list[int]] = {}
+    sizes: dict[str, Count] = {}
+    patients: dict[str, Count] = {}
+    min_cell: int = MIN_CELL
+    lacks_subgroups: list[str] = []
+    external: bool = False
+    untrained: bool = False
+    counts_hidden: bool = False
+    epsilon: float | None = None
+    observed_over_expected: Estimate | None = None
+    # By BN layer, the distance from all sites' statistics before and after the method's correction.
+    bn_drift: dict[str, tuple[float, float]] | None = None
+    # Once published: the images of each class over all splits, and what a reader would take them to be.
+    class_cells: dict[str, Count] = Field({}, exclude=True)
+    class_guesses: list[float] = Field([], exclude=True)
+
+
+class Conditions(BaseModel):
+    """What must be alike in two runs for a difference to be the method's."""
+
+    norm: str
+    optimizer: dict[str, Any]
+    server_optimizer: dict[str, Any] | None
+
+
+class RunSettings(Conditions):
+    """The study as it ran, with nothing left to choose."""
+
+    model: str
+    alpha: str | float = "auto"
+    freeze: list[str]
+    pretrained: dict[str, Any] | None
+    images: str
+    spacing: list[float] | None
+    image_shape: list[int]
+    simulated: bool
+    label_sheets: bool = False
+    participation: float = 1
+    local: dict[str, Any]
+    compression: int | None
+    evaluation: dict[str, Any]
+
+
+class Evaluated(BaseModel):
+    """The finished model that a run only scored."""
+
+    site: str | None
+    lacks: str | None
+    threshold: dict[str, Any] | None
+    sha256: str
+    # How many of the test images had trained it, where that is known.
+    images_seen: int = 0
+
+
+class Gain(BaseModel):
+    """One metric at one site: of the federated model, of the site's own, and their paired difference."""
+
+    model: Estimate
+    own: Estimate
+    difference: Estimate
+    min_cell: int = MIN_CELL
+    classes: int = 2
+
+
+class SiteDifference(BaseModel):
+    site: str
+    label: str
+    versus: str
+    metrics: dict[str, Gain]
+
+
+class Results(Figures, Scored, Stored):
+    """summary.json. Its figures are those of all the sites that trained. Earlier releases lack some keys."""
+
+    format: int = FORMAT
+    status: Literal["finished", "failed"]
+    silonorm: str = VERSION
+    name: str = ""
+    task: str = "classification"
+    method: str
+    settings: dict[str, Any] = {}
+    seed: int = 0
+    setup: RunSettings | None = None
+    evaluated: Evaluated | None = None
+    classes: list[str] = []
+    level: str = "image"
+
+    rounds_completed: int = 0
+    selected_round: int | None = None
+    kept: str | None = None
+    error: str | None = None
+    exit_status: int | None = None
+    diverged: bool = False
+
+    external: Figures | None = None
+    sites: dict[str, SiteResults] = {}
+    against: SiteDifference | None = None
+    details: dict[str, Any] = {}
+
+    other_bytes: dict[str, int] = {}
+    absences: list[dict[str, Any]] = []
+    readmissions: list[dict[str, Any]] = []
+    data_changes: list[dict[str, Any]] = []
+    privacy: dict[str, Any] | None = None
+    secure: dict[str, int] | None = None
+
+    select_by: str = Field(
+        "auc",
+        exclude=True,
+        validation_alias=AliasChoices(AliasPath("setup", "evaluation", "select_by"), "select_by"),
+    )
+    # Earlier releases' accuracy is that of the likeliest class.
+    accuracy_is_at_threshold: bool = Field(True, exclude=True)
+
+    @property
+    def members(self) -> dict[str, SiteResults]:
+        """The sites that are not external."""
+        return {name: site for name, site in self.sites.items() if not site.external}
+
+    @property
+    def loaded_task(self) -> Task:
+        """With the settings that the test metrics were worked out with."""
+        sensitivity = self.metrics.get("sensitivity", {})
+        settings = {key: sensitivity[key] for key in ("specificity", "positive_class") if key in sensitivity}
+        return TASKS[self.task](EvaluationSettings(**settings))
+
+    @property
+    def positive(self) -> int | None:
+        """The class that the ROC curve finds, or None for the mean over classes."""
+        return self.loaded_task.evaluation.positive_index(self.classes)
+
+
+def write_summary(folder: Path, results: Results) -> dict[str, Any]:
+    """Returns the summary as a reader of the file gets it."""
+    # The run has each of its keys but these. Its parts have only the keys that apply to them.
+    always = results.model_dump(exclude={"evaluated", "against", "exit_status"})
+    content = always | results.model_dump(exclude_unset=True)
+    write_json(folder / SUMMARY_FILE, {key: content[key] for key in ("format", "status", "name")} | content)
+    return read_summary(folder)
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    return read_json(folder / SUMMARY_FILE, FORMAT)
+
+
+def write_counts(folder: Path, by_owner: dict[str, Tensors]) -> None:
+    groups = (as_group(counts, owner) for owner, counts in by_owner.items())
+    tensors = {name: tensor for group in groups for name, tensor in group.items()}
+    write_tensors(folder / COUNTS_FILE, tensors, {"format": FORMAT})
 
 
 @dataclass
@@ -28,91 +248,77 @@ class RunFolder:
     path: Path
 
     @cached_property
-    def _stored(self) -> dict[str, Any]:
-        return read_json(self.path / "summary.json", _NEWEST_FORMAT)
+    def results(self) -> Results:
+        stored = read_summary(self.path)
+        results = Results.read(stored, self.path)
+        if "kept" not in stored:
+            self._upgrade(results)
+        return results
 
-    @cached_property
-    def summary(self) -> dict[str, Any]:
-        """Where an earlier release stored no within-site test figures, the sites' counts give them."""
-        stored = self._stored
-        if not stored.get("metrics") or "task" in stored or WITHIN_SITE["auc"] in stored["metrics"]:
-            return stored
-        metrics = summarise(self.pooled_tally, stored["classes"], self.evaluation) | stored["metrics"]
-        return stored | {"metrics": metrics} | ({"cross_site": metrics} if self._has_one_model else {})
-
-    @property
-    def _has_one_model(self) -> bool:
-        return self._stored["cross_site"] == self._stored["metrics"]
+    def _upgrade(self, results: Results) -> None:
+        """Fill in what an earlier release did not store, where a default will not do."""
+        results.accuracy_is_at_threshold = False
+        if results.setup:
+            results.kept = results.setup.evaluation["keep"]
+            return
+        # The rest is version 0.1's.
+        if (study := self.path / "study.yaml").exists():
+            results.select_by = read_yaml(study)["evaluation"]["select_by"]
+        for site in results.sites.values():
+            site.sizes = site.sizes or {split: sum(counts) for split, counts in site.class_counts.items()}
+        if results.metrics and WITHIN_SITE["auc"] not in results.metrics:
+            task, has_one_model = results.loaded_task, results.cross_site == results.metrics
+            pooled = task.total(self._counts[site] for site in results.sites if site in self._counts)
+            results.metrics = task.metrics(pooled, results.classes) | results.metrics
+            if has_one_model:
+                results.cross_site = results.metrics
 
     @cached_property
     def rounds(self) -> list[dict[str, Any]]:
         """The last record of each round. A run that was killed may have left half a line."""
-        path = self.path / "rounds.jsonl"
-        records = {}
+        path, records = self.path / ROUNDS_FILE, {}
         for line in path.read_bytes().splitlines() if path.exists() else []:
-            try:
+            with suppress(ValueError, KeyError, TypeError):
                 record = json.loads(line)
                 records[record["round"]] = record
-            except (ValueError, KeyError, TypeError):
-                continue
         return [records[number] for number in sorted(records)]
 
     @property
-    def rounds_logged(self) -> int:
-        path = self.path / "rounds.jsonl"
-        return path.read_bytes().count(b"\n") if path.exists() else 0
+    def site_counts(self) -> dict[str, Tensors]:
+        return {site: self._counts[site] for site in self.results.sites if site in self._counts}
 
     @cached_property
-    def select_by(self) -> str:
-        study = self.path / "study.yaml"
-        evaluation = read_yaml(study).get("evaluation") if study.exists() else None
-        return (evaluation or {}).get("select_by") or EvaluationSettings().select_by
+    def pooled_counts(self) -> Tensors:
+        return self._counts.get(SUMMED) or self.total_counts(external=False)
 
     @property
-    def evaluation(self) -> EvaluationSettings:
-        """The settings that the test metrics were worked out with."""
-        sensitivity = self._stored["metrics"].get("sensitivity", {})
-        return EvaluationSettings(
-            **{key: sensitivity[key] for key in ("specificity", "positive_class") if key in sensitivity}
-        )
+    def cross_site_counts(self) -> Tensors | None:
+        has_one_model = self.results.cross_site == self.results.metrics
+        return self.pooled_counts if has_one_model else self._counts.get(CROSS_SITE)
 
-    @property
-    def task(self) -> Task:
-        return TASKS[self._stored.get("task", "classification")](self.evaluation)
+    def total_counts(self, external: bool) -> Tensors:
+        sites = self.results.sites
+        chosen = (counts for site, counts in self.site_counts.items() if sites[site].external == external)
+        return self.results.loaded_task.total(chosen)
 
     def resampled(self, counts: Tensors) -> dict[str, np.ndarray]:
-        return self.task.resampled(counts, self._stored["classes"])
+        return self.results.loaded_task.resampled(counts, self.results.classes)
 
     @cached_property
-    def _tallies(self) -> dict[str, dict[str, Tensor]]:
-        tensors, _ = read_tensors(self.path / "test_counts.safetensors", _NEWEST_FORMAT)
-        tallies: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in tensors.items():
+    def _counts(self) -> dict[str, Tensors]:
+        by_owner: dict[str, dict[str, Any]] = {}
+        for name, tensor in read_tensors(self.path / COUNTS_FILE, FORMAT)[0].items():
             owner, _, key = name.rpartition("/")
-            tallies.setdefault(owner, {})[key] = tensor
-        return tallies
+            by_owner.setdefault(owner, {})[key] = tensor
+        return dict(by_owner)
 
-    @property
-    def site_tallies(self) -> dict[str, Tensors]:
-        return {site: self._tallies[site] for site in self._stored["sites"] if site in self._tallies}
 
-    @cached_property
-    def pooled_tally(self) -> Tensors:
-        return self._tallies.get(SUMMED) or self._total(external=False)
-
-    @property
-    def external_tally(self) -> Tensors:
-        return self._total(external=True)
-
-    def _total(self, external: bool) -> Tensors:
-        sites = self._stored["sites"]
-        chosen = (
-            counts
-            for site, counts in self.site_tallies.items()
-            if sites[site].get("external", False) == external
-        )
-        return self.task.total(chosen)
-
-    @property
-    def cross_site_tally(self) -> Tensors | None:
-        return self.pooled_tally if self._has_one_model else self._tallies.get(_CROSS_SITE)
+def site_only_auc(counts: np.ndarray) -> float:
+    """From sites × classes images: the AUC of scoring each image by its site's share of the class."""
+    sizes, areas = counts.sum(axis=1), []
+    for own in counts.T:
+        order = np.argsort(own / np.maximum(sizes, 1))
+        positives, negatives = own[order], (sizes - own)[order]
+        if pairs := positives.sum() * negatives.sum():
+            areas.append(positives @ (negatives.cumsum() - negatives / 2) / pairs)
+    return float(np.mean(areas)) if areas else 0.5

@@ -26,12 +26,13 @@ from silonorm.federation.server.checkpoint import (
 from silonorm.federation.server.progress import Progress
 from silonorm.federation.server.queries import CountsWithheld, Downlink, Scoring, SplitName, TrainingRound
 from silonorm.federation.server.sites import RoundFailed, Sites
-from silonorm.federation.server.summary import add_test_results, base_summary, pooled_metrics
-from silonorm.methods.plan import Total
-from silonorm.methods.setup import Setup
+from silonorm.federation.server.summary import add_site_figures, pooled_figures, pooled_metrics, results_of
+from silonorm.methods.base import Total
+from silonorm.methods.plan import Setup
 from silonorm.methods.workbench import ServerRound, ServerTrainer
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
 from silonorm.results.model import ModelDescription, write_model
+from silonorm.results.schema import Results
 from silonorm.study import ResolvedStudy
 from silonorm.study.networks import Start
 from silonorm.tasks.metrics import FEW_PATIENTS
@@ -54,8 +55,10 @@ class Model:
     # The server's part. Its record names the sites' parts.
     checkpoint: Checkpoint
     point: OperatingPoint = field(default_factory=OperatingPoint)
-    # What the summary says of it so far.
-    results: dict[str, Any] = field(default_factory=dict)
+    # Where it came from, as fields of `Results`.
+    origin: dict[str, Any] = field(default_factory=dict)
+    # Once it has been tested.
+    results: Results | None = None
 
     @classmethod
     def at_the_start(cls, checkpoint: Checkpoint, start: Start) -> Self:
@@ -63,8 +66,8 @@ class Model:
             return cls(checkpoint)
         about = finished.model_dump(mode="json", include={"site", "lacks", "threshold"})
         about["sha256"] = start.pretrained.sha256
-        results = {"method": finished.method, "selected_round": finished.round, "evaluated": about}
-        return cls(checkpoint, finished.point, results)
+        origin = {"method": finished.method, "selected_round": finished.round, "evaluated": about}
+        return cls(checkpoint, finished.point, origin)
 
 
 @dataclass
@@ -119,13 +122,13 @@ def train(federation: Federation, model: Model) -> Model:
         while record.round < study.rounds:
             rounds.take_next()
     kept = _kept(federation, checkpoint)
-    results = {
+    origin = {
         "selected_round": kept.record.round,
         "kept": "last" if record.best_round is None else "best",
         "validation": pooled_metrics(study, record, kept.validation.values()),
         "details": federation.method.details(federation.setup, kept.state),
     }
-    return Model(kept, results=results)
+    return Model(kept, origin=origin)
 
 
 def calibrate(federation: Federation, model: Model) -> Model:
@@ -180,15 +183,13 @@ def test(federation: Federation, model: Model) -> Model:
     scoring = federation.scoring(model.checkpoint, "test")
     scores = scoring.at(model.point)
     record.note_privacy_spent({site: header for site, (header, _) in scores.by_site.items()})
-    record.count_time()
-    summary = base_summary(study, record, "finished")
+    found = pooled_figures(study, record, scores, model.point)
+    results = results_of(study, record, status="finished", **model.origin, **found)
     is_personal = federation.method.plan().is_personal(federation.setup)
-    add_test_results(summary, study, record, federation.folder, scores, model.point, personal=is_personal)
+    add_site_figures(results, study.loaded_task.at(model.point), scores, federation.folder, is_personal)
     for site in scoring.untrained:
-        summary["sites"][site]["untrained"] = True
-    for site, (header, _) in scores.by_site.items():
-        summary["sites"][site]["bn_drift"] = header.drift
-    return replace(model, results=summary | model.results)
+        results.sites[site].untrained = True
+    return replace(model, results=results)
 
 
 PHASES: dict[str, Callable[[Federation, Model], Model]] = {

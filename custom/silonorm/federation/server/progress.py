@@ -1,5 +1,6 @@
 """How a run is going: rounds.jsonl, the TensorBoard events, and the lines for whoever waits."""
 
+import operator
 import statistics
 import time
 from collections import deque
@@ -11,17 +12,17 @@ from typing import Any
 
 from silonorm.core.files import append_json_line, write_text, writing
 from silonorm.core.process import Say
+from silonorm.core.wording import counted, duration
 from silonorm.data.spelling import printable
 from silonorm.federation.messages import Trained
 from silonorm.federation.server.checkpoint import RunRecord, Tallies
 from silonorm.federation.server.summary import pooled_metrics
-from silonorm.privacy.small_cells import suppress as suppress_small_cells
-from silonorm.reports.figures import counted, duration
+from silonorm.privacy import small_cells
+from silonorm.results.schema import FORMAT, ROUNDS_FILE
 from silonorm.study import ResolvedStudy
-from silonorm.tasks.settings import ranking_form
+from silonorm.tasks.metrics import ranking_form
 from silonorm.training.loop import learning_rate
 
-ROUNDS_FORMAT = 1
 # Between lines, at the start of a study and once it has run for long.
 SHORTEST_PAUSE, LONGEST_PAUSE = 3.0, 60.0
 
@@ -33,7 +34,7 @@ class Progress:
     def __init__(self, study: ResolvedStudy, folder: Path, rounds_done: int, say: Say) -> None:
         """Drops what a crash left behind of rounds after `rounds_done`."""
         self._study, self._say = study, say
-        self._path, self._board = folder / "rounds.jsonl", folder / "tensorboard"
+        self._path, self._board = folder / ROUNDS_FILE, folder / "tensorboard"
         logged = self._path.read_text(encoding="utf-8") if self._path.exists() else ""
         write_text(self._path, "".join(logged.splitlines(keepends=True)[:rounds_done]))
         self._began = self._last_said = time.monotonic()
@@ -71,9 +72,7 @@ class Progress:
         for site in filter(record.sites.__contains__, validation):
             own = {f"validation_{name}": value for name, value in values([site]).items()}
             by_site[site] = by_site.get(site, {}) | own
-        up, down, exchanges, seconds = (
-            now - then for now, then in zip(_costs(record), self._before, strict=True)
-        )
+        up, down, exchanges, seconds = map(operator.sub, _costs(record), self._before)
         line = {
             "round": record.round,
             "lr": learning_rate(study.local, study.rounds, record.round),
@@ -87,7 +86,7 @@ class Progress:
         }
         if validation:
             line["validation"] = values(list(validation))
-        append_json_line(self._path, {"format": ROUNDS_FORMAT, **line})
+        append_json_line(self._path, {"format": FORMAT, **line})
         self._add_events(line)
         return line
 
@@ -125,9 +124,8 @@ class Progress:
         parts = [f"Round {line['round']:>{len(str(rounds))}}/{rounds}"]
         if line["loss"] is not None:
             parts.append(f"loss {line['loss']:.4f}")
-        metric = ranking_form(
-            self._study.evaluation.select_by, [validation := validated.get("validation", {})]
-        )
+        validation = validated.get("validation", {})
+        metric = ranking_form(self._study.evaluation.select_by, [validation])
         if validation.get(metric) is not None:
             when = "" if validated is line else f" in round {validated['round']}"
             parts.append(f"validation {metric} {validation[metric]:.4f}{when}")
@@ -164,10 +162,8 @@ def site_warnings(record: RunRecord) -> list[str]:
     lines = []
     for name, site in record.sites.items():
         if name in record.external:
-            shown = suppress_small_cells(site.patients, site.patients, site.min_cell)
-            size = (
-                f", on {counted(site.sizes['test'], 'image')}" if isinstance(shown.get("test"), int) else ""
-            )
+            tested = small_cells.suppress(site.patients, site.patients, site.min_cell).get("test")
+            size = f", on {counted(site.sizes['test'], 'image')}" if isinstance(tested, int) else ""
             lines.append(f"{name} only tests the final model{size}")
         if site.gpu_problem:
             lines.append(f"{name} computes on its CPU: {printable(site.gpu_problem)}")

@@ -5,42 +5,29 @@ next round's requests, so after a crash at any moment server and sites can agree
 """
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.process import Say
+from silonorm.core.wording import counted
 from silonorm.federation.messages import Prepare, Ready, Transport
-from silonorm.federation.server.checkpoint import (
-    Checkpoint,
-    RunRecord,
-    holds_run,
-    readmission_problems,
-    resumable_checkpoint,
-    save_checkpoint,
-)
+from silonorm.federation.server import checkpoint as stored
+from silonorm.federation.server.checkpoint import Checkpoint, RunRecord
 from silonorm.federation.server.phases import PHASES, Federation, Model
 from silonorm.federation.server.progress import budget_warnings, site_warnings
 from silonorm.federation.server.queries import require_room_for_hidden_counts
 from silonorm.federation.server.secure import MaskedSites
 from silonorm.federation.server.sites import RoundFailed, Sites
-from silonorm.federation.server.summary import base_summary, write_summary
-from silonorm.methods.setup import Setup
+from silonorm.federation.server.summary import results_of
+from silonorm.methods.plan import Setup
 from silonorm.nn.roles import copy_tensors
-from silonorm.reports.figures import counted
-from silonorm.reports.pages import write_report
 from silonorm.results.folders import claim, keep_finished_results
-from silonorm.study import ResolvedStudy, resolve, write_study
+from silonorm.results.schema import Results, write_summary
+from silonorm.study import ResolvedStudy, preflight, resolve, write_study
 from silonorm.study.networks import initial_network, new_network
-from silonorm.study.preflight import (
-    facts_problems,
-    opening_remarks,
-    require_agreement,
-    settings_problems,
-    size_problems,
-)
 
 _SITES: dict[str, type[Sites]] = {"plain": Sites, "masked": MaskedSites}
 
@@ -56,14 +43,16 @@ class Run:
         readmit: Iterable[str] = (),
         run_id: str | None = None,
         progress: Say | None = None,
+        report: Callable[[Path], object] | None = None,
     ) -> None:
         """`readmit` names sites to take back without their state; all control variates then restart.
 
         With a `run_id`, only that run is resumed, and it is started if the folder does not hold it.
+        `report` gets the folder once the summary is in it, after a failure too.
         """
         self._study, self._folder, self._transport = study, folder.absolute(), transport
-        self._resume = resume and (run_id is None or holds_run(folder, run_id))
-        self._readmit = tuple(readmit)
+        self._resume = resume and (run_id is None or stored.holds_run(folder, run_id))
+        self._readmit, self._report = tuple(readmit), report
         self._say = progress or (lambda line: None)
         # Whoever watches from another thread may read this.
         self.record = RunRecord(run_id=run_id or secrets.token_hex(8), study=study.model_dump(mode="json"))
@@ -71,29 +60,29 @@ class Run:
     def run(self) -> dict[str, Any]:
         """Returns the summary. A failure leaves `status: failed` and the last checkpoint, and is raised."""
         study, folder = self._study, self._folder
-        if problems := readmission_problems(study, self._resume, self._readmit):
+        if problems := stored.readmission_problems(study, self._resume, self._readmit):
             raise ConfigError(problems)
         with claim(folder, self._resume, self._say):
-            checkpoint = resumable_checkpoint(folder, study) if self._resume else None
+            checkpoint = stored.resumable_checkpoint(folder, study) if self._resume else None
             self.record = checkpoint.record if checkpoint else self.record
             self._sites = _SITES[study.sums](study, self.record, self._transport, folder, self._say)
             # A resumption that is refused leaves the folder as it was.
             resumed = self._rejoin(checkpoint) if checkpoint else None
             try:
-                summary = self._take_through_phases(resumed)
+                results = self._take_through_phases(resumed)
             except BaseException as error:
                 with suppress(SilonormError):
-                    self._publish(self._failure(error))
+                    self._store(self._failure(error))
                 raise
             finally:
                 self._sites.release_replies()
-            return self._publish(summary)
+            return self._store(results)
 
-    def _take_through_phases(self, resumed: tuple[Setup, Model] | None) -> dict[str, Any]:
+    def _take_through_phases(self, resumed: tuple[Setup, Model] | None) -> Results:
         write_study(self._study, self._folder / "study.yaml")
-        if problems := settings_problems(self._study):
+        if problems := preflight.settings_problems(self._study):
             raise ConfigError(problems)
-        for line in opening_remarks(self._study):
+        for line in preflight.opening_remarks(self._study):
             self._say(line)
         setup, model = resumed or self._start()
         self._begin(setup)
@@ -102,7 +91,8 @@ class Run:
         federation = Federation(study, setup, self.record, self._sites, self._folder, self._say, stay_up)
         for phase in phases[phases.index(self.record.phase or phases[0]) :]:
             model = PHASES[phase](federation, model)
-        return model.results | {"secure": self._sites.secure_sums()}
+        assert model.results, "the last phase is the test"
+        return model.results
 
     def _start(self) -> tuple[Setup, Model]:
         study, record = self._study, self.record
@@ -110,9 +100,9 @@ class Run:
         work = work if study.makes_a_model else "to score the model"
         self._say(f"Preparing {counted(len(study.site_names), 'site')} {work}")
         record.sites = self._prepare(everyone=True)
-        require_agreement(record.sites)
+        preflight.require_agreement(record.sites)
         self._study = study = resolve(study, record.sites)
-        if problems := facts_problems(study, record.sites):
+        if problems := preflight.facts_problems(study, record.sites):
             raise ConfigError(problems)
         record.weights, record.external = study.weights, study.external
         write_study(study, self._folder / "study.yaml")
@@ -154,11 +144,13 @@ class Run:
             record.state_ids.pop(site, None)
             record.best_state_ids.pop(site, None)
         present, before = self._prepare(everyone=False), next(iter(record.sites.values()))
-        require_agreement({"the checkpoint": before} | present)
+        preflight.require_agreement({"the checkpoint": before} | present)
         if changed := _changed_sites(record.sites, present):
             self._accept_changed_data(checkpoint, changed)
         record.sites |= present
-        if problems := size_problems({site: record.sites[site].sizes["train"] for site in record.members}):
+        if problems := preflight.size_problems(
+            {site: record.sites[site].sizes["train"] for site in record.members}
+        ):
             raise ConfigError(problems)
         record.note_privacy_spent(present)
         # The sites' weights stay those in the record.
@@ -167,7 +159,7 @@ class Run:
         if self._readmit:
             self._restart_variates(checkpoint, setup)
         if changed or self._readmit:
-            save_checkpoint(self._folder, checkpoint)
+            stored.save_checkpoint(self._folder, checkpoint)
         keep_finished_results(self._folder, record.round)
         return setup, Model(checkpoint)
 
@@ -198,21 +190,23 @@ class Run:
             checkpoint.forget_best_round()
         self._say(f"Readmitted {', '.join(self._readmit)}; any control variates restart from zero")
 
-    def _failure(self, error: BaseException) -> dict[str, Any]:
-        self.record.count_time()
+    def _failure(self, error: BaseException) -> Results:
         cause = str(error) if isinstance(error, SilonormError) else f"{type(error).__name__}: {error}"
-        return base_summary(self._study, self.record, "failed") | {
-            "secure": self._sites.secure_sums(),
-            "rounds_completed": self.record.rounds_saved,
-            "error": "Interrupted." if isinstance(error, KeyboardInterrupt) else cause,
-            "exit_status": getattr(error, "exit_status", RunError.exit_status),
-            "diverged": isinstance(error, RoundFailed) and error.diverged,
-        }
+        return results_of(
+            self._study,
+            self.record,
+            status="failed",
+            error="Interrupted." if isinstance(error, KeyboardInterrupt) else cause,
+            exit_status=getattr(error, "exit_status", RunError.exit_status),
+            diverged=isinstance(error, RoundFailed) and error.diverged,
+        )
 
-    def _publish(self, summary: dict[str, Any]) -> dict[str, Any]:
-        stored = write_summary(self._folder, summary)
-        write_report(self._folder)
-        return stored
+    def _store(self, results: Results) -> dict[str, Any]:
+        results.secure = self._sites.secure_sums()
+        summary = write_summary(self._folder, results)
+        if self._report:
+            self._report(self._folder)
+        return summary
 
 
 def _changed_sites(before: Mapping[str, Ready], now: Mapping[str, Ready]) -> list[str]:

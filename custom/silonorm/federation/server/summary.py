@@ -1,71 +1,50 @@
-"""Turn the sites' counts into metrics, and write summary.json."""
+"""A run's `Results`, from its record and from the sites' counts."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from silonorm.core.files import read_json, write_json, write_tensors
-from silonorm.core.tensors import Tensors, as_group
+from silonorm.core.tensors import Tensors
 from silonorm.data.case import reading_order
 from silonorm.federation.server.checkpoint import RunRecord
 from silonorm.federation.server.queries import Scores
 from silonorm.privacy.accounting import describe
-from silonorm.results.schema import SUMMED
+from silonorm.results.schema import (
+    CROSS_SITE,
+    SUMMED,
+    Metrics,
+    Results,
+    RunSettings,
+    SiteResults,
+    write_counts,
+)
 from silonorm.study import ResolvedStudy
 from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.tasks.task import Task
+from silonorm.training.optimizers import local_spec, server_spec
 from silonorm.training.settings import ServerSettings
-from silonorm.version import VERSION
-
-SUMMARY_FORMAT = 1
-COUNTS_FORMAT = 1
 
 
-def pooled_metrics(
-    study: ResolvedStudy, record: RunRecord, tallies: Iterable[Tensors]
-) -> dict[str, dict[str, Any]]:
+def pooled_metrics(study: ResolvedStudy, record: RunRecord, tallies: Iterable[Tensors]) -> Metrics:
     counts = list(tallies)
     return study.loaded_task.metrics(study.loaded_task.total(counts), record.classes) if counts else {}
 
 
-def base_summary(study: ResolvedStudy, record: RunRecord, status: str) -> dict[str, Any]:
-    return {
-        "format": SUMMARY_FORMAT,
-        "status": status,
-        "silonorm": VERSION,
+def results_of(study: ResolvedStudy, record: RunRecord, **found: Any) -> Results:
+    """What the record says of the run, and what was `found` besides."""
+    record.count_time()
+    recorded = {
         "name": study.name,
         "task": study.task,
         "method": study.method.name,
         "settings": study.loaded_method.model_dump(mode="json", exclude={"name"}),
         "seed": study.seed,
-        "setup": _setup(study, record),
-        "rounds_completed": record.round,
-        "error": None,
-        "diverged": False,
+        "setup": _settings(study, record),
         "classes": record.classes,
         "level": study.evaluation.level,
-        "selected_round": None,
-        "kept": None,
-        "threshold": None,
-        "thresholds": {},
-        "recalibration": None,
-        "at_shared_threshold": None,
-        "metrics": {},
-        "validation": {},
-        "calibration": None,
-        "subgroups": {},
-        "external": None,
-        "cross_site": None,
-        "sites": {
-            name: {"weight": record.weights.get(name), "class_counts": site.class_counts, "metrics": {}}
-            | site.model_dump(
-                include={"sizes", "patients", "lacks_subgroups", "min_cell"}, exclude_defaults=True
-            )
-            | ({"external": True} if name in record.external else {})
-            | ({"epsilon": record.epsilons.get(name)} if study.noise else {})
-            for name, site in record.sites.items()
-        },
+        "rounds_completed": record.rounds_saved,
+        "sites": {name: _site(study, record, name) for name in record.sites},
         "bytes": record.training_bytes.model_dump(),
         "other_bytes": record.other_bytes.model_dump(),
         "exchanges": record.exchanges,
@@ -74,128 +53,115 @@ def base_summary(study: ResolvedStudy, record: RunRecord, status: str) -> dict[s
         "readmissions": [{"after_round": number, "site": site} for number, site in record.readmissions],
         "data_changes": [{"after_round": number, "site": site} for number, site in record.data_changes],
         "privacy": _guarantee(study, record),
-        "secure": None,
-        "details": {},
     }
+    return Results(**recorded | found)
 
 
-def _setup(study: ResolvedStudy, record: RunRecord) -> dict[str, Any] | None:
-    """The study as it ran, with nothing left to choose, for the report and the model's card."""
-    if not (site := next(iter(record.sites.values()), None)):
-        return None
-    has_server = study.server != ServerSettings()
-    return {
-        "model": study.model.name,
-        "norm": study.model.norm,
-        "alpha": study.model.alpha,
-        "freeze": study.model.freeze,
-        "pretrained": record.pretrained and asdict(record.pretrained),
-        "images": site.images.kind,
-        "spacing": site.images.spacing,
-        "image_shape": site.image_shape,
-        "simulated": study.simulate is not None,
-        "label_sheets": study.has_label_sheets,
-        "participation": study.federation.participation,
-        "local": study.local.model_dump(
-            mode="json", exclude={"optimizer", "lr", "momentum", "beta1", "weight_decay", "clip"}
-        ),
-        "optimizer": study.local.recipe._asdict(),
-        "server_optimizer": study.server.recipe._asdict() if has_server else None,
-        "compression": study.compression and study.compression.rank,
-        "evaluation": study.evaluation.model_dump(mode="json"),
-    }
-
-
-def _guarantee(study: ResolvedStudy, record: RunRecord) -> dict[str, Any] | None:
-    spent, against_a_site = (
-        max(each.values(), default=0.0) for each in (record.epsilons, record.fellow_epsilons)
-    )
-    if not (noise := study.noise) or not study.makes_a_model:
-        return None
-    return describe(noise, spent, against_a_site if study.shares_noise else None)
-
-
-def add_test_results(
-    summary: dict[str, Any],
-    study: ResolvedStudy,
-    record: RunRecord,
-    folder: Path,
-    scores: Scores,
-    point: OperatingPoint,
-    *,
-    personal: bool,
-) -> None:
-    """Where all sites have one model, its cross-site counts are the sum of the sites' own."""
-    own, cross_site, task, classes = (
-        scores.counts("own"),
-        scores.counts("cross_site"),
-        study.loaded_task.at(point),
-        record.classes,
-    )
-
-    def metrics(tallies: Iterable[Tensors]) -> dict[str, dict[str, Any]]:
-        return task.test_metrics(task.total(tallies), classes)
+def pooled_figures(
+    study: ResolvedStudy, record: RunRecord, scores: Scores, point: OperatingPoint
+) -> dict[str, Any]:
+    """The operating point, and the figures of the sites that trained and of the external ones."""
+    own, task, classes = scores.counts("own"), study.loaded_task.at(point), record.classes
 
     def figures(sites: list[str]) -> dict[str, Any]:
         if not (tallies := [own[site] for site in sites if site in own]):
             return {}
+        subgroups: dict[str, dict[str, Metrics]] = {name: {} for name in study.evaluation.subgroups}
         by_subgroup = sorted(scores.subgroups(sites).items(), key=lambda item: reading_order(item[0][1]))
-        subgroups = {
-            name: {value: metrics(counts) for (of, value), counts in by_subgroup if of == name}
-            for name in study.evaluation.subgroups
-        }
+        for (name, value), counts in by_subgroup:
+            if name in subgroups:
+                subgroups[name][value] = task.test_metrics(task.total(counts), classes)
         total = task.total(tallies)
+        calibration = task.calibration(total, classes)
         return {
-            "metrics": metrics([total]),
-            "calibration": task.calibration(total, classes),
+            "metrics": task.test_metrics(total, classes),
+            "calibration": calibration,
             "subgroups": subgroups,
         }
 
-    summary |= figures([*record.members, SUMMED]) | {"external": figures(record.external) or None}
-    summary |= task.stored_thresholds() | {"recalibration": point.model_dump()["calibration"]}
-    pooled = [own[site] for site in record.members if site in own]
-    if pooled and point.thresholds and not personal:
+    found = figures([*record.members, SUMMED]) | {"external": figures(record.external) or None}
+    return found | task.stored_thresholds() | {"recalibration": point.model_dump()["calibration"]}
+
+
+def add_site_figures(results: Results, task: Task, scores: Scores, folder: Path, is_personal: bool) -> None:
+    """The figures that need each site's own counts. `task` is at the shared operating point."""
+    own, across, classes = scores.counts("own"), scores.counts("cross_site"), results.classes
+    for name, (scored, _) in scores.by_site.items():
+        site = results.sites[name]
+        site.bn_drift = scored.drift
+        if name in own:
+            _add_own_figures(site, task, own[name], classes, scored.point)
+        elif name in scores.summed_sites or site.external:
+            site.counts_hidden = True
+    for name, counts in across.items():
+        results.sites[name].cross_site = task.test_metrics(counts, classes)
+
+    pooled = [own[site] for site in results.members if site in own]
+    if pooled and task.point.thresholds and not is_personal:
         shared = task.at_thresholds(task.total(pooled), classes)
-        if any(entry != summary["metrics"][name] for name, entry in shared.items()):
-            summary["at_shared_threshold"] = shared
-    for site, (scored, _) in scores.by_site.items():
-        if site in own:
-            summary["sites"][site] |= _site_results(task, own[site], classes, scored.point)
-        elif site in (*scores.summed_sites, *record.external):
-            summary["sites"][site]["counts_hidden"] = True
-    for site, counts in cross_site.items():
-        summary["sites"][site]["cross_site"] = metrics([counts])
+        if any(entry != results.metrics[name] for name, entry in shared.items()):
+            results.at_shared_threshold = shared
 
+    # Where all sites have one model, its cross-site counts are the sum of the sites' own.
     stored = dict(own)
-    if study.simulate and (cross_site or not personal):
-        stored["cross_site"] = task.total((cross_site or own).values())
-        summary["cross_site"] = metrics([stored["cross_site"]]) if cross_site else summary["metrics"]
-    tensors = {
-        name: each for owner, counts in stored.items() for name, each in as_group(counts, owner).items()
-    }
-    write_tensors(folder / "test_counts.safetensors", tensors, {"format": COUNTS_FORMAT})
+    if results.setup and results.setup.simulated and (across or not is_personal):
+        stored[CROSS_SITE] = task.total((across or own).values())
+        results.cross_site = task.test_metrics(stored[CROSS_SITE], classes) if across else results.metrics
+    write_counts(folder, stored)
 
 
-def _site_results(
-    task: Task, counts: Tensors, classes: tuple[str, ...], own: OperatingPoint | None
-) -> dict[str, Any]:
-    found: dict[str, Any] = {"metrics": task.at(own or task.point).test_metrics(counts, classes)}
+def _add_own_figures(
+    site: SiteResults, task: Task, counts: Tensors, classes: list[str], point: OperatingPoint | None
+) -> None:
+    """`point` is the site's own, if it has one."""
+    site.metrics = task.at(point or task.point).test_metrics(counts, classes)
     if ratio := (task.calibration(counts, classes) or {}).get("observed_over_expected"):
-        found["observed_over_expected"] = ratio
-    if own:
-        found |= task.at(own).stored_thresholds()
-        if own.calibration == task.point.calibration:
-            found["at_shared_threshold"] = task.at_thresholds(counts, classes)
-        else:
-            found["recalibration"] = own.model_dump()["calibration"]
-    return found
+        site.observed_over_expected = ratio
+    if not point:
+        return
+    stored = task.at(point).stored_thresholds()
+    site.threshold, site.thresholds = stored["threshold"], stored["thresholds"]
+    if point.calibration == task.point.calibration:
+        site.at_shared_threshold = task.at_thresholds(counts, classes)
+    else:
+        site.recalibration = point.model_dump()["calibration"]
 
 
-def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
-    """Returns the summary as a reader of the file gets it."""
-    write_json(folder / "summary.json", summary)
-    return read_summary(folder)
+def _site(study: ResolvedStudy, record: RunRecord, name: str) -> SiteResults:
+    reported = {"class_counts", "sizes", "patients", "lacks_subgroups", "min_cell"}
+    facts = record.sites[name].model_dump(include=reported, exclude_defaults=True)
+    site = SiteResults(weight=record.weights.get(name), metrics={}, **facts)
+    if name in record.external:
+        site.external = True
+    if study.noise:
+        site.epsilon = record.epsilons.get(name)
+    return site
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "summary.json", SUMMARY_FORMAT)
+def _settings(study: ResolvedStudy, record: RunRecord) -> RunSettings | None:
+    if not (site := next(iter(record.sites.values()), None)):
+        return None
+    of_the_optimizer = {"optimizer", "lr", "momentum", "beta1", "weight_decay", "clip"}
+    return RunSettings(
+        model=study.model.name,
+        **study.model.model_dump(include={"norm", "alpha", "freeze"}),
+        pretrained=asdict(record.pretrained) if record.pretrained else None,
+        images=site.images.kind,
+        spacing=site.images.spacing,
+        image_shape=site.image_shape,
+        simulated=study.simulate is not None,
+        label_sheets=study.has_label_sheets,
+        participation=study.federation.participation,
+        local=study.local.model_dump(mode="json", exclude=of_the_optimizer),
+        optimizer=local_spec(study.local).summary(),
+        server_optimizer=server_spec(study.server).summary() if study.server != ServerSettings() else None,
+        compression=study.compression.rank if study.compression else None,
+        evaluation=study.evaluation.model_dump(mode="json"),
+    )
+
+
+def _guarantee(study: ResolvedStudy, record: RunRecord) -> dict[str, Any] | None:
+    if not study.noise or not study.makes_a_model:
+        return None
+    against_a_site = max(record.fellow_epsilons.values(), default=0.0) if study.shares_noise else None
+    return describe(study.noise, max(record.epsilons.values(), default=0.0), against_a_site)
