@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +109,20 @@ def test_a_bundle_keeps_class_names_as_text_and_overwrites_nothing(tmp_path):
             stored_model(tmp_path / "part", lacks="bn_statistics"), tmp_path / "x", format="bundle"
         )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bundle", "part", "run"]
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel"])
+def test_a_bundle_of_an_earlier_release_still_gives_its_scores(task, tmp_path):
+    shutil.unpack_archive(ROOT / "tests/tasks/released_bundles.zip", tmp_path)
+    bundle = tmp_path / task
+    files = {"config_file": str(bundle / "configs/inference.json"), "bundle_root": str(bundle)}
+    run(**files, dataset_dir=str(tmp_path / "images"), output_dir=str(tmp_path / "now"))
+    then, now = (
+        np.loadtxt(folder / "predictions.csv", delimiter=",", usecols=(1, 2))
+        for folder in (bundle / "eval", tmp_path / "now")
+    )
+    assert np.ptp(then, axis=0).min() > 0.03
+    assert now == pytest.approx(then, abs=1e-5)
 
 
 def test_a_model_of_the_first_release_is_exported_and_evaluated_without_a_threshold(tmp_path):

@@ -12,12 +12,9 @@ import silonorm
 from hospital_exports import Export, messages
 from scans import SITES, own_test_scores, rows_of, study_of, write_sites
 from silonorm.cli.main import main
-from silonorm.core.errors import ConfigError
 from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
 from silonorm.federation.local import run_locally
-from silonorm.methods import METHODS
-from silonorm.study.preflight import check_study
 from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.tasks.multilabel import Multilabel
 
@@ -204,20 +201,12 @@ def test_each_labels_figures_are_scikit_learns_on_the_images_for_which_it_is_kno
     )
 
 
-@pytest.mark.parametrize("method", sorted(METHODS))
-def test_every_method_takes_several_labels_or_is_refused_by_name(method, sites, tmp_path):
-    own = {"fedbps": {"samples": 4}, "fedadp": {"memory_mb": [1, 9]}}.get(method, {})
-    simulate = {"sites": 2, "data": {"kind": "sheet", "path": sites / "c.yaml"}}
-    study = study_of(
-        "multilabel",
-        {"name": method, **own},
-        sites=None,
-        simulate=simulate,
-        local={"steps": 1, "batch_size": 4},
-    )
-    if method == "fedgkt":
-        with pytest.raises(ConfigError, match=r"fedgkt.*multilabel"):
-            check_study(study)
-        return
-    check_study(study)
-    assert 0 < run_locally(study, tmp_path)["metrics"]["brier"]["value"] < 1
+@pytest.mark.parametrize("method", ["bn_scaffold", "fedbps", "fedper"])
+def test_a_method_with_local_steps_learns_each_label(method, sites, tmp_path):
+    simulate = {"sites": 2, "data": {"kind": "sheet", "path": sites / "a.yaml"}}
+    local = {"steps": 10, "batch_size": 4, "optimizer": "sgd", "lr": 0.05, "warmup_rounds": 0}
+    study = study_of("multilabel", method, sites=None, simulate=simulate, rounds=3, local=local)
+    metrics = run_locally(study, tmp_path)["metrics"]
+    assert [each["value"] > 0.9 for each in metrics["auc"]["by_class"].values()] == [True, True]
+    # Knowing only how common the labels are would give about 0.2.
+    assert metrics["brier"]["value"] < 0.1

@@ -1,4 +1,4 @@
-"""Segmentation of 2-D images: its figures, its masks as users save them, and a study by every method."""
+"""Segmentation of 2-D images: its figures, its masks as users save them, and whole studies."""
 
 import io
 import json
@@ -22,7 +22,6 @@ from silonorm.data.check.inspection import inspect_site
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import run_locally
-from silonorm.methods import METHODS
 from silonorm.nn.inputs import InputSpec
 from silonorm.study import write_study
 from silonorm.study.networks import initial_network
@@ -186,24 +185,25 @@ def test_check_names_each_mask_that_does_not_fit(tmp_path):
     assert "mask2.png" not in messages(inspected(export))
 
 
-@pytest.mark.parametrize("method", sorted(METHODS))
-def test_every_method_segments_or_is_refused_by_name(method, tmp_path):
-    own = {"fedbps": {"samples": 4}, "fedadp": {"memory_mb": [1, 9]}}.get(method, {})
-    local = {"steps": 1, "batch_size": 4, "augment": "medical"}
-    study = study_of("segmentation", {"name": method, **own}, sites=None, simulate=SHAPES, local=local)
-    if method == "fedgkt":
-        with pytest.raises(ConfigError, match=r"fedgkt.*segmentation"):
-            check_study(study)
-        return
-    check_study(study)
-    summary = run_locally(study, tmp_path)
-    assert 0 <= summary["metrics"]["iou"]["value"] <= summary["metrics"]["dice"]["value"] < 1
-    assert all(site["metrics"]["hd95"]["value"] > 0 for site in summary["sites"].values())
-
-
 @pytest.fixture(scope="module")
 def sites(tmp_path_factory):
     return write_sites(tmp_path_factory.mktemp("sites"))
+
+
+@pytest.mark.parametrize("method", ["bn_scaffold", "fedper"])
+def test_a_method_with_local_steps_learns_to_segment(method, sites, tmp_path):
+    local = {"steps": 10, "batch_size": 4, "optimizer": "sgd", "lr": 0.3, "warmup_rounds": 0}
+    study = study_of("segmentation", method, sites=SITES[:2], rounds=3, local=local)
+    dice = run_locally(study, tmp_path, site_configs=sites)["metrics"]["dice"]["value"]
+    # A box fills a ninth of its image, so marking every pixel would give 0.2.
+    assert dice > 0.6
+
+
+@pytest.mark.parametrize("task", ["segmentation", "multilabel"])
+def test_a_method_for_one_class_an_image_is_refused_by_name(task, sites):
+    simulate = {"sites": 2, "data": {"kind": "sheet", "path": sites / "a.yaml"}}
+    with pytest.raises(ConfigError, match=f"fedgkt.*{task}"):
+        check_study(study_of(task, "fedgkt", sites=None, simulate=simulate, local={"batch_size": 4}))
 
 
 @pytest.mark.parametrize("task", ["segmentation", "multilabel"])

@@ -44,7 +44,7 @@ class ModelDescription(BaseModel):
     pretrained: WeightsFile | None = None
     # What never left the sites, and so still has its initial values in a global model.
     lacks: Literal["bn_statistics", "weights"] | None = None
-    # As the study had it. Models of format 1 have none.
+    # As the study had it. Models of the first release have none.
     evaluation: EvaluationSettings | None = None
     threshold: Threshold | None = None
     # Of a multilabel model, in its place: by label.
