@@ -8,13 +8,12 @@ as `silonorm predict` does. Bundles that are out in the world call `silonorm.loa
 import json
 import logging
 import re
-import secrets
-import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import numpy as np
@@ -26,19 +25,9 @@ from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import atomic_path, write_json, write_text, writing
 from silonorm.data.spelling import printable
 from silonorm.nn.roles import Intercept
-from silonorm.reports import figures
-from silonorm.reports.charts import axis_title
 from silonorm.reports.figures import Table
-from silonorm.reports.methods_text import CASE_SCORES, methods_paragraph
-from silonorm.reports.published import published_run
-from silonorm.reports.remarks import remarks
-from silonorm.reports.tables import (
-    class_tables,
-    figures_table,
-    patients_table,
-    subgroup_tables,
-    threshold_table,
-)
+from silonorm.reports.methods_text import CASE_SCORES
+from silonorm.reports.pages import for_model_card
 from silonorm.results.model import ModelDescription, TrainedModel, load_model, require_whole, write_model
 from silonorm.version import VERSION
 
@@ -49,6 +38,7 @@ _LIMITS = (
     "`silonorm evaluate`, and check the threshold there.",
     "A model can reveal something of its training images. Share it as the study's agreement allows.",
 )
+_NOT_RISKS = "It was trained with balanced classes, so its scores overstate a rare class, and are not risks."
 
 INPUT, OUTPUT = "images", "probabilities"
 TOLERANCE = 1e-4
@@ -137,16 +127,9 @@ def export(model: Path | str, out: Path | str, *, format: Literal["onnx", "bundl
 
 def facts(description: ModelDescription) -> dict[str, Any]:
     """For programs. `preprocessing` holds the keywords of `silonorm.preprocess`."""
-    return {
-        "format": FORMAT,
-        "silonorm": description.silonorm,
-        "task": description.task,
-        "classes": description.classes,
-        "threshold": description.threshold and description.threshold.model_dump(),
-        "thresholds": {label: each.model_dump() for label, each in description.thresholds.items()},
-        "calibration": description.calibration and description.calibration.model_dump(mode="json"),
-        "preprocessing": _preprocessing(description),
-    }
+    stated = {"silonorm", "task", "classes", "threshold", "thresholds", "calibration"}
+    found = description.model_dump(mode="json", include=stated)
+    return {"format": FORMAT, **found, "preprocessing": _preprocessing(description)}
 
 
 def _preprocessing(description: ModelDescription) -> dict[str, Any] | None:
@@ -157,21 +140,17 @@ def _preprocessing(description: ModelDescription) -> dict[str, Any] | None:
 
 
 def model_card(folder: Path, description: ModelDescription) -> str:
-    summary = published_run(folder).summary if (folder / "summary.json").is_file() else {}
-    # A resumed run that failed leaves the earlier model beside a newer summary.
-    if summary.get("selected_round") != description.round:
-        summary = {}
-    parts = [
-        f"# Model card: {_text(summary.get('name') or description.model.name)}",
-        "## The model",
-        "\n".join(f"- {line}" for line in _about(description)),
-        *(["## Training", _text(text)] if (text := methods_paragraph(summary)) else []),
-        "## Test",
-        *_test(summary),
-        "## Limits",
-        "\n".join(f"- {line}" for line in (*_LIMITS, *_cautions(summary, description))),
-    ]
-    return "\n\n".join(parts) + "\n"
+    run = for_model_card(folder, description.round)
+    name, training, limits = description.model.name, [], list(_LIMITS)
+    test = ["The model's folder held no test figures. The study's coordinator has them."]
+    if run:
+        name, test = run.name or name, [_markdown(table) for table in run.tables]
+        training = ["## Training", _text(run.methods)] if run.methods else []
+        if run.balance != "none" and not description.calibration:
+            limits.append(_NOT_RISKS)
+        limits += map(_text, run.remarks)
+    about = [f"# Model card: {_text(name)}", "## The model", _bullets(_about(description))]
+    return "\n\n".join([*about, *training, "## Test", *test, "## Limits", _bullets(limits)]) + "\n"
 
 
 def _about(description: ModelDescription) -> Iterator[str]:
@@ -208,36 +187,15 @@ def _about(description: ModelDescription) -> Iterator[str]:
         yield "Threshold: none was fixed."
 
 
-def _test(summary: Mapping[str, Any]) -> Iterator[str]:
-    if not summary:
-        yield "The model's folder held no test figures. The study's coordinator has them."
-        return
-    basic = [
-        [axis_title(name), figures.with_interval(name, summary["metrics"][name])]
-        for name in figures.headline(summary)
-    ]
-    tables = [
-        figures_table(summary) or Table("", ["", "Test"], basic),
-        threshold_table(summary),
-        *class_tables(summary),
-        patients_table(summary),
-    ]
-    yield from map(_markdown, filter(None, [*tables, *subgroup_tables(summary)]))
-
-
-def _cautions(summary: Mapping[str, Any], description: ModelDescription) -> Iterator[str]:
-    balance = (summary.get("setup") or {}).get("local", {}).get("balance", "none")
-    if balance != "none" and not description.calibration:
-        yield "It was trained with balanced classes, so its scores overstate a rare class, and are not risks."
-    yield from map(_text, remarks(summary))
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
 
 
 def _markdown(table: Table) -> str:
+    title = [f"{_text(table.title)}:"] if table.title else []
     header, *rows = (f"| {' | '.join(map(_text, row))} |" for row in (table.header, *table.rows))
     lines = "\n".join([header, "|---" * len(table.header) + "|", *rows])
-    return "\n\n".join(
-        filter(None, [table.title and f"{_text(table.title)}:", lines, *map(_text, table.notes)])
-    )
+    return "\n\n".join([*title, lines, *map(_text, table.notes)])
 
 
 def _text(text: str) -> str:
@@ -341,16 +299,15 @@ def write_bundle(model: TrainedModel, card: str, folder: Path) -> None:
         if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
             raise ConfigError(f"{folder} exists. Give --out a new or empty folder.")
         folder = folder.resolve()
-        scratch = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.tmp")
-        try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=f".{folder.name}.", suffix=".tmp", dir=folder.parent) as beside:
+            scratch = Path(beside, folder.name)
             write_model(scratch / "models", model.network.state_dict(), model.description)
             write_json(scratch / "configs" / "metadata.json", _as_text(_metadata(model.description)))
             write_json(scratch / "configs" / "inference.json", inference)
             write_text(scratch / "LICENSE", _LICENSE)
             write_text(scratch / "docs" / "README.md", card + _USE)
             scratch.replace(folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _metadata(description: ModelDescription) -> dict[str, Any]:
