@@ -2,7 +2,11 @@ import pytest
 import torch
 
 from silonorm.core.errors import ConfigError
-from silonorm.training.augment import augment
+from silonorm.training.augment import augment_with_masks
+
+
+def augment(images, kind, generator):
+    return augment_with_masks(images, images[:, :0], kind, generator)[0]
 
 
 def seeded(seed=0):

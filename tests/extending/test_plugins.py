@@ -24,6 +24,7 @@ from wiretap import all_models
 
 OUTSIDE = "extending.outside_code"
 SMOOTH = "toys:Smooth"
+SMALL = {"sites": 2, "data": {"limit": 40}}
 STEADY = {"steps": 2, "batch_size": 8, "warmup_rounds": 0, "schedule": "constant"}
 
 
@@ -36,7 +37,10 @@ def _installed(monkeypatch):
 @pytest.fixture
 def trained(tmp_path_factory):
     def train(**keys):
-        run_locally(make_study(**{"model": SMOOTH} | keys), folder := tmp_path_factory.mktemp("run"))
+        run_locally(
+            make_study(**{"model": SMOOTH, "simulate": SMALL} | keys),
+            folder := tmp_path_factory.mktemp("run"),
+        )
         return all_models(folder)
 
     return train
@@ -87,7 +91,7 @@ def test_every_method_trains_through_the_train_hook(name, monkeypatch, tmp_path)
     "method", ["fedavg", "fixbn", "fedtan", {"option": "I"}, {"correction": "pooled"}], ids=str
 )
 def test_twice_the_loss_is_twice_the_learning_rate(method, balance, trained):
-    keys = {"method": method, "rounds": 2, "simulate": {"data": {"limit": 40}}}
+    keys = {"method": method, "rounds": 2}
     loss = {"name": f"{OUTSIDE}:Scaled", "arguments": {"factor": 2}}
     doubled = trained(**keys, local=STEADY | {"balance": balance, "loss": loss})
     assert largest_gap(doubled, trained(**keys, local=STEADY | {"balance": balance, "lr": 0.1})) < 1e-10

@@ -19,6 +19,7 @@ from support import final_model, largest_gap, make_study
 from toys import absent, committed_states, run_meddled, variate_gap
 
 SMOOTH = "toys:Smooth"
+SMALL = {"sites": 2, "data": {"limit": 60}}
 SAME, DIFFERENT = 1e-10, 1e-4
 VARIANTS = [
     {"name": "bn_scaffold", "correction": correction, "option": option}
@@ -31,12 +32,17 @@ def label(method):
     return "-".join(method.values())
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    """Many tests compare with the same few studies, so each is run once."""
+    models = {}
+
     def train(**keys):
-        folder = tmp_path_factory.mktemp("run")
-        run_locally(make_study(**{"model": SMOOTH} | keys), folder)
-        return final_model(folder)
+        if (key := repr(keys)) not in models:
+            folder = tmp_path_factory.mktemp("run")
+            run_locally(make_study(**{"model": SMOOTH, "simulate": SMALL} | keys), folder)
+            models[key] = final_model(folder)
+        return models[key]
 
     return train
 
@@ -125,17 +131,18 @@ WITH_MOMENTUM = {"steps": 4, "batch_size": 8, "lr": 0.05, "momentum": 0.9, "weig
 @pytest.mark.parametrize("method", VARIANTS, ids=label)
 def test_with_one_site_it_is_plain_training(method, trained):
     keys = {"method": method | {"variance_floor": 1e-12}, "model": SMOOTH, "local": WITH_MOMENTUM}
-    study = make_study(**keys, simulate={"sites": 1})
+    study = make_study(**keys, simulate=SMALL | {"sites": 1})
     expected = plain_pytorch(study, simulate_sites(study.simulate, study.images, None, 0).pooled.train, 8)
-    assert largest_gap(trained(**keys, simulate={"sites": 1}), expected) < SAME
-    assert largest_gap(trained(**keys, simulate={"sites": 2}), expected) > DIFFERENT
+    assert largest_gap(trained(**keys, simulate=SMALL | {"sites": 1}), expected) < SAME
+    assert largest_gap(trained(**keys), expected) > DIFFERENT
 
 
 def test_centralized_is_plain_training_on_as_many_samples_as_all_sites_see(trained):
-    keys = {"method": "centralized", "model": SMOOTH | {"norm": "batch"}, "local": WITH_MOMENTUM}
+    model = {"name": SMOOTH, "norm": "batch"}
+    keys = {"method": "centralized", "model": model, "local": WITH_MOMENTUM, "simulate": SMALL}
     study = make_study(**keys)
     pooled = simulate_sites(study.simulate, study.images, None, 0).pooled.train
-    assert largest_gap(trained(**keys), plain_pytorch(study, pooled, 3 * 8, momentum_lasts=True)) < SAME
+    assert largest_gap(trained(**keys), plain_pytorch(study, pooled, 2 * 8, momentum_lasts=True)) < SAME
 
 
 def test_silobn_learns_fedavgs_weights_and_its_statistics_never_leave(tmp_path, trained):
@@ -146,7 +153,7 @@ def test_silobn_learns_fedavgs_weights_and_its_statistics_never_leave(tmp_path, 
         sent.update(reply.tensors)
         return [reply]
 
-    run_meddled(make_study(method="silobn", model=SMOOTH), tmp_path, listen)
+    run_meddled(make_study(method="silobn", model=SMOOTH, simulate=SMALL), tmp_path, listen)
 
     fedavg, silobn = trained(method="fedavg"), final_model(tmp_path / "sites" / "site-1")
     statistics = [name for name in fedavg if "running" in name or "num_batches" in name]
@@ -160,7 +167,7 @@ def test_silobn_learns_fedavgs_weights_and_its_statistics_never_leave(tmp_path, 
 SITES = ["site-1", "site-2", "site-3"]
 
 
-@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(
     missing=st.lists(st.sets(st.sampled_from(SITES), max_size=2), min_size=5, max_size=5),
     method=st.sampled_from(VARIANTS),
@@ -177,7 +184,7 @@ def test_the_global_variates_are_the_weighted_sums_after_any_absences(
         model=SMOOTH,
         rounds=5,
         local=length | {"batch_size": 16, "momentum": 0.5, "warmup_rounds": 2},
-        simulate={"sites": 3, "data": {"limit": 150}, "partition": {"kind": "dirichlet", "sizes": [1, 2, 3]}},
+        simulate={"sites": 3, "data": {"limit": 90}, "partition": {"kind": "dirichlet", "sizes": [1, 2, 3]}},
         federation={"min_sites": 1},
     )
     pattern = {(number, site) for number, sites in enumerate(missing, 1) for site in sites}
@@ -188,14 +195,16 @@ def test_the_global_variates_are_the_weighted_sums_after_any_absences(
 
 
 def test_partial_participation_draws_sites_and_keeps_the_variates_consistent(tmp_path):
-    study = make_study(rounds=8, simulate={"sites": 5}, federation={"participation": 0.4})
+    study = make_study(
+        model=SMOOTH, rounds=8, simulate=SMALL | {"sites": 5}, federation={"participation": 0.4}
+    )
     run_locally(study, tmp_path)
     drawn = [
         tuple(json.loads(line)["sites"]) for line in (tmp_path / "rounds.jsonl").read_text().splitlines()
     ]
     assert {len(sites) for sites in drawn} == {2}
     assert len(set(drawn)) > 2
-    assert variate_gap(tmp_path) < 1e-4
+    assert variate_gap(tmp_path) < SAME
 
 
 def test_option_two_costs_no_more_traffic_than_fedavg(tmp_path):

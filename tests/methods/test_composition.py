@@ -16,6 +16,7 @@ from toys import absent, committed_states, run_meddled, variate_gap
 from wiretap import Wiretap, all_models
 
 SMOOTH = "toys:Smooth"
+SMALL = {"sites": 2, "data": {"limit": 60}}
 
 
 @pytest.mark.parametrize(
@@ -24,12 +25,12 @@ SMOOTH = "toys:Smooth"
 def test_variates_beside_personal_layers(personal, plain, tmp_path):
     def models(method, rounds):
         folder = tmp_path / f"{len(list(tmp_path.iterdir()))}"
-        run_locally(make_study(method=method, model=SMOOTH, rounds=rounds), folder)
+        run_locally(make_study(method=method, model=SMOOTH, rounds=rounds, simulate=SMALL), folder)
         return all_models(folder)
 
     both = {"name": "scaffold", "personal": personal}
     assert largest_gap(models(both, 1), models(plain, 1)) < 1e-12
-    assert largest_gap(models(both, 3), models(plain, 3)) > 1e-4
+    assert largest_gap(models(both, 2), models(plain, 2)) > 1e-4
     assert variate_gap(tmp_path / "2") < 1e-10
     checkpoint, states = committed_states(tmp_path / "2")
     assert (

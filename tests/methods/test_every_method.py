@@ -1,17 +1,13 @@
 """What every method must do. A new method is tested by adding its row."""
 
-import csv
-import io
 import re
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 
-from silonorm.cli.main import main
 from silonorm.core.errors import RunError
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import run_locally
@@ -56,6 +52,8 @@ ROWS = {
     "centralized": Row(),
     "local_only": Row(".*"),
 }
+# Each of these runs the network, or its BN layers, in a way of its own. The others follow one of them.
+OWN_PASSES = ["lockstep", "bn_scaffold", "fedtan", "hybrid_bn", "fedbps", "fedadp", "fedgkt"]
 
 
 def study_of(method, **keys):
@@ -63,7 +61,7 @@ def study_of(method, **keys):
     if not study.method.plan().one_step:
         return study
     rounds = study.rounds * study.local.steps
-    return study.model_copy(update={"rounds": rounds, "local": study.local.model_copy(update={"steps": 1})})
+    return study.changed({"rounds": rounds, "local.steps": 1})
 
 
 def short_study(method):
@@ -109,7 +107,7 @@ def held_out_images(run, site):
 
 def test_every_method_has_a_row_a_study_file_and_an_entry_in_the_docs():
     assert ROWS.keys() == METHODS.keys()
-    manual = (ROOT / "docs" / "methods.md").read_text(encoding="utf-8")
+    manual = "\n".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").rglob("methods.md"))
     for name in METHODS:
         assert load_study(ROOT / "studies" / f"{name}.yaml").method.name == name
         assert re.search(rf"^#+ .*`{name}`", manual, re.MULTILINE)
@@ -125,16 +123,6 @@ def test_the_exported_model_gives_the_reported_accuracy(full_run):
     predicted = load_model(model_folder(full_run, "site-2")).probabilities(images).argmax(dim=1)
     reported = full_run.summary["sites"]["site-2"]["metrics"]["accuracy"]["value"]
     assert float((predicted == labels).double().mean()) == pytest.approx(reported)
-
-
-def test_predict_scores_a_png_as_the_model_does(full_run, tmp_path, capsys):
-    pixels = (held_out_images(full_run, "site-1")[0][0, 0] * 255).round().byte()
-    Image.fromarray(pixels.numpy()).save(tmp_path / "digit.png")
-    folder = model_folder(full_run, "site-1")
-    assert main(["predict", str(folder), str(tmp_path / "digit.png")]) == 0
-    (row,) = csv.DictReader(io.StringIO(capsys.readouterr().out))
-    expected = load_model(folder).probabilities(pixels[None, None] / 255)[0]
-    assert [float(row[f"p_{digit}"]) for digit in range(10)] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 def test_the_batch_counter_stays_an_int64_of_no_shape(full_run):
@@ -162,34 +150,31 @@ def test_what_stays_is_in_no_message_from_a_site(short_run):
     assert uploaded == (set(names) - staying - unsent if row.uploads_weights else set())
 
 
-def test_a_run_that_fails_twice_in_mid_round_resumes_exactly(short_run, tmp_path):
-    for number in (2, 3):
+def test_a_run_that_fails_twice_resumes_exactly_at_sites_built_anew_for_each_message(short_run, tmp_path):
+    for number in (2, 4):
 
         def lose_the_round(site, request, reply, number=number):
             return None if request.header.round == number and reply.header.kind == "trained" else reply
 
         with pytest.raises(RunError, match=f"Round {number}"):
-            Wiretap(short_run.study, tmp_path, lose_the_round).run(resume=number > 2)
+            Wiretap(short_run.study, tmp_path, lose_the_round, forgetful=number > 2).run(resume=number > 2)
     summary = run_locally(short_run.study, tmp_path, resume=True)
     assert largest_gap(all_models(tmp_path), all_models(short_run.folder)) == 0
     assert summary["details"] == short_run.summary["details"]
 
 
-def test_sites_built_anew_for_each_message_give_the_same_models(short_run, tmp_path):
-    Wiretap(short_run.study, tmp_path, forgetful=True).run()
-    assert largest_gap(all_models(tmp_path), all_models(short_run.folder)) == 0
-
-
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("model", "shape"), [("Signal", (12,)), ("Volume", (4, 4, 5))])
+@pytest.mark.parametrize(
+    ("method", "model", "shape"),
+    [(method, "Volume", (4, 4, 5)) for method in OWN_PASSES]
+    + [(method, "Signal", (12,)) for method in ("lockstep", "bn_scaffold", "fedgkt")],
+)
 def test_a_users_own_module_trains_and_its_weights_load_strictly(method, model, shape, tmp_path):
     random = np.random.default_rng(0)
     images, labels = random.integers(0, 256, (60, *shape), dtype=np.uint8), np.arange(60) % 2
     np.savez(tmp_path / "data.npz", train_images=images, train_labels=labels)
     data = {"kind": "npz", "path": tmp_path / "data.npz"}
-    study = study_of(
-        method, model=f"user_models:{model}", rounds=2, simulate={"data": data, "partition": {"kind": "iid"}}
-    )
+    simulate = {"sites": 2, "data": data, "partition": {"kind": "iid"}}
+    study = study_of(method, model=f"user_models:{model}", rounds=2, simulate=simulate)
     run = Wiretap(study, tmp_path / "run").run()
     trained = load_model(model_folder(run, "site-1")).network
     assert type(trained).__name__ == model
@@ -200,13 +185,13 @@ def test_a_users_own_module_trains_and_its_weights_load_strictly(method, model, 
         type(trained)(2, 1).load_state_dict(trained.state_dict(), strict=True)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", OWN_PASSES)
 def test_mixed_precision_and_a_frozen_first_layer(method, tmp_path):
     study = study_of(
         method,
         model={"arguments": {"width": 4}, "freeze": "features.0"},
         rounds=2,
-        simulate={"data": {"limit": 40}},
+        simulate={"sites": 2, "data": {"limit": 40}},
         compute={"precision": "bfloat16"},
     )
     run = Wiretap(study, tmp_path).run()

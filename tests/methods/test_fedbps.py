@@ -4,12 +4,11 @@ import torch
 from safetensors.torch import load_file
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.tensors import in_group
+from silonorm.core.tensors import in_group, weighted_sum
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message
 from silonorm.methods.fedbps import AUTO_SHARES, Up, levels, pooled_variance
-from silonorm.methods.plan import add_up
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.per_sample import diagonal_fisher
 from silonorm.study import load_study
@@ -18,8 +17,7 @@ from support import final_model, largest_gap, make_study
 from wiretap import Wiretap
 
 NARROW = {"arguments": {"width": 4}}
-
-
+SMALL = {"sites": 2, "data": {"limit": 60}}
 ALONE = {"name": "local_only", "one_optimizer": False}
 
 
@@ -45,8 +43,8 @@ def site_model(folder, site="site-2"):
 )
 @pytest.mark.parametrize("model", [NARROW, "user_models:Tied"], ids=["small_cnn", "tied"])
 def test_it_reduces_to_other_methods_at_the_ends_alone(settings, other, same, model, tmp_path):
-    run_locally(fedbps(model, **settings), tmp_path / "fedbps")
-    run_locally(make_study(method=other, model=model), tmp_path / "other")
+    run_locally(fedbps(model, SMALL, **settings), tmp_path / "fedbps")
+    run_locally(make_study(method=other, model=model, simulate=SMALL), tmp_path / "other")
     gap = largest_gap(site_model(tmp_path / "fedbps"), site_model(tmp_path / "other"))
     assert gap == 0 if same else gap > 1e-4
 
@@ -54,9 +52,10 @@ def test_it_reduces_to_other_methods_at_the_ends_alone(settings, other, same, mo
 def test_the_server_takes_the_nearest_gaussian():
     def sent(mean, variance):
         mean = torch.tensor(mean)
-        return Up(model_change={"w": mean}, second_moment={"w": torch.tensor(variance) + mean**2})
+        return Up(model_change={"w": mean}, second_moment={"w": torch.tensor(variance) + mean**2}).whole()
 
-    mean = add_up(Up, [(1 / 4, sent([0.0, 2.0], [1.0, 8.0])), (3 / 4, sent([4.0, 2.0], [5.0, 4.0]))])
+    terms = [(1 / 4, sent([0.0, 2.0], [1.0, 8.0])), (3 / 4, sent([4.0, 2.0], [5.0, 4.0]))]
+    mean = Up.from_whole(weighted_sum(terms))
     variance = pooled_variance(mean)
     assert mean.model_change["w"].tolist() == [3, 2]
     assert variance["w"].tolist() == [(1 + 3**2) / 4 + 3 * (5 + 1**2) / 4, 8 / 4 + 3 * 4 / 4]

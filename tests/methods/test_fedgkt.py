@@ -193,6 +193,6 @@ def test_flare_gives_the_local_engines_models(tmp_path):
     from silonorm.flare.simulator import run_in_simulator
 
     study = make_study(method="fedgkt", rounds=2, simulate={"sites": 2, "data": {"limit": 100}})
-    run_in_simulator(study, tmp_path / "flare")
-    run_locally(study, tmp_path / "local")
+    over_flare = run_in_simulator(study, tmp_path / "flare")
+    assert over_flare["exchanges"] == run_locally(study, tmp_path / "local")["exchanges"] > study.rounds
     assert largest_gap(all_models(tmp_path / "flare"), all_models(tmp_path / "local")) == 0

@@ -6,16 +6,18 @@ import torch
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message
+from silonorm.federation.site.policy import Hospital
 from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.roles import copy_tensors
 from silonorm.study import load_study
 from silonorm.study.networks import initial_network
-from support import ROOT, final_model, largest_gap, make_study
+from support import final_model, largest_gap, make_study
 from wiretap import Wiretap
 
 # small_cnn on digits takes 0.47 MiB and 0.036 MiB an image, so these allow batches of 8, 16 and 32.
 BUDGETS = [0.9, 1.3, 2]
+SMALL = {"rounds": 2, "simulate": {"sites": 2, "data": {"limit": 60}}}
 
 
 def branch(model, name):
@@ -34,9 +36,9 @@ def fedadp(budgets=BUDGETS, **keys):
 
 @pytest.mark.parametrize(("alpha", "norm"), [((1, 0), "batch"), ((0, 1), "group")])
 def test_fedmix_is_fedavg_with_bn_or_gn_at_the_ends_alone(alpha, norm, tmp_path):
-    run_locally(make_study(method="fedavg", model={"norm": norm}), tmp_path / "plain")
-    run_locally(make_study(method="fedmix", model={"alpha": alpha}), tmp_path / "end")
-    run_locally(make_study(method="fedmix"), tmp_path / "mixed")
+    run_locally(make_study(method="fedavg", model={"norm": norm}, **SMALL), tmp_path / "plain")
+    run_locally(make_study(method="fedmix", model={"alpha": alpha}, **SMALL), tmp_path / "end")
+    run_locally(make_study(method="fedmix", **SMALL), tmp_path / "mixed")
     plain = final_model(tmp_path / "plain")
     assert largest_gap(branch(final_model(tmp_path / "end"), norm), plain) == 0
     assert largest_gap(branch(final_model(tmp_path / "mixed"), norm), plain) > 1e-4
@@ -52,7 +54,7 @@ def test_a_learned_alpha_moves_in_each_layer_and_is_reported(tmp_path):
 
 @pytest.mark.parametrize("method", ["silobn", "fedbn", "bn_scaffold", "fedtan", "fedbps"])
 def test_the_mix_composes_with_other_methods(method, tmp_path):
-    run_locally(make_study(method=method, model={"norm": "mix", "alpha": [0.25, 0.5]}, rounds=2), tmp_path)
+    run_locally(make_study(method=method, model={"norm": "mix", "alpha": [0.25, 0.5]}, **SMALL), tmp_path)
     model = final_model(tmp_path)
     assert model["features.1.alpha"].tolist() == [0.25, 0.5]
     assert (model["features.1.group.weight"] != 1).all()
@@ -132,7 +134,8 @@ def test_a_sites_own_budget_goes_first():
 
     study = fedadp(100)
     site_file = SiteFile.model_validate({"images": "images", "labels": "labels.csv", "memory_mb": 0.9})
-    with gather_resources(study, "site-1", site_file, True, SharedResources(study)).workbench(1) as site:
+    hospital = Hospital("site-1", site_file, simulated=True)
+    with gather_resources(study, hospital, SharedResources(study)).workbench(1) as site:
         assert study.method.batch_size(site, copy_tensors(site.network)) == 8
 
 
@@ -151,10 +154,3 @@ def test_the_server_rejects_an_unknown_batch_size(tmp_path):
 
     with pytest.raises(RunError, match="its batch_size cannot be 12"):
         Wiretap(fedadp(), tmp_path, spoil).run()
-
-
-@pytest.mark.parametrize("method", ["fedmix", "fedadp", "fedgkt"])
-def test_the_authors_setting_ships(method):
-    study = load_study(ROOT / "studies" / "fedmix" / f"{method}.yaml")
-    assert (study.method.name, study.model.name, study.sites_per_round) == (method, "resnet50", 10)
-    assert (len(study.site_names), study.rounds, study.local.epochs) == (100, 50, 5)

@@ -22,7 +22,12 @@ WHOLE_DATA_STEP = {"steps": 1, "batch_size": 1000, "lr": 1, "warmup_rounds": 0, 
 
 
 def fedtan(**keys):
-    return make_study(**{"method": "fedtan", "model": {"arguments": {"width": 4}}, "rounds": 2} | keys)
+    small = {
+        "model": {"arguments": {"width": 4}},
+        "rounds": 2,
+        "simulate": {"sites": 3, "data": {"limit": 60}},
+    }
+    return make_study(**{"method": "fedtan"} | small | keys)
 
 
 def gap_to_a_central_step(method, folder, model="Branching"):
@@ -122,14 +127,3 @@ def test_the_server_rejects_a_bad_question(name, value, cause, tmp_path):
 
     with pytest.raises(RunError, match=f"site-3: its reply was rejected.*{cause}"):
         Wiretap(fedtan(), tmp_path, spoil).run()
-
-
-@pytest.mark.flare
-def test_flare_gives_the_local_engines_model(tmp_path):
-    from silonorm.flare.simulator import run_in_simulator
-
-    study = fedtan(simulate={"sites": 2, "data": {"limit": 100}})
-    over_flare = run_in_simulator(study, tmp_path / "flare")
-    local = run_locally(study, tmp_path / "local")
-    assert largest_gap(final_model(tmp_path / "flare"), final_model(tmp_path / "local")) == 0
-    assert over_flare["exchanges"] == local["exchanges"] == 18

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-import yaml
+from ruamel.yaml import YAML
 from torch import nn
 from torch.nn import functional
 
@@ -17,6 +17,7 @@ from silonorm.study import load_study, write_study
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study, opening_remarks
 from silonorm.training.loop import without_tiny_gradients
+from silonorm.training.optimizers import local_spec
 from support import final_model, largest_gap, make_study
 from toys import absent, last_checkpoint, run_meddled
 
@@ -186,9 +187,10 @@ def test_a_rate_never_chooses_the_optimiser_and_the_stored_study_shows_it(
     method, overrides, expected, tmp_path
 ):
     study = load_study(None, [f"method={method}", *overrides])
-    assert (study.local.recipe[:3], study.model.norm) == (expected, "reference")
+    kind, lr, momentum, *_ = local_spec(study.local).summary().values()
+    assert ((kind, lr, momentum), study.model.norm) == (expected, "reference")
     write_study(study, tmp_path / "study.yaml")
-    stored = yaml.safe_load((tmp_path / "study.yaml").read_text())
+    stored = YAML(typ="safe").load(tmp_path / "study.yaml")
     assert (stored["local"]["optimizer"], stored["local"]["lr"], stored["server"]) == (*expected[:2], None)
     assert load_study(tmp_path / "study.yaml") == study
 
@@ -212,7 +214,7 @@ def test_a_rate_never_chooses_the_optimiser_and_the_stored_study_shows_it(
 )
 def test_a_setting_without_effect_is_named(overrides, said):
     lines = opening_remarks(load_study(None, overrides))
-    assert [said in line for line in lines] == [True] * bool(said)
+    assert [said in line for line in lines] == ([True] if said else [])
 
 
 def test_that_is_said_before_training_and_by_job_and_compare(tmp_path, capsys):

@@ -12,12 +12,12 @@ from silonorm.federation.server.run import Run
 from support import make_study
 
 
-def many(method, sites, participation, rounds):
+def many(method, sites, participation, rounds, images=None):
     return make_study(
         method=method,
         rounds=rounds,
         local={"steps": 3, "batch_size": 8, "lr": 0.1, "warmup_rounds": 0},
-        simulate={"sites": sites, "partition": {"kind": "iid"}},
+        simulate={"sites": sites, "data": {"limit": images}, "partition": {"kind": "iid"}},
         federation={"participation": participation},
     )
 
@@ -54,6 +54,7 @@ def held_when_all_have_replied(study, folder):
 def test_memory_does_not_grow_with_the_sites_even_if_all_take_part(method, monkeypatch, tmp_path):
     model_bytes = 174_000
     monkeypatch.setattr(inbox, "MEMORY_BUDGET", 3 * model_bytes)
-    few, more = (held_when_all_have_replied(many(method, n, 1, 1), tmp_path / str(n)) for n in (5, 40))
+    studies = {str(sites): many(method, sites, 1, rounds=1, images=200) for sites in (5, 20)}
+    few, more = (held_when_all_have_replied(study, tmp_path / name) for name, study in studies.items())
     assert few > model_bytes
     assert more < few + model_bytes

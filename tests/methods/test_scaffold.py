@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from silonorm.core.errors import ConfigError
-from silonorm.methods.plan import Total, add_up
+from silonorm.core.tensors import weighted_sum
+from silonorm.methods.base import Total
 from silonorm.methods.scaffold import Down, Server, Site, Up
 from silonorm.methods.workbench import ServerRound
 from silonorm.nn.roles import copy_tensors
@@ -102,15 +103,14 @@ def test_the_global_variate_is_divided_by_all_sites(option):
             model_change={"w": torch.tensor(-2.0 * (variate_change + 1))},
             gradient_variate_change={"w": torch.tensor(variate_change)} if option == "I" else {},
             rate_sum=2.0,
-        )
+        ).whole()
 
     before = Server(model={"w": torch.tensor(0.0)}, gradient_variate={"w": torch.tensor(1.0)})
     current = ServerRound(
         setup, 2, dict.fromkeys("abc", 1 / 3), ServerOptimizer(study.server, setup.roles, {}), None
     )
-    after = study.method.server_step(
-        current, before, Total(add_up(Up, [reply(3.0), reply(6.0)]), 2 / 3, False)
-    )
+    mean = Up.from_whole(weighted_sum([reply(3.0), reply(6.0)]))
+    after = study.method.server_step(current, before, Total(mean, 2 / 3, False))
 
     assert float(after.gradient_variate["w"]) == pytest.approx(1 + 3)
     assert float(after.model["w"]) == pytest.approx((-8 - 14) / 2)

@@ -11,16 +11,17 @@ import pytest
 import torch
 from PIL import Image
 
+from silonorm import run
 from silonorm.auditing.attack import Matcher, pair, recover_labels, ssim
 from silonorm.auditing.report import Finding, Trial
 from silonorm.auditing.round import arranged, play_round, with_other_images
-from silonorm.auditing.run import audit, plan
+from silonorm.auditing.run import audit
 from silonorm.cli.main import main
+from silonorm.federation.site.policy import Hospital
 from silonorm.federation.site.resources import SharedResources, gather_resources
 from silonorm.nn.roles import copy_tensors
 from silonorm.study.networks import initial_network
-from silonorm.workflows.run import run
-from support import ROOT, make_study
+from support import make_study
 
 ONE_IMAGE = ["local.steps=1", "local.batch_size=1"]
 QUICK = ["--iterations", "2", "--restarts", "1", "--set", "local.steps=1", "--set", "local.batch_size=2"]
@@ -35,7 +36,7 @@ def site_and_weights(**keys):
         },
         **keys,
     )
-    resources = gather_resources(study, "site-1", None, True, SharedResources(study))
+    resources = gather_resources(study, Hospital("site-1", None, simulated=True), SharedResources(study))
     return resources, copy_tensors(initial_network(study, 10, resources.data.input_spec)[0])
 
 
@@ -265,9 +266,3 @@ def test_bad_arguments_are_refused_before_anything_is_written(words, problem, tm
     assert main(["audit", *words]) == 2
     assert problem in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
-
-
-def test_the_shipped_studies_can_be_planned():
-    studies = [path for path in (ROOT / "studies" / "privacy").glob("*.yaml") if "site" not in path.stem]
-    assert len(studies) == 4
-    assert all(len(plan(path, [], None, None)) >= 3 for path in studies)

@@ -1,22 +1,20 @@
 """Where and how a network computes: which device it gets, and why not another; precision; threads."""
 
-import itertools
 import os
 import re
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import writing
+from silonorm.core.files import InUse, locked
 from silonorm.training.settings import ComputeSettings
 
 _CONVOLUTIONS = {getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)}
@@ -130,14 +128,13 @@ def _usable_gpus() -> list[int]:
     ]
 
 
-def take_place(folder: Path) -> tuple[int, BaseFileLock]:
-    """The lowest number that no other running job holds, and the lock that holds it."""
-    for place in itertools.count():
-        lock = FileLock(folder / f".job-{place}.lock", timeout=0, thread_local=False)
-        with writing(folder), suppress(Timeout):
-            lock.acquire()
-            break
-    return place, lock
+def take_place(folder: Path) -> tuple[int, ExitStack]:
+    """The lowest number that no other running job holds, and the lock that holds it until it is closed."""
+    place = 0
+    while True:
+        with suppress(InUse):
+            return place, locked(folder / f"job-{place}", wait=False)
+        place += 1
 
 
 class _CheckedConvolutions(TorchFunctionMode):
