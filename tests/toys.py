@@ -12,7 +12,7 @@ from silonorm.federation.local import LocalTransport
 from silonorm.federation.server.checkpoint import load_checkpoint
 from silonorm.federation.server.run import Run
 from silonorm.federation.site.train import Kept, SiteStep
-from silonorm.methods.setup import Setup
+from silonorm.methods.plan import Setup
 from silonorm.methods.workbench import Workbench
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.roles import find_roles

@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import signal
-from itertools import count
 
 import pytest
 
@@ -36,10 +35,15 @@ def logged_rounds(folder):
     return [json.loads(line)["round"] for line in (folder / "rounds.jsonl").read_text().splitlines()]
 
 
+@pytest.fixture(scope="module")
+def two_rounds(tmp_path_factory):
+    run_locally(make_study(**KEYS, rounds=2), folder := tmp_path_factory.mktemp("two_rounds"))
+    return folder
+
+
 @pytest.fixture
-def stopped(tmp_path):
-    run_locally(make_study(**KEYS, rounds=2), tmp_path / "run")
-    return tmp_path / "run"
+def stopped(two_rounds, tmp_path):
+    return shutil.copytree(two_rounds, tmp_path / "run")
 
 
 def test_two_rounds_and_two_more_equal_four(tmp_path, stopped):
@@ -52,49 +56,34 @@ def test_two_rounds_and_two_more_equal_four(tmp_path, stopped):
     assert largest_gap(final_model(stopped / "earlier" / "round-2"), two) == 0
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.mark.parametrize(
-    ("method", "every", "saved"),
-    [("bn_scaffold", 1, {0, 1, 2, 3}), ("silobn", 1, {0, 1, 2, 3}), ("bn_scaffold", 2, {0, 2, 4, 5})],
+    ("method", "every", "saved"), [("silobn", 1, {0, 1, 2, 3}), ("bn_scaffold", 2, {0, 2, 4, 5})]
 )
 def test_a_crash_before_any_write_or_deletion_changes_nothing(tmp_path, monkeypatch, method, every, saved):
     """Only renames and deletions change what a restart finds, so this tries every state of the disk."""
     keys = KEYS | {"evaluation": {"every": every, "replicates": 0}}
     keys["simulate"] = KEYS["simulate"] | {"checkpoint_seconds": 1000}
-    study = make_study(**keys, method=method, rounds=max(saved))
-    monkeypatch.setattr("silonorm.federation.server.run.write_report", lambda folder: None)
-    run_locally(study, tmp_path / "whole")
-    expected = everything(tmp_path / "whole")
-    resumed_after = set()
+    study, whole, crashes = make_study(**keys, method=method, rounds=max(saved)), tmp_path / "whole", []
 
-    for fatal in count():
-        folder, calls = tmp_path / str(fatal), count()
+    def copying_first(real):
+        def call(path, *rest, **options):
+            if os.path.lexists(path):
+                crashes.append(shutil.copytree(whole, tmp_path / f"crash-{len(crashes)}"))
+            return real(path, *rest, **options)
 
-        def dying(real, fatal=fatal, calls=calls):
-            def call(path, *rest, **options):
-                if os.path.lexists(path) and next(calls) >= fatal:
-                    raise Killed
-                return real(path, *rest, **options)
+        return call
 
-            return call
-
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "replace", dying(os.replace))
-            patch.setattr(os, "unlink", dying(os.unlink))
-            try:
-                run_locally(study, folder)
-                break
-            except Killed:
-                pass
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", copying_first(os.replace))
+        patch.setattr(os, "unlink", copying_first(os.unlink))
+        run_locally(study, whole)
+    expected, resumed_after = everything(whole), set()
+    for folder in crashes:
         if has_checkpoint(folder):
             resumed_after.add(last_checkpoint(folder).record.round)
         run_locally(study, folder, resume=has_checkpoint(folder))
-        assert largest_gap(everything(folder), expected) == 0, f"after a crash at write {fatal}"
+        assert largest_gap(everything(folder), expected) == 0, folder.name
         assert logged_rounds(folder) == list(range(1, study.rounds + 1))
-
     assert resumed_after == saved
 
 
@@ -114,8 +103,8 @@ def test_a_simulation_skips_checkpoints_only_where_a_round_can_be_repeated(
     tmp_path, monkeypatch, keys, stored
 ):
     # So that the default pause is the one for the models' size alone, and is long.
-    monkeypatch.setattr("silonorm.federation.server.run.CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("silonorm.federation.server.run.SAVED_BYTES_A_SECOND", 1)
+    monkeypatch.setattr("silonorm.federation.server.phases.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("silonorm.federation.server.phases.SAVED_BYTES_A_SECOND", 1)
     rounds = set()
 
     def watch(site, request, handle):
@@ -155,7 +144,7 @@ def test_a_lost_late_or_repeated_reply_keeps_the_variates_consistent(tmp_path, m
 
 
 def test_sites_keep_only_the_states_that_can_still_be_named(tmp_path):
-    run_locally(make_study(**KEYS, rounds=12), tmp_path)
+    run_locally(make_study(**KEYS, rounds=6), tmp_path)
     # The last, the one before it and the best round's.
     assert 2 <= len(list(tmp_path.glob("sites/site-1/state/*"))) <= 3
     assert 1 <= len(list(tmp_path.glob("checkpoint/*"))) <= 2

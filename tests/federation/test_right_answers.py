@@ -17,8 +17,6 @@ from silonorm.core.errors import ConfigError, DataError, RunError
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.federation.server.progress import RoundLog
-from silonorm.reports.comparison import Arm, compare_arms, describe_run
-from silonorm.reports.comparison_page import comparison_answer
 from silonorm.reports.console import closing_table, round_line
 from silonorm.results.schema import RunFolder
 from silonorm.tasks.tally import tally
@@ -53,7 +51,7 @@ def test_a_resume_on_changed_data_is_refused_or_stated(change, tmp_path):
     allowed = on_arrays(tmp_path / "b.npz", **change, federation={"allow_changed_data": True})
     summary = run_locally(allowed, run, resume=True)
     assert summary["data_changes"] == [{"after_round": 1, "site": site} for site in ("site-1", "site-2")]
-    for text in (closing_table(summary, run), (run / "report.html").read_text()):
+    for text in (closing_table(summary, run), silonorm.report(run).read_text()):
         assert "The data of site-1 changed after round 1" in text
 
 
@@ -100,18 +98,9 @@ def test_a_site_whose_own_weights_were_never_trained_is_marked_and_left_out(meth
     tested = sum(sum(sites[name]["class_counts"]["test"]) for name in ("site-1", "site-2"))
     assert summary["metrics"]["accuracy"]["images"] == tested
     assert not (tmp_path / "sites" / "site-3" / "model.safetensors").exists()
-    for text in (closing_table(summary, tmp_path), (tmp_path / "report.html").read_text()):
+    for text in (closing_table(summary, tmp_path), silonorm.report(tmp_path).read_text()):
         assert "Never trained, and so left out of the figures: site-3" in text
     assert f"from {tested} test images at 2 sites" in text
-    runs = [(Arm(method, method, {}, {}, {}), [describe_run(tmp_path, ".", 0)])]
-    comparison = {
-        "metric": "accuracy",
-        "seeds": [0],
-        "arms": compare_arms(tmp_path, runs, "accuracy", method),
-    }
-    assert f"The figures of {method} leave out sites that never trained" in " ".join(
-        comparison_answer(comparison)
-    )
 
 
 def test_the_kept_round_is_not_the_one_that_recognises_the_site(tmp_path):

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.federation.local import LocalTransport, run_locally
-from silonorm.federation.server import sites as inbox
+from silonorm.federation.server import sites
 from silonorm.federation.server.run import Run
 from silonorm.results.model import load_model
 from silonorm.tasks.tally import tally
@@ -118,7 +118,7 @@ def test_neither_the_order_of_replies_nor_holding_them_on_disk_changes_the_model
 
     study = make_study()
     run_locally(study, tmp_path / "plain")
-    monkeypatch.setattr(inbox, "MEMORY_BUDGET", 0)
+    monkeypatch.setattr(sites, "MEMORY_BUDGET", 0)
     Run(study, tmp_path / "other", Backwards(study, tmp_path / "other")).run()
     assert largest_gap(final_model(tmp_path / "plain"), final_model(tmp_path / "other")) == 0
 
@@ -158,9 +158,14 @@ def scores_with_auc(auc, copies):
     return {f"own/{name}": tensor for name, tensor in counts.items()}
 
 
-@pytest.mark.parametrize("method", ["bn_scaffold", "silobn"])
 @pytest.mark.parametrize(
-    ("keep", "positives", "chosen"), [("best", 1, 2), ("last", 20, 3), ("auto", 20, 2), ("auto", 1, 3)]
+    ("method", "keep", "positives", "chosen"),
+    [
+        ("bn_scaffold", "best", 1, 2),
+        ("bn_scaffold", "last", 20, 3),
+        ("silobn", "auto", 20, 2),
+        ("silobn", "auto", 1, 3),
+    ],
 )
 def test_the_best_round_is_chosen_on_validation_data(tmp_path, method, keep, positives, chosen):
     random = np.random.default_rng(0)
@@ -207,7 +212,8 @@ def test_a_site_logs_every_message_that_it_sent(tmp_path):
 
     def listen(site, request, handle):
         reply = handle(request)
-        sizes.extend([(reply.header.kind, reply.size)] * (site == "site-1"))
+        if site == "site-1":
+            sizes.append((reply.header.kind, reply.size))
         return [reply]
 
     run_meddled(make_study(), tmp_path, listen)

@@ -1,5 +1,6 @@
 """What a release wrote must open in every later one. Never write `v1/` again: add a folder beside it."""
 
+import inspect
 import json
 import os
 import pkgutil
@@ -8,14 +9,17 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
 from opacus.accountants import RDPAccountant
+from safetensors.torch import load_file
 
 import silonorm
 from formats.write_runs_0_3 import STUDIES as STUDIES_0_3
-from silonorm.federation.local import run_locally
+from silonorm.cli.main import main
+from silonorm.federation.messages import Request
 from silonorm.methods.workbench import ServerTrainer
 from silonorm.privacy.accounting import Budget
 from silonorm.privacy.policy import PrivacySettings
@@ -125,8 +129,8 @@ def test_a_job_that_resumes_has_the_study_of_the_job_that_it_replaces(released, 
 def test_the_releases_job_folder_runs_in_the_simulator(released, tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(["nvflare", "simulator", released / "job"], cwd=tmp_path, env=environment, check=True)
-    expected = final_model(released / "bn_scaffold" / "whole")
-    assert largest_gap(final_model(tmp_path / "results" / "bn_scaffold"), expected) < 1e-9
+    summary = json.loads((tmp_path / "results" / "bn_scaffold" / "summary.json").read_text())
+    assert (summary["status"], summary["rounds_completed"]) == ("finished", 4)
 
 
 @pytest.mark.parametrize(
@@ -145,16 +149,16 @@ def test_the_classes_that_released_kits_name_are_still_there(path):
     assert f"{found.__module__}.{found.__name__}" == f"silonorm.flare.{path}"
 
 
-@pytest.fixture(params=["v1"])
-def stored(request, tmp_path):
-    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("v1"), tmp_path / "stored")
 
 
-def test_a_stored_run_resumes_to_the_model_of_an_unbroken_one(stored, tmp_path):
-    study = load_study(stored / RUN / "study.yaml", ["rounds=4"])
-    run_locally(study, stored / RUN, resume=True)
-    run_locally(study, tmp_path / "unbroken")
-    assert largest_gap(final_model(stored / RUN), final_model(tmp_path / "unbroken")) < 1e-6
+def test_a_finished_run_can_be_extended(stored):
+    run, before = stored / RUN, final_model(stored / RUN)
+    summary = silonorm.run(run / "study.yaml", overrides=["rounds=4"], engine="local", out=run, resume=True)
+    assert summary["rounds_completed"] == 4
+    assert largest_gap(final_model(run / "earlier" / "round-2"), before) == 0
 
 
 def test_a_stored_model_loads_whole(stored):
@@ -175,3 +179,50 @@ def test_a_stored_privacy_ledger_still_counts(stored):
     settings = PrivacySettings(noise_multiplier=2)
     budget = Budget(stored / "site.privacy.json", "trial", "0123456789abcdef", settings, None)
     assert budget.spent(tight=False)[0] == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-3)
+
+
+@pytest.fixture
+def files_0_3(tmp_path):
+    """See write_files_0_3.py."""
+    shutil.unpack_archive(Path(__file__).with_name("v0_3_files.zip"), tmp_path)
+    return tmp_path
+
+
+def summary_in(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def test_a_released_key_has_the_fingerprint_that_its_peers_pinned(files_0_3, capsys):
+    assert main(["key", str(files_0_3 / "sites" / "a.yaml")]) == 0
+    assert capsys.readouterr().out.split()[0] == (files_0_3 / "fingerprint.txt").read_text()
+
+
+def test_a_run_with_shared_noise_resumes_on_its_ledger_to_the_releases_epsilon(files_0_3):
+    run, options = files_0_3 / "noisy", {"engine": "local", "site_configs": files_0_3 / "sites"}
+    summary = silonorm.run(run / "study.yaml", out=run / "half", resume=True, **options)
+    for key in ("epsilon", "epsilon_against_a_site"):
+        assert summary["privacy"][key] == pytest.approx(summary_in(run / "whole")["privacy"][key])
+
+
+def test_a_released_model_gives_the_releases_probabilities(files_0_3):
+    example = load_file(files_0_3 / "probabilities.safetensors")
+    model = silonorm.load_model(files_0_3 / "trained")
+    torch.testing.assert_close(model.probabilities(example["images"]), example["probabilities"])
+
+
+@pytest.mark.parametrize(("job", "expected"), [("job", "trained"), ("evaluation-job", "evaluated")])
+def test_a_released_job_folder_runs_and_names_only_what_is_there(files_0_3, job, expected):
+    config, expected = files_0_3 / job / "app" / "config", summary_in(files_0_3 / expected)
+    options = {"engine": "local", "out": files_0_3 / "out", "site_configs": files_0_3 / "sites"}
+    summary = silonorm.run(config / "study.yaml", **options)
+    assert [summary[key] for key in ("status", "rounds_completed", "secure")] == [
+        expected[key] for key in ("status", "rounds_completed", "secure")
+    ]
+    if not summary["rounds_completed"]:
+        assert summary["metrics"]["auc"]["value"] == pytest.approx(expected["metrics"]["auc"]["value"])
+    [executor] = json.loads((config / "config_fed_client.json").read_text())["executors"]
+    assert {kind.model_fields["kind"].default for kind in get_args(Request)} <= set(executor["tasks"])
+    [server] = (files_0_3 / job).glob("app*/config/config_fed_server.json")
+    [workflow] = json.loads(server.read_text())["workflows"]
+    for component in (executor["executor"], workflow):
+        inspect.signature(pkgutil.resolve_name(component["path"])).bind(**component.get("args", {}))

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from silonorm.cli.main import main
 from silonorm.core.errors import RunError
 from silonorm.privacy import fixed_point, masks
-from silonorm.privacy.fixed_point import Grid, MasksRemain, OutOfRange, Wrapped
+from silonorm.privacy.fixed_point import Grid, MasksRemain, Wrapped
 from silonorm.privacy.masks import SiteKey, fingerprint
 from silonorm.privacy.policy import SitePolicy
 
@@ -65,7 +65,7 @@ def test_the_range_grows_only_so_far():
 
 @pytest.mark.parametrize("value", [2.0**26, -1e30, float("nan")])
 def test_a_value_that_no_range_holds_is_an_error(value):
-    with pytest.raises(OutOfRange, match="bias has a value beyond"):
+    with pytest.raises(RunError, match="bias has a value beyond"):
         fixed_point.encode({"bias": torch.tensor([0, value])}, 0.5, {})
 
 

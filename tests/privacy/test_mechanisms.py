@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.zoo import build_network
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.norm.reference import Reference
 from silonorm.nn.per_sample import per_sample_gradients
@@ -125,7 +125,7 @@ def test_dp_sgd_clips_each_unit_as_a_plain_loop_does(units):
 @pytest.mark.parametrize("norm", ["reference", "frozen"])
 def test_unclipped_dp_sgd_with_bn_has_the_gradient_of_one_backward_pass(norm):
     network = (
-        build_network(ModelSettings(name="resnet18"), 3, InputSpec(3, (32, 32)), seed=0).double().train()
+        Architecture(ModelSettings(name="resnet18"), 3, InputSpec(3, (32, 32))).build(seed=0).double().train()
     )
     reference, images = torch.rand(2, 4, 3, 32, 32, generator=torch.Generator().manual_seed(0)).double()
     normaliser, labels = Reference(reference) if norm == "reference" else Frozen(), torch.tensor([0, 1, 2, 0])
@@ -141,7 +141,7 @@ def test_unclipped_dp_sgd_with_bn_has_the_gradient_of_one_backward_pass(norm):
     [("small_cnn", (1, 8, 8)), ("densenet121", (3, 32, 32)), ("user_models:Tied", (1, 8, 8))],
 )
 def test_per_image_gradients_are_a_plain_loops_in_one_pass(model, shape):
-    network = build_network(ModelSettings(name=model, norm="group"), 3, InputSpec.of(shape), seed=0)
+    network = Architecture(ModelSettings(name=model, norm="group"), 3, InputSpec.of(shape)).build(seed=0)
     network.to(torch.float64, memory_format=torch.channels_last)
     images = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0))
     images, labels = images.to(torch.float64, memory_format=torch.channels_last), torch.tensor([2, 0])

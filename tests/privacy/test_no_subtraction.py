@@ -17,16 +17,15 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from silonorm.study.evaluation_only import evaluating
 
 from silonorm.core.errors import RunError, SilonormError
 from silonorm.federation.messages import Train
 from silonorm.federation.server.run import Run
-from silonorm.federation.site import secure as keyring
-from silonorm.federation.site import secure as masking
+from silonorm.federation.site import secure
 from silonorm.federation.site.site import Site
 from silonorm.methods.workbench import Workbench
 from silonorm.privacy import masks
+from silonorm.study.file import evaluating
 from support import final_model, largest_gap, make_study
 
 SITES = ("a", "b", "c", "d")
@@ -129,33 +128,32 @@ class Consortium:
         ]
 
 
-def altered(request, cohort=None, **keys):
-    if cohort and getattr(request.header, "cohort", None):
-        keys["cohort"] = request.header.group.model_copy(update=cohort)
+def altered(request, group=None, **keys):
+    if group:
+        keys["group"] = request.header.group.model_copy(update=group)
+    # pydantic would take any name, and the request would be the same as before.
+    assert keys.keys() <= type(request.header).model_fields.keys()
     return replace(request, header=request.header.model_copy(update=keys))
 
 
 def renumbered(requests, stride, place):
-    cohort = getattr(next(iter(requests.values())).header, "cohort", None)
-    if not cohort:
+    if not (group := getattr(next(iter(requests.values())).header, "group", None)):
         return requests
-    return {
-        name: altered(each, {"number": cohort.number * stride + place}) for name, each in requests.items()
-    }
+    return {name: altered(each, {"number": group.number * stride + place}) for name, each in requests.items()}
 
 
-def cohort_of(requests):
+def group_of(requests):
     return next(iter(requests.values())).header.group
 
 
 def other_weights(requests):
-    weights = dict(cohort_of(requests).weights)
+    weights = dict(group_of(requests).weights)
     weights[min(weights)] *= 1.2
     return {name: altered(each, {"weights": weights}) for name, each in requests.items()}
 
 
 def one_site_fewer(requests):
-    weights = dict(sorted(cohort_of(requests).weights.items())[1:])
+    weights = dict(sorted(group_of(requests).weights.items())[1:])
     return {name: altered(requests[name], {"weights": weights, "in_step": False}) for name in weights}
 
 
@@ -164,7 +162,7 @@ def variates_restarted_at_one_site(requests):
 
 
 def state_withheld_at_one_site(requests, tell_the_others=False):
-    states = dict(cohort_of(requests).states)
+    states = dict(group_of(requests).states)
     if tell_the_others:
         states.pop(min(requests), None)
     copy = {name: altered(each, {"in_step": False, "states": states}) for name, each in requests.items()}
@@ -191,7 +189,7 @@ METHODS = {
 }
 
 
-def study_of(method="lockstep", sites=SITES, secure=True, rounds=2, **federation):
+def study_of(method="lockstep", sites=SITES, masked=True, rounds=2, **federation):
     keys = {
         "name": "study",
         "simulate": None,
@@ -202,14 +200,14 @@ def study_of(method="lockstep", sites=SITES, secure=True, rounds=2, **federation
         "images": {"kind": "plain", "size": 8},
         "federation": {"min_sites": 3, "allow_changed_data": True} | federation,
     } | METHODS[method]
-    return make_study(**keys | {"privacy": keys.get("privacy", {}) | {"secure": secure}})
+    return make_study(**keys | {"privacy": keys.get("privacy", {}) | {"secure": masked}})
 
 
 SITE = st.sampled_from(SITES)
 STUDIES = st.fixed_dictionaries(
     {
         "sites": st.tuples(st.permutations(SITES), st.sampled_from([3, 4])).map(lambda x: x[0][: x[1]]),
-        "secure": st.sampled_from([True, True, True, False]),
+        "masked": st.sampled_from([True, True, True, False]),
         "weights": st.sampled_from(["samples", "equal"]),
         "participation": st.sampled_from([1, 0.85]),
     }
@@ -241,7 +239,7 @@ def live_through(folder, patch, method, events):
                 shutil.rmtree(consortium.kept(event["readmit"]))
         if "corrects" in event:
             consortium.correct_a_label(event["corrects"])
-        repeats = [REPEATS[name] for name in event.get("repeats", ()) if study.secure]
+        repeats = [REPEATS[name] for name in event.get("repeats", ()) if study.sums == "masked"]
         with suppress(SilonormError):
             consortium.run(study, event.get("late", ()), repeats, **options)
     return consortium
@@ -250,7 +248,7 @@ def live_through(folder, patch, method, events):
 KNOWN = [
     ("full batches", [{}, {"study": {}, "corrects": "c"}]),
     ("clipped", [{}, {"study": {}, "corrects": "c"}]),
-    ("lockstep", [{"study": {"secure": False, "sites": SITES[:3]}}, {"study": {}}]),
+    ("lockstep", [{"study": {"masked": False, "sites": SITES[:3]}}, {"study": {}}]),
     ("lockstep", [{"study": {"participation": 0.75, "sites": order}} for order in (SITES, SITES[::-1])]),
     ("lockstep", [{"late": {(1, "b")}}]),
     ("epochs", [STOPPED, {"corrects": "a"}]),
@@ -275,7 +273,7 @@ def test_if_anything_differs_at_one_site_every_site_draws_anew(method, events):
 
 @pytest.mark.parametrize(("method", "events"), KNOWN)
 def test_the_known_histories_could_be_subtracted_without_the_secret(method, events, tmp_path, monkeypatch):
-    monkeypatch.setattr(masking.MaskedRound, "secret_seed", lambda *_: None)
+    monkeypatch.setattr(secure.MaskedRound, "_secret", lambda *_: None)
     assert live_through(tmp_path, monkeypatch, method, events).subtractable()
 
 
@@ -322,7 +320,7 @@ def test_a_round_is_repeated_only_so_often_unless_the_request_is_the_same(consor
             for name, each in requests.items()
         }
 
-    allowed = keyring.SPARE_REPEATS + len(SITES)
+    allowed = secure.SPARE_REPEATS + len(SITES)
     consortium.run(study_of(rounds=1), repeats=[REPEATS["the same"]] * (allowed + 2))
     consortium.sums.clear()
     with pytest.raises(RunError, match=f"it has repeated round 1 in {allowed} different ways"):
@@ -333,9 +331,9 @@ def test_a_round_is_repeated_only_so_often_unless_the_request_is_the_same(consor
 def test_every_field_of_a_request_is_bound_but_for_four(consortium):
     """A field that is added later is bound too, and fails here until it has another value to try."""
     others = {"round": 1, "variates_since": 1, "store": False, "numbers": {"x": 1.0}, "run_id": "1" * 16}
-    others |= {"version": "0", "fingerprint": "0", "cohort": {"changes": 1}}
-    assert Train.model_fields.keys() - others.keys() == masking.UNBOUND | {"kind"}
-    assert len(masking.UNBOUND) == 4
+    others |= {"version": "0", "fingerprint": "0", "group": {"changes": 1}}
+    assert Train.model_fields.keys() - others.keys() == secure.UNBOUND | {"kind"}
+    assert len(secure.UNBOUND) == 4
     for key, value in others.items():
 
         def at_one_site(requests, key=key, value=value):

@@ -15,10 +15,11 @@ from silonorm.core.files import read_tensors
 from silonorm.data.dataset import ArrayImages, Split
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Failed, Message, Prepare, Train, Trained
-from silonorm.federation.site.resources import SharedResources, gather_resources
+from silonorm.federation.site.policy import Hospital, gather_resources
 from silonorm.federation.site.site import Site
+from silonorm.federation.site.train import SharedResources
 from silonorm.methods import METHODS, workbench
-from silonorm.methods.plan import Broadcast
+from silonorm.methods.base import Broadcast
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.roles import copy_tensors
 from silonorm.reports.console import closing_table
@@ -137,15 +138,15 @@ def test_frozen_weights_get_no_noise(tmp_path):
 def test_the_servers_variates_stay_the_mean_of_the_sites_under_noise(tmp_path):
     run_locally(make_study(privacy=NOISE | {"noise_multiplier": 0.01, "clip": 0.1}), tmp_path)
     checkpoint = last_checkpoint(tmp_path)
-    ledger, server = checkpoint.record, checkpoint.state.flat()
+    record, server = checkpoint.record, checkpoint.state.flat()
     states = {
         site: read_tensors(tmp_path / "sites" / site / "state" / f"{state_id}.safetensors", 2)[0]
-        for site, state_id in ledger.state_ids.items()
+        for site, state_id in record.state_ids.items()
     }
     variates = [name for name in server if name.startswith(("gradient_variate/", "statistic_variate/"))]
     assert len(variates) > 20
     for name in variates:
-        mean = sum(ledger.weights[site] * state[name] for site, state in states.items())
+        mean = sum(record.weights[site] * state[name] for site, state in states.items())
         torch.testing.assert_close(server[name], mean, atol=1e-4, rtol=1e-4)
 
 
@@ -252,20 +253,20 @@ def test_under_dp_sgd_each_image_is_cut_and_augmented_alone_and_in_secret(monkey
     study = make_study(
         method="fedavg", model=GROUP_NORM, privacy=DP_SGD, local={"steps": 2, "augment": "shift"}
     )
-    resources = gather_resources(study, "site-1", None, True, SharedResources(study))
-    streams, sizes, seeds, read, augment = [], [], [], Split.batch, workbench.augment
+    resources = gather_resources(study, Hospital("site-1", None, simulated=True), SharedResources(study))
+    streams, sizes, seeds, read, augment = [], [], [], Split.batch, workbench.augment_with_masks
 
     def reading(split, positions, stream):
         streams.append(stream[0])
         return read(split, positions, stream)
 
-    def augmenting(images, kind, generator):
+    def augmenting(images, masks, kind, generator):
         sizes.append(len(images))
         seeds.append(generator.initial_seed())
-        return augment(images, kind, generator)
+        return augment(images, masks, kind, generator)
 
     monkeypatch.setattr(Split, "batch", reading)
-    monkeypatch.setattr(workbench, "augment", augmenting)
+    monkeypatch.setattr(workbench, "augment_with_masks", augmenting)
     for _ in range(2):
         with resources.workbench(1) as bench:
             bench.train(workbench.Steps())

@@ -49,7 +49,7 @@ def test_a_site_refuses_before_it_trains(policy, keys, cause, tmp_path):
         run(tmp_path, policy, **keys)
 
 
-def test_a_site_stays_out_of_a_cohort_that_has_become_too_small_for_it(tmp_path):
+def test_a_site_stays_out_of_a_group_that_has_become_too_small_for_it(tmp_path):
     def without_site_5(site, request, handle):
         return [] if (site, request.header.kind) == ("site-5", "train") else [handle(request)]
 

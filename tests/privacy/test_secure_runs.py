@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from opacus.accountants import PRVAccountant
 
+import silonorm
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.tensors import as_group, in_group
 from silonorm.federation.local import run_locally
@@ -164,7 +165,8 @@ def test_a_site_that_stays_away_costs_one_repeat_and_too_few_sites_stop_the_run(
     def gone(site, request, handle):
         if request.header.round >= {"site-1": 2, "site-2": 5}.get(site, 9):
             return []
-        trained.extend([request.header.round] * (site == "site-3" and request.header.kind == "train"))
+        if (site, request.header.kind) == ("site-3", "train"):
+            trained.append(request.header.round)
         return [handle(request)]
 
     study = make_study(**ONE_MAY_MISS, rounds=5, privacy=SECURE)
@@ -174,9 +176,9 @@ def test_a_site_that_stays_away_costs_one_repeat_and_too_few_sites_stop_the_run(
     assert run_locally(study, tmp_path, resume=True)["rounds_completed"] == 5
 
 
-def with_cohort(request, **changes):
-    cohort = request.header.group.model_copy(update=changes)
-    return replace(request, header=request.header.model_copy(update={"cohort": cohort}))
+def with_group(request, **changes):
+    group = request.header.group.model_copy(update=changes)
+    return replace(request, header=request.header.model_copy(update={"group": group}))
 
 
 def scaled_model(request):
@@ -185,7 +187,7 @@ def scaled_model(request):
 
 def reweighted(request, **weights):
     changed = request.header.group.weights | {f"site-{name[1]}": p for name, p in weights.items()}
-    return with_cohort(request, weights={site: p for site, p in changed.items() if p})
+    return with_group(request, weights={site: p for site, p in changed.items() if p})
 
 
 @pytest.mark.parametrize(
@@ -193,15 +195,15 @@ def reweighted(request, **weights):
     [
         (scaled_model, "masks of site-1, site-2, site-3 do not cancel"),
         (lambda request: reweighted(request, s2=0.3), "weights are not those that it was first given"),
-        (lambda request: with_cohort(request, states={}), "another state than its peers were told"),
+        (lambda request: with_group(request, states={}), "another state than its peers were told"),
         (lambda request: reweighted(request, s2=0), "would hold 2 sites' train images"),
-        (lambda request: with_cohort(request, number=1), "asked to use a mask twice"),
+        (lambda request: with_group(request, number=1), "asked to use a mask twice"),
         (
-            lambda request: with_cohort(request, in_step=False),
-            "a round that it did not take with this cohort",
+            lambda request: with_group(request, in_step=False),
+            "a round that it did not take with this group",
         ),
         (
-            lambda request: replace(request, header=request.header.model_copy(update={"cohort": None})),
+            lambda request: replace(request, header=request.header.model_copy(update={"group": None})),
             "without masks",
         ),
     ],
@@ -228,7 +230,7 @@ def test_an_answer_is_not_taken_twice(tmp_path):
     def meddle(site, request, handle):
         if request.header.kind == "answer":
             handle(request)
-            request = with_cohort(request, number=request.header.group.number + 1)
+            request = with_group(request, number=request.header.group.number + 1)
         return [handle(request)]
 
     with pytest.raises(RunError, match="an answer out of turn"):
@@ -257,7 +259,7 @@ def test_what_no_secure_sum_protects_is_refused_before_training(keys, problem):
 
 @pytest.mark.parametrize("privacy", [{}, SECURE | {"unit": "patient"}, {"hide_counts": True}])
 def test_settings_that_would_protect_less_than_they_seem_to_are_refused(privacy):
-    with pytest.raises(ValueError, match=r"noise_multiplier is required|needs `secure: true`"):
+    with pytest.raises((ValueError, ConfigError), match=r"noise_multiplier is required|needs `secure: true`"):
         make_study(privacy=privacy)
 
 
@@ -279,10 +281,10 @@ def test_hidden_counts_give_the_same_pooled_figures_and_each_site_its_own(method
         assert json.loads(at_home[-1])["metrics"] == results["metrics"]
         assert not hidden.summary["sites"][site]["metrics"]
     assert "updates and scores only as sums over 4 or more" in closing_table(hidden.summary, tmp_path)
-    assert "test images at 4 sites" in (hidden.folder / "report.html").read_text()
+    assert "test images at 4 sites" in silonorm.report(hidden.folder).read_text()
 
 
-def test_hidden_counts_are_added_up_over_one_cohort_only(tmp_path):
+def test_hidden_counts_are_added_up_over_one_group_only(tmp_path):
     seen, study = [], make_study(**ONE_MAY_MISS | SCORED, privacy=HIDDEN)
     summary = run_meddled(study, tmp_path, late({(2, "site-4"), (4, "site-4")}, seen, "scored"))
     assert [each is not None for each in logged(tmp_path, "validation")] == [True, False, True, False]
@@ -389,7 +391,7 @@ def test_by_default_one_epsilon_holds_against_the_server_and_any_one_site(tmp_pa
 
 
 def coarse(request):
-    return with_cohort(request, grids=[(32, 0)] * len(request.header.group.grids))
+    return with_group(request, grids=[(32, 0)] * len(request.header.group.grids))
 
 
 def short_basis(request):
@@ -421,7 +423,7 @@ def test_a_site_does_not_round_its_share_of_the_noise_away(keys, change, error, 
         run_meddled(noise_study(**keys), tmp_path, meddle)
 
 
-def test_a_site_refuses_a_larger_cohort_than_its_policy_was_checked_for(tmp_path):
+def test_a_site_refuses_a_larger_group_than_its_policy_was_checked_for(tmp_path):
     def meddle(site, request, handle):
         is_round = request.header.kind == "train"
         return [handle(reweighted(request, s1=0.1, s2=0.2, s3=0.3, s4=0.4) if is_round else request)]

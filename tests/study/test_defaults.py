@@ -1,14 +1,17 @@
 """What a study that says little gets, and what a resumed one keeps."""
 
+import json
+
 import pytest
 import torch
-import yaml
 
 import silonorm
+from silonorm.core.settings import read_yaml
 from silonorm.methods import METHODS
 from silonorm.methods.fedgkt import FedGKT
-from silonorm.study import ChangedStudy, load_study, resumed, write_study
+from silonorm.study import ChangedStudy, Study, load_study, resumed, write_study
 from silonorm.study.preflight import check_study, opening_remarks, settings_problems
+from silonorm.training.optimizers import local_spec
 from support import final_model
 
 THREE = "sites=[a, b, c]"
@@ -21,7 +24,7 @@ class SendsFeatures(FedGKT):
 @pytest.mark.parametrize("method", sorted(METHODS.keys() - {"centralized"}))
 def test_three_real_sites_mask_whatever_can_be_summed(method):
     study = load_study(None, [THREE, f"method={method}"])
-    assert study.secure == (method not in ("fedgkt", "fedadp", "local_only"))
+    assert study.sums == ("plain" if method in ("fedgkt", "fedadp", "local_only") else "masked")
     assert settings_problems(study) == []
 
 
@@ -43,8 +46,8 @@ def test_three_real_sites_mask_whatever_can_be_summed(method):
 def test_the_choice_is_stored_and_real_sites_that_go_unmasked_are_told(overrides, is_secure, why, tmp_path):
     study = load_study(None, overrides)
     write_study(study, tmp_path / "study.yaml")
-    stored = yaml.safe_load((tmp_path / "study.yaml").read_text())
-    assert study.secure == is_secure == (stored["privacy"] or {"secure": False})["secure"]
+    stored = read_yaml(tmp_path / "study.yaml")["privacy"] or {"secure": "false"}
+    assert (study.sums == "masked") == is_secure == (stored["secure"] == "true")
     assert load_study(tmp_path / "study.yaml") == study
     lines = opening_remarks(study)
     assert len(lines) == bool(why)
@@ -52,9 +55,9 @@ def test_the_choice_is_stored_and_real_sites_that_go_unmasked_are_told(overrides
 
 
 def test_a_plug_in_is_not_imported_to_read_a_study_but_is_asked_before_it_runs():
-    assert load_study(None, [THREE, "method=no.such:Method"]).secure
+    assert load_study(None, [THREE, "method=no.such:Method"]).sums == "masked"
     overrides = [THREE, f"method={__name__}:SendsFeatures"]
-    assert not load_study(None, overrides, check=check_study).secure
+    assert load_study(None, overrides, check=check_study).sums == "plain"
 
 
 @pytest.mark.parametrize("method", [[], ["method=fedavg"], ["method=lockstep"]])
@@ -136,4 +139,49 @@ def test_whatever_is_stated_differently_is_refused(change, key):
 )
 def test_a_baseline_inherits_what_it_leaves_open(leader, own, expected):
     study = load_study(None, ["method=centralized", *own], like=load_study(None, leader))
-    assert (study.local.recipe[:3], study.model.norm, study.rounds, study.local.steps) == expected
+    optimizer = tuple(map(local_spec(study.local).summary().get, ("kind", "lr", "momentum")))
+    assert (optimizer, study.model.norm, study.rounds, study.local.steps) == expected
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"method": "lockstep", "sites": ["a", "b", "c"]},
+        {"method": "fixbn", "local": {"optimizer": "adamw"}, "server": {"optimizer": "adamw"}},
+        {"method": "fedmix"},
+        {"method": "bn_scaffold", "privacy": {"noise_multiplier": 1}},
+        {"task": "segmentation", "privacy": {"noise_multiplier": 1}},
+    ],
+)
+def test_a_job_folder_holds_the_reason_for_every_chosen_value(keys, tmp_path):
+    (tmp_path / "study.yaml").write_text(json.dumps(keys))
+    silonorm.job(tmp_path / "study.yaml", tmp_path / "job")
+    stored, typed = load_study(tmp_path / "job/app/config/study.yaml"), Study.model_validate(keys)
+    before = typed.identity() | {"rounds": typed.rounds}
+    now = stored.identity() | {"rounds": stored.rounds}
+    chosen = [key for key, value in now.items() if value != before.get(key)]
+    assert len(chosen) > 2
+    assert [key for key in chosen if not f"{key}.".startswith(tuple(f"{of}." for of in stored.reasons))] == []
+    assert all(stored.reasons.values())
+    assert stored.reasons.keys().isdisjoint(typed.stated)
+
+
+def test_a_run_of_a_job_keeps_its_reasons_but_for_a_key_that_is_then_given(tmp_path):
+    (tmp_path / "study.yaml").write_text("{method: lockstep, rounds: 1, simulate: {data: {limit: 60}}}")
+    silonorm.job(tmp_path / "study.yaml", tmp_path / "job", overrides=["evaluation.replicates=0"])
+    study = tmp_path / "job/app/config/study.yaml"
+    reasons = load_study(study).reasons
+    assert reasons.pop("local.lr") == "AdamW starts from random weights"
+    for options in ({"overrides": ["local.lr=0.1"]}, {"overrides": ["local.lr=0.1"], "resume": True}):
+        silonorm.run(study, engine="local", out=tmp_path / "run", **options)
+        assert load_study(tmp_path / "run" / "study.yaml").reasons == reasons
+
+
+def test_a_key_that_the_server_section_overrules_is_named_by_the_stored_study_too(tmp_path):
+    study = load_study(None, ["method=lockstep", "local.lr=0.1", "server.optimizer=adamw"])
+    write_study(study, tmp_path / "study.yaml")
+    assert study.local.lr == 0.003
+    assert opening_remarks(load_study(tmp_path / "study.yaml")) == [
+        "local.lr has no effect: lockstep has one optimiser, which `server:` states."
+    ]

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import read_yaml, validate
@@ -105,13 +105,14 @@ def test_merged_keys_and_python_tags_are_read(load):
 
 def test_arguments_take_yamls_types_and_quoted_ones_stay_text(load, tmp_path):
     typed = {"yes": True, "Off": False, "true": True, "3": 3, "1e-3": 0.001, "1.10": 1.1, "~": None, "y": "y"}
-    texts = ["off", "oFF", "010", "08", "0o7", "1.10", "1e3", "1:30", "null", ""]
+    texts = ["off", "oFF", "010", "08", "0o7", "1.10", "1e3", "1:30", "null", "", "a:[b"]
     study = load(f"model: {{arguments: {{typed: [{', '.join(typed)}], 1: {{no: {texts}}}}}}}")
     write_study(study, tmp_path / "copy.yaml")
+    as_yaml_1_1 = "%YAML 1.1\n---\n" + (tmp_path / "copy.yaml").read_text()
     for copy in (
         study,
         load_study(tmp_path / "copy.yaml"),
-        validate(Study, yaml.safe_load((tmp_path / "copy.yaml").read_text()), None, "YAML 1.1"),
+        validate(Study, YAML(typ="safe").load(as_yaml_1_1), None, "YAML 1.1"),
         validate(Study, json.loads(study.model_dump_json()), None, "a checkpoint"),
     ):
         assert repr(copy.model.arguments) == repr({"typed": list(typed.values()), "1": {"no": texts}})

@@ -1,4 +1,4 @@
-"""Atomic writes, and the two versioned containers that every stored format uses."""
+"""Atomic writes, locks, and the two versioned containers of every stored format: JSON and safetensors."""
 
 import csv
 import errno
@@ -14,10 +14,12 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from silonorm.core.errors import DataError
 
@@ -34,11 +36,11 @@ class StorageError(DataError):
 
 
 class DamagedFile(StorageError):
-    pass
+    """It is there, but is not what was written."""
 
 
 class InUse(StorageError):
-    pass
+    """Another process holds its lock."""
 
 
 def write_failure(path: Path, error: OSError) -> StorageError:
@@ -80,17 +82,33 @@ def atomic_path(path: Path, *, durable: bool = True) -> Iterator[Path]:
             _sync(path.parent)
 
 
-def copy_file(source: Path | str, target: Path | str) -> None:
-    with atomic_path(Path(target)) as scratch:
-        shutil.copyfile(source, scratch)
-
-
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def locked(path: Path, *, wait: bool = True) -> ExitStack:
+    """Keep other processes from `path` until the result is closed, or its `with` block ends.
+
+    The lock is `.NAME.lock` beside `path`. Unless `wait`, one that is already held raises `InUse`.
+    """
+    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=-1 if wait else 0, thread_local=False)
+    with writing(path):
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise InUse(f"Another process is using {path}.", "a stored file is in use") from error
+    held = ExitStack()
+    held.callback(lock.release)
+    return held
+
+
+def copy_file(source: Path | str, target: Path | str) -> None:
+    with atomic_path(Path(target)) as scratch:
+        shutil.copyfile(source, scratch)
 
 
 def clear_scratch_files(folder: Path, name: str = "**/.*") -> None:
@@ -118,6 +136,11 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]], mode: int = 0o666) -> N
         with scratch.open("w", encoding="utf-8", newline="") as file:
             cells = ([as_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
             csv.writer(file).writerows(cells)
+
+
+def as_cell(text: str) -> str:
+    """A spreadsheet runs a CSV cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def append_json_line(path: Path, content: Mapping[str, Any]) -> None:
@@ -157,33 +180,29 @@ def write_tensors(
     header: Mapping[str, Any],
     checksum: Literal["sha256", "crc32"] = "sha256",
 ) -> None:
-    """Store tensors as safetensors, with a JSON header that holds `format` and a checksum over both.
+    """Store tensors with a JSON header that holds `format`, and a checksum over both.
 
     What is written in every round takes CRC-32: on some processors SHA-256 costs more than the write.
     """
-    from safetensors import SafetensorError
+    stored, text = _unshared(tensors), json.dumps(header, allow_nan=False)
+    with atomic_path(path) as scratch:
+        save_safetensors(scratch, stored, {"silonorm": text, checksum: _checksum(checksum, stored, text)})
+
+
+def save_safetensors(path: Path, tensors: dict[str, "Tensor"], metadata: dict[str, str] | None) -> None:
+    """Raises the operating system's error, which safetensors reports only as text."""
     from safetensors.torch import save_file
 
-    stored = _unshared(tensors)
-    text = json.dumps(header, allow_nan=False)
-    with atomic_path(path) as scratch:
-        try:
-            save_file(stored, scratch, {"silonorm": text, checksum: _checksum(checksum, stored, text)})
-        except SafetensorError as error:
-            raise tensor_write_error(error) from error
-
-
-def tensor_write_error(error: Exception) -> OSError:
-    """safetensors reports the operating system's error only as text."""
-    found = re.search(r"os error (\d+)", str(error))
-    code = int(found[1]) if found else errno.EIO
-    return OSError(code, os.strerror(code))
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        found = re.search(r"os error (\d+)", str(error))
+        code = int(found[1]) if found else errno.EIO
+        raise OSError(code, os.strerror(code)) from error
 
 
 def read_tensors(path: Path, newest_format: int) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
     """The tensors and header that `write_tensors` stored."""
-    from safetensors import SafetensorError, safe_open
-
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -212,18 +231,17 @@ def _unshared(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
 def _checksum(kind: str, tensors: Mapping[str, "Tensor"], header: str) -> str:
     import torch
 
-    digest, crc = hashlib.sha256(), 0
     parts: list[bytes | memoryview] = [header.encode()]
-    for name in sorted(tensors):
+    for name, tensor in sorted(tensors.items()):
         parts.append(name.encode())
-        if tensors[name].numel():
-            parts.append(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        if tensor.numel():
+            parts.append(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    if kind == "crc32":
+        return f"{reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0):08x}"
+    digest = hashlib.sha256()
     for part in parts:
-        if kind == "crc32":
-            crc = zlib.crc32(part, crc)
-        else:
-            digest.update(part)
-    return f"{crc:08x}" if kind == "crc32" else digest.hexdigest()
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def _read_failure(path: Path, error: Exception) -> StorageError:
@@ -271,30 +289,6 @@ def _unused(path: Path) -> Path:
     return next(each for each in itertools.chain([path], numbered) if not each.exists())
 
 
-# Users' text, kept as text wherever it is written.
-
-
-def as_cell(text: str) -> str:
-    """A spreadsheet runs a CSV cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts site-2 before site-10. For lists that people read, never for sums or masks."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
-
-
-def locked(path: Path, *, wait: bool = True) -> ExitStack:
-    """Keep other processes from `path` until the result is closed, or its `with` block ends.
-
-    The lock is `.NAME.lock` beside `path`. Unless `wait`, one that is already held raises `InUse`.
-    """
-    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=-1 if wait else 0, thread_local=False)
-    with writing(path):
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise InUse(f"Another process is using {path}.", "a stored file is in use") from error
-    held = ExitStack()
-    held.callback(lock.release)
-    return held

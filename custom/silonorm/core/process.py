@@ -7,7 +7,12 @@ import sys
 import time
 from collections.abc import Callable
 
-# How many cores this process may use.
+# Shows one line of progress.
+Say = Callable[[str], None]
+
+# From glibc's malloc.h, each with our value.
+_TRIM_THRESHOLD = (-1, 256 << 20)
+_MMAP_THRESHOLD = (-3, 32 << 20)
 
 
 def available_cores() -> int:
@@ -17,25 +22,14 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-# Settings of the whole process, which only entry points change.
-
-
-# From glibc's malloc.h, each with our value.
-_TRIM_THRESHOLD = (-1, 256 << 20)
-_MMAP_THRESHOLD = (-3, 32 << 20)
-
-
 def keep_freed_memory() -> None:
-    """Otherwise glibc returns each step's gradients to the system, and the next step faults them in."""
+    """Otherwise glibc returns each step's gradients to the system, and the next step faults them in.
+
+    This changes the whole process, so only entry points call it.
+    """
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(parameter, value)
-
-
-# Progress lines for people who wait.
-
-
-Say = Callable[[str], None]
 
 
 def print_progress(line: str) -> None:

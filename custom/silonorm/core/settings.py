@@ -1,18 +1,25 @@
-"""The base of every typed setting, and the one reader of the YAML files that users type."""
+"""Typed settings: their base class, the YAML in which users write them, and the errors that they get.
+
+A setting may name other people's code, as `package.module:Name`. Reading one never imports it, so a site can
+read its policy first.
+"""
 
 import difflib
+import importlib
 import io
 import logging
 import os
 import re
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin
 
 import ftfy
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationInfo
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, MappingNode, ScalarNode
 from ruamel.yaml.constructor import SafeConstructor
@@ -27,6 +34,10 @@ MAX_DEPTH = 32
 
 _LOG = logging.getLogger(__name__)
 _VARIABLE = re.compile(r"\$[A-Za-z_]\w*|\$\{[^/}]*\}|%[A-Za-z_]\w+%")
+_PLUGIN = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
+# Quoted text, or a colon straight before a bracket. YAML 1.2 allows `{benign:[1, 2]}`, and ruamel does not.
+_QUOTED_OR_TIGHT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|:(?=[\[{])""")
+_MISLEADING = re.compile(r"^[-+.]*\d|^[yYnN]$|:[\[{]")
 # YAML 1.2 reads these as text, but people write them for switches.
 _SWITCHES = {
     case(word): word in ("yes", "on")
@@ -34,9 +45,11 @@ _SWITCHES = {
     for case in (str.lower, str.title, str.upper)
 }
 
+SettingsT = TypeVar("SettingsT", bound=BaseModel)
+
 
 class Settings(BaseModel):
-    model_config = ConfigDict(
+    model_config = pydantic.ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True, protected_namespaces=()
     )
 
@@ -47,6 +60,93 @@ class Choice(NamedTuple):
     key: str
     value: Any
     reason: str
+
+
+class InvalidSettings(ConfigError):
+    """`keys` holds, for each problem, the keys that lead to it and whether the last one is unknown."""
+
+    def __init__(self, problems: Iterable[str], keys: list[tuple[list[str], bool]]) -> None:
+        super().__init__(problems)
+        self.keys = keys
+
+
+def validate(
+    kind: type[SettingsT],
+    content: Mapping[str, Any],
+    base: Path | None,
+    source: str,
+    must_exist: bool = False,
+    variables: Mapping[str, str] | None = None,
+) -> SettingsT:
+    """Build settings, or raise a `ConfigError` with every problem. Relative paths start from `base`.
+
+    Paths may use `variables`. Give none for a study: it comes from the server, which errors go back to.
+    """
+    try:
+        return kind.model_validate(
+            content, context={"base": base, "must_exist": must_exist, "variables": variables}
+        )
+    except pydantic.ValidationError as error:
+        problems = dict.fromkeys(f"{source}: {_explain(kind, problem)}" for problem in error.errors())
+        keys = [(_locate(kind, e["loc"])[0], e["type"] == "extra_forbidden") for e in error.errors()]
+        raise InvalidSettings(problems, keys) from error
+
+
+def nearest_name(name: str, valid: Sequence[str]) -> str:
+    """A sentence that offers the closest valid name, or all of them."""
+    close = difflib.get_close_matches(name.lower(), valid, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(valid)}."
+
+
+def _explain(root: type[BaseModel], problem: ErrorDetails) -> str:
+    keys, siblings = _locate(root, problem["loc"])
+    key = ".".join(keys)
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {key!r}. {nearest_name(keys[-1], siblings)}"
+    if problem["type"] == "missing":
+        return f"{key} is required."
+    if problem["type"] == "union_tag_invalid":
+        context = problem["ctx"]
+        valid = [tag.strip(" '") for tag in context["expected_tags"].split(",")]
+        return f"{key}: unknown name {context['tag']!r}. {nearest_name(context['tag'], valid)}"
+    if problem["type"] == "value_error":
+        message = problem["msg"].removeprefix("Value error, ")
+        return f"{key}: {message}" if key else message
+    expected = problem["msg"].removeprefix("Input ").split(", unable to")[0]
+    if problem["type"] in ("model_type", "model_attributes_type", "dict_type"):
+        expected = "should hold `key: value` pairs"
+    if problem["type"] == "tuple_type":
+        expected = "should be a list in brackets, as in [a, b]"
+    found = "empty" if problem["input"] is None else repr(problem["input"])[:80]
+    return f"{key} is {found}, but {'it ' if expected.startswith('should') else ''}{expected}."
+
+
+def _locate(root: type[BaseModel], location: tuple[int | str, ...]) -> tuple[list[str], list[str]]:
+    """The keys as the user typed them, without pydantic's union tags, and the valid keys beside the last."""
+    keys: list[str] = []
+    siblings: list[str] = []
+    choices: list[Any] = [root]
+    for part in location:
+        models = [choice for choice in choices if isinstance(choice, type) and issubclass(choice, BaseModel)]
+        if len(choices) > 1:
+            choices = [m for m in models if part in (f.default for f in m.model_fields.values())][:1]
+            continue
+        keys.append(str(part))
+        fields = models[0].model_fields if models else {}
+        siblings = list(fields)
+        choices = _alternatives(fields[part].annotation) if part in fields and isinstance(part, str) else []
+    return keys, siblings
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Annotated:
+        return _alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, types.UnionType):
+        return [kind for argument in get_args(annotation) for kind in _alternatives(argument)]
+    return [] if annotation is type(None) else [annotation]
+
+
+# Types for keys
 
 
 def one_or_many(value: object) -> object:
@@ -108,31 +208,10 @@ def _expanded(path: Path, base: Path, variables: Mapping[str, str]) -> Path:
 # A path as typed in a file: relative to that file.
 FilePath = Annotated[Path, BeforeValidator(_forward_slashes), AfterValidator(_from_the_file)]
 
-SettingsT = TypeVar("SettingsT", bound=BaseModel)
-
-
-class _Unquoted(str):
-    """A number or a switch, still as typed. Its setting converts it, so a class can be `007` or `no`."""
-
-
-class _AsTyped(SafeConstructor):
-    # Without these, no tag builds a date or an object.
-    yaml_constructors = {}
-
-    def construct_scalar(self, node: Any) -> str | None:
-        is_switch = not node.style and node.value in _SWITCHES
-        if is_switch or node.tag.endswith((":bool", ":int", ":float")):
-            return _Unquoted(node.value)
-        return None if node.tag.endswith(":null") else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[str, Any]:
-        pairs = super().construct_mapping(node, deep).items()
-        return {"null" if key is None else str(key): value for key, value in pairs}
-
 
 def _with_types(value: Any) -> Any:
     if isinstance(value, _Unquoted):
-        return _SWITCHES.get(value, YAML(typ="safe").load(value))
+        return _SWITCHES.get(value, YAML(typ="safe").constructor.construct_document(value.node))
     if isinstance(value, dict):
         return {key: _with_types(item) for key, item in value.items()}
     return list(map(_with_types, value)) if isinstance(value, list) else value
@@ -142,37 +221,74 @@ def _with_types(value: Any) -> Any:
 Arguments = Annotated[dict[str, Any], AfterValidator(_with_types)]
 
 
-def parse_yaml(text: str, source: str) -> Any:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _AsTyped
-    too_large = ConfigError(f"{source} holds more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+# Other people's code
+
+
+class Plugin(Settings):
+    """A loss, an augmentation or a data set."""
+
+    name: str
+    arguments: Arguments = {}
+
+    def load(self, key: str) -> Callable[..., Any]:
+        """An instance of the class, or the function, with the arguments given."""
+        found = import_named(self.name, key)
+        try:
+            return found(**self.arguments) if isinstance(found, type) else partial(found, **self.arguments)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{key}: cannot build {self.name}: {error}. Check its arguments.") from error
+
+
+def or_plugin(kind: type[Settings]) -> tuple[object, object]:
+    """Annotations by which a key also takes `package.module:Name`, alone or as the `name` of a `kind`."""
+
+    def read(value: Any, as_built_in: Callable[[Any], Any]) -> Any:
+        content = value if isinstance(value, dict) else {"name": value}
+        return kind.model_validate(content) if is_plugin(content.get("name")) else as_built_in(value)
+
+    def write(value: Any, info: Any) -> Any:
+        return value.model_dump(mode=info.mode) if isinstance(value, Settings) else value
+
+    return pydantic.WrapValidator(read), pydantic.PlainSerializer(write)
+
+
+def is_plugin(name: object) -> bool:
+    return isinstance(name, str) and _PLUGIN.fullmatch(name) is not None
+
+
+def import_named(path: str, key: str) -> Any:
+    """The class or function at `path`, which the study gave under `key`."""
+    module, _, name = path.partition(":")
+    what = f"{key}: cannot import {path}"
     try:
-        documents = [node for node in yaml.compose_all(text) if not node.tag.endswith(":null")]
-        if len(documents) > 1:
-            raise ConfigError(f"{source} holds {len(documents)} YAML documents. Keep one.")
-        # Aliases let a small file stand for a huge one.
-        if any(count > MAX_VALUES or depth > MAX_DEPTH for count, depth in enumerate(_depths(documents, 0))):
-            raise too_large
-        return yaml.constructor.construct_document(documents[0]) if documents else None
-    except MarkedYAMLError as error:
-        mark = error.problem_mark
-        # YAML 1.2 allows `{benign:[1, 2]}`, but this parser wants a space there.
-        if text[mark.index - 1 : mark.index + 1] in (":[", ":{"):
-            return parse_yaml(f"{text[: mark.index]} {text[mark.index :]}", source)
-        hint = " Indent with spaces, not tabs." if "'\\t'" in (error.problem or "") else ""
-        problem = str(error.problem).partition(" with value ")[0]
-        raise ConfigError(f"{source}, line {mark.line + 1}: not valid YAML: {problem}.{hint}") from error
-    except (YAMLError, TypeError) as error:
-        raise ConfigError(f"{source} is not a YAML text file: {str(error).splitlines()[0]}.") from error
-    except RecursionError as error:
-        raise too_large from error
+        found = getattr(importlib.import_module(module), name, None)
+    # A module may raise anything as it loads.
+    except Exception as error:
+        if not (isinstance(error, ModuleNotFoundError) and error.name):
+            raise _ImportFailed(what, error) from error
+        raise ConfigError(
+            f"{what}: no module named {error.name!r}. Install its package or add it to PYTHONPATH."
+        ) from error
+    if found is None:
+        raise ConfigError(f"{what}: no {name!r} in {module}.")
+    if not callable(found):
+        raise ConfigError(f"{key}: {path} is neither a class nor a function.")
+    return found
 
 
-def _depths(nodes: Iterable[Any], depth: int) -> Iterator[int]:
-    for node in nodes:
-        yield depth
-        if not isinstance(node, ScalarNode):
-            yield from _depths(chain(*node.value) if isinstance(node, MappingNode) else node.value, depth + 1)
+class _ImportFailed(ConfigError):
+    """The code's own words may hold a site's paths."""
+
+    def __init__(self, what: str, error: Exception) -> None:
+        self._kind = f"{what}: importing it raises {type(error).__name__}"
+        super().__init__(f"{self._kind}: {error}")
+
+    @property
+    def shareable(self) -> str:
+        return self._kind
+
+
+# YAML
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -194,6 +310,59 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content or {}
 
 
+def parse_yaml(text: str, source: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _AsTyped
+    text = _QUOTED_OR_TIGHT.sub(lambda match: match[1] or ": ", text)
+    too_large = ConfigError(f"{source} holds more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+    try:
+        documents = [node for node in yaml.compose_all(text) if not node.tag.endswith(":null")]
+        if len(documents) > 1:
+            raise ConfigError(f"{source} holds {len(documents)} YAML documents. Keep one.")
+        # Aliases let a small file stand for a huge one.
+        if any(count > MAX_VALUES or depth > MAX_DEPTH for count, depth in enumerate(_depths(documents, 0))):
+            raise too_large
+        return yaml.constructor.construct_document(documents[0]) if documents else None
+    except MarkedYAMLError as error:
+        hint = " Indent with spaces, not tabs." if "'\\t'" in (error.problem or "") else ""
+        line, problem = error.problem_mark.line + 1, str(error.problem).partition(" with value ")[0]
+        raise ConfigError(f"{source}, line {line}: not valid YAML: {problem}.{hint}") from error
+    except (YAMLError, TypeError) as error:
+        raise ConfigError(f"{source} is not a YAML text file: {str(error).splitlines()[0]}.") from error
+    except RecursionError as error:
+        raise too_large from error
+
+
+def _depths(nodes: Iterable[Any], depth: int) -> Iterator[int]:
+    for node in nodes:
+        yield depth
+        if not isinstance(node, ScalarNode):
+            yield from _depths(chain(*node.value) if isinstance(node, MappingNode) else node.value, depth + 1)
+
+
+class _Unquoted(str):
+    """A number or a switch, still as typed. Its setting converts it, so a class can be `007` or `no`."""
+
+    node: ScalarNode
+
+
+class _AsTyped(SafeConstructor):
+    # Without these, no tag builds a date or an object.
+    yaml_constructors = {}
+
+    def construct_scalar(self, node: Any) -> str | None:
+        is_switch = not node.style and node.value in _SWITCHES
+        if is_switch or node.tag.endswith((":bool", ":int", ":float")):
+            unquoted = _Unquoted(node.value)
+            unquoted.node = node
+            return unquoted
+        return None if node.tag.endswith(":null") else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[str, Any]:
+        pairs = super().construct_mapping(node, deep).items()
+        return {"null" if key is None else str(key): value for key, value in pairs}
+
+
 def dump_yaml(content: Mapping[str, Any]) -> str:
     """In the order given, and with quotes on any text that YAML 1.1 or 1.2 would take for something else."""
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
@@ -205,89 +374,5 @@ def dump_yaml(content: Mapping[str, Any]) -> str:
 
 class _Quoting(SafeRepresenter):
     def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> ScalarNode:
-        could_mislead = tag.endswith(":str") and (value in _SWITCHES or re.search(r"^[-+.]*\d|:[\[{]", value))
+        could_mislead = tag.endswith(":str") and (value in _SWITCHES or _MISLEADING.search(value))
         return super().represent_scalar(tag, value, "'" if could_mislead else style, anchor)
-
-
-class InvalidSettings(ConfigError):
-    """`keys` holds, for each problem, the keys that lead to it and whether the last one is unknown."""
-
-    def __init__(self, problems: Iterable[str], keys: list[tuple[list[str], bool]]) -> None:
-        super().__init__(problems)
-        self.keys = keys
-
-
-def validate(
-    kind: type[SettingsT],
-    content: Mapping[str, Any],
-    base: Path | None,
-    source: str,
-    must_exist: bool = False,
-    variables: Mapping[str, str] | None = None,
-) -> SettingsT:
-    """Build settings, or raise a `ConfigError` with every problem. Relative paths start from `base`.
-
-    Paths may use `variables`. Give none for a study: it comes from the server, which errors go back to.
-    """
-    try:
-        return kind.model_validate(
-            content, context={"base": base, "must_exist": must_exist, "variables": variables}
-        )
-    except ValidationError as error:
-        problems = dict.fromkeys(f"{source}: {_explain(kind, problem)}" for problem in error.errors())
-        keys = [(_locate(kind, e["loc"])[0], e["type"] == "extra_forbidden") for e in error.errors()]
-        raise InvalidSettings(problems, keys) from error
-
-
-def nearest_name(name: str, valid: list[str]) -> str:
-    """A sentence that offers the closest valid name, or all of them."""
-    close = difflib.get_close_matches(name.lower(), valid, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(valid)}."
-
-
-def _explain(root: type[BaseModel], problem: ErrorDetails) -> str:
-    keys, siblings = _locate(root, problem["loc"])
-    key = ".".join(keys)
-    if problem["type"] == "extra_forbidden":
-        return f"unknown key {key!r}. {nearest_name(keys[-1], siblings)}"
-    if problem["type"] == "missing":
-        return f"{key} is required."
-    if problem["type"] == "union_tag_invalid":
-        context = problem["ctx"]
-        valid = [tag.strip(" '") for tag in context["expected_tags"].split(",")]
-        return f"{key}: unknown name {context['tag']!r}. {nearest_name(context['tag'], valid)}"
-    if problem["type"] == "value_error":
-        message = problem["msg"].removeprefix("Value error, ")
-        return f"{key}: {message}" if key else message
-    expected = problem["msg"].removeprefix("Input ").split(", unable to")[0]
-    if problem["type"] in ("model_type", "model_attributes_type", "dict_type"):
-        expected = "should hold `key: value` pairs"
-    if problem["type"] == "tuple_type":
-        expected = "should be a list in brackets, as in [a, b]"
-    found = "empty" if problem["input"] is None else repr(problem["input"])[:80]
-    return f"{key} is {found}, but {'it ' if expected.startswith('should') else ''}{expected}."
-
-
-def _locate(root: type[BaseModel], location: tuple[int | str, ...]) -> tuple[list[str], list[str]]:
-    """The keys as the user typed them, without pydantic's union tags, and the valid keys beside the last."""
-    keys: list[str] = []
-    siblings: list[str] = []
-    choices: list[Any] = [root]
-    for part in location:
-        models = [choice for choice in choices if isinstance(choice, type) and issubclass(choice, BaseModel)]
-        if len(choices) > 1:
-            choices = [m for m in models if part in (f.default for f in m.model_fields.values())][:1]
-            continue
-        keys.append(str(part))
-        fields = models[0].model_fields if models else {}
-        siblings = list(fields)
-        choices = _alternatives(fields[part].annotation) if part in fields and isinstance(part, str) else []
-    return keys, siblings
-
-
-def _alternatives(annotation: Any) -> list[Any]:
-    if get_origin(annotation) is Annotated:
-        return _alternatives(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, types.UnionType):
-        return [kind for argument in get_args(annotation) for kind in _alternatives(argument)]
-    return [] if annotation is type(None) else [annotation]

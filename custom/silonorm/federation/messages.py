@@ -2,15 +2,15 @@
 
 The server asks and a site replies:
 
-    Prepare  → Ready               once, at the start or on resuming
-    Train    → Trained | Question  each round; the tensors are a `Broadcast`, then an `Update`
-    Answer   → Trained | Question  only for methods that exchange values in mid-round
-    Evaluate → Scored              validation rounds, and the final test
-    Describe → Described           alone, for `silonorm cohort`
-    Rehearse → Rehearsed           after Prepare, for `silonorm rehearse`
-    Probe    → Probed              then: random bytes, by which the link is timed
-    RollCall → Present             under `privacy.secure`: at the start, and while a site is away
-    Collect  → Collected           after Evaluate, where counts are hidden
+    Prepare   → Ready               once, at the start or on resuming
+    Handshake → Present             under `privacy.secure`: at the start, and while a site is away
+    Train     → Trained | Question  each round; the tensors are a `Broadcast`, then an `Update`
+    Answer    → Trained | Question  only for methods that exchange values in mid-round
+    Evaluate  → Scored              validation rounds, and the final test
+    Collect   → Collected           after Evaluate, where counts are hidden
+    Describe  → Described           alone, for `silonorm cohort`
+    Rehearse  → Rehearsed           after Prepare, for `silonorm rehearse`
+    Probe     → Probed              then: random bytes, by which the link is timed
 
 A site may reply `Failed` to anything.
 """
@@ -24,78 +24,29 @@ from typing import Annotated, Any, Literal, Protocol
 import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
-from torch import Tensor
 
 from silonorm.core.errors import RunError
 from silonorm.core.tensors import Tensors
-from silonorm.methods.plan import Update
-from silonorm.methods.setup import Setup
+from silonorm.methods.base import Update
+from silonorm.methods.plan import Setup
 from silonorm.privacy.policy import MIN_CELL
 from silonorm.study.resolve import SiteFacts
 from silonorm.tasks.operating_point import OperatingPoint
 
+MAX_PROBE_BYTES = 6 << 20
+# The prefix of every masked tensor.
+MASKED = "masked"
+_LOSS = "mean loss"
+
 # The study's name for a characteristic, and one of its values.
 Subgroup = tuple[str, str]
-
-
-def group_name(position: int) -> str:
-    """By its place in the message's list, since a value may hold any character."""
-    return f"subgroup-{position}"
-
-
-def summable(by_site: Sequence[Collection[Subgroup]]) -> list[Subgroup]:
-    """Those that every site has. The others are the total less these, so they must span every site too."""
-    common = sorted(set.intersection(*map(set, by_site)))
-    for name in {name for name, _ in common}:
-        has_rest = {any(each[0] == name and each not in common for each in own) for own in by_site}
-        if len(has_rest) > 1:
-            common.remove(max(each for each in common if each[0] == name))
-    return common
-
-
-# See `silonorm.privacy.small_cells`.
-Cell = NonNegativeInt | Literal["few", "hidden"]
-
-
-class SiteCohort(BaseModel):
-    """A site's column of a paper's first table."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    min_cell: int
-    patients: Cell
-    # None where neither sheet nor headers name any. Each patient then counts as one exam.
-    exams: Cell | None
-    images: Cell
-    # Patients by split.
-    splits: dict[str, Cell]
-    # Exams by class, and by the values of each characteristic that the site gives.
-    classes: dict[str, Cell]
-    characteristics: dict[str, dict[str, Cell]]
-    # The mean and standard deviation over exams.
-    age: tuple[float, float] | None
-
-
 # The round; in a secure study, a digest of what the state was made from; and a random part.
 StateId = Annotated[str, Field(pattern=r"^\d{6}(-[0-9a-f]{16}){1,2}$")]
 Subgroups = Annotated[list[Subgroup], Field(max_length=400)]
 Remark = Annotated[str, Field(max_length=4000)]
-
-MAX_PROBE_BYTES = 6 << 20
-
-
-def round_of(state_id: str) -> int:
-    return int(state_id.partition("-")[0])
-
-
-def origin_of(state_id: str | None) -> str | None:
-    """The same for two states that were made from the same inputs, as by a round that a crash repeats."""
-    return state_id and "-".join(state_id.split("-")[:2])
-
-
-def padding(size: int) -> dict[str, Tensor]:
-    """Bytes that nothing on the way can compress."""
-    return {"padding": torch.tensor(np.frombuffer(os.urandom(size), np.uint8))} if size else {}
+# See `silonorm.privacy.small_cells`.
+Cell = NonNegativeInt | Literal["few", "hidden"]
+SplitName = Literal["validation", "test"]
 
 
 class _Strict(BaseModel):
@@ -190,7 +141,8 @@ class Probe(_Request):
     reply_bytes: int = Field(ge=0, le=MAX_PROBE_BYTES)
 
 
-class RollCall(_Request):
+class Handshake(_Request):
+    # Released job folders list the task under this name.
     kind: Literal["roll_call"] = "roll_call"
     # What the cost of the remaining rounds depends on, where the noise is shared.
     rounds_done: int
@@ -220,7 +172,7 @@ class Evaluate(_Request):
     """The test split is asked for once, at the end; the site then stores its own model."""
 
     kind: Literal["evaluate"] = "evaluate"
-    split: Literal["validation", "test"]
+    split: SplitName
     numbers: dict[str, float] = {}
     # The site keeps its own counts until they are collected.
     hold: bool = False
@@ -230,7 +182,7 @@ class Evaluate(_Request):
 
 class Collect(_Summed):
     kind: Literal["collect"] = "collect"
-    split: Literal["validation", "test"]
+    split: SplitName
 
 
 class _Accounted(_Header):
@@ -258,6 +210,23 @@ class Ready(_Accounted, SiteFacts):
     gpu_problem: Remark | None = None
 
 
+class SiteCohort(_Strict):
+    """A site's column of a paper's first table."""
+
+    min_cell: int
+    patients: Cell
+    # None where neither sheet nor headers name any. Each patient then counts as one exam.
+    exams: Cell | None
+    images: Cell
+    # Patients by split.
+    splits: dict[str, Cell]
+    # Exams by class, and by the values of each characteristic that the site gives.
+    classes: dict[str, Cell]
+    characteristics: dict[str, dict[str, Cell]]
+    # The mean and standard deviation over exams.
+    age: tuple[float, float] | None
+
+
 class Described(_Header):
     kind: Literal["described"] = "described"
     cohort: SiteCohort
@@ -278,10 +247,10 @@ class Rehearsed(_Header):
     kind: Literal["rehearsed"] = "rehearsed"
     version: Remark
     torch: Remark
-    device: Remark | None
-    gpu_problem: Remark | None
+    device: Remark | None = None
+    gpu_problem: Remark | None = None
     # Why the site's policy refuses the study.
-    refusal: Remark | None
+    refusal: Remark | None = None
     trial: StepTimings | None = None
     trial_problem: Remark | None = None
 
@@ -301,7 +270,7 @@ class Trained(_Accounted):
     kind: Literal["trained"] = "trained"
     state_id: StateId
     steps: int
-    # None where the site's protections do not let it out.
+    # None under noise, and where it is part of a masked sum.
     loss: float | None
     numbers: dict[str, float] = {}
 
@@ -335,7 +304,7 @@ class Failed(_Header):
     diverged: bool = False
 
 
-Request = Prepare | Describe | Rehearse | Probe | RollCall | Train | Answer | Evaluate | Collect
+Request = Prepare | Describe | Rehearse | Probe | Handshake | Train | Answer | Evaluate | Collect
 Reply = Ready | Described | Rehearsed | Probed | Present | Trained | Question | Scored | Collected | Failed
 
 _HEADERS: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, Field(discriminator="kind")])
@@ -344,10 +313,10 @@ _HEADERS: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, 
 @dataclass(frozen=True)
 class Message:
     header: Request | Reply
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: Tensors = field(default_factory=dict)
 
     @classmethod
-    def from_wire(cls, header_json: str, tensors: dict[str, Tensor]) -> "Message":
+    def from_wire(cls, header_json: str, tensors: Tensors) -> "Message":
         try:
             return cls(_HEADERS.validate_json(header_json), tensors)
         except ValidationError as error:
@@ -369,21 +338,6 @@ class Message:
         """Bytes of the header, the tensors' names and their values, without the engine's own framing."""
         values = sum(tensor.nbytes for tensor in self.tensors.values())
         return len(self.header_json) + len(json.dumps(list(self.tensors))) + values
-
-
-# The prefix of every masked tensor.
-MASKED = "masked"
-_LOSS = "mean loss"
-
-
-def as_summand(update: Update, setup: Setup, site: str, loss: float | None) -> Tensors:
-    """All of it counts by the site's weight, so whole numbers become floating-point."""
-    tensors = update.as_term(setup, site).whole() | {_LOSS: torch.tensor(loss or 0.0, dtype=torch.float64)}
-    return {name: each if each.is_floating_point() else each.double() for name, each in tensors.items()}
-
-
-def from_sum(kind: type[Update], total: Tensors) -> tuple[Update, float]:
-    return kind.from_whole(total), float(total[_LOSS])
 
 
 class Inbox(Protocol):
@@ -412,3 +366,45 @@ class Transport(Protocol):
         Requests may share tensors, so nobody may change them in place. Raise `RunError` if the
         engine itself is told to stop.
         """
+
+
+# What the server and the sites must work out alike
+
+
+def round_of(state_id: str) -> int:
+    return int(state_id.partition("-")[0])
+
+
+def origin_of(state_id: str | None) -> str | None:
+    """The same for two states that were made from the same inputs, as by a round that a crash repeats."""
+    return state_id and "-".join(state_id.split("-")[:2])
+
+
+def padding(size: int) -> Tensors:
+    """Bytes that nothing on the way can compress."""
+    return {"padding": torch.tensor(np.frombuffer(os.urandom(size), np.uint8))} if size else {}
+
+
+def group_name(position: int) -> str:
+    """By its place in the message's list, since a value may hold any character."""
+    return f"subgroup-{position}"
+
+
+def summable(by_site: Sequence[Collection[Subgroup]]) -> list[Subgroup]:
+    """Those that every site has. The others are the total less these, so they must span every site too."""
+    common = sorted(set.intersection(*map(set, by_site)))
+    for name in {name for name, _ in common}:
+        has_rest = {any(each[0] == name and each not in common for each in own) for own in by_site}
+        if len(has_rest) > 1:
+            common.remove(max(each for each in common if each[0] == name))
+    return common
+
+
+def as_summand(update: Update, setup: Setup, site: str, loss: float | None) -> Tensors:
+    """All of it counts by the site's weight, so whole numbers become floating-point."""
+    tensors = update.as_term(setup, site).whole() | {_LOSS: torch.tensor(loss or 0.0, dtype=torch.float64)}
+    return {name: each if each.is_floating_point() else each.double() for name, each in tensors.items()}
+
+
+def from_sum(kind: type[Update], total: Tensors) -> tuple[Update, float]:
+    return kind.from_whole(total), float(total[_LOSS])

@@ -1,1 +1,1 @@
-"""A site's policy, privacy accounting and budgets, and DP-SGD."""
+"""A site's policy, noise and its accounting, masks for secure sums, and the suppression of small counts."""

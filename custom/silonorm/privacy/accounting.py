@@ -1,7 +1,10 @@
-"""(ε, δ) by Opacus's accountants, and the words that must go with it.
+"""(ε, δ) by Opacus's accountants, a site's ledger of all that it has spent, and the limits on that.
 
-Both give upper bounds, so the smaller holds. The PRV accountant (Gopi et al. 2021) is the tighter, and takes
-up to seconds. The Rényi accountant is quick enough for every round.
+Both accountants give upper bounds, so the smaller holds. The PRV accountant (Gopi et al. 2021) is the
+tighter, and takes up to seconds. The Rényi accountant is quick enough for every round.
+
+A round is charged, on disk, before it is trained. So an update counts whether or not the server accepts it,
+and a kill can only overcharge. The ledger lies outside any run's folder and is never moved aside.
 """
 
 import math
@@ -9,21 +12,19 @@ import warnings
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from silonorm.core.errors import RunError
-from silonorm.core.files import StorageError, read_json, write_failure, write_json
-from silonorm.privacy.policy import NoiseSettings, PrivacyPolicy, Unit
+from silonorm.core.files import StorageError, locked, read_json, write_json
+from silonorm.privacy.policy import UNITS, NoiseSettings, PrivacyPolicy, Unit
 
-_UNITS = get_args(Unit)
+LEDGER_FORMAT = 1
 PROTECTS = {
     "site": "any change to a site's training images and labels, and so any one patient",
     "patient": "adding or removing all of one patient's training images at one site",
@@ -53,13 +54,10 @@ class Charge(BaseModel):
     # Where the noise is shared: how much of it a fellow site does not know, relative to the multiplier.
     noise_of_others: float = Field(1, gt=0)
 
-    def against_a_fellow_site(self) -> "Charge":
-        return self.model_copy(update={"noise_multiplier": self.noise_multiplier * self.noise_of_others})
-
     def for_unit(self, unit: Unit) -> "Charge":
         """Removing one image replaces its patient's clipped gradient, which moves the sum by up to twice the
         bound. `site` allows for any change already, and a smaller unit says nothing of a larger one."""
-        if _UNITS.index(self.unit) > _UNITS.index(unit):
+        if UNITS.index(self.unit) > UNITS.index(unit):
             multiplier = 0.0
         elif (self.unit, unit) == ("patient", "image"):
             multiplier = self.noise_multiplier / 2
@@ -69,6 +67,9 @@ class Charge(BaseModel):
 
     def times(self, count: int) -> "Charge":
         return self.model_copy(update={"steps": self.steps * count})
+
+    def against_a_fellow_site(self) -> "Charge":
+        return self.model_copy(update={"noise_multiplier": self.noise_multiplier * self.noise_of_others})
 
 
 def epsilon(charges: Iterable[Charge], delta: float, unit: Unit | None = None) -> float:
@@ -84,21 +85,35 @@ def quick_epsilon(charges: Iterable[Charge], delta: float, unit: Unit | None = N
         return 0.0
     if any(not charge.noise_multiplier for charge in spent):
         return math.inf
+    from opacus.accountants import RDPAccountant
     from opacus.accountants.analysis.rdp import get_privacy_spent
 
-    total: Any = sum(
-        charge.steps * _one_step(charge.noise_multiplier, charge.sample_rate) for charge in spent
-    )
-    with warnings.catch_warnings():
-        # That another order might give a tighter bound; this one holds all the same.
-        warnings.simplefilter("ignore")
-        return max(0.0, float(get_privacy_spent(orders=_orders(), rdp=total, delta=delta)[0]))
+    orders = tuple(RDPAccountant.DEFAULT_ALPHAS)
+    total = sum(each.steps * _one_step(each.noise_multiplier, each.sample_rate, orders) for each in spent)
+    # It warns that another order might give a tighter bound. This one holds all the same.
+    with warnings.catch_warnings(action="ignore"):
+        return max(0.0, float(get_privacy_spent(orders=orders, rdp=total, delta=delta)[0]))
+
+
+@lru_cache(maxsize=4096)
+def _one_step(noise_multiplier: float, sample_rate: float, orders: tuple[float, ...]) -> np.ndarray:
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    return compute_rdp(q=sample_rate, noise_multiplier=noise_multiplier, steps=1, orders=orders)
 
 
 def _for_unit(charges: Iterable[Charge], unit: Unit | None) -> tuple[Charge, ...]:
-    spent = [charge for charge in charges if charge.steps]
-    wanted = unit or max((charge.unit for charge in spent), key=_UNITS.index, default="image")
+    spent = _merged(charge for charge in charges if charge.steps)
+    wanted = unit or max((charge.unit for charge in spent), key=UNITS.index, default="image")
     return tuple(charge.for_unit(wanted) for charge in spent)
+
+
+def _merged(charges: Iterable[Charge]) -> list[Charge]:
+    """Those that differ only in their steps become one."""
+    steps: Counter[Charge] = Counter()
+    for charge in charges:
+        steps[charge.times(0)] += charge.steps
+    return [kind.model_copy(update={"steps": count}) for kind, count in steps.items()]
 
 
 @lru_cache(maxsize=256)
@@ -137,28 +152,6 @@ def describe(
 
 def format_epsilon(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
-
-
-def _orders() -> list[float]:
-    from opacus.accountants import RDPAccountant
-
-    return RDPAccountant.DEFAULT_ALPHAS
-
-
-@lru_cache(maxsize=4096)
-def _one_step(noise_multiplier: float, sample_rate: float) -> np.ndarray:
-    from opacus.accountants.analysis.rdp import compute_rdp
-
-    return compute_rdp(q=sample_rate, noise_multiplier=noise_multiplier, steps=1, orders=_orders())
-
-
-# A site's ledger of all that it has spent, and the limits on it.
-#
-# A round is charged, on disk, before it is trained. So an update counts whether or not the server accepts it,
-# and a kill can only overcharge. The file lies outside any run's folder and is never moved aside.
-
-
-LEDGER_FORMAT = 1
 
 
 class _Entry(BaseModel):
@@ -200,35 +193,38 @@ class Budget:
 
     def affordable_rounds(self, per_round: Charge, wanted: int) -> int:
         """How many of `wanted` further rounds the limits allow."""
-        entries, counts = self._read(), range(1, wanted + 1)
-        if not self._excess(entries, per_round.times(wanted)):
-            return wanted
-        return bisect_left(
-            counts, True, key=lambda count: bool(self._excess(entries, per_round.times(count)))
-        )
+        entries = self._read()
+
+        def exceeds(rounds: int) -> bool:
+            return bool(self._excess(entries, per_round.times(rounds)))
+
+        return bisect_left(range(1, wanted + 1), True, key=exceeds) if exceeds(wanted) else wanted
 
     def spend(self, charge: Charge, rounds_left: int = 1) -> None:
         """If all the `rounds_left` fit, so does this one, and their total is the same in each round."""
-        with self._locked():
+        try:
+            # Two jobs may train on one site's data at once.
+            lock = locked(self.path)
+        except StorageError as error:
+            remedy = "Set policy.privacy.ledger to a file that can be written."
+            raise StorageError(f"{error} {remedy}", "its privacy ledger cannot be written") from error
+        with lock:
             entries = self._read()
             if excess := self._excess(entries, charge.times(rounds_left)) and self._excess(entries, charge):
                 raise RunError(
                     f"its privacy budget is spent: this round would bring {excess}. To finish with the "
                     "rounds that are done, resume with `rounds` set to their number."
                 )
-            entry = _Entry(study=self.study, run_id=self.run_id, charge=charge.times(0))
-            same = next((old for old in entries if _without_steps(old) == entry), None)
-            if same is None:
-                entries.append(same := entry)
-            same.charge = charge.model_copy(update={"steps": same.charge.steps + charge.steps})
+            own = _merged([*self._of_this_run(entries), charge])
+            entries = [entry for entry in entries if entry.run_id != self.run_id]
+            entries += [_Entry(study=self.study, run_id=self.run_id, charge=each) for each in own]
             write_json(self.path, _Ledger(entries=entries).model_dump(mode="json"))
 
     def _excess(self, entries: list[_Entry], charge: Charge) -> str | None:
         settings, policy = self.settings, self.policy
         if policy and policy.max_epsilon:
-            total = _total(
-                [*(entry.charge for entry in entries), charge], policy.max_epsilon, policy.delta, policy.unit
-            )
+            charges = [*(entry.charge for entry in entries), charge]
+            total = _total(charges, policy.max_epsilon, policy.delta, policy.unit)
             if total > policy.max_epsilon:
                 return (
                     f"ε over all its studies to {format_epsilon(total)}, and its policy allows "
@@ -254,26 +250,8 @@ class Budget:
                 "its privacy ledger cannot be read, and must be restored",
             ) from error
 
-    def _locked(self) -> AbstractContextManager[object]:
-        """Two jobs may train on one site's data at once."""
-        try:
-            return FileLock(self.path.with_name(f".{self.path.name}.lock")).acquire()
-        except OSError as error:
-            raise StorageError(
-                f"{write_failure(self.path, error)} Set policy.privacy.ledger to a file that can be written.",
-                "its privacy ledger cannot be written",
-            ) from error
-
 
 def _total(charges: list[Charge], limit: float, delta: float, unit: Unit | None = None) -> float:
     """As tight as it takes to tell whether `limit` holds."""
-    steps: Counter[Charge] = Counter()
-    for charge in charges:
-        steps[charge.times(0)] += charge.steps
-    merged = [kind.model_copy(update={"steps": count}) for kind, count in steps.items()]
-    bound = quick_epsilon(merged, delta, unit)
-    return bound if bound <= limit else epsilon(merged, delta, unit)
-
-
-def _without_steps(entry: _Entry) -> _Entry:
-    return entry.model_copy(update={"charge": entry.charge.times(0)})
+    bound = quick_epsilon(charges, delta, unit)
+    return bound if bound <= limit else epsilon(charges, delta, unit)

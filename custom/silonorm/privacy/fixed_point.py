@@ -13,6 +13,7 @@ variances span many powers of ten.
 import math
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,8 @@ _WIDENING = 8
 
 
 class Grid(NamedTuple):
+    """b and e."""
+
     bits: int
     exponent: int
 
@@ -44,21 +47,15 @@ class Grid(NamedTuple):
 WIDE = Grid(64, -36)
 
 
-class OutOfRange(RunError):
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            f"{name} has a value beyond {LARGEST_VALUE:,.0f}, which a secure sum cannot hold. "
-            "Lower local.lr or server.lr."
-        )
-
-
 class Wrapped(Exception):
+    """The sums of these tensors did not fit."""
+
     def __init__(self, names: list[str]) -> None:
         self.names = names
 
 
 class MasksRemain(Exception):
-    pass
+    """The masks did not cancel."""
 
 
 def adaptive(layout: Tensors) -> list[str]:
@@ -123,13 +120,15 @@ def encode(tensors: Tensors, share: float, grids: Mapping[str, Grid]) -> Tensors
         tensor, grid = tensors[name], _grid(name, tensors[name], grids)
         coded[name] = torch.empty(tensor.shape, dtype=_TYPES[grid.bits])
         is_count = not tensor.is_floating_point()
+        largest = LARGEST_COUNT if is_count else LARGEST_VALUE
         factor = np.float64(share * 2.0**-grid.exponent) if grid.bits == 64 else share * 2.0**-grid.exponent
         values = tensor.float() if tensor.itemsize < 4 and not is_count else tensor
         for source, target in zip(pieces(values.contiguous()), pieces(coded[name]), strict=True):
-            if not max(-float(source.min()), float(source.max())) < (
-                LARGEST_COUNT if is_count else LARGEST_VALUE
-            ):
-                raise OutOfRange(name)
+            if not max(-float(source.min()), float(source.max())) < largest:
+                raise RunError(
+                    f"{name} has a value beyond {LARGEST_VALUE:,.0f}, which a secure sum cannot hold. "
+                    "Lower local.lr or server.lr."
+                )
             whole = (source if is_count else np.rint(source * factor)).astype(np.int64)
             target[:] = whole
             if grid.bits < 64:
@@ -145,9 +144,8 @@ def decode(total: Tensors, layout: Tensors, grids: Mapping[str, Grid]) -> Tensor
     checks, decoded, wrapped = iter(rest), {}, []
     for name in sorted(layout):
         like, coded = layout[name], total[name]
-        if coded.itemsize < 8 and sum(
-            _check(part.astype(np.int64)) != next(checks) for part in pieces(coded)
-        ):
+        found = [_check(part.astype(np.int64)) for part in pieces(coded)] if coded.itemsize < 8 else []
+        if found != list(islice(checks, len(found))):
             wrapped.append(name)
         if like.is_floating_point():
             dtype = torch.promote_types(like.dtype, torch.float32)

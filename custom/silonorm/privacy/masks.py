@@ -1,4 +1,4 @@
-"""Pairwise masks, which cancel in the sum over a cohort (after Bonawitz et al. 2017).
+"""Pairwise masks, which cancel in the sum over a group of sites (after Bonawitz et al. 2017).
 
     k_ij = HKDF-SHA256(X25519(site i, site j), i, j, context)      m_ij = AES-256-CTR's stream under k_ij
     site i sends  q_i + Σ_{j > i} m_ij − Σ_{j < i} m_ij   mod 2^b
@@ -22,14 +22,14 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from filelock import FileLock
 
-from silonorm.core.files import StorageError, atomic_path, writing
+from silonorm.core.files import StorageError, locked, write_text, writing
 from silonorm.core.tensors import Tensors
 from silonorm.privacy.fixed_point import PIECE, pieces
 
 _ZEROS = memoryview(bytes(8 * PIECE))
 _AES_BLOCK = 16
+_REMEDY = "Restore it, or remove it to get a new key, which peers that pinned the old one must pin again."
 
 
 def digest(facts: object, tensors: Tensors | None = None) -> str:
@@ -70,12 +70,6 @@ def add_up(masked: Iterable[Tensors]) -> Tensors:
     return {name: torch.from_numpy(each) for name, each in total.items()}
 
 
-# A site's own X25519 key, with which it agrees on a secret with each peer. It never leaves the site.
-
-
-_REMEDY = "Restore it, or remove it to get a new key, which peers that pinned the old one must pin again."
-
-
 class Endorser(Protocol):
     """Ties a key to a site's name, by whatever identities the engine has."""
 
@@ -85,6 +79,8 @@ class Endorser(Protocol):
 
 
 class SiteKey:
+    """A site's own X25519 key, with which it agrees on a secret with each peer. It never leaves the site."""
+
     def __init__(self, path: Path) -> None:
         """Makes the key if the file is missing."""
         with writing(path):
@@ -114,9 +110,7 @@ def fingerprint(public: str) -> str:
 
 def _create(path: Path) -> None:
     """Two jobs may start at once, and must end with the same key."""
-    with FileLock(path.with_name(f".{path.name}.lock")):
+    pem = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    with locked(path):
         if not path.exists():
-            pem = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-            with atomic_path(path) as scratch:
-                scratch.touch(0o600)
-                scratch.write_bytes(X25519PrivateKey.generate().private_bytes(*pem))
+            write_text(path, X25519PrivateKey.generate().private_bytes(*pem).decode(), mode=0o600)

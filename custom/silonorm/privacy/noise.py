@@ -1,4 +1,7 @@
-"""The Gaussian mechanism, on a round's whole update or on each step's gradient."""
+"""The Gaussian mechanism, on a round's whole update or on each step's gradient.
+
+All random numbers come from the operating system, since the server knows the study's seed.
+"""
 
 import math
 import os
@@ -18,7 +21,14 @@ from silonorm.nn.per_sample import Loss, per_sample_gradients
 from silonorm.nn.roles import batch_norm_layers, trainable_weights
 from silonorm.privacy.policy import NoiseSettings
 
-# The seam for all that is done to an update on its way out. Stages run as clip, compress, noise, mask.
+# Under noise a variance moves by at most this share of itself in one round.
+MAX_VARIANCE_CHANGE = 0.9
+# Keeps the scale of a dead channel above zero.
+_SMALLEST_VARIANCE = 1e-5
+# Per-sample gradients are held for this many values at a time: 256 MB in float32.
+_VALUES_AT_ONCE = 1 << 26
+# Activations count too: networks make about so many values of each input value.
+_ACTIVATIONS_PER_VALUE = 32
 
 
 class Outgoing(NamedTuple):
@@ -29,10 +39,8 @@ class Outgoing(NamedTuple):
     memory: Tensors
 
 
+# One thing that is done to an update on its way out: it is compressed, or clipped and given noise.
 Stage = Callable[[Outgoing], Outgoing]
-
-
-# Random numbers from the operating system. The server knows the study's seed, so nothing here has one.
 
 
 def uniform(count: int) -> Tensor:
@@ -74,12 +82,6 @@ def poisson_sample(units: np.ndarray, rate: float) -> np.ndarray:
 # Relative statistics make one bound suit every layer, and let a variance stay positive under any noise.
 
 
-# Under noise a variance moves by at most this share of itself in one round.
-MAX_VARIANCE_CHANGE = 0.9
-# Keeps the scale of a dead channel above zero.
-_SMALLEST_VARIANCE = 1e-5
-
-
 @dataclass(frozen=True)
 class Yardstick:
     """Puts one BN statistic's change in relative terms. It must hold nothing that the server lacks."""
@@ -102,52 +104,39 @@ class Yardstick:
         return variance if self.of_variance else variance.sqrt()
 
 
-def clip_and_noise(settings: NoiseSettings, yardsticks: Mapping[str, Yardstick]) -> Stage:
-    """Whole numbers pass as they are: BN's batch counters follow from the number of steps."""
+def protect_update(tensors: Tensors, yardsticks: Mapping[str, Yardstick], settings: NoiseSettings) -> Tensors:
+    """Those tensors that have a yardstick are the statistics.
 
-    def stage(update: Outgoing) -> Outgoing:
-        covered = {name: tensor for name, tensor in update.wire.items() if tensor.is_floating_point()}
-        sticks = {name: stick for name, stick in yardsticks.items() if name in covered}
-        released = update.wire | protect_update(covered, sticks, settings)
-        return Outgoing(released, released, update.memory)
-
-    return stage
-
-
-def protect_update(
-    tensors: Mapping[str, Tensor], yardsticks: Mapping[str, Yardstick], settings: NoiseSettings
-) -> dict[str, Tensor]:
-    """Every tensor, clipped and with noise. Those that have a yardstick are the statistics."""
-    weights = {name: tensor for name, tensor in tensors.items() if name not in yardsticks}
-    statistics = {name: stick.relative(tensors[name].double()) for name, stick in yardsticks.items()}
+    Whole numbers pass as they are: BN's batch counters follow from the number of steps.
+    """
+    covered = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    weights = {name: tensor for name, tensor in covered.items() if name not in yardsticks}
+    statistics = {
+        name: stick.relative(covered[name].double()) for name, stick in yardsticks.items() if name in covered
+    }
     noise = settings.noise_multiplier * 2 * math.sqrt(bool(weights) + bool(statistics))
 
     def within_reach(name: str, relative: Tensor, bound: float) -> Tensor:
         limit = MAX_VARIANCE_CHANGE if noise and yardsticks[name].of_variance else bound
         return relative.clamp(-limit, limit)
 
-    released = {}
-    shrink = _shrinking(weights, settings.clip)
-    for name, tensor in weights.items():
-        released[name] = with_noise(_scaled(tensor, shrink), noise * settings.clip).to(tensor.dtype)
-
+    released = dict(tensors)
+    for name, tensor in _clipped(weights, settings.clip):
+        released[name] = with_noise(tensor, noise * settings.clip).to(tensors[name].dtype)
     bound = settings.statistics_clip * math.sqrt(sum(tensor.numel() for tensor in statistics.values()))
     statistics = {name: within_reach(name, tensor, math.inf) for name, tensor in statistics.items()}
-    shrink = _shrinking(statistics, bound)
-    for name, tensor in statistics.items():
-        noisy = within_reach(name, with_noise(_scaled(tensor, shrink), noise * bound), bound)
+    for name, tensor in _clipped(statistics, bound):
+        noisy = within_reach(name, with_noise(tensor, noise * bound), bound)
         released[name] = yardsticks[name].absolute(noisy).to(tensors[name].dtype)
-    return {name: released[name] for name in tensors}
+    return released
 
 
-def _shrinking(part: Mapping[str, Tensor], bound: float) -> float:
-    """min(1, C/‖v‖), or 0 for a part that is not finite: a failure would tell the server about the data."""
+def _clipped(part: Tensors, bound: float) -> Iterator[tuple[str, Tensor]]:
+    """v·min(1, C/‖v‖), or zeros for a part that is not finite: a failure would tell about the data."""
     norm = math.hypot(*(float(torch.linalg.vector_norm(tensor.double())) for tensor in part.values()))
-    return bound / max(norm, bound) if norm and math.isfinite(norm) else 0.0
-
-
-def _scaled(tensor: Tensor, factor: float) -> Tensor:
-    return tensor.double() * factor if factor else torch.zeros_like(tensor, dtype=torch.float64)
+    is_usable = norm and math.isfinite(norm)
+    for name, tensor in part.items():
+        yield name, tensor.double() * (bound / max(norm, bound)) if is_usable else torch.zeros_like(tensor)
 
 
 # DP-SGD's gradient (Abadi et al. 2016).
@@ -159,12 +148,6 @@ def _scaled(tensor: Tensor, factor: float) -> Tensor:
 #
 # Opacus's optimiser is not used because its noise comes from a seeded generator, nor are its per-sample
 # gradients, which fail on in-place operations or on DenseNet.
-
-
-# Per-sample gradients are held for this many values at a time: 256 MB in float32.
-_VALUES_AT_ONCE = 1 << 26
-# Activations count too: networks make about so many values of each input value.
-_ACTIVATIONS_PER_VALUE = 32
 
 
 class Mechanism(NamedTuple):
@@ -191,17 +174,13 @@ def private_gradient(
     network: nn.Module, normaliser: Frozen | None, pieces: Iterable[Piece], loss: Loss, mechanism: Mechanism
 ) -> Tensors:
     """`pieces` make one sample, which may be empty. `normaliser` is that of `model.norm`."""
-    total, clip = (
-        {name: torch.zeros_like(each) for name, each in trainable_weights(network).items()},
-        mechanism.clip,
-    )
+    total = {name: torch.zeros_like(each) for name, each in trainable_weights(network).items()}
     with normaliser.held(network) if normaliser else nullcontext(dict) as completed:
         for gradients in _by_unit(network, pieces, loss):
-            norms = torch.stack(
-                [each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]
-            ).norm(dim=0)
+            by_tensor = [each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]
+            norms = torch.stack(by_tensor).norm(dim=0)
             # A unit whose gradient is not finite counts as zero, since a failure would betray it.
-            factors = (clip / norms.clamp_min(clip)).nan_to_num(0)
+            factors = (mechanism.clip / norms.clamp_min(mechanism.clip)).nan_to_num(0)
             for name, each in gradients.items():
                 finite = each if norms.isfinite().all() else each.nan_to_num(0, 0, 0)
                 total[name] += torch.tensordot(factors, finite, dims=1)
@@ -228,10 +207,8 @@ def _by_unit(network: nn.Module, pieces: Iterable[Piece], loss: Loss) -> Iterato
                 gradients[name][:1] += each
         elif waiting:
             yield waiting
-        waiting, waiting_unit = (
-            {name: each[-1:].clone() for name, each in gradients.items()},
-            int(distinct[-1]),
-        )
+        waiting = {name: each[-1:].clone() for name, each in gradients.items()}
+        waiting_unit = int(distinct[-1])
         if len(distinct) > 1:
             yield {name: each[:-1] for name, each in gradients.items()}
     if waiting:

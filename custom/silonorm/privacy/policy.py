@@ -9,20 +9,22 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from silonorm.core.files import natural_order
 from silonorm.core.settings import FilePath, Settings, listed
 
-# The study's `privacy:` key.
-
-
 # What two data sets may differ in and still look alike. The strongest comes first.
 Unit = Literal["site", "patient", "image"]
+UNITS = get_args(Unit)
 
 DEFAULT_DELTA = 1e-5
 # Below this the accountant's series stop converging, and ε is beyond 10¹¹ anyway.
 MIN_NOISE_MULTIPLIER = 1e-6
 # Of two sites, each can work out the other's update from the model.
 SMALLEST_GROUP = 3
+MIN_CELL = 5
+USUAL_SUBGROUPS = ("age", "density", "vendor")
 
 
 class PrivacySettings(Settings):
+    """A study's `privacy:` key."""
+
     # The server gets masked updates, of which only the sum can be read.
     secure: bool = False
     # Validation and test counts too. A site's policy can demand that by itself.
@@ -69,13 +71,6 @@ class NoiseSettings(PrivacySettings):
     noise_multiplier: float
 
 
-# What a site allows a study to do. It is part of the site file, so the site has the last word.
-
-
-MIN_CELL = 5
-USUAL_SUBGROUPS = ("age", "density", "vendor")
-
-
 class PrivacyPolicy(Settings):
     """A site with this key joins only studies that add noise."""
 
@@ -101,7 +96,7 @@ class PrivacyPolicy(Settings):
                 f"privacy.noise_multiplier is {offered.noise_multiplier:g}, and its policy requires "
                 f"{self.min_noise_multiplier:g} or more (policy.privacy.min_noise_multiplier)."
             )
-        if get_args(Unit).index(offered.unit) > get_args(Unit).index(self.unit):
+        if UNITS.index(offered.unit) > UNITS.index(self.unit):
             problems.append(f"its policy requires privacy.unit: {self.unit} (policy.privacy.unit).")
         feared = sharing_sites - 1 if self.colluders is None else min(self.colluders, sharing_sites - 1)
         if offered.colluders < feared:
@@ -152,7 +147,9 @@ class SecurePolicy(Settings):
 def _switch_or_keys(value: object) -> object:
     """An empty `secure:` asks for it too."""
     word = str(value).lower()
-    return {} if word in ("true", "yes", "on", "none") else None if word in ("false", "no", "off") else value
+    if word in ("true", "yes", "on", "none"):
+        return {}
+    return None if word in ("false", "no", "off") else value
 
 
 def _subgroups(value: object) -> object:
@@ -160,6 +157,8 @@ def _subgroups(value: object) -> object:
 
 
 class SitePolicy(Settings):
+    """A site file's `policy:` key."""
+
     # Outside code, named as `package.module:Name`, is imported only if it is listed under its key.
     # None allows any other name.
     datasets: tuple[str, ...] | None = None

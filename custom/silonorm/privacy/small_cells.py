@@ -1,8 +1,8 @@
 """The one rule for a published count of patients. A site applies it to its cohort, and a report to a run.
 
 Hiding a small cell is not enough where the total is known, and neither is hiding a second cell that is chosen
-by its size: a reader who knows the rule learns from the choice. So the
-further cells are chosen by their place, and until each small cell could have several values.
+by its size: a reader who knows the rule learns from the choice. So the further cells are chosen by their
+place, and until each small cell could have several values.
 """
 
 from collections.abc import Iterable, Mapping

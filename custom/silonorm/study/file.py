@@ -1,9 +1,15 @@
-"""Read a study file with its `KEY=VALUE` overrides, write it back, and square it with a stored run's."""
+"""Read a study file with its `KEY=VALUE` overrides, write it back, and square it with a stored run's.
+
+A study that an earlier release stored is upgraded as it is read, so that it means what it meant then.
+"""
 
 import copy
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +20,7 @@ from silonorm.nn.settings import is_hub_name
 from silonorm.results.model import WEIGHTS_FILE, read_model, require_weights
 from silonorm.study.networks import handing_out
 from silonorm.study.resolve import ResolvedStudy, resolve
-from silonorm.study.schema import DEFAULT_METHOD, FREE_KEYS, Study
-from silonorm.study.upgrade import upgraded
+from silonorm.study.schema import DEFAULT_METHOD, FREE_KEYS, STUDY_FORMAT, Study
 
 _PATH_KEYS = ("simulate.data.path", "model.pretrained")
 _EITHER_OR = {"steps": "epochs", "epochs": "steps"}
@@ -23,18 +28,20 @@ _EITHER_OR = {"steps": "epochs", "epochs": "steps"}
 _DEFINING_KEYS = ("method", "model", "simulate", "sites", "images", "classes")
 # A resumed run does not remember these. They are about where it runs, or about this once.
 _OF_THE_MOMENT = ("name", "device", "compute.workers", "federation.allow_changed_data")
-# What a study that scores a finished model keeps. The rest is the model's, or is about training.
-_OF_THE_SITES = {
-    "sites",
-    "test_sites",
-    "simulate",
-    "dataset",
-    "seed",
-    "federation",
-    "privacy",
-    "device",
-    "compute",
+# A study that scores a finished model takes these from the model, or has no use for them.
+_OF_THE_MODEL = {"method", "model", "local", "server", "compression", "reasons", "overruled"}
+# Every stored study has these. A file that lacks one was written by hand, and takes today's defaults.
+_ALWAYS_STORED = {"format", "name", "method", "model", "rounds", "local", "seed", "simulate", "sites"}
+_ALWAYS_STORED |= {"dataset", "classes", "images", "federation", "evaluation", "privacy", "device", "compute"}
+# Keys that format 1 lacks, and whose default would change a result, each with the value that does not.
+_NEW_KEYS: dict[str, Any] = {
+    "images.version": 1,
+    "evaluation.split": "by_id",
+    "evaluation.special_views": "all",
 }
+
+Content = dict[str, Any]
+Check = Callable[[ResolvedStudy], None]
 
 
 class ChangedStudy(ConfigError):
@@ -50,7 +57,7 @@ def load_study(
     path: Path | str | None,
     overrides: Iterable[str] = (),
     *,
-    check: Callable[[ResolvedStudy], None] | None = None,
+    check: Check | None = None,
     evaluate: Path | str | None = None,
     like: ResolvedStudy | None = None,
     settle: Callable[[ResolvedStudy], ResolvedStudy] | None = None,
@@ -62,12 +69,20 @@ def load_study(
     only score the model in that folder. A baseline takes from `like` whatever it leaves open of the
     optimiser, the normaliser and the number of steps. What `settle` makes of the study is checked.
     """
+    study = _read(path, overrides, None if evaluate else check, like)
     if evaluate:
-        resolved = _evaluating(load_study(path, overrides), Path(evaluate))
-        if check:
-            check(resolved)
-        return resolved
-    content = {} if path is None else upgraded(read_yaml(Path(path)))
+        study = evaluating(study, Path(evaluate))
+    elif settle:
+        study = settle(study)
+    if check:
+        check(study)
+    return study
+
+
+def _read(
+    path: Path | str | None, overrides: Iterable[str], check: Check | None, like: ResolvedStudy | None
+) -> ResolvedStudy:
+    content = {} if path is None else _upgraded(read_yaml(Path(path)))
     path = Path(path or "the default study")
     for override in overrides:
         _apply(content, override)
@@ -77,60 +92,55 @@ def load_study(
         further = _problems_of_the_rest(content, error, path, check) if check else []
         raise ConfigError(error.problems + further) from error
     try:
-        resolved = resolve(study, like=like, imports=check is not None)
+        return resolve(study, like=like, imports=check is not None)
     except ConfigError as error:
         raise ConfigError(f"{path}: {problem}" for problem in error.problems) from error
-    if settle:
-        resolved = settle(resolved)
-    if check:
-        check(resolved)
-    return resolved
 
 
-def resumed(study: ResolvedStudy, stored: ResolvedStudy) -> ResolvedStudy:
-    """The stored study, with what `study` may change. What it leaves to the defaults stays as it was."""
-    before, now, stated = stored.identity(), study.identity(), study.stated
-    differences = {
-        key: (before.get(key), now.get(key))
-        for key in stated & (before.keys() | now.keys())
-        if before.get(key) != now.get(key) and not (key == "privacy.secure" and stored.sums == study.sums)
-    }
-    # A section that one study has and the other lacks.
-    old, new = stored.model_dump(), study.model_dump()
-    for key in stated & {"compression", "simulate"}:
-        if (old[key] is None) != (new[key] is None):
-            differences[key] = (old[key], new[key])
-    if differences:
-        raise ChangedStudy(differences)
-    kept = [*_OF_THE_MOMENT, *(key for key in (*FREE_KEYS, *_PATH_KEYS) if key in stated)]
-    return stored.stating(stated).changed({key: study.value_of(key) for key in kept})
+def _apply(content: Content, override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or not all(key.split(".")):
+        raise ConfigError(f"--set {override!r} is not KEY=VALUE, as in local.lr=0.1.")
+    value: Any
+    if key in _PATH_KEYS and text.lower() not in ("", "null", "imagenet", "true", "false"):
+        is_name = key == "model.pretrained" and is_hub_name(text, Path())
+        value = text if is_name else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
+    else:
+        value = parse_yaml(text, f"--set {key}")
+    *parents, last = key.split(".")
+    section = content
+    for parent in parents:
+        child = section.get(parent)
+        section[parent] = child if isinstance(child, dict) else {} if child is None else {"name": child}
+        section = section[parent]
+    if key == "method.name" and value != section.get("name", DEFAULT_METHOD):
+        # One method's settings mean nothing to another.
+        section.clear()
+    if parents == ["local"] and last in _EITHER_OR and value is not None:
+        section.pop(_EITHER_OR[last], None)
+    section[last] = value
+    if isinstance(reasons := content.get("reasons"), dict):
+        reasons.pop(key, None)
 
 
-def resumed_from(path: Path, study: ResolvedStudy, strict: bool = True) -> ResolvedStudy:
-    """As `resumed`, if a study is stored at `path`. Unless `strict`, that may be another run's."""
-    if not path.is_file():
-        return study
-    with nullcontext() if strict else suppress(ConfigError):
-        return resumed(study, load_study(path))
-    return study
+def _problems_of_the_rest(content: Content, error: InvalidSettings, path: Path, check: Check) -> list[str]:
+    """Check the study as it would be without its faulty keys."""
+    rest = copy.deepcopy(content)
+    for keys, unknown in error.keys:
+        if not keys or (not unknown and keys[0] in _DEFINING_KEYS):
+            return []
+        with suppress(KeyError, TypeError):
+            del reduce(getitem, keys[:-1], rest)[keys[-1]]
+    try:
+        check(resolve(validate(Study, rest, path.parent, str(path), must_exist=True), imports=True))
+    except InvalidSettings:
+        return []
+    except ConfigError as further:
+        return further.problems
+    return []
 
 
-def stored_study(content: dict[str, Any], source: str) -> ResolvedStudy:
-    """From a study's dump within another file."""
-    return resolve(validate(Study, upgraded(content), None, source))
-
-
-def require_same_study(study: ResolvedStudy, stored: dict[str, Any]) -> None:
-    before, now = stored_study(stored, "the checkpoint's study").identity(), study.identity()
-    # Format 1 left some of a method's settings open, to follow the rounds.
-    unsettled = {f"method.{key}" for key, value in stored["method"].items() if value is None}
-    unsettled &= {key for key, value in before.items() if value is not None}
-    compared = (before.keys() | now.keys()) - unsettled
-    if changed := [key for key in compared if before.get(key) != now.get(key)]:
-        raise ChangedStudy({key: (before.get(key), now.get(key)) for key in changed})
-
-
-def _evaluating(study: Study, folder: Path) -> ResolvedStudy:
+def evaluating(study: Study, folder: Path) -> ResolvedStudy:
     """The study's sites and `evaluation:`, for the model in `folder`."""
     description = read_model(folder)[1]
     require_weights(folder, description)
@@ -141,10 +151,9 @@ def _evaluating(study: Study, folder: Path) -> ResolvedStudy:
     # Under another split, the model would be tested on its own training patients.
     split = description.evaluation.split if description.evaluation else "by_id"
     reads_files = study.has_label_sheets
-    content: dict[str, Any] = study.model_dump(include=_OF_THE_SITES) | {
+    content: Content = study.model_dump(exclude=_OF_THE_MODEL) | {
         "name": f"{study.name[:52]}-evaluation",
         "rounds": 0,
-        "task": description.task,
         "method": handing_out(description),
         "model": description.model.model_dump()
         | {"pretrained": (folder / WEIGHTS_FILE).resolve(), "freeze": ()},
@@ -174,49 +183,111 @@ def write_study(study: Study, path: Path) -> None:
     write_text(path, dump_yaml(plain(study.model_dump())))
 
 
-def _apply(content: dict[str, Any], override: str) -> None:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not equals or not all(key.split(".")):
-        raise ConfigError(f"--set {override!r} is not KEY=VALUE, as in local.lr=0.1.")
-    value: Any
-    if key in _PATH_KEYS and text.lower() not in ("", "null", "imagenet", "true", "false"):
-        is_name = key == "model.pretrained" and is_hub_name(text, Path())
-        value = text if is_name else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
-    else:
-        value = parse_yaml(text, f"--set {key}")
-    *parents, last = key.split(".")
-    section = content
-    for parent in parents:
-        child = section.get(parent)
-        section[parent] = child if isinstance(child, dict) else {} if child is None else {"name": child}
-        section = section[parent]
-    if key == "method.name" and value != section.get("name", DEFAULT_METHOD):
-        # One method's settings mean nothing to another.
-        section.clear()
-    if parents == ["local"] and last in _EITHER_OR and value is not None:
-        section.pop(_EITHER_OR[last], None)
-    section[last] = value
-    if isinstance(reasons := content.get("reasons"), dict):
-        reasons.pop(key, None)
+# Resuming
 
 
-def _problems_of_the_rest(
-    content: dict[str, Any], error: InvalidSettings, path: Path, check: Callable[[ResolvedStudy], None]
-) -> list[str]:
-    """Check the study as it would be without its faulty keys."""
-    rest = copy.deepcopy(content)
-    for keys, unknown in error.keys:
-        if not keys or (not unknown and keys[0] in _DEFINING_KEYS):
-            return []
-        with suppress(KeyError, TypeError):
-            section = rest
-            for key in keys[:-1]:
-                section = section[key]
-            del section[keys[-1]]
-    try:
-        check(resolve(validate(Study, rest, path.parent, str(path), must_exist=True), imports=True))
-    except InvalidSettings:
-        return []
-    except ConfigError as further:
-        return further.problems
-    return []
+def resumed(study: ResolvedStudy, stored: ResolvedStudy) -> ResolvedStudy:
+    """The stored study, with what `study` may change. What it leaves to the defaults stays as it was."""
+    stated = study.stated
+    differences = _differences(stored.identity(), study.identity(), stated)
+    # A section that one study has and the other lacks.
+    old, new = stored.model_dump(), study.model_dump()
+    for key in stated & {"compression", "simulate"}:
+        if (old[key] is None) != (new[key] is None):
+            differences[key] = (old[key], new[key])
+    if differences:
+        raise ChangedStudy(differences)
+    kept = [*_OF_THE_MOMENT, *(key for key in (*FREE_KEYS, *_PATH_KEYS) if key in stated)]
+    return stored.stating(stated).changed({key: study.value_of(key) for key in kept})
+
+
+def resumed_from(path: Path, study: ResolvedStudy, strict: bool = True) -> ResolvedStudy:
+    """As `resumed`, if a study is stored at `path`. Unless `strict`, that may be another run's."""
+    if not path.is_file():
+        return study
+    with nullcontext() if strict else suppress(ConfigError):
+        return resumed(study, load_study(path))
+    return study
+
+
+def stored_study(content: Content, source: str) -> ResolvedStudy:
+    """From a study's dump within another file."""
+    return resolve(validate(Study, _upgraded(content), None, source))
+
+
+def require_same_study(study: ResolvedStudy, stored: Content) -> None:
+    """`stored` is the study in a checkpoint."""
+    before, now = stored_study(stored, "the checkpoint's study").identity(), study.identity()
+    # Format 1 left some of a method's settings open, to follow the rounds.
+    left_open = {f"method.{key}" for key, value in stored["method"].items() if value is None}
+    unsettled = {key for key in left_open if before.get(key) is not None}
+    if differences := _differences(before, now, (before.keys() | now.keys()) - unsettled):
+        raise ChangedStudy(differences)
+
+
+def _differences(before: Content, now: Content, keys: Iterable[str]) -> dict[str, tuple[Any, Any]]:
+    return {key: (before.get(key), now.get(key)) for key in keys if before.get(key) != now.get(key)}
+
+
+# Format 1
+
+
+def _upgraded(content: Content) -> Content:
+    """`content` is a study file's, with numbers as text, or a checkpoint's. It is not changed."""
+    if str(content.get("format")) != "1" or not content.keys() >= _ALWAYS_STORED:
+        return content
+    study = {key: dict(value) if isinstance(value, dict) else value for key, value in content.items()}
+    # A copy that was edited by hand may have anything in any place. The schema then says what is wrong.
+    for key in ("method", "model"):
+        if isinstance(study[key], str):
+            study[key] = {"name": study[key]}
+    if isinstance(study["model"], dict):
+        _state_the_starting_weights(study)
+    for path, value in _NEW_KEYS.items():
+        section, key = path.split(".")
+        if isinstance(study[section], dict):
+            study[section].setdefault(key, value)
+    if isinstance(study["method"], dict) and isinstance(study["local"], dict):
+        _state_the_optimizer(study)
+    _state_privacy(study)
+    return study | {"format": STUDY_FORMAT}
+
+
+def _state_the_starting_weights(study: Content) -> None:
+    """timm's models took raw pixels. Only Hugging Face's weights were rescaled, and not under AdamW."""
+    model, server = study["model"], study.get("server")
+    is_timm = re.match(r"timm[.:]", str(model.get("name")))
+    model.setdefault("standardisation", "none" if is_timm else "auto")
+    has_adamw = isinstance(server, dict) and server.get("optimizer") == "adamw"
+    model.setdefault("rescale", is_hub_name(str(model.get("pretrained")), Path()) and not has_adamw)
+
+
+def _state_the_optimizer(study: Content) -> None:
+    """Where a method had one optimiser, it was `local:`'s with `server:`'s keys laid over it."""
+    method, local, server = study["method"], study["local"], study.get("server") or {}
+    if method.get("name") == "local_only":
+        method.setdefault("one_optimizer", False)
+    lasts = str(method.get("one_optimizer")).lower() == "true"
+    if not (lasts or method.get("name") in ("lockstep", "centralized")) or not isinstance(server, dict):
+        return
+    if server.get("optimizer") == "adamw" and local.get("optimizer") == "sgd":
+        local |= {"optimizer": "adamw", "lr": 0.001, "momentum": 0.0}
+    if server.get("lr") is not None:
+        local["lr"] = server["lr"]
+    if server.get("momentum") is not None:
+        local["momentum" if local.get("optimizer") == "sgd" else "beta1"] = server["momentum"]
+    if str(server.get("weight_decay", 0)) not in ("0", "0.0"):
+        local["weight_decay"] = server["weight_decay"]
+    study["server"] = None
+
+
+def _state_privacy(study: Content) -> None:
+    """No `privacy:` meant no secure aggregation. Without noise, its other keys meant nothing."""
+    privacy = study["privacy"]
+    if privacy is None and not study["simulate"]:
+        study["privacy"] = {"secure": False}
+    elif isinstance(privacy, dict):
+        privacy.setdefault("secure", False)
+        privacy.setdefault("colluders", 0)
+        if privacy.get("noise_multiplier") is None:
+            study["privacy"] = {key: privacy[key] for key in ("secure", "hide_counts") if key in privacy}

@@ -1,4 +1,4 @@
-"""The study's network, as the server starts it."""
+"""The study's network: built anew, checked against the method, and given its starting weights."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,40 +10,15 @@ from torch import nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import derive_seed
-from silonorm.core.tensors import Tensors
-from silonorm.methods.setup import Setup
+from silonorm.methods.plan import Setup
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.checks import network_problems
-from silonorm.nn.models.pretrained import WeightsFile, load_pretrained
-from silonorm.nn.models.zoo import build_network, with_own_standardisation
+from silonorm.nn.models.checks import network_problem
+from silonorm.nn.models.pretrained import WeightsFile, load_weights
+from silonorm.nn.models.zoo import Architecture, first_line
 from silonorm.nn.norm.reference import keep_function
 from silonorm.nn.roles import find_roles, undisturbed
 from silonorm.results.model import ModelDescription, load_tensors, read_model, require_weights
 from silonorm.study.resolve import ResolvedStudy
-
-
-def new_network(study: ResolvedStudy, classes: int, spec: InputSpec) -> tuple[nn.Module, Setup]:
-    model = study.model
-    if study.makes_a_model:
-        model = with_own_standardisation(model, classes, spec)
-    elif model.norm == "reference":
-        # A finished model is scored as it was stored, and has its statistics already.
-        model = model.model_copy(update={"norm": "frozen"})
-    network = build_network(model, classes, spec, derive_seed(study.seed, "initial weights"))
-    roles = find_roles(network)
-    if model.standardisation not in (study.model.standardisation, "none"):
-        roles = replace(roles, derived=(model.model_dump()["standardisation"],))
-    return network, Setup(
-        model,
-        study.local,
-        study.loaded_task,
-        roles,
-        classes,
-        spec,
-        study.rounds,
-        study.seed,
-        study.training_sites,
-    )
 
 
 class Start(NamedTuple):
@@ -54,18 +29,32 @@ class Start(NamedTuple):
     finished: ModelDescription | None = None
 
 
+def new_network(study: ResolvedStudy, classes: int, spec: InputSpec) -> tuple[nn.Module, Setup]:
+    model = study.model
+    if study.makes_a_model:
+        model = Architecture(model, classes, spec).with_own_standardisation()
+    elif model.norm == "reference":
+        # A finished model is scored as it was stored, and has its statistics already.
+        model = model.model_copy(update={"norm": "frozen"})
+    network = Architecture(model, classes, spec).build(derive_seed(study.seed, "initial weights"))
+    roles = find_roles(network)
+    if model.standardisation not in (study.model.standardisation, "none"):
+        roles = replace(roles, derived=(model.model_dump()["standardisation"],))
+    course = study.rounds, study.seed, study.training_sites
+    return network, Setup(model, study.local, study.loaded_task, roles, classes, spec, *course)
+
+
 def initial_network(
     study: ResolvedStudy, classes: int, spec: InputSpec, class_names: Sequence[str] | None = None
 ) -> Start:
     """The network of round 0, checked against the images and the method."""
     network, setup = new_network(study, classes, spec)
+    architecture = Architecture(setup.model, classes, spec)
     # The other checks run the network to look at it, so that must work first.
-    if problems := network_problems(network, setup.model, classes, spec, setup.task.is_dense):
-        raise ConfigError(problems)
+    if problem := network_problem(network, architecture, setup.task.is_dense):
+        raise ConfigError(problem)
     if not study.makes_a_model:
-        tensors, description, weights = _evaluated_model(study)
-        load_tensors(network, tensors, description)
-        return Start(network, setup, weights, description)
+        return _finished_model(study, network, setup)
 
     method = study.loaded_method
     problems = [
@@ -75,15 +64,12 @@ def initial_network(
         problems.append(f"method {method.name} needs model.norm: {method.norm}.")
     if not setup.roles.trainable:
         problems.append(f"model {study.model.name} has no trainable parameter.")
+    options = {
+        "rescale": study.model.rescale and study.local.optimizer == "sgd",
+        "check_standardisation": study.model.standardisation == "auto",
+    }
     try:
-        pretrained = load_pretrained(
-            network,
-            setup.model,
-            spec,
-            class_names,
-            rescale=study.model.rescale and study.local.optimizer == "sgd",
-            check_standardisation=study.model.standardisation == "auto",
-        )
+        pretrained = load_weights(network, architecture, class_names, **options)
     except ConfigError as error:
         problems += error.problems
     if problems := problems or _normaliser_problems(network, setup):
@@ -101,14 +87,14 @@ def _normaliser_problems(network: nn.Module, setup: Setup) -> list[str]:
             with normaliser.over(network.train()):
                 network(setup.example_inputs(network)).sum().backward()
         except (ConfigError, RuntimeError) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
+            reason = first_line(error).rstrip(".")
             return [f"model.norm: {setup.model.norm} cannot train {setup.model.name}: {reason}."]
         finally:
             network.zero_grad()
     return []
 
 
-def _evaluated_model(study: ResolvedStudy) -> tuple[Tensors, ModelDescription, WeightsFile]:
+def _finished_model(study: ResolvedStudy, network: nn.Module, setup: Setup) -> Start:
     path = study.model.pretrained
     assert isinstance(path, Path)
     tensors, description = read_model(path.parent, path.name)
@@ -117,10 +103,12 @@ def _evaluated_model(study: ResolvedStudy) -> tuple[Tensors, ModelDescription, W
         raise ConfigError(
             "rounds is 0, but the study does not fit its model. Give --evaluate MODEL_DIR instead."
         )
+    load_tensors(network, tensors, description)
     with path.open("rb") as file:
-        return tensors, description, WeightsFile(path.name, hashlib.file_digest(file, "sha256").hexdigest())
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return Start(network, setup, WeightsFile(path.name, digest), description)
 
 
 def handing_out(description: ModelDescription) -> str:
-    """The method of a study that only scores the model. Under silobn, each site first measures its own BN statistics."""
+    """The method by which a finished model is scored. Under silobn, sites measure their own statistics."""
     return "silobn" if description.lacks else "fedavg"

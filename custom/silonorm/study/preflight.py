@@ -1,4 +1,4 @@
-"""Find all that is wrong with a study before any training."""
+"""Find all that is wrong with a study before any training, and what its author should be told."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -8,14 +8,13 @@ from pathlib import Path
 from torch import nn
 
 from silonorm.core.errors import ConfigError, DataError, SiteFileError
-from silonorm.core.plugins import Plugin
+from silonorm.core.settings import Plugin
 from silonorm.data.case import CaseSettings
 from silonorm.data.masks import MAX_CLASSES
 from silonorm.data.simulate.sites import simulate_sites
 from silonorm.data.simulate.sources import load_data_set
 from silonorm.data.site_file import read_site_file
-from silonorm.methods.plan import Kind
-from silonorm.methods.setup import Setup
+from silonorm.methods.plan import Kind, Setup
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.checks import problems_without_images
 from silonorm.nn.models.zoo import network_input
@@ -23,11 +22,13 @@ from silonorm.privacy.noise import dp_sgd_problem
 from silonorm.privacy.policy import SMALLEST_GROUP
 from silonorm.study.networks import initial_network
 from silonorm.study.resolve import ResolvedStudy, SiteFacts, obstacle_to_masks
-from silonorm.tasks.settings import SELECTABLE
 from silonorm.training.settings import ServerSettings
 
 # BN needs two samples to have a variance.
 MIN_TRAINING_SAMPLES = 2
+# Where a run on one machine finds the site files of a study that names real sites.
+FOLDER_VARIABLE = "SILONORM_SITE_CONFIGS"
+DEFAULT_FOLDER = "site_configs"
 
 _MUST_AGREE: dict[str, tuple[Callable[[SiteFacts], object], str]] = {
     "classes": (
@@ -71,6 +72,20 @@ def check_study(study: ResolvedStudy) -> None:
         raise ConfigError(problems)
 
 
+def _partition_problems(study: ResolvedStudy) -> list[str]:
+    assert study.simulate
+    try:
+        sites = simulate_sites(
+            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
+        ).sites
+    except ConfigError as error:
+        return error.problems
+    counts = [site.train.class_counts(len(site.classes)) for site in sites.values()]
+    classes = next(iter(sites.values())).classes
+    sizes = {name: len(site.train) for name, site in sites.items()}
+    return size_problems(sizes) or prior_problems(study, counts, classes)
+
+
 def _model_problems(study: ResolvedStudy, classes: int, spec: InputSpec) -> list[str]:
     try:
         start = initial_network(study, classes, spec)
@@ -81,13 +96,12 @@ def _model_problems(study: ResolvedStudy, classes: int, spec: InputSpec) -> list
 
 def _task_problems(study: ResolvedStudy) -> list[str]:
     task, evaluation, problems = study.task, study.evaluation, []
-    if evaluation.select_by not in SELECTABLE[task]:
-        choices = ", ".join(SELECTABLE[task])
+    if evaluation.select_by not in (selectable := study.loaded_task.selectable_metrics):
+        choices = ", ".join(selectable)
         problems.append(f"evaluation.select_by is {evaluation.select_by}, and task {task} has {choices}.")
     has_shapes = bool(study.simulate and study.simulate.data.kind == "shapes")
-    if has_shapes and (
-        task != "segmentation" or len(study.classes or "ab") != 2 or study.images.kind == "volume"
-    ):
+    fits = task == "segmentation" and study.images.kind != "volume" and len(study.classes or ()) in (0, 2)
+    if has_shapes and not fits:
         problems.append("simulate.data.kind: shapes is for task segmentation, in 2-D and with two classes.")
     if task == "classification":
         return problems
@@ -108,11 +122,8 @@ def _task_problems(study: ResolvedStudy) -> list[str]:
 
 def settings_problems(study: ResolvedStudy) -> list[str]:
     """Settings that are each valid but do not go together."""
-    plan, name, problems = (
-        study.loaded_method.plan(),
-        study.method.name,
-        coverage_problems(study) + _task_problems(study),
-    )
+    plan, name = study.loaded_method.plan(), study.method.name
+    problems = coverage_problems(study) + _task_problems(study)
     if not study.training_sites:
         problems.append("Every site is under test_sites, so none trains. To score a model, give --evaluate.")
     for key in ("level", "subgroups"):
@@ -145,6 +156,9 @@ def settings_problems(study: ResolvedStudy) -> list[str]:
             f"federation.min_sites is {minimum}, but a round has only {study.sites_per_round} sites."
         )
     return problems
+
+
+# What the sites report
 
 
 def require_agreement(facts: Mapping[str, SiteFacts]) -> None:
@@ -209,28 +223,11 @@ def prior_problems(
     ]
 
 
-def _partition_problems(study: ResolvedStudy) -> list[str]:
-    assert study.simulate
-    try:
-        sites = simulate_sites(
-            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
-        ).sites
-    except ConfigError as error:
-        return error.problems
-    counts = [site.train.class_counts(len(site.classes)) for site in sites.values()]
-    classes = next(iter(sites.values())).classes
-    return size_problems({name: len(site.train) for name, site in sites.items()}) or prior_problems(
-        study, counts, classes
-    )
-
-
-# Whether a study's `privacy:` settings cover all that its method sends. Sites check this for themselves.
-
-
-_COVERED_BY_DP_SGD = (Kind.BOOKKEEPING, Kind.CHANGE)
+# Privacy
 
 
 def coverage_problems(study: ResolvedStudy) -> list[str]:
+    """Whether `privacy:` covers all that the method sends. Each site checks this for itself too."""
     return _secure_problems(study) + _noise_problems(study)
 
 
@@ -259,7 +256,7 @@ def _noise_problems(study: ResolvedStudy) -> list[str]:
     if (privacy := study.noise) is None:
         return []
     plan = study.loaded_method.plan()
-    covered = _COVERED_BY_DP_SGD if privacy.is_dp_sgd else (*_COVERED_BY_DP_SGD, Kind.MEAN)
+    covered = {Kind.BOOKKEEPING, Kind.CHANGE} | (set() if privacy.is_dp_sgd else {Kind.MEAN})
     uncovered = [sent for sent in plan.leaving if sent.kind not in covered]
     # Noise goes on the update's tensors alone.
     noiseless = [plan.besides, *(sent for sent in plan.sends.values() if not sent.like)]
@@ -284,21 +281,13 @@ def _noise_problems(study: ResolvedStudy) -> list[str]:
 def dp_sgd_problems(study: ResolvedStudy, network: nn.Module, setup: Setup) -> list[str]:
     if (privacy := study.noise) is None or not privacy.is_dp_sgd:
         return []
-    made_up = setup.input_spec.examples(3)
-    inputs = network_input(made_up, setup.model).to(next(network.parameters()))
-    problem = dp_sgd_problem(network, inputs, setup.normaliser(network))
-    return (
-        [f"privacy.unit: {privacy.unit} (DP-SGD) cannot protect {setup.model.name}: {problem}."]
-        if problem
-        else []
-    )
+    inputs = network_input(setup.input_spec.examples(3), setup.model).to(next(network.parameters()))
+    if problem := dp_sgd_problem(network, inputs, setup.normaliser(network)):
+        return [f"privacy.unit: {privacy.unit} (DP-SGD) cannot protect {setup.model.name}: {problem}."]
+    return []
 
 
-# Where a run on one machine finds the site files of a study that names real sites.
-
-
-FOLDER_VARIABLE = "SILONORM_SITE_CONFIGS"
-DEFAULT_FOLDER = "site_configs"
+# Site files
 
 
 def site_configs_folder(given: Path | None = None) -> Path:
@@ -327,12 +316,15 @@ def require_site_files(study: ResolvedStudy, folder: Path | None, otherwise: str
         raise ConfigError(problems)
 
 
+# Remarks
+
+
 def opening_remarks(study: ResolvedStudy) -> list[str]:
     """Whether the server sees single sites, and settings that would do nothing."""
     if not study.makes_a_model:
         return []
     idle = [f"{key} has no effect: {reason}." for key, reason in _idle(study).items()]
-    return [*_exposure(study), *filter(None, [study.reasons.get("server")]), *idle]
+    return _exposure(study) + idle
 
 
 def _exposure(study: ResolvedStudy) -> list[str]:
@@ -345,7 +337,7 @@ def _exposure(study: ResolvedStudy) -> list[str]:
 
 def _idle(study: ResolvedStudy) -> dict[str, str]:
     local, model = study.local, study.model
-    idle = {}
+    idle = dict.fromkeys(study.overruled, f"{study.method.name} has one optimiser, which `server:` states")
     if local.steps == 1 and local.momentum and not study.loaded_method.plan().one_optimizer:
         idle["local.momentum"] = "a site's momentum starts at zero in each round, which has one step"
     if local.schedule != "constant" and local.warmup_rounds >= study.rounds:

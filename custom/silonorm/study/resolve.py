@@ -2,7 +2,7 @@
 
 A value that the study states is kept. The rest follow from the rules here, first from the study's other keys
 and then from what the sites report. The stored study holds them all, so it means the same to any release.
-No code below this package tests a task's name, a method's class or `privacy.secure`.
+No code outside this package tests a task's name, a method's class or `privacy.secure`.
 """
 
 import re
@@ -21,7 +21,8 @@ from silonorm.data.case import DataSpec
 from silonorm.data.images.settings import StoredImageSettings
 from silonorm.data.splits import SPLITS
 from silonorm.methods.base import Method, OutsideMethod
-from silonorm.methods.low_rank import LowRankLockstep
+from silonorm.methods.lockstep import JoinedLockstep, Lockstep
+from silonorm.methods.low_rank import JoinedLowRankLockstep, LowRankLockstep
 from silonorm.methods.plan import NEEDS_BATCH_STATISTICS, Kind
 from silonorm.nn.inputs import InputSpec
 from silonorm.privacy.policy import SMALLEST_GROUP, NoiseSettings
@@ -29,7 +30,7 @@ from silonorm.study.schema import Study
 from silonorm.tasks import TASKS
 from silonorm.tasks.task import Task
 from silonorm.training.device import Machine
-from silonorm.training.settings import ADAMW_BETA1, ADAMW_RATE, DEFAULT_STEPS
+from silonorm.training.settings import ADAMW_BETA1, ADAMW_RATE, DEFAULT_STEPS, LocalSettings
 
 # These were chosen on training loss and validation data.
 DEFAULT_CLIP = 5.0
@@ -51,7 +52,7 @@ class SiteFacts(BaseModel):
     # A digest of the names, shapes and types of the model's tensors.
     model_layout: str
     # By split: the samples of each class, and all samples.
-    class_counts: dict[Literal["train", "validation", "test"], list[int]]
+    class_counts: dict[str, list[int]]
     sizes: dict[str, NonNegativeInt]
 
     @property
@@ -81,7 +82,9 @@ class ResolvedStudy(Study):
 
     def changed(self, values: Mapping[str, Any]) -> "ResolvedStudy":
         """With other values, by `section.key`. Choices that were already made stay."""
-        return _derived(_with(self, [Choice(key, value, "") for key, value in values.items()]), {})
+        differing = {key for key, value in values.items() if value != self.value_of(key)}
+        reasons = {key: reason for key, reason in self.reasons.items() if key not in differing}
+        return _derived(_with(self, {**values, "reasons": reasons}), {})
 
     @property
     def loaded_method(self) -> Method:
@@ -157,19 +160,42 @@ def resolve(
     if isinstance(study, ResolvedStudy):
         return _derived(study, facts or {})
     study = _with_one_optimizer(study)
-    if _known_method(study).norm and study.model.norm == "batch":
-        # That leaves a network's BN layers in place, for the method to convert.
-        study = study.stating(study.stated - {"model.norm"})
-    rules: list[Rule] = [_name, _data, partial(_inherited, like), _noise_unit, _dp_sgd]
-    rules += [_length, _schedule, _normaliser, _optimizer, _rates, partial(_secure_sums, imports)]
+    settled = _given_keys(study)
+    rules: list[Rule] = [_name, _data, partial(_inherited, like), _noise_unit, _dp_sgd, _length, _schedule]
+    rules += [_normaliser, _optimizer, _rates, partial(_secure_sums, imports)]
+    # Each rule sees the choices before it, and the first to choose a key settles it.
     for rule in rules:
-        study = _with(study, [choice for choice in rule(study) if _is_open(study, choice.key)])
+        if choices := [choice for choice in rule(study) if choice.key not in settled]:
+            reasons = {choice.key: choice.reason for choice in choices}
+            values = {choice.key: choice.value for choice in choices} | {"reasons": study.reasons | reasons}
+            study = _with(study, values).stating(study.stated - reasons.keys())
+            settled |= reasons.keys()
     if problems := _contradictions(study):
         raise ConfigError(problems)
     return _derived(study, facts or {})
 
 
+def _given_keys(study: Study) -> set[str]:
+    """Those that no rule may change. Null leaves a key open, but turns the clip off."""
+    given = {key for key in study.stated if study.value_of(key) is not None or key == "local.clip"}
+    # `batch` leaves a network's BN layers in place, for a method that converts them.
+    return given - {"model.norm"} if _known_method(study).norm and study.model.norm == "batch" else given
+
+
+def _with(study: Study, values: Mapping[str, Any]) -> Study:
+    """A copy with other values, by `section.key`, which is checked again."""
+    content = study.model_dump()
+    for key, value in values.items():
+        *parents, last = key.split(".")
+        section = content
+        for parent in parents:
+            section[parent] = section = section.get(parent) or {}
+        section[last] = value
+    return validate(Study, content, None, "the study").stating(study.stated)
+
+
 def _derived(study: Study, facts: Mapping[str, SiteFacts]) -> ResolvedStudy:
+    """What follows from the choices and the facts, and is therefore not stored."""
     plan, names, noise = _known_method(study).plan(), study.training_sites, _noise(study)
     # Pooled training sends nothing, so it can stand beside secure methods as their baseline.
     is_pooled = bool(plan.first_of(Kind.IMAGES))
@@ -192,34 +218,12 @@ def _derived(study: Study, facts: Mapping[str, SiteFacts]) -> ResolvedStudy:
     ).stating(study.stated)
 
 
-def _is_open(study: Study, key: str) -> bool:
-    """Of the keys that a rule chooses, only the clip can be stated as none."""
-    is_blank = study.value_of(key) is None and key != "local.clip"
-    return key not in study.reasons and (key not in study.stated or is_blank)
-
-
-def _with(study: Study, choices: list[Choice]) -> Study:
-    if not choices:
-        return study
-    content, blanks = study.model_dump(), set()
-    for key, value, reason in choices:
-        *parents, last = key.split(".")
-        section = content
-        for parent in parents:
-            section[parent] = section = section.get(parent) or {}
-        section[last] = value
-        content["reasons"].pop(key, None)
-        if reason:
-            content["reasons"][key] = reason
-            blanks |= {key} if study.value_of(key) is None else set()
-    return validate(Study, content, None, "the study").stating(study.stated - blanks)
-
-
 def _loaded_method(study: Study) -> Method:
     method = study.method.load() if isinstance(study.method, OutsideMethod) else study.method
+    is_joined = study.model.has_batch_statistics
     if study.compression and method.plan().one_step:
-        method = LowRankLockstep.of_rank(study.compression.rank)
-    return method.fitted(study.model)
+        return (JoinedLowRankLockstep if is_joined else LowRankLockstep)(rank=study.compression.rank)
+    return JoinedLockstep() if isinstance(method, Lockstep) and is_joined else method
 
 
 def _known_method(study: Study) -> Method:
@@ -237,27 +241,21 @@ def _noise(study: Study) -> NoiseSettings | None:
 
 def _with_one_optimizer(study: Study) -> Study:
     """Where there is no second optimiser, a key under `server:` is another name for that key of `local:`."""
-    keys = [key for key in _OPTIMIZER_KEYS if f"server.{key}" in study.stated]
-    if not (keys and _known_method(study).plan().one_optimizer):
+    local = study.local
+    moved = {key: getattr(study.server, key) for key in _OPTIMIZER_KEYS if f"server.{key}" in study.stated}
+    if not (moved and _known_method(study).plan().one_optimizer):
         return study
-    moved = {key: getattr(study.server, key) for key in keys}
-    kind = moved.get("optimizer", study.local.optimizer)
+    kind = moved.get("optimizer", local.optimizer)
     if kind != "sgd" and "momentum" in moved:
         moved["beta1"] = moved.pop("momentum")
-    # One optimiser's rate and momentum mean nothing to another.
-    dropped = {"lr", "momentum", "beta1"} - moved.keys() if kind != study.local.optimizer else set()
-    values = {key: type(study.local).model_fields[key].default for key in dropped} | moved
-    overruled = [
-        f"local.{key}"
-        for key, value in values.items()
-        if f"local.{key}" in study.stated and value != getattr(study.local, key)
-    ]
-    stated = {key for key in study.stated if not key.startswith("server")}
-    stated = stated - {f"local.{key}" for key in dropped} | {f"local.{key}" for key in moved}
-    choices = [Choice(f"local.{key}", value, "") for key, value in values.items()]
-    remark = f"{study.method.name} has one optimiser, which `server:` states"
-    warnings = " ".join(f"{key} has no effect: {remark}." for key in overruled)
-    return _with(study, [*choices, Choice("server", None, warnings)]).stating(stated)
+    # One optimiser's rate and momentum mean nothing to another, so they are open again.
+    reopened = ("lr", "momentum", "beta1") if kind != local.optimizer else ()
+    defaults = {key: getattr(LocalSettings(), key) for key in reopened}
+    values = {f"local.{key}": value for key, value in (defaults | moved).items()}
+    overruled = [key for key, value in values.items() if key in study.stated and value != study.value_of(key)]
+    stated = {key for key in study.stated - values.keys() if not key.startswith("server")}
+    stated |= {f"local.{key}" for key in moved}
+    return _with(study, values | {"server": None, "overruled": overruled}).stating(stated)
 
 
 def _name(study: Study) -> Iterator[Choice]:
@@ -334,10 +332,8 @@ def _length(study: Study) -> Iterator[Choice]:
     if is_one_step:
         yield Choice("rounds", ONE_STEP_ROUNDS, "a round is one step")
     if not study.local.epochs:
-        steps, reason = (
-            (1, "a round is one step") if is_one_step else (DEFAULT_STEPS, "it is the usual number")
-        )
-        yield Choice("local.steps", steps, reason)
+        reason = "a round is one step" if is_one_step else "it is the usual number"
+        yield Choice("local.steps", 1 if is_one_step else DEFAULT_STEPS, reason)
 
 
 def _schedule(study: Study) -> Iterator[Choice]:
@@ -384,6 +380,7 @@ def _secure_sums(imports: bool, study: Study) -> Iterator[Choice]:
 
 
 def obstacle_to_masks(study: Study, method: Method) -> str | None:
+    """Why real sites do not mask their updates by default."""
     plan, name, fewest = method.plan(), study.method.name, study.federation.min_sites
     if not plan.leaving or plan.first_of(Kind.PER_IMAGE, Kind.IMAGES):
         return f"what method {name} sends is no sum"

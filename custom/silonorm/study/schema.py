@@ -4,27 +4,15 @@ import hashlib
 import json
 import operator
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    ModelWrapValidatorHandler,
-    PrivateAttr,
-    SerializerFunctionWrapHandler,
-    ValidationInfo,
-    field_serializer,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator, model_validator
 
-from silonorm.core.plugins import is_plugin, or_plugin
-from silonorm.core.settings import Settings, listed
+from silonorm.core.settings import Settings, is_plugin, listed, or_plugin
 from silonorm.data.case import TaskName
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulate.settings import MAX_SITES, SimulateSettings
@@ -33,7 +21,8 @@ from silonorm.methods.base import OutsideMethod
 from silonorm.methods.low_rank import CompressionSettings
 from silonorm.nn.settings import ModelSettings
 from silonorm.privacy.policy import PrivacySettings
-from silonorm.tasks.settings import EvaluationSettings
+from silonorm.tasks import TASKS
+from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.training.settings import DEFAULT_ROUNDS, ComputeSettings, LocalSettings, ServerSettings
 
 STUDY_FORMAT = 2
@@ -123,8 +112,10 @@ class Study(Settings):
     compute: ComputeSettings = ComputeSettings()
     # In a stored study: why `resolve` chose each value that it did, by `section.key`.
     reasons: dict[str, str] = Field(default_factory=dict)
+    # And the keys of `local:` for which the author named another value under `server:`.
+    overruled: tuple[str, ...] = Field((), exclude_if=operator.not_)
 
-    _stated: frozenset[str] = PrivateAttr(frozenset())
+    _stated: frozenset[str] = pydantic.PrivateAttr(frozenset())
 
     @property
     def stated(self) -> frozenset[str]:
@@ -137,6 +128,7 @@ class Study(Settings):
         return study
 
     def value_of(self, key: str) -> Any:
+        """Of `section.key`. None if the study has no such section."""
         value: Any = self
         for name in key.split("."):
             value = getattr(value, name, None)
@@ -167,7 +159,11 @@ class Study(Settings):
     def identity(self) -> dict[str, Any]:
         """The keys that decide the result, as `a.b: value`. Paths count as equal, since files move."""
         values = self._values() | {"privacy": (self.privacy or PrivacySettings()).model_dump()}
-        return {key: value for key, value in _flat(values).items() if key not in FREE_KEYS}
+        return {
+            key: "a file" if isinstance(value, Path) else value
+            for key, value in _entries(values)
+            if key not in FREE_KEYS and not isinstance(value, dict)
+        }
 
     def fingerprint(self, keys: Container[str] | None = None) -> str:
         """Of all that decides the result, or of those among `keys`."""
@@ -176,22 +172,22 @@ class Study(Settings):
         return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
 
     def _values(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"reasons"})
+        return self.model_dump(exclude={"reasons", "overruled"})
 
-    @field_serializer("server", mode="wrap")
-    def _no_idle_server(self, server: ServerSettings, dump: SerializerFunctionWrapHandler) -> Any:
+    @pydantic.field_serializer("server", mode="wrap")
+    def _no_idle_server(self, server: ServerSettings, dump: Callable[[Any], Any]) -> Any:
         return None if server == ServerSettings() else dump(server)
 
     @model_validator(mode="wrap")
     @classmethod
-    def _noting_what_is_stated(cls, content: Any, checked: ModelWrapValidatorHandler[Self]) -> Self:
+    def _noting_what_is_stated(cls, content: Any, checked: Callable[[Any], Self]) -> Self:
         if not isinstance(content, dict):
             return checked(content)
         content = _without_idle_nulls(content, cls.model_construct())
         for key in ("method", "model"):
             if isinstance(content.get(key), str):
                 content[key] = {"name": content[key]}
-        stated = frozenset(_paths(content))
+        stated = frozenset(key for key, _ in _entries(content))
         if isinstance(method := content.get("method"), dict):
             content["method"] = {"name": DEFAULT_METHOD} | method
         study = checked(content)
@@ -229,8 +225,8 @@ class Study(Settings):
 
     @field_validator("classes")
     @classmethod
-    def _enough_classes(cls, names: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
-        if names is not None and len(names) < (1 if info.data.get("task") == "multilabel" else 2):
+    def _enough_classes(cls, names: tuple[str, ...] | None, info: pydantic.ValidationInfo) -> Any:
+        if names is not None and len(names) < TASKS[info.data.get("task", "classification")].fewest_classes:
             raise ValueError("give two names or more, as in [benign, malignant]. Only multilabel takes one.")
         return names
 
@@ -262,18 +258,9 @@ def _without_idle_nulls(content: Mapping[str, Any], defaults: BaseModel) -> dict
     return kept
 
 
-def _paths(content: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def _entries(content: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every section and key, as `a` and `a.b`, with its value."""
     for key, value in content.items():
-        yield f"{prefix}{key}"
+        yield f"{prefix}{key}", value
         if isinstance(value, dict):
-            yield from _paths(value, f"{prefix}{key}.")
-
-
-def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in content.items():
-        if isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = "a file" if isinstance(value, Path) else value
-    return flat
+            yield from _entries(value, f"{prefix}{key}.")

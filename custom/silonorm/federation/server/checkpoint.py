@@ -13,8 +13,7 @@ from silonorm.core.files import DamagedFile, StorageError, read_tensors, write_t
 from silonorm.core.settings import nearest_name
 from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.messages import Ready, Scored, Trained
-from silonorm.methods.base import Method
-from silonorm.methods.plan import ServerState, from_format_1
+from silonorm.methods.base import Method, ServerState, from_format_1
 from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.results.schema import SUMMED
 from silonorm.study import ResolvedStudy
@@ -141,9 +140,8 @@ def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
 def load_checkpoint(run_folder: Path, method: Method, round_number: int | None = None) -> Checkpoint:
     """The latest, unless a round is given."""
     if round_number is None and not _stored(run_folder):
-        raise ConfigError(
-            f"Cannot resume: {run_folder} holds no checkpoint. Check --out, or start a new run."
-        )
+        remedy = "Check --out, or start a new run."
+        raise ConfigError(f"Cannot resume: {run_folder} holds no checkpoint. {remedy}")
     path = _stored(run_folder)[-1] if round_number is None else _path(run_folder, round_number)
     try:
         tensors, header = _upgraded(*read_tensors(path, CHECKPOINT_FORMAT), method)
@@ -218,10 +216,8 @@ def _remedy(run_folder: Path, damaged: Path) -> str:
     earlier = [path for path in _stored(run_folder) if path < damaged]
     if not earlier:
         return "Restore it from a backup, or start a new run."
-    number = int(earlier[-1].stem.removeprefix("round-"))
-    return (
-        f"Restore it from a backup. Or move it out of that folder and resume, to go on from round {number}."
-    )
+    best = int(earlier[-1].stem.removeprefix("round-"))
+    return f"Restore it from a backup. Or move it out of that folder and resume, to go on from round {best}."
 
 
 def _path(run_folder: Path, round_number: int) -> Path:

@@ -4,46 +4,25 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors, as_group, in_group
-from silonorm.federation.messages import (
-    Collect,
-    Evaluate,
-    Message,
-    Reply,
-    Request,
-    Scored,
-    Subgroup,
-    Train,
-    Trained,
-    as_summand,
-    group_name,
-    round_of,
-)
+from silonorm.federation import messages
+from silonorm.federation.messages import Message, Scored, SplitName, Subgroup, Trained, group_name
+from silonorm.federation.server import sites as asking
 from silonorm.federation.server.checkpoint import RunRecord, Tallies
-from silonorm.federation.server.sites import (
-    Accepted,
-    LastRounds,
-    Query,
-    RoundFailed,
-    Sites,
-    last_rounds,
-    not_up_to_date,
-)
-from silonorm.methods.base import Method, Visit
-from silonorm.methods.plan import ServerState
-from silonorm.methods.setup import Setup
+from silonorm.federation.server.sites import Accepted, LastRounds, Query, RoundFailed, Sites
+from silonorm.methods.base import Method, ServerState, Visit
+from silonorm.methods.plan import Setup
 from silonorm.methods.workbench import ServerRound
 from silonorm.results.schema import SUMMED
 from silonorm.study import ResolvedStudy
 from silonorm.tasks.operating_point import OperatingPoint
+from silonorm.tasks.tally import Codec
 
 MAX_HIDDEN_COUNT_BYTES = 1 << 29
 _ABSENT = "it is absent, and a second sum without it would show its counts. Resume when it is back."
-
-SplitName = Literal["validation", "test"]
 
 
 @dataclass
@@ -94,19 +73,18 @@ class TrainingRound(Query):
         numbers, tensors = self.down.to(site, last_rounds)
         # An attempt that is repeated starts afresh.
         self.state, best = self.down.state, self.best_state_ids.get(site)
-        return Message(Train(**keys, best_state_id=best, store=self.store, numbers=numbers), tensors)
+        return Message(messages.Train(**keys, best_state_id=best, store=self.store, numbers=numbers), tensors)
 
     def layout(self) -> Tensors:
         setup, numbers = self._current.setup, dict.fromkeys(self._plan.number_names, 1.0)
         update = self._method.records.up.from_flat(self._plan.update_layout(setup, self.round), numbers)
-        return as_summand(update, setup, setup.sites[0], None)
+        return messages.as_summand(update, setup, setup.sites[0], None)
 
-    def header_problem(self, header: Request | Reply) -> str | None:
+    def header_problem(self, header: messages.Request | messages.Reply) -> str | None:
         if not isinstance(header, Trained):
             return f"it is a {header.kind} message, not an update"
-        if round_of(header.state_id) != self.round:
-            return f"it is stale: it comes from round {round_of(header.state_id)}"
-        return None
+        made_in = messages.round_of(header.state_id)
+        return None if made_in == self.round else f"it is stale: it comes from round {made_in}"
 
     def term_problem(self, reply: Message) -> str | None:
         assert isinstance(reply.header, Trained)
@@ -115,7 +93,7 @@ class TrainingRound(Query):
     def term(self, site: str, reply: Accepted) -> Tensors:
         assert isinstance(reply.header, Trained)
         update = self._method.records.up.from_flat(reply.load(), reply.header.numbers)
-        return as_summand(update, self._current.setup, site, reply.header.loss)
+        return messages.as_summand(update, self._current.setup, site, reply.header.loss)
 
     def likely_size(self, name: str) -> float:
         """A change or a gradient is no larger than its weights."""
@@ -144,8 +122,7 @@ class HeldCounts(Query):
     """
 
     asker: Sites
-    setup: Setup
-    replicates: int
+    codec: Codec
 
     can_repeat = False
 
@@ -158,18 +135,16 @@ class HeldCounts(Query):
         return self.asker.summable_subgroups(self.sites) if self.during == "test" else []
 
     def request(self, site: str, keys: dict[str, Any], last_rounds: LastRounds) -> Message:
-        return Message(Collect.model_validate(keys | {"split": self.during}))
+        return Message(messages.Collect.model_validate(keys | {"split": self.during}))
 
     def layout(self) -> Tensors:
-        one = self.setup.task.summand_layout(self.setup.classes, self.replicates)
+        one = self.codec.layout()
         return {name: each for part in self._parts for name, each in as_group(one, part).items()}
 
     def counts(self, total: Tensors) -> list[Tensors]:
-        task, classes = self.setup.task, self.setup.classes
-        parts = [task.from_sum(in_group(total, part), classes) for part in self._parts]
-        for counts in parts:
-            if problem := task.counts_problem(counts, classes, self.replicates):
-                raise RoundFailed(self.title, {"server": f"the sum cannot be used: {problem}."})
+        parts = [self.codec.from_dense(in_group(total, part)) for part in self._parts]
+        if problem := next(filter(None, map(self.codec.problem, parts)), None):
+            raise RoundFailed(self.title, {"server": f"the sum cannot be used: {problem}."})
         return parts
 
     @property
@@ -178,12 +153,10 @@ class HeldCounts(Query):
 
 
 def require_room_for_hidden_counts(setup: Setup, replicates: int, subgroups: int) -> None:
-    one = sum(each.nbytes for each in setup.task.summand_layout(setup.classes, replicates).values())
+    one = sum(each.nbytes for each in setup.task.codec(setup.classes, replicates).layout().values())
     if (size := (1 + subgroups) * one) > MAX_HIDDEN_COUNT_BYTES:
-        or_else = ", or list fewer subgroups" if subgroups else ""
-        raise ConfigError(
-            f"Hidden test counts would take {size / 1e6:,.0f} MB a site. Lower evaluation.replicates{or_else}."
-        )
+        remedy = "Lower evaluation.replicates" + (", or list fewer subgroups" if subgroups else "")
+        raise ConfigError(f"Hidden test counts would take {size / 1e6:,.0f} MB a site. {remedy}.")
 
 
 @dataclass(frozen=True)
@@ -232,10 +205,8 @@ class Scoring:
             return Scores(by_site)
         fixed = next((header.counted_with for header in held.values() if header.counted_with), None)
         group = fixed or [site for site in held if self.record.sites[site].sizes[self.split]]
-        current = self.down.current
-        query = HeldCounts(
-            current.number, self.split, group, self.state_ids, self.sites, current.setup, self._replicates
-        )
+        number = self.down.current.number
+        query = HeldCounts(number, self.split, group, self.state_ids, self.sites, self._codec)
         try:
             if absent := set(group) - held.keys():
                 raise RoundFailed(query.title, dict.fromkeys(absent, _ABSENT))
@@ -252,8 +223,9 @@ class Scoring:
         return [site for site in self.record.sites if has_own_weights and site not in self.state_ids]
 
     @property
-    def _replicates(self) -> int:
-        return self.study.evaluation.replicates if self.split == "test" else 0
+    def _codec(self) -> Codec:
+        setup, replicates = self.down.current.setup, self.study.evaluation.replicates
+        return setup.task.codec(setup.classes, replicates if self.split == "test" else 0)
 
     def _ask(self, point: OperatingPoint) -> dict[str, tuple[Scored, Tensors]]:
         """All sites take the test, to get their model."""
@@ -281,24 +253,23 @@ class Scoring:
         return self.sites.hides_counts if is_member else self.record.sites[site].hides_counts
 
     def _request(self, site: str, point: OperatingPoint) -> Message:
-        rounds = self._common_rounds if self.sites.hides_counts else last_rounds([site], self.state_ids)
-        numbers, tensors = self.down.to(site, rounds)
-        keys = self.sites.keys(site, self.down.current.number) | {"state_id": self.state_ids.get(site)}
-        header = Evaluate(**keys, split=self.split, numbers=numbers, hold=self._holds(site), point=point)
-        return Message(header, tensors)
+        own_rounds = asking.last_rounds([site], self.state_ids)
+        numbers, tensors = self.down.to(site, self._common_rounds if self.sites.hides_counts else own_rounds)
+        keys = self.sites.keys(site, self.down.current.number)
+        keys |= {"state_id": self.state_ids.get(site), "numbers": numbers, "hold": self._holds(site)}
+        return Message(messages.Evaluate(**keys, split=self.split, point=point), tensors)
 
     @cached_property
     def _common_rounds(self) -> LastRounds:
         """The masks of hidden counts cancel only if all sites were sent the same."""
-        return not_up_to_date(last_rounds(self.record.sites, self.state_ids))
+        return asking.not_up_to_date(asking.last_rounds(self.record.sites, self.state_ids))
 
     def _problem(self, held: Collection[str], reply: Message) -> str | None:
-        header, setup = reply.header, self.down.current.setup
+        header = reply.header
         if not isinstance(header, Scored):
             return f"it is a {header.kind} message, not scores"
         due = [] if header.request_id in held else ["own"]
         names = [*map(group_name, range(len(header.subgroups))), *due]
         parts = [in_group(reply.tensors, name) for name in names]
         parts += filter(None, (in_group(reply.tensors, name) for name in {"own", "cross_site"} - set(due)))
-        problems = (setup.task.counts_problem(part, setup.classes, self._replicates) for part in parts)
-        return next(filter(None, problems), None)
+        return next(filter(None, map(self._codec.problem, parts)), None)

@@ -1,6 +1,6 @@
 """Sums under secure aggregation. One can be read only if its whole group of sites has replied.
 
-So a round in which a site fails is repeated among the rest, and a roll call finds out when that site is back.
+So a round in which a site fails is repeated among the rest, and a handshake finds out when that site is back.
 """
 
 import itertools
@@ -13,30 +13,11 @@ from typing import Any
 from silonorm.core.errors import RunError
 from silonorm.core.process import Say
 from silonorm.core.tensors import Tensors, as_group, in_group, layout_problem
-from silonorm.federation.messages import (
-    MASKED,
-    Group,
-    Message,
-    Present,
-    RollCall,
-    Subgroup,
-    Transport,
-    origin_of,
-    summable,
-)
+from silonorm.federation import messages
+from silonorm.federation.messages import MASKED, Group, Message, Present
+from silonorm.federation.server import sites as plain
 from silonorm.federation.server.checkpoint import RunRecord
-from silonorm.federation.server.sites import (
-    Accepted,
-    LastRounds,
-    PlainTerms,
-    Query,
-    RoundFailed,
-    Sites,
-    Sum,
-    kind_problem,
-    last_rounds,
-    not_up_to_date,
-)
+from silonorm.federation.server.sites import Accepted, Query, RoundFailed, Sum
 from silonorm.privacy import fixed_point, masks
 from silonorm.privacy.fixed_point import Grid, MasksRemain, Wrapped
 from silonorm.study import ResolvedStudy
@@ -45,12 +26,12 @@ from silonorm.study import ResolvedStudy
 MAX_ROUNDS_OUT = 64
 
 
-class MaskedSites(Sites):
+class MaskedSites(plain.Sites):
     def __init__(
-        self, study: ResolvedStudy, record: RunRecord, transport: Transport, folder: Path, say: Say
+        self, study: ResolvedStudy, record: RunRecord, transport: messages.Transport, folder: Path, say: Say
     ) -> None:
         super().__init__(study, record, transport, folder, say)
-        # The sites that answered their last roll call and have not failed since.
+        # The sites that answered their last handshake and have not failed since.
         self._present: dict[str, Present] = {}
         # The sites that have heard of all present offers.
         self._informed: set[str] = set()
@@ -60,7 +41,7 @@ class MaskedSites(Sites):
 
     def begin(self) -> None:
         sites, record = self._record.members, self._record
-        causes = self._call_roll(sites, record.round, 0, "preparation")
+        causes = self._shake_hands(sites, record.round, 0, "preparation")
         if len(self._present) < (self.needed(len(sites)) if record.round else len(sites)):
             raise RoundFailed("Agreeing on keys", causes)
         for site, present in self._present.items():
@@ -70,8 +51,9 @@ class MaskedSites(Sites):
     def secure_sums(self) -> dict[str, int]:
         return {"min_sites": self._study.fewest_in_a_sum, "widenings": self._record.widenings}
 
-    def summable_subgroups(self, sites: Iterable[str]) -> list[Subgroup]:
-        return summable([self._present[site].offer.subgroups for site in sites if site in self._present])
+    def summable_subgroups(self, sites: Iterable[str]) -> list[messages.Subgroup]:
+        offers = [self._present[site].offer for site in sites if site in self._present]
+        return messages.summable([offer.subgroups for offer in offers])
 
     def sum(self, query: Query) -> Sum:
         if not query.can_repeat:
@@ -79,7 +61,7 @@ class MaskedSites(Sites):
         needed = self.needed(len(query.sites))
         rested = [site for site in query.sites if self._back_in_round.get(site, 0) <= query.round]
         sites = rested if len(rested) >= needed else query.sites
-        causes, diverged = self._call_roll(sites, query.round, needed, query.during), False
+        causes, diverged = self._shake_hands(sites, query.round, needed, query.during), False
         while len(group := [site for site in sites if site in self._present]) >= needed:
             try:
                 total = self._add_up(MaskedTerms(self, self._record, query, group), needed)
@@ -99,33 +81,32 @@ class MaskedSites(Sites):
         raise RoundFailed(query.title, causes, diverged)
 
     def _sum_once(self, query: Query) -> Sum:
-        if causes := self._call_roll(query.sites, query.round, len(query.sites), query.during):
+        if causes := self._shake_hands(query.sites, query.round, len(query.sites), query.during):
             raise RoundFailed(query.title, causes)
         try:
             return self._add_up(MaskedTerms(self, self._record, query, query.sites), len(query.sites))
         except Wrapped:
-            raise RoundFailed(
-                query.title, {"server": "the sum cannot be used: it fails its check."}
-            ) from None
+            cause = "the sum cannot be used: it fails its check."
+            raise RoundFailed(query.title, {"server": cause}) from None
 
     def group(self, sites: list[str], state_ids: Mapping[str, str], **keys: Any) -> Group:
         """For one request."""
         is_known = self._informed.issuperset(sites)
         offers = {} if is_known else {site: present.offer for site, present in self._present.items()}
         weights = {site: self._record.weights[site] for site in sites}
-        states = {site: origin for site in sites if (origin := origin_of(state_ids.get(site)))}
+        states = {site: origin for site in sites if (origin := messages.origin_of(state_ids.get(site)))}
         return Group(number=next(self._numbers), weights=weights, states=states, offers=offers, **keys)
 
-    def _call_roll(self, sites: list[str], number: int, needed: int, during: str) -> dict[str, str]:
+    def _shake_hands(self, sites: list[str], number: int, needed: int, during: str) -> dict[str, str]:
         """If any of the sites is away, ask them all. Returns why each that is still away is."""
         if self._present.keys() >= set(sites):
             return {}
         requests = {}
         for site in sites:
-            costs: dict[str, Any] = {"rounds_done": self._record.round, "weight": self._record.weights[site]}
-            requests[site] = Message(RollCall(**self.keys(site, number), **costs))
+            costs = {"rounds_done": self._record.round, "weight": self._record.weights[site]}
+            requests[site] = Message(messages.Handshake(**self.keys(site, number) | costs))
             self._present.pop(site, None)
-        replies = self.ask(requests, partial(kind_problem, Present), needed, during)
+        replies = self.ask(requests, partial(plain.kind_problem, Present), needed, during)
         self._present |= replies.headers
         # If one site hides its counts all must, or its own would be the sum less the others'.
         self.hides_counts |= any(present.hides_counts for present in self._present.values())
@@ -139,8 +120,8 @@ class MaskedSites(Sites):
             self._spoiled[site] += 1
 
 
-class MaskedTerms(PlainTerms):
-    """One attempt at a sum within one group. All its sites are told the same, since the masks depend on it."""
+class MaskedTerms(plain.PlainTerms):
+    """One attempt at a sum within one group. Its sites are all told the same: the masks depend on it."""
 
     def __init__(self, asker: MaskedSites, record: RunRecord, query: Query, sites: list[str]) -> None:
         super().__init__(query, sites, len(sites), record.weights)
@@ -150,11 +131,11 @@ class MaskedTerms(PlainTerms):
             record.grids[name] = fixed_point.first_grid(query.likely_size(name))
         self._grids = {name: Grid(*record.grids[name]) for name in adaptive}
         self._expected = _masked_layout(self._layout, self._grids)
-        self._last_rounds = last_rounds(sites, query.state_ids)
+        self._last_rounds = plain.last_rounds(sites, query.state_ids)
         self._in_step = sites == record.last_sites and self._last_rounds == {query.round - 1}
 
-    def last_rounds(self, site: str) -> LastRounds:
-        return self._last_rounds if self._in_step else not_up_to_date(self._last_rounds)
+    def last_rounds(self, site: str) -> plain.LastRounds:
+        return self._last_rounds if self._in_step else plain.not_up_to_date(self._last_rounds)
 
     def told(self, exchange: int) -> dict[str, Any]:
         if exchange:

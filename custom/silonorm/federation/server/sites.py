@@ -12,25 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from silonorm.core.errors import RunError, SilonormError
-from silonorm.core.files import natural_order, tensor_write_error, write_failure
+from silonorm.core.files import natural_order, save_safetensors, writing
 from silonorm.core.process import Say
 from silonorm.core.tensors import Tensors, first_non_finite, layout_problem, weighted_sum
-from silonorm.federation.messages import (
-    Answer,
-    Failed,
-    Message,
-    Question,
-    Ready,
-    Reply,
-    Request,
-    Subgroup,
-    Transport,
-    round_of,
-)
+from silonorm.federation import messages
+from silonorm.federation.messages import Message, Question, Reply, Request, Transport
 from silonorm.federation.server.checkpoint import Absence, RunRecord
 from silonorm.methods.plan import Kind
 from silonorm.study import ResolvedStudy
@@ -71,7 +60,7 @@ class Accepted(NamedTuple):
 
 
 class Sum(NamedTuple):
-    # Σ p_i·term_i / Σ p_i over the sites that replied. Counts are not weighted.
+    # Σ p_i·term_i / Σ p_i over the sites that replied. Whole numbers are counts, and are simply added.
     total: Tensors
     # Σ p_i
     weight: float
@@ -129,139 +118,6 @@ class Query(ABC):
         return {}
 
 
-class Spool:
-    """Holds tensors until all sites have replied and they can be added up in a fixed order."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._bytes = self._files = 0
-
-    def hold(self, tensors: Tensors) -> Callable[[], Tensors]:
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._bytes + size <= MEMORY_BUDGET:
-            self._bytes += size
-            return lambda: tensors
-        self._files += 1
-        path = self._folder / f"{self._files}.safetensors"
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
-        except SafetensorError as error:
-            raise write_failure(path, tensor_write_error(error)) from error
-        except OSError as error:
-            raise write_failure(path, error) from error
-        return partial(load_file, path)
-
-    def clear(self) -> None:
-        self._bytes = self._files = 0
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-
-class Replies:
-    """An `Inbox` that needs `needed` good replies, and keeps out any that must not reach the model."""
-
-    def __init__(self, requests: Mapping[str, Message], check: Check, needed: int, spool: Spool) -> None:
-        self._asked = {site: request.header for site, request in requests.items()}
-        self._check, self._needed, self._spool = check, needed, spool
-        self._pending = set(requests)
-        self._accepted: dict[str, Accepted] = {}
-        self._own_error: SilonormError | None = None
-        # Why each site that is out is out.
-        self.causes: dict[str, str] = {}
-        # The sites that did reply, with an error or with something unusable.
-        self.refused: set[str] = set()
-        self.stale: dict[str, str] = {}
-        self.diverged = False
-        self.bytes = 0
-
-    @property
-    def waiting_for(self) -> set[str]:
-        is_hopeless = self._own_error or len(self._accepted) + len(self._pending) < self._needed
-        return set() if is_hopeless else set(self._pending)
-
-    @property
-    def accepted(self) -> dict[str, Accepted]:
-        """In the order of the requests, so that the order of arrival changes no rounding."""
-        return {site: self._accepted[site] for site in self._asked if site in self._accepted}
-
-    @property
-    def headers(self) -> dict[str, Any]:
-        return {site: reply.header for site, reply in self.accepted.items()}
-
-    def accept(self, site: str, reply: Message) -> bool:
-        asked, header = self._asked.get(site), reply.header
-        if asked is None or (header.request_id, header.round) != (asked.request_id, asked.round):
-            self.stale[site] = (
-                f"its reply was rejected as stale: it answers another request, of round {header.round}."
-            )
-            return False
-        if site not in self._pending:
-            return False
-        self.bytes += reply.size
-        if cause := self._cause_against(reply):
-            self.refused.add(site)
-            self.fail(site, cause)
-            return False
-        try:
-            self._accepted[site] = Accepted(header, self._spool.hold(reply.tensors), bool(reply.tensors))
-        except SilonormError as error:
-            self._own_error = error
-            return False
-        self._pending.remove(site)
-        return True
-
-    def fail(self, site: str, cause: str) -> None:
-        if site in self._pending:
-            self._pending.remove(site)
-            self.causes[site] = cause if cause.endswith((".", "?")) else f"{cause}."
-
-    def close(self, timeout: float) -> None:
-        if self._own_error:
-            raise self._own_error
-        for site in sorted(self.waiting_for):
-            self.fail(site, self.stale.get(site, f"no reply within {timeout:g} s (federation.round_timeout)"))
-        self._pending.clear()
-
-    def _cause_against(self, reply: Message) -> str | None:
-        if isinstance(reply.header, Failed):
-            self.diverged |= reply.header.diverged
-            return reply.header.cause[:4000] or "it failed"
-        if name := first_non_finite(reply.tensors):
-            self.diverged = True
-            return f"its reply was rejected: {name} is not finite"
-        problem = self._check(reply)
-        return problem and f"its reply was rejected: {problem}"
-
-
-class PlainTerms:
-    """One attempt at a sum whose terms the server can read, so that it can do without some of the sites."""
-
-    def __init__(self, query: Query, sites: list[str], needed: int, weights: Mapping[str, float]) -> None:
-        self.query, self.sites, self.needed, self.weights = query, sites, needed, weights
-
-    def last_rounds(self, site: str) -> LastRounds:
-        return last_rounds([site], self.query.state_ids)
-
-    def told(self, exchange: int) -> dict[str, Any]:
-        """Further keys for the requests of one exchange."""
-        return {}
-
-    def question_problem(self, exchange: int, tensors: Tensors) -> str | None:
-        return self.query.question_problem(exchange, tensors)
-
-    def term_problem(self, reply: Message) -> str | None:
-        return self.query.term_problem(reply)
-
-    def answers(self, questions: Mapping[str, Accepted]) -> dict[str, Tensors]:
-        return self.query.answer({site: reply.load() for site, reply in questions.items()})
-
-    def total(self, replies: Mapping[str, Accepted]) -> Tensors:
-        present = sum(self.weights[site] for site in replies)
-        return weighted_sum(
-            (self.weights[site] / present, self.query.term(site, reply)) for site, reply in replies.items()
-        )
-
-
 class Sites:
     """Asks the sites, and books the traffic and the absences in `record`."""
 
@@ -285,7 +141,7 @@ class Sites:
         """What the results say of secure aggregation."""
         return None
 
-    def summable_subgroups(self, sites: Iterable[str]) -> list[Subgroup]:
+    def summable_subgroups(self, sites: Iterable[str]) -> list[messages.Subgroup]:
         """Those whose counts a hidden sum over these sites may hold."""
         return []
 
@@ -293,7 +149,7 @@ class Sites:
         needed = self.needed(len(query.sites))
         return self._add_up(PlainTerms(query, query.sites, needed, self._record.weights), needed)
 
-    def _add_up(self, terms: PlainTerms, worth_waiting: int) -> Sum:
+    def _add_up(self, terms: "PlainTerms", worth_waiting: int) -> Sum:
         """The one round loop: ask, answer any questions that the sites have on the way, and add up.
 
         Replies are awaited for as long as `worth_waiting` good ones can still come.
@@ -306,28 +162,24 @@ class Sites:
         finished: dict[str, Accepted] = {}
         causes: dict[str, str] = {}
         for exchange in range(MAX_EXCHANGES):
-            check = partial(_term_or_question_problem, terms, exchange)
+            check = partial(terms.problem, exchange)
             replies = self.ask(requests, check, worth_waiting - len(finished), query.during)
             self._record.exchanges += self._is_training(query.during)
-            causes |= replies.causes
-            if len(finished) + len(replies.accepted) < terms.needed:
+            accepted, causes = replies.accepted, causes | replies.causes
+            if len(finished) + len(accepted) < terms.needed:
                 raise RoundFailed(query.title, causes, replies.diverged)
-            questions = {site: each for site, each in replies.accepted.items() if _is_question(each.header)}
-            finished |= {site: each for site, each in replies.accepted.items() if site not in questions}
+            questions = {site: each for site, each in accepted.items() if isinstance(each.header, Question)}
+            finished |= {site: each for site, each in accepted.items() if site not in questions}
             if not questions:
                 in_order = {site: finished[site] for site in terms.sites if site in finished}
-                weight = sum(terms.weights[site] for site in in_order)
-                return Sum(
-                    terms.total(in_order), weight, {site: each.header for site, each in in_order.items()}
-                )
-            answers, told = terms.answers(questions), terms.told(exchange + 1)
+                headers = {site: each.header for site, each in in_order.items()}
+                return Sum(terms.total(in_order), sum(terms.weights[site] for site in in_order), headers)
+            answers, told = terms.answers(questions), terms.told(exchange + 1) | {"exchange": exchange}
             # Answered questions must not pile up on disk, but a finished site's term may be waiting there.
             if not any(each.has_tensors for each in finished.values()):
                 self.release_replies()
             requests = {
-                site: Message(
-                    Answer(**self.keys(site, query.round), **told, exchange=exchange), answers[site]
-                )
+                site: Message(messages.Answer(**self.keys(site, query.round), **told), answers[site])
                 for site in questions
             }
         raise RunError(f"{query.title} did not end within {MAX_EXCHANGES:,} exchanges.")
@@ -339,15 +191,13 @@ class Sites:
         sites: Collection[str],
         tensors: Tensors | None = None,
         **keys: Any,
-    ) -> Replies:
+    ) -> "Replies":
         """A request outside the rounds. All sites are heard out, so that one error lists every problem."""
-        requests = {
-            site: Message(kind(**self.keys(site, self._record.round), **keys), tensors or {})
-            for site in sites
-        }
+        headers = {site: kind(**self.keys(site, self._record.round), **keys) for site in sites}
+        requests = {site: Message(header, tensors or {}) for site, header in headers.items()}
         return self.ask(requests, partial(kind_problem, answer), 0, "preparation")
 
-    def ask(self, requests: Mapping[str, Message], check: Check, needed: int, during: str) -> Replies:
+    def ask(self, requests: Mapping[str, Message], check: Check, needed: int, during: str) -> "Replies":
         record, timeout = self._record, self._study.federation.round_timeout
         replies = Replies(requests, check, needed, self._spool)
         self._transport.ask(requests, replies, timeout)
@@ -390,8 +240,151 @@ class Sites:
         return during == "training" and self._is_federated
 
 
+@dataclass
+class PlainTerms:
+    """One attempt at a sum whose terms the server can read, so that it can do without some of the sites."""
+
+    query: Query
+    sites: list[str]
+    needed: int
+    weights: Mapping[str, float]
+
+    def last_rounds(self, site: str) -> LastRounds:
+        return last_rounds([site], self.query.state_ids)
+
+    def told(self, exchange: int) -> dict[str, Any]:
+        """Further keys for the requests of one exchange."""
+        return {}
+
+    def question_problem(self, exchange: int, tensors: Tensors) -> str | None:
+        return self.query.question_problem(exchange, tensors)
+
+    def term_problem(self, reply: Message) -> str | None:
+        return self.query.term_problem(reply)
+
+    def answers(self, questions: Mapping[str, Accepted]) -> dict[str, Tensors]:
+        return self.query.answer({site: reply.load() for site, reply in questions.items()})
+
+    def problem(self, exchange: int, reply: Message) -> str | None:
+        if isinstance(reply.header, Question) and reply.header.exchange == exchange:
+            return self.question_problem(exchange, reply.tensors)
+        return self.query.header_problem(reply.header) or self.term_problem(reply)
+
+    def total(self, replies: Mapping[str, Accepted]) -> Tensors:
+        present = sum(self.weights[site] for site in replies)
+        counts: Tensors = {}
+
+        def without_counts(site: str) -> Tensors:
+            term = self.query.term(site, replies[site])
+            whole = {name: each for name, each in term.items() if not each.is_floating_point()}
+            counts.update({name: counts.get(name, 0) + each for name, each in whole.items()})
+            return {name: each for name, each in term.items() if name not in whole}
+
+        mean = weighted_sum((self.weights[site] / present, without_counts(site)) for site in replies)
+        return mean | counts
+
+
+class Replies:
+    """An `Inbox` that needs `needed` good replies, and keeps out any that must not reach the model."""
+
+    def __init__(self, requests: Mapping[str, Message], check: Check, needed: int, spool: "Spool") -> None:
+        self._asked = {site: request.header for site, request in requests.items()}
+        self._check, self._needed, self._spool = check, needed, spool
+        self._pending = set(requests)
+        self._accepted: dict[str, Accepted] = {}
+        self._own_error: SilonormError | None = None
+        # Why each site that is out is out.
+        self.causes: dict[str, str] = {}
+        # The sites that did reply, with an error or with something unusable.
+        self.refused: set[str] = set()
+        self.stale: dict[str, str] = {}
+        self.diverged = False
+        self.bytes = 0
+
+    @property
+    def waiting_for(self) -> set[str]:
+        is_hopeless = self._own_error or len(self._accepted) + len(self._pending) < self._needed
+        return set() if is_hopeless else set(self._pending)
+
+    @property
+    def accepted(self) -> dict[str, Accepted]:
+        """In the order of the requests, so that the order of arrival changes no rounding."""
+        return {site: self._accepted[site] for site in self._asked if site in self._accepted}
+
+    @property
+    def headers(self) -> dict[str, Any]:
+        return {site: reply.header for site, reply in self.accepted.items()}
+
+    def accept(self, site: str, reply: Message) -> bool:
+        asked, header = self._asked.get(site), reply.header
+        if asked is None or (header.request_id, header.round) != (asked.request_id, asked.round):
+            why = f"it answers another request, of round {header.round}"
+            self.stale[site] = f"its reply was rejected as stale: {why}."
+            return False
+        if site not in self._pending:
+            return False
+        self.bytes += reply.size
+        if cause := self._cause_against(reply):
+            self.refused.add(site)
+            self.fail(site, cause)
+            return False
+        try:
+            self._accepted[site] = Accepted(header, self._spool.hold(reply.tensors), bool(reply.tensors))
+        except SilonormError as error:
+            self._own_error = error
+            return False
+        self._pending.remove(site)
+        return True
+
+    def fail(self, site: str, cause: str) -> None:
+        if site in self._pending:
+            self._pending.remove(site)
+            self.causes[site] = cause if cause.endswith((".", "?")) else f"{cause}."
+
+    def close(self, timeout: float) -> None:
+        if self._own_error:
+            raise self._own_error
+        for site in sorted(self.waiting_for):
+            self.fail(site, self.stale.get(site, f"no reply within {timeout:g} s (federation.round_timeout)"))
+        self._pending.clear()
+
+    def _cause_against(self, reply: Message) -> str | None:
+        if isinstance(reply.header, messages.Failed):
+            self.diverged |= reply.header.diverged
+            return reply.header.cause[:4000] or "it failed"
+        if name := first_non_finite(reply.tensors):
+            self.diverged = True
+            return f"its reply was rejected: {name} is not finite"
+        problem = self._check(reply)
+        return problem and f"its reply was rejected: {problem}"
+
+
+class Spool:
+    """Holds tensors until all sites have replied and they can be added up in a fixed order."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._bytes = self._files = 0
+
+    def hold(self, tensors: Tensors) -> Callable[[], Tensors]:
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if self._bytes + size <= MEMORY_BUDGET:
+            self._bytes += size
+            return lambda: tensors
+        self._files += 1
+        path = self._folder / f"{self._files}.safetensors"
+        with writing(path):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            save_safetensors(path, {name: tensor.contiguous() for name, tensor in tensors.items()}, None)
+        return partial(load_file, path)
+
+    def clear(self) -> None:
+        self._bytes = self._files = 0
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
 def last_rounds(sites: Iterable[str], state_ids: Mapping[str, str]) -> LastRounds:
-    return frozenset(round_of(state_ids[site]) if site in state_ids else None for site in sites)
+    return frozenset(messages.round_of(state_ids[site]) if site in state_ids else None for site in sites)
 
 
 def not_up_to_date(rounds: LastRounds) -> LastRounds:
@@ -403,17 +396,8 @@ def kind_problem(expected: type[Reply], reply: Message) -> str | None:
     header = reply.header
     if not isinstance(header, expected):
         return f"it is a {header.kind} message, which does not answer the request"
-    return "its class counts are incomplete" if isinstance(header, Ready) and not header.is_whole else None
-
-
-def _is_question(header: Request | Reply) -> bool:
-    return isinstance(header, Question)
-
-
-def _term_or_question_problem(terms: PlainTerms, exchange: int, reply: Message) -> str | None:
-    if isinstance(reply.header, Question) and reply.header.exchange == exchange:
-        return terms.question_problem(exchange, reply.tensors)
-    return terms.query.header_problem(reply.header) or terms.term_problem(reply)
+    is_incomplete = isinstance(header, messages.Ready) and not header.is_whole
+    return "its class counts are incomplete" if is_incomplete else None
 
 
 def _by_name(causes: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -1,12 +1,19 @@
-"""What a site tells of its cases: a model's counts on them, and the cohort's table. Its scores stay here."""
+"""What a site tells of its cases: a model's counts on them, the cohort's table, and what a step costs.
+
+Each image's own score stays here, in scores.csv, which names patients.
+"""
 
 import csv
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import resource
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from silonorm.core.files import append_json_line, as_cell, write_csv
@@ -15,12 +22,11 @@ from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.data.case import OTHER, public_values, reading_order, subgroups_of
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.spelling import printable
-from silonorm.data.splits import SPLITS
-from silonorm.federation.messages import Cell, Evaluate, SiteCohort, group_name, origin_of
-from silonorm.federation.site.resources import SiteResources
+from silonorm.federation.messages import Cell, Evaluate, SiteCohort, StepTimings, group_name, origin_of
+from silonorm.federation.site.train import SiteResources
 from silonorm.methods.bn_scaffold import Corrected
 from silonorm.methods.plan import needs_replaceable_statistics
-from silonorm.methods.workbench import Workbench
+from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.norm.correction import Correction, Statistics
 from silonorm.nn.norm.normaliser import reestimate_statistics
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
@@ -33,9 +39,17 @@ from silonorm.tasks.operating_point import FEWEST_TO_CALIBRATE, OperatingPoint, 
 from silonorm.tasks.task import Task
 from silonorm.training.loop import Diverged, cut_into_batches
 
+SCORES_FILE = "scores.csv"
+SCORES_FORMAT = 1
 IMAGES_FOR_STATISTICS = 1024
 # Beside held test counts: those at the site's own point, which are for its own figures.
 AT_HOME = "at_home"
+DRIFT_BATCHES = 4
+# Beyond this many, drift would cost more than it shows.
+MAX_DRIFT_SITES = 20
+# A rehearsal times steps for about this long.
+TIMED_SECONDS = 2.0
+MOST_TIMED_STEPS = 20
 
 
 def estimate_own_statistics(bench: Workbench, data: SiteData) -> None:
@@ -64,7 +78,7 @@ def score_test(
     study, data, pooled = resources.study, resources.data, resources.pooled
     personal, keeps_scores = bench.plan.is_personal(bench.setup), bool(data.test.catalogue or not pooled)
     validates = study.trains(bench.name) and study.evaluation.every and len(data.train)
-    may_differ = validates and (personal or shared.thresholds) and not bench.setup.task.is_dense
+    may_differ = validates and (personal or shared.thresholds) and bench.setup.task.has_operating_point
     predictions = {"test": _predictions(bench, data.test)}
     if keeps_scores or may_differ:
         predictions["validation"] = _predictions(bench, data.validation)
@@ -86,7 +100,7 @@ def score_test(
         counts |= as_group(_count(bench, *scored, study.evaluation.replicates), group)
 
     if keeps_scores:
-        write_own_scores(folder, task, data, predictions, resources.subgroups)
+        _write_scores(folder, task, resources, predictions)
     if study.makes_a_model and (personal or point != shared or not pooled):
         description = ModelDescription(
             method=study.method.name,
@@ -160,36 +174,27 @@ def _count(bench: Workbench, task: Task, predictions: np.ndarray, split: Split, 
     return task.counts(predictions, split, replicates, derive_seed("resamples", bench.name))
 
 
-# scores.csv: each of a site's images with its split and score. It names patients, and never leaves.
+# scores.csv
 
 
-SCORES_FILE = "scores.csv"
-SCORES_FORMAT = 1
-
-
-def write_own_scores(
-    folder: Path,
-    task: Task,
-    data: SiteData,
-    predictions: Mapping[str, np.ndarray],
-    subgroups: Mapping[str, np.ndarray],
+def _write_scores(
+    folder: Path, task: Task, resources: SiteResources, predictions: Mapping[str, np.ndarray]
 ) -> None:
-    """`predictions` are by split, and `subgroups` holds each characteristic's value by row."""
+    """Each of the site's images, with its split and any score. `predictions` are by split."""
+    data, subgroups = resources.data, resources.subgroups
     names = task.prediction_names(data.classes)
     cells = {name: task.scores(each).tolist() for name, each in predictions.items()}
-    if not task.is_dense:
+    if task.has_operating_point:
         names.append("prediction")
         for name, each in predictions.items():
             for row, verdict in zip(cells[name], task.verdicts(task.scores(each), data.classes), strict=True):
                 row.append(verdict)
     header = ["image", "patient", "exam", "side", "split", "label", *names]
     lines: list[list[object]] = [[*header, *(f"subgroup_{name}" for name in subgroups), "format"]]
-    for name in SPLITS:
-        split = getattr(data, name)
+    for name, split in resources.splits.items():
         found = cells.get(name, [[""] * len(names)] * len(split))
-        for row, who, label, score in zip(
-            split.rows, _identities(split), task.label_texts(split, data.classes), found, strict=True
-        ):
+        labels = task.label_texts(split, data.classes)
+        for row, who, label, score in zip(split.rows, _identities(split), labels, found, strict=True):
             groups = (printable(values[row]) for values in subgroups.values())
             lines.append([*who, name, label, *score, *groups, SCORES_FORMAT])
     write_csv(folder / SCORES_FILE, lines, mode=0o600)
@@ -207,13 +212,10 @@ def seen_images(split: Split, seen: set[tuple[str, str]]) -> int:
 
 def _identities(split: Split) -> Iterator[list[str]]:
     """A data set from another package has only positions."""
-    for row, patient in zip(split.rows.tolist(), split.patients.tolist(), strict=True):
-        if known := split.catalogue:
-            yield [
-                printable(column[row]) for column in (known.names, known.patients, known.exams, known.sides)
-            ]
-        else:
-            yield [str(row), str(patient), "", ""]
+    if not (known := split.catalogue):
+        return ([str(row), str(who), "", ""] for row, who in zip(split.rows, split.patients, strict=True))
+    columns = known.names, known.patients, known.exams, known.sides
+    return ([printable(column[row]) for column in columns] for row in split.rows.tolist())
 
 
 # BN drift: how far a site's batch statistics lie from those of all sites' data.
@@ -223,23 +225,15 @@ def _identities(split: Split) -> Iterator[list[str]]:
 # It needs the pooled data, so only simulated studies measure it.
 
 
-BATCHES = 4
-# Beyond this many, drift would cost more than it shows.
-MAX_SITES = 20
-
-
 def measure_drift(
     bench: Workbench, resources: SiteResources, state: Any, down: Any
 ) -> dict[str, tuple[float, float]]:
     """The distance at each layer before and after correction. This changes the running statistics."""
-    own, method, setup = resources.data.train, resources.method, bench.setup
-    if (
-        not resources.pooled
-        or len(setup.sites) > MAX_SITES
-        or needs_replaceable_statistics(setup, bench.network)
-    ):
+    own, setup = resources.data.train, bench.setup
+    is_too_large = len(setup.sites) > MAX_DRIFT_SITES
+    if not resources.pooled or is_too_large or needs_replaceable_statistics(setup, bench.network):
         return {}
-    corrections = method.corrections(bench.network, state, down)
+    corrections = resources.method.corrections(bench.network, state, down)
     everyone = _statistics(bench, resources.pooled.train, {})
     before = _statistics(bench, own, {})
     after = _statistics(bench, own, corrections) if corrections else before
@@ -254,7 +248,7 @@ def measure_drift(
 @torch.no_grad()
 def _statistics(bench: Workbench, split: Split, corrections: dict[str, Correction]) -> dict[str, Statistics]:
     batch_size = max(bench.setup.local.batch_size, 2)
-    sample = random_stream("drift").permutation(len(split))[: BATCHES * batch_size]
+    sample = random_stream("drift").permutation(len(split))[: DRIFT_BATCHES * batch_size]
     normaliser = Corrected(corrections, decay=1.0)
     with normaliser.over(bench.network.train()):
         for positions in cut_into_batches(sample, batch_size):
@@ -269,22 +263,22 @@ def _distance(site: Statistics, everyone: Statistics) -> float:
     return float((gap / (everyone.var + 1e-5)).mean().sqrt())
 
 
-# A site's answer to `Describe`: counts of its patients and exams. Small cells are suppressed here.
+# The cohort's table: counts of patients and exams. Small cells are suppressed here.
 
 
 def describe(resources: SiteResources) -> SiteCohort:
     data, settings, min_cell = resources.data, resources.study.evaluation, resources.min_cell
-    splits, catalogue = [getattr(data, name) for name in SPLITS], data.train.catalogue
-    rows, labels, owners = (
-        np.concatenate([getattr(split, key) for split in splits]) for key in ("rows", "labels", "patients")
-    )
+    splits, catalogue = resources.splits, data.train.catalogue
+    rows = np.concatenate([split.rows for split in splits.values()])
+    labels = np.concatenate([split.labels for split in splits.values()])
+    owners = np.concatenate([split.patients for split in splits.values()])
     exams = catalogue.cases("exam")[rows] if catalogue else owners
     # One image stands for each exam.
     first = np.unique(exams, return_index=True)[1]
     patients, positive = owners[first], settings.positive_index(names := data.label_names or data.classes)
     worst = case_labels(labels, exams, len(names) - 1 if positive is None else positive)
 
-    by_split = {name: len(set(split.patients.tolist())) for name, split in zip(SPLITS, splits, strict=True)}
+    by_split = {name: len(set(split.patients.tolist())) for name, split in splits.items()}
     characteristics: dict[str, dict[str, Cell]] = {}
     ages = np.full(len(first), np.nan)
     if catalogue:
@@ -321,3 +315,50 @@ def cells(
         members[value].append(patient)
     exams = {name: len(each) for name, each in members.items()}
     return suppress(exams, {name: len(set(each)) for name, each in members.items()}, min_cell)
+
+
+# A rehearsal: a few steps on the site's images, of which only the cost leaves
+
+
+def time_steps(resources: SiteResources) -> StepTimings:
+    study, device, steps_a_round, step = resources.study, resources.machine.device, 0, 0.0
+
+    def seconds(work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - start
+
+    def seconds_a_step(steps: int) -> float:
+        """The faster of two tries, since the first also loads kernels and draws the reference images."""
+        local = study.local.model_copy(update={"steps": steps, "epochs": None})
+        setup, tries = replace(resources.setup, local=local), []
+        for _ in range(2):
+            with resources.workbench(1) as bench:
+                bench.setup = setup
+                tries.append(seconds(lambda: bench.train(Steps())))
+        return min(tries) / steps
+
+    if study.trains(resources.name) and len(resources.data.train):
+        with resources.workbench(1) as bench:
+            steps_a_round = len(bench.planned_batches())
+        fitting = round(TIMED_SECONDS / seconds_a_step(1))
+        step = seconds_a_step(max(1, min(fitting, steps_a_round, MOST_TIMED_STEPS)))
+    split = max(resources.splits.values(), key=len)
+    # Volumes are scored whole, one at a time.
+    sample = split.subset(np.arange(min(len(split), 1 if split.patches else study.local.batch_size)))
+    with resources.workbench(1, noisy=False) as bench:
+        scoring = min(seconds(lambda: bench.predictions(sample)) for _ in range(2))
+    if device.type == "cuda":
+        used, memory = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)[1]
+    else:
+        used = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        memory = psutil.virtual_memory().total
+    return StepTimings(
+        step_seconds=step,
+        steps_a_round=steps_a_round,
+        seconds_to_score_an_image=scoring / len(sample),
+        memory_used=used,
+        memory=memory,
+    )

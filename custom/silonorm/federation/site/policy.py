@@ -10,17 +10,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from silonorm.core.errors import ConfigError, RunError
+from silonorm.core.errors import ConfigError, RunError, SiteFileError
 from silonorm.core.files import locked, read_json, write_json
-from silonorm.core.plugins import is_plugin
+from silonorm.core.process import throttled
+from silonorm.core.settings import Plugin, is_plugin
+from silonorm.data.dataset import SiteData
+from silonorm.data.site_data import load_outside, load_site_data
 from silonorm.data.site_file import SiteFile, read_site_file
 from silonorm.federation.messages import Request, Train
-from silonorm.federation.site.train import round_charge
+from silonorm.federation.site.train import SharedResources, SiteResources, round_charge
 from silonorm.methods.plan import Kind
 from silonorm.methods.workbench import Workbench
 from silonorm.privacy.accounting import Budget
 from silonorm.privacy.masks import Endorser
-from silonorm.privacy.policy import SitePolicy
+from silonorm.privacy.policy import MIN_CELL, SitePolicy
 from silonorm.study import ResolvedStudy
 from silonorm.training.device import Machine, choose_device
 
@@ -63,15 +66,45 @@ class Hospital:
         return study.machine(choose_device(self.wanted_device(study), self.place))
 
 
+def gather_resources(study: ResolvedStudy, hospital: Hospital, shared: SharedResources) -> SiteResources:
+    """The policy comes first, before any image is read or any outside code is imported."""
+    hospital.require_permission(study)
+    name, site_file, machine = hospital.name, hospital.file, hospital.machine(study)
+    if study.simulate:
+        data, pooled = shared.simulation.sites[name], shared.simulation.pooled
+    elif site_file is None:
+        raise SiteFileError(f"{name} has no site file.", "it has no site file")
+    else:
+        data, pooled = _own_data(study, name, site_file), None
+    # Without a label sheet, a simulation has no patients to protect.
+    without_file = None, MIN_CELL if study.has_label_sheets else 1
+    limits = (site_file.memory_mb, site_file.policy.min_cell) if site_file else without_file
+    setup = shared.setup(data, machine)
+    return SiteResources(study, study.loaded_method, name, data, pooled, machine, setup, shared, *limits)
+
+
+def _own_data(study: ResolvedStudy, name: str, site_file: SiteFile) -> SiteData:
+    if study.dataset and is_plugin(study.dataset):
+        return load_outside(Plugin(name=study.dataset), "dataset", site_file.images, study.classes)
+    say = throttled()
+    return load_site_data(
+        site_file,
+        study.images,
+        study.classes,
+        lambda line: say(f"{name}: {line}"),
+        study.evaluation.at_site(name in study.test_sites),
+        study.task,
+    )
+
+
 def require_permission(study: ResolvedStudy, policy: SitePolicy, site: str = "", *, simulated: bool) -> None:
-    local = study.local
-    asked = [
-        ("datasets", "data set", study.dataset),
-        *([("methods", "method", study.method.name)] if study.makes_a_model else []),
-        ("models", "model", study.model.name),
-        *([] if isinstance(local.loss, str) else [("losses", "loss", local.loss.name)]),
-        *([] if isinstance(local.augment, str) else [("augmentations", "augmentation", local.augment.name)]),
-    ]
+    asked = [("datasets", "data set", study.dataset), ("models", "model", study.model.name)]
+    if study.makes_a_model:
+        asked.insert(1, ("methods", "method", study.method.name))
+    if isinstance(study.local.loss, Plugin):
+        asked.append(("losses", "loss", study.local.loss.name))
+    if isinstance(study.local.augment, Plugin):
+        asked.append(("augmentations", "augmentation", study.local.augment.name))
     problems = [
         f"its policy does not allow the {what} {name} (policy.{key})."
         for key, what, name in asked

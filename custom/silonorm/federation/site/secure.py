@@ -20,27 +20,19 @@ from silonorm.core.errors import RunError
 from silonorm.core.files import locked, read_json, read_tensors, write_json, write_tensors
 from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.data.site_file import key_path
-from silonorm.data.splits import SPLITS
-from silonorm.federation.messages import (
-    MASKED,
-    Answer,
-    Collect,
-    Evaluate,
-    Group,
-    Offer,
-    Request,
-    RollCall,
-    Train,
-    as_summand,
-    group_name,
-    origin_of,
-    summable,
-)
+from silonorm.federation import messages
+from silonorm.federation.messages import Answer, Collect, Group, Offer, Train, group_name, origin_of
 from silonorm.federation.site.policy import Hospital, release_counts
-from silonorm.federation.site.resources import SiteResources
 from silonorm.federation.site.store import SiteStore
-from silonorm.federation.site.train import AskServer, DPSGDWorkbench, Kept, NoiseShare, SiteStep
-from silonorm.methods.plan import Broadcast
+from silonorm.federation.site.train import (
+    AskServer,
+    DPSGDWorkbench,
+    Kept,
+    NoiseShare,
+    SiteResources,
+    SiteStep,
+)
+from silonorm.methods.base import Broadcast
 from silonorm.privacy import fixed_point, masks
 from silonorm.privacy.fixed_point import Grid
 from silonorm.privacy.masks import SiteKey, fingerprint
@@ -58,6 +50,7 @@ UNBOUND = {"request_id", "state_id", "best_state_id", "data"}
 _PASSING = {"run_id", "version", "store"}
 # Weights stay as in round 1 when a site's data change, so a share may be somewhat below its due.
 _LEAST_OF_ITS_DUE = 0.5
+_AGREED = "cohorts.json"
 _HELD = "state/counts.safetensors"
 _NOT_SECURE = "it was asked to mask a reply in a study without privacy.secure."
 
@@ -78,7 +71,7 @@ class PlainRound:
     def asking(self, ask_server: AskServer | None) -> AskServer | None:
         return ask_server
 
-    def of(self, step: SiteStep, loss: float | None) -> tuple[Tensors, dict[str, float], float | None]:
+    def leaving(self, step: SiteStep, loss: float | None) -> tuple[Tensors, dict[str, float], float | None]:
         """The tensors, the numbers and the loss that leave."""
         assert step.outgoing
         return step.outgoing.wire, step.numbers, loss
@@ -90,12 +83,16 @@ class PlainSums:
     resources: SiteResources
     store: SiteStore
 
+    hides_counts = False
+
     @property
-    def hides_counts(self) -> bool:
-        return False
+    def masked(self) -> "MaskedSums":
+        """For the requests that only a secure study may make."""
+        raise RunError(_NOT_SECURE)
 
     @contextmanager
     def serving(self, request: Summed) -> Iterator[None]:
+        """Around every request whose reply goes into a sum."""
         if request.group:
             raise RunError(_NOT_SECURE)
         yield
@@ -103,14 +100,9 @@ class PlainSums:
     def round(self, request: Train, down: Broadcast, kept: Kept) -> PlainRound:
         return PlainRound(kept)
 
-    def offer(self, request: RollCall) -> Offer:
-        raise RunError(_NOT_SECURE)
-
-    def hold(self, request: Evaluate, down: Broadcast, counts: Tensors, scored: str) -> list[str]:
-        raise RunError(_NOT_SECURE)
-
-    def held_counts(self, request: Collect) -> Tensors:
-        raise RunError(_NOT_SECURE)
+    def leaving(self, request: Collect, term: Tensors, told: str) -> Tensors:
+        """A term of any sum outside the rounds. `told` is a digest of what else the server sent for it."""
+        return term
 
 
 class _Agreed(BaseModel):
@@ -127,27 +119,28 @@ class _Agreed(BaseModel):
     counted_with: dict[str, list[str]] = {}
 
 
-@dataclass
 class MaskedSums(PlainSums):
-    def __post_init__(self) -> None:
-        self.study, self.name = self.resources.study, self.hospital.name
-        self._policy = self.hospital.policy.secure or SecurePolicy()
+    def __init__(self, hospital: Hospital, resources: SiteResources, store: SiteStore) -> None:
+        super().__init__(hospital, resources, store)
+        self.study, self.name = resources.study, hospital.name
+        self._policy = hospital.policy.secure or SecurePolicy()
+        self.hides_counts = self._policy.hide_counts or bool(self.study.value_of("privacy.hide_counts"))
         self._secrets: dict[str, bytes] = {}
         self._agreed = _Agreed()
 
     @property
-    def hides_counts(self) -> bool:
-        return self._policy.hide_counts or bool(self.study.privacy and self.study.privacy.hide_counts)
+    def masked(self) -> "MaskedSums":
+        return self
 
-    def offer(self, request: RollCall) -> Offer:
+    def offer(self, request: messages.Handshake) -> Offer:
         """A new salt gives new masks, so the requests' numbers may start again."""
         resources, key, endorser = self.resources, self._key, self.hospital.endorser
-        with resources.workbench(request.round, protected=False) as bench:
+        with resources.workbench(request.round, noisy=False) as bench:
             part = resources.method.own_part(bench)
         own = Offer(
             key=key.public,
             salt=secrets.token_hex(16),
-            images={name: len(getattr(resources.data, name)) for name in SPLITS},
+            images={name: len(split) for name, split in resources.splits.items()},
             inputs=self._inputs(request),
             splits={name: key.keyed_digest(each) for name, each in resources.split_digests.items()},
             part=part,
@@ -184,7 +177,12 @@ class MaskedSums(PlainSums):
     def round(self, request: Train, down: Broadcast, kept: Kept) -> "MaskedRound":
         return MaskedRound(self, request, down, kept)
 
-    def hold(self, request: Evaluate, down: Broadcast, counts: Tensors, scored: str) -> list[str]:
+    def leaving(self, request: Collect, term: Tensors, told: str) -> Tensors:
+        assert request.group
+        told = masks.digest([_told(request, UNBOUND), told])
+        return self.mask(term, request.group, told, _grids(term, request.group))
+
+    def hold(self, request: messages.Evaluate, down: Broadcast, counts: Tensors, scored: str) -> list[str]:
         """Keep the counts until they are collected. Returns the group with which it has added up before."""
         header = {
             "format": HELD_FORMAT,
@@ -210,28 +208,25 @@ class MaskedSums(PlainSums):
         states = group.states if resources.method.plan().is_personal(setup) else {}
         summed_with = {site: [offer.splits[split], states.get(site)] for site, offer in offers.items()}
         release_counts(self.store.folder, self.name, held["scored"], summed_with)
-        subgroups = summable([offer.subgroups for offer in offers.values()]) if split == "test" else []
-        held_as = {"own": "own"} | {
-            group_name(position): group_name(resources.test_subgroups.index(each))
-            for position, each in enumerate(subgroups)
-        }
-        terms: Tensors = {}
-        for name, own_name in held_as.items():
-            terms |= as_group(setup.task.summand(in_group(counts, own_name), setup.classes), name)
-        return self.masked(terms, group, masks.digest([_told(request, UNBOUND), held["told"]]))
+        subgroups = messages.summable([each.subgroups for each in offers.values()]) if split == "test" else []
+        codec = setup.task.codec(setup.classes, 0)
+        term = as_group(codec.to_dense(in_group(counts, "own")), "own")
+        for position, subgroup in enumerate(subgroups):
+            own = in_group(counts, group_name(resources.test_subgroups.index(subgroup)))
+            term |= as_group(codec.to_dense(own), group_name(position))
+        return self.leaving(request, term, held["told"])
 
-    def masked(self, term: Tensors, group: Group, told: str, grids: dict[str, Grid] | None = None) -> Tensors:
-        """The masks depend on all that the site was told, and on the offers, so no sum comes of a forged one."""
+    def mask(self, term: Tensors, group: Group, told: str, grids: dict[str, Grid]) -> Tensors:
+        """The masks depend on all that the site was told, and on the offers: a forged one gives no sum."""
         offers = self.offers(group)
         keys = {peer: offer.key for peer, offer in offers.items() if peer != self.name}
-        self._secrets |= {
-            key: self._key.secret_with(key) for key in set(keys.values()) - self._secrets.keys()
-        }
+        for key in set(keys.values()) - self._secrets.keys():
+            self._secrets[key] = self._key.secret_with(key)
         facts = [self._agreed.number, told, {site: offer.model_dump() for site, offer in offers.items()}]
-        coded = fixed_point.encode(term, group.share(self.name), grids or {})
+        coded = fixed_point.encode(term, group.share(self.name), grids)
         shared = {peer: self._secrets[key] for peer, key in keys.items()}
         masks.add_masks(coded, self.name, shared, masks.digest(facts))
-        return as_group(coded, MASKED)
+        return as_group(coded, messages.MASKED)
 
     def offers(self, group: Group) -> dict[str, Offer]:
         return {site: self._agreed.offers[site] for site in group.weights}
@@ -254,7 +249,7 @@ class MaskedSums(PlainSums):
         repeats.append(request[:16])
         write_json(path, {"format": REPEATS_FORMAT, "rounds": by_round})
 
-    def _inputs(self, request: Request) -> str:
+    def _inputs(self, request: messages.Request) -> str:
         """By this the site's peers notice that its data or its secret have changed."""
         return masks.digest([self.store.secret(request).value, self.resources.ordered_digest])[:32]
 
@@ -262,9 +257,10 @@ class MaskedSums(PlainSums):
     def _key(self) -> SiteKey:
         """A rehearsal with site files uses their keys if they have any, and leaves nothing beside them."""
         hospital = self.hospital
-        own = hospital.file and hospital.file_path and key_path(hospital.file_path, hospital.file)
-        is_used = own and (own.exists() or not hospital.simulated)
-        return SiteKey(own if own and is_used else self.store.folder.with_name(f"{self.name}.key"))
+        own = key_path(hospital.file_path, hospital.file) if hospital.file and hospital.file_path else None
+        if own and (own.exists() or not hospital.simulated):
+            return SiteKey(own)
+        return SiteKey(self.store.folder.with_name(f"{self.name}.key"))
 
     def _require_authentic(self, peer: str, offer: Offer) -> None:
         pinned, endorser = self._policy.peers, self.hospital.endorser
@@ -294,10 +290,9 @@ class MaskedSums(PlainSums):
         if (count := sum(map(bool, images.values()))) < fewest:
             return f"the sum would hold {count} sites' {split} images, and it requires {fewest}."
         if isinstance(request, Collect):
-            earlier = self._agreed.counted_with.get(split, sites)
-            return (
-                None if earlier == sites else f"it adds up its {split} counts only with {', '.join(earlier)}."
-            )
+            if (earlier := self._agreed.counted_with.get(split, sites)) != sites:
+                return f"it adds up its {split} counts only with {', '.join(earlier)}."
+            return None
         if isinstance(request, Answer):
             return None if request.exchange == self._agreed.answers else "it was sent an answer out of turn."
         if group.states.get(self.name) != origin_of(request.state_id):
@@ -320,18 +315,20 @@ class MaskedSums(PlainSums):
         return None
 
     def _read(self) -> _Agreed:
-        path = self.store.folder / "cohorts.json"
+        path = self.store.folder / _AGREED
         return _Agreed.model_validate(read_json(path, AGREED_FORMAT) if path.exists() else {})
 
     @contextmanager
     def _recording(self) -> Iterator[_Agreed]:
-        with locked(path := self.store.folder / "cohorts.json"):
+        with locked(path := self.store.folder / _AGREED):
             self._agreed = self._read()
             yield self._agreed
             write_json(path, {"format": AGREED_FORMAT} | self._agreed.model_dump(mode="json"))
 
 
 class MaskedRound(PlainRound):
+    """A round whose questions, update and loss leave only masked."""
+
     def __init__(self, sums: MaskedSums, request: Train, down: Broadcast, kept: Kept) -> None:
         assert request.group
         self._sums, self._request, self._group = sums, request, request.group
@@ -365,7 +362,7 @@ class MaskedRound(PlainRound):
     def asking(self, ask_server: AskServer | None) -> AskServer | None:
         def ask(question: Tensors) -> Tensors:
             assert ask_server
-            answer = ask_server(self._sums.masked(question, self._group, self._told))
+            answer = ask_server(self._sums.mask(question, self._group, self._told, {}))
             answered, (made_from, *sites) = masks.digest([], answer), self.lineage
             self._told = masks.digest([self._told, answered])
             self.lineage = (masks.digest([made_from, answered]), *sites)
@@ -373,14 +370,18 @@ class MaskedRound(PlainRound):
 
         return ask_server and ask
 
-    def of(self, step: SiteStep, loss: float | None) -> tuple[Tensors, dict[str, float], None]:
+    def leaving(self, step: SiteStep, loss: float | None) -> tuple[Tensors, dict[str, float], None]:
         assert step.outgoing
         update, bench = step.method.records.up.from_flat(step.outgoing.wire, step.numbers), step.bench
-        term, group = as_summand(update, bench.setup, bench.name, loss), self._group
-        grids = dict(zip(fixed_point.adaptive(term), (Grid(*grid) for grid in group.grids), strict=True))
+        term, group = messages.as_summand(update, bench.setup, bench.name, loss), self._group
+        grids = _grids(term, group)
         if isinstance(bench, DPSGDWorkbench) and bench.share and bench.deviation_of_gradient:
             fixed_point.require_fine_grids(term, group.share(bench.name), grids, bench.deviation_of_gradient)
-        return self._sums.masked(term, group, self._told, grids), {}, None
+        return self._sums.mask(term, group, self._told, grids), {}, None
+
+
+def _grids(term: Tensors, group: Group) -> dict[str, Grid]:
+    return dict(zip(fixed_point.adaptive(term), (Grid(*grid) for grid in group.grids), strict=True))
 
 
 def _statement(site: str, key: str) -> str:

@@ -14,40 +14,17 @@ from typing import Any
 import torch
 
 from silonorm.core.errors import ConfigError, RunError, SilonormError
-from silonorm.core.tensors import as_group, in_group
+from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.data.site_file import SiteFile
-from silonorm.data.splits import SPLITS
-from silonorm.federation.messages import (
-    Answer,
-    Collect,
-    Collected,
-    Describe,
-    Described,
-    Evaluate,
-    Failed,
-    Message,
-    Prepare,
-    Present,
-    Probe,
-    Probed,
-    Ready,
-    Rehearse,
-    Rehearsed,
-    Request,
-    RollCall,
-    Scored,
-    Train,
-    Trained,
-    padding,
-)
+from silonorm.federation import messages
+from silonorm.federation.messages import Answer, Evaluate, Message, Prepare, Request, Train
 from silonorm.federation.site import evaluate
 from silonorm.federation.site.exchange import Exchanges
-from silonorm.federation.site.policy import Hospital, PrivacyBudget, release_counts
-from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources, time_steps
+from silonorm.federation.site.policy import Hospital, PrivacyBudget, gather_resources, release_counts
 from silonorm.federation.site.secure import MaskedSums, PlainSums
 from silonorm.federation.site.store import SiteStore
-from silonorm.federation.site.train import AskServer, NoiseShare, SiteStep
-from silonorm.methods.plan import Broadcast
+from silonorm.federation.site.train import AskServer, NoiseShare, SharedResources, SiteResources, SiteStep
+from silonorm.methods.base import Broadcast
 from silonorm.privacy.masks import Endorser
 from silonorm.study import ResolvedStudy
 from silonorm.training.device import threads, unwanted_cpu
@@ -93,8 +70,8 @@ class Site:
         except Exception as error:
             self.abandon_round()
             self._store.log_error(error)
-            cause = self._shareable_cause(error)
-            reply = Message(Failed(**request.echo, cause=cause, diverged=isinstance(error, Diverged)))
+            cause, diverged = self._shareable_cause(error), isinstance(error, Diverged)
+            reply = Message(messages.Failed(**request.echo, cause=cause, diverged=diverged))
             with suppress(SilonormError):
                 self._store.log_sent(reply)
         return reply
@@ -114,19 +91,19 @@ class Site:
         match header:
             case Prepare():
                 return self._prepare(request, header)
-            case Describe():
-                return Message(Described(**request.echo, cohort=evaluate.describe(self._resources)))
-            case Rehearse():
+            case messages.Describe():
+                return Message(messages.Described(**request.echo, cohort=evaluate.describe(self._resources)))
+            case messages.Rehearse():
                 return self._rehearse(request, header)
-            case Probe():
-                return Message(Probed(**request.echo), padding(header.reply_bytes))
-            case RollCall():
-                return self._answer_roll_call(request, header)
+            case messages.Probe():
+                return Message(messages.Probed(**request.echo), messages.padding(header.reply_bytes))
+            case messages.Handshake():
+                return self._shake_hands(request, header)
             case Evaluate():
                 return self._evaluate(request, header)
-            case Collect():
+            case messages.Collect():
                 with self._sums.serving(header):
-                    return Message(Collected(**request.echo), self._sums.held_counts(header))
+                    return Message(messages.Collected(**request.echo), self._term(header))
             case Train() | Answer():
                 with self._sums.serving(header):
                     return self._take_part(request, header)
@@ -147,22 +124,17 @@ class Site:
         self._check_engine()
         self._store.join(header)
         self._store.load(header, resources.method)
-        task, splits = resources.setup.task, {name: getattr(data, name) for name in SPLITS}
-        told: dict[str, Any] = {
-            "class_counts": {
-                name: task.class_counts(each, len(data.classes)) for name, each in splits.items()
-            },
-            "sizes": {name: len(split) for name, split in splits.items()},
-            "patients": {name: len(set(split.patients.tolist())) for name, split in splits.items()},
-        }
-        # A share of the noise costs what the roll call will tell.
-        if not study.shares_noise:
-            told["affordable_rounds"] = self._affordable_rounds(header, header.round, None)
-        ready = Ready(
+        task, splits, classes = resources.setup.task, resources.splits, list(data.classes)
+        # A share of the noise costs what the handshake will tell.
+        affordable = None if study.shares_noise else self._affordable_rounds(header, header.round, None)
+        ready = messages.Ready(
             **request.echo,
-            **told,
             **self._budget.spent(header),
-            classes=list(data.classes),
+            affordable_rounds=affordable,
+            classes=classes,
+            class_counts={name: task.class_counts(split, len(classes)) for name, split in splits.items()},
+            sizes={name: len(split) for name, split in splits.items()},
+            patients={name: len(set(split.patients.tolist())) for name, split in splits.items()},
             image_shape=list(data.input_spec.shape),
             images=data.preprocessing or study.images,
             model_layout=resources.setup.roles.layout_digest,
@@ -175,10 +147,10 @@ class Site:
         )
         return Message(ready)
 
-    def _rehearse(self, request: Message, header: Rehearse) -> Message:
+    def _rehearse(self, request: Message, header: messages.Rehearse) -> Message:
         """Each part is reported even if another fails."""
         study, hospital = self._study, self._hospital
-        told: dict[str, Any] = {"refusal": None, "device": None}
+        told: dict[str, Any] = {"version": VERSION, "torch": str(torch.__version__)}
         told["gpu_problem"] = unwanted_cpu(hospital.wanted_device(study))
         try:
             hospital.require_permission(study)
@@ -188,17 +160,17 @@ class Site:
         with suppress(ConfigError):
             told["device"] = hospital.machine(study).name
         try:
-            told["trial"] = time_steps(self._resources) if header.is_prepared else None
+            told["trial"] = evaluate.time_steps(self._resources) if header.is_prepared else None
         except Exception as error:
             self._store.log_error(error)
             told["trial_problem"] = self._shareable_cause(error)
-        return Message(Rehearsed(**request.echo, version=VERSION, torch=str(torch.__version__), **told))
+        return Message(messages.Rehearsed(**request.echo, **told))
 
-    def _answer_roll_call(self, request: Message, header: RollCall) -> Message:
-        offer, hides = self._sums.offer(header), self._sums.hides_counts
+    def _shake_hands(self, request: Message, header: messages.Handshake) -> Message:
+        told: dict[str, Any] = {"offer": self._sums.masked.offer(header)}
         share = NoiseShare.of(self._study, header.weight, self._study.sites_per_round)
-        affordable = self._affordable_rounds(header, header.rounds_done, share)
-        return Message(Present(**request.echo, offer=offer, hides_counts=hides, affordable_rounds=affordable))
+        told["affordable_rounds"] = self._affordable_rounds(header, header.rounds_done, share)
+        return Message(messages.Present(**request.echo, **told, hides_counts=self._sums.hides_counts))
 
     def _affordable_rounds(self, request: Request, done: int, share: NoiseShare | None) -> int | None:
         if not (self._study.trains(self._hospital.name) and len(self._resources.data.train)):
@@ -229,8 +201,8 @@ class Site:
         assert bench.training
         if step.diverged:
             self._store.log_error(Diverged(f"round {header.round}'s result, which was kept from the server,"))
-        tensors, numbers, loss = term.of(step, None if noise else bench.training.mean_loss)
-        trained = Trained(
+        tensors, numbers, loss = term.leaving(step, None if noise else bench.training.mean_loss)
+        trained = messages.Trained(
             **request.echo,
             **self._budget.spent(header),
             state_id=self._store.save(header, kept._replace(lineage=term.lineage)),
@@ -246,7 +218,7 @@ class Site:
             raise RunError("it was asked for its own counts, which it keeps back.")
         state, down = self._store.load(header, method).state, self._received(request, header)
         told: dict[str, Any] = {}
-        with resources.workbench(header.round, protected=False) as bench:
+        with resources.workbench(header.round, noisy=False) as bench:
             bench.load(method.site_model(bench.setup, state, down))
             if header.state_id is None:
                 evaluate.estimate_own_statistics(bench, resources.data)
@@ -262,13 +234,16 @@ class Site:
                     told["point"] = None if point == header.point else point
             if header.hold:
                 evaluate.log_own_figures(folder, resources, header, counts, point)
-                told["counted_with"] = self._sums.hold(
-                    header, down, counts, evaluate.scored_name(bench, header)
-                )
+                scored = evaluate.scored_name(bench, header)
+                told["counted_with"] = self._sums.masked.hold(header, down, counts, scored)
                 counts = as_group(in_group(counts, "cross_site"), "cross_site")
             elif not self._hospital.simulated:
                 release_counts(folder, self._hospital.name, evaluate.scored_name(bench, header), {})
-        return Message(Scored(**request.echo, **told), counts)
+        return Message(messages.Scored(**request.echo, **told), counts)
+
+    def _term(self, request: messages.Collect) -> Tensors:
+        """The site's part of a sum outside the rounds, as `self._sums.leaving` lets it out."""
+        return self._sums.masked.held_counts(request)
 
     def _received(self, request: Message, header: Train | Evaluate) -> Broadcast:
         resources = self._resources
@@ -281,7 +256,6 @@ class Site:
 
     @cached_property
     def _resources(self) -> SiteResources:
-        """This applies the site's policy, before any image is read or any outside code is imported."""
         return gather_resources(self._study, self._hospital, self._shared)
 
     @cached_property

@@ -12,22 +12,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from silonorm.core import files
 from silonorm.core.errors import RunError
-from silonorm.core.files import (
-    StorageError,
-    append_json_line,
-    clear_scratch_files,
-    move_aside,
-    read_json,
-    read_tensors,
-    write_json,
-    write_tensors,
-)
+from silonorm.core.files import StorageError, read_json, read_tensors, write_tensors
 from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.messages import Message, Prepare, Request, Train, round_of
 from silonorm.federation.site.train import Kept
-from silonorm.methods.base import Method
-from silonorm.methods.plan import from_format_1
+from silonorm.methods.base import Method, from_format_1
 
 SITE_STATE_FORMAT = 2
 MARKER_FORMAT = 2
@@ -45,24 +36,19 @@ class RunSecret(NamedTuple):
 class SiteStore:
     def __init__(self, folder: Path, site: str, remember: bool = False) -> None:
         """`remember` keeps the newest state in memory too, which suits a process with a single site."""
-        self.folder = folder
-        self._remember = remember
+        self.folder, self._site, self._remember = folder, site, remember
         self._newest: dict[str, Kept] = {}
         self._frozen: Tensors = {}
-        self._site = site
         self._logged_names: dict[str, list[str]] = {}
 
     def join(self, request: Request) -> None:
         """Make the folder this run's. Another run's is moved aside, unless state is expected in it."""
         # A kill leaves them, and one may be a copy of scores.csv.
-        clear_scratch_files(self.folder)
-        if request.state_id is not None:
+        files.clear_scratch_files(self.folder)
+        if request.state_id is not None or self._marked_run() == request.run_id:
             return
-        with suppress(StorageError):
-            if read_json(self._marker, MARKER_FORMAT).get("run_id") == request.run_id:
-                return
         if self._marker.exists() or (self.folder / "state").exists():
-            move_aside(self.folder)
+            files.move_aside(self.folder)
         self._mark(request, began_seeded=False)
 
     def secret(self, request: Request) -> RunSecret:
@@ -78,8 +64,13 @@ class SiteStore:
     def _mark(self, request: Request, began_seeded: bool) -> dict[str, Any]:
         marker = {"format": MARKER_FORMAT, "run_id": request.run_id, "site": self._site}
         marker |= {"secret": secrets.token_hex(32), "began_seeded": began_seeded}
-        write_json(self._marker, marker, mode=0o600)
+        files.write_json(self._marker, marker, mode=0o600)
         return marker
+
+    def _marked_run(self) -> str | None:
+        with suppress(StorageError):
+            return read_json(self._marker, MARKER_FORMAT).get("run_id")
+        return None
 
     @property
     def _marker(self) -> Path:
@@ -98,29 +89,28 @@ class SiteStore:
     def _read(self, request: Request, state_id: str, method: Method) -> Kept:
         path = self._state_path(state_id)
         try:
-            tensors, header = read_tensors(path, SITE_STATE_FORMAT)
+            tensors, header = _upgraded(*read_tensors(path, SITE_STATE_FORMAT), method)
         except StorageError as error:
-            raise self._refusal(request, self._what_is_wrong(request, path, error)) from error
+            if path.exists():
+                problem = f"cannot be read ({error.shareable})"
+            elif self._marked_run() in (None, request.run_id):
+                problem = "is missing"
+            else:
+                problem = "is missing, and its folder is from another study or run"
+            raise self._refusal(state_id, problem) from error
         if (header["run_id"], header["site"], header["id"]) != (request.run_id, self._site, state_id):
-            raise self._refusal(request, "is from another study or site")
-        if header["format"] == 1:
-            tensors = from_format_1(method.name, tensors, header["scalars"])
+            raise self._refusal(state_id, "is from another study or site")
         state = method.records.site.from_flat(tensors, header["scalars"])
-        return Kept(state, in_group(tensors, "uplink"), tuple(header.get("lineage", ())))
+        return Kept(state, in_group(tensors, "uplink"), tuple(header["lineage"]))
 
     def save(self, request: Train, kept: Kept) -> str:
         origin = f"-{kept.lineage[0][:16]}" if kept.lineage else ""
         state_id = f"{request.round:06d}{origin}-{secrets.token_hex(8)}"
-        owner = {"run_id": request.run_id, "site": self._site, "id": state_id}
         if request.store:
-            header = {
-                "format": SITE_STATE_FORMAT,
-                **owner,
-                "scalars": kept.state.numbers(),
-                "lineage": kept.lineage,
-            }
+            owner = {"run_id": request.run_id, "site": self._site, "id": state_id}
+            header = {"format": SITE_STATE_FORMAT, "scalars": kept.state.numbers(), "lineage": kept.lineage}
             tensors = kept.state.flat() | as_group(kept.uplink_memory, "uplink")
-            write_tensors(self._state_path(state_id), tensors, header, "crc32")
+            write_tensors(self._state_path(state_id), tensors, header | owner, "crc32")
         # A secure round is repeated if another site fails.
         again = {key: each for key, each in self._newest.items() if request.group and key == request.state_id}
         self._newest = again | ({state_id: kept} if self._remember or not request.store else {})
@@ -156,7 +146,7 @@ class SiteStore:
         line |= {"bytes": reply.size, "values": values}
         if self._logged_names.get(reply.header.kind) != list(reply.tensors):
             line["tensors"] = list(reply.tensors)
-        append_json_line(self.folder / "sent.jsonl", line)
+        files.append_json_line(self.folder / "sent.jsonl", line)
         self._logged_names[reply.header.kind] = list(reply.tensors)
 
     def log_error(self, error: BaseException) -> None:
@@ -168,20 +158,17 @@ class SiteStore:
     def _state_path(self, state_id: str) -> Path:
         return self.folder / "state" / f"{state_id}.safetensors"
 
-    def _what_is_wrong(self, request: Request, path: Path, error: StorageError) -> str:
-        if path.exists():
-            return f"cannot be read ({error.shareable})"
-        with suppress(StorageError):
-            if read_json(self._marker, MARKER_FORMAT).get("run_id") != request.run_id:
-                return "is missing, and its folder is from another study or run"
-        return "is missing"
-
-    def _refusal(self, request: Request, problem: str) -> RunError:
-        assert request.state_id
+    def _refusal(self, state_id: str, problem: str) -> RunError:
         return RunError(
-            f"its state of round {round_of(request.state_id)} {problem}. Restore the site's folder, "
+            f"its state of round {round_of(state_id)} {problem}. Restore the site's folder, "
             f"or resume with --readmit {self._site}."
         )
+
+
+def _upgraded(tensors: Tensors, header: dict[str, Any], method: Method) -> tuple[Tensors, dict[str, Any]]:
+    if header["format"] == 1:
+        tensors = from_format_1(method.name, tensors, header["scalars"])
+    return tensors, {"lineage": ()} | header
 
 
 def _now() -> str:

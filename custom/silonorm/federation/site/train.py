@@ -1,160 +1,44 @@
-"""A site's step in one round, what noise does to it, and the only way by which anything of it leaves."""
+"""A site's step in one round: what it works with, what noise does to it, and the only way out for any of it.
 
+Under DP-SGD a method gets a `DPSGDWorkbench`, on which it sees the images only as noisy gradients. Under
+`unit: site`, its update is clipped and given noise as it is sent.
+"""
+
+import hashlib
 import math
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors, first_non_finite, pick
-from silonorm.methods.base import Method
-from silonorm.methods.plan import Broadcast, SiteState, Up
+from silonorm.data.case import subgroups_of
+from silonorm.data.dataset import SiteData, Split, digest_of
+from silonorm.data.simulate.sites import SimulatedSites, simulate_sites
+from silonorm.data.splits import SPLITS
+from silonorm.federation.messages import Subgroup
+from silonorm.methods.base import Broadcast, Method, SiteState, Up
+from silonorm.methods.plan import Setup
 from silonorm.methods.workbench import Batch, Steps, Workbench
+from silonorm.nn.inputs import InputSpec
 from silonorm.nn.roles import Roles
+from silonorm.privacy import noise
 from silonorm.privacy.accounting import Charge
-from silonorm.privacy.noise import (
-    Mechanism,
-    Outgoing,
-    Piece,
-    Stage,
-    Yardstick,
-    clip_and_noise,
-    images_at_once,
-    poisson_sample,
-    private_gradient,
-)
+from silonorm.privacy.noise import Outgoing, Stage, Yardstick
 from silonorm.privacy.policy import NoiseSettings
 from silonorm.study import ResolvedStudy
+from silonorm.study.networks import new_network
+from silonorm.study.preflight import coverage_problems, dp_sgd_problems
+from silonorm.training.device import Machine
 from silonorm.training.loop import Diverged, Training, train_locally
-
-
-class NoiseShare(NamedTuple):
-    """A site's part in one pooled step of DP-SGD, of which a secure sum shows only the whole.
-
-    The sites' batches add up to the pooled one, in proportion to their weights p_i. Each site divides by its
-    batch and counts by p_i, so every clipped gradient and every share of the noise counts alike.
-    """
-
-    batch_size: float
-    sites: int
-
-    @classmethod
-    def of(cls, study: ResolvedStudy, weight: float, sites: int) -> "NoiseShare | None":
-        pooled = len(study.training_sites) * study.local.batch_size
-        return cls(weight * pooled, sites) if study.shares_noise else None
-
-
-def round_charge(privacy: NoiseSettings, bench: Workbench) -> Charge:
-    if isinstance(bench, DPSGDWorkbench):
-        return bench.charge()
-    return Charge(unit=privacy.unit, noise_multiplier=privacy.noise_multiplier, sample_rate=1, steps=1)
-
-
-def uplink_stages(
-    privacy: NoiseSettings | None, roles: Roles, received: Tensors, yardsticks: Mapping[str, Yardstick]
-) -> list[Stage]:
-    """Under `unit: site`, running statistics are measured by the variances that the server sent."""
-    if privacy is None or privacy.is_dp_sgd:
-        return []
-    yardsticks = dict(yardsticks)
-    for layer, channels in roles.batch_norms.items():
-        variance = received.get(f"{layer}.running_var", torch.ones(channels))
-        for part in ("mean", "var"):
-            stick = Yardstick(torch.zeros(channels), variance, of_variance=part == "var")
-            yardsticks[f"model_change/{layer}.running_{part}"] = stick
-    return [clip_and_noise(privacy, yardsticks)]
-
-
-@dataclass(kw_only=True)
-class DPSGDWorkbench(Workbench):
-    """A method sees the images only as noisy gradients, which cover all that it sends."""
-
-    privacy: NoiseSettings
-    share: NoiseShare | None = None
-
-    def charge(self) -> Charge:
-        return Charge(
-            unit=self.privacy.unit,
-            noise_multiplier=self.privacy.noise_multiplier,
-            sample_rate=min(1.0, self._expected_size / len(self.training_split)),
-            steps=len(self.planned_batches()),
-            noise_of_others=math.sqrt((self.share.sites - 1) / self._trusted_sites) if self.share else 1,
-        )
-
-    @property
-    def _expected_size(self) -> float:
-        return self.share.batch_size if self.share else min(self.batch_size, len(self.training_split))
-
-    @property
-    def _trusted_sites(self) -> int:
-        """Those whose shares alone must make up the noise."""
-        return max(self.share.sites - self.privacy.colluders, 1) if self.share else 1
-
-    @property
-    def deviation_of_gradient(self) -> float:
-        """Of the noise that this site adds to each value of a step's gradient."""
-        return self._deviation / self._expected_size
-
-    @property
-    def _deviation(self) -> float:
-        return self.privacy.noise_multiplier * self.privacy.clip / math.sqrt(self._trusted_sites)
-
-    def train(self, steps: Steps) -> Training:
-        own_way = steps.loss or steps.network or (steps.normaliser and self.setup.roles.batch_norms)
-        if own_way or steps.batch_size not in (None, self.batch_size) or self.training:
-            self._refuse("trains in a way of its own")
-        charge, split = self.charge(), self.training_split
-        units = split.patients if self.privacy.unit == "patient" else np.arange(len(split))
-        # Without noise, only a resample keeps two sums apart. With it, an image twice would break the bound.
-        resampled = self.secret and not charge.noise_multiplier
-        pool = self._one_pass(split, "clipped") if resampled else np.arange(len(split))
-        samples = (pool[poisson_sample(units[pool], charge.sample_rate)] for _ in range(charge.steps))
-        parameters, normaliser = dict(self.network.named_parameters()), self.setup.normaliser(self.network)
-
-        def stand_in_loss(positions: np.ndarray, step: int) -> Tensor:
-            """⟨w, g⟩, whose gradient is the private gradient g, so that the usual loop can take the step."""
-            pieces = self._pieces(positions, units)
-            mechanism = Mechanism(self.privacy.clip, self._deviation, self._expected_size)
-            gradient = private_gradient(self.network, normaliser, pieces, self.loss, mechanism)
-            terms = [(parameters[name] * each).sum() for name, each in gradient.items()]
-            return sum((penalty() for penalty in steps.penalties), torch.stack(terms).sum())
-
-        rates, local = self.rates(charge.steps), self.setup.local
-        self.training = train_locally(
-            self.network, local, samples, rates, stand_in_loss, steps.gradient_offset, steps.optimizer
-        )
-        return self.training
-
-    def full_gradient(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        self._refuse("takes a gradient over all images, without noise")
-
-    def batches(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        self._refuse("reads the images outside the noisy steps")
-
-    def _pieces(self, positions: np.ndarray, units: np.ndarray) -> Iterator[Piece]:
-        size = images_at_once(self.network, self.setup.input_spec)
-        for start in range(0, len(positions), size):
-            taken = positions[start : start + size]
-            inputs, labels, _ = map(torch.cat, zip(*map(self._alone, taken), strict=True))
-            yield Piece(inputs, labels, torch.from_numpy(units[taken]))
-
-    def _alone(self, position: int) -> Batch:
-        """The accountant assumes that what is done to an image is secret, and depends on no other image.
-
-        So each is cut and augmented by itself, by a secret of its own. Dropout gets a new one too.
-        """
-        self.draw_by(secrets.token_hex(32))
-        generator = torch.Generator().manual_seed(secrets.randbits(63))
-        return self.batch(self.training_split, np.array([position]), generator)
-
-    def _refuse(self, reason: str) -> NoReturn:
-        raise ConfigError(f"privacy.unit: {self.privacy.unit} cannot cover the method, because it {reason}.")
-
 
 AskServer = Callable[[Tensors], Tensors]
 
@@ -196,9 +80,8 @@ class SiteStep:
             raise ConfigError(f"method {self.method.name} must train and call `send` in its site step.")
         if name := first_non_finite(state.personal):
             self.diverged = self.diverged or name
-            state = replace(
-                state, personal=pick(self.method.site_model(bench.setup, before, self.down), state.personal)
-            )
+            untrained = self.method.site_model(bench.setup, before, self.down)
+            state = replace(state, personal=pick(untrained, state.personal))
         if not math.isfinite(bench.training.mean_loss):
             self.diverged = "the loss"
         if name := first_non_finite(self.outgoing.wire) if self.privacy else self.diverged:
@@ -227,3 +110,232 @@ class SiteStep:
         if name := first_non_finite(tensors):
             raise Diverged(name)
         return self.ask_server(tensors)
+
+
+def uplink_stages(
+    privacy: NoiseSettings | None, roles: Roles, received: Tensors, yardsticks: Mapping[str, Yardstick]
+) -> list[Stage]:
+    """Under `unit: site`, running statistics are measured by the variances that the server sent."""
+    if privacy is None or privacy.is_dp_sgd:
+        return []
+    yardsticks = dict(yardsticks)
+    for layer, channels in roles.batch_norms.items():
+        variance = received.get(f"{layer}.running_var", torch.ones(channels))
+        for part in ("mean", "var"):
+            stick = Yardstick(torch.zeros(channels), variance, of_variance=part == "var")
+            yardsticks[f"model_change/{layer}.running_{part}"] = stick
+
+    def clip_and_noise(update: Outgoing) -> Outgoing:
+        released = noise.protect_update(update.wire, yardsticks, privacy)
+        return Outgoing(released, released, update.memory)
+
+    return [clip_and_noise]
+
+
+class NoiseShare(NamedTuple):
+    """A site's part in one pooled step of DP-SGD, of which a secure sum shows only the whole.
+
+    The sites' batches add up to the pooled one, in proportion to their weights p_i. Each site divides by its
+    batch and counts by p_i, so every clipped gradient and every share of the noise counts alike.
+    """
+
+    batch_size: float
+    sites: int
+
+    @classmethod
+    def of(cls, study: ResolvedStudy, weight: float, sites: int) -> "NoiseShare | None":
+        pooled = len(study.training_sites) * study.local.batch_size
+        return cls(weight * pooled, sites) if study.shares_noise else None
+
+
+@dataclass(kw_only=True)
+class DPSGDWorkbench(Workbench):
+    """It refuses any use of the images but the noisy steps, so their noise covers all that is sent."""
+
+    privacy: NoiseSettings
+    share: NoiseShare | None = None
+
+    def charge(self) -> Charge:
+        return Charge(
+            unit=self.privacy.unit,
+            noise_multiplier=self.privacy.noise_multiplier,
+            sample_rate=min(1.0, self._expected_size / len(self.training_split)),
+            steps=len(self.planned_batches()),
+            noise_of_others=math.sqrt((self.share.sites - 1) / self._trusted_sites) if self.share else 1,
+        )
+
+    @property
+    def _expected_size(self) -> float:
+        return self.share.batch_size if self.share else min(self.batch_size, len(self.training_split))
+
+    @property
+    def _trusted_sites(self) -> int:
+        """Those whose shares alone must make up the noise."""
+        return max(self.share.sites - self.privacy.colluders, 1) if self.share else 1
+
+    @property
+    def deviation_of_gradient(self) -> float:
+        """Of the noise that this site adds to each value of a step's gradient."""
+        return self._deviation / self._expected_size
+
+    @property
+    def _deviation(self) -> float:
+        return self.privacy.noise_multiplier * self.privacy.clip / math.sqrt(self._trusted_sites)
+
+    def train(self, steps: Steps) -> Training:
+        own_way = steps.loss or steps.network or (steps.normaliser and self.setup.roles.batch_norms)
+        if own_way or steps.batch_size not in (None, self.batch_size) or self.training:
+            self._refuse("trains in a way of its own")
+        charge, split = self.charge(), self.training_split
+        units = split.patients if self.privacy.unit == "patient" else np.arange(len(split))
+        # Without noise, only a resample keeps two sums apart. With it, an image twice would break the bound.
+        resampled = self.secret and not charge.noise_multiplier
+        pool = self._one_pass(split, "clipped") if resampled else np.arange(len(split))
+        samples = (pool[noise.poisson_sample(units[pool], charge.sample_rate)] for _ in range(charge.steps))
+        parameters, normaliser = dict(self.network.named_parameters()), self.setup.normaliser(self.network)
+
+        def stand_in_loss(positions: np.ndarray, step: int) -> Tensor:
+            """⟨w, g⟩, whose gradient is the private gradient g, so that the usual loop can take the step."""
+            pieces = self._pieces(positions, units)
+            mechanism = noise.Mechanism(self.privacy.clip, self._deviation, self._expected_size)
+            gradient = noise.private_gradient(self.network, normaliser, pieces, self.loss, mechanism)
+            terms = [(parameters[name] * each).sum() for name, each in gradient.items()]
+            return sum((penalty() for penalty in steps.penalties), torch.stack(terms).sum())
+
+        rates, local = self.rates(charge.steps), self.setup.local
+        self.training = train_locally(
+            self.network, local, samples, rates, stand_in_loss, steps.gradient_offset, steps.optimizer
+        )
+        return self.training
+
+    def full_gradient(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self._refuse("takes a gradient over all images, without noise")
+
+    def batches(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self._refuse("reads the images outside the noisy steps")
+
+    def _pieces(self, positions: np.ndarray, units: np.ndarray) -> Iterator[noise.Piece]:
+        size = noise.images_at_once(self.network, self.setup.input_spec)
+        for start in range(0, len(positions), size):
+            taken = positions[start : start + size]
+            inputs, labels, _ = map(torch.cat, zip(*map(self._alone, taken), strict=True))
+            yield noise.Piece(inputs, labels, torch.from_numpy(units[taken]))
+
+    def _alone(self, position: int) -> Batch:
+        """The accountant assumes that what is done to an image is secret, and depends on no other image.
+
+        So each is cut and augmented by itself, by a secret of its own. Dropout gets a new one too.
+        """
+        self.draw_by(secrets.token_hex(32))
+        generator = torch.Generator().manual_seed(secrets.randbits(63))
+        return self.batch(self.training_split, np.array([position]), generator)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise ConfigError(f"privacy.unit: {self.privacy.unit} cannot cover the method, because it {reason}.")
+
+
+def round_charge(privacy: NoiseSettings, bench: Workbench) -> Charge:
+    if isinstance(bench, DPSGDWorkbench):
+        return bench.charge()
+    return Charge(unit=privacy.unit, noise_multiplier=privacy.noise_multiplier, sample_rate=1, steps=1)
+
+
+# What a site works with
+
+
+class SharedResources:
+    """What the sites of one process have in common. Each loads its own tensors into any idle network."""
+
+    def __init__(self, study: ResolvedStudy) -> None:
+        self._study = study
+        self._setups: dict[tuple[int, InputSpec], Setup] = {}
+        self.idle_networks: defaultdict[tuple[int, torch.device], list[nn.Module]] = defaultdict(list)
+
+    @cached_property
+    def simulation(self) -> SimulatedSites:
+        study = self._study
+        assert study.simulate
+        return simulate_sites(
+            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
+        )
+
+    def setup(self, data: SiteData, machine: Machine) -> Setup:
+        key = (len(data.classes), data.input_spec)
+        if key not in self._setups:
+            network, setup = new_network(self._study, *key)
+            # A site does not take the server's word that the noise and the masks cover it all.
+            if problems := coverage_problems(self._study) + dp_sgd_problems(self._study, network, setup):
+                raise ConfigError(problems)
+            self._setups[key] = setup
+            self.idle_networks[id(setup), machine.device].append(machine.place(network))
+        return self._setups[key]
+
+
+@dataclass(frozen=True)
+class SiteResources:
+    study: ResolvedStudy
+    method: Method
+    name: str
+    data: SiteData
+    # All sites' samples, which only a simulation has.
+    pooled: SiteData | None
+    machine: Machine
+    setup: Setup
+    shared: SharedResources
+    memory_mb: float | None
+    min_cell: int
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {name: getattr(self.data, name) for name in SPLITS}
+
+    @cached_property
+    def subgroups(self) -> dict[str, np.ndarray]:
+        """For each characteristic that the site gives, the subgroup of each of its rows."""
+        if not (catalogue := self.data.test.catalogue):
+            return {}
+        level = self.study.evaluation.level
+        return {
+            name: subgroups_of(catalogue, name, level, self.min_cell) for name in catalogue.characteristics
+        }
+
+    @property
+    def test_subgroups(self) -> list[Subgroup]:
+        at_test = {name: np.unique(values[self.data.test.rows]) for name, values in self.subgroups.items()}
+        return [(name, value) for name, values in at_test.items() for value in values.tolist()]
+
+    @cached_property
+    def split_digests(self) -> dict[str, str]:
+        return {name: digest_of(samples) for name, samples in self._sample_digests.items()}
+
+    @cached_property
+    def ordered_digest(self) -> str:
+        """Batches are drawn by position, so samples in another order are other inputs."""
+        return hashlib.sha256(b" ".join(map(b"".join, self._sample_digests.values()))).hexdigest()
+
+    @cached_property
+    def _sample_digests(self) -> dict[str, list[bytes]]:
+        return {name: split.sample_digests() for name, split in self.splits.items()}
+
+    @contextmanager
+    def workbench(
+        self, number: int, noisy: bool = True, share: NoiseShare | None = None, secret: str | None = None
+    ) -> Iterator[Workbench]:
+        """For round `number`. One that is not `noisy` is for scoring, which DP-SGD does not cover."""
+        study, setup, machine = self.study, self.setup, self.machine
+        training, batch_size = self.data.train, study.local.batch_size
+        if self.pooled and len(study.trainers.get(self.name, ())) > 1:
+            # A site that has the data of all sees as many samples in a step as they would together.
+            training, batch_size = self.pooled.train, study.sites_per_round * batch_size
+        kind: Callable[..., Workbench] = Workbench
+        if noisy and study.noise and study.noise.is_dp_sgd:
+            kind = partial(DPSGDWorkbench, privacy=study.noise, share=share)
+        idle = self.shared.idle_networks[id(setup), machine.device]
+        network = idle.pop() if idle else machine.place(setup.new_network())
+        data = training, self.data.validation, batch_size
+        bench = kind(setup, self.method.plan(), self.name, number, machine, network, *data, self.memory_mb)
+        bench.draw_by(secret)
+        try:
+            yield bench
+        finally:
+            idle.append(network)
