@@ -1,7 +1,7 @@
 """Train BatchNorm networks across hospitals whose data differ.
 
-The names in `__all__` are the whole Python API; docs/python-api.md describes them. They load on first use,
-so that the command's help needs neither torch nor nvflare.
+The names in `__all__` are the whole Python API. They load on first use, so that the command's help needs
+neither torch nor nvflare.
 """
 
 import importlib
@@ -11,16 +11,13 @@ from silonorm.core.errors import ConfigError, DataError, RunError, SilonormError
 from silonorm.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from silonorm.api import check, cohort, evaluate, job, predict, rehearse, report, run
     from silonorm.auditing.run import audit
+    from silonorm.comparing.runner import compare
     from silonorm.inference.export import Scorer, export
-    from silonorm.inference.inputs import preprocess
+    from silonorm.inference.predict import preprocess
     from silonorm.methods.own_loop import BNScaffoldSite, add_variates
     from silonorm.results.model import load_model
-    from silonorm.workflows.api import check, job, predict, report
-    from silonorm.workflows.compare import compare
-    from silonorm.workflows.evaluate import evaluate
-    from silonorm.workflows.inquiries import cohort, rehearse
-    from silonorm.workflows.run import run
 
 __all__ = [
     "BNScaffoldSite",
@@ -46,26 +43,23 @@ __all__ = [
     "run",
 ]
 
+# Of the names that are not in `api`.
 _MODULES = {
     "BNScaffoldSite": "methods.own_loop",
     "Scorer": "inference.export",
     "add_variates": "methods.own_loop",
     "audit": "auditing.run",
-    "cohort": "workflows.inquiries",
-    "compare": "workflows.compare",
-    "evaluate": "workflows.evaluate",
+    "compare": "comparing.runner",
     "export": "inference.export",
     "load_model": "results.model",
-    "preprocess": "inference.inputs",
-    "rehearse": "workflows.inquiries",
-    "run": "workflows.run",
+    "preprocess": "inference.predict",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'silonorm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"silonorm.{_MODULES.get(name, 'workflows.api')}"), name)
+    return getattr(importlib.import_module(f"silonorm.{_MODULES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -27,6 +27,11 @@ def test_help_imports_neither_torch_nor_nvflare():
     assert done.stderr.strip() == "set()"
 
 
+def test_what_flares_services_and_provisioning_load_needs_no_torch():
+    script = "import sys, silonorm.flare.kits, silonorm.flare.resources; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_methods_gives_one_line_each(capsys):
     assert main(["methods"]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(METHODS)

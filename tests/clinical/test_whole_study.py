@@ -54,7 +54,7 @@ def json_of(path):
 class Walk:
     def __init__(self, capsys):
         self._capsys, self.poc = capsys, Poc(Path("poc/workspace"), print)
-        sites = Path("sites")
+        self.alone, sites = Poc(Path("alone"), print), Path("sites")
         self.images = {
             A: write_hospital(sites, A, 1, 36, 0.2),
             B: write_hospital(sites, B, 2, 30, 0.5, "GE MEDICAL SYSTEMS", ["left", "right"]),
@@ -99,18 +99,17 @@ def test_from_a_pacs_export_to_a_papers_tables_and_a_model_to_hand_over(tmp_path
         found = json.loads(walk.command(f"check sites/{site}.yaml --study study.yaml --json"))
         assert (found["ok"], found["images"], found["exams"]) == (True, len(images), len(images) // 4)
 
-    where = f"--study study.yaml --site-configs sites --port {free_port()}"
+    table = walk.command("cohort study.yaml --site-configs sites --out cohort")
     try:
-        walk.command(f"poc prepare {where}")
+        walk.command(f"poc prepare --study study.yaml --site-configs sites --port {free_port()}")
         walk.command("poc start")
-        table = walk.command(f"cohort study.yaml --kit {walk.poc.kits / ADMIN} --out cohort")
         comparison = walk.command(
             f"compare study.yaml --kit {walk.poc.kits / ADMIN} --seeds 1 --out compared"
         )
-        walk.command("poc stop")
-        evaluate_on_flare(walk, f"poc {where} --evaluate {RUN} --set evaluation.level=exam --out by-exam")
     finally:
-        walk.poc.stop()
+        walk.command("poc stop")
+    assert not walk.poc.processes()
+    evaluate_by_exam_on_flare(walk)
 
     check_cohort(walk, table)
     check_figures(walk)
@@ -121,12 +120,15 @@ def test_from_a_pacs_export_to_a_papers_tables_and_a_model_to_hand_over(tmp_path
     assert {"Test figures", "Subgroups", "Patients and model", "Methods, to paste"} <= set(page["headings"])
     assert "on 120 images of 20 patients at 1 external site" in page["text"]
     check_nothing_identifies_a_patient_at(
-        walk.poc.kits / SERVER, Path("cohort"), Path("compared"), Path("by-exam")
+        walk.poc.kits / SERVER, walk.alone.kits / SERVER, Path("cohort"), Path("compared"), Path("by-exam")
     )
 
 
-def evaluate_on_flare(walk, line):
+def evaluate_by_exam_on_flare(walk):
     """All of POC mode's steps in one command, which listens on loopback alone and leaves nothing behind."""
+    line = f"poc --study study.yaml --site-configs sites --workspace alone --port {free_port()} --out by-exam"
+    line += f" --evaluate {RUN} --set evaluation.level=exam --set sites=[{A}] --set test_sites=[]"
+    line += " --set privacy.secure=false"
     Path("home").mkdir()
     environment = os.environ | {"HOME": str(Path("home").absolute())}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -135,15 +137,17 @@ def evaluate_on_flare(walk, line):
     for said in run.stderr:
         progress += said
         if said.startswith("Submitted"):
-            connections = [each for process in walk.poc.processes() for each in process.net_connections()]
+            connections = [each for process in walk.alone.processes() for each in process.net_connections()]
             listening = {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
     printed = run.communicate()[0]
+    left_running = walk.alone.processes()
+    walk.alone.stop()
     assert run.returncode == 0, progress
     assert "Testing the model" in progress
     assert "FINISHED:COMPLETED" in progress
     assert "test exams" in printed
     assert listening == {"127.0.0.1"}
-    assert not walk.poc.processes()
+    assert not left_running
     assert not Path("home/.nvflare").exists()
 
 
@@ -177,7 +181,7 @@ def check_figures(walk):
             assert_agrees(found, *pooled(walk.breasts([site], "test")), threshold)
 
     exams = defaultdict(lambda: np.zeros(2))
-    for (accession, _, label), score in walk.breasts(members, "test").items():
+    for (accession, _, label), score in walk.breasts([A], "test").items():
         exams[accession] = np.maximum(exams[accession], [label, score])
     assert_agrees(json_of("by-exam/summary.json")["metrics"], *np.array([*exams.values()]).T, threshold)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
 from flare.link import Link, free_port
 from silonorm.core.errors import SilonormError
@@ -23,7 +23,6 @@ from silonorm.federation.local import LocalTransport
 from silonorm.federation.server.run import Run
 from silonorm.federation.site.site import Site
 from silonorm.flare.admin import administer
-from silonorm.flare.job import write_job
 from silonorm.flare.layout import TEMPLATES, kept_folder
 from silonorm.flare.poc import write_digit_sites
 from support import ROOT, final_model, largest_gap, make_study
@@ -44,12 +43,12 @@ def wait_until(condition, what):
 
 def provision(folder, server, port=8002, links=None):
     """Returns the folder of kits, and what `nvflare provision` printed."""
-    project = yaml.safe_load((ROOT / "poc" / "project.yml").read_text())
+    project = YAML(typ="safe").load(ROOT / "poc" / "project.yml")
     project["participants"][0].update(name=server, fed_learn_port=port)
     for participant in project["participants"]:
         if link := (links or {}).get(participant["name"]):
             participant["connect_to"] = {"host": server, "port": link.port}
-    (folder / "project.yml").write_text(yaml.safe_dump(project))
+    (folder / "project.yml").write_text(json.dumps(project))
     command = [sys.executable, "-m", "nvflare.cli", "provision", "-p", "project.yml", "-w", "provisioned"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -153,7 +152,7 @@ class RealSystem:
             self._wait_for_log(name, "Successfully registered client")
         running = set(self._services) - {SERVER}
         with self.admin() as admin:
-            wait_until(lambda: running <= admin.online_sites(), "the sites are online")
+            wait_until(lambda: running == admin.jobs_by_site(running).keys(), "the sites are online")
 
     def processes(self, name):
         """The service, and the process of its job if it has one."""
@@ -177,11 +176,9 @@ class RealSystem:
     def admin(self):
         return administer(self.kit(ADMIN), timeout=PATIENCE)
 
-    def submit(self, study, **options):
-        job = self.folder / "jobs" / study.name
-        write_job(study, job, **options)
+    def submit(self, study):
         with self.admin() as admin:
-            return admin.submit(job)
+            return admin.submit_study(study)
 
     def finish(self, job_id):
         """FLARE's status, the fetched results' folder, and the error if the study failed."""

@@ -37,7 +37,7 @@ class Gated(TwoLayers):
 
 
 class Wide(TwoLayers):
-    """So large that FLARE streams its weights, and that sites take turns."""
+    """So large that FLARE streams its weights, and that sites need slots."""
 
     def __init__(self, num_classes):
         super().__init__(num_classes)
@@ -59,7 +59,7 @@ class Witness(Filter):
         self.path = path
 
     def process(self, shareable, fl_ctx):
-        if any(name.startswith("gradient/") for name in shareable["DXO"]["data"]):
+        if shareable["DXO"]["kind"] == "WEIGHT_DIFF" and "silonorm" in shareable["DXO"]["meta"]:
             with Path(self.path).open("a") as notes:
                 print("task" if threading.current_thread() is threading.main_thread() else "call", file=notes)
         return shareable

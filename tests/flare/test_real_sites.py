@@ -133,7 +133,7 @@ def test_a_bad_file_and_an_altering_filter_fail_the_job_and_no_marker_leaves(sys
     assert_no_marker_on_the_server(system)
 
 
-def test_a_large_model_is_streamed_in_turns_and_gives_the_local_engines_model(system):
+def test_a_large_model_is_streamed_one_site_at_a_time_and_gives_the_local_engines_model(system):
     study = hospital_study(
         "large", model={"name": "site_models:Wide"}, rounds=2, local={"steps": 1, "lr": 1e-4}
     )
@@ -150,37 +150,27 @@ def test_a_large_model_is_streamed_in_turns_and_gives_the_local_engines_model(sy
     assert system.gap_from_local(study, results) == 0
 
 
-def test_lockstep_takes_one_call_a_round_through_the_sites_filters(system, tmp_path):
-    study = hospital_study("lockstep", method="lockstep", rounds=20, local={}, compression={"rank": 2})
-    privacy, notes = system.kit(A) / "local" / "privacy.json", tmp_path / "notes"
-    before, witness = privacy.read_bytes(), {"path": "site_models.Witness", "args": {"path": str(notes)}}
-    try:
-        change_json(privacy, lambda policy: policy["scopes"][0]["task_result_filters"].append(witness))
-        status, results, error = system.finish(system.submit(study))
-    finally:
-        privacy.write_bytes(before)
-
-    assert (status, error) == ("FINISHED:COMPLETED", None)
-    assert system.gap_from_local(study, results) == 0
-    seen = notes.read_text().split()
-    # A busy machine can make a round so slow that the next is a task again.
-    assert seen[0] == "task" and len(seen) >= 20 and seen.count("call") >= 15
-
-
-def test_a_secure_study_has_certified_keys_and_hides_a_hospitals_counts(system):
-    keys = {"method": "lockstep", "compression": {"rank": 2}, "rounds": 6, "privacy": {"secure": True}}
+def test_secure_lockstep_takes_one_call_a_round_with_certified_keys_and_hidden_counts(system, tmp_path):
+    keys = {"method": "lockstep", "compression": {"rank": 2}, "rounds": 12, "privacy": {"secure": True}}
     study, site_file = hospital_study("secure", HOSPITALS, **keys), system.data / f"{A}.yaml"
     pins = {name: fingerprint(SiteKey(site_file.with_name(f"{name}.key")).public) for name in (B, C)}
-    before = site_file.read_text()
+    privacy, notes = system.kit(A) / "local" / "privacy.json", tmp_path / "notes"
+    witness = {"path": "site_models.Witness", "args": {"path": str(notes)}}
+    before = {path: path.read_text() for path in (site_file, privacy)}
     try:
         policy = json.dumps({"hide_counts": True, "peers": pins})
-        site_file.write_text(before.replace("policy: {", f"policy: {{secure: {policy}, "))
+        site_file.write_text(before[site_file].replace("policy: {", f"policy: {{secure: {policy}, "))
+        change_json(privacy, lambda policy: policy["scopes"][0]["task_result_filters"].append(witness))
         status, results, error = system.finish(system.submit(study))
         assert (status, error) == ("FINISHED:COMPLETED", None)
         assert system.gap_from_local(study, results) == 0
     finally:
-        site_file.write_text(before)
+        for path, content in before.items():
+            path.write_text(content)
 
+    # The site's filter saw every update. After a round that a busy machine made slow, the next is a task.
+    seen = notes.read_text().split()
+    assert seen[0] == "task" and len(seen) >= 12 and seen.count("call") >= 9
     summary = json.loads((results / "summary.json").read_text())
     assert summary["metrics"] and not any(site["metrics"] for site in summary["sites"].values())
     assert (system.kept(A, study) / "scores.jsonl").exists()
@@ -236,7 +226,7 @@ def test_a_site_that_dies_in_mid_exchange_ends_in_a_timeout(system):
     system.kill(C)
     status, results, error = system.finish(job_id)
     system.open_gate(C)
-    system.start(C)
+    system.launch(C)
 
     assert (last_sent["kind"], last_sent["round"]) == ("question", 2)
     assert status == "FINISHED:EXECUTION_EXCEPTION"

@@ -14,9 +14,7 @@ import pytest
 from safetensors.torch import save_file
 
 from flare.real_system import PATIENCE, rounds_of, wait_until
-from hospital_exports import Export
 from privacy.test_protected_runs import opacus_epsilon
-from scans import fill, study_of
 from silonorm.federation.local import run_locally
 from silonorm.flare.job import write_job
 from silonorm.flare.poc import write_digit_sites
@@ -40,16 +38,14 @@ def gap_from_local(study, results, **options):
     return largest_gap(final_model(results), final_model(local))
 
 
-def test_a_segmentation_with_relative_paths_with_spaces_and_one_cold_cache_for_two_sites(tmp_path):
+def test_relative_paths_with_spaces_and_one_cold_cache_for_two_sites(tmp_path):
     start = tmp_path / "my project"
-    fill(Export(start / "my data"))
+    write_digit_sites(start / "my data", ["all"], every=10)
     (start / "site_configs").mkdir()
     for name in ("north", "south"):
-        site_file = "{images: ../my data/images, labels: ../my data/labels.csv, cache: ../my cache}"
+        site_file = "{images: ../my data/all/images, labels: ../my data/all/labels.csv, cache: ../my cache}"
         (start / f"site_configs/{name}.yaml").write_text(site_file)
-    study = study_of(
-        "segmentation", "bn_scaffold", sites=["north", "south"], rounds=3, evaluation={"every": 2}
-    )
+    study = make_study(simulate=None, sites=["north", "south"], evaluation={"every": 2, "replicates": 0})
     write_job(study, start / "my jobs/study")
 
     done = simulate(start, "my jobs/study", "-w", "work space")
@@ -69,13 +65,17 @@ def test_a_segmentation_with_relative_paths_with_spaces_and_one_cold_cache_for_t
 
 
 def test_one_thread_gives_the_same_model_though_each_task_is_a_new_process(tmp_path):
-    study = make_study(simulate=TWO_SITES, rounds=2)
+    """A site's own BN layers, which it is tested with, outlast its processes."""
+    study = make_study(simulate=TWO_SITES, method="fedbn", rounds=1)
     write_job(study, tmp_path / "job")
     done = simulate(tmp_path, "job", "-t", "1", "-l", "full")
     assert done.returncode == 0, done.stdout + done.stderr
-    # Preparation, two rounds and the test, at two sites.
-    assert done.stdout.count("ClientTaskWorker started to run") >= 8
-    assert gap_from_local(study, tmp_path / "results/bn_scaffold") <= 1e-5
+    # Preparation, the round and the test, at two sites.
+    assert done.stdout.count("ClientTaskWorker started to run") >= 6
+    assert gap_from_local(study, tmp_path / "results/fedbn") <= 1e-5
+    for site in study.site_names:
+        own = (final_model(tmp_path / "results" / run / "sites" / site) for run in ("fedbn", "local"))
+        assert largest_gap(*own) <= 1e-5
 
 
 def test_a_site_that_raises_in_round_1_fails_the_bare_command(tmp_path):
@@ -94,7 +94,7 @@ def test_a_site_that_raises_in_round_1_fails_the_bare_command(tmp_path):
 
 
 def test_a_killed_site_is_named_a_killed_command_ends_its_simulator_and_the_study_resumes(tmp_path):
-    study, results = make_study(simulate=TWO_SITES, rounds=100_000), tmp_path / "out"
+    study, results = make_study(simulate=TWO_SITES | {"sites": 1}, rounds=100_000), tmp_path / "out"
     write_study(study, tmp_path / "study.yaml")
 
     def killed(victim, *flags):
@@ -110,9 +110,9 @@ def test_a_killed_site_is_named_a_killed_command_ends_its_simulator_and_the_stud
         wait_until(lambda: not any(map(is_alive, processes)), "the simulator has ended")
         return run.returncode, printed
 
-    status, printed = killed("site-2")
+    status, printed = killed("site-1")
     assert status == 1
-    assert "site-2: its process ended" in printed
+    assert "site-1: its process ended" in printed
     assert "Resuming after round" in killed("study.yaml", "--resume")[1]
 
     study = study.model_copy(update={"rounds": len(rounds_of(results)) + 2})

@@ -25,9 +25,12 @@ def system(tmp_path_factory):
     ) as system:
         system.give_digits(every=6)
         # FLARE's own patience with a silent site, cut from eleven minutes to seconds.
+        for name in HOSPITALS:
+            script = system.kit(name) / "startup" / "sub_start.sh"
+            script.write_text(script.read_text().replace("--set ", "--set heart_beat_interval=2 "))
         change_json(
             system.kit(SERVER) / "local" / "resources.json.default",
-            lambda resources: resources["servers"][0].update(heart_beat_timeout=15),
+            lambda resources: resources["servers"][0].update(heart_beat_timeout=10),
         )
         system.variables[SERVER] = {
             f"NVFLARE_DEAD_CLIENT_{name}": "1" for name in ("GRACE_PERIOD", "CHECK_LEAD_TIME")
@@ -60,6 +63,13 @@ def test_a_rehearsal_times_each_link_and_names_what_is_not_ready(system, tmp_pat
     assert "not connected" in away["problem"]
 
 
+def test_a_cohort_comes_back_from_a_real_site_with_its_page(system, tmp_path):
+    write_study(hospital_study("described", [A]), tmp_path / "study.yaml")
+    found = silonorm.cohort(tmp_path / "study.yaml", kit=system.kit(ADMIN), out=tmp_path / "out")
+    assert found["sites"][A]["images"] == len(list((system.data / A / "images").iterdir()))
+    assert A in (tmp_path / "out" / "report.html").read_text()
+
+
 def test_a_secure_study_goes_through_faults_to_the_uninterrupted_model(system, capsys):
     """The short form of benchmarks/soak.py."""
     keys = {"method": "lockstep", "privacy": {"secure": True}, "evaluation": {"every": 10, "replicates": 0}}
@@ -85,8 +95,16 @@ def test_a_secure_study_goes_through_faults_to_the_uninterrupted_model(system, c
     assert not list(run.results.parent.glob("soak.job.json"))
 
 
-def test_resuming_is_bounded_and_an_abort_is_obeyed(system):
-    study = hospital_study("bounded", rounds=5)
+def as_the_last_release_wrote(record):
+    record.update(format=1, fingerprint="of every key")
+    del record["study"]
+
+
+def test_resuming_is_bounded_an_earlier_releases_record_is_taken_up_and_an_abort_is_obeyed(
+    system, capsys, monkeypatch
+):
+    monkeypatch.syspath_prepend(system.folder / "installed")
+    study = hospital_study("bounded", [B], rounds=5)
     system.close_gate(B, study, 2)
     with closing(Unattended(system, study, "--max-resumes", "0")) as run:
         system.wait_at_gate(B)
@@ -94,20 +112,21 @@ def test_resuming_is_bounded_and_an_abort_is_obeyed(system):
         assert run.finish() == 1
         assert "Giving up after 0 resumptions (--max-resumes)" in run.printed
 
-        # A's update of round 4 is saved there, and is lost with the job.
+        change_json(run.results.with_name("bounded.job.json"), as_the_last_release_wrote)
         system.close_gate(B, study, 4)
         run.start()
         system.wait_at_gate(B)
-        run.wait_until(lambda: any(system.kept(A, study).glob("state/000004-*")), f"{A} has trained")
         with system.admin() as admin:
             admin.abort(admin.running_job(study.name))
         system.open_gate(B)
         assert run.finish() == 1
+        assert "Taking up the study" in run.printed
         assert "Somebody aborted job" in run.printed
 
-    with closing(Unattended(system, study, "--resume")) as run:
-        assert run.finish() == 0, run.printed
-    assert run.printed.count("Submitted job") == 3
+    assert run.printed.count("Submitted job") == 2
+    capsys.readouterr()
+    assert main([*run.words, "--resume"]) == 0
+    assert capsys.readouterr().err.count("Submitted job") == 1
     assert system.gap_from_local(study, run.results) == 0
 
 

@@ -1,48 +1,194 @@
-"""The `silonorm` command."""
+"""The `silonorm` command: its flags, which are named as the Python API's keywords, and its exit status."""
 
 import argparse
 import gc
-import importlib
 import io
 import os
 import sys
 import traceback
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+from silonorm.cli import commands
 from silonorm.core.errors import SilonormError
 from silonorm.core.files import DISK_FULL
 from silonorm.core.process import keep_freed_memory
+from silonorm.flare.layout import MAX_RESUMES
 from silonorm.version import VERSION
 
-# Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
-COMMANDS = {
-    "run": "train a study",
-    "compare": "run several methods and seeds, and compare them",
-    "job": "write a study as a FLARE job folder",
-    "methods": "list the methods",
-    "check": "check a hospital's images and label sheet",
-    "preview": "show images as the model will see them",
-    "cohort": "describe the sites' patients, as a paper's first table",
-    "rehearse": "ask the sites whether they can run a study, and how long it will take",
-    "evaluate": "score a trained model on a hospital's labelled data",
-    "predict": "score new images, breasts or exams with a trained model",
-    "export": "write a trained model as ONNX or as a MONAI bundle",
-    "report": "write report.html for a run, a comparison or a cohort",
-    "audit": "try to rebuild a site's images from what it would send",
-    "key": "print the fingerprint of a site's key for secure aggregation",
-    "poc": "try a study on FLARE's POC mode, with real processes on this machine",
-}
 INTERRUPTED = 130
+
+Flag = tuple[str, dict[str, Any]]
+
+
+def _flag(usage: str, purpose: str, **options: Any) -> Flag:
+    """`usage` is the flag or argument, and after a space what the help calls its value."""
+    name, _, value = usage.partition(" ")
+    return name, options | {"help": purpose} | ({"metavar": value} if value else {})
+
+
+_path = partial(_flag, type=Path)
+_number = partial(_flag, type=int)
+_switch = partial(_flag, action="store_true")
+_repeated = partial(_flag, action="append", default=[])
+_set = partial(_repeated, "--set KEY=VALUE", dest="overrides")
+_out = partial(_path, "--out DIR")
+
+_STUDY = _path("study", "a study file")
+_STUDY_OR_DIGITS = _path("study", "a study file (default: the built-in digits)", nargs="?")
+_STUDY_SETTINGS = _path("--study", "use this study's image settings, classes and subgroups")
+_MODEL = _path("model MODEL_DIR", "a run's or a site's output folder")
+_SITES = [
+    _path("--site-configs DIR", "the folder of <site>.yaml files"),
+    _path("--kit DIR", "the administrator's kit, to reach real sites"),
+]
+_JOB = [
+    _set("such as rounds=100"),
+    _switch("--resume", "go on from the study's checkpoint"),
+    _repeated("--readmit SITE", "with --resume: take back a site that lost its state"),
+    _path("--evaluate MODEL_DIR", "train nothing: the study's sites score this finished model"),
+]
+
+# Each is a function of `commands`, whose docstring is its help.
+COMMANDS: dict[str, list[Flag]] = {
+    "run": [
+        _STUDY_OR_DIGITS,
+        _flag("--engine", "default: flare", choices=("flare", "local"), default="flare"),
+        _out("default: results/<the study's name>"),
+        *_JOB,
+        *_SITES,
+        _number(
+            "--max-resumes N",
+            f"with --kit: how often to resume the study after a fault (default: {MAX_RESUMES})",
+            default=MAX_RESUMES,
+        ),
+    ],
+    "compare": [
+        _path("study STUDY", "a study file"),
+        _flag(
+            "--methods A,B,...",
+            "the methods; NAME=METHOD names a variant, as in gn=fedavg "
+            "(default: the study's own, and for real sites local_only too)",
+        ),
+        _number("--seeds N", "seeds, from the study's (default: 3)", default=3),
+        _repeated(
+            "--set [NAME:]KEY=VALUE",
+            "change a key of the study, for all methods or for NAME alone",
+            dest="overrides",
+        ),
+        _repeated("--sweep [NAME:]KEY=A,B,...", "give a row to each value", dest="sweeps"),
+        _repeated(
+            "--tune [NAME:]KEY=A,B,...",
+            "try each value, and keep each method's best on validation data",
+            dest="tunes",
+        ),
+        _repeated(
+            "--tune-from [NAME:]KEY=VALUE",
+            "start --tune's search of KEY at VALUE, and try only the neighbours of the best values",
+        ),
+        _number("--tune-seeds N", "tune on the first N seeds only (default: on all)"),
+        _flag(
+            "--baseline NAME",
+            "what differences are taken from (default: centralized, at real sites local_only, or the first)",
+        ),
+        _number("--workers N", "runs at a time (default: one a core)"),
+        _out("default: results/compare-<study file's name>"),
+        _switch("--resume", "keep the runs that DIR holds, and do the rest"),
+        *_SITES,
+    ],
+    "job": [_STUDY, _out("the job folder to write", required=True), *_JOB],
+    "methods": [],
+    "check": [
+        _path("site_file SITE_CONFIG", "the hospital's site file"),
+        _STUDY_SETTINGS,
+        _switch("--json", "print the result as JSON", dest="as_json"),
+        _switch("--all", "list every case of a problem, not the first five", dest="list_all"),
+    ],
+    "preview": [
+        _path("source IMAGE|SITE_CONFIG", "an image or a site file (.yaml)"),
+        _path("--out FILE.png", "where to write the picture", required=True),
+        _STUDY_SETTINGS,
+    ],
+    "cohort": [
+        _STUDY,
+        *_SITES,
+        _out("default: results/<the study's name>-cohort"),
+        _set("such as evaluation.age_bands=[50,65]"),
+    ],
+    "rehearse": [
+        _STUDY,
+        *_SITES,
+        _out("default: results/<the study's name>-rehearsal"),
+        _set("such as method=lockstep"),
+    ],
+    "evaluate": [
+        _MODEL,
+        _path("site_file SITE_CONFIG", "the site file of the labelled data"),
+        _out("default: results/<the site file's name>-evaluation"),
+        _flag(
+            "--split", "the patients to score (default: all; with --against, test)", choices=("all", "test")
+        ),
+        _path("--against MODEL_DIR", "your own model, for the paired difference from it"),
+        _set("such as evaluation.level=exam"),
+    ],
+    "predict": [
+        _MODEL,
+        _path("images IMAGE", "an image, a folder or a zip", nargs="+"),
+        _path("--adapt IMAGES", "first re-estimate the BN statistics on this folder or zip"),
+        _path("--save DIR", "with --adapt: keep the adapted model here"),
+        _flag("--level", "a row for each of these", type=str.lower, choices=commands.NAMING, default="image"),
+        _path("--explain DIR", "draw a saliency map on each image, here"),
+        _out("for a segmentation: write the masks here"),
+        _flag("--device", "auto, cpu, cuda, cuda:N or mps", default="auto"),
+    ],
+    "export": [
+        _MODEL,
+        _flag("--format", "bundle: for MONAI", type=str.lower, choices=("onnx", "bundle"), required=True),
+        _path("--out PATH", "the new ONNX file, or the bundle's folder", required=True),
+    ],
+    "report": [_path("folder DIR", "the folder of a run or of a comparison")],
+    "audit": [
+        _STUDY_OR_DIGITS,
+        _out("default: results/<the study's name>-audit"),
+        _set("such as local.batch_size=8"),
+        _flag("--site NAME", "default: the study's first"),
+        _path("--site-file FILE", "your site file, for a study with `sites:`"),
+        _path("--weights PATH", "a run's folder or a weights file to start from"),
+        _flag(
+            "--compare 'KEY=VALUE ...'",
+            "other settings to try, in place of the usual ones; `none` tries only the study's",
+            action="append",
+        ),
+        _flag("--classes A,B,...", "the classes of the round's first images", default=""),
+        _number("--iterations N", "for each start (default: 1000)", default=1000),
+        _number("--restarts N", "starts for each attack (default: 2)", default=2),
+        _number("--trials N", "rounds attacked for each setting (default: 1)", default=1),
+        _flag("--minutes M", "the time for all attacks (default: 10)", type=float, default=10),
+        _switch("--grant-labels", "give the attack the true labels, which a server lacks"),
+    ],
+    "key": [_path("site_file SITE.yaml", "your site file")],
+    "poc": [
+        _flag("step", "one step alone (default: all, in this order)", nargs="?", choices=commands.POC_STEPS),
+        _path("--study", "a study file (default: three sites of digits)"),
+        _path("--site-configs DIR", "the folder of <site>.yaml files (default: digits)"),
+        _path("--workspace DIR", "default: poc/workspace", default=Path("poc/workspace")),
+        _number("--port", "the server's port on loopback (default: 8002)", default=8002),
+        _out("default: results/<the study's name>"),
+        *_JOB,
+    ],
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # An ASCII terminal must not turn a finished run into an error.
         sys.stdout.reconfigure(errors="backslashreplace")
-    words = list(sys.argv[1:] if argv is None else argv)
-    arguments = _parser(words).parse_args(words)
+    flags = vars(_parser().parse_args(argv))
+    command, verbose = getattr(commands, flags.pop("command")), flags.pop("verbose", False)
     try:
-        status = int(arguments.run_command(arguments))
+        status = command(**flags) or 0
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -52,20 +198,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, `head` say, has had enough.
         return 1
     except Exception as error:
-        if getattr(arguments, "verbose", False):
+        if verbose:
             traceback.print_exc()
         print(f"silonorm: {_in_words(error)}", file=sys.stderr)
         return error.exit_status if isinstance(error, SilonormError) else 1
-
-
-def _in_words(error: Exception) -> str:
-    if isinstance(error, SilonormError):
-        return str(error)
-    if isinstance(error, OSError) and error.strerror:
-        where = f"{error.filename}: " if error.filename else ""
-        remedy = " Free space, then resume or repeat the command." if error.errno in DISK_FULL else ""
-        return f"{where}{error.strerror}.{remedy}"
-    return f"unexpected {type(error).__name__}: {error} (--verbose shows where)"
 
 
 def console() -> int:
@@ -81,23 +217,26 @@ def console() -> int:
     return status
 
 
-def _parser(words: list[str]) -> argparse.ArgumentParser:
+def _in_words(error: Exception) -> str:
+    if isinstance(error, SilonormError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        where = f"{error.filename}: " if error.filename else ""
+        remedy = " Free space, then resume or repeat the command." if error.errno in DISK_FULL else ""
+        return f"{where}{error.strerror}.{remedy}"
+    return f"unexpected {type(error).__name__}: {error} (--verbose shows where)"
+
+
+def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--verbose", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
-    parser = argparse.ArgumentParser(
-        prog="silonorm",
-        description="Train BatchNorm networks across hospitals whose data differ.",
-        parents=[common],
-    )
+    purpose = "Train BatchNorm networks across hospitals whose data differ."
+    parser = argparse.ArgumentParser(prog="silonorm", description=purpose, parents=[common])
     parser.add_argument("--version", action="version", version=f"silonorm {VERSION}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    chosen = next((word for word in words if not word.startswith("-")), None)
-    for name, purpose in COMMANDS.items():
-        command = commands.add_parser(
-            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", parents=[common]
-        )
-        if name == chosen:
-            module = importlib.import_module(f"silonorm.cli.{name}")
-            module.add_arguments(command)
-            command.set_defaults(run_command=module.run)
+    parsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, flags in COMMANDS.items():
+        purpose = getattr(commands, name).__doc__
+        command = parsers.add_parser(name, help=purpose, description=purpose, parents=[common])
+        for flag, options in flags:
+            command.add_argument(flag, **options)
     return parser

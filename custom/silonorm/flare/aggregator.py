@@ -1,4 +1,4 @@
-"""FLARE's Aggregator: it hands each result to the coordinator's inbox, which checks and keeps it."""
+"""FLARE's Aggregator: it hands each result to the server's inbox, which checks and keeps it."""
 
 from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.fl_context import FLContext

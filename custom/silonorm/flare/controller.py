@@ -1,4 +1,4 @@
-"""FLARE's Controller: it runs the coordinator, and fails the job unless the study finishes."""
+"""FLARE's Controller: it runs the server's side of a study, and fails the job unless that finishes."""
 
 import gc
 import logging
@@ -8,12 +8,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from nvflare.apis.client import Client
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.impl.controller import Controller
-from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 from nvflare.widgets.info_collector import InfoCollector
 
@@ -23,12 +21,13 @@ from silonorm.federation.server.inquiries import INQUIRIES
 from silonorm.federation.server.run import Run
 from silonorm.federation.server.sites import RoundFailed
 from silonorm.flare import layout
+from silonorm.flare.internals import adjust_calling_simulator
 from silonorm.flare.job import write_study_with_weights
-from silonorm.flare.layout import GROUP, Bulletin, record_failure, record_success
-from silonorm.flare.simulator import join_simulator
+from silonorm.flare.simulator import Simulation
 from silonorm.flare.transport import FlareTransport
-from silonorm.flare.wire import TRANSFERS_AT_ONCE, Turns
+from silonorm.flare.wire import TRANSFERS_AT_ONCE, TransferSlots
 from silonorm.reports.console import closing_table
+from silonorm.reports.pages import write_report
 from silonorm.study import ChangedStudy, ResolvedStudy, load_study
 
 
@@ -43,21 +42,18 @@ class StudyController(Controller):
         inquiry: str | None = None,
     ) -> None:
         super().__init__()
-        self._aggregator_id = aggregator_id
-        self._resume = resume
-        self._readmit = readmit
-        self._run_id = run_id
-        self._inquiry = inquiry
-        self._turns = Turns(max(1, transfers_at_once))
-        self._simulation = join_simulator()
-        self._workspace = Path()
+        self._aggregator_id, self._inquiry = aggregator_id, inquiry
+        self._run_options: dict[str, Any] = {"resume": resume, "readmit": readmit, "run_id": run_id}
+        self._slots = TransferSlots(max(1, transfers_at_once))
+        simulator = adjust_calling_simulator()
+        self._simulation = Simulation.begin(*simulator) if simulator else None
         self._transport: FlareTransport | None = None
         self._current: Run | None = None
-        self._bulletin = Bulletin()
+        self._status = layout.Status()
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         self._workspace = Path(fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id()))
-        self._turns.serve(fl_ctx)
+        self._slots.serve(fl_ctx)
         # The many objects of torch's modules need not be searched for garbage after each large reply.
         gc.freeze()
         if not self._simulation:
@@ -66,32 +62,34 @@ class StudyController(Controller):
                 logging.getLogger(name).setLevel(logging.WARNING)
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
-        launch = self._simulation.launch if self._simulation else None
-        outcome = launch.outcome if launch else self._workspace / layout.OUTCOME
+        simulation = self._simulation
+        # `silonorm run` looks for the outcome in its job folder, and an administrator in the workspace.
+        outcome_folder = simulation.job if simulation and simulation.results else self._workspace
         try:
             study, folder = self._study_and_folder(fl_ctx)
-            summary = self._run(study, folder, abort_signal, fl_ctx)
-            record_success(outcome, summary)
+            aggregator = fl_ctx.get_engine().get_component(self._aggregator_id)
+            min_sites = study.federation.min_sites or len(study.site_names)
+            self._transport = FlareTransport(
+                self, aggregator, abort_signal, fl_ctx, min_sites, self._slots, simulation
+            )
+            with closing(self._transport):
+                summary = self._run(study, folder, self._transport)
+            layout.Outcome(summary=summary).write(outcome_folder)
         except Exception as error:
-            known = isinstance(error, SilonormError)
-            cause = str(error) if known else f"{type(error).__name__}: {error}"
+            outcome = _failure(error)
             with suppress(SilonormError):
-                record_failure(
-                    outcome, cause, getattr(error, "exit_status", RunError.exit_status), _is_lasting(error)
-                )
-            if not known:
+                outcome.write(outcome_folder)
+            if not isinstance(error, SilonormError):
                 raise
             # Only the controller's panic makes FLARE report a failure.
-            self.system_panic(cause, fl_ctx)
+            self.system_panic(outcome.error, fl_ctx)
         else:
-            if self._simulation and not launch and not self._inquiry:
+            if simulation and not simulation.results and not self._inquiry:
                 print(closing_table(summary, folder), flush=True)
         finally:
-            self._bulletin.is_over = True
+            self._status.is_over = True
 
-    def process_result_of_unknown_task(
-        self, client: Client, task_name: str, client_task_id: str, result: Shareable, fl_ctx: FLContext
-    ) -> None:
+    def process_result_of_unknown_task(self, *arguments: Any, **keywords: Any) -> None:
         """It answers a request that is closed, in which the site is already marked absent."""
 
     def stop_controller(self, fl_ctx: FLContext) -> None:
@@ -106,40 +104,20 @@ class StudyController(Controller):
                 devices = {name: site.device for name, site in record.sites.items() if site.device}
                 news |= {"round": record.rounds_saved, "devices": devices}
             collector = fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR)
-            collector.set_info(GROUP, self._bulletin.model_dump() | news)
+            collector.set_info(layout.STATUS_GROUP, self._status.model_dump() | news)
 
     def _study_and_folder(self, fl_ctx: FLContext) -> tuple[ResolvedStudy, Path]:
         if self._simulation:
-            study = load_study(self._simulation.study_file)
-            return study, self._simulation.results(study.name)
-        study = load_study(layout.deployed_study(fl_ctx.get_prop(FLContextKey.APP_ROOT)))
+            study = load_study(self._simulation.job / layout.JOB_STUDY)
+            return study, self._simulation.folder(study.name)
+        study = load_study(fl_ctx.get_prop(FLContextKey.APP_ROOT) / layout.APP_STUDY)
         return study, layout.kept_folder(Path(fl_ctx.get_workspace().get_root_dir()).resolve(), study.name)
 
-    def _run(
-        self, study: ResolvedStudy, folder: Path, abort_signal: Signal, fl_ctx: FLContext
-    ) -> dict[str, Any]:
-        self._transport = transport = FlareTransport(
-            self,
-            fl_ctx.get_engine().get_component(self._aggregator_id),
-            abort_signal,
-            fl_ctx,
-            min_sites=study.federation.min_sites or len(study.site_names),
-            turns=self._turns,
-            simulation=self._simulation,
-        )
+    def _run(self, study: ResolvedStudy, folder: Path, transport: FlareTransport) -> dict[str, Any]:
         if self._inquiry:
-            with closing(transport):
-                return INQUIRIES[self._inquiry](study, self._workspace / layout.RESULTS, transport, self._say)
-        self._current = run = Run(
-            study,
-            folder,
-            transport,
-            resume=self._resume,
-            readmit=self._readmit,
-            run_id=self._run_id,
-            progress=self._say,
-        )
-        earlier_summary = _version(folder / "summary.json")
+            return INQUIRIES[self._inquiry](study, self._workspace / layout.RESULTS, transport, self._say)
+        run = Run(study, folder, transport, progress=self._say, report=write_report, **self._run_options)
+        self._current, earlier_summary = run, _modified(folder / "summary.json")
         try:
             return run.run()
         except ChangedStudy:
@@ -147,9 +125,8 @@ class StudyController(Controller):
                 shutil.copyfile(folder / layout.STUDY_FILE, self._workspace / layout.STORED_STUDY)
             raise
         finally:
-            transport.close()
             # A job that was refused at once must not hand back an earlier job's results.
-            if not self._simulation and _version(folder / "summary.json") != earlier_summary:
+            if not self._simulation and _modified(folder / "summary.json") != earlier_summary:
                 with suppress(OSError, SilonormError):
                     # FLARE deletes the job's own copy of any pretrained weights.
                     write_study_with_weights(study, folder)
@@ -157,7 +134,7 @@ class StudyController(Controller):
                     shutil.copytree(folder, self._workspace / layout.RESULTS, ignore=left_out)
 
     def _say(self, line: str) -> None:
-        self._bulletin.add(line)
+        self._status.add(line)
         # Nobody may be listening any more, which is no reason to stop.
         with suppress(OSError):
             if self._simulation:
@@ -167,9 +144,13 @@ class StudyController(Controller):
                     print(line, file=file)
 
 
-def _is_lasting(error: Exception) -> bool:
-    return isinstance(error, ConfigError) or (isinstance(error, RoundFailed) and error.lasting)
+def _failure(error: Exception) -> layout.Outcome:
+    return layout.Outcome(
+        error=str(error) if isinstance(error, SilonormError) else f"{type(error).__name__}: {error}",
+        exit_status=getattr(error, "exit_status", RunError.exit_status),
+        lasting=isinstance(error, ConfigError) or (isinstance(error, RoundFailed) and error.lasting),
+    )
 
 
-def _version(path: Path) -> int | None:
+def _modified(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None

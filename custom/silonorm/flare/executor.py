@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,37 +10,29 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.x509.verification import VerificationError
+from nvflare.apis.dxo import DXO, DataKind, from_shareable
 from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
-from nvflare.apis.fl_constant import FLContextKey, ReturnCode
+from nvflare.apis.fl_constant import FilterKey, FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
+from nvflare.apis.utils.task_utils import get_filters
 from nvflare.lighter import utils
 
 from silonorm.core.errors import ConfigError, SilonormError
 from silonorm.core.process import keep_freed_memory
-from silonorm.federation.messages import Failed, Message, Prepare
+from silonorm.federation.messages import Failed, Message, Prepare, Request
 from silonorm.federation.site.site import Site
-from silonorm.flare import layout
+from silonorm.flare import layout, wire
 from silonorm.flare.internals import set_patience
 from silonorm.flare.simulator import Simulation
-from silonorm.flare.wire import (
-    LARGE_BYTES,
-    TAKE_TURNS,
-    TASK_BYTES,
-    TASK_IS_READY,
-    await_turn,
-    end_turn,
-    from_shareable,
-    refuse_filters_that_break_sums,
-    to_shareable,
-)
 from silonorm.study import ResolvedStudy, load_study
-from silonorm.study.preflight import find_site_file
+from silonorm.study.preflight import DEFAULT_FOLDER, FOLDER_VARIABLE, find_site_file
 from silonorm.training.device import take_place, why_no_gpu
 from silonorm.version import VERSION
 
@@ -62,8 +55,9 @@ class SiteExecutor(Executor):
         self._site: Site | None = None
         self._task_is_ready = threading.Event()
         self._poll_seconds = FIRST_POLL_SECONDS
+        # The server's last word that a task is ready.
         self._word = Shareable()
-        self._is_fetching_in_turn = False
+        self._holds_slot = False
         # Direct calls arrive on many threads, and may overlap with a task. torch keeps its caches by thread.
         self._worker = ThreadPoolExecutor(1)
         self._last_reply: Message | None = None
@@ -71,7 +65,7 @@ class SiteExecutor(Executor):
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
-            fl_ctx.get_engine().register_aux_message_handler(TASK_IS_READY, self._hear)
+            fl_ctx.get_engine().register_aux_message_handler(wire.TASK_IS_READY, self._hear)
             # The many objects of torch's modules need not be searched for garbage again.
             gc.freeze()
             keep_freed_memory()
@@ -80,9 +74,9 @@ class SiteExecutor(Executor):
         elif event_type == EventType.BEFORE_PULL_TASK:
             self._await_task(fl_ctx)
             self._expect_losses(fl_ctx)
-        elif event_type == EventType.AFTER_PULL_TASK and self._is_fetching_in_turn:
-            self._is_fetching_in_turn = False
-            end_turn(fl_ctx)
+        elif event_type == EventType.AFTER_PULL_TASK and self._holds_slot:
+            self._holds_slot = False
+            wire.free_slot(fl_ctx)
         elif event_type == EventType.END_RUN and self._site:
             self._worker.submit(self._site.abandon_round)
 
@@ -90,14 +84,14 @@ class SiteExecutor(Executor):
         self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
     ) -> Shareable:
         self._poll_seconds = POLL_SECONDS
-        reply = self._worker.submit(self._reply_to, from_shareable(shareable), fl_ctx).result()
+        reply = self._worker.submit(self._reply_to, wire.from_shareable(shareable), fl_ctx).result()
         if isinstance(reply.header, Failed) and not _is_simulated(fl_ctx):
             # FLARE can forward this log to the server, so it gets only what the server is told anyway.
             self.log_error(fl_ctx, f"The task {task_name} failed: {reply.header.cause}")
-        if self._word.get(TAKE_TURNS) and reply.size > LARGE_BYTES:
-            await_turn(fl_ctx, abort_signal)
+        if self._word.get(wire.NEEDS_SLOT) and reply.size > wire.LARGE_BYTES:
+            wire.await_slot(fl_ctx, abort_signal)
         self._expect_losses(fl_ctx, reply.size)
-        return to_shareable(reply)
+        return wire.to_shareable(reply)
 
     def _settle_in(self, fl_ctx: FLContext) -> None:
         # Jobs that run at once at a site take its GPUs in turn. The lock ends with the process.
@@ -110,7 +104,7 @@ class SiteExecutor(Executor):
     def _expect_losses(self, fl_ctx: FLContext, reply_bytes: int = 0) -> None:
         """FLARE's five minutes are long for a message that a reset has lost, and short for a large update."""
         if not _is_simulated(fl_ctx):
-            fetched = min(self._word.get(TASK_BYTES, PIECE_BYTES), PIECE_BYTES)
+            fetched = min(self._word.get(wire.TASK_BYTES, PIECE_BYTES), PIECE_BYTES)
             fetch, submit = (LOST_SECONDS + size / SLOWEST_BYTES_A_SECOND for size in (fetched, reply_bytes))
             set_patience(fl_ctx, fetch=fetch, check=LOST_SECONDS, submit=submit)
 
@@ -124,9 +118,8 @@ class SiteExecutor(Executor):
             reply = self._site.handle(request)
         except SilonormError as error:
             reply = Message(Failed(**request.echo, cause=error.shareable))
-        # A masked reply cannot be made twice.
-        is_masked = getattr(request.header, "cohort", None)
-        self._last_reply = reply if reply.size <= LARGE_BYTES or is_masked else None
+        cannot_be_made_again = isinstance(request.header, Request) and request.header.is_answered_once
+        self._last_reply = reply if reply.size <= wire.LARGE_BYTES or cannot_be_made_again else None
         return reply
 
     def _hear(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
@@ -140,9 +133,9 @@ class SiteExecutor(Executor):
         while time.monotonic() < deadline and not abort_signal.triggered:
             if self._task_is_ready.wait(FIRST_POLL_SECONDS):
                 self._task_is_ready.clear()
-                if self._word[TAKE_TURNS] and self._word[TASK_BYTES] > LARGE_BYTES:
-                    await_turn(fl_ctx, abort_signal)
-                    self._is_fetching_in_turn = True
+                if self._word[wire.NEEDS_SLOT] and self._word[wire.TASK_BYTES] > wire.LARGE_BYTES:
+                    wire.await_slot(fl_ctx, abort_signal)
+                    self._holds_slot = True
                 return
 
 
@@ -155,51 +148,66 @@ def _kit(fl_ctx: FLContext) -> Path:
 
 
 def _open_site(fl_ctx: FLContext, place: int) -> Site:
-    name, simulated = fl_ctx.get_identity_name(), _is_simulated(fl_ctx)
-    if simulated:
+    name, site_file, endorser = fl_ctx.get_identity_name(), None, None
+    if _is_simulated(fl_ctx):
         simulation = Simulation.inherited()
-        study = load_study(simulation.study_file)
-        folder = simulation.results(study.name) / "sites" / name
-        site_file = None if study.simulate else find_site_file(name, simulation.site_configs)
+        study = load_study(simulation.job / layout.JOB_STUDY)
+        folder = simulation.folder(study.name) / "sites" / name
+        if not study.simulate:
+            configs = simulation.site_configs or os.environ.get(FOLDER_VARIABLE) or DEFAULT_FOLDER
+            site_file = find_site_file(name, simulation.start / configs)
     else:
-        kit = _kit(fl_ctx)
-        study = _deployed_study(fl_ctx)
-        folder = layout.kept_folder(kit, study.name)
-        site_file = layout.site_file(kit, study.dataset)
-        if study.simulate and not site_file.exists():
-            site_file = None
+        kit, study = _kit(fl_ctx), _deployed_study(fl_ctx)
+        folder, endorser = layout.kept_folder(kit, study.name), KitEndorser(kit / "startup")
+        if (path := layout.site_file(kit, study.dataset)).exists() or not study.simulate:
+            site_file = path
     return Site(
         study,
         name,
         folder,
         site_file=site_file,
-        simulated=simulated,
+        simulated=_is_simulated(fl_ctx),
         place=place,
-        check_engine=partial(refuse_filters_that_break_sums, study, fl_ctx),
-        endorser=None
-        if simulated
-        else KitEndorser(Path(fl_ctx.get_workspace().get_startup_kit_dir()).absolute()),
+        check_engine=partial(_refuse_filters_that_break_sums, study, fl_ctx),
+        endorser=endorser,
     )
 
 
 def _deployed_study(fl_ctx: FLContext) -> ResolvedStudy:
-    path = layout.deployed_study(fl_ctx.get_prop(FLContextKey.APP_ROOT))
+    path = fl_ctx.get_prop(FLContextKey.APP_ROOT) / layout.APP_STUDY
     try:
         return load_study(path)
     except ConfigError as error:
         problem = error.problems[0].replace(str(path), path.name)
-        raise ConfigError(
-            f"its silonorm {VERSION} cannot read the study. Install the server's. {problem}"
-        ) from error
+        remedy = "Install the server's."
+        raise ConfigError(f"its silonorm {VERSION} cannot read the study. {remedy} {problem}") from error
 
 
-# A startup kit's certificate vouches for its site's masking key.
-#
-# Whoever provisioned the kits can make any certificate, so against the coordinator only pinned keys help.
+def _refuse_filters_that_break_sums(study: ResolvedStudy, fl_ctx: FLContext) -> None:
+    """FLARE's filters run last, so they may not change an update that is masked, or that variates follow."""
+    if not (harm := study.harm_of_filters):
+        return
+    # A made-up update from 1e-6 to 1e3, in both signs, so that clipping, rounding and thresholds all show.
+    name, probe = (
+        "model_change/probe",
+        (np.logspace(-6, 3, 1000) * np.resize([1, -1], 1000)).astype("float32"),
+    )
+    job_filters = fl_ctx.get_prop(FLContextKey.RUNNER).task_result_filters
+    for each in get_filters("task_result_filters", fl_ctx, job_filters, "train", FilterKey.OUT):
+        filtered = each.process(DXO(DataKind.WEIGHT_DIFF, {name: probe.copy()}).to_shareable(), fl_ctx)
+        if not np.array_equal(from_shareable(filtered).data.get(name), probe):
+            raise ConfigError(
+                f"its FLARE filter {type(each).__name__} changes updates, which would break {harm}"
+            )
 
 
 @dataclass(frozen=True)
 class KitEndorser:
+    """A startup kit's certificate vouches for its site's masking key.
+
+    Whoever provisioned the kits can make any certificate, so against the coordinator only pinned keys help.
+    """
+
     startup: Path
 
     def endorse(self, statement: str) -> dict[str, str]:

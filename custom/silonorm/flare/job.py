@@ -3,26 +3,33 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import copy_file, write_json, write_text, writing
 from silonorm.federation.server.checkpoint import readmission_problems
-from silonorm.flare.layout import AGGREGATOR, CONFIG, CONTROLLER, EXECUTOR, STUDY_FILE
+from silonorm.flare.layout import AGGREGATOR, CONTROLLER, EXECUTOR, JOB_STUDY, STUDY_FILE
 from silonorm.study import ResolvedStudy, write_study
-
-TASKS = ["prepare", "train", "answer", "evaluate", "roll_call", "collect", "describe", "rehearse", "probe"]
-AGGREGATOR_ID = "aggregator"
 
 # A job that only puts questions to the sites.
 Inquiry = Literal["cohort", "rehearsal"]
 
-_SERVER_APP = "app_server"
-_SERVER_CONFIG = "config_fed_server.json"
-_SIMULATOR_APP = "simulator"
+TASKS = ["prepare", "train", "answer", "evaluate", "roll_call", "collect", "describe", "rehearse", "probe"]
+_SERVER_FILE = "config_fed_server.json"
 # Large arrays are fetched in chunks of this size, a round trip each. FLARE's default is 2 MiB.
 _COMMON = {"format_version": 2, "np_download_chunk_size": 8 << 20}
-
+_SERVER = _COMMON | {
+    # Seconds until FLARE gives up on a silent site. That is for the study's round_timeout to decide.
+    "dead_client_grace_period": 10**9,
+    # The pause before a site's next fetch. The executor does the waiting, so this costs no traffic.
+    "server": {"task_request_interval": 0.001},
+    "components": [{"id": "aggregator", "path": AGGREGATOR, "args": {}}],
+}
+_CLIENT = _COMMON | {
+    # Seconds. FLARE's 5 are too few for a server that is busy with other sites' updates.
+    "task_check_timeout": 60,
+    "executors": [{"tasks": TASKS, "executor": {"path": EXECUTOR, "args": {}}}],
+}
 _SIMULATOR_NOTE = """\
 This app is deployed nowhere. FLARE's simulator has no allow-list of its own for silonorm, and loads
 installed classes only from a job that has a `custom` folder. Real sites never receive this folder:
@@ -53,37 +60,37 @@ def write_job(
 
     With a `run_id`, it resumes no other run, and starts that one if the server does not hold it.
     """
+    sites, config = list(study.site_names), folder / JOB_STUDY.parent
     with writing(folder):
-        _check(study, folder, resume, readmit)
+        if problems := readmission_problems(study, resume, readmit) + _folder_problems(folder):
+            raise ConfigError(problems)
         # FLARE runs no job without meta.json, which comes last. The study marks the folder, and comes first.
         (folder / "meta.json").unlink(missing_ok=True)
-        write_study(study, folder / CONFIG / STUDY_FILE)
-        (folder / CONFIG / _SERVER_CONFIG).unlink(missing_ok=True)
-    sites = list(study.site_names)
-    deploy_map = {CONFIG.parent.name: ["server", *sites]}
-    server_config = folder / CONFIG
+        write_study(study, folder / JOB_STUDY)
+        (config / _SERVER_FILE).unlink(missing_ok=True)
     if portable and study.simulate is None and isinstance(study.model.pretrained, Path):
         # Only the server reads the weights, so only its app carries them.
-        deploy_map = {_SERVER_APP: ["server"], CONFIG.parent.name: sites}
-        server_config = folder / _SERVER_APP / CONFIG.name
-        write_study(write_study_with_weights(study, server_config), folder / CONFIG / STUDY_FILE)
+        apps, server_config = {"app_server": ["server"], "app": sites}, folder / "app_server" / "config"
+        write_study(write_study_with_weights(study, server_config), folder / JOB_STUDY)
     else:
-        shutil.rmtree(folder / _SERVER_APP, ignore_errors=True)
-    arguments: dict[str, Any] = {"aggregator_id": AGGREGATOR_ID, "resume": resume, "readmit": list(readmit)}
+        apps, server_config = {"app": ["server", *sites]}, config
+        shutil.rmtree(folder / "app_server", ignore_errors=True)
+
+    arguments = {"aggregator_id": "aggregator", "resume": resume, "readmit": list(readmit)}
     arguments |= {key: value for key, value in (("run_id", run_id), ("inquiry", inquiry)) if value}
-    write_json(server_config / _SERVER_CONFIG, _server_config(arguments))
-    write_json(folder / CONFIG / "config_fed_client.json", _client_config())
+    workflow = {"id": "study", "path": CONTROLLER, "args": arguments}
+    write_json(server_config / _SERVER_FILE, _SERVER | {"workflows": [workflow]})
+    write_json(config / "config_fed_client.json", _CLIENT)
     # FLARE wants both folders of every app, and git keeps no empty one.
-    write_text(folder / _SIMULATOR_APP / "custom" / "README.md", _SIMULATOR_NOTE)
-    write_text(folder / _SIMULATOR_APP / "config" / ".keep", "")
+    write_text(folder / "simulator" / "custom" / "README.md", _SIMULATOR_NOTE)
+    write_text(folder / "simulator" / "config" / ".keep", "")
     write_text(folder / "README.md", _README.format(name=study.name))
+    wants_gpus = study.device != "cpu" and inquiry != "cohort"
     meta = {
         "name": study.name,
-        "deploy_map": deploy_map | {_SIMULATOR_APP: []},
+        "deploy_map": apps | {"simulator": []},
         "min_clients": fewest_sites(study, inquiry),
-        "resource_spec": {}
-        if study.device == "cpu" or inquiry == "cohort"
-        else {site: {"num_of_gpus": 1} for site in sites},
+        "resource_spec": {site: {"num_of_gpus": 1} for site in sites if wants_gpus},
     }
     write_json(folder / "meta.json", meta)
 
@@ -92,18 +99,6 @@ def fewest_sites(study: ResolvedStudy, inquiry: Inquiry | None = None) -> int:
     """With which a job may start. A rehearsal reports the sites that are away."""
     sites = len(study.site_names)
     return {"cohort": sites, "rehearsal": 1, None: min(study.federation.min_sites or sites, sites)}[inquiry]
-
-
-def _check(study: ResolvedStudy, folder: Path, resume: bool, readmit: Sequence[str]) -> None:
-    problems = readmission_problems(study, resume, readmit)
-    # A job whose first write failed has left folders, but no file.
-    is_free = not folder.is_file() and all(
-        path.is_dir() or path.match(".*.tmp") for path in folder.rglob("*")
-    )
-    if not is_free and not (folder / CONFIG / STUDY_FILE).exists():
-        problems.append(f"{folder} holds something other than a silonorm job. Choose another folder.")
-    if problems:
-        raise ConfigError(problems)
 
 
 def write_study_with_weights(study: ResolvedStudy, folder: Path) -> ResolvedStudy:
@@ -119,20 +114,9 @@ def write_study_with_weights(study: ResolvedStudy, folder: Path) -> ResolvedStud
     return study
 
 
-def _server_config(arguments: dict[str, Any]) -> dict[str, Any]:
-    return _COMMON | {
-        # Seconds until FLARE gives up on a silent site. That is for the study's round_timeout to decide.
-        "dead_client_grace_period": 10**9,
-        # The pause before a site's next fetch. The executor does the waiting, so this costs no traffic.
-        "server": {"task_request_interval": 0.001},
-        "components": [{"id": AGGREGATOR_ID, "path": AGGREGATOR, "args": {}}],
-        "workflows": [{"id": "study", "path": CONTROLLER, "args": arguments}],
-    }
-
-
-def _client_config() -> dict[str, Any]:
-    return _COMMON | {
-        # Seconds. FLARE's 5 are too few for a server that is busy with other sites' updates.
-        "task_check_timeout": 60,
-        "executors": [{"tasks": TASKS, "executor": {"path": EXECUTOR, "args": {}}}],
-    }
+def _folder_problems(folder: Path) -> list[str]:
+    # A job whose first write failed has left folders, but no file.
+    has_files = folder.is_file() or not all(p.is_dir() or p.match(".*.tmp") for p in folder.rglob("*"))
+    if has_files and not (folder / JOB_STUDY).exists():
+        return [f"{folder} holds something other than a silonorm job. Choose another folder."]
+    return []

@@ -1,4 +1,4 @@
-"""Where things are in a job folder and in a participant's kit."""
+"""Where things are in a job folder and in a kit, and what a job tells whoever started it. No torch."""
 
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ CONTROLLER = "silonorm.flare.controller.StudyController"
 AGGREGATOR = "silonorm.flare.aggregator.ReplyAggregator"
 EXECUTOR = "silonorm.flare.executor.SiteExecutor"
 
-# In a job folder.
-CONFIG = Path("app/config")
 STUDY_FILE = "study.yaml"
-LAUNCH_FILE = "launch.json"
-
+# In a job folder, and in the folder of an app that FLARE has deployed.
+JOB_STUDY = Path("app/config", STUDY_FILE)
+APP_STUDY = Path("config", STUDY_FILE)
+# In a hospital's kit.
+SITE_FILE = Path("local/site.yaml")
 # In a job's workspace on the server, which is what an administrator downloads.
 RESULTS = "results"
 PROGRESS = "progress.txt"
@@ -27,14 +28,18 @@ OUTCOME = "outcome.json"
 # The study of the run that the job was to resume, if the job's differs from it.
 STORED_STUDY = "stored_study.yaml"
 
-# In a hospital's kit.
-SITE_FILE = Path("local/site.yaml")
-
+OUTCOME_FORMAT = 1
+# A job's `Status` has this name in FLARE's `show_stats`, which any administrator's kit may call.
+STATUS_GROUP = "silonorm"
+_KEPT_LINES = 50
 # How often `silonorm run --kit` resumes a study by itself.
 MAX_RESUMES = 50
-
 # FLARE joins paths into command lines and splits them again, which these characters do not survive.
 UNSAFE_IN_COMMANDS = " \t'\"\\"
+
+
+def results_folder(study_name: str, out: Path | str | None) -> Path:
+    return Path(out or Path("results", study_name)).resolve()
 
 
 def kept_folder(kit: Path, study_name: str = "") -> Path:
@@ -42,59 +47,15 @@ def kept_folder(kit: Path, study_name: str = "") -> Path:
     return kit / "silonorm" / study_name
 
 
-def site_file(kit: Path, dataset: str | None = None) -> Path:
+def site_file(kit: Path, dataset: str | None) -> Path:
     """A site's file for one data set if it has one, else its only file. Links are followed."""
     for_dataset = kit / "local" / "datasets" / f"{dataset}.yaml"
     return (for_dataset if dataset and for_dataset.exists() else kit / SITE_FILE).resolve()
 
 
-def deployed_study(app_root: str) -> Path:
-    return Path(app_root) / CONFIG.name / STUDY_FILE
+class Status(BaseModel):
+    """Of a running job."""
 
-
-# How a job ended. FLARE passes on only a status, so the server leaves this for whoever started the job.
-
-
-OUTCOME_FORMAT = 1
-
-
-def record_success(path: Path, summary: dict[str, Any]) -> None:
-    write_json(path, {"format": OUTCOME_FORMAT, "summary": summary})
-
-
-def record_failure(path: Path, cause: str, exit_status: int, lasting: bool) -> None:
-    """A `lasting` failure would only come again if the study were resumed as it is."""
-    write_json(
-        path, {"format": OUTCOME_FORMAT, "error": cause, "exit_status": exit_status, "lasting": lasting}
-    )
-
-
-def has_succeeded(path: Path) -> bool:
-    return path.exists() and "summary" in read_json(path, OUTCOME_FORMAT)
-
-
-def passing_cause(path: Path) -> str | None:
-    """The cause of a failure that resuming may cure."""
-    outcome = read_json(path, OUTCOME_FORMAT)
-    return None if outcome.get("lasting") else outcome.get("error")
-
-
-def summary_or_raise(path: Path) -> dict[str, Any]:
-    outcome = read_json(path, OUTCOME_FORMAT)
-    if "error" in outcome:
-        kind = ConfigError if outcome["exit_status"] == ConfigError.exit_status else RunError
-        raise kind(outcome["error"])
-    return dict(outcome["summary"])
-
-
-# What a running job tells the administrator. It travels in FLARE's `show_stats`, which any kit may call.
-
-
-GROUP = "silonorm"
-KEPT_LINES = 50
-
-
-class Bulletin(BaseModel):
     # The newest progress lines, and how many there have been.
     lines: list[str] = []
     lines_said: int = 0
@@ -106,7 +67,31 @@ class Bulletin(BaseModel):
     is_over: bool = False
 
     def add(self, line: str) -> None:
-        self.lines, self.lines_said = [*self.lines, line][-KEPT_LINES:], self.lines_said + 1
+        self.lines, self.lines_said = [*self.lines, line][-_KEPT_LINES:], self.lines_said + 1
 
     def lines_after(self, count: int) -> list[str]:
         return self.lines[max(len(self.lines) - (self.lines_said - count), 0) :]
+
+
+class Outcome(BaseModel):
+    """How a job ended. FLARE passes on only whether it failed, so the server leaves this in a file."""
+
+    summary: dict[str, Any] = {}
+    error: str | None = None
+    exit_status: int = 0
+    # The failure would only come again if the study were resumed as it is.
+    lasting: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> "Outcome | None":
+        path = folder / OUTCOME
+        return cls.model_validate(read_json(path, OUTCOME_FORMAT)) if path.exists() else None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / OUTCOME, {"format": OUTCOME_FORMAT} | self.model_dump(exclude_unset=True))
+
+    def summary_or_raise(self) -> dict[str, Any]:
+        if self.error is None:
+            return self.summary
+        kind = ConfigError if self.exit_status == ConfigError.exit_status else RunError
+        raise kind(self.error)

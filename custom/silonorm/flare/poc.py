@@ -1,37 +1,47 @@
 """POC mode: a FLARE server and its sites as separate processes on loopback, by way of `nvflare poc`."""
 
-import csv
 import os
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from site import getuserbase
 from typing import Any
 
 import numpy as np
 import psutil
-import yaml
 from PIL import Image
+from ruamel.yaml import YAML
 
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.core.files import move_aside, write_text
+from silonorm.core.files import move_aside, write_csv, write_text
+from silonorm.core.process import Say
+from silonorm.core.settings import dump_yaml
 from silonorm.flare import layout
 from silonorm.flare.admin import administer
+from silonorm.study import ResolvedStudy
 from silonorm.study.preflight import find_site_file
 
-DEMO_STUDY = layout.TEMPLATES / "poc_study.yaml"
+# What runs unless a study is given: three sites, each with its own classes of digits.
+DEMO_KEYS = ["name=poc", "sites=[site-1, site-2, site-3]", "federation.round_timeout=300"]
+DEMO_KEYS += ["method.name=bn_scaffold", "model.name=small_cnn", "rounds=40"]
 # FLARE listens on loopback alone only for a server of this name.
 SERVER = "localhost"
 ADMIN = "admin@example.org"
 _PROJECT = "poc"
-_START_SECONDS = 300
-_GRACE_SECONDS = 60
+_START_SECONDS, _GRACE_SECONDS = 300, 60
+_DIGITS_SITE_FILE = """\
+images: {site}/images
+labels: {site}/labels.csv
+columns: {{image: image, patient: patient_id, label: label}}
+classes: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+"""
 
 
 def loopback_project(sites: Sequence[str], port: int) -> dict[str, Any]:
+    stock = "nvflare.lighter.impl"
     return {
         "api_version": 3,
         "name": _PROJECT,
@@ -41,14 +51,11 @@ def loopback_project(sites: Sequence[str], port: int) -> dict[str, Any]:
             {"name": ADMIN, "type": "admin", "org": "poc", "role": "project_admin"},
         ],
         "builders": [
-            {"path": "nvflare.lighter.impl.workspace.WorkspaceBuilder"},
-            {
-                "path": "nvflare.lighter.impl.static_file.StaticFileBuilder",
-                "args": {"config_folder": "config"},
-            },
+            {"path": f"{stock}.workspace.WorkspaceBuilder"},
+            {"path": f"{stock}.static_file.StaticFileBuilder", "args": {"config_folder": "config"}},
             {"path": "silonorm.flare.kits.KitBuilder"},
-            {"path": "nvflare.lighter.impl.cert.CertBuilder"},
-            {"path": "nvflare.lighter.impl.signature.SignatureBuilder"},
+            {"path": f"{stock}.cert.CertBuilder"},
+            {"path": f"{stock}.signature.SignatureBuilder"},
         ],
     }
 
@@ -59,32 +66,22 @@ class Poc:
     def __init__(
         self,
         workspace: Path,
-        say: Callable[[str], None],
+        say: Say,
         new_project: Callable[[Sequence[str], int], dict[str, Any]] = loopback_project,
     ) -> None:
-        self._new_project = new_project
-        self._workspace = workspace.resolve()
-        self._say = say
+        self._workspace, self._say, self._new_project = workspace.resolve(), say, new_project
         self._project_file = self._workspace / "project.yml"
         self._job_id_file = self._workspace / "job_id"
         self.kits = self._workspace / "flare" / _PROJECT / "prod_00"
-        self.job_folder = self._workspace / "job"
 
     def prepare(self, sites: Sequence[str], port: int, site_configs: Path | None) -> None:
         """Without `site_configs`, the sites get digits. Kits that fit are kept, checkpoints and all."""
         site_files = {name: find_site_file(name, site_configs or self._workspace / "data") for name in sites}
         self._check_preparation(list(site_files.values()) if site_configs else [])
-        require_free_port(port)
+        self._require_free(port)
         project = self._new_project(sites, port)
         if not self.kits.is_dir() or self._project() != project:
-            if earlier := move_aside(self._workspace):
-                self._say(f"Moved the earlier workspace, which had other sites or another port, to {earlier}")
-            write_text(self._project_file, yaml.safe_dump(project, sort_keys=False))
-            # `prepare` would make this the active system in the user's own ~/.nvflare.
-            home = {"HOME": str(self._workspace), "PYTHONUSERBASE": getuserbase()}
-            self._nvflare_poc("prepare", "-i", str(self._project_file), **home)
-            # It also redirects the server's storage, which the kit's default already keeps inside the kit.
-            (self.kits / SERVER / "local" / "resources.json").unlink()
+            self._provision(project)
         if site_configs is None:
             write_digit_sites(self._workspace / "data", sites)
         for name, path in site_files.items():
@@ -94,8 +91,7 @@ class Poc:
         self._say(f"Prepared a server on port {port} and {', '.join(sites)} in {self.kits}")
 
     def start(self) -> None:
-        self._require_stopped()
-        require_free_port(self._project()["participants"][0]["fed_learn_port"])
+        self._require_free(self._project()["participants"][0]["fed_learn_port"])
         self._say("Starting the server and the sites")
         try:
             self._nvflare_poc("start", "--timeout", str(_START_SECONDS))
@@ -103,39 +99,25 @@ class Poc:
             self._end_processes()
             raise
 
-    def submit(self, sites: Sequence[str]) -> None:
-        """Submit `job_folder`, which needs `sites`."""
-        prepared = [entry["name"] for entry in self._project()["participants"] if entry["type"] == "client"]
-        if missing := [name for name in sites if name not in prepared]:
-            raise ConfigError(
-                f"The workspace has no site {missing[0]}. Run the prepare step with this study."
-            )
-        with administer(self.kits / ADMIN) as admin:
-            job_id = admin.submit(self.job_folder)
-        write_text(self._job_id_file, job_id)
-        self._say(f"Submitted job {job_id}")
+    def submit(self, study: ResolvedStudy, **options: Any) -> None:
+        kit = self._running_kit()
+        if missing := [name for name in study.site_names if not (self.kits / name).is_dir()]:
+            remedy = "Run the prepare step with this study."
+            raise ConfigError(f"The workspace has no site {missing[0]}. {remedy}")
+        with administer(kit) as admin:
+            write_text(self._job_id_file, admin.submit_study(study, **options))
+        self._say(f"Submitted job {self._job_id()}")
 
     def follow(self) -> None:
-        """Show the last job's progress until it ends."""
-        job_id = self.job_id()
-        path = self.kits / SERVER / job_id / layout.PROGRESS
-        with administer(self.kits / ADMIN) as admin, ExitStack() as files:
-            progress = None
+        job_id = self._job_id()
+        with administer(self._running_kit()) as admin:
+            self._say(f"The job ended as {admin.wait(job_id, self._say)}")
 
-            def show_new_lines() -> None:
-                nonlocal progress
-                # The file stays open, since FLARE deletes it when the job ends.
-                with suppress(FileNotFoundError):
-                    progress = progress or files.enter_context(path.open(encoding="utf-8"))
-                for line in progress or ():
-                    self._say(line.rstrip())
-
-            self._say(f"The job ended as {admin.wait(job_id, show_new_lines)}")
-
-    def fetch(self, folder: Path) -> dict[str, Any]:
-        job_id = self.job_id()
-        with administer(self.kits / ADMIN) as admin:
-            return admin.fetch(job_id, folder, self._say)
+    def fetch(self, out: Path | None) -> dict[str, Any]:
+        job_id = self._job_id()
+        with administer(self._running_kit()) as admin:
+            folder = layout.results_folder(admin.session.get_job_meta(job_id)["name"], out)
+            return admin.fetch(job_id, folder, self._say) | {"folder": str(folder)}
 
     def stop(self) -> None:
         if not self.processes():
@@ -154,9 +136,7 @@ class Poc:
         found = []
         for process in psutil.process_iter(["cmdline"]):
             words = process.info["cmdline"] or []
-            is_flare = any(
-                word.startswith("nvflare.private.") or word.endswith("/sub_start.sh") for word in words
-            )
+            is_flare = any(w.startswith("nvflare.private.") or w.endswith("/sub_start.sh") for w in words)
             if is_flare and any(word.startswith(f"{self.kits}/") for word in words):
                 found.append(process)
         return found
@@ -173,48 +153,62 @@ class Poc:
 
     def _check_preparation(self, site_files: list[Path]) -> None:
         problems = [f"The site file {path} is missing." for path in site_files if not path.is_file()]
-        for what, path in (("workspace", self._workspace), ("Python environment", Path(sys.executable))):
+        for what, path in (("workspace", self._workspace), ("Python environment", sys.executable)):
             if any(mark in str(path) for mark in layout.UNSAFE_IN_COMMANDS):
-                problems.append(
-                    f"FLARE's scripts cannot run from {path}. Use a {what} without spaces or quotes."
-                )
+                remedy = f"Use a {what} without spaces or quotes."
+                problems.append(f"FLARE's scripts cannot run from {path}. {remedy}")
         is_ours = self._project_file.exists() and (self._workspace / "flare").exists()
         others = set(self._workspace.glob("*")) - {self._project_file}
         if self._workspace.is_file() or (others and not is_ours):
             problems.append(f"{self._workspace} is not a POC workspace. Give a new or empty folder.")
         if problems:
             raise ConfigError(problems)
-        self._require_stopped()
 
-    def _require_stopped(self) -> None:
+    def _require_free(self, port: int) -> None:
+        """The workspace, and then the port."""
         if self.processes():
-            raise ConfigError(
-                f"The system in {self._workspace} is running. Stop it first, with the stop step."
-            )
+            remedy = "Stop it first, with the stop step."
+            raise ConfigError(f"The system in {self._workspace} is running. {remedy}")
+        if not 1 <= port <= 65535:
+            raise ConfigError(f"The port is {port}, but it should be from 1 to 65535.")
+        try:
+            # As FLARE's server, this does not mind a connection that is only closing.
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            cause, remedy = os.strerror(error.errno or 0), "Choose another with --port or POC_PORT."
+            raise ConfigError(f"Port {port} cannot be used: {cause}. {remedy}") from error
 
-    def require_running(self) -> None:
-        if not self.processes():
-            raise ConfigError(f"The system in {self._workspace} is not running. Run the start step first.")
+    def _provision(self, project: dict[str, Any]) -> None:
+        if earlier := move_aside(self._workspace):
+            self._say(f"Moved the earlier workspace, which had other sites or another port, to {earlier}")
+        write_text(self._project_file, dump_yaml(project))
+        # `prepare` would make this the active system in the user's own ~/.nvflare.
+        home = {"HOME": str(self._workspace), "PYTHONUSERBASE": getuserbase()}
+        self._nvflare_poc("prepare", "-i", str(self._project_file), **home)
+        # It also redirects the server's storage, which the kit's default already keeps inside the kit.
+        (self.kits / SERVER / "local" / "resources.json").unlink()
 
     def _project(self) -> dict[str, Any]:
         if not self.kits.is_dir():
             raise ConfigError(f"{self._workspace} is not prepared. Run the prepare step first.")
-        return dict(yaml.safe_load(self._project_file.read_text()))
+        return dict(YAML(typ="safe").load(self._project_file))
 
-    def job_id(self) -> str:
+    def _running_kit(self) -> Path:
+        if not self.processes():
+            raise ConfigError(f"The system in {self._workspace} is not running. Run the start step first.")
+        return self.kits / ADMIN
+
+    def _job_id(self) -> str:
         if not self._job_id_file.exists():
             raise ConfigError(f"No job was submitted from {self._workspace}. Run the submit step first.")
-        self.require_running()
         return self._job_id_file.read_text()
 
     def _nvflare_poc(self, *arguments: str, **variables: str) -> None:
-        environment = os.environ | variables | {"NVFLARE_POC_WORKSPACE": str(self._workspace / "flare")}
-        log = self._workspace / f"{arguments[0]}.log"
-        status = 1
+        log, status = self._workspace / f"{arguments[0]}.log", 1
         with log.open("w") as output, suppress(subprocess.TimeoutExpired):
             status = subprocess.call(
                 [sys.executable, "-m", "nvflare.cli", "poc", *arguments],
-                env=environment,
+                env=os.environ | variables | {"NVFLARE_POC_WORKSPACE": str(self._workspace / "flare")},
                 cwd=self._workspace,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -228,44 +222,17 @@ class Poc:
             raise RunError(f"`nvflare poc {arguments[0]}` failed; see {log} and each kit's poc_console.log.")
 
 
-def require_free_port(port: int) -> None:
-    if not 1 <= port <= 65535:
-        raise ConfigError(f"The port is {port}, but it should be from 1 to 65535.")
-    with socket.socket() as probe:
-        # As the server will, so that a connection that is only closing does not count.
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError as error:
-            raise ConfigError(
-                f"Port {port} cannot be used: {error.strerror}. Choose another with --port or POC_PORT."
-            ) from error
-
-
-# Sites for POC mode: scikit-learn's digits, as the files that a hospital would have.
-
-
-_SITE_FILE = """\
-images: {site}/images
-labels: {site}/labels.csv
-columns: {{image: image, patient: patient_id, label: label}}
-classes: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
-"""
-
-
 def write_digit_sites(folder: Path, sites: Sequence[str], every: int = 1) -> None:
-    """Write `<site>.yaml`, PNGs and a label sheet for each site. The sites hold disjoint classes."""
+    """scikit-learn's digits, in disjoint classes, as hospitals' files: `<site>.yaml`, PNGs and a sheet."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     pixels = np.round(digits.images * (255 / 16)).astype(np.uint8)
     for place, site in enumerate(sites):
-        images = folder / site / "images"
-        images.mkdir(parents=True, exist_ok=True)
-        with (folder / site / "labels.csv").open("w", newline="") as file:
-            sheet = csv.writer(file)
-            sheet.writerow(["image", "patient_id", "label"])
-            for row in np.flatnonzero(digits.target % min(len(sites), 10) == place % 10)[::every]:
-                Image.fromarray(pixels[row]).save(images / f"scan-{row:04}.png")
-                sheet.writerow([f"scan-{row:04}.png", f"person-{row:04}", digits.target[row]])
-        write_text(folder / f"{site}.yaml", _SITE_FILE.format(site=site))
+        (folder / site / "images").mkdir(parents=True, exist_ok=True)
+        sheet = [["image", "patient_id", "label"]]
+        for row in np.flatnonzero(digits.target % min(len(sites), 10) == place % 10)[::every]:
+            Image.fromarray(pixels[row]).save(folder / site / "images" / f"scan-{row:04}.png")
+            sheet.append([f"scan-{row:04}.png", f"person-{row:04}", str(digits.target[row])])
+        write_csv(folder / site / "labels.csv", sheet)
+        write_text(folder / f"{site}.yaml", _DIGITS_SITE_FILE.format(site=site))

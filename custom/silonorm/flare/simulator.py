@@ -1,106 +1,41 @@
-"""Run a study in FLARE's simulator."""
+"""Run a study in FLARE's simulator, and tell our components what they must know when they run in one.
 
+`silonorm run` starts the simulator's process before it reads the study, so that both import torch at once.
+This module therefore imports neither torch nor nvflare until they are needed.
+"""
+
+import gc
+import importlib
+import json
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from functools import partial
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 from pydantic import BaseModel
 
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.core.files import write_json, write_text
-from silonorm.flare.internals import adjust_calling_simulator
-from silonorm.flare.job import write_job
-from silonorm.flare.launcher import Launcher
-from silonorm.flare.layout import CONFIG, LAUNCH_FILE, STUDY_FILE, has_succeeded, summary_or_raise
-from silonorm.study import ResolvedStudy
-from silonorm.study.preflight import DEFAULT_FOLDER, FOLDER_VARIABLE
+from silonorm.core.files import write_json
+from silonorm.flare.layout import Outcome
 
-# What the components need to know when they run in FLARE's simulator.
-#
-# Paths in a job are honoured only here, on the researcher's own machine.
-
-
-# Carries the server's `Simulation` to the sites, whose processes it starts.
-_VARIABLE = "SILONORM_SIMULATION"
-
-
-class Launch(BaseModel):
-    """What `silonorm run` adds to the job that it starts."""
-
-    results: Path
-    site_configs: Path | None
-    # The server writes how the run ended here.
-    outcome: Path
-    # It stops, with its checkpoint and summary in order, once this file exists.
-    interruption: Path
-    owner_pid: int
-
-
-class Simulation(BaseModel):
-    study_file: Path
-    # Where the user started the simulator.
-    start: Path
-    launch: Launch | None
-    # Each site has a thread, and so one process for the whole job.
-    sites_stay_up: bool
-    owner_pid: int
-
-    @classmethod
-    def inherited(cls) -> "Simulation":
-        return cls.model_validate_json(os.environ[_VARIABLE])
-
-    def results(self, study_name: str) -> Path:
-        return self.launch.results if self.launch else self.start / "results" / study_name
-
-    @property
-    def site_configs(self) -> Path:
-        chosen = self.launch.site_configs if self.launch else None
-        return self.start / (chosen or os.environ.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)
-
-    def is_interrupted(self) -> bool:
-        return self._is_orphaned() or bool(self.launch and self.launch.interruption.exists())
-
-    def _is_orphaned(self) -> bool:
-        """Whether the command that the user started was killed. FLARE's processes would train on."""
-        try:
-            return bool(psutil.Process(self.owner_pid).status() == psutil.STATUS_ZOMBIE)
-        except psutil.NoSuchProcess:
-            return True
-
-
-def join_simulator() -> Simulation | None:
-    """Set up the simulator that is building the caller, if one is."""
-    if (simulator := adjust_calling_simulator()) is None:
-        return None
-    job_folder, sites_stay_up = simulator
-    # The source folder, not the deployed copy, since the study's paths are relative to its file.
-    config = job_folder / CONFIG
-    launch_file = config / LAUNCH_FILE
-    launch = Launch.model_validate_json(launch_file.read_bytes()) if launch_file.exists() else None
-    simulation = Simulation(
-        study_file=config / STUDY_FILE,
-        # This process has moved into the workspace, and $PWD is right only if a shell started it.
-        start=Path(psutil.Process(os.getppid()).cwd()),
-        launch=launch,
-        sites_stay_up=sites_stay_up,
-        owner_pid=launch.owner_pid if launch else os.getppid(),
-    )
-    os.environ[_VARIABLE] = simulation.model_dump_json()
-    return simulation
-
-
-# Run a study in FLARE's simulator.
-
+if TYPE_CHECKING:
+    from silonorm.study import ResolvedStudy
 
 # FLARE's own limit. Each site is a process.
 MAX_SITES = 100
+_POLL_SECONDS = 0.05
+# Carries the server's `Simulation` to the sites, whose processes it starts.
+_VARIABLE = "SILONORM_SIMULATION"
+# What `silonorm run` adds to its job folder: some fields of `Simulation`, and its word to stop in order.
+_LAUNCH_FILE, _STOP_FILE = "launch.json", "stop"
 _LOG = "log.txt"
 # Starts each record of the log.
 _RECORD = "\x1e"
@@ -114,42 +49,39 @@ _LOG_CONFIG = {
 
 
 def run_in_simulator(
-    study: ResolvedStudy,
+    study: "ResolvedStudy",
     folder: Path,
     *,
     resume: bool = False,
     readmit: Sequence[str] = (),
     site_configs: Path | None = None,
-    launcher: Launcher | None = None,
+    process: "SimulatorProcess | None" = None,
 ) -> dict[str, Any]:
     """Train with a process for each site, and return the run's summary. Progress goes to standard error."""
-    sites = study.site_names
-    if len(sites) > MAX_SITES:
+    from silonorm.flare.job import write_job
+
+    if (sites := len(study.site_names)) > MAX_SITES:
         raise ConfigError(
-            f"The study has {len(sites)} sites, and FLARE's simulator takes {MAX_SITES}. Use --engine local."
+            f"The study has {sites} sites, and FLARE's simulator takes {MAX_SITES}. Use --engine local."
         )
-    with tempfile.TemporaryDirectory(prefix="silonorm-") as name, closing(launcher or Launcher()) as launcher:
-        scratch = Path(name)
-        launch = Launch(
-            results=folder.absolute(),
-            site_configs=site_configs,
-            outcome=scratch / "outcome.json",
-            interruption=scratch / "interruption",
-            owner_pid=os.getpid(),
-        )
-        job, workspace, logs = scratch / "study", scratch / "workspace", scratch / "log_config.json"
+    process = process or SimulatorProcess()
+    with tempfile.TemporaryDirectory(prefix="silonorm-") as scratch, closing(process):
+        job, workspace, logs = (Path(scratch, name) for name in ("study", "workspace", "log_config.json"))
         # The run's study.yaml must name the user's weights, not a copy that is deleted with this job.
         write_job(study, job, resume=resume, readmit=readmit, portable=False)
-        write_text(job / CONFIG / LAUNCH_FILE, launch.model_dump_json())
+        launch = {"results": str(folder.absolute()), "owner_pid": os.getpid()}
+        write_json(job / _LAUNCH_FILE, launch | {"site_configs": site_configs and str(site_configs)})
         write_json(logs, _LOG_CONFIG)
-        options = {"job_folder": str(job), "workspace": str(workspace), "log_config": str(logs)}
-        with _noting_ctrl_c(launch.interruption):
-            launcher.simulate(options, scratch, partial(has_succeeded, launch.outcome))
-        if launch.interruption.exists():
+        with _noting_ctrl_c(job / _STOP_FILE):
+            process.order(scratch=scratch, job_folder=job, workspace=workspace, log_config=logs)
+            # After a success, FLARE's slow shutting down is cut short.
+            while process.is_running() and not ((outcome := Outcome.read(job)) and outcome.summary):
+                time.sleep(_POLL_SECONDS)
+        if (job / _STOP_FILE).exists():
             raise KeyboardInterrupt
-        if not launch.outcome.exists():
+        if not (outcome := Outcome.read(job)):
             raise RunError(f"FLARE's simulator ended before the study did.{_first_error(workspace)}")
-        return summary_or_raise(launch.outcome)
+        return outcome.summary_or_raise()
 
 
 @contextmanager
@@ -179,3 +111,95 @@ def _first_error(workspace: Path) -> str:
             if record.startswith("ERROR "):
                 return f" It said: {record.removeprefix('ERROR ').strip().splitlines()[-1]}"
     return ""
+
+
+class Simulation(BaseModel):
+    """Paths in a job are honoured only here, on the researcher's own machine."""
+
+    # The source folder, not the deployed copy, since the study's paths are relative to its file.
+    job: Path
+    # Each site has a thread, and so one process for the whole job.
+    sites_stay_up: bool
+    # The command that the user started, and where.
+    owner_pid: int
+    start: Path
+    # Only `silonorm run` gives these.
+    results: Path | None = None
+    site_configs: Path | None = None
+
+    @classmethod
+    def begin(cls, job: Path, sites_stay_up: bool) -> "Simulation":
+        """In the server's process. It has moved into the workspace, so the start is its parent's folder."""
+        parent, launch_file = psutil.Process(os.getppid()), job / _LAUNCH_FILE
+        launch = json.loads(launch_file.read_bytes()) if launch_file.exists() else {}
+        found = {"job": job, "sites_stay_up": sites_stay_up, "owner_pid": parent.pid, "start": parent.cwd()}
+        simulation = cls.model_validate(found | launch)
+        os.environ[_VARIABLE] = simulation.model_dump_json()
+        return simulation
+
+    @classmethod
+    def inherited(cls) -> "Simulation":
+        return cls.model_validate_json(os.environ[_VARIABLE])
+
+    def folder(self, study_name: str) -> Path:
+        return self.results or self.start / "results" / study_name
+
+    def is_interrupted(self) -> bool:
+        """Also if the user's command was killed. FLARE's processes would train on."""
+        try:
+            is_orphaned = psutil.Process(self.owner_pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+        return is_orphaned or (self.job / _STOP_FILE).exists()
+
+
+class SimulatorProcess:
+    """It takes its orders from standard input, one line of JSON each, and ends if that closes first."""
+
+    def __init__(self) -> None:
+        # In a session of its own, so that Ctrl-C reaches only the command, which stops the server in order.
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+        )
+
+    def order(self, **order: Path | str) -> None:
+        """Either a module to `preload`, or a `scratch` folder and the arguments of `SimulatorRunner`."""
+        assert self._process.stdin
+        # A process that has died is reported by the lack of an outcome.
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(f"{json.dumps(order, default=str)}\n".encode())
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        if self.is_running():
+            with suppress(psutil.NoSuchProcess):
+                # Parents come first, so none is left to report the end of its children.
+                root = psutil.Process(self._process.pid)
+                for process in (root, *root.children(recursive=True)):
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+        self._process.communicate()
+
+
+def _take_orders() -> int:
+    # Searching torch's many new objects for garbage would only slow the import.
+    gc.disable()
+    from nvflare import SimulatorRunner
+
+    importlib.import_module("silonorm.flare.controller")
+    for order in map(json.loads, sys.stdin):
+        if "preload" in order:
+            importlib.import_module(order["preload"])
+            continue
+        gc.freeze()
+        gc.enable()
+        # The command removes this folder, and with it what FLARE has no time to.
+        os.environ["TMPDIR"], tempfile.tempdir = order.pop("scratch"), None
+        return int(SimulatorRunner(**order).run() or 0)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_take_orders())

@@ -1,0 +1,414 @@
+"""The functions of the Python API that join several packages. Each does what the command of its name does.
+
+They import what they need when they are called: `check` then needs no torch, and `run` starts the simulator's
+process before it loads torch itself.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from silonorm.core.errors import ConfigError, DataError
+from silonorm.core.process import Say, throttled
+from silonorm.flare.layout import JOB_STUDY, MAX_RESUMES, STUDY_FILE, kept_folder, results_folder
+from silonorm.flare.simulator import SimulatorProcess, run_in_simulator
+
+if TYPE_CHECKING:
+    from silonorm.data.case import Level
+    from silonorm.data.check.inspection import Inspection
+    from silonorm.data.site_file import SiteFile
+    from silonorm.flare.job import Inquiry
+    from silonorm.inference.predict import Prediction
+    from silonorm.study import ResolvedStudy
+
+AnyPath = Path | str
+
+
+def run(
+    study: AnyPath | None = None,
+    *,
+    overrides: Iterable[str] = (),
+    engine: Literal["flare", "local"] = "flare",
+    out: AnyPath | None = None,
+    resume: bool = False,
+    readmit: Iterable[str] = (),
+    site_configs: AnyPath | None = None,
+    evaluate: AnyPath | None = None,
+    kit: AnyPath | None = None,
+    max_resumes: int = MAX_RESUMES,
+    progress: Say | None = None,
+) -> dict[str, Any]:
+    """Train a study. Returns summary.json's content, and the results' `folder`."""
+    if engine not in ("flare", "local"):
+        raise ConfigError(f"engine is {engine!r}; choose flare or local.")
+    if kit and engine == "local":
+        raise ConfigError("--kit reaches real sites through FLARE. Leave out --engine local.")
+    if kit and max_resumes < 0:
+        raise ConfigError(f"--max-resumes is {max_resumes}, but it should be 0 or more.")
+    configs, readmit = _path(site_configs), tuple(readmit)
+    with closing(SimulatorProcess()) if engine == "flare" and not kit else nullcontext() as simulator:
+        from silonorm.federation.local import run_locally
+        from silonorm.federation.server.checkpoint import resumable_checkpoint
+        from silonorm.reports.pages import write_report
+
+        # At real sites the server has the last word. Results that were fetched save asking it.
+        stored = [partial(results_folder, out=out)] if resume else []
+        check = None if kit else partial(_check_on_this_machine, configs, simulator)
+        loaded = _checked_study(study, overrides, evaluate, stored, strict=not kit, check=check)
+        folder = _checked_folder(loaded, out, resume, readmit)
+        options: dict[str, Any] = {"resume": resume, "readmit": readmit, "site_configs": configs}
+        if resume and not kit:
+            resumable_checkpoint(folder, loaded)
+        if kit:
+            from silonorm.flare.supervisor import Supervisor, checked_kit
+
+            kit, say = checked_kit(kit, loaded, configs), progress or _silent
+            try:
+                summary = Supervisor(kit, loaded, folder, say, max_resumes).run(resume, readmit)
+            except KeyboardInterrupt:
+                advice = "Repeat the command to follow it, and to have it resumed"
+                say(f"A job that was submitted goes on. {advice}")
+                raise
+        elif simulator:
+            summary = run_in_simulator(loaded, folder, process=simulator, **options)
+        else:
+            summary = run_locally(loaded, folder, progress=progress, report=write_report, **options)
+    return summary | {"folder": str(folder)}
+
+
+def _checked_study(
+    path: AnyPath | None,
+    overrides: Iterable[str],
+    evaluate: AnyPath | None = None,
+    stored: Sequence[Callable[[str], Path]] = (),
+    strict: bool = True,
+    check: Callable[["ResolvedStudy"], None] | None = None,
+) -> "ResolvedStudy":
+    """To resume, `stored` gives the folders that may hold the run's own study, from the study's name."""
+    from silonorm.study import load_study, resumed_from
+    from silonorm.study.preflight import check_study
+
+    def as_stored(asked: "ResolvedStudy") -> "ResolvedStudy":
+        found = (resumed_from(folder(asked.name) / STUDY_FILE, asked, strict) for folder in stored)
+        return next((each for each in found if each is not asked), asked)
+
+    return load_study(path, overrides, check=check or check_study, evaluate=evaluate, settle=as_stored)
+
+
+def _check_on_this_machine(
+    site_configs: Path | None, simulator: SimulatorProcess | None, study: "ResolvedStudy"
+) -> None:
+    from silonorm.nn.models.zoo import TORCHVISION_MODELS
+    from silonorm.study.preflight import check_study, require_site_files
+    from silonorm.training.device import choose_device
+
+    if simulator and study.model.name in TORCHVISION_MODELS:
+        simulator.order(preload="torchvision")
+    checks: list[Callable[[], object]] = [partial(check_study, study), partial(choose_device, study.device)]
+    checks.append(partial(require_site_files, study, site_configs))
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except ConfigError as error:
+            problems += error.problems
+    if problems:
+        raise ConfigError(problems)
+
+
+def _checked_folder(
+    study: "ResolvedStudy", out: AnyPath | None, resume: bool = False, readmit: Sequence[str] = ()
+) -> Path:
+    """Where the results go. This needs no checkpoint, which for real sites is on their server."""
+    from silonorm.federation.server.checkpoint import readmission_problems
+    from silonorm.results.folders import check_folder
+
+    folder = results_folder(study.name, out)
+    if problems := readmission_problems(study, resume, readmit):
+        raise ConfigError(problems)
+    if not study.makes_a_model and Path(study.model.pretrained or "").is_relative_to(folder):
+        raise ConfigError(f"{folder} holds the model that is to be scored. Give --out another folder.")
+    check_folder(folder, "run", resume)
+    return folder
+
+
+def job(
+    study: AnyPath,
+    out: AnyPath,
+    *,
+    overrides: Iterable[str] = (),
+    resume: bool = False,
+    readmit: Sequence[str] = (),
+    evaluate: AnyPath | None = None,
+) -> None:
+    """Write a study as a FLARE job folder."""
+    from silonorm.flare.job import write_job
+
+    # The run's study is in the job that this one replaces, or among its fetched results.
+    stored = [lambda name: out / JOB_STUDY.parent, lambda name: results_folder(name, None)] if resume else []
+    loaded = _checked_study(study, overrides, evaluate, stored, strict=False)
+    write_job(loaded, Path(out), resume=resume, readmit=readmit)
+
+
+def poc(
+    step: str | None,
+    *,
+    workspace: Path,
+    port: int,
+    study: Path | None,
+    overrides: Sequence[str],
+    site_configs: Path | None,
+    out: Path | None,
+    resume: bool,
+    readmit: Sequence[str],
+    evaluate: Path | None,
+    progress: Say,
+) -> dict[str, Any] | None:
+    """One step of POC mode, or all. Only the command offers this. Returns what `run` does, if it fetched."""
+    from silonorm.flare.poc import DEMO_KEYS, SERVER, Poc
+    from silonorm.study.preflight import site_configs_folder
+
+    system = Poc(workspace, progress)
+    if step in ("start", "follow", "stop"):
+        return getattr(system, step)()
+    if step == "fetch":
+        return system.fetch(out)
+    keys = overrides if study else [*DEMO_KEYS, *overrides]
+    stored = [partial(kept_folder, system.kits / SERVER)] if resume else []
+    loaded = _checked_study(study, keys, evaluate, stored)
+    submit = partial(system.submit, loaded, resume=resume, readmit=readmit)
+    # Digits stand in only for the demonstration, never for the data of a user's study.
+    configs = site_configs_folder(site_configs) if site_configs or (study and loaded.sites) else None
+    prepare = partial(system.prepare, loaded.site_names, port, configs)
+    if step:
+        return prepare() if step == "prepare" else submit()
+    _checked_folder(loaded, out, resume, readmit)
+    prepare()
+    system.start()
+    try:
+        submit()
+        system.follow()
+        return system.fetch(out)
+    finally:
+        system.stop()
+
+
+def cohort(
+    study: AnyPath,
+    *,
+    overrides: Iterable[str] = (),
+    site_configs: AnyPath | None = None,
+    kit: AnyPath | None = None,
+    out: AnyPath | None = None,
+    progress: Say | None = None,
+) -> dict[str, Any]:
+    """Describe the sites' patients. Returns cohort.json's content, and its `folder`."""
+    from silonorm.data.case import AGE, DENSITY, MAX_SUBGROUPS, VENDOR, kind_of
+    from silonorm.study import load_study
+
+    loaded = load_study(study, overrides)
+    usual = (AGE, DENSITY, VENDOR) if loaded.has_label_sheets else ()
+    names = [*usual, *(name for name in loaded.evaluation.subgroups if kind_of(name) not in usual)]
+    # No weights are needed, so none travel.
+    model = loaded.model.model_copy(update={"pretrained": None})
+    evaluation = loaded.evaluation.model_copy(update={"subgroups": tuple(names[:MAX_SUBGROUPS])})
+    loaded = loaded.model_copy(update={"model": model, "evaluation": evaluation})
+    found = _inquire("cohort", loaded, _path(site_configs), kit, out, progress or _silent)
+    report(found["folder"])
+    return found
+
+
+def rehearse(
+    study: AnyPath,
+    *,
+    overrides: Iterable[str] = (),
+    site_configs: AnyPath | None = None,
+    kit: AnyPath | None = None,
+    out: AnyPath | None = None,
+    progress: Say | None = None,
+) -> dict[str, Any]:
+    """Ask the sites whether they can run a study. Returns rehearsal.json's content, and its `folder`."""
+    loaded = _checked_study(study, overrides)
+    return _inquire("rehearsal", loaded, _path(site_configs), kit, out, progress or _silent)
+
+
+def _inquire(
+    inquiry: "Inquiry",
+    study: "ResolvedStudy",
+    site_configs: Path | None,
+    kit: AnyPath | None,
+    out: AnyPath | None,
+    say: Say,
+) -> dict[str, Any]:
+    import torch
+
+    from silonorm.federation.local import LocalTransport
+    from silonorm.federation.server.inquiries import INQUIRIES
+    from silonorm.results.folders import check_folder
+    from silonorm.study.preflight import require_site_files
+
+    # Under a name of its own, it leaves the study's folders at the sites alone.
+    study = study.model_copy(update={"name": f"{study.name[: 62 - len(inquiry)]}-{inquiry}"})
+    folder = results_folder(study.name, out)
+    check_folder(folder, inquiry)
+    if kit:
+        from silonorm.flare.supervisor import checked_kit, inquire
+
+        found = inquire(checked_kit(kit, study, site_configs), study, inquiry, folder, say)
+    else:
+        require_site_files(study, site_configs, "Or reach the real sites with --kit.")
+        with closing(LocalTransport(study, folder, site_configs)) as sites, torch.random.fork_rng(devices=[]):
+            found = INQUIRIES[inquiry](study, folder, sites, say)
+    return found | {"folder": str(folder)}
+
+
+def evaluate(
+    model: AnyPath,
+    site_file: AnyPath,
+    *,
+    out: AnyPath | None = None,
+    split: Literal["all", "test"] | None = None,
+    against: AnyPath | None = None,
+    overrides: Iterable[str] = (),
+    progress: Say | None = None,
+) -> dict[str, Any]:
+    """Score a finished model on one site's labelled data, on this machine. Returns what `run` does."""
+    from silonorm.comparing.statistics import site_difference
+    from silonorm.federation.local import run_locally
+    from silonorm.reports.pages import write_report
+    from silonorm.results.schema import RunFolder, write_summary
+
+    if split not in (None, "all", "test"):
+        raise ConfigError(f"split is {split!r}; choose all or test.")
+    split = split or ("test" if against else "all")
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", Path(site_file).stem).strip("-_")[:40]
+    name = "site" if name.lower() in ("", "server", "cross_site", "null") else name
+    models = [Path(each) for each in (model, against) if each]
+    studies = _scoring_studies(models, name, split, overrides)
+    folder, *_ = [_checked_folder(study, out) for study in studies]
+    site = _site_for_scoring(Path(site_file), studies, split)
+    seen = _images_seen(site, studies[0], models, progress or _silent)
+
+    run_locally(studies[0], folder, site_configs=site, progress=progress)
+    scored = RunFolder(folder)
+    results = scored.results
+    assert results.evaluated
+    results.evaluated.images_seen = seen
+    if against:
+        own = RunFolder(folder / "against")
+        run_locally(studies[1], own.path, site_configs=site, progress=progress, report=write_report)
+        results.against = site_difference(name, results.method, own.results.method, [(scored, own)])
+    summary = write_summary(folder, results)
+    write_report(folder)
+    return summary | {"folder": str(folder)}
+
+
+def _scoring_studies(
+    models: list[Path], site: str, split: str, overrides: Iterable[str]
+) -> list["ResolvedStudy"]:
+    """One for each model, all with the first one's `evaluation:`."""
+    from silonorm.results.model import read_model
+
+    stored = read_model(models[0])[1]
+    settings = json.dumps(stored.evaluation.model_dump(mode="json") if stored.evaluation else {})
+    keys = [f"name={site}", f"sites=[{site}]", f"task={stored.task}", f"evaluation={settings}", *overrides]
+    studies = [_checked_study(None, keys, each) for each in models]
+    if studies[0].classes != studies[-1].classes:
+        raise ConfigError("--against needs a model with the same classes, in the same order.")
+    if split == "test" and studies[0].evaluation.split != studies[-1].evaluation.split:
+        raise ConfigError(
+            "These models were trained on different splits of the patients, so no test split suits both. "
+            "Compare them at a site that trained neither, with --split all."
+        )
+    return studies
+
+
+def _site_for_scoring(path: Path, studies: list["ResolvedStudy"], split: str) -> "SiteFile":
+    """A site's policy is about what a server may ask of it. Here its own user asks."""
+    from silonorm.data.site_file import Shares, read_site_file
+
+    site, models = read_site_file(path), tuple(study.model.name for study in studies)
+    policy = site.policy.model_copy(update={"models": models, "privacy": None, "secure": None})
+    if split == "test":
+        return site.model_copy(update={"policy": policy})
+    columns, shares = site.columns.model_copy(update={"split": None}), Shares(validation=0, test=1)
+    return site.model_copy(update={"policy": policy, "columns": columns, "shares": shares})
+
+
+def _images_seen(site: "SiteFile", study: "ResolvedStudy", models: list[Path], say: Say) -> int:
+    """Those that the models trained on. It also checks the data, whose errors a site would cut to counts."""
+    from silonorm.data.site_data import load_site_data
+    from silonorm.federation.site.evaluate import SCORES_FILE, seen_images, trained_on
+
+    if not study.has_label_sheets:
+        return 0
+    data = load_site_data(site, study.images, study.classes, throttled(say), study.evaluation, study.task)
+    if not len(data.test):
+        remedy = "Give --split all, or raise shares.test."
+        raise DataError(f"No patient of this site is in the test split. {remedy}")
+    patterns = SCORES_FILE, f"sites/*/{SCORES_FILE}"
+    records = (path for folder in models for pattern in patterns for path in folder.glob(pattern))
+    return seen_images(data.test, set().union(*map(trained_on, records)))
+
+
+def check(site_file: AnyPath, *, study: AnyPath | None = None) -> dict[str, Any]:
+    """Check a hospital's images and label sheet. Returns what `silonorm check --json --all` prints."""
+    return inspect(Path(site_file), study).as_json(None)
+
+
+def inspect(site_file: Path, study: AnyPath | None, progress: Say | None = None) -> "Inspection":
+    from silonorm.data.check.inspection import inspect_site
+    from silonorm.data.site_file import read_site_file
+
+    site = read_site_file(site_file)
+    return inspect_site(site, progress=progress, record=False, **data_request(study, site_file.stem))
+
+
+def data_request(study: AnyPath | None, site: str = "") -> dict[str, Any]:
+    """What a study asks of a site's data."""
+    from silonorm.data.images.settings import ImageSettings
+
+    if study is None:
+        return {"images": ImageSettings()}
+    from silonorm.study import load_study
+
+    loaded = load_study(study)
+    cases = loaded.evaluation.at_site(site in loaded.test_sites)
+    return {"images": loaded.images, "classes": loaded.classes, "cases": cases, "task": loaded.task}
+
+
+def predict(
+    model: AnyPath,
+    images: Iterable[AnyPath],
+    *,
+    adapt: AnyPath | None = None,
+    device: str = "auto",
+    level: "Level" = "image",
+    explain: AnyPath | None = None,
+    out: AnyPath | None = None,
+) -> Iterator["Prediction"]:
+    """Score new images: one result for each file, in order, or for each breast or exam."""
+    from silonorm.inference import predict as inference
+
+    loaded = inference.load_for_prediction(Path(model), adapt=_path(adapt), device=device)
+    paths = [Path(images)] if isinstance(images, AnyPath) else map(Path, images)
+    return inference.predict(loaded, paths, level, _path(explain), _path(out))
+
+
+def report(folder: AnyPath) -> Path:
+    """Write report.html for a run, a comparison or a cohort. Returns the page's path."""
+    from silonorm.reports.pages import write_report
+
+    return write_report(Path(folder))
+
+
+def _path(given: AnyPath | None) -> Path | None:
+    return Path(given) if given else None
+
+
+def _silent(line: str) -> None:
+    pass

@@ -1,1 +1,0 @@
-"""Whole tasks, as the commands and the Python API offer them."""
