@@ -12,13 +12,14 @@ import numpy as np
 import psutil
 import pytest
 
+import silonorm
 from silonorm.cli.main import main
 from silonorm.comparing.plan import Inputs, plan_comparison
-from silonorm.comparing.runner import run_comparison
 from silonorm.core.errors import ConfigError
 from silonorm.core.process import available_cores
 from silonorm.federation.local import run_locally
 from silonorm.flare.poc import write_digit_sites
+from silonorm.results.comparison import Outcome
 from silonorm.results.folders import claim
 from silonorm.results.schema import RunFolder
 from silonorm.study import load_study
@@ -76,24 +77,16 @@ def test_divergence_is_a_result(finished):
 def test_methods_share_partitions_weights_and_resamples(study, tmp_path):
     # SCAFFOLD's first round is FedAvg's, so any difference would come from something not shared.
     changes = ["rounds=1", "simulate.partition.kind=dirichlet"]
-    plan = plan_comparison(study, ["fedavg", "scaffold"], seeds=2, overrides=changes)
-    fedavg, scaffold = run_comparison(plan, tmp_path / "out")["arms"]
+    found = silonorm.compare(study, ["fedavg", "scaffold"], seeds=2, overrides=changes, out=tmp_path / "out")
+    fedavg, scaffold = found["arms"]
     assert scaffold["difference"]["metrics"]["auc"]["ci95"] == [0, 0]
     assert fedavg["metrics"]["auc"]["seed_sd"] > 0
     # Each seed deals the patients to other sites, and must still draw the same ones.
     assert "caution" not in scaffold["difference"]["metrics"]["accuracy"]
     assert "a fifth too wide" in scaffold["difference"]["metrics"]["sensitivity"]["caution"]
     first, second = (RunFolder(tmp_path / "out" / run["folder"]) for run in fedavg["runs"])
-    assert (
-        first.summary["sites"]["site-1"]["class_counts"] != second.summary["sites"]["site-1"]["class_counts"]
-    )
-    assert first.pooled_tally["confusion"].sum(dim=1).equal(second.pooled_tally["confusion"].sum(dim=1))
-
-
-def test_workers_change_no_result(study, finished, tmp_path):
-    assert compare(study, tmp_path / "out", *METHODS, "--workers", "2") == 0
-    for ours, theirs in zip(read(tmp_path / "out")["arms"], read(finished)["arms"], strict=True):
-        assert (ours["metrics"], ours["difference"]) == (theirs["metrics"], theirs["difference"])
+    assert first.results.sites["site-1"].class_counts != second.results.sites["site-1"].class_counts
+    assert first.pooled_counts["confusion"].sum(dim=1).equal(second.pooled_counts["confusion"].sum(dim=1))
 
 
 def test_resuming_runs_only_what_is_new(study, earlier, capsys):
@@ -116,6 +109,41 @@ def test_seeds_after_the_tuning_seeds_run_only_the_value_that_won_on_validation(
     assert len(list(tmp_path.glob("out/runs/*/seed-*"))) == 5
     assert compare(study, tmp_path / "out", *words, "--resume") == 0
     assert "5 of 5 runs were already done" in capsys.readouterr().err
+
+
+def test_a_search_moves_on_until_the_best_value_lies_at_no_edge(study, tmp_path):
+    options = {
+        "tunes": ["local.lr=1e-9,0.05,1e29,1e30,1e31"],
+        "tune_from": ["local.lr=1e30"],
+        "tune_seeds": 1,
+    }
+    options |= {"seeds": 2, "out": tmp_path / "out"}
+    # The first three diverge, so each of them is a best one.
+    found = silonorm.compare(study, ["fedavg"], **options)
+    assert [(arm["chosen"], len(arm["runs"])) for arm in found["arms"]] == [
+        (False, 1),
+        (True, 2),
+        *[(False, 1)] * 3,
+    ]
+    lines = []
+    silonorm.compare(study, ["fedavg"], resume=True, progress=lines.append, **options)
+    assert lines == ["6 of 6 runs were already done."]
+
+
+def test_each_value_without_a_start_has_a_search_of_its_own(study):
+    tunes = ["local.batch_size=4,8", "rounds=1,2,3,4,5,6,7"]
+    design = plan_comparison(study, ["fedavg"], 1, tunes=tunes, tune_from=["rounds=3"])
+
+    def tried(status):
+        def outcomes(arm):
+            peak = {"4": 3, "8": 5}[arm.tuned["local.batch_size"]]
+            validation = {"auc": {"value": 1 - abs(int(arm.tuned["rounds"]) - peak) / 10}}
+            return [Outcome(seed=0, folder="", status=status, error=None, validation=validation)]
+
+        return ["".join(arm.tuned.values()) for arm, _ in design.arms_to_try(outcomes)]
+
+    assert tried("pending") == ["42", "43", "44", "82", "83", "84"]
+    assert tried("finished") == ["42", "43", "44", "82", "83", "84", "85", "86"]
 
 
 def test_resuming_refuses_a_changed_study(study, earlier, capsys):
@@ -245,26 +273,18 @@ def test_a_failed_run_spares_the_others_and_is_tried_again(study, tmp_path):
     assert compare(study, folder, *words) == 0
 
 
-def test_interrupting_ends_the_workers_and_resuming_goes_on_from_the_checkpoints(study, tmp_path):
+def test_workers_change_no_result_end_on_an_interrupt_and_leave_checkpoints(study, finished, tmp_path):
     folder = tmp_path / "out"
-    words = [
-        "--methods",
-        "fedavg,scaffold",
-        "--seeds",
-        "1",
-        "--set",
-        "rounds=40",
-        "--set",
-        "evaluation.every=0",
-        "--set",
-        "simulate.checkpoint_seconds=0",
-    ]
+    # A worker has finished one of the first two before it takes the slow one.
+    words = ["--methods", "fedavg,scaffold,slow=fedavg", "--seeds", "1"]
+    for change in ("rounds=40", "evaluation.every=0", "simulate.checkpoint_seconds=0"):
+        words += ["--set", f"slow:{change}"]
     # A test run in the background inherits an ignored SIGINT.
     program = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     program += "from silonorm.cli.main import main; sys.exit(main())"
     command = [sys.executable, "-c", program, "compare", str(study), "--out", str(folder), "--workers", "2"]
     with subprocess.Popen([*command, *words]) as process:
-        while process.poll() is None and not list(folder.glob("runs/*/*/checkpoint/round-00000[2-9]*")):
+        while process.poll() is None and not list(folder.glob("runs/slow/*/checkpoint/round-0000*[2-9].*")):
             time.sleep(0.01)
         children = psutil.Process(process.pid).children()
         workers = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
@@ -275,7 +295,11 @@ def test_interrupting_ends_the_workers_and_resuming_goes_on_from_the_checkpoints
     assert read(folder)["status"] == "unfinished"
 
     assert compare(study, folder, *words, "--resume") == 0
-    assert [arm["runs"][0]["rounds_completed"] for arm in read(folder)["arms"]] == [40, 40]
+    *quick, slow = (arm["runs"][0] for arm in read(folder)["arms"])
+    assert [run["metrics"] for run in quick] == [
+        arm["runs"][0]["metrics"] for arm in read(finished)["arms"][:2]
+    ]
+    assert slow["rounds_completed"] == 40
 
 
 def test_a_plan_crosses_methods_settings_and_seeds(study):
@@ -343,8 +367,10 @@ def test_the_page_says_what_each_row_had_only_where_they_differ(study, tmp_path,
 def test_sites_are_listed_in_natural_order(study, tmp_path):
     changes = ["rounds=1", "simulate.sites=10", "simulate.partition.kind=iid", "simulate.data.limit=400"]
     changes += ["evaluation.every=0", "evaluation.replicates=0", "local.steps=1"]
-    plan = plan_comparison(study, ["fedavg", "local_only"], seeds=1, overrides=changes)
-    listed = [record["site"] for record in run_comparison(plan, tmp_path / "out")["joining"]]
+    found = silonorm.compare(
+        study, ["fedavg", "local_only"], seeds=1, overrides=changes, out=tmp_path / "out"
+    )
+    listed = [record["site"] for record in found["joining"]]
     assert listed == [f"site-{number}" for number in range(1, 11)]
 
 
@@ -365,6 +391,8 @@ def test_sites_are_listed_in_natural_order(study, tmp_path):
         ({"sweeps": ["seed=1,2"]}, "same in every row"),
         ({"sweeps": ["rounds=1,,2"]}, "empty or repeated"),
         ({"sweeps": ["rounds=1", "rounds=2"]}, "twice"),
+        ({"tune_from": ["rounds=3"]}, "not among the values that --tune gives"),
+        ({"tunes": ["rounds=1,2"], "tune_from": ["rounds=3"]}, "not among the values that --tune gives"),
         ({"tune_seeds": 1}, "--tune-seeds goes with --tune"),
         ({"tunes": ["rounds=3,4"], "tune_seeds": 9}, "from 1 to --seeds"),
         ({"sweeps": ["rounds=1,2"], "tunes": ["rounds=3,4"]}, "both --sweep and --tune"),

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from silonorm.comparing.statistics import best_arms, compare_arms, outcome_of, paired_difference
 from silonorm.core.files import write_json, write_tensors
-from silonorm.reports.comparison import Arm, best_arms, compare_arms, describe_run, paired_difference, verdict
-from silonorm.reports.comparison_page import comparison_answer, comparison_tables, write_tables
-from silonorm.tasks.metrics import resampled_metrics, summarise
-from silonorm.tasks.settings import EvaluationSettings
+from silonorm.reports.comparison import comparison_answer, comparison_tables, write_tables
+from silonorm.results.comparison import Arm, Comparison, Outcome, verdict
+from silonorm.results.schema import read_summary
+from silonorm.tasks.metrics import ALL_METRICS, EvaluationSettings, resampled_metrics, summarise
 from silonorm.tasks.tally import add_tallies, tally
 
 CLASSES = ["benign", "malignant"]
@@ -25,14 +26,13 @@ def counts_with(wrong, seed):
 
 
 def write_run(folder, seed, wrong, validation, wrong_across):
+    summary = {"format": 1, "method": "fedavg"}
     if wrong is None:
-        write_json(
-            folder / "summary.json", {"format": 1, "status": "failed", "diverged": True, "error": "NaN"}
-        )
+        write_json(folder / "summary.json", summary | {"status": "failed", "diverged": True, "error": "NaN"})
         return
     counts = {"only": counts_with(wrong, seed), "cross_site": counts_with(wrong_across or wrong, seed)}
     own, across = (summarise(each, CLASSES, EvaluationSettings()) for each in counts.values())
-    summary = {"format": 1, "status": "finished", "classes": CLASSES, "sites": {"only": {}}, "metrics": own}
+    summary |= {"status": "finished", "classes": CLASSES, "sites": {"only": {}}, "metrics": own}
     summary |= {"cross_site": across, "validation": {"accuracy": {"value": validation}}}
     write_json(
         folder / "summary.json", summary | {"bytes": {"up": 1, "down": 2}, "exchanges": 3, "seconds": 4}
@@ -42,7 +42,8 @@ def write_run(folder, seed, wrong, validation, wrong_across):
 
 
 def arm(name, wrong_by_seed, validation=0.5, swept=None, tuned=None, wrong_across=None):
-    return Arm(name, name, {}, swept or {}, tuned or {}), wrong_by_seed, validation, wrong_across
+    found = Arm(name=name, method=name, fixed={}, swept=swept or {}, tuned=tuned or {})
+    return found, wrong_by_seed, validation, wrong_across
 
 
 def compare(root, *arms):
@@ -50,20 +51,21 @@ def compare(root, *arms):
     for index, (each, wrong_by_seed, validation, wrong_across) in enumerate(arms):
         for seed, wrong in enumerate(wrong_by_seed):
             write_run(root / f"{index}-{seed}", seed, wrong, validation, wrong_across)
-        runs.append(
-            (each, [describe_run(root, f"{index}-{seed}", seed) for seed in range(len(wrong_by_seed))])
-        )
-    records = compare_arms(root, runs, "accuracy", arms[0][0].name)
-    return {"metric": "accuracy", "seeds": list(range(len(arms[0][1]))), "arms": records}
+        runs.append((each, [outcome_of(root, f"{index}-{seed}", seed) for seed in range(len(wrong_by_seed))]))
+    baseline, seeds = arms[0][0].name, list(range(len(arms[0][1])))
+    rows = compare_arms(root, runs, ALL_METRICS, "accuracy", baseline)
+    return Comparison(
+        name="", metric="accuracy", baseline=baseline, seeds=seeds, tuning_seeds=seeds, arms=rows
+    )
 
 
 def difference(record):
-    return record["difference"]["metrics"]["accuracy"]
+    return record.difference["metrics"]["accuracy"]
 
 
 def test_pairing_finds_a_difference_that_the_separate_intervals_hide(tmp_path):
-    base, better = compare(tmp_path, arm("base", [100]), arm("better", [84]))["arms"]
-    assert better["metrics"]["accuracy"]["ci95"][0] < base["metrics"]["accuracy"]["ci95"][1]
+    base, better = compare(tmp_path, arm("base", [100]), arm("better", [84])).arms
+    assert better.metrics["accuracy"]["ci95"][0] < base.metrics["accuracy"]["ci95"][1]
     # The two differ on 16 patients, so a resample's difference is Binomial(400, 0.04) / 400.
     assert difference(better)["value"] == pytest.approx(0.04)
     expected = np.array(stats.binom.interval(0.95, 400, 0.04)) / 400
@@ -71,9 +73,9 @@ def test_pairing_finds_a_difference_that_the_separate_intervals_hide(tmp_path):
     assert verdict(difference(better)) == "ahead"
 
 
-def test_more_seeds_do_not_shrink_the_doubt_about_the_test_set(tmp_path):
-    (record,) = compare(tmp_path, arm("base", [100] * 6))["arms"]
-    accuracy = record["metrics"]["accuracy"]
+def test_more_seeds_do_not_shrink_the_uncertainty_of_the_test_set(tmp_path):
+    (record,) = compare(tmp_path, arm("base", [100] * 6)).arms
+    accuracy = record.metrics["accuracy"]
     assert accuracy["ci95"] == pytest.approx(np.array(stats.binom.interval(0.95, 400, 0.75)) / 400, abs=0.004)
     assert accuracy["seed_sd"] == 0
 
@@ -113,8 +115,9 @@ def test_resamples_of_a_fixed_size_are_not_taken_for_the_same_draws():
 @pytest.mark.parametrize(("within", "chosen"), [(0.5, "skilled"), (None, "shortcut")])
 def test_tuning_by_auc_goes_within_sites_unless_a_run_lacks_that_figure(within, chosen):
     def tuned(name, **figures):
-        run = {"status": "finished", "validation": {key: {"value": value} for key, value in figures.items()}}
-        return Arm("m", "m", {}, {}, {"lr": name}), [run]
+        validation = {key: {"value": value} for key, value in figures.items()}
+        run = Outcome(seed=0, folder="", status="finished", error=None, validation=validation)
+        return arm("m", [], tuned={"lr": name})[0], [run]
 
     runs = [
         tuned("skilled", auc=0.7, within_site_auc=0.9),
@@ -126,7 +129,7 @@ def test_tuning_by_auc_goes_within_sites_unless_a_run_lacks_that_figure(within, 
 def test_the_interval_over_seeds_is_the_paired_t_interval(tmp_path):
     theirs, ours = np.array([100, 140, 120]), np.array([95, 80, 90])
     comparison = compare(tmp_path, arm("base", theirs), arm("other", ours))
-    found = difference(comparison["arms"][1])
+    found = difference(comparison.arms[1])
     assert found["seed_ci95"] == pytest.approx(
         list(stats.ttest_rel(theirs / 400, ours / 400).confidence_interval())
     )
@@ -140,8 +143,8 @@ def test_the_interval_over_seeds_is_the_paired_t_interval(tmp_path):
 
 def test_a_diverged_seed_is_counted_and_left_out_of_the_pairs(tmp_path):
     comparison = compare(tmp_path, arm("base", [100, 200, 120]), arm("shaky", [80, None, 100]))
-    shaky = comparison["arms"][1]
-    assert (shaky["finished"], shaky["diverged"]) == (2, 1)
+    shaky = comparison.arms[1]
+    assert (shaky.as_json()["finished"], shaky.as_json()["diverged"]) == (2, 1)
     assert (difference(shaky)["seeds"], difference(shaky)["value"]) == (2, pytest.approx(20 / 400))
     assert "1 of 6 runs diverged; the means leave them out." in comparison_answer(comparison)
 
@@ -153,7 +156,7 @@ def test_tuning_goes_by_validation_and_shows_no_test_figure_of_the_rest(tmp_path
         arm("m", [120, 120], validation=0.8, tuned={"lr": "best on validation"}),
         arm("m", [60, None], validation=0.9, tuned={"lr": "diverges once"}),
     )
-    assert [record["chosen"] for record in comparison["arms"]] == [False, True, False]
+    assert [record.chosen for record in comparison.arms] == [False, True, False]
     shown = str(comparison_tables(comparison)) + str(comparison_answer(comparison))
     assert "best on test" in shown
     assert "90.0 (" not in shown
@@ -165,7 +168,7 @@ def test_a_sweep_sets_each_row_against_the_baseline_at_the_same_value(tmp_path):
         *(arm("base", [wrong], swept={"sites": sites}) for sites, wrong in (("2", 20), ("5", 200))),
         *(arm("ours", [wrong], swept={"sites": sites}) for sites, wrong in (("2", 60), ("5", 100))),
     )
-    assert [record["versus"] for record in comparison["arms"]] == [None, None, "base sites=2", "base sites=5"]
+    assert [record.versus for record in comparison.arms] == [None, None, "base sites=2", "base sites=5"]
     assert "ahead of base in 1 of 2 settings, and clearly behind in 1" in comparison_answer(comparison)[0]
 
 
@@ -176,6 +179,18 @@ def test_a_personal_model_is_never_praised_without_its_cross_site_figure(tmp_pat
     first, second = comparison_answer(comparison)[:2]
     assert "99.0% on each site's own data, and 50.0% on all sites' data" in first
     assert second == "shared reaches a cross-site accuracy of 85.0%, 5.0 points below base."
+
+
+def test_a_row_that_leaves_out_an_untrained_site_says_so(tmp_path):
+    comparison = compare(tmp_path, arm("fedbn", [40]))
+    assert "never trained" not in " ".join(comparison_answer(comparison))
+    summary = read_summary(tmp_path / "0-0")
+    summary["sites"]["idle"] = {"untrained": True}
+    write_json(tmp_path / "0-0/summary.json", summary)
+    comparison.arms[0].runs = [outcome_of(tmp_path, "0-0", 0)]
+    assert "The figures of fedbn leave out sites that never trained" in " ".join(
+        comparison_answer(comparison)
+    )
 
 
 def test_csv_keeps_text_as_text_and_numbers_as_numbers(tmp_path):

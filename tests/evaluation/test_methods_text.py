@@ -8,6 +8,7 @@ from silonorm.federation.local import run_locally
 from silonorm.methods import METHODS
 from silonorm.reports.methods_text import methods_paragraph
 from silonorm.reports.published import published
+from silonorm.results.schema import Results
 from support import make_study
 
 
@@ -22,7 +23,7 @@ def paragraph(tmp_path_factory):
         for key, value in (setup or {}).items():
             old = summary["setup"].get(key)
             summary["setup"][key] = old | value if isinstance(old, dict) else value
-        return methods_paragraph(published(summary))
+        return methods_paragraph(published(Results(**summary)))
 
     return told
 
@@ -70,6 +71,11 @@ ADAMW = {"kind": "adamw", "lr": 0.001, "momentum": 0.9, "weight_decay": 0, "clip
 def test_each_departure_is_named(paragraph, name, settings, setup, words):
     text = paragraph(name, settings, setup)
     assert "by a variant of" in text and words in text.partition("as follows: ")[2].partition("There were")[0]
+
+
+def test_lockstep_says_how_it_normalised(paragraph):
+    assert "In it, the sites pooled their batch statistics as in FedTAN" in paragraph("lockstep")
+    assert "FedTAN" not in paragraph("lockstep", setup={"norm": "reference"})
 
 
 def test_it_says_what_the_server_saw_and_how_scores_were_calibrated(paragraph):

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import silonorm
 from silonorm.cli.main import main
-from silonorm.comparing.plan import plan_comparison
-from silonorm.comparing.runner import run_comparison
 from silonorm.core.files import read_tensors, write_json, write_tensors
 from silonorm.reports.charts import MAX_POINTS, Line, linear_axis, log_axis
 from silonorm.reports.figures import Table
@@ -81,8 +80,8 @@ def comparison(tmp_path_factory):
     )
     changes = ["evaluation={every: 2, replicates: 50, select_by: accuracy}", "wild:local.lr=1e30"]
     methods = ["fedavg", "bn_scaffold", "local_only", "wild=fedavg"]
-    plan = plan_comparison(study, methods, seeds=2, overrides=changes, sweeps=["fedavg:local.steps=1,3"])
-    run_comparison(plan, study.parent / "out")
+    options = {"seeds": 2, "sweeps": ["fedavg:local.steps=1,3"], "workers": 1}
+    silonorm.compare(study, methods, overrides=changes, out=study.parent / "out", **options)
     return study.parent / "out"
 
 
@@ -191,6 +190,7 @@ def test_the_command_writes_the_same_report_again_despite_half_a_line(run, capsy
         (None, 2, "holds no summary.json"),
         ("{", 1, "is damaged"),
         ('{"format": 1}', 1, "lack 'status'"),
+        ('{"format": 1, "status": "failed", "method": "fedavg", "sites": 3}', 1, "a wrong value for 'sites'"),
         ('{"format": 99}', 1, "Upgrade silonorm"),
     ],
 )

@@ -18,8 +18,8 @@ from silonorm.privacy.small_cells import suppress
 from silonorm.reports import charts, cohort
 from silonorm.reports import tables as paper
 from silonorm.reports.console import closing_table
-from silonorm.reports.published import published, published_metrics
-from silonorm.reports.remarks import remarks, shortcut
+from silonorm.reports.published import Rule, published
+from silonorm.results.schema import Results
 from silonorm.tasks.metrics import cautioned
 
 CLASSES = ("benign", "malignant")
@@ -71,6 +71,10 @@ def figures_of(well, ill):
     }
 
 
+def as_published(**keys):
+    return published(Results(status="finished", method="fedavg", classes=CLASSES, **keys))
+
+
 @cache
 def both_pages(table):
     """All that the cohort's table and the report show of a site with these patients by split and class.
@@ -87,16 +91,16 @@ def both_pages(table):
         columns[name]["splits"] = by_rule(SPLITS, sizes.values())
         columns[name]["classes"] = by_rule(CLASSES, grid.sum(axis=0).tolist())
     pooled = figures_of(60 + table[4], 40 + table[5])
-    summary = published({"classes": CLASSES, "sites": sites, "metrics": pooled})
+    summary = as_published(sites=sites, metrics=pooled)
     return repr(
         [
             cohort.table({"sites": columns, "characteristics": []}),
             paper.patients_table(summary),
             paper.threshold_table(summary).rows[1:],
-            [{**entry, "value": None} for entry in summary["metrics"].values()],
-            summary["sites"]["own"]["metrics"]["accuracy"],
+            [{**entry, "value": None} for entry in summary.metrics.values()],
+            summary.sites["own"].metrics["accuracy"],
             charts.class_mix(summary),
-            shortcut(summary),
+            paper.shortcut(summary),
         ]
     )
 
@@ -129,7 +133,7 @@ def test_no_small_cell_follows_from_the_two_pages_together():
 
 def test_a_share_keeps_its_counts_only_if_none_of_them_is_small():
     shares = {"none": share(0, 13), "many": share(8, 13), "two": share(2, 13), "all but two": share(11, 13)}
-    found = published_metrics(shares | {"of three": share(2, 3)}, 5, with_counts=True)
+    found = Rule(5, with_counts=True).metrics(shares | {"of three": share(2, 3)})
     assert [each.get("cases") for each in found.values()] == [[0, 13], [8, 13], [None, 13], [None, 13], None]
     assert (found["two"]["value"], found["of three"]["value"]) == (2 / 13, None)
 
@@ -188,9 +192,9 @@ def test_a_site_that_the_threshold_fails_is_shown_and_named():
 
     sites = {"screening": finding(0, 13), "referral": finding(48, 67)}
     threshold = {"probability": 0.25}
-    summary = published({"classes": CLASSES, "sites": sites, "threshold": threshold, **finding(48, 80)})
+    summary = as_published(sites=sites, threshold=threshold, **finding(48, 80))
     rows = {row[0]: row[1:3] for row in paper.threshold_table(summary).rows}
     assert rows["screening"][0] == "0.25" and rows["screening"][1].startswith("0.0 (0.0 to 24.7) · 0 of 13")
-    assert remarks(summary) == [
+    assert list(paper.remarks(summary)) == [
         "The sensitivity at the threshold is 60.0% over all sites, but clearly lower at screening (0.0%)."
     ]

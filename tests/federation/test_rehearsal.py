@@ -5,9 +5,9 @@ import json
 import pytest
 
 from silonorm.cli.main import main
-from silonorm.federation.messages import Trial
-from silonorm.federation.server.inquiries import Link, SitePace, forecast
-from silonorm.federation.server.progress import Pace
+from silonorm.federation.messages import StepTimings
+from silonorm.federation.server.inquiries import Link, SiteTimings, forecast
+from silonorm.federation.server.progress import Progress
 from silonorm.flare.poc import write_digit_sites
 from silonorm.nn.inputs import InputSpec
 from silonorm.study.networks import initial_network
@@ -17,25 +17,27 @@ from support import make_study
 RESNET_BYTES = 4 * (11_689_512 - 2 * 64 * 49 - 998 * 513)
 
 
-def pace(step_seconds, round_trip, bytes_a_second, steps=1):
-    trial = Trial(
+def timed(step_seconds, round_trip, bytes_a_second, steps=1):
+    timings = StepTimings(
         step_seconds=step_seconds,
         steps_a_round=steps,
         seconds_to_score_an_image=0.01,
         memory_used=1,
         memory=2,
     )
-    return SitePace(trial, Link(round_trip, 2 * bytes_a_second, bytes_a_second), 100, 300)
+    return SiteTimings(
+        timings, Link(round_trip, 2 * bytes_a_second, bytes_a_second), {"validation": 100, "test": 300}
+    )
 
 
-def forecast_of(paces, **keys):
+def forecast_of(timings, **keys):
     study = make_study(model="resnet18", **keys)
-    return forecast(study, initial_network(study, 2, InputSpec(1, (64, 64)), ["no", "yes"]).setup, paces)
+    return forecast(study, initial_network(study, 2, InputSpec(1, (64, 64)), ["no", "yes"]).setup, timings)
 
 
-def test_the_slowest_site_sets_the_pace():
-    paces = {"far": pace(0.1, 0.2, 1e6, steps=3), "near": pace(1.0, 0.01, 1e8, steps=3)}
-    found = forecast_of(paces, method="fedavg", rounds=10, evaluation={"every": 4})
+def test_the_slowest_site_sets_the_time():
+    timings = {"far": timed(0.1, 0.2, 1e6, steps=3), "near": timed(1.0, 0.01, 1e8, steps=3)}
+    found = forecast_of(timings, method="fedavg", rounds=10, evaluation={"every": 4})
     size = found["update_bytes"]
     # BN's statistics come on top of the weights.
     assert size == pytest.approx(RESNET_BYTES, rel=0.002)
@@ -58,18 +60,19 @@ def test_the_slowest_site_sets_the_pace():
     ],
 )
 def test_the_advice_follows_the_link(round_trip, bytes_a_second, advice):
-    found = forecast_of({"one": pace(0.1, round_trip, bytes_a_second)}, method="lockstep", rounds=100_000)
+    found = forecast_of({"one": timed(0.1, round_trip, bytes_a_second)}, method="lockstep", rounds=100_000)
     assert found["advice"] == advice
 
 
-def test_the_time_left_counts_validations_and_ignores_an_outage():
-    pace = Pace(make_study(rounds=25, evaluation={"every": 10}), lambda line: None)
+def test_the_time_left_counts_validations_and_ignores_an_outage(tmp_path):
+    progress = Progress(make_study(rounds=25, evaluation={"every": 10}), tmp_path, 0, lambda line: None)
+    progress.close()
     for number, seconds in enumerate([90, 2, 2, 700, 2], 1):
-        pace.add({"round": number, "seconds": seconds, "loss": 1.0, "absent": []})
-    assert pace.seconds_left(5) == 20 * 2
-    pace.add({"round": 10, "seconds": 12, "loss": 1.0, "absent": [], "validation": {}})
+        progress.announce({"round": number, "seconds": seconds, "loss": 1.0, "absent": []})
+    assert progress.seconds_left(5) == 20 * 2
+    progress.announce({"round": 10, "seconds": 12, "loss": 1.0, "absent": [], "validation": {}})
     # Rounds 20 and 25 validate.
-    assert pace.seconds_left(10) == 13 * 2 + 2 * 12
+    assert progress.seconds_left(10) == 13 * 2 + 2 * 12
 
 
 def test_the_command_names_a_sites_problem_but_not_its_file_and_trains_nothing(tmp_path, monkeypatch, capsys):

@@ -70,10 +70,8 @@ def compare(
     design = plan_comparison(
         Path(study), methods, seeds, overrides, sweeps, tunes, tune_from, tune_seeds, baseline
     )
-    folder, say = (
-        Path(out or Path("results") / f"compare-{design.name}").resolve(),
-        progress or (lambda line: None),
-    )
+    folder = Path(out or Path("results") / f"compare-{design.name}").resolve()
+    say, advanced = progress or (lambda line: None), advanced or (lambda share: None)
     configs = Path(site_configs).absolute() if site_configs else None
     workers = workers or max(1, available_cores() // max(run.study.threads for run in design.runs))
     engine: Engine = partial(_run_here, workers=workers, site_configs=configs)
@@ -88,9 +86,7 @@ def compare(
     for line in dict.fromkeys(remarks):
         say(line)
     with claim(folder, resume, say, "comparison"):
-        runner = _Runner(
-            design.as_stored(folder), folder, engine, workers, say, advanced or (lambda share: None)
-        )
+        runner = _Runner(design.as_stored(folder), folder, engine, workers, say, advanced)
         return runner.carry_out(Inputs(configs, remote=bool(kit))) | {"folder": str(folder)}
 
 
@@ -129,12 +125,9 @@ class _Runner:
         tuning = [run for run in design.runs if run.study.seed in design.tuning_seeds]
         tried = design.arms_to_try(lambda arm: self._outcomes(arm, tuning))
         best = {arm.label for arm in statistics.best_arms(tried, design.metric)}
-        labels = {arm.label for arm, _ in tried}
-        return [
-            run
-            for run in design.runs
-            if run.arm.label in (labels if run.study.seed in design.tuning_seeds else best)
-        ]
+        in_search = {arm.label for arm, _ in tried}
+        wanted = {seed: in_search if seed in design.tuning_seeds else best for seed in design.seeds}
+        return [run for run in design.runs if run.arm.label in wanted[run.study.seed]]
 
     def _waiting(self, runs: list[PlannedRun]) -> list[PlannedRun]:
         """A run that failed earlier gets one more try."""
@@ -190,10 +183,8 @@ class _Runner:
     def _ending(self, run: PlannedRun) -> str:
         if (outcome := self._outcome(run)).status != "finished":
             return f"{outcome.status}: {outcome.error}"
-        text, metric = (
-            f"finished in {duration(outcome.seconds)}",
-            form_in(self.design.metric, "validation", [outcome]),
-        )
+        text = f"finished in {duration(outcome.seconds)}"
+        metric = form_in(self.design.metric, "validation", [outcome])
         if entry := outcome.validation.get(metric):
             text += f", validation {METRIC_NAMES[metric]} {with_unit(metric, entry['value'])}"
         return text

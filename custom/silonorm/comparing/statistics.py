@@ -1,7 +1,7 @@
 """A comparison's figures, from its runs' folders: means, paired differences, and the tuning's choices."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -69,8 +69,9 @@ def compare_arms(
     resamples = {row.label: _resamples(root, row) for row in chosen}
     for row in chosen:
         if (reference := _reference(row, chosen, baseline)) is not row:
+            ours, theirs = resamples[row.label], resamples[reference.label]
             row.versus = reference.label
-            row.difference = _differences(resamples[row.label], resamples[reference.label], names)
+            row.difference = {view: _differences(ours[view], theirs[view], names) for view in VIEWS}
     return rows
 
 
@@ -103,30 +104,30 @@ def _reference(row: Row, chosen: list[Row], baseline: str) -> Row:
     """The baseline at the same swept values. A single method is set against its own first row."""
     if len(rows := [other for other in chosen if other.name == baseline]) == len(chosen):
         return chosen[0]
-    return next(other for other in rows if other.swept | row.swept == row.swept | other.swept)
+    return next(
+        other
+        for other in rows
+        if all(row.swept.get(key, value) == value for key, value in other.swept.items())
+    )
 
 
-def _resamples(root: Path, row: Row) -> dict[tuple[str, int], Resamples]:
+def _resamples(root: Path, row: Row) -> dict[str, dict[int, Resamples]]:
     """By view and seed."""
-    found = {}
+    found: dict[str, dict[int, Resamples]] = {view: {} for view in VIEWS}
     for outcome in row.finished:
         run = RunFolder(root / outcome.folder)
         for view, counts in zip(VIEWS, (run.pooled_counts, run.cross_site_counts), strict=True):
             if counts is not None:
                 stored = {*outcome.part(view), "images"}
                 resampled = run.resampled(counts).items()
-                found[view, outcome.seed] = {name: values for name, values in resampled if name in stored}
+                found[view][outcome.seed] = {name: values for name, values in resampled if name in stored}
     return found
 
 
-def _differences(
-    ours: dict[tuple[str, int], Resamples], theirs: dict[tuple[str, int], Resamples], names: Sequence[str]
-) -> dict[str, Metrics]:
+def _differences(ours: dict[int, Resamples], theirs: dict[int, Resamples], names: Sequence[str]) -> Metrics:
     """Over the seeds that both arms finished."""
-    pairs = {
-        view: [(ours[at], theirs[at]) for at in ours if at[0] == view and at in theirs] for view in VIEWS
-    }
-    return {view: {name: paired_difference(pairs[view], name) for name in names} for view in VIEWS}
+    pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
+    return {name: paired_difference(pairs, name) for name in names}
 
 
 def paired_difference(seeds: Sequence[Sequence[Resamples]], metric: str) -> Estimate:
@@ -151,22 +152,17 @@ def paired_difference(seeds: Sequence[Sequence[Resamples]], metric: str) -> Esti
 
 def site_differences(root: Path, rows: Sequence[Row]) -> list[SiteDifference]:
     """Did joining help? Each chosen arm against each site's own model, at the same swept values."""
-    alone = [row for row in rows if row.chosen and row.role == "alone"]
-
-    def of_row(row: Row) -> Iterator[SiteDifference]:
-        if not (own := next((each for each in alone if each.swept.items() <= row.swept.items()), None)):
-            return
-        theirs = {run.seed: RunFolder(root / run.folder) for run in own.finished}
-        pairs = [
-            (RunFolder(root / run.folder), theirs[run.seed]) for run in row.finished if run.seed in theirs
-        ]
+    chosen, found = [row for row in rows if row.chosen], []
+    alone = [row for row in chosen if row.role == "alone"]
+    for row in chosen:
+        own = next((each for each in alone if each.swept.items() <= row.swept.items()), None)
+        if row.role == "alone" or not own:
+            continue
+        ours, theirs = ({run.seed: RunFolder(root / run.folder) for run in of.finished} for of in (row, own))
+        pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
         if pairs and len(sites := pairs[0][1].site_counts) <= _MOST_SITES:
-            yield from (site_difference(site, row.label, own.label, pairs) for site in sites)
-
-    found = [
-        each for row in rows if row.chosen and row.role != "alone" for each in of_row(row) if each.metrics
-    ]
-    return sorted(found, key=lambda each: natural_order(each.site))
+            found += [site_difference(site, row.label, own.label, pairs) for site in sites]
+    return sorted((each for each in found if each.metrics), key=lambda each: natural_order(each.site))
 
 
 def site_difference(

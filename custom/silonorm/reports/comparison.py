@@ -16,7 +16,7 @@ from silonorm.reports.methods_text import NORMS, optimisers
 from silonorm.reports.published import PublishedRun, published_comparison
 from silonorm.reports.tables import gain_table, shortcut
 from silonorm.results.comparison import STATUSES, VIEWS, Comparison, Outcome, Row, mean_of, verdict
-from silonorm.results.schema import Conditions, Estimate, Metrics, Scored, Shown
+from silonorm.results.schema import Conditions, Metrics, Scored, Shown
 from silonorm.tasks.metrics import METRIC_NAMES, METRICS, SEGMENTATION_METRICS, WITHIN_SITE, pooled_form
 
 _MOST_SITE_ROWS = 400
@@ -35,6 +35,7 @@ _MARKS = (
     "Dots are means over seeds, and bars are 95% intervals from resampling test patients. Upright marks are "
     "single seeds."
 )
+_SWEPT = "Means over seeds. A value at which no seed finished has no dot."
 _PAIRING = (
     "Methods share each seed's partition, initial weights and resamples, so their differences are paired. "
     '"Patients" is the uncertainty from a finite test set; "seeds" is that from training again. A method is '
@@ -118,38 +119,27 @@ def _across_settings(arms: list[Row], metric: str) -> Iterator[str]:
             f"{counted(len(found), 'setting')}, and clearly behind in {found.count('behind')}."
         )
     if scores := [(value, arm.label) for arm in arms if (value := arm.metrics[metric]["value"]) is not None]:
-        low, high = (
-            f"{figures.with_unit(metric, value)} ({label})" for value, label in (min(scores), max(scores))
-        )
+        ends = min(scores), max(scores)
+        low, high = (f"{figures.with_unit(metric, value)} ({label})" for value, label in ends)
         yield f"The test {name} runs from {low} to {high}."
     if any(map(is_personal, arms)):
         yield "Some sites have their own models; see the cross-site figures too."
 
 
 def _limits(comparison: Comparison) -> Iterator[str]:
-    arms, metric, tuned_by = (
-        comparison.chosen,
-        comparison.form_of("metrics"),
-        comparison.form_of("validation"),
-    )
-    name = METRIC_NAMES[metric]
+    metric, tuned_by = comparison.form_of("metrics"), comparison.form_of("validation")
+    arms, name = comparison.chosen, METRIC_NAMES[metric]
+    validated = [arm for arm in arms if arm.validation[tuned_by]["seeds"]]
     if metric in WITHIN_SITE and any(arm.finished for arm in arms):
         yield f"Some runs have no {name} within sites. The pooled one also rewards recognising the site."
-    if (
-        metric not in METRICS
-        and tuned_by in METRICS
-        and any(arm.validation[tuned_by]["seeds"] for arm in arms)
-    ):
+    if metric not in METRICS and tuned_by in METRICS and validated:
         yield f"Some runs have no validation {name}, so the validation figures are pooled."
-    conditions = _conditions(arms).values()
-    kinds = {
-        (each.norm, each.optimizer["kind"], (each.server_optimizer or {}).get("kind")) for each in conditions
-    }
+    kinds = {each.kinds for each in _conditions(arms).values()}
     if len(kinds) > 1:
         yield "The rows differ in optimiser or normalisation too; a table says what each had."
     if len(comparison.seeds) == 1:
         yield "With one seed, the variation between trainings is unknown."
-    if any(arm.tuned and arm.finished and not arm.validation[tuned_by]["seeds"] for arm in arms):
+    if any(arm.tuned and arm.finished and arm not in validated for arm in arms):
         yield f"There is no validation {name} to tune by, so the first values were taken."
     if any(run.counts_hidden for arm in arms if arm.role == "alone" for run in arm.runs):
         yield "The sites hide their counts, so each finds its difference with `silonorm evaluate --against`."
@@ -239,17 +229,14 @@ def comparison_page(folder: Path, exact: Comparison) -> Page:
     sweeps = [_sweep(arms, metric, key) for key in dict.fromkeys(key for arm in arms for key in arm.swept)]
     sections = [
         Section("", forests, _MARKS),
-        Section(
-            "Swept settings", [sweeps], "Means over seeds. A value at which no seed finished has no dot."
-        ),
+        Section("Swept settings", [sweeps], _SWEPT),
         Section("The figures", [*comparison_tables(exact), *_every_metric(arms)], _PAIRING),
         *(_from_the_runs(comparison, scored) if scored else []),
         Section("Runs", [comparison]),
     ]
     answer = comparison_answer(exact) + [shortcut(each.runs[0].results) for each in scored[:1]]
-    return Page(
-        f"{comparison.name}: a comparison over {counted(len(comparison.seeds), 'seed')}", answer, sections
-    )
+    subject = f"{comparison.name}: a comparison over {counted(len(comparison.seeds), 'seed')}"
+    return Page(subject, answer, sections)
 
 
 def _from_the_runs(comparison: Comparison, scored: list[Series]) -> list[Section]:
@@ -262,14 +249,12 @@ def _from_the_runs(comparison: Comparison, scored: list[Series]) -> list[Section
         charts.drift_plot("Before correction", before, after),
         charts.drift_plot("After correction", after, before),
     ]
-    means = " Means over sites and seeds; each run's report shows every site."
+    first, means = scored[0], " Means over sites and seeds; each run's report shows every site."
     return [
         Section("Learning curves", [learning], "Means over the seeds that finished."),
         Section("By site", [by_site]),
         Section("ROC curves, and the cost in bytes", [[_roc(scored), by_bytes]]),
-        charts.class_mix(
-            scored[0].runs[0].results, f"Shown for {scored[0].label}, at its first finished seed."
-        ),
+        charts.class_mix(first.runs[0].results, f"Shown for {first.label}, at its first finished seed."),
         Section("BN drift", [drift], charts.DRIFT_HELP + means),
     ]
 
@@ -306,9 +291,7 @@ def _sweep(arms: list[Row], metric: str, key: str) -> Plot:
         if key in arm.swept and (score := arm.metrics[metric]["value"]) is not None:
             others = (f"{other}={value}" for other, value in arm.swept.items() if other != key)
             curves[" ".join([arm.name, *others])].append((values.index(arm.swept[key]), score))
-    lines = [
-        Line(label, curves[label], *charts.style(index), dots=True) for index, label in enumerate(curves)
-    ]
+    lines = [Line(*curve, *charts.style(index), dots=True) for index, curve in enumerate(curves.items())]
     x = charts.Axis(key, -0.5, len(values) - 0.5, list(enumerate(values)))
     title = f"Test {METRIC_NAMES[metric]} against {key}"
     return Plot(title, lines, lambda _: x, partial(charts.metric_axis, metric))
@@ -350,9 +333,8 @@ def _by_site(scored: list[Series], metric: str) -> Forest | None:
     by_site = defaultdict(list)
     for each in scored:
         for name, site in each.runs[0].results.sites.items():
-            by_site[name].append(
-                charts.forest_row(each.label, metric, site.metrics.get(metric), colour=each.colour)
-            )
+            entry = site.metrics.get(metric)
+            by_site[name].append(charts.forest_row(each.label, metric, entry, colour=each.colour))
     rows = [row for name, rows in by_site.items() for row in (ForestRow(name, "", strong=True), *rows)]
     title = f"{figures.title(metric, 'test ')}, first seed"
     return Forest(title, rows, figures.scale(metric)) if len(rows) <= _MOST_SITE_ROWS else None
@@ -374,9 +356,8 @@ def write_tables(folder: Path, exact: Comparison) -> None:
         arm_rows.append(row | _cost_columns(arm))
         for run in arm.runs:
             row = identity | _pick(run, "seed", "status", "rounds_completed", "selected_round")
-            run_rows.append(
-                row | _figure_columns(run, names) | _cost_columns(run) | _pick(run, "folder", "error")
-            )
+            row |= _figure_columns(run, names) | _cost_columns(run)
+            run_rows.append(row | _pick(run, "folder", "error"))
     for name, rows in {"comparison.csv": arm_rows, "runs.csv": run_rows}.items():
         write_csv(folder / name, [rows[0], *(row.values() for row in rows)])
 
@@ -395,7 +376,7 @@ def _figure_columns(scored: Scored, names: Sequence[str], *keys: str) -> dict[st
 def _columns(prefix: str, metrics: Metrics, names: Sequence[str], *keys: str) -> dict[str, Any]:
     columns = {}
     for name in names:
-        entry: Estimate = metrics.get(name, {})
+        entry = metrics.get(name, {})
         stem = f"{prefix}_{name}".replace("-", "_")
         columns[stem] = entry.get("value")
         for key in keys:

@@ -83,10 +83,8 @@ class CardParts(NamedTuple):
 
 def for_model_card(folder: Path, round_: int) -> CardParts | None:
     """None unless the folder has results for the model of that round, as it may not after a failed resume."""
-    if (
-        not (folder / SUMMARY_FILE).is_file()
-        or (results := PublishedRun(folder).results).selected_round != round_
-    ):
+    results = PublishedRun(folder).results if (folder / SUMMARY_FILE).is_file() else None
+    if not results or results.selected_round != round_:
         return None
     found = [*tables.result_tables(results), tables.patients_table(results)]
     found += [tables.subgroup_table(*each, results.level) for each in tables.tested_sets(results).items()]
@@ -96,41 +94,38 @@ def for_model_card(folder: Path, round_: int) -> CardParts | None:
 
 
 def _run_page(run: PublishedRun) -> Page:
-    results, roc = run.results, None
-    subject = f"{results.name or results.method}: {'an evaluation' if results.evaluated else 'one run'}"
-    page = Page(
-        subject, [], privacy=privacy_lines(results), facts={} if results.evaluated else _facts(results)
-    )
-    *learning, by_bytes = charts.learning_plots(
-        [charts.Series([run])], results.select_by, results.selected_round
-    )
-    sections = [Section("Learning curves", [learning])]
-    if results.status == "finished":
-        page.answer, page.cards = [*_answer(results), *tables.remarks(results)], [*_cards(results)]
-        tested = [*tables.result_tables(results), _risk_plots(run)]
-        by_site = _BY_SITE + _WITHIN_SITES if "within_site_auc" in results.metrics else _BY_SITE
-        sections = [
-            Section("Test figures", tested, tables.threshold_sentence(results)),
-            *sections,
-            Section("By site", [*_site_forests(results)], by_site),
-            Section("Subgroups", [*_subgroup_blocks(results)], _SUBGROUPS),
-        ]
-        roc = _roc(run)
-    else:
-        ending = "diverged" if results.diverged else "failed"
-        rounds = counted(results.rounds_completed, "round")
-        page.answer = [f"{results.method} {ending} after {rounds}.", results.error or ""]
-
+    results, series = run.results, [charts.Series([run])]
+    is_finished = results.status == "finished"
+    *learning, by_bytes = charts.learning_plots(series, results.select_by, results.selected_round)
+    roc = _roc(run) if is_finished else None
     curves = "ROC curves" if results.evaluated else "ROC curves, and the cost in bytes"
-    sections.append(Section(curves if roc else "The cost in bytes", [[roc, by_bytes]]))
-    sections.append(
-        Section("Patients and model", [[tables.patients_table(results), settings_table(results)]])
+    tested = [*tables.result_tables(results), _risk_plots(run)] if is_finished else []
+    by_site = _BY_SITE + _WITHIN_SITES if "within_site_auc" in results.metrics else _BY_SITE
+    sections = [
+        Section("Test figures", tested, tables.threshold_sentence(results)),
+        Section("Learning curves", [learning]),
+        Section("By site", [*_site_forests(results)], by_site),
+        Section("Subgroups", [*_subgroup_blocks(results)], _SUBGROUPS),
+        Section(curves if roc else "The cost in bytes", [[roc, by_bytes]]),
+        Section("Patients and model", [[tables.patients_table(results), settings_table(results)]]),
+        *([] if results.evaluated else [charts.class_mix(results)]),
+        _drift(run),
+        Section("Methods, to paste", [methods_paragraph(results)]),
+        Section("Details", [_details(results)]),
+    ]
+    return Page(
+        f"{results.name or results.method}: {'an evaluation' if results.evaluated else 'one run'}",
+        [*_answer(results), *tables.remarks(results)] if is_finished else _failure(results),
+        sections,
+        cards=[*_cards(results)] if is_finished else [],
+        facts={} if results.evaluated else _facts(results),
+        privacy=privacy_lines(results),
     )
-    if not results.evaluated:
-        sections.append(charts.class_mix(results))
-    methods = Section("Methods, to paste", [methods_paragraph(results)])
-    page.sections = [*sections, _drift(run), methods, Section("Details", [_details(results)])]
-    return page
+
+
+def _failure(results: Published) -> list[str]:
+    ending, rounds = "diverged" if results.diverged else "failed", counted(results.rounds_completed, "round")
+    return [f"{results.method} {ending} after {rounds}.", results.error or ""]
 
 
 def _leading_form(results: Published, metric: str) -> str:
@@ -167,11 +162,8 @@ def _cards(results: Published) -> Iterator[Card]:
     names = tables.headline(results)
     if AT_THRESHOLD[0] in results.metrics:
         # Balanced accuracy is the mean of those two.
-        names = [
-            "auc",
-            *AT_THRESHOLD[:2],
-            "accuracy" if results.accuracy_is_at_threshold else "threshold_ppv",
-        ]
+        last = "accuracy" if results.accuracy_is_at_threshold else "threshold_ppv"
+        names = ["auc", *AT_THRESHOLD[:2], last]
     elif tables.shortcut(results):
         names = ["auc", *names]
     for metric in dict.fromkeys(names):
@@ -200,11 +192,8 @@ def _risk_plots(run: PublishedRun) -> list[Plot]:
     for index, (label, found) in enumerate(sets.items()):
         if not found.calibration or found.shown < Shown.EXACT:
             continue
-        label, colour, curve = (
-            label if len(sets) > 1 else "",
-            charts.colour(index),
-            found.calibration["curve"],
-        )
+        label = label if len(sets) > 1 else ""
+        colour, curve = charts.colour(index), found.calibration["curve"]
         for point in curve:
             ends = [(point["predicted"], bound) for bound in point["observed"]["ci95"] or ()]
             calibration.append(Line("", ends, colour, width=0.7))
@@ -311,15 +300,14 @@ def _drift(run: PublishedRun) -> Section:
 def _details(results: Published) -> list[Table]:
     absences = []
     for absence in results.absences:
-        more = (
-            f", and {absence['repeats']:,} more until {absence['last_round']}" if "repeats" in absence else ""
-        )
-        absences.append([f"{absence['round']}{more}", absence["site"], absence["cause"]])
+        rounds = str(absence["round"])
+        if "repeats" in absence:
+            rounds += f", and {absence['repeats']:,} more until {absence['last_round']}"
+        absences.append([rounds, absence["site"], absence["cause"]])
+    settings, details = [*_flattened(results.settings)], [*_flattened(results.details)]
     return [
-        Table(
-            f"Settings of {results.method}", ["Key", "Value"], [*_flattened(results.settings)], style="words"
-        ),
-        Table("What the method found", ["Quantity", "Value"], [*_flattened(results.details)], style="words"),
+        Table(f"Settings of {results.method}", ["Key", "Value"], settings, style="words"),
+        Table("What the method found", ["Quantity", "Value"], details, style="words"),
         Table("Absences", ["Round", "Site", "Cause"], absences, style="words"),
     ]
 

@@ -59,10 +59,8 @@ class Rule(NamedTuple):
         # A mean over several classes does not tell the size of the rarest.
         is_small = 0 < whole < limit or (rests_on_few and (is_fraction or classes <= 2))
         tells_size = is_small and (is_fraction or pooled_form(name) in _SHARES)
-        tells_mix = (
-            allowed == Shown.ROUNDED and name in _OF_BOTH_CLASSES and ("cases" in exact or classes == 2)
-        )
-        if allowed == Shown.NOTHING or tells_mix or tells_size:
+        tells_mix = name in _OF_BOTH_CLASSES and ("cases" in exact or classes == 2)
+        if allowed == Shown.NOTHING or tells_size or (allowed == Shown.ROUNDED and tells_mix):
             blank = {key: None for key in ("value", "ci95", "seed_sd", "seed_ci95") if key in entry}
             return entry | blank | {"withheld": True, "caution": _WITHHELD}
         if entry["value"] is not None and (is_small or (allowed == Shown.ROUNDED and "cases" in exact)):

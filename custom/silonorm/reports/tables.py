@@ -10,16 +10,9 @@ from silonorm.privacy.small_cells import total
 from silonorm.reports import figures
 from silonorm.reports.figures import AT_THRESHOLD, Footnotes, Table
 from silonorm.reports.published import Published, Rule
+from silonorm.results import schema
 from silonorm.results.comparison import verdict
-from silonorm.results.schema import (
-    HARMLESS_AUC,
-    Estimate,
-    Figures,
-    Metrics,
-    SiteDifference,
-    SiteResults,
-    site_only_auc,
-)
+from silonorm.results.schema import Estimate, Figures, Metrics, SiteDifference, SiteResults
 from silonorm.tasks import TASKS
 from silonorm.tasks.metrics import METRIC_NAMES, SEGMENTATION_METRICS
 
@@ -42,11 +35,8 @@ def result_tables(results: Published, most_sites: int | None = None) -> list[Tab
 
 def headline(results: Published) -> list[str]:
     """`sensitivity` sets a threshold of its own on the test data, so it shows only if it chose the round."""
-    return [
-        name
-        for name in TASKS[results.task].metric_names
-        if name != "sensitivity" or name == results.select_by
-    ]
+    names = TASKS[results.task].metric_names
+    return [name for name in names if name != "sensitivity" or name == results.select_by]
 
 
 def tested_sets(results: Published) -> dict[str, Figures]:
@@ -114,9 +104,8 @@ def _threshold(found: Figures) -> str:
 def threshold_sentence(results: Published, verb: str = "is") -> str:
     """Without the number of negative cases, since the positive ones would follow from it."""
     if threshold := results.threshold:
-        subject = (
-            f"The threshold {verb} a probability of {_threshold(results)} for {threshold['positive_class']},"
-        )
+        finding = threshold["positive_class"]
+        subject = f"The threshold {verb} a probability of {_threshold(results)} for {finding},"
     elif threshold := next(iter(results.thresholds.values()), None):
         subject = f"Each label's threshold {verb}"
     else:
@@ -149,10 +138,8 @@ def gain_table(differences: Sequence[SiteDifference], metric: str) -> Table:
     rows, footnotes = [], Footnotes()
     for record in differences:
         gain = record.metrics[metric]
-        rule = Rule(gain.min_cell, gain.classes)
-        joined, alone, difference = (
-            rule.estimate(metric, each) for each in (gain.model, gain.own, gain.difference)
-        )
+        rule, exact = Rule(gain.min_cell, gain.classes), (gain.model, gain.own, gain.difference)
+        joined, alone, difference = (rule.estimate(metric, each) for each in exact)
         row = [record.site, record.label, *(figures.stated(metric, each, False) for each in (joined, alone))]
         row.append(figures.with_interval(metric, difference, signed=True))
         row.append(figures.interval(metric, difference["seed_ci95"], signed=True))
@@ -174,9 +161,9 @@ def patients_table(results: Published) -> Table:
     groups = [(name, [site]) for name, site in results.members.items() if site.patients]
     if len(groups) > 1:
         groups.append(("All", [site for _, [site] in groups]))
-    groups += [
-        (site_label(n, site), [site]) for n, site in results.sites.items() if site.external and site.patients
-    ]
+    for name, site in results.sites.items():
+        if site.external and site.patients:
+            groups.append((site_label(name, site), [site]))
     rows = [[label, *(cell(sites, split) for split in splits)] for label, sites in groups]
     notes = figures.count_notes(text for row in rows for text in row[1:])
     return Table("Patients (images)", ["Site", *map(str.capitalize, splits)], rows, notes, "words")
@@ -200,7 +187,7 @@ def subgroup_table(title: str, found: Figures, level: str) -> Table:
 def shortcut(results: Published) -> str:
     """A warning, if the sites' class mixes differ so much that pooled figures reward knowing the site."""
     mixes = [site.class_guesses for site in results.members.values() if site.class_guesses]
-    if (auc := site_only_auc(np.array(mixes, ndmin=2))) <= HARMLESS_AUC:
+    if (auc := schema.site_only_auc(np.array(mixes, ndmin=2))) <= schema.HARMLESS_AUC:
         return ""
     return f"The sites' class mixes differ: recognising the site alone would earn a pooled AUC of {auc:.2f}."
 
@@ -209,9 +196,8 @@ def remarks(results: Published) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     sites = results.sites.items()
     yield from _failed_by_the_threshold(results)
-    if changes := [
-        f"{each['site']} changed after round {each['after_round']}" for each in results.data_changes
-    ]:
+    changes = [f"{each['site']} changed after round {each['after_round']}" for each in results.data_changes]
+    if changes:
         yield f"The data of {_listed(changes, '; those of ')}. Test images may have been trained on."
     if untrained := [name for name, site in sites if site.untrained]:
         yield f"Never trained, and so left out of the figures: {_listed(untrained)}."

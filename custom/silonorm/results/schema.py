@@ -116,6 +116,10 @@ class Conditions(BaseModel):
     optimizer: dict[str, Any]
     server_optimizer: dict[str, Any] | None
 
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return self.norm, *(each["kind"] for each in (self.optimizer, self.server_optimizer) if each)
+
 
 class RunSettings(Conditions):
     """The study as it ran, with nothing left to choose."""
