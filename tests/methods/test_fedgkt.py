@@ -14,7 +14,7 @@ from silonorm.federation.server import sites as inbox
 from silonorm.federation.site.policy import require_permission
 from silonorm.methods import fedgkt
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.first_block import ResNet8Top
+from silonorm.nn.models.zoo import ResNet8Top
 from silonorm.privacy.policy import SitePolicy
 from silonorm.results.model import load_model
 from silonorm.study.networks import initial_network

@@ -13,7 +13,7 @@ from PIL import Image
 
 from silonorm import run
 from silonorm.auditing.attack import Matcher, pair, recover_labels, ssim
-from silonorm.auditing.report import Finding, Trial
+from silonorm.auditing.report import Finding, Reconstruction
 from silonorm.auditing.round import arranged, play_round, with_other_images
 from silonorm.auditing.run import audit
 from silonorm.cli.main import main
@@ -80,6 +80,7 @@ def test_a_secure_study_is_audited_beside_one_sites_update(tmp_path):
     found = audit(overrides=overrides, out=tmp_path, iterations=1, restarts=1)
     assert "a secure sum of 3 sites like site-1" in found["answer"]
     assert [each["figures"]["images"] for each in found["settings"][:2]] == [3, 1]
+    assert found["settings"][1]["title"] == "One site's update, without masks"
     assert "sum of 3" in (tmp_path / "report.html").read_text()
 
 
@@ -206,7 +207,9 @@ def test_an_attack_that_makes_no_headway_does_not_reassure():
     originals = torch.rand(1, 1, 16, 16)
     grey = pair(originals, torch.full_like(originals, 0.5))
     verdicts = [
-        Finding("", [], "fedavg", trials=[Trial(originals, ["a"], grey, grey, 1, 1000, stalled)]).verdict()
+        Finding(
+            "", [], "fedavg", trials=[Reconstruction(originals, ["a"], grey, grey, 1, 1000, stalled)]
+        ).verdict()
         for stalled in (False, True)
     ]
     assert verdicts == ["not rebuilt", "stalled"]

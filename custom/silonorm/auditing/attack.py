@@ -11,7 +11,6 @@ one batch, however many steps there are.
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -55,7 +54,7 @@ def attack(
     iterations: Sequence[int],
     seconds_each: float,
     seed: int,
-    progress: Callable[[int, int, float], None],
+    say: Callable[[str], None],
 ) -> Attack:
     """One restart for each entry of `iterations`. The best is the one that explains the update best."""
     generator = torch.Generator().manual_seed(seed)
@@ -71,8 +70,11 @@ def attack(
         # Clipped or noisy statistics can mislead, so every other start does without them.
         matcher = Matcher(seen, labels, use_statistics=not seen.has_noise or restart % 2 == 1)
         start = 0.5 + _START_SPREAD * (seen.input_spec.examples(count, generator) - 0.5)
-        images, taken = _invert(matcher, start.to(like), limit, seconds_each, partial(progress, restart))
-        results.append((images.cpu(), labels, matcher.distance(images)))
+        images = start.to(like).requires_grad_()
+        for taken, distance in enumerate(_invert(matcher, images, limit, seconds_each), 1):
+            place = f"start {restart + 1} of {len(iterations)}: iteration {taken:,} of at most {limit:,}"
+            say(f"{place}, distance {distance:.4f}")
+        results.append((images.detach().cpu(), labels, matcher.distance(images)))
         done.append(taken)
     images, labels, distance = min(results, key=lambda result: result[2])
     return Attack(images, labels, distance, granted_labels is None and not recovered, done)
@@ -190,11 +192,8 @@ class Matcher:
         return 1 - cosine, 1 - cosine + STATISTICS_WEIGHT * sum(gaps) / max(len(gaps), 1)
 
 
-def _invert(
-    matcher: Matcher, start: Tensor, iterations: int, seconds: float, progress: Callable[[int, float], None]
-) -> tuple[Tensor, int]:
-    """The images, and the iterations taken. The rate falls with whichever runs out sooner, those or time."""
-    images = start.clone().requires_grad_()
+def _invert(matcher: Matcher, images: Tensor, iterations: int, seconds: float) -> Iterator[float]:
+    """Improve `images` in place, and yield each distance. The rate falls as iterations or time run out."""
     optimizer = torch.optim.Adam([images], LEARNING_RATE)
     began, done, spent = time.monotonic(), 0, 0.0
     while spent < 1:
@@ -207,8 +206,7 @@ def _invert(
             images.clamp_(0, 1)
         done += 1
         spent = max(done / iterations, (time.monotonic() - began) / seconds)
-        progress(done, distance)
-    return images.detach(), done
+        yield distance
 
 
 def _total_variation(images: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ import torch
 
 from silonorm.auditing import round as rounds
 from silonorm.auditing.attack import Attack, Matcher, attack, pair
-from silonorm.auditing.report import Finding, Trial, write_audit
-from silonorm.auditing.round import PlayedRound, arranged, play_round
+from silonorm.auditing.report import Finding, Reconstruction, write_audit
+from silonorm.auditing.round import PlayedRound, arranged, play_round, with_other_images
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.plugins import is_plugin
 from silonorm.core.process import throttled
@@ -129,10 +129,8 @@ def _choose_site(
     allowed = described.policy
     methods = (*METHODS, *(allowed.methods or ()))
     datasets = allowed.datasets if is_plugin(study.dataset) else None
-    policy = allowed.model_copy(
-        update={"privacy": None, "secure": None, "methods": methods, "datasets": datasets}
-    )
-    return name, described.model_copy(update={"policy": policy})
+    relaxed = {"privacy": None, "secure": None, "methods": methods, "datasets": datasets}
+    return name, described.model_copy(update={"policy": allowed.model_copy(update=relaxed)})
 
 
 def _settings(
@@ -263,9 +261,7 @@ class _Examiner(NamedTuple):
                 real = play_round(resources, split, weights)
                 if not real.seen.change:
                     raise RunError("it sends no weights")
-                control = play_round(
-                    resources, rounds.with_other_images(split, real.positions, data), weights
-                )
+                control = play_round(resources, with_other_images(split, real.positions, data), weights)
                 each = (deadline - time.monotonic()) / (self.trials - number) / (2 * self.restarts)
                 seed = derive_seed(study.seed, "attack", number)
                 found = self._attack("attack", real, [self.iterations] * self.restarts, max(each, 1e-3), seed)
@@ -281,23 +277,16 @@ class _Examiner(NamedTuple):
             self.say(finding.not_audited_because)
 
     def _attack(self, what: str, played: PlayedRound, limits: list[int], seconds: float, seed: int) -> Attack:
-        sometimes = throttled(self.say)
-
-        def show(restart: int, iteration: int, distance: float) -> None:
-            sometimes(
-                f"  {what}, start {restart + 1} of {self.restarts}: iteration {iteration:,} of at most "
-                f"{self.iterations:,}, distance {distance:.4f}"
-            )
-
-        return attack(played.seen, played.labels if self.grant_labels else None, limits, seconds, seed, show)
+        sometimes, labels = throttled(self.say), played.labels if self.grant_labels else None
+        return attack(played.seen, labels, limits, seconds, seed, lambda line: sometimes(f"  {what}, {line}"))
 
 
 def _images_in_a_round(resources: SiteResources) -> int:
     return len(rounds.planned_positions(resources)) * resources.study.fewest_in_a_sum
 
 
-def _scored(real: PlayedRound, found: Attack, baseline: Attack, classes: Sequence[str]) -> Trial:
-    return Trial(
+def _scored(real: PlayedRound, found: Attack, baseline: Attack, classes: Sequence[str]) -> Reconstruction:
+    return Reconstruction(
         originals=real.images,
         class_names=[classes[label] for label in real.labels],
         rebuilt=pair(real.images, found.images),
@@ -318,9 +307,8 @@ def _notes(resources: SiteResources, real: PlayedRound, found: Attack) -> Iterat
     if found.labels_guessed:
         yield "The labels could not be read off a linear classifier, so they were guessed."
     others = [sent for field, sent in plan.sends.items() if field != "gradient" and sent.step_decay is None]
-    if unused := [
-        sent.what for sent in (*others, plan.besides) if sent and sent.kind is not Kind.BOOKKEEPING
-    ]:
+    unused = [sent.what for sent in (*others, plan.besides) if sent and sent.kind is not Kind.BOOKKEEPING]
+    if unused:
         yield f"The site also sends values that this attack does not use: {', '.join(unused)}."
     if plan.stays(setup) & set(setup.roles.trainable):
         yield "The attack knows the weights that stay at the site. A server does only in the first round."

@@ -30,8 +30,8 @@ from silonorm.methods.base import Records, Total, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, needs_replaceable_statistics
 from silonorm.methods.workbench import ServerRound, Workbench
 from silonorm.nn.norm import correction as forms
-from silonorm.nn.norm.correction import CorrectedForward, Correction, Statistics, affines_folded
-from silonorm.nn.norm.normaliser import Normaliser
+from silonorm.nn.norm.correction import CorrectedForward, Correction, affines_folded
+from silonorm.nn.norm.normaliser import Normaliser, Statistics
 from silonorm.nn.roles import BatchNorm, Role, Roles, batch_norm_layers
 from silonorm.privacy.noise import Yardstick
 

@@ -27,10 +27,10 @@ from silonorm.core.tensors import Tensors, layout_problem, pick
 from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Update, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_ordinary_layers
 from silonorm.methods.workbench import Batch, ServerRound, Steps, Workbench
-from silonorm.nn.models.first_block import FirstBlock, ResNet8Top
+from silonorm.nn.models.zoo import ResNet8Top
 from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.per_sample import MIB
-from silonorm.nn.roles import copy_tensors
+from silonorm.nn.roles import FirstBlock, copy_tensors
 
 # For the features of one exchange, from all sites together.
 CHUNK_BUDGET = 32 * MIB

@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from silonorm.core.seeds import derive_seed
 from silonorm.core.tensors import Tensors, as_group, layout_problem, pick
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.first_block import FirstBlock, find_first_block
-from silonorm.nn.models.zoo import build_network, example_inputs, network_input
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.norm import reference
 from silonorm.nn.norm.normaliser import Frozen, override_problem
-from silonorm.nn.roles import BN_STATISTICS, Role, Roles, find_head
+from silonorm.nn.roles import BN_STATISTICS, FirstBlock, Role, Roles, find_first_block, find_head
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks.task import Task
 from silonorm.training.settings import LocalSettings
@@ -62,12 +61,16 @@ class Setup:
     def trainable_layout(self) -> Tensors:
         return pick(self.roles.layout, self.roles.trainable)
 
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(self.model, self.classes, self.input_spec)
+
     def new_network(self) -> nn.Module:
         """The study's network, for weights to be loaded into."""
-        return build_network(self.model, self.classes, self.input_spec, self.seed)
+        return self.architecture.build(self.seed)
 
     def example_inputs(self, network: nn.Module) -> Tensor:
-        return example_inputs(network, self.model, self.input_spec)
+        return self.architecture.inputs(network)
 
     def normaliser(self, network: nn.Module) -> Frozen | None:
         """How `model.norm` has the BN layers normalise in training, if not by their batch."""
@@ -81,7 +84,7 @@ class Setup:
             reference.write_statistics(network, self.reference_inputs(network))
 
     def reference_inputs(self, network: nn.Module) -> Tensor:
-        return network_input(self._reference_images, self.model).to(next(network.parameters()))
+        return self.architecture.inputs(network, self._reference_images)
 
     @cached_property
     def _reference_images(self) -> Tensor:

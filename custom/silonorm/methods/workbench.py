@@ -266,11 +266,11 @@ class Workbench:
         self, positions: np.ndarray, tensors: list[Tensor], generator: torch.Generator | None
     ) -> Batch:
         images, labels = (tensor.to(self.machine.device, non_blocking=True) for tensor in tensors)
-        if generator is not None:
+        if generator is not None and self.setup.local.augment != "none":
             change = partial(augment_with_masks, kind=self.setup.local.augment, generator=generator)
             images, labels = self.setup.task.augmented(images, labels, change)
-            if self.on_training_batch:
-                self.on_training_batch(positions, images, labels)
+        if generator is not None and self.on_training_batch:
+            self.on_training_batch(positions, images, labels)
         return Batch(self._inputs(images), labels, torch.from_numpy(positions))
 
     def _inputs(self, images: Tensor) -> Tensor:
