@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pydicom
 import torch
-import yaml
 from PIL import Image
 from pydicom import uid
 
-from silonorm.data.check.inspection import inspect_site
+from silonorm.core.settings import dump_yaml
+from silonorm.data.case import DataSpec
+from silonorm.data.check.inspection import check_site
 from silonorm.data.images.preprocessing import model_input, prepare_file
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
@@ -83,7 +84,7 @@ class Export:
 
     def configure(self, **keys):
         content = {"images": "images", "labels": "labels.csv", "cache": "cache"} | keys
-        self.site_path.write_text(yaml.safe_dump(content, sort_keys=False))
+        self.site_path.write_text(dump_yaml(content))
 
     def add(self, name, content=None):
         """By default an image that no other name gives."""
@@ -113,7 +114,7 @@ class Export:
         return read_site_file(self.site_path)
 
     def inspect(self, classes=None, **images):
-        return inspect_site(self.site_file, ImageSettings(**images), classes, record=False)
+        return check_site(self.site_file, DataSpec(ImageSettings(**images), classes), record=False)
 
 
 def found(inspection, severity=None):
@@ -125,4 +126,4 @@ def messages(inspection):
 
 
 def contents(inspection):
-    return [(s.name, s.patient, inspection.classes[s.label], s.split) for s in inspection.samples]
+    return [(s.name, s.patient, inspection.classes[s.label], s.split) for s in inspection.cases]

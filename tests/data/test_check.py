@@ -8,8 +8,9 @@ from PIL import Image
 from hospital_exports import HEADER, breast, contents, dicom, found, load_image, messages, noise, raster
 from silonorm.cli.main import main
 from silonorm.core.errors import DataError
+from silonorm.data.case import DataSpec
+from silonorm.data.check.inspection import check_site, load_site_data
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.site_data import load_site_data, sheet_column
 from silonorm.data.site_file import Shares
 from silonorm.data.splits import split_of
 
@@ -21,11 +22,11 @@ def test_sheet_and_folder_disagree_and_the_server_learns_counts_only(export):
     export.write_sheet([*rows, rows[5]])
     export.add("Thumbs.db", b"clutter")
     inspection = export.inspect()
-    assert len(inspection.samples) == 7
+    assert len(inspection.cases) == 7
     assert found(inspection, "error") == ["2 rows without a file"]
     assert {"1 duplicate row, counted once", "1 file without a row, left out"} <= set(found(inspection))
     with pytest.raises(DataError, match=r"scan000-CC.png \(row 2\)") as refusal:
-        load_site_data(export.site_file, ImageSettings(), None)
+        load_site_data(export.site_file, DataSpec())
     assert "2 rows without a file" in refusal.value.shareable
     assert not any(word in refusal.value.shareable for word in ("scan", "000", "our export"))
 
@@ -50,10 +51,10 @@ def test_everything_is_reported_at_once_and_unusable_images_are_skipped_only_on_
     export.configure(skip_unusable=True)
     inspection = export.inspect()
     assert set(found(inspection, "warning")) == {f"{error}, left out" for error in errors}
-    assert [s.name for s in inspection.samples] == [
+    assert [s.name for s in inspection.cases] == [
         r[0] for i, r in enumerate(rows) if i not in (0, 1, 2, 5, 6, 8)
     ]
-    data = load_site_data(export.site_file, ImageSettings(), None)
+    data = load_site_data(export.site_file, DataSpec())
     assert len(data.train) + len(data.validation) + len(data.test) == 34
 
 
@@ -76,16 +77,16 @@ def test_a_patient_on_both_sides_of_the_split_is_refused_even_when_skipping(expo
     export.write_sheet(rows, [*HEADER, "split"])
     inspection = export.inspect()
     assert not inspection.errors
-    assert [sample.split == "test" for sample in inspection.samples] == [False] * 30 + [True] * 10
+    assert [case.split == "test" for case in inspection.cases] == [False] * 30 + [True] * 10
     assert inspection.patients("validation") > 0
 
 
 def test_identical_pixels_under_two_ids_are_flagged(export):
     rows = export.fill()
-    first, second = [s for s in export.inspect().samples if s.split == "train" and s.label == 0][:2]
+    first, second = [s for s in export.inspect().cases if s.split == "train" and s.label == 0][:2]
     export.add(second.name, (export.folder / "images" / first.name).read_bytes())
     assert f"(identical pixels): {first.name} = {second.name}" in messages(export.inspect())
-    assert len(export.inspect().samples) == len(rows)
+    assert len(export.inspect().cases) == len(rows)
 
 
 def test_a_patient_column_that_groups_nobody_is_flagged(export):
@@ -99,10 +100,10 @@ def test_a_site_may_lack_a_class_if_the_study_names_it(export):
     export.write_sheet([[name, patient, "benign"] for name, patient, _ in export.fill()])
     assert found(export.inspect()) == ["1 class only, so another is missing"]
     with pytest.raises(DataError, match="one class only"):
-        load_site_data(export.site_file, ImageSettings(), None)
+        load_site_data(export.site_file, DataSpec())
     classes = ("benign", "malignant")
     assert "no image is 'malignant'" in messages(export.inspect(classes))
-    assert load_site_data(export.site_file, ImageSettings(), classes).test.class_counts(2)[1] == 0
+    assert load_site_data(export.site_file, DataSpec(classes=classes)).test.class_counts(2)[1] == 0
 
 
 def test_a_site_with_nothing_to_train_on_is_refused(export):
@@ -113,9 +114,9 @@ def test_a_site_with_nothing_to_train_on_is_refused(export):
 
 def test_splits_keep_patients_whole_and_new_patients_move_nobody(export):
     export.fill(20)
-    before = contents(export.inspect())
+    before = contents(check_site(export.site_file, DataSpec()))
     export.write_sheet(export.fill(40)[::-1])
-    after = contents(export.inspect())
+    after = contents(check_site(export.site_file, DataSpec()))
     assert after[:40] == before
     assert len({(patient, split) for _, patient, _, split in after}) == 40
     assert {split for *_, split in before} == {"train", "validation", "test"}
@@ -131,20 +132,20 @@ def test_splits_have_their_shares_and_survive_lost_zeros():
 
 def test_site_data_lines_up_images_labels_patients_and_other_columns(export):
     rows = export.fill()
-    export.write_sheet([[*row, row[0]] for row in rows[::-1]], [*HEADER, "Copy of name"])
+    export.write_sheet([[*row, "AB"[int(row[1]) % 2]] for row in rows[::-1]], [*HEADER, "Hospital"])
     images, calls = ImageSettings(size=5), []
-    data = load_site_data(export.site_file, images, None, calls.append)
-    names = sheet_column(export.site_file, images, None, "copy_of_name")
+    data = load_site_data(export.site_file, DataSpec(images, site_column="hospital"), calls.append)
     assert (data.classes, data.input_spec.shape, calls[-1]) == (
         ("benign", "malignant"),
         (1, 5, 5),
         "Read 40 of 40 images.",
     )
     assert data.preprocessing == ImageSettings(kind="plain", size=(5, 5), channels=1)
-    by_name = {row[0].lower(): row for row in rows}
-    for split, values in zip((data.train, data.validation, data.test), names.values(), strict=True):
+    by_name = {row[0]: row for row in rows}
+    for split in (data.train, data.validation, data.test):
         pixels, labels = split.batch(np.arange(len(split)))
-        own = [by_name[value] for value in values]
+        own = [by_name[name] for name in split.catalogue.names[split.rows]]
+        assert data.sites[split.rows].tolist() == ["ab"[int(row[1]) % 2] for row in own]
         assert torch.equal(
             pixels, torch.stack([load_image(export.folder / "images" / r[0], images) for r in own])
         )

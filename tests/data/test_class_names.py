@@ -4,8 +4,8 @@ import pytest
 
 from hospital_exports import found, messages
 from silonorm.core.errors import DataError
-from silonorm.data.images.settings import ImageSettings
-from silonorm.data.site_data import load_site_data
+from silonorm.data.case import DataSpec
+from silonorm.data.check.inspection import load_site_data
 
 
 def write(export, label_of, patients=12, views=2):
@@ -41,7 +41,7 @@ def test_a_label_that_could_identify_a_patient_stays_at_the_site(export, label_o
     export.configure(columns={"patient": patient_column}, skip_unusable=True)
     assert set(export.inspect().classes) <= {"mass"}
     with pytest.raises(DataError, match=r"Jones.*' \(row 2\)") as refusal:
-        load_site_data(export.site_file, ImageSettings(), None)
+        load_site_data(export.site_file, DataSpec())
     assert "too rare or too like a note" in refusal.value.shareable
     assert "jones" not in refusal.value.shareable.lower()
 

@@ -9,16 +9,15 @@ import pytest
 from hospital_exports import HEADER, contents, dicom, found, messages, noise
 from silonorm.core.errors import SiteFileError
 from silonorm.data import sheets as tables
-from silonorm.data.case import CaseSettings
-from silonorm.data.check.inspection import inspect_site
-from silonorm.data.images.settings import ImageSettings
+from silonorm.data.case import CaseSettings, DataSpec
+from silonorm.data.check.inspection import check_site, load_site_data
 from silonorm.data.images.store import FileIndex
 from silonorm.data.sheets import read_sheets
-from silonorm.data.site_data import load_site_data
 from silonorm.data.site_file import read_site_file
 from silonorm.data.spelling import printable
 from support import ROOT
 
+GARBLED = "1 value that may be garbled by a wrong encoding"
 GRADES = {"benign": [1, 2], "malignant": ["4a", "4b", "4c", 5, 6]}
 
 
@@ -39,7 +38,6 @@ ORDINARY = {
     "tabs in UTF-16": lambda rows: as_text(rows, delimiter="\t").encode("utf-16"),
     "byte-order mark and CRLF": lambda rows: as_text(rows, lineterminator="\r\n").encode("utf-8-sig"),
     "CR and all quoted": lambda rows: as_text(rows, lineterminator="\r", quoting=csv.QUOTE_ALL),
-    "Windows-1252": lambda rows: as_text(rows).encode("cp1252"),
     "separator line": lambda rows: "sep=;\n" + as_text(rows, delimiter=";"),
     "title and blank rows": lambda rows: as_text(
         [["Export, May"], [], *rows[:5], ["", "", ""], *rows[5:], []]
@@ -68,7 +66,7 @@ def test_an_ordinary_variation_reads_as_the_clean_sheet(export, variation):
     content = ORDINARY[variation]([HEADER, *rows])
     (export.folder / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     varied = export.inspect()
-    assert len(clean.samples) == 41
+    assert len(clean.cases) == 41
     assert contents(varied) == contents(clean)
     assert varied.problems == clean.problems == []
 
@@ -115,29 +113,33 @@ def test_stray_quotes_do_not_swallow_rows(export, notes):
 def test_another_code_page_is_named_and_then_read(export, encoding, classes):
     rows = [[name, patient, classes[label == "malignant"]] for name, patient, label in export.fill()]
     (export.folder / "labels.csv").write_bytes(as_text([HEADER, *rows]).encode(encoding))
-    assert "`encoding:`" in export.inspect().errors[0].message()
+    assert "may be garbled" in (text := messages(export.inspect(classes))) and "`encoding:`" in text
     export.configure(encoding=encoding)
     inspection = export.inspect()
     assert (inspection.counts(), inspection.problems) == (dict.fromkeys(classes, 20), [])
 
 
-def test_a_guess_of_windows_1252_is_stated_until_something_proves_it(export, caplog):
+def test_windows_1252_is_read_and_its_accents_are_named_until_the_site_file_states_it(export, caplog):
     rows = [[name, patient, label.replace("benign", "bénin")] for name, patient, label in export.fill()]
+    export.write_sheet(rows)
+    clean = contents(export.inspect())
     (export.folder / "labels.csv").write_bytes(as_text([HEADER, *rows]).encode("cp1252"))
-    assert found(export.inspect(), "warning") == ["1 value that may be garbled by a wrong encoding"]
-    assert load_site_data(export.site_file, ImageSettings(), None).classes == ("bénin", "malignant")
+    inspection = export.inspect()
+    assert (contents(inspection), found(inspection)) == (clean, [GARBLED])
+    assert load_site_data(export.site_file, DataSpec()).classes == ("bénin", "malignant")
     assert "`encoding:`" in caplog.text and "bénin" not in caplog.text
-    assert export.inspect(("bénin", "malignant")).problems == []
+    export.configure(encoding="cp1252")
+    assert export.inspect().problems == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_a_stray_byte_garbles_no_class(export, encoding):
+def test_a_stray_byte_garbles_no_class_in_silence(export, encoding):
     rows = export.fill()
     text, sheet = as_text([HEADER, *rows]), export.folder / "labels.csv"
     sheet.write_bytes(text.encode(encoding) + b"# r\xe9vis\xe9\n")
     assert export.inspect().problems == []
     sheet.write_bytes(text.replace("benign", "bénin").encode(encoding) + b"# r\xe9vis\xe9\n")
-    assert found(export.inspect(), "error") == ["1 label garbled by a wrong encoding"]
+    assert found(export.inspect()) == [GARBLED]
     export.configure(encoding="utf-8")
     inspection = export.inspect()
     assert (inspection.classes, inspection.problems) == (("bénin", "malignant"), [])
@@ -175,7 +177,7 @@ def test_classes_that_differ_by_a_mark_stay_apart(export, classes, typed):
         [[name, patient, typed[label == "malignant"]] for name, patient, label in export.fill(3)]
     )
     inspection = export.inspect(classes)
-    assert ([sample.label for sample in inspection.samples], inspection.problems) == ([0, 1] * 3, [])
+    assert ([case.label for case in inspection.cases], inspection.problems) == ([0, 1] * 3, [])
 
 
 def test_a_label_that_fits_two_classes_is_refused(export):
@@ -188,15 +190,13 @@ def test_signs_tell_subgroups_and_their_values_apart(export):
     export.write_sheet(rows, [*HEADER, "ER+", "ER-"])
     cases = CaseSettings(subgroups=["ER+", "ER-"])
     export.configure(policy={"subgroups": "any"})
-    given = inspect_site(export.site_file, ImageSettings(), cases=cases).catalogue.characteristics
+    given = check_site(export.site_file, DataSpec(evaluation=cases)).catalogue.characteristics
     assert [values[:2].tolist() for values in given.values()] == [
         ["positive", "negative"],
         ["negative", "positive"],
     ]
     export.configure(policy={"subgroups": ["ER+"]})
-    assert [*inspect_site(export.site_file, ImageSettings(), cases=cases).catalogue.characteristics] == [
-        "ER+"
-    ]
+    assert [*check_site(export.site_file, DataSpec(evaluation=cases)).catalogue.characteristics] == ["ER+"]
 
 
 def test_a_site_says_what_a_blank_label_and_a_blank_side_mean(export):
@@ -382,7 +382,7 @@ def test_inbreast_layout(export):
     inspection = export.inspect()
     assert not inspection.errors
     assert inspection.counts() == {"not_suspicious": 2, "suspicious": 5}
-    assert {sample.patient for sample in inspection.samples} == {"61b0", "61b1", "61b2", "61b3"}
+    assert {case.patient for case in inspection.cases} == {"61b0", "61b1", "61b2", "61b3"}
 
 
 def test_birads_needs_a_mapping_and_nothing_becomes_benign_by_default(export):
@@ -420,7 +420,7 @@ def test_the_study_fixes_the_order_of_classes(export):
     rows = export.fill()
     assert export.inspect().classes == ("benign", "malignant")
     reversed_order = export.inspect(("Malignant", "Benign"))
-    assert [sample.label for sample in reversed_order.samples[:2]] == [1, 0]
+    assert [case.label for case in reversed_order.cases[:2]] == [1, 0]
     export.configure(classes={"benign": ["benign"], "cancer": ["malignant"]})
     assert "'cancer' is not one of benign, malignant" in messages(export.inspect(("benign", "malignant")))
     export.configure()

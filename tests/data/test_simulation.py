@@ -13,11 +13,11 @@ from sklearn.datasets import load_digits
 
 from hospital_exports import breast, load_image, raster
 from silonorm.core.errors import ConfigError
+from silonorm.data.case import DataSpec
 from silonorm.data.dataset import Split
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulate.settings import DataSettings, SimulateSettings
-from silonorm.data.simulate.sites import simulate_sites, sites_by_shares
-from silonorm.data.simulate.sources import load_data_set, read_digits
+from silonorm.data.simulation import SimulateSettings, simulate_sites, sites_by_shares
+from silonorm.data.sources import DataSettings, load_data_set, read_digits
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(256, size=(12, 6, 5), dtype=np.uint8)
@@ -26,7 +26,7 @@ LABELS = np.repeat(np.arange(3, dtype=np.uint8), 4)
 
 def load(kind, path, classes=None, images=None, **keys):
     settings = DataSettings(kind=kind, path=path, **{"validation": 0, "test": 0} | keys)
-    return load_data_set(settings, ImageSettings(**images or {}), classes)
+    return load_data_set(settings, DataSpec(ImageSettings(**images or {}), classes))
 
 
 def whole(split):
@@ -40,7 +40,7 @@ def assert_holds_the_pixels(split):
 
 
 def test_the_digits_are_scikit_learns():
-    pixels, labels = read_digits().splits["train"]
+    pixels, labels = read_digits()["train"]
     np.testing.assert_array_equal(pixels, load_digits().images)
     np.testing.assert_array_equal(labels, load_digits().target)
 
@@ -63,7 +63,7 @@ def test_npz_in_the_medmnist_layout(tmp_path):
 )
 def test_colour_volumes_and_signals_get_their_channels_first(tmp_path, stored, shape):
     np.savez(tmp_path / "set.npz", train_images=RANDOM.random((12, *stored)), train_labels=LABELS)
-    assert load("npz", tmp_path / "set.npz").image_shape == shape
+    assert load("npz", tmp_path / "set.npz").input_spec.shape == shape
 
 
 def test_a_file_that_changes_is_read_again(tmp_path):
@@ -192,7 +192,7 @@ def test_arrays_are_resized_a_batch_at_a_time(tmp_path):
 def test_a_folder_is_limited_before_it_is_read_and_refused_if_too_large(tmp_path, monkeypatch):
     write_images(tmp_path)
     # Room for five images of 6 × 5 at two bytes a pixel.
-    monkeypatch.setattr("silonorm.data.simulate.sources.MAX_BYTES", 300)
+    monkeypatch.setattr("silonorm.data.sources.MAX_BYTES", 300)
     with pytest.raises(ConfigError, match=r"GiB.*data.limit"):
         load("folder", tmp_path)
     few = load("folder", tmp_path, limit=5).train
@@ -212,7 +212,7 @@ def test_the_real_mnist(shared_data):
 
 
 def cut(sites, seed=0, **partition):
-    return simulate_sites(SimulateSettings(sites=sites, partition=partition), ImageSettings(), None, seed)
+    return simulate_sites(SimulateSettings(sites=sites, partition=partition), DataSpec(), seed)
 
 
 def counts(simulated, split="train"):
@@ -275,7 +275,7 @@ def test_an_impossible_partition_is_refused(sites, partition, cause):
 
 def test_appearance_leaves_the_first_site_and_changes_the_last_in_full():
     def sites(**appearance):
-        simulated = simulate_sites(SimulateSettings(sites=3, appearance=appearance), ImageSettings(), None, 0)
+        simulated = simulate_sites(SimulateSettings(sites=3, appearance=appearance), DataSpec(), 0)
         return [whole(site.test)[0] for site in simulated.sites.values()]
 
     plain, faded = sites(), sites(contrast=0.8)

@@ -11,11 +11,10 @@ from hospital_exports import HEADER, found
 from silonorm.cli.main import main
 from silonorm.core.errors import DataError
 from silonorm.data import splits
-from silonorm.data.case import CaseSettings
-from silonorm.data.check.inspection import inspect_site
+from silonorm.data.case import CaseSettings, DataSpec
+from silonorm.data.check.inspection import check_site
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulate.settings import SimulateSettings
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import SimulateSettings, simulate_sites
 from silonorm.data.site_file import Shares
 from silonorm.data.splits import SplitRecord, split_of
 
@@ -38,9 +37,10 @@ def write(export, labels, **columns):
     export.write_sheet(rows, [*HEADER, *columns])
 
 
-def dealt(export, cases=None, **options):
-    inspection = inspect_site(export.site_file, ImageSettings(size=8), cases=cases, **options)
-    return {sample.patient: sample.split for sample in inspection.samples}
+def dealt(export, settings=None, **options):
+    spec = DataSpec(ImageSettings(size=8), evaluation=settings or CaseSettings())
+    inspection = check_site(export.site_file, spec, **options)
+    return {case.patient: case.split for case in inspection.cases}
 
 
 def sizes(split, labels, label):
@@ -166,6 +166,6 @@ def test_each_site_that_a_column_makes_is_split_by_class(export):
     write(export, labelled(13, 23), hospital=lambda name: "Small" if name in UNLUCKY[10:16] else "Large")
     partition = {"kind": "column", "column": "hospital", "groups": [["Small"], ["Large"]]}
     settings = SimulateSettings(data={"kind": "sheet", "path": export.site_path}, partition=partition)
-    small, large = simulate_sites(settings, ImageSettings(size=8), None, seed=0).sites.values()
+    small, large = simulate_sites(settings, DataSpec(ImageSettings(size=8)), seed=0).sites.values()
     assert [getattr(small, name).class_counts(2) for name in splits.SPLITS] == [[1, 1]] * 3
     assert [getattr(large, name).class_counts(2) for name in splits.SPLITS] == [[14, 7], [2, 1], [4, 2]]

@@ -1,4 +1,4 @@
-"""What a study counts as one case, and what a site knows of each image besides its pixels and label."""
+"""What a study counts as one case, and what a site knows of each: its patient, exam, side and subgroups."""
 
 import math
 import re
@@ -22,7 +22,41 @@ from silonorm.data.spelling import SIDE_NAMES, SIDES, fold, heading_key, is_blan
 
 Level = Literal["image", "breast", "exam"]
 TaskName = Literal["classification", "multilabel", "segmentation"]
+_Subgroup = Annotated[str, Field(min_length=1, max_length=60)]
+_Ages = Annotated[tuple[Annotated[int, Field(ge=1, le=90)], ...], Field(min_length=1, max_length=20)]
+
 MAX_SUBGROUPS = 10
+AGE, DENSITY, VENDOR = "age", "density", "vendor"
+# A case's images disagree. Too few patients have its value. It has none.
+MIXED, OTHER, UNKNOWN = "mixed", "other", "unknown"
+DENSITIES = ("A", "B", "C", "D")
+# HIPAA's safe harbour counts a higher age as an identifier.
+OLDEST = 90
+
+# Any of these names a variable, in a study or in a sheet.
+_HEADINGS = {
+    AGE: ("age", "patient age", "age at exam", "age at study", "age (years)"),
+    DENSITY: ("density", "breast density", "BI-RADS density", "ACR density", "ACR"),
+    VENDOR: ("vendor", "manufacturer"),
+    "side": ("side", "laterality", "image laterality"),
+    "view": ("view", "view position", "image view"),
+}
+_KINDS = {heading_key(heading): kind for kind, headings in _HEADINGS.items() for heading in headings}
+_TAGS = {_KINDS.get(heading_key(tag), heading_key(tag)): tag for tag in SUBGROUP_TAGS}
+
+_AGE = re.compile(r"(\d{1,3}(?:[.,]\d+)?) ?(?:(y|yrs?|years?|\+)|([mwd]))?")
+_YEARS_IN = {"m": 1 / 12, "w": 7 / 365.25, "d": 1 / 365.25, None: 1}
+# BI-RADS' fifth edition has letters, and the fourth had numbers.
+_DENSITY_SPELLINGS = (r"a|1|i|.*fatty.*", r"b|2|ii|scattered.*", r"c|3|iii|hetero.*", r"d|4|iv|extreme.*")
+_DENSITY_PREFIX = re.compile(r"^((acr|bi-?rads|density|type|category)[ _:-]*)+")
+_VENDORS = {
+    "Hologic": r"hologic|lorad",
+    "GE": r"ge\b|ge_|gehc|gems|general electric",
+    "Siemens": r"siemens",
+    "Fujifilm": r"fuji",
+    "Philips": r"philips",
+    "Planmed": r"planmed",
+}
 
 
 def _singular(value: object) -> object:
@@ -34,17 +68,9 @@ class CaseSettings(Settings):
 
     level: Annotated[Level, BeforeValidator(_singular)] = "image"
     # Columns of the label sheet, or DICOM tags.
-    subgroups: Annotated[
-        tuple[Annotated[str, Field(min_length=1, max_length=60)], ...],
-        BeforeValidator(listed),
-        Field(max_length=MAX_SUBGROUPS),
-    ] = ()
+    subgroups: Annotated[tuple[_Subgroup, ...], BeforeValidator(listed), Field(max_length=MAX_SUBGROUPS)] = ()
     # The ages at which a new band starts.
-    age_bands: Annotated[
-        tuple[Annotated[int, Field(ge=1, le=90)], ...],
-        BeforeValidator(listed),
-        Field(min_length=1, max_length=20),
-    ] = (40, 50, 60, 70)
+    age_bands: Annotated[_Ages, BeforeValidator(listed)] = (40, 50, 60, 70)
     # How a site splits its patients where its sheet does not: see `silonorm.data.splits`.
     split: Literal["by_class", "by_id", "all_test"] = "by_class"
     # Those that are used, although screening does not take them.
@@ -84,6 +110,9 @@ class DataSpec:
     # The sheet's column that makes a simulation's sites.
     site_column: str | None = None
 
+    def site_of(self, case: "Case") -> str:
+        return fold(case.row.cells[self.site_column]) if self.site_column else ""
+
 
 @dataclass(frozen=True, slots=True)
 class Case:
@@ -99,7 +128,7 @@ class Case:
     # The class. Where the target is a mask or several labels, this only sorts the cases.
     label: int = 0
     split: str = "test"
-    # The value for each of the study's subgroups that the site gives.
+    # As typed, for each of the study's subgroups that the site's policy allows.
     variables: Mapping[str, str] = field(default_factory=dict, compare=False)
     row: Row = field(default=Row("", {}), compare=False)
     # Where the sheet does not say the split, the shares that decide it.
@@ -141,7 +170,7 @@ def missing_views(exam: Sequence[Case]) -> list[str]:
 
 @dataclass(frozen=True)
 class Catalogue:
-    """Text by row of a site's images. It names patients, so none of it leaves the site."""
+    """A site's cases as columns, with a row for each. It names patients, so none of it leaves the site."""
 
     classes: tuple[str, ...]
     names: np.ndarray
@@ -172,64 +201,23 @@ class Catalogue:
         }
 
 
-# Age, density, vendor and a study's other subgroups, read from sheet and headers and spelled one way.
-
-
-AGE, DENSITY, VENDOR = "age", "density", "vendor"
-DENSITIES = ("A", "B", "C", "D")
-# HIPAA's safe harbour counts a higher age as an identifier.
-OLDEST = 90
-
-# Any of these names a characteristic, in a study or in a sheet.
-_HEADINGS = {
-    AGE: ("age", "patient age", "age at exam", "age at study", "age (years)"),
-    DENSITY: ("density", "breast density", "BI-RADS density", "ACR density", "ACR"),
-    VENDOR: ("vendor", "manufacturer"),
-    "side": ("side", "laterality", "image laterality"),
-    "view": ("view", "view position", "image view"),
-}
-_KINDS = {
-    heading_key(heading): kind
-    for kind, characteristic_headings in _HEADINGS.items()
-    for heading in characteristic_headings
-}
-_TAGS = {
-    _KINDS.get(heading_key(characteristic_tag), heading_key(characteristic_tag)): characteristic_tag
-    for characteristic_tag in SUBGROUP_TAGS
-}
-
-_AGE = re.compile(r"(\d{1,3}(?:[.,]\d+)?) ?(?:(y|yrs?|years?|\+)|([mwd]))?")
-_YEARS_IN = {"m": 1 / 12, "w": 7 / 365.25, "d": 1 / 365.25, None: 1}
-# BI-RADS' fifth edition has letters, and the fourth had numbers.
-_DENSITY_SPELLINGS = (r"a|1|i|.*fatty.*", r"b|2|ii|scattered.*", r"c|3|iii|hetero.*", r"d|4|iv|extreme.*")
-_DENSITY_PREFIX = re.compile(r"^((acr|bi-?rads|density|type|category)[ _:-]*)+")
-_VENDORS = {
-    "Hologic": r"hologic|lorad",
-    "GE": r"ge\b|ge_|gehc|gems|general electric",
-    "Siemens": r"siemens",
-    "Fujifilm": r"fuji",
-    "Philips": r"philips",
-    "Planmed": r"planmed",
-}
-
-
 def kind_of(name: str) -> str:
     """The same for `Age` and `PatientAge`."""
     return _KINDS.get(heading_key(name), heading_key(name))
 
 
-def characteristic_headings(name: str, columns: Columns) -> Sequence[str]:
+def headings_of(name: str, columns: Columns) -> Sequence[str]:
     """The columns that may hold it, the likeliest first."""
     kind = kind_of(name)
     own = getattr(columns, kind) if kind in _HEADINGS else None
     return [own] if own else [name, *_HEADINGS.get(kind, ())]
 
 
-def characteristic_tag(name: str) -> str | None:
-    return _TAGS.get(kind_of(name))
+def tag_of(name: str) -> str:
+    return _TAGS.get(kind_of(name), "")
 
 
-def age_in_years(text: str) -> float:
+def years(text: str) -> float:
     """From `54`, `54,5` or DICOM's `054Y`. NaN for anything else, and for the 0 that anonymisers write."""
     match = _AGE.fullmatch(fold(text))
     age = float(match[1].replace(",", ".")) * _YEARS_IN[match[3]] if match else 0
@@ -241,12 +229,12 @@ def age_bands(starts: Sequence[int]) -> list[str]:
 
 
 def standard_value(name: str, text: str, band_starts: Sequence[int]) -> str | None:
-    """Empty for a blank, and None for what cannot be a value of this characteristic."""
+    """Empty for a blank, and None for what cannot be a value of this variable."""
     kind, word = kind_of(name), fold(text)
     if is_blank(word) or word == "unknown":
         return ""
     if kind == AGE:
-        age = age_in_years(word)
+        age = years(word)
         return None if math.isnan(age) else age_bands(band_starts)[bisect_right(band_starts, age)]
     if kind == DENSITY:
         word = _DENSITY_PREFIX.sub("", word)
@@ -262,13 +250,6 @@ def standard_value(name: str, text: str, band_starts: Sequence[int]) -> str | No
 def public_values(name: str, band_starts: Sequence[int]) -> Sequence[str]:
     """The names that every site has, so that naming one reveals nothing."""
     return {AGE: age_bands(band_starts), DENSITY: DENSITIES}.get(kind_of(name), ())
-
-
-# From each image's value to each case's subgroup, under names that may leave the site.
-
-
-# Its images disagree. Too few patients have its value. It has none.
-MIXED, OTHER, UNKNOWN = "mixed", "other", "unknown"
 
 
 def subgroups_of(
@@ -294,4 +275,4 @@ def reading_order(value: str) -> tuple[int, float, str]:
     return (0, float(number[2]) - bool(number[1]), value) if number else (1, 0, value.casefold())
 
 
-headings_of = characteristic_headings
+characteristic_headings = headings_of  # ALIAS

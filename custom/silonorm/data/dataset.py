@@ -106,3 +106,5 @@ class SiteData:
     preprocessing: ImageSettings | None = None
     # What the labels index, where that is not `classes`.
     label_names: tuple[str, ...] | None = None
+    # By row, the value of `DataSpec.site_column`.
+    sites: np.ndarray | None = None

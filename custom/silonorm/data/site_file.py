@@ -4,7 +4,7 @@ import os
 import re
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
@@ -65,12 +65,9 @@ class Columns(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _several_labels(cls, content: object) -> object:
-        if (
-            isinstance(content, dict)
-            and isinstance(content.get("label"), list | dict)
-            and "labels" not in content
-        ):
+    def _several_labels(cls, content: Any) -> object:
+        has_several = isinstance(content, dict) and isinstance(content.get("label"), list | dict)
+        if has_several and "labels" not in content:
             return {"labels" if key == "label" else key: value for key, value in content.items()}
         return content
 

@@ -3,9 +3,14 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import ftfy
+
+Key = Callable[[str], str]
+
+SIDES = ("L", "R")
+SIDE_NAMES = {"L": "left", "R": "right"}
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u2060\ufeff"))
 # As in 1.0, and as numpy and databases print it: 1.000e+00, and 0E-01 for zero.
@@ -20,6 +25,14 @@ _TELLING = re.compile(r"[^\W_]|[+±]|[<>]=?|(?<=\d)[.,](?=\d)|-(?= *(?:$|[-/,;)]
 _CONTROLS = ("Cc", "Cf", "Cs", "Zl", "Zp")
 # Persian words and emoji are spelt with these.
 _JOINERS = "\u200c\u200d"
+# English, German, Dutch, French, Spanish, Italian, Portuguese, Polish, and Chinese or Japanese.
+_LEFT = r"l|lt|left|li|link(s|e|er)|g|gauche|i|izq(uierd[ao])?|s|sx|sin(istr[ao])?|e|esquerd[ao]|lew[ay]|左"
+_RIGHT = r"r|rt|right|re|recht(s|e|er)|d|droite?|der(ech[ao])?|dx|destr[ao]|direit[ao]|praw[ay]|右"
+_BOTH = r"b|both|bilat\w*|beid\w+|l ?[+/&,]? ?r|r ?[+/&,]? ?l|left (and|&) right"
+_BREAST = re.compile(r"\b(breasts?|brust|sein|mama|side)\b|[乳侧側]")
+_MAX_WORDS = 5
+# Shorter ids turn up in labels by chance.
+_MIN_ID_LENGTH = 4
 
 
 def decode_text(content: bytes) -> str:
@@ -29,11 +42,9 @@ def decode_text(content: bytes) -> str:
 
 def tidy(text: str) -> str:
     """Without outer spaces and the characters that copying leaves behind unseen."""
-    return (
-        text
-        if text.isascii() and "\0" not in text
-        else unicodedata.normalize("NFC", text.translate(_INVISIBLE))
-    ).strip()
+    if not text.isascii() or "\0" in text:
+        text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+    return text.strip()
 
 
 def without_decimals(text: str) -> str:
@@ -57,6 +68,19 @@ def heading_key(text: str) -> str:
     return "".join(_TELLING.findall(plain)) or tidy(text)
 
 
+def closest(name: str, headings: Sequence[str]) -> list[int]:
+    """The headings closest to `name` in spelling, so that `Image` is not taken for `Image #` beside it."""
+    key, keys = heading_key(name), list(map(heading_key, headings))
+    alike = [position for position, other in enumerate(keys) if other == key]
+    for spelling in (tidy, lambda heading: re.sub(r"[ _]|-(?=\w)", "", fold(heading))):
+        if same := [position for position in alike if spelling(headings[position]) == spelling(name)]:
+            return same
+    if alike or f"{key}-" in keys:
+        return alike
+    # `HER2` and `HER2+` ask the same question. `HER2-` asks the opposite.
+    return [position for position, other in enumerate(keys) if key == f"{other}+" or other == f"{key}+"]
+
+
 def label_key(text: str) -> str:
     """`BI-RADS 4A`, `4 a` and `4a` are one label, as are `Not benign` and `not_benign`."""
     text = fold(text).rstrip(".")
@@ -69,7 +93,7 @@ def listed_label_key(text: str) -> str:
     return re.sub(r"_*([-+<>=/])_*", r"\1", label_key(text.translate(_SIGNS)))
 
 
-def exact_first(key: Callable[[str], str], names: Iterable[str]) -> Callable[[str], str]:
+def exact_first(key: Key, names: Iterable[str]) -> Key:
     """As `key`, but where that takes several of `names` for one, only their exact spellings match them."""
     spellings = defaultdict(set)
     for name in names:
@@ -98,6 +122,12 @@ def is_blank_id(text: str) -> bool:
     return is_blank(text) or text.casefold() in ("none", "unknown", "missing")
 
 
+def is_a_note(text: str, patients: Iterable[str]) -> bool:
+    """Whether it is prose or holds a patient's id, and so must not leave the site as a name."""
+    text = fold(text)
+    return len(text.split()) > _MAX_WORDS or any(len(p) >= _MIN_ID_LENGTH and p in text for p in patients)
+
+
 def printable(text: str) -> str:
     """Names come from users' files, and must not steer a terminal. Every kind of space stays as it is."""
     return "".join(
@@ -105,23 +135,8 @@ def printable(text: str) -> str:
     )
 
 
-# Left and right, as sheets spell them.
-
-
-SIDES = ("L", "R")
-SIDE_NAMES = {"L": "left", "R": "right"}
-# English, German, Dutch, French, Spanish, Italian, Portuguese, Polish, and Chinese or Japanese.
-_SPELLINGS = {
-    (
-        "L",
-    ): r"l|lt|left|li|link(s|e|er)|g|gauche|i|izq(uierd[ao])?|s|sx|sin(istr[ao])?|e|esquerd[ao]|lew[ay]|左",
-    ("R",): r"r|rt|right|re|recht(s|e|er)|d|droite?|der(ech[ao])?|dx|destr[ao]|direit[ao]|praw[ay]|右",
-    SIDES: r"b|both|bilat\w*|beid\w+|l ?[+/&,]? ?r|r ?[+/&,]? ?l|left (and|&) right",
-}
-_BREAST = re.compile(r"\b(breasts?|brust|sein|mama|side)\b|[乳侧側]")
-
-
 def named_sides(text: str) -> tuple[str, ...]:
     """Empty if the text names no side."""
     word = _BREAST.sub("", fold(text).replace("_", " ")).strip(" .")
-    return next((sides for sides, spellings in _SPELLINGS.items() if re.fullmatch(spellings, word)), ())
+    known = {("L",): _LEFT, ("R",): _RIGHT, SIDES: _BOTH}
+    return next((sides for sides, spellings in known.items() if re.fullmatch(spellings, word)), ())

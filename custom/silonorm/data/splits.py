@@ -10,10 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 
-from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from silonorm.core.files import DamagedFile, read_json, write_json, writing
+from silonorm.core.files import DamagedFile, locked, read_json, write_json
 from silonorm.core.seeds import derive_seed
 from silonorm.data.site_file import Shares, SiteFile
 from silonorm.data.spelling import label_key, without_leading_zeros
@@ -37,40 +36,6 @@ def named_split(text: str) -> str | None:
 def split_of(patient: str, shares: Shares) -> str:
     """By the id alone."""
     return _split_at(_hash(patient) / 2**63, shares)
-
-
-def _hash(patient: str) -> int:
-    """A spreadsheet that drops an id's leading zeros does not move the patient."""
-    return derive_seed("split", without_leading_zeros(patient))
-
-
-def _split_at(place: float, shares: Shares) -> str:
-    if place >= 1 - shares.test:
-        return "test"
-    return "validation" if place < shares.validation else "train"
-
-
-def _new_places(members: set[int], known: Mapping[int, float], shares: Shares) -> dict[int, float]:
-    """For those of one class who have none. They keep the hashes' order, so few leave their hash's split."""
-    new = sorted(member for member in members if member not in known)
-    if len(members) >= LARGE_CLASS:
-        return {member: member / 2**63 for member in new}
-    held = Counter(_split_at(known[member], shares) for member in members if member in known)
-    # The first patient trains, the second is tested, and the third validates.
-    spare, counts = len(new) - (0 if held["train"] else 1), {}
-    for split, share in (("test", shares.test), ("validation", shares.validation)):
-        due = max(round(share * len(members)), 1) if share else 0
-        counts[split] = max(min(due - held[split], spare), 0)
-        spare -= counts[split]
-    places = []
-    for low, high, count in (
-        (0, shares.validation, counts["validation"]),
-        (shares.validation, 1 - shares.test, len(new) - sum(counts.values())),
-        (1 - shares.test, 1, counts["test"]),
-    ):
-        # Evenly spread, so that other shares would cut the class in proportion too.
-        places += [low + (high - low) * (rank + 0.5) / count for rank in range(count)]
-    return dict(zip(new, places, strict=True))
 
 
 class _Places(BaseModel):
@@ -98,27 +63,13 @@ class SplitRecord:
         # Ids that differ in leading zeros are one patient here.
         class_of = {hashes[patient]: classes[patient] for patient in sorted(classes)}
         known = self._read()
-        places = self._with_new(class_of, known, shares) if self.path else known
+        places = _with_new(class_of, known, shares) if self.path else known
         if self.path and record and len(places) > len(known):
-            with writing(self.path):
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with FileLock(f"{self.path}.lock"):
-                    # Another job may have come first.
-                    places = self._with_new(class_of, self._read(), shares)
-                    write_json(self.path, _Places(places=places).model_dump(mode="json"))
+            with locked(self.path):
+                # Another job may have come first.
+                places = _with_new(class_of, self._read(), shares)
+                write_json(self.path, _Places(places=places).model_dump(mode="json"))
         return {patient: _split_at(places.get(key, key / 2**63), shares) for patient, key in hashes.items()}
-
-    @staticmethod
-    def _with_new(
-        class_of: Mapping[int, Hashable], known: dict[int, float], shares: Shares
-    ) -> dict[int, float]:
-        by_class: dict[Hashable, set[int]] = defaultdict(set)
-        for patient, name in class_of.items():
-            by_class[name].add(patient)
-        places = dict(known)
-        for members in by_class.values():
-            places |= _new_places(members, known, shares)
-        return places
 
     def _read(self) -> dict[int, float]:
         """A record in a later folder is this user's own, made while the earlier ones were read-only."""
@@ -133,6 +84,50 @@ class SplitRecord:
                     "its record of the patients' splits cannot be read",
                 ) from error
         return places
+
+
+def _hash(patient: str) -> int:
+    """A spreadsheet that drops an id's leading zeros does not move the patient."""
+    return derive_seed("split", without_leading_zeros(patient))
+
+
+def _split_at(place: float, shares: Shares) -> str:
+    if place >= 1 - shares.test:
+        return "test"
+    return "validation" if place < shares.validation else "train"
+
+
+def _with_new(class_of: Mapping[int, Hashable], known: dict[int, float], shares: Shares) -> dict[int, float]:
+    by_class: dict[Hashable, set[int]] = defaultdict(set)
+    for patient, name in class_of.items():
+        by_class[name].add(patient)
+    places = dict(known)
+    for members in by_class.values():
+        places |= _new_places(members, known, shares)
+    return places
+
+
+def _new_places(members: set[int], known: Mapping[int, float], shares: Shares) -> dict[int, float]:
+    """For those of one class who have none. They keep the hashes' order, so few leave their hash's split."""
+    new = sorted(member for member in members if member not in known)
+    if len(members) >= LARGE_CLASS:
+        return {member: member / 2**63 for member in new}
+    held = Counter(_split_at(known[member], shares) for member in members if member in known)
+    # The first patient trains, the second is tested, and the third validates.
+    spare, counts = len(new) - (0 if held["train"] else 1), {}
+    for split, share in (("test", shares.test), ("validation", shares.validation)):
+        due = max(round(share * len(members)), 1) if share else 0
+        counts[split] = max(min(due - held[split], spare), 0)
+        spare -= counts[split]
+    places = []
+    for low, high, count in (
+        (0, shares.validation, counts["validation"]),
+        (shares.validation, 1 - shares.test, len(new) - sum(counts.values())),
+        (1 - shares.test, 1, counts["test"]),
+    ):
+        # Evenly spread, so that other shares would cut the class in proportion too.
+        places += [low + (high - low) * (rank + 0.5) / count for rank in range(count)]
+    return dict(zip(new, places, strict=True))
 
 
 def _is_writable(path: Path) -> bool:

@@ -1,56 +1,37 @@
-"""Checks all of a site's data at once, and fills the cache on the way."""
+"""Checks all of a site's data at once, and fills the cache on the way. What passes is what training takes."""
 
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from silonorm.core.errors import DataError
 from silonorm.core.files import StorageError
 from silonorm.core.process import Say
-from silonorm.data.case import (
-    AGE,
-    OTHER,
-    CaseSettings,
-    Catalogue,
-    TaskName,
-    age_in_years,
-    characteristic_headings,
-    characteristic_tag,
-    kind_of,
-    standard_value,
-)
-from silonorm.data.check import exams, problems
-from silonorm.data.check.exams import with_own_files
+from silonorm.data.case import Case, Catalogue, DataSpec
+from silonorm.data.check import exams, problems, rows
 from silonorm.data.check.label_columns import LabelColumns
-from silonorm.data.check.labels import is_a_note
+from silonorm.data.check.labels import ClassLabels, TargetReader
 from silonorm.data.check.mask_files import MaskFiles
-from silonorm.data.check.problems import Findings, Kind, Problem
+from silonorm.data.check.problems import Findings, Problem
 from silonorm.data.check.reading import CachedVolumes, ExportReader, VolumeReader, view_columns, wanted_views
-from silonorm.data.check.samples import (
-    LabelSheet,
-    Sample,
-    join_by_headers,
-    join_by_name,
-    read_labels_sheet,
-    splits_by_class,
-)
-from silonorm.data.check.targets import TargetReader
 from silonorm.data.images.cache import CachedImages, Entry, ImageCache
-from silonorm.data.images.picture import SUBGROUP_TAGS, Header
-from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import FileIndex, ImagePattern, ImageStore
+from silonorm.data.images.volume import Patches
 from silonorm.data.images.volume_files import VolumeStore, is_nifti
+from silonorm.data.masks import Masks
 from silonorm.data.site_file import Columns, Shares, SiteFile
-from silonorm.data.spelling import is_blank, is_minus
-from silonorm.data.splits import SPLITS
+from silonorm.data.splits import SPLITS, SplitRecord
+
+if TYPE_CHECKING:
+    from silonorm.data.dataset import SiteData
 
 Result = TypeVar("Result")
 
-_TARGETS = {"classification": TargetReader, "multilabel": LabelColumns, "segmentation": MaskFiles}
+_TARGET_READERS = {"classification": ClassLabels, "multilabel": LabelColumns, "segmentation": MaskFiles}
 _ROWS_TO_TELL = 20
 
 
@@ -58,14 +39,16 @@ _ROWS_TO_TELL = 20
 class Inspection:
     problems: list[Problem]
     classes: tuple[str, ...] = ()
-    # The usable images. Sample i is row i of `images`.
-    samples: Sequence[Sample] = ()
+    # The usable ones. Case i is row i of `images`.
+    cases: Sequence[Case] = ()
     images: CachedImages | CachedVolumes | None = None
     catalogue: Catalogue | None = None
-    # By sample, where its label is not its target. The labels index `label_names`.
+    # By case, where its label is not its target. The labels index `label_names`.
     targets: Any = None
     label_names: tuple[str, ...] = ()
-    shown: Callable[[Sample], Collection[int]] = lambda sample: [sample.label]
+    shown: Callable[[Case], Collection[int]] = lambda case: [case.label]
+
+    samples = property(lambda self: self.cases)  # ALIAS
 
     @property
     def errors(self) -> list[Problem]:
@@ -73,143 +56,158 @@ class Inspection:
 
     def counts(self, split: str | None = None) -> dict[str, int]:
         """The images that show each class."""
-        held = Counter(
-            place for each in self.samples if split in (None, each.split) for place in self.shown(each)
-        )
+        held = Counter(place for case in self._in(split) for place in self.shown(case))
         return {name: held[place] for place, name in enumerate(self.classes)}
 
     def patients(self, split: str | None = None) -> int:
-        return len({sample.patient for sample in self.samples if split in (None, sample.split)})
+        return len({case.patient for case in self._in(split)})
 
     def exams(self, split: str | None = None) -> int:
         """Those that a sheet or a header names."""
-        chosen = (sample for sample in self.samples if sample.exam and split in (None, sample.split))
-        return len({(sample.patient, sample.exam) for sample in chosen})
+        return len({(case.patient, case.exam) for case in self._in(split) if case.exam})
+
+    def _in(self, split: str | None) -> list[Case]:
+        return [case for case in self.cases if split in (None, case.split)]
 
     def as_json(self, examples: int | None) -> dict[str, Any]:
         """`examples` is how many files or rows each message may name; None names all."""
         return {
             "ok": not self.errors,
-            "images": len(self.samples),
+            "images": len(self.cases),
             "patients": self.patients(),
             **({"exams": exams} if (exams := self.exams()) else {}),
             "classes": self.counts(),
-            "problems": [
-                {"severity": found.severity, "message": found.message(examples)} for found in self.problems
-            ],
+            "problems": [{"severity": p.severity, "message": p.message(examples)} for p in self.problems],
         }
 
 
-def inspect_site(
-    site_file: SiteFile,
-    images: ImageSettings,
-    classes: tuple[str, ...] | None = None,
-    progress: Say | None = None,
-    site_column: str | None = None,
-    cases: CaseSettings | None = None,
-    task: TaskName | None = None,
-    record: bool = True,
+def check_site(
+    site_file: SiteFile, spec: DataSpec, progress: Say | None = None, record: bool = True
 ) -> Inspection:
-    """Never raises for a problem in the data. Each sample's row also holds a simulation's `site_column`.
-
-    Without a `task`, the site file's columns tell which. A mere check does not `record` the splits.
-    """
-    cases, say, columns = cases or CaseSettings(), progress or (lambda line: None), site_file.columns
-    if cases.split == "all_test" and not site_file.states_its_splits:
+    """Never raises for a problem in the data. A mere check does not `record` the splits."""
+    settings, columns, findings = spec.evaluation, site_file.columns, Findings(site_file.skip_unusable)
+    if settings.split == "all_test" and not site_file.states_its_splits:
         site_file = site_file.model_copy(update={"shares": Shares(validation=0, test=1)})
+    targets = _target_reader(spec, columns)(site_file, spec.classes, findings)
+    variables = exams.subgroup_columns(site_file, settings)
+    required, optional = targets.columns()
+    required += filter(None, [spec.site_column])
+    optional += [
+        *(name for names in variables.values() for name in names),
+        *view_columns(site_file, settings),
+    ]
+
     fatal: list[Problem] = []
     own_folders = [folder for folder in (site_file.cache, site_file.output) if folder]
     store = _attempt(lambda: ImageStore(site_file.images, own_folders), fatal)
-    findings = Findings(site_file.skip_unusable)
-    task = task or ("segmentation" if columns.mask else "multilabel" if columns.labels else "classification")
-    targets = _TARGETS[task](site_file, classes, findings)
-    required, optional = targets.columns()
-    optional = [*optional, *subgroup_columns(site_file, cases), *view_columns(site_file, cases)]
-    wanted = [*required, *filter(None, [site_column])], optional
-    labels = _attempt(lambda: read_labels_sheet(site_file, *wanted), fatal)
+    labels = _attempt(lambda: rows.read_label_sheet(site_file, required, optional), fatal)
     if store is None or labels is None:
         return Inspection(fatal)
+    sheet, by_headers, lacking = labels
+    for text in sheet.garbled:
+        findings.add_once(problems.GARBLED, repr(text))
 
-    has_volumes = images.kind == "volume" or (
-        images.kind == "auto" and _names_volumes(labels, columns, store)
-    )
+    # From rows to cases.
+    kind = spec.images.kind
+    has_volumes = kind == "volume" or (kind == "auto" and _names_volumes(labels, columns, store))
     reader = (VolumeReader if has_volumes else ExportReader)(
-        ImageCache(store, site_file.cache), findings, say
+        ImageCache(store, site_file.cache), findings, progress or (lambda line: None)
     )
-    spare = targets.own_files(labels.sheet, store.names)
-    if labels.by_headers:
-        located = join_by_headers(labels.sheet, columns, reader.all_headers(spare), findings)
-        if (error := labels.lacks_image_column) and not any(found.files for found in located):
-            cause = f"{error} Without file names, the patients must match DICOM Patient IDs, and none does."
-            return Inspection([Problem("error", error.shareable, [cause], None)])
+    spare = targets.own_files(sheet, store.names)
+    if by_headers:
+        located = rows.join_by_headers(sheet, columns, reader.all_headers(spare), findings)
     else:
-        located = join_by_name(labels.sheet, columns.image or "", reader.store, spare, findings)
-    samples = targets.samples(
-        labels.sheet, [each for each in located if each.files or not each.row.may_be_total]
-    )
-    classes = targets.classes or ()
-    headers = reader.headers([sample.name for sample in samples])
-    listed = [sample for sample in samples if sample.name in headers]
-    listed = wanted_views(listed, headers, site_file, images, cases, labels.by_headers, findings)
-    samples = exams.with_exams(listed, headers, columns, findings)
-    settled = reader.settle(images, [headers[sample.name] for sample in listed])
-    entries = reader.fill([sample.name for sample in samples], settled)
-    samples = targets.completed([s for s in samples if s.name in entries], entries, settled, reader)
-    if cases.split != "by_id":
-        # Labels that are still to be corrected decide nothing for good.
-        record = record and all(problem.severity != "error" for problem in findings.problems())
-        splits = splits_by_class(samples, targets.shown, site_file, site_column, record, findings)
-        listed, samples = (
-            [replace(each, split=splits.get(each.patient, each.split)) for each in group]
-            for group in (listed, samples)
+        located = rows.join_by_name(sheet, columns.image or "", reader.store, spare, findings)
+    if lacking and not any(found.files for found in located):
+        cause = f"{lacking} Without file names, the patients must match DICOM Patient IDs, and none does."
+        return Inspection([Problem("error", lacking.shareable, [cause])])
+    listed = targets.cases(sheet, [found for found in located if found.files or not found.row.may_be_total])
+
+    # Their headers, pixels and targets.
+    headers = reader.headers([case.name for case in listed])
+    listed = [case for case in listed if case.name in headers]
+    listed = wanted_views(listed, headers, site_file, spec.images, settings, by_headers, findings)
+    cases = exams.described(listed, headers, columns, variables, findings)
+    settled = reader.settle(spec.images, [headers[case.name] for case in listed])
+    entries = reader.fill([case.name for case in cases], settled)
+    cases = targets.completed([case for case in cases if case.name in entries], entries, settled, reader)
+
+    # Their splits, and what would leak across them.
+    if settings.split != "by_id":
+        splits = _splits_by_class(cases, targets, spec, record)
+        listed, cases = (
+            [replace(case, split=splits.get(case.patient, case.split)) for case in group]
+            for group in (listed, cases)
         )
-    owned = {sample.name for sample in with_own_files(listed, headers, findings)}
-    samples = _without_conflicting_copies([each for each in samples if each.name in owned], entries, findings)
-    catalogued = None
-    if samples:
-        _check_coverage(samples, classes, task == "classification", site_file, findings)
-        exams.check_level(samples, cases.level, columns, labels.by_headers, findings)
+    wrong = exams.misattributed(listed, headers, findings)
+    cases = _without_conflicting_copies([c for c in cases if c.name not in wrong], entries, findings)
+
+    classes, catalogue = targets.classes or (), None
+    filled = [split for split in SPLITS if any(case.split == split for case in cases)]
+    if cases:
+        targets.check_coverage(cases, filled)
+        _check_splits(filled, len(cases), site_file.shares, findings)
+        exams.check_level(cases, settings.level, columns, by_headers, findings)
         if settled.kind == "mammogram":
-            exams.check_completeness(samples, headers, findings)
-            exams.check_sides(samples, headers, {name: each.side for name, each in entries.items()}, findings)
-        catalogued = catalogue(samples, headers, classes, site_file, cases, findings)
+            exams.check_mammograms(cases, headers, {name: e.side for name, e in entries.items()}, findings)
+        catalogue = exams.catalogue(cases, classes, columns, settings, findings)
     found = findings.problems()
-    has_a_use = {sample.split for sample in samples} == {"test"} or any(s.split == "train" for s in samples)
-    if all(problem.severity != "error" for problem in found) and not has_a_use:
+    if "train" not in filled and filled != ["test"] and not findings.has_errors():
         found.insert(0, Problem("error", "no usable image to train on", [], "Add some, or lower `shares`."))
-    cached = reader.images([entries[sample.name] for sample in samples], settled)
+    images = reader.images([entries[case.name] for case in cases], settled)
     return Inspection(
-        found,
-        classes,
-        samples,
-        cached,
-        catalogued,
-        targets.targets(samples),
-        targets.label_names,
-        targets.shown,
+        found, classes, cases, images, catalogue, targets.targets(cases), targets.label_names, targets.shown
     )
-
-
-def _names_volumes(labels: LabelSheet, columns: Columns, store: ImageStore) -> bool:
-    """Whether the first rows name NIfTI files, or folders where no file fits."""
-    rows = [] if labels.by_headers else labels.sheet.rows[:_ROWS_TO_TELL]
-    wanted = list(filter(None, (ImagePattern(columns.image or "").fill(row.cells) for row in rows)))
-    found = [name for each in map(FileIndex(VolumeStore(store).names, wanted).find, wanted) for name in each]
-    if not found or any(map(is_nifti, found)):
-        return bool(found)
-    return not any(map(FileIndex(store.names, wanted).find, wanted))
 
 
 def passed(inspection: Inspection) -> Inspection:
     if errors := inspection.errors:
         raise DataError(
-            "\n  - ".join(
-                ["The site's data did not pass the check:", *(error.message() for error in errors)]
-            ),
+            "\n  - ".join(["The site's data did not pass the check:", *map(Problem.message, errors)]),
             f"its data did not pass the check ({'; '.join(error.summary for error in errors)}); "
             "`silonorm check` at the site names the causes",
         )
     return inspection
+
+
+def load_site_data(site_file: SiteFile, spec: DataSpec, progress: Say | None = None) -> "SiteData":
+    """Raises `DataError` if the check finds an error."""
+    # A mere check does without torch.
+    from silonorm.data.dataset import SiteData, Split
+    from silonorm.nn.inputs import InputSpec
+
+    found = passed(check_site(site_file, spec, progress))
+    cases, images, classes, names = found.cases, found.images, found.classes, found.label_names
+    assert images is not None
+    for problem in found.problems:
+        if problems.GARBLED.remedy in (problem.remedy or ""):
+            # The log may be forwarded, so it gets the count and none of the values.
+            logging.getLogger(__name__).warning("The label sheet has %s. %s", problem.summary, problem.remedy)
+    if len(names) < 2:
+        raise DataError(
+            f"The label sheet has one class only, {classes[0]!r}. List all under `classes`.",
+            "its label sheet has one class only, and the study lists no classes",
+        )
+    labels = np.array([case.label for case in cases], np.int64)
+    patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
+    patches = None
+    if isinstance(images, CachedVolumes):
+        masks = found.targets if isinstance(found.targets, Masks) else None
+        patches = Patches(
+            images.shape[1:], images.settled.spacing or (), [e.array for e in images.entries], masks
+        )
+    whole = Split(images, np.arange(len(cases)), labels, patients, found.catalogue, found.targets, patches)
+    train, validation, test = (whole.subset(np.flatnonzero([c.split == s for c in cases])) for s in SPLITS)
+    shape, sites = InputSpec.of(images.shape), np.array(list(map(spec.site_of, cases)))
+    return SiteData(train, validation, test, classes, shape, images.settled, names, sites)
+
+
+def _target_reader(spec: DataSpec, columns: Columns) -> type[TargetReader]:
+    if spec.task:
+        return _TARGET_READERS[spec.task]
+    if columns.mask:
+        return MaskFiles
+    return LabelColumns if columns.labels else ClassLabels
 
 
 def _attempt(action: Callable[[], Result], fatal: list[Problem]) -> Result | None:
@@ -218,142 +216,64 @@ def _attempt(action: Callable[[], Result], fatal: list[Problem]) -> Result | Non
     except StorageError:
         raise
     except DataError as error:
-        fatal.append(Problem("error", error.shareable, [str(error)], None))
+        fatal.append(Problem("error", error.shareable, [str(error)]))
         return None
 
 
+def _names_volumes(labels: rows.LabelSheet, columns: Columns, store: ImageStore) -> bool:
+    """Whether the first rows name NIfTI files, or folders where no file fits."""
+    first = [] if labels.by_headers else labels.sheet.rows[:_ROWS_TO_TELL]
+    wanted = list(filter(None, (ImagePattern(columns.image or "").fill(row.cells) for row in first)))
+    found = [name for each in map(FileIndex(VolumeStore(store).names, wanted).find, wanted) for name in each]
+    if not found or any(map(is_nifti, found)):
+        return bool(found)
+    return not any(map(FileIndex(store.names, wanted).find, wanted))
+
+
+def _splits_by_class(
+    cases: list[Case], targets: TargetReader, spec: DataSpec, record: bool
+) -> dict[str, str]:
+    """Of the patients whose split the sheet leaves open. Each counts for the rarest class that she shows."""
+    free = [case for case in cases if case.shares]
+    shares = free[0].shares if free else None
+    if shares is None or shares.test == 1 or shares.test == shares.validation == 0:
+        return {}
+    classes: dict[str, set[tuple[str, int]]] = defaultdict(set)
+    for case in free:
+        classes[case.patient].update((spec.site_of(case), place) for place in targets.shown(case) or [-1])
+    sizes = Counter(name for own in classes.values() for name in own)
+    rarest = {patient: min(own, key=lambda name: (sizes[name], name)) for patient, own in classes.items()}
+    book = SplitRecord(targets.site_file)
+    if book.path is None:
+        targets.findings.add(problems.UNRECORDED, None, len(rarest))
+    # Labels that are still to be corrected decide nothing for good.
+    return book.deal(rarest, shares, record and not targets.findings.has_errors())
+
+
 def _without_conflicting_copies(
-    samples: list[Sample], entries: dict[str, Entry], findings: Findings
-) -> list[Sample]:
-    by_pixels: dict[str, list[Sample]] = defaultdict(list)
-    for sample in samples:
-        by_pixels[entries[sample.name].stored_digest].append(sample)
+    cases: list[Case], entries: Mapping[str, Entry], findings: Findings
+) -> list[Case]:
+    by_pixels: dict[str, list[Case]] = defaultdict(list)
+    for case in cases:
+        by_pixels[entries[case.name].stored_digest].append(case)
     dropped: set[str] = set()
     for copies in by_pixels.values():
-        if len(copies) == 1:
-            continue
         names = " = ".join(copy.name for copy in copies[:4]) + (" = …" if len(copies) > 4 else "")
         if len({(copy.split, copy.label) for copy in copies}) > 1:
             findings.add(problems.CONFLICTING_PIXELS, names)
             dropped.update(copy.name for copy in copies)
-        else:
+        elif len(copies) > 1:
             findings.add(problems.DUPLICATE_PIXELS, names)
-    return [sample for sample in samples if sample.name not in dropped]
+    return [case for case in cases if case.name not in dropped]
 
 
-def _check_coverage(
-    samples: list[Sample], classes: tuple[str, ...], needs_each: bool, site_file: SiteFile, findings: Findings
-) -> None:
-    if len(classes) == 1 and needs_each:
-        findings.add(problems.ONE_CLASS, repr(classes[0]))
-    present = {(sample.split, sample.label) for sample in samples}
-    filled = [split for split in SPLITS if any(split == other for other, _ in present)]
-    for index, name in enumerate(classes if needs_each else ()):
-        lacking = [split for split in filled if (split, index) not in present]
-        if lacking:
-            where = "" if lacking == filled else f" in {' or '.join(lacking)}"
-            findings.add(problems.MISSING_CLASS, f"no image{where} is {name!r}")
-    if filled == ["test"]:
-        if site_file.shares.test < 1:
-            findings.add(problems.ONLY_TESTS, None, len(samples))
-        return
-    for split in ("validation", "test"):
-        if split not in filled and getattr(site_file.shares, split) > 0:
-            findings.add(problems.EMPTY_SPLIT, split)
+def _check_splits(filled: list[str], images: int, shares: Shares, findings: Findings) -> None:
+    if filled != ["test"]:
+        for split in ("validation", "test"):
+            if split not in filled and getattr(shares, split) > 0:
+                findings.add(problems.EMPTY_SPLIT, split)
+    elif shares.test < 1:
+        findings.add(problems.ONLY_TESTS, None, images)
 
 
-# Fills a site's catalogue from its sheet and headers, with the subgroups that are fit to leave.
-
-
-# More make no subgroups. In a column of names or dates, some would also be shared by chance, and leave.
-MAX_VALUES = 30
-MAX_VALUE_LENGTH = 60
-
-NOT_ALLOWED = Kind("warning", "subgroup{s} that `policy.subgroups` withholds", "List each there to give it")
-NOT_FOUND = Kind(
-    "warning",
-    "subgroup{s} that neither sheet nor headers give, left out",
-    f"Add a column of that name. The tags that are read are {', '.join(SUBGROUP_TAGS)}",
-)
-TOO_MANY_VALUES = Kind(
-    "warning", f"subgroup{{s}} with over {MAX_VALUES} values, left out", "Sort the values into a few groups"
-)
-UNREADABLE_VALUE = Kind(
-    "warning",
-    "value{s} of a subgroup that cannot be read, taken as unknown",
-    "Write ages in years, densities as A to D or 1 to 4, and sides as L or R",
-)
-
-
-def subgroup_columns(site_file: SiteFile, cases: CaseSettings) -> list[str]:
-    allowed = (name for name in cases.subgroups if _is_allowed(name, site_file))
-    return [heading for name in allowed for heading in characteristic_headings(name, site_file.columns)]
-
-
-def catalogue(
-    samples: Sequence[Sample],
-    headers: Mapping[str, Header],
-    classes: tuple[str, ...],
-    site_file: SiteFile,
-    cases: CaseSettings,
-    findings: Findings,
-) -> Catalogue:
-    given, ages = {}, np.full(len(samples), np.nan)
-    for name in cases.subgroups:
-        if not _is_allowed(name, site_file):
-            findings.add(NOT_ALLOWED, repr(name))
-            continue
-        columns, tag = characteristic_headings(name, site_file.columns), characteristic_tag(name)
-        signed = {column for column in columns if any(each.row.cells.get(column) == "+" for each in samples)}
-        texts = [_text(s, columns, signed) or headers[s.name].tags.get(tag or "", "") for s in samples]
-        if values := _values(name, texts, samples, cases, findings):
-            given[name] = np.array(values, dtype=str)
-            if kind_of(name) == AGE:
-                ages = np.array(list(map(cache(age_in_years), texts)))
-    names, sides = (
-        np.array([getattr(sample, key) for sample in samples], dtype=str) for key in ("name", "side")
-    )
-    patients, exams = (
-        _as_typed(samples, key, getattr(site_file.columns, key)) for key in ("patient", "exam")
-    )
-    return Catalogue(classes, names, patients, exams, sides, given, ages)
-
-
-def _as_typed(samples: Sequence[Sample], key: str, column: str | None) -> np.ndarray:
-    """Each id in the first of its spellings in the sheet."""
-    typed: dict[str, str] = {}
-    ids = ((getattr(sample, key), sample.row.cells) for sample in samples)
-    return np.array([typed.setdefault(id_, cells.get(column or "", id_)) for id_, cells in ids], dtype=str)
-
-
-def _is_allowed(name: str, site_file: SiteFile) -> bool:
-    allowed = list(map(kind_of, site_file.policy.subgroups))
-    return allowed == ["any"] or kind_of(name) in allowed
-
-
-def _text(sample: Sample, columns: Sequence[str], signed: Container[str]) -> str:
-    """In a column that holds `+`, a `-` is no blank."""
-    for column in columns:
-        text = sample.row.cells.get(column, "")
-        if column in signed and (text == "+" or is_minus(text)):
-            return "positive" if text == "+" else "negative"
-        if not is_blank(text):
-            return text
-    return ""
-
-
-def _values(
-    name: str, texts: list[str], samples: Sequence[Sample], cases: CaseSettings, findings: Findings
-) -> list[str] | None:
-    read = partial(standard_value, name, band_starts=cases.age_bands)
-    places = {text: sample.row.place for text, sample in zip(texts[::-1], samples[::-1], strict=True)}
-    standard = {text: read(text) for text in dict.fromkeys(texts)}
-    for text in (text for text, value in standard.items() if value is None):
-        findings.add(UNREADABLE_VALUE, f"{name} {text!r} ({places[text]})")
-    distinct = set(filter(None, standard.values()))
-    if not 0 < len(distinct) <= MAX_VALUES:
-        findings.add(TOO_MANY_VALUES if distinct else NOT_FOUND, repr(name))
-        return None
-    patients = {sample.patient for sample in samples}
-    notes = {value for value in distinct if len(value) > MAX_VALUE_LENGTH or is_a_note(value, patients)}
-    return [OTHER if standard[text] in notes else standard[text] or "" for text in texts]
+def inspect_site(site_file: SiteFile, images: Any, classes: Any = None, progress: Any = None, site_column: Any = None, cases: Any = None, task: Any = None, record: bool = True) -> Inspection: return check_site(site_file, DataSpec(images, classes, cases or DataSpec().evaluation, task, site_column), progress, record)  # fmt: skip  # noqa  # ALIAS

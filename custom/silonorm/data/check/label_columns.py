@@ -1,32 +1,22 @@
 """The targets of `task: multilabel`: a column for each label, or one that lists each image's findings."""
 
 import difflib
-import math
 import re
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
+from silonorm.data import spelling
+from silonorm.data.case import Case
 from silonorm.data.check import problems
-from silonorm.data.check.labels import Key, listed_keys
-from silonorm.data.check.problems import Kind
-from silonorm.data.check.reading import ExportReader
-from silonorm.data.check.samples import Located, Sample, samples_of
-from silonorm.data.check.targets import TargetReader
-from silonorm.data.images.settings import ImageSettings
-from silonorm.data.sheets import Row, Sheet, closest
-from silonorm.data.spelling import (
-    exact_first,
-    heading_key,
-    is_blank,
-    is_empty,
-    is_minus,
-    listed_label_key,
-    tidy,
-)
+from silonorm.data.check.labels import TargetReader, listed_keys
+from silonorm.data.check.rows import Located, cases_of
+from silonorm.data.sheets import Row, Sheet
+from silonorm.data.spelling import Key, closest, is_blank, is_empty, listed_label_key
 
 # For each label 1, 0, or None where it is unknown.
 Answers = tuple[float | None, ...]
@@ -39,46 +29,6 @@ _UNREAD = {"unknown", "uncertain", "pending", "notread"}
 # The surest first, since a finding's own name may hold the later ones.
 _SEPARATORS = (r"[|\n]", ";", ",", r"(?i)&| and | \+ |(?<=\w)\+(?=\w)", "/")
 
-NO_LABELS = Kind(
-    "error", "labels at all", "List them as the study's classes, or name their columns under `columns.labels`"
-)
-NO_COLUMNS = Kind(
-    "error",
-    "label{s} without a column, and none with one",
-    "Name their columns under `columns.labels`, or as `columns.label` the one that lists an image's findings",
-)
-NEVER_NAMED = Kind(
-    "error",
-    "label{s} that the column of findings never names",
-    "Correct `columns.label`, or give this sheet's names for the labels under `classes`",
-)
-SHARED_COLUMN = Kind(
-    "error", "column{s} that several labels fit", "Name each label's column exactly under `columns.labels`"
-)
-UNREADABLE_ANSWER = Kind(
-    "error",
-    "value{s} that is neither yes nor no",
-    "List it under `ignore` to take it as unknown, or say what it means, as in `answers: {yes: [-1]}`",
-)
-LACKING_LABEL = Kind(
-    "warning",
-    "label{s} that no row gives",
-    "This site takes part without it. If the sheet has it, name it under `columns.labels`",
-)
-ONE_ANSWER = Kind(
-    "warning", "label{s} that is never 0", "A blank is unknown. If it means no, set `blank: {label: no}`"
-)
-DOUBTFUL_FINDING = Kind(
-    "error",
-    "finding{s} named nearly as one of the labels",
-    "List it under that label in `classes`, or under `ignore` if it is something else",
-)
-OTHER_FINDING = Kind(
-    "warning",
-    "finding{s} that the study does not ask for, passed over",
-    "List it under `classes` if it is another name for a label, or else under `ignore`",
-)
-
 
 class LabelColumns(TargetReader):
     def columns(self) -> tuple[list[str], list[str]]:
@@ -90,16 +40,14 @@ class LabelColumns(TargetReader):
         """By class. Unless the site file says otherwise, a class's column has its name."""
         own, listed = self.site_file.columns.labels, tuple(self.site_file.classes or ())
         names = self.classes or (listed if listed and len(own) < 2 else tuple(own))
-        return {name: name for name in names} | {
-            name: own[key] for key, name in _paired([*own], names).items()
-        }
+        named = {name: own[key] for key, name in _paired([*own], names).items()}
+        return {name: named.get(name, name) for name in names}
 
-    def samples(self, sheet: Sheet, located: list[Located]) -> list[Sample]:
+    def cases(self, sheet: Sheet, located: list[Located]) -> list[Case]:
         headings = self._headings
         self.classes = tuple(headings)
-        answers_of = self._reader(sheet, headings)
-        if answers_of is None:
-            self._answers: dict[str, list[float]] = {}
+        self._answers: dict[str, Answers] = {}
+        if (answers_of := self._reader(sheet, headings)) is None:
             return []
         numbers: dict[Answers, int] = {}
 
@@ -111,13 +59,26 @@ class LabelColumns(TargetReader):
                 return None
             return numbers.setdefault(answers, len(numbers))
 
-        samples = samples_of(self.site_file, sheet, located, number_of, self.findings)
-        distinct = [[math.nan if each is None else each for each in answers] for answers in numbers]
-        self._answers = {sample.name: distinct[sample.label] for sample in samples}
-        for name, column in zip(headings, zip(*numbers, strict=True), strict=False):
+        cases = cases_of(self.site_file, sheet, located, number_of, self.findings)
+        distinct = list(numbers)
+        self._answers = {case.name: distinct[case.label] for case in cases}
+        for name, column in zip(headings, zip(*distinct, strict=True), strict=False):
             if 0 not in column:
-                self.findings.add(ONE_ANSWER if 1 in column else LACKING_LABEL, repr(name))
-        return samples
+                self.findings.add(problems.NEVER_NO if 1 in column else problems.LACKING_LABEL, repr(name))
+        return [replace(case, label=int(1 in self._answers[case.name])) for case in cases]
+
+    def shown(self, case: Case) -> Collection[int]:
+        return [place for place, answer in enumerate(self._answers[case.name]) if answer == 1]
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return "no finding", "any finding"
+
+    def targets(self, cases: Sequence[Case]) -> Any:
+        from silonorm.data.dataset import ArrayImages
+
+        # None becomes NaN.
+        return ArrayImages(np.array([self._answers[case.name] for case in cases], np.float32), 1)
 
     def _reader(self, sheet: Sheet, headings: dict[str, str]) -> Callable[[Row], Answers] | None:
         """For whichever of the two layouts the sheet has."""
@@ -128,32 +89,32 @@ class LabelColumns(TargetReader):
         # `labels: Findings` names the one column as well as `label: Findings` does.
         single = columns.labels[strays[0]] if len(strays) == len(columns.labels) == 1 else columns.label
         if not headings:
-            self.findings.add(NO_LABELS, None, 0)
+            self.findings.add(problems.NO_LABELS, None, 0)
             return None
         if present.isdisjoint(headings.values()) and single in present:
             if not self._holds_answers(sheet, single):
-                return self._listed_findings(sheet, single, list(headings))
+                return self._listed_findings(sheet, single)
             if len(headings) == 1:
                 return self._by_column(sheet, [single])
         for name in strays:
             self.findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(headings)}")
         if present.isdisjoint(headings.values()):
-            self.findings.add(NO_COLUMNS, ", ".join(map(repr, headings)), len(headings))
+            self.findings.add(problems.NO_COLUMNS, ", ".join(map(repr, headings)), len(headings))
             return None
         self._check_columns_differ(sheet, list(headings.values()))
         return self._by_column(sheet, list(headings.values()))
 
     def _check_columns_differ(self, sheet: Sheet, names: list[str]) -> None:
-        fitting: dict[int, set[str]] = {}
+        fitting: dict[int, set[str]] = defaultdict(set)
         for name in names:
             for position in closest(name, sheet.headings):
-                fitting.setdefault(position, set()).add(tidy(name))
+                fitting[position].add(spelling.tidy(name))
         for position, own in fitting.items():
             if len(own) > 1:
-                self.findings.add_once(
-                    SHARED_COLUMN, f"{sheet.headings[position]!r} ({', '.join(sorted(own))})"
-                )
+                example = f"{sheet.headings[position]!r} ({', '.join(sorted(own))})"
+                self.findings.add_once(problems.SHARED_COLUMN, example)
 
+    @cached_property
     def _meanings(self) -> dict[str, float | None]:
         """By a cell's key. What the site file says comes before the usual words."""
         meanings: dict[str, float | None] = {**_ANSWERS, "unknown": None}
@@ -164,38 +125,33 @@ class LabelColumns(TargetReader):
 
     def _holds_answers(self, sheet: Sheet, column: str) -> bool:
         """A list of findings may say `no`, but never `yes`."""
-        meanings = self._meanings()
-        keys = {
-            listed_label_key(text) for row in sheet.rows if not is_blank(text := row.cells.get(column, ""))
-        }
-        named = {*map(listed_label_key, self.classes or ())}
-        return keys.isdisjoint(named) and any(meanings.get(key) == 1 for key in keys)
+        keys = {listed_label_key(text) for text in _texts(sheet, column) if not is_blank(text)}
+        named = map(listed_label_key, self.classes or ())
+        return keys.isdisjoint(named) and any(self._meanings.get(key) == 1 for key in keys)
 
     def _by_column(self, sheet: Sheet, columns: list[str]) -> Callable[[Row], Answers]:
-        meanings, blank = self._meanings(), self.site_file.blank.label
-        has_signs = any(
-            listed_label_key(row.cells.get(column, "")) == "+" for row in sheet.rows for column in columns
-        )
+        meanings, blank = self._meanings, self.site_file.blank.label
+        has_signs = "+" in map(listed_label_key, _texts(sheet, *columns))
 
         def answer(row: Row, column: str) -> float | None:
             if (text := row.cells.get(column)) is None:
                 return None
-            if listed_label_key(text) not in meanings and has_signs and is_minus(text):
+            if listed_label_key(text) not in meanings and has_signs and spelling.is_minus(text):
                 return 0.0
             if listed_label_key(text) not in meanings and blank and is_empty(text):
                 text = blank
             if (key := listed_label_key(text)) not in meanings and not is_blank(text):
-                self.findings.add_once(UNREADABLE_ANSWER, f"{text!r} under {column} ({row.place})", key)
+                example = f"{text!r} under {column} ({row.place})"
+                self.findings.add_once(problems.UNREADABLE_ANSWER, example, key)
             return meanings.get(key)
 
         return lambda row: tuple(answer(row, column) for column in columns)
 
-    def _listed_findings(
-        self, sheet: Sheet, column: str, classes: list[str]
-    ) -> Callable[[Row], Answers] | None:
+    def _listed_findings(self, sheet: Sheet, column: str) -> Callable[[Row], Answers] | None:
         """A label that a cell does not list is absent."""
-        key_of = cache(exact_first(heading_key, classes))
-        in_sheet = "|".join({key_of(row.cells.get(column, "")) for row in sheet.rows})
+        classes, cells = self.classes or (), _texts(sheet, column)
+        key_of = cache(spelling.exact_first(spelling.heading_key, classes))
+        in_sheet = "|".join(map(key_of, cells))
         places: dict[str, int | None] = dict.fromkeys(_NO_FINDING)
         places |= {key_of(name): place for place, name in enumerate(classes)}
         for name, others in (self.site_file.classes or {}).items():
@@ -206,11 +162,11 @@ class LabelColumns(TargetReader):
         places |= dict.fromkeys(listed_keys(self.site_file.ignore, in_sheet, key_of))
 
         @cache
-        def fault(key: str) -> Kind:
+        def fault(key: str) -> problems.Fault:
             # Such as `Oedema`, `Pleural effusion` or `no mass`. Taken as something else, it could be wrong.
             is_near = any(label in key or key in label for label in labels if min(len(label), len(key)) > 2)
             near = is_near or difflib.get_close_matches(key, labels, cutoff=0.82)
-            return DOUBTFUL_FINDING if near else OTHER_FINDING
+            return problems.SIMILAR_FINDING if near else problems.OTHER_FINDING
 
         def answers(row: Row) -> Answers:
             text = row.cells.get(column, "")
@@ -224,30 +180,17 @@ class LabelColumns(TargetReader):
             shown = set(map(places.get, found))
             return tuple(float(place in shown) for place in range(len(classes)))
 
-        cells = {row.cells.get(column, "") for row in sheet.rows}
         named = {key_of(finding) for text in cells for finding in _parts(text, key_of, places)}
         # Such a column tells something else, and not that every label is absent.
         if named.isdisjoint(labels) and named - places.keys():
-            self.findings.add(NEVER_NAMED, f"{', '.join(map(repr, classes))} in {column!r}", len(classes))
+            example = f"{', '.join(map(repr, classes))} in {column!r}"
+            self.findings.add(problems.NEVER_NAMED, example, len(classes))
             return None
         return answers
 
-    def completed(
-        self, samples: list[Sample], entries: Mapping[str, Any], settled: ImageSettings, reader: ExportReader
-    ) -> list[Sample]:
-        return [replace(sample, label=int(1 in self._answers[sample.name])) for sample in samples]
 
-    def shown(self, sample: Sample) -> Collection[int]:
-        return [place for place, answer in enumerate(self._answers[sample.name]) if answer == 1]
-
-    @property
-    def label_names(self) -> tuple[str, ...]:
-        return "no finding", "any finding"
-
-    def targets(self, samples: Sequence[Sample]) -> Any:
-        from silonorm.data.dataset import ArrayImages
-
-        return ArrayImages(np.array([self._answers[sample.name] for sample in samples], np.float32), 1)
+def _texts(sheet: Sheet, *columns: str) -> set[str]:
+    return {row.cells.get(column, "") for row in sheet.rows for column in columns}
 
 
 def _paired(names: Sequence[str], classes: Sequence[str]) -> dict[str, str]:

@@ -1,126 +1,193 @@
-"""From a sheet's labels to classes. Nothing is guessed: a label is a class's name, or the site maps it."""
+"""How a task reads its targets, and the reader of one class for each image.
+
+Nothing is guessed: a label is a class's name, or the site maps it to one.
+"""
 
 import difflib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, combinations
+from typing import Any
 
+from silonorm.data import spelling
+from silonorm.data.case import Case
 from silonorm.data.check import problems
 from silonorm.data.check.problems import Findings
-from silonorm.data.sheets import Row
+from silonorm.data.check.rows import Located, cases_of, fill_blanks
+from silonorm.data.sheets import Row, Sheet
 from silonorm.data.site_file import SiteFile
-from silonorm.data.spelling import (
-    exact_first,
-    fold,
-    heading_key,
-    is_blank,
-    is_minus,
-    label_key,
-    listed_label_key,
-)
+from silonorm.data.spelling import Key, heading_key, is_blank, label_key
 
 _GRADE = re.compile(r"[0-6]|4[abc]")
 # With two classes the second counts as positive, so these sort first.
 _NEGATIVE = ("-", "benign", "false", "healthy", "negative", "no", "normal")
 _FEW_CLASSES = 20
-
-Key = Callable[[str], str]
-
-
-@dataclass(frozen=True)
-class Labelling:
-    classes: tuple[str, ...]
-    indices: dict[str, int]
-    key: Key
-
-    def index(self, label: str) -> int | None:
-        """None for a row that is not used."""
-        return self.indices.get(self.key(label))
+# A class's name goes to the server. So where no file lists it, this many patients must share the label.
+_MIN_PATIENTS = 5
+_VIEWS = 4
+# However few patients have one of these, it says nothing of who they are.
+_COMMON = re.compile(
+    r"[-+a-z0-9]|-1|4[abc]|benign|malignant|(ab)?normal|healthy|(no_|non-?)?cancer|neg(ative)?|pos(itive)?|"
+    r"yes|no|true|false"
+)
 
 
-def read_labels(
-    rows: Sequence[Row], site_file: SiteFile, classes: tuple[str, ...] | None, findings: Findings
-) -> Labelling:
-    """`classes` are the study's, and fix the order."""
-    column, is_listed = site_file.columns.label, bool(classes or site_file.classes)
-    key_of = exact_first(listed_label_key, classes or ()) if is_listed else label_key
-    in_sheet = {key_of(row.cells[column]) for row in rows}
-    mapping, ignored = _entries(site_file, in_sheet, key_of, findings)
-    first_rows: dict[str, Row] = {}
-    counts: Counter[str] = Counter()
-    for row in rows:
-        key = key_of(row.cells[column])
-        if key not in ignored:
-            first_rows.setdefault(key, row)
-            counts[key] += 1
-    labels = {key: row.cells[column] for key, row in first_rows.items()}
-    has_signs = "+" in in_sheet and not is_listed
-    typed = {
-        key: label for key, label in labels.items() if not is_blank(label) or (has_signs and is_minus(label))
-    }
+@dataclass
+class TargetReader:
+    """Each task has one. The check calls its methods in this order."""
 
-    if mapping:
-        labelling = _mapped(mapping, _named(classes or tuple(mapping), key_of), findings)
-    elif _are_grades(column, typed) and not set(typed) <= set(map(key_of, classes or ())):
-        findings.add(problems.UNMAPPED_GRADES, ", ".join(sorted(typed)[:_FEW_CLASSES]), len(typed))
-        # Go on with the grades as classes, so that the other checks still see these rows.
-        labelling = _named(_in_order(typed), key_of)
-    else:
-        labelling = _named(classes or _in_order(typed), key_of)
-        for pair in combinations(labelling.classes if not classes and len(typed) <= _FEW_CLASSES else (), 2):
-            is_graded = re.search(r"[\d+]", "".join(pair))
-            if not is_graded and difflib.SequenceMatcher(None, *pair).ratio() > 0.87:
-                findings.add(problems.SIMILAR_CLASSES, " and ".join(map(repr, pair)))
-    labelling = replace(labelling, indices={k: i for k, i in labelling.indices.items() if k not in ignored})
+    site_file: SiteFile
+    # The study's, until `cases` has settled them.
+    classes: tuple[str, ...] | None
+    findings: Findings
 
-    for key, label in typed.items():
-        if labelling.index(label) is None:
-            more = f" and {counts[key] - 1:,} more" if counts[key] > 1 else ""
-            findings.add(problems.UNMAPPED_LABEL, f"{label!r} ({first_rows[key].place}{more})")
-    for row in rows:
-        label = row.cells[column]
-        if is_blank(label) and key_of(label) not in ignored and labelling.index(label) is None:
-            findings.add(problems.NO_LABEL, row.place)
-    return labelling
+    def columns(self) -> tuple[list[str], list[str]]:
+        """Those that the sheet must have, and those that it may."""
+        return [self.site_file.columns.label], []
+
+    def own_files(self, sheet: Sheet, names: Sequence[str]) -> Collection[str]:
+        """Those among a site's files that hold targets, and are no images without a row."""
+        return ()
+
+    def cases(self, sheet: Sheet, located: list[Located]) -> list[Case]:
+        return self.samples(sheet, located)  # type: ignore[attr-defined]  # ALIAS
+
+    def completed(self, cases: list[Case], entries: Any, settled: Any, reader: Any) -> list[Case]:
+        """Those whose target fits their image, each with its index in `label_names` as its label."""
+        return cases
+
+    def shown(self, case: Case) -> Collection[int]:
+        """The places of the classes that its image shows."""
+        return [case.label]
+
+    def check_coverage(self, cases: Sequence[Case], splits: list[str]) -> None:
+        """Notes what the `splits` that have cases lack."""
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return self.classes or ()
+
+    def targets(self, cases: Sequence[Case]) -> Any:
+        """`dataset.Images` with a row for each case, or None where the labels are the targets."""
+        return None
+
+
+class ClassLabels(TargetReader):
+    def cases(self, sheet: Sheet, located: list[Located]) -> list[Case]:
+        site_file, column = self.site_file, self.site_file.columns.label
+        is_listed = bool(self.classes or site_file.classes)
+        rows = list(dict.fromkeys(found.row for found in located))
+        if site_file.blank.label:
+            # A `-` or an `NA` that is listed has a meaning of its own.
+            listed = chain(self.classes or (), site_file.ignore, *(site_file.classes or {}).values())
+            keys = set(map(label_key, listed))
+            unlisted = (row for row in rows if label_key(row.cells[column]) not in keys)
+            fill_blanks(unlisted, column, site_file.blank.label)
+        classes, labels = self._read(rows, is_listed)
+        if len(classes) > problems.MAX_CLASSES:
+            self.findings.add(problems.TOO_MANY_CLASSES, None, len(classes))
+            self.classes = ()
+            return []
+        unused = {
+            found.files[0]: found.row
+            for found in located
+            if found.row not in labels and len(found.files) == 1 and not is_blank(found.row.cells[column])
+        }
+        cases = cases_of(site_file, sheet, located, labels.get, self.findings, unused)
+        if is_listed:
+            self.classes = classes
+            return cases
+        # The sheet's own labels make the classes, so a row that is left out must not add one.
+        kept = sorted(self._fit_to_send(cases))
+        self.classes = tuple(classes[label] for label in kept)
+        places = {label: place for place, label in enumerate(kept)}
+        return [replace(case, label=places[case.label]) for case in cases if case.label in places]
+
+    def _read(self, rows: list[Row], is_listed: bool) -> tuple[tuple[str, ...], dict[Row, int]]:
+        """The classes, in the study's order if it gives one, and the class of each row that has one."""
+        column, findings = self.site_file.columns.label, self.findings
+        key_of = spelling.exact_first(spelling.listed_label_key, self.label_names) if is_listed else label_key
+        by_key: dict[str, list[Row]] = defaultdict(list)
+        for row in rows:
+            by_key[key_of(row.cells[column])].append(row)
+        own = self.site_file.classes or {}
+        mapping = {name: listed_keys(labels, by_key, key_of) for name, labels in own.items()}
+        ignored = listed_keys(self.site_file.ignore, by_key, key_of)
+        for key, count in sorted(Counter(chain(ignored, *mapping.values())).items()):
+            if count > 1 and key in by_key:
+                findings.add(problems.LABEL_MAPPED_TWICE, repr(key))
+        has_signs = "+" in by_key and not is_listed
+        first = {key: same[0].cells[column] for key, same in by_key.items() if key not in ignored}
+        typed = {k: t for k, t in first.items() if not is_blank(t) or (has_signs and spelling.is_minus(t))}
+
+        classes = self.classes or tuple(mapping) or _in_order(typed)
+        if not mapping and _are_grades(column, typed) and set(typed) - set(map(key_of, self.label_names)):
+            findings.add(problems.UNMAPPED_GRADES, ", ".join(sorted(typed)[:_FEW_CLASSES]), len(typed))
+            # Go on with the grades as classes, so that the other checks still see these rows.
+            classes = _in_order(typed)
+        elif not is_listed and len(classes) <= _FEW_CLASSES:
+            for pair in combinations(classes, 2):
+                is_graded = re.search(r"[\d+]", "".join(pair))
+                if not is_graded and difflib.SequenceMatcher(None, *pair).ratio() > 0.87:
+                    findings.add(problems.SIMILAR_CLASSES, " and ".join(map(repr, pair)))
+
+        places = self._places(classes, mapping, key_of)
+        for key, label in typed.items():
+            if key not in places:
+                more = f" and {len(by_key[key]) - 1:,} more" if by_key[key][1:] else ""
+                findings.add(problems.UNMAPPED_LABEL, f"{label!r} ({by_key[key][0].place}{more})")
+        for row in rows:
+            if is_blank(label := row.cells[column]) and (key := key_of(label)) in first and key not in places:
+                findings.add(problems.NO_LABEL, row.place)
+        return classes, {row: places[key] for key in first if key in places for row in by_key[key]}
+
+    def _places(self, classes: tuple[str, ...], mapping: dict[str, set[str]], key_of: Key) -> dict[str, int]:
+        """Of each label's class, by the label's key."""
+        by_name = {key_of(name): place for place, name in enumerate(classes)}
+        if not mapping:
+            return by_name
+        # A class's own name needs no mapping, unless it could be a grade: class `0` is not BI-RADS 0.
+        places = {k: by_name[k] for k in map(key_of, mapping) if k in by_name and not _GRADE.fullmatch(k)}
+        for name, keys in mapping.items():
+            if key_of(name) in by_name:
+                places |= dict.fromkeys(keys or [key_of(name)], by_name[key_of(name)])
+            else:
+                self.findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(classes)}")
+        return places
+
+    def _fit_to_send(self, cases: list[Case]) -> Iterable[int]:
+        """The labels that many patients share. Each other label is an error."""
+        by_label: dict[int, list[Case]] = defaultdict(list)
+        for case in cases:
+            by_label[case.label].append(case)
+        patients, needed = {case.patient for case in cases}, _MIN_PATIENTS
+        if len(patients) == len(cases):
+            # The ids may be those of images, and then one patient's views count several times.
+            needed = max(needed, min(_MIN_PATIENTS * _VIEWS, len(patients) // 4 + 1))
+        for label, same in by_label.items():
+            text = same[0].row.cells[self.site_file.columns.label]
+            is_shared = len({case.patient for case in same}) >= needed
+            if _COMMON.fullmatch(label_key(text)) or (is_shared and not spelling.is_a_note(text, patients)):
+                yield label
+            else:
+                self.findings.add(problems.PERSONAL_LABEL, f"{text!r} ({same[0].row.place})")
+
+    def check_coverage(self, cases: Sequence[Case], splits: list[str]) -> None:
+        if len(self.label_names) == 1:
+            self.findings.add(problems.ONE_CLASS, repr(self.label_names[0]))
+        present = {(case.split, case.label) for case in cases}
+        for label, name in enumerate(self.label_names):
+            if lacking := [split for split in splits if (split, label) not in present]:
+                where = "" if lacking == splits else f" in {' or '.join(lacking)}"
+                self.findings.add(problems.MISSING_CLASS, f"no image{where} is {name!r}")
 
 
 def listed_keys(labels: tuple[str, ...], in_sheet: Container[str], key_of: Key) -> set[str]:
     """To YAML `benign: 1, 2` is one label. Unless the sheet has that label, a list was meant."""
     is_list = len(labels) == 1 and labels[0] and key_of(labels[0]) not in in_sheet
     return set(map(key_of, re.findall("[^,;]+", labels[0]) if is_list else labels))
-
-
-def _entries(
-    site_file: SiteFile, in_sheet: set[str], key_of: Key, findings: Findings
-) -> tuple[dict[str, set[str]], set[str]]:
-    """The keys of each class's labels, and of the ignored ones."""
-    mapping = {
-        name: listed_keys(labels, in_sheet, key_of) for name, labels in (site_file.classes or {}).items()
-    }
-    ignored = listed_keys(site_file.ignore, in_sheet, key_of)
-    for key, count in sorted(Counter(chain(ignored, *mapping.values())).items()):
-        if count > 1 and key in in_sheet:
-            findings.add(problems.LABEL_MAPPED_TWICE, repr(key))
-    return mapping, ignored
-
-
-def _named(classes: tuple[str, ...], key_of: Key) -> Labelling:
-    return Labelling(classes, {key_of(name): index for index, name in enumerate(classes)}, key_of)
-
-
-def _mapped(mapping: dict[str, set[str]], by_name: Labelling, findings: Findings) -> Labelling:
-    # A class's own name needs no mapping, unless it could be a grade: class `0` is not BI-RADS 0.
-    indices = {by_name.key(name): index for name in mapping if (index := by_name.index(name)) is not None}
-    indices = {key: index for key, index in indices.items() if not _GRADE.fullmatch(key)}
-    for name, keys in mapping.items():
-        index = by_name.index(name)
-        if index is None:
-            findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(by_name.classes)}")
-        else:
-            indices |= dict.fromkeys(keys or [by_name.key(name)], index)
-    return replace(by_name, indices=indices)
 
 
 def _are_grades(column: str, typed: dict[str, str]) -> bool:
@@ -133,60 +200,4 @@ def _are_grades(column: str, typed: dict[str, str]) -> bool:
 
 def _in_order(keys: Iterable[str]) -> tuple[str, ...]:
     """The same at every site, however each sorts or spells its sheet."""
-    return tuple(
-        sorted(keys, key=lambda key: (key not in _NEGATIVE, int(key) if key.isdecimal() else -1, key))
-    )
-
-
-# Which labels may become classes where no file lists any, since a class's name goes to the server.
-
-
-MIN_PATIENTS = 5
-_VIEWS = 4
-_MAX_WORDS = 5
-# Shorter ids turn up in labels by chance.
-_MIN_ID_LENGTH = 4
-# However few patients have one of these, it says nothing of who they are.
-_COMMON = re.compile(
-    r"[-+a-z0-9]|-1|4[abc]|benign|malignant|(ab)?normal|healthy|(no_|non-?)?cancer|neg(ative)?|pos(itive)?|"
-    r"yes|no|true|false"
-)
-
-
-def fit_to_send(patients_and_rows: Sequence[tuple[str, Row]], column: str, findings: Findings) -> set[str]:
-    """The keys of the labels in `column` that many patients share. Each other label is an error."""
-    holders: dict[str, set[str]] = defaultdict(set)
-    first_rows: dict[str, Row] = {}
-    for patient, row in patients_and_rows:
-        key = label_key(row.cells[column])
-        holders[key].add(patient)
-        first_rows.setdefault(key, row)
-    patients = {patient for patient, _ in patients_and_rows}
-    needed = MIN_PATIENTS
-    if len(patients) == len(patients_and_rows):
-        # The ids may be those of images, and then one patient's views count several times.
-        needed = max(needed, min(MIN_PATIENTS * _VIEWS, len(patients) // 4 + 1))
-
-    fit = set()
-    for key, row in first_rows.items():
-        label = row.cells[column]
-        if label in row.doubtful and not _looks_western(label):
-            findings.add(problems.GARBLED_LABEL, f"{label!r} ({row.place})")
-        elif _COMMON.fullmatch(key) or (len(holders[key]) >= needed and not is_a_note(label, patients)):
-            fit.add(key)
-        else:
-            findings.add(problems.PERSONAL_LABEL, f"{label!r} ({row.place})")
-    return fit
-
-
-def is_a_note(label: str, patients: set[str]) -> bool:
-    text = fold(label)
-    return len(text.split()) > _MAX_WORDS or any(
-        len(id_) >= _MIN_ID_LENGTH and id_ in text for id_ in patients
-    )
-
-
-def _looks_western(label: str) -> bool:
-    """`bénin` does. Other scripts read as Windows-1252, such as `íîðìà` or `z³oœliwy`, do not."""
-    accented = [character for character in label if not character.isascii()]
-    return 2 * len(accented) <= len(label) and all(c.isalpha() or c in "’–°\xa0" for c in accented)
+    return tuple(sorted(keys, key=lambda k: (k not in _NEGATIVE, int(k) if k.isdecimal() else -1, k)))

@@ -1,27 +1,27 @@
 """What a check can find. A finding has words for the site, with names, and for the server, with a count."""
 
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from typing import Literal
 
+from silonorm.data.images.picture import SUBGROUP_TAGS
 from silonorm.data.sheets import NAME_THE_ENCODING
 from silonorm.data.spelling import printable
 
 Severity = Literal["error", "warning"]
 EXAMPLES = 5
 MAX_CLASSES = 1000
+# More make no subgroups. In a column of names or dates, some would also be shared by chance, and leave.
+MAX_VALUES = 30
 
 
 @dataclass(frozen=True)
-class Kind:
+class Fault:
     severity: Severity
     # Follows the count. `{s}` marks the plural ending.
     what: str
     remedy: str
-    # Whether `skip_unusable` may leave the images out and go on.
     skippable: bool = False
-
-
-Fault = Kind
 
 
 def error(what: str, remedy: str) -> Fault:
@@ -29,6 +29,7 @@ def error(what: str, remedy: str) -> Fault:
 
 
 def unusable(what: str, remedy: str) -> Fault:
+    """An error, unless `skip_unusable` leaves the images out."""
     return Fault("error", what, remedy, skippable=True)
 
 
@@ -36,156 +37,241 @@ def warning(what: str, remedy: str) -> Fault:
     return Fault("warning", what, remedy)
 
 
-NO_FILE = Kind("error", "row{s} without a file", "Add the files or correct `columns.image`", True)
-AMBIGUOUS_FILE = Kind("error", "row{s} matching several files", "Give the folder or extension too", True)
-NO_PATIENT = Kind("error", "row{s} without a patient", "Fill in the ids", True)
-CONFLICTING_ROWS = Kind(
-    "error",
-    "image{s} with duplicate rows that disagree",
-    "Keep one row for each, or tell them apart by `columns.exam` and `columns.side`",
-    True,
-)
-UNREADABLE = Kind("error", "unreadable image{s}", "Export them again", True)
-NOT_AN_IMAGE = Kind(
-    "warning",
-    "file{s} without a readable 2-D image, left out",
-    "Reports and tomosynthesis are usual in an export",
-)
-MISSING_SLICE = Kind("error", "series with a missing slice", "Export them again", True)
-CONSTANT = Kind("error", "constant image{s}", "Export them again", True)
-CONFLICTING_PIXELS = Kind(
-    "error",
-    "set{s} of duplicate images (identical pixels) across splits or classes",
-    "Keep one of each",
-    True,
-)
-SWALLOWED_ROW = Kind("error", "row{s} inside a quoted cell", "Remove the stray quote")
-GUESSED_ENCODING = Kind("warning", "value{s} that may be garbled by a wrong encoding", NAME_THE_ENCODING)
-GARBLED_LABEL = Kind("error", "label{s} garbled by a wrong encoding", NAME_THE_ENCODING)
-UNMAPPED_LABEL = Kind(
-    "error", "label{s} without a class", "List each under `classes` or `ignore`, in brackets as in [4a, 4b]"
-)
-LABEL_MAPPED_TWICE = Kind("error", "label{s} listed twice under `classes` or `ignore`", "Keep one")
-PERSONAL_LABEL = Kind(
-    "error",
-    "label{s} too rare or too like a note to become a class name, which the server would see",
-    "Correct the cells or `columns.label`, or list the classes under `classes`",
-)
-TOO_MANY_CLASSES = Kind(
-    "error", f"classes, more than the limit of {MAX_CLASSES:,}", "Check that `columns.label` names the labels"
-)
-UNMAPPED_GRADES = Kind(
-    "error",
-    "label{s} in the form of BI-RADS grades, with no mapping",
-    "Say under `classes` which grades make each class, and list the others under `ignore`",
-)
-FOREIGN_CLASS = Kind(
-    "error", "class name{s} that the study does not have", "Use the study's names under `classes`"
-)
-UNKNOWN_SPLIT = Kind("error", "row{s} with an unknown split", "Write train, validation or test")
-LEAKED_PATIENT = Kind(
-    "error", "patient{s} in more than one split", "Move each to one split, or drop `columns.split`"
-)
-ONE_PATIENT = Kind(
-    "error",
-    "image{s} under one patient id, so the patient column groups everybody",
-    "Name a column that tells patients apart, or set `columns.patient: null`",
-)
-UNGROUPED = Kind(
-    "warning",
-    "image{s} with a patient each, so the patient column groups nobody",
-    "If patients have several images, name the column that they share, or they will cross the splits",
-)
-SIMILAR_PATIENTS = Kind(
-    "warning", "set{s} of patient ids that differ only in leading zeros", "Spell each patient's id in one way"
-)
-DUPLICATE_ROW = Kind("warning", "duplicate row{s}, counted once", "Remove the repeats")
-DUPLICATE_PIXELS = Kind("warning", "set{s} of duplicate images (identical pixels)", "Keep one of each")
-NO_ROW = Kind("warning", "file{s} without a row, left out", "Add rows to use them")
-NO_LABEL = Kind(
-    "warning",
-    "row{s} with a blank label, left out",
-    "Fill in the labels, or say what a blank means with `blank.label`",
-)
-SIMILAR_CLASSES = Kind("warning", "pair{s} of classes with nearly one name", "Correct any typing mistake")
-MISSING_CLASS = Kind(
-    "warning", "missing class name{s}", "This site can take part, but its own AUC may be undefined"
-)
-ONE_CLASS = Kind(
-    "warning", "class only, so another is missing", "List all of the study's classes under `classes`"
-)
-ONLY_TESTS = Kind(
-    "warning",
-    "test image{s} and none to train on",
-    "This site can validate a model, but not help to train it",
-)
-UNRECORDED = Kind(
-    "warning",
-    "patient{s} split without regard to class, as no record of their splits can be kept",
-    "Make the site file's folder writable, or name one that is as `output`",
-)
-EMPTY_SPLIT = Kind("warning", "empty split{s}", "Raise `shares`, or add patients")
-UNUSED_SPLIT = Kind(
-    "warning", "column{s} that may give the split, unused", "Name it as `columns.split` to follow it"
-)
-OTHER_MODALITY = Kind(
-    "warning",
-    "image{s} whose modality is not MG, treated as mammograms",
-    "Remove the rows of any that are not",
-)
-UNCROPPED = Kind(
-    "warning",
-    "mammogram{s} treated as plain, with no crop",
-    "Unless they are patches, set `images.kind: mammogram`",
-)
-NO_BREAST = Kind(
-    "warning", "image{s} with no clear breast, used whole", "Look at them with `silonorm preview`"
-)
-FOR_PROCESSING = Kind("warning", "raw image{s} (FOR PROCESSING)", "Export the FOR PRESENTATION images")
-
-
 @dataclass(frozen=True)
 class Problem:
     severity: Severity
     # Holds a count and fixed words only, so it may leave the site.
     summary: str
-    cases: list[str]
-    # None where the one case is a whole message, with its own remedy.
-    remedy: str | None
+    examples: list[str]
+    # None where the one example is a whole message, with its own remedy.
+    remedy: str | None = None
 
     def message(self, most: int | None = EXAMPLES) -> str:
-        listed = self.cases[:most]
-        more = f"; and {len(self.cases) - len(listed):,} more" if len(listed) < len(self.cases) else ""
-        text = f"{self.summary}{': ' if listed else ''}{'; '.join(listed)}{more}. {self.remedy}"
         if self.remedy is None:
-            text = self.cases[0]
-        return printable(text)
+            return printable(self.examples[0])
+        listed = self.examples[:most]
+        if more := len(self.examples) - len(listed):
+            listed.append(f"and {more:,} more")
+        return printable(f"{self.summary}{': ' if listed else ''}{'; '.join(listed)}. {self.remedy}")
 
 
-@dataclass
 class Findings:
-    skip_unusable: bool
-    _cases: dict[Kind, list[str]] = field(default_factory=dict)
-    _counts: dict[Kind, int] = field(default_factory=dict)
-    _met: set[tuple[Kind, str]] = field(default_factory=set)
+    def __init__(self, skip_unusable: bool) -> None:
+        self._skip_unusable = skip_unusable
+        self._examples: dict[Fault, list[str]] = defaultdict(list)
+        self._counts: Counter[Fault] = Counter()
+        self._met: set[tuple[Fault, str]] = set()
 
-    def add(self, kind: Kind, case: str | None, count: int = 1) -> None:
-        self._cases.setdefault(kind, []).extend([] if case is None else [case])
-        self._counts[kind] = self._counts.get(kind, 0) + count
+    def add(self, fault: Fault, example: str | None, count: int = 1) -> None:
+        self._counts[fault] += count
+        if example is not None:
+            self._examples[fault].append(example)
 
-    def add_once(self, kind: Kind, case: str, key: str | None = None) -> None:
+    def add_once(self, fault: Fault, example: str, key: str | None = None) -> None:
         """For a fault of a row, which each of its images meets."""
-        if (kind, key or case) not in self._met:
-            self._met.add((kind, key or case))
-            self.add(kind, case)
+        if (fault, key or example) not in self._met:
+            self._met.add((fault, key or example))
+            self.add(fault, example)
 
     def problems(self) -> list[Problem]:
-        return sorted(map(self._problem, self._cases), key=lambda problem: problem.severity)
+        return sorted(map(self._problem, self._counts), key=lambda problem: problem.severity)
 
-    def _problem(self, kind: Kind) -> Problem:
-        count = self._counts[kind]
-        summary = f"{count:,} {kind.what.format(s='' if count == 1 else 's')}"
-        if kind.skippable and self.skip_unusable:
-            return Problem("warning", f"{summary}, left out", self._cases[kind], f"{kind.remedy}.")
-        skip = ", or leave them out with `skip_unusable: true`" if kind.skippable else ""
-        return Problem(kind.severity, summary, self._cases[kind], f"{kind.remedy}{skip}.")
+    def has_errors(self) -> bool:
+        return any(problem.severity == "error" for problem in self.problems())
+
+    def _problem(self, fault: Fault) -> Problem:
+        count, examples = self._counts[fault], self._examples[fault]
+        summary = f"{count:,} {fault.what.format(s='' if count == 1 else 's')}"
+        if fault.skippable and self._skip_unusable:
+            return Problem("warning", f"{summary}, left out", examples, f"{fault.remedy}.")
+        skip = ", or leave them out with `skip_unusable: true`" if fault.skippable else ""
+        return Problem(fault.severity, summary, examples, f"{fault.remedy}{skip}.")
+
+
+# Rows and their files.
+GARBLED = warning("value{s} that may be garbled by a wrong encoding", NAME_THE_ENCODING)
+SWALLOWED_ROW = error("row{s} inside a quoted cell", "Remove the stray quote")
+NO_FILE = unusable("row{s} without a file", "Add the files or correct `columns.image`")
+AMBIGUOUS_FILE = unusable("row{s} matching several files", "Give the folder or extension too")
+NO_ROW = warning("file{s} without a row, left out", "Add rows to use them")
+DUPLICATE_ROW = warning("duplicate row{s}, counted once", "Remove the repeats")
+CONFLICTING_ROWS = unusable(
+    "image{s} with duplicate rows that disagree",
+    "Keep one row for each, or tell them apart by `columns.exam` and `columns.side`",
+)
+NO_MATCH = unusable(
+    "row{s} that no DICOM header matches",
+    "Add the files, or check that `columns.exam` holds the Accession Number or Study Instance UID, and "
+    "`columns.patient` the Patient ID",
+)
+SHARED_EXAM = unusable(
+    "row{s} whose exam number is in the files of several patients",
+    "Give `columns.exam` the Study Instance UID, or `columns.patient` the DICOM Patient ID",
+)
+UNUSED_COLUMN = warning(
+    "column{s} that may give the side or the exam, unused",
+    "Name it as `columns.side` or `columns.exam`, or a row's label goes to all of its images",
+)
+_USUAL = "That is usual in a whole export"
+BESIDE_MAMMOGRAMS = warning("image{s} of another modality in a mammography exam, left out", _USUAL)
+RAW_TWIN = warning("raw image{s} (FOR PROCESSING) beside processed ones, left out", _USUAL)
+
+# Images.
+UNREADABLE = unusable("unreadable image{s}", "Export them again")
+MISSING_SLICE = unusable("series with a missing slice", "Export them again")
+CONSTANT = unusable("constant image{s}", "Export them again")
+NOT_AN_IMAGE = warning(
+    "file{s} without a readable 2-D image, left out", "Reports and tomosynthesis are usual in an export"
+)
+DUPLICATE_PIXELS = warning("set{s} of duplicate images (identical pixels)", "Keep one of each")
+CONFLICTING_PIXELS = unusable(f"{DUPLICATE_PIXELS.what} across splits or classes", "Keep one of each")
+OTHER_MODALITY = warning(
+    "image{s} whose modality is not MG, treated as mammograms", "Remove the rows of any that are not"
+)
+UNCROPPED = warning(
+    "mammogram{s} treated as plain, with no crop", "Unless they are patches, set `images.kind: mammogram`"
+)
+NO_BREAST = warning("image{s} with no clear breast, used whole", "Look at them with `silonorm preview`")
+FOR_PROCESSING = warning("raw image{s} (FOR PROCESSING)", "Export the FOR PRESENTATION images")
+
+# Labels and classes.
+NO_LABEL = warning(
+    "row{s} with a blank label, left out", "Fill in the labels, or say what a blank means with `blank.label`"
+)
+UNMAPPED_LABEL = error(
+    "label{s} without a class", "List each under `classes` or `ignore`, in brackets as in [4a, 4b]"
+)
+UNMAPPED_GRADES = error(
+    "label{s} in the form of BI-RADS grades, with no mapping",
+    "Say under `classes` which grades make each class, and list the others under `ignore`",
+)
+LABEL_MAPPED_TWICE = error("label{s} listed twice under `classes` or `ignore`", "Keep one")
+PERSONAL_LABEL = error(
+    "label{s} too rare or too like a note to become a class name, which the server would see",
+    "Correct the cells or `columns.label`, or list the classes under `classes`",
+)
+TOO_MANY_CLASSES = error(
+    f"classes, more than the limit of {MAX_CLASSES:,}", "Check that `columns.label` names the labels"
+)
+FOREIGN_CLASS = error("class name{s} that the study does not have", "Use the study's names under `classes`")
+SIMILAR_CLASSES = warning("pair{s} of classes with nearly one name", "Correct any typing mistake")
+MISSING_CLASS = warning("missing class name{s}", "This site can take part, but its own AUC may be undefined")
+ONE_CLASS = warning("class only, so another is missing", "List all of the study's classes under `classes`")
+
+# Several labels for each image.
+NO_LABELS = error(
+    "labels at all", "List them as the study's classes, or name their columns under `columns.labels`"
+)
+NO_COLUMNS = error(
+    "label{s} without a column, and none with one",
+    "Name their columns under `columns.labels`, or as `columns.label` the one that lists an image's findings",
+)
+SHARED_COLUMN = error(
+    "column{s} that several labels fit", "Name each label's column exactly under `columns.labels`"
+)
+UNREADABLE_ANSWER = error(
+    "value{s} that is neither yes nor no",
+    "List it under `ignore` to take it as unknown, or say what it means, as in `answers: {yes: [-1]}`",
+)
+LACKING_LABEL = warning(
+    "label{s} that no row gives",
+    "This site takes part without it. If the sheet has it, name it under `columns.labels`",
+)
+NEVER_NO = warning("label{s} that is never 0", "A blank is unknown. If it means no, set `blank: {label: no}`")
+NEVER_NAMED = error(
+    "label{s} that the column of findings never names",
+    "Correct `columns.label`, or give this sheet's names for the labels under `classes`",
+)
+SIMILAR_FINDING = error(
+    "finding{s} named nearly as one of the labels",
+    "List it under that label in `classes`, or under `ignore` if it is something else",
+)
+OTHER_FINDING = warning(
+    "finding{s} that the study does not ask for, passed over",
+    "List it under `classes` if it is another name for a label, or else under `ignore`",
+)
+
+# Patients.
+NO_PATIENT = unusable("row{s} without a patient", "Fill in the ids")
+ONE_PATIENT = error(
+    "image{s} under one patient id, so the patient column groups everybody",
+    "Name a column that tells patients apart, or set `columns.patient: null`",
+)
+UNGROUPED = warning(
+    "image{s} with a patient each, so the patient column groups nobody",
+    "If patients have several images, name the column that they share, or they will cross the splits",
+)
+SIMILAR_PATIENTS = warning(
+    "set{s} of patient ids that differ only in leading zeros", "Spell each patient's id in one way"
+)
+FOREIGN_FILE = unusable("row{s} whose file has another patient's DICOM Patient ID", "Correct the rows")
+OTHER_ID = warning(
+    "row{s} whose patient is not the file's DICOM Patient ID", "Check that each names the right file"
+)
+SHARED_ID = warning(
+    "DICOM Patient ID{s} under several of the sheet's patients",
+    "If each is one person, correct the rows or `columns.patient`, or one patient can be in two splits",
+)
+
+# Splits.
+UNKNOWN_SPLIT = error("row{s} with an unknown split", "Write train, validation or test")
+UNUSED_SPLIT = warning("column{s} that may give the split, unused", "Name it as `columns.split` to follow it")
+LEAKED_PATIENT = error("patient{s} in more than one split", "Move each to one split, or drop `columns.split`")
+LEAKED_ID = unusable(
+    "DICOM Patient ID{s} in more than one split, under several of the sheet's patients",
+    "Correct the rows, or `columns.patient` if it names the examination and not the patient",
+)
+EMPTY_SPLIT = warning("empty split{s}", "Raise `shares`, or add patients")
+ONLY_TESTS = warning(
+    "test image{s} and none to train on", "This site can validate a model, but not help to train it"
+)
+UNRECORDED = warning(
+    "patient{s} split without regard to class, as no record of their splits can be kept",
+    "Make the site file's folder writable, or name one that is as `output`",
+)
+
+# Exams and sides.
+NO_EXAM = unusable("row{s} without an exam", "Fill in the numbers")
+INCOMPLETE = warning("incomplete exam{s}", "They are used as they are. Check that no file or row is missing")
+SEVERAL_EXAMS = warning(
+    "patient{s} with several exams under one row",
+    "All get that label, those from before the finding too. To label each exam, give `columns.exam`",
+)
+UNKNOWN_SIDE = unusable(
+    "row{s} without a side that can be read",
+    "Write L, R or both, or say what a blank means, as in `blank: {side: both}`",
+)
+NO_LATERALITY = unusable(
+    "image{s} whose header names no side", "Export them with Image Laterality or Laterality"
+)
+OTHER_SIDE = unusable("row{s} whose side is not that of the file's header", "Correct the rows")
+CONTRADICTED_SIDE = warning(
+    "image{s} whose pixels show the other side",
+    "A right breast has its chest wall on the right. Look at them: a wrong side gives the wrong label",
+)
+SIDELESS = error(
+    "image{s} of no known side, where the study scores breasts",
+    "Give `columns.side`, or export DICOM files with their laterality",
+)
+LABELS_NOT_BY_BREAST = error(
+    "image{s} labelled without their side, where the study scores breasts", "Give `columns.side`"
+)
+PATIENTLESS = error(
+    "image{s} of no known patient, where the study scores breasts or exams",
+    "Give `columns.patient` or `columns.exam`",
+)
+
+# Subgroups.
+WITHHELD_SUBGROUP = warning("subgroup{s} that `policy.subgroups` withholds", "List each there to give it")
+NO_SUBGROUP = warning(
+    "subgroup{s} that neither sheet nor headers give, left out",
+    f"Add a column of that name. The tags that are read are {', '.join(SUBGROUP_TAGS)}",
+)
+TOO_MANY_VALUES = warning(
+    f"subgroup{{s}} with over {MAX_VALUES} values, left out", "Sort the values into a few groups"
+)
+UNREADABLE_VALUE = warning(
+    "value{s} of a subgroup that cannot be read, taken as unknown",
+    "Write ages in years, densities as A to D or 1 to 4, and sides as L or R",
+)
+Kind = Fault  # ALIAS

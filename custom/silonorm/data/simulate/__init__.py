@@ -1,1 +1,4 @@
-"""Research only: read one data set and cut it into sites."""
+"""ALIAS: this file goes once nothing imports it."""
+# mypy: ignore-errors
+# ruff: noqa
+# fmt: off
