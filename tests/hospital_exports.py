@@ -14,7 +14,7 @@ from pydicom import uid
 from silonorm.core.settings import dump_yaml
 from silonorm.data.case import DataSpec
 from silonorm.data.check.inspection import check_site
-from silonorm.data.images.preprocessing import model_input, prepare_file
+from silonorm.data.images import reader
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
 from support import need
@@ -63,8 +63,7 @@ def noise(seed, side=8):
 
 
 def load_image(source, images):
-    prepared, settled, _ = prepare_file(source, images)
-    return torch.from_numpy(model_input(prepared.pixels, settled))
+    return torch.from_numpy(reader.load_image(source, images).pixels)
 
 
 def real_mammograms():

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,11 +11,9 @@ from torch import Tensor
 
 from silonorm.core.seeds import random_stream
 from silonorm.data.case import Catalogue
+from silonorm.data.images.reader import Patches
 from silonorm.data.images.settings import ImageSettings
 from silonorm.nn.inputs import InputSpec
-
-if TYPE_CHECKING:
-    from silonorm.data.images.volume import Patches
 
 
 class Images(Protocol):
@@ -49,7 +47,7 @@ class Split:
     # Masks, or a row of several labels. `labels` then only sort the samples, for balancing and partitions.
     targets: Images | None = None
     # Of volumes, which are trained on in parts.
-    patches: "Patches | None" = None
+    patches: Patches | None = None
 
     def __len__(self) -> int:
         return len(self.rows)

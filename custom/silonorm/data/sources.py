@@ -6,9 +6,8 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -27,11 +26,11 @@ from silonorm.data.case import DataSpec
 from silonorm.data.check.inspection import load_site_data
 from silonorm.data.check.problems import MAX_CLASSES
 from silonorm.data.dataset import ArrayImages, Images, SiteData, Split
-from silonorm.data.images.files import SUFFIXES, read_content, read_header
-from silonorm.data.images.picture import ImageError
-from silonorm.data.images.preprocessing import WHITE, prepare, prepare_arrays, settle
+from silonorm.data.images.picture import WHITE, ImageError
+from silonorm.data.images.preprocessing import prepare_arrays
+from silonorm.data.images.reader import PICTURES
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.images.store import ImageFile, ImageStore
+from silonorm.data.images.store import SUFFIXES, ImageFile, ImageStore
 from silonorm.data.masks import DEFAULT_CLASSES
 from silonorm.data.site_file import read_site_file
 from silonorm.data.splits import SPLITS, named_split
@@ -322,34 +321,27 @@ class _ClassFolders:
         self.splits, self.labels = _splits_of(path, names), np.array([name.parent.name for name in names])
 
     def images(self, rows: np.ndarray, wanted: ImageSettings) -> _Prepared:
-        """The images of these rows, their shape, and the settings as settled for the whole set."""
-        problems: list[str] = []
-        headers = []
+        """Only these rows are read, but the settings are settled for the whole set."""
+        headers, unusable = [], {}
         for file in self._files:
-            with _noting(problems, self._path, file), file.open() as stream:
-                headers.append(read_header(stream))
-        settled = settle(wanted, headers)
+            try:
+                headers.append(PICTURES.header([file]))
+            except ImageError as error:
+                unusable[file.name] = str(error)
+        settled = PICTURES.settle(wanted, headers)
         assert settled.channels and settled.shape
-        shape = (settled.channels, *settled.shape)
-        _check_size(
-            self._path, 2 * len(rows) * math.prod(shape), "Lower images.size or set data.limit, or use"
-        )
+        shape, remedy = (settled.channels, *settled.shape), "Lower images.size or set data.limit, or use"
+        _check_size(self._path, 2 * len(rows) * math.prod(shape), remedy)
         pixels = np.empty((len(rows), *shape), np.uint16)
         for place, row in enumerate(rows):
-            with _noting(problems, self._path, self._files[row]), self._files[row].open() as stream:
-                pixels[place] = prepare(read_content(stream), settled).pixels
-        if unusable := list(dict.fromkeys(problems)):
-            more = [f"{self._path}: and {len(unusable) - 20} more images."] if len(unusable) > 20 else []
-            raise ConfigError(unusable[:20] + more)
+            try:
+                pixels[place] = PICTURES.prepare([self._files[row]], settled).pixels
+            except ImageError as error:
+                unusable[self._files[row].name] = str(error)
+        if problems := [f"{self._path}: {name} cannot be used: {why}." for name, why in unusable.items()]:
+            more = [f"{self._path}: and {len(problems) - 20} more images."] if len(problems) > 20 else []
+            raise ConfigError(problems[:20] + more)
         return _KeptImages(ArrayImages(pixels, WHITE), rows), shape, settled
-
-
-@contextmanager
-def _noting(problems: list[str], path: Path, file: ImageFile) -> Iterator[None]:
-    try:
-        yield
-    except ImageError as error:
-        problems.append(f"{path}: {file.name} cannot be used: {error}.")
 
 
 def _files(path: Path, prefix: str = "") -> Iterator[ImageFile]:
@@ -357,7 +349,7 @@ def _files(path: Path, prefix: str = "") -> Iterator[ImageFile]:
     for name in store.names:
         if "/" in name or not path.is_dir():
             if name.lower().endswith(SUFFIXES):
-                yield ImageFile(prefix + name, partial(store.open, name))
+                yield store.file(name)._replace(name=prefix + name)
         elif name.endswith(".zip") and named_split(name[:-4]) and not (path / name[:-4]).is_dir():
             yield from _files(path / name, f"{name[:-4]}/")
 

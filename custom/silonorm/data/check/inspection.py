@@ -4,7 +4,8 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,17 +18,13 @@ from silonorm.data.check.label_columns import LabelColumns
 from silonorm.data.check.labels import ClassLabels, TargetReader
 from silonorm.data.check.mask_files import MaskFiles
 from silonorm.data.check.problems import Findings, Problem
-from silonorm.data.check.reading import CachedVolumes, ExportReader, VolumeReader, view_columns, wanted_views
-from silonorm.data.images.cache import CachedImages, Entry, ImageCache
-from silonorm.data.images.store import FileIndex, ImagePattern, ImageStore
-from silonorm.data.images.volume import Patches
-from silonorm.data.images.volume_files import VolumeStore, is_nifti
-from silonorm.data.masks import Masks
+from silonorm.data.check.reading import ExportReader, view_columns, wanted_views
+from silonorm.data.dataset import SiteData, Split
+from silonorm.data.images.reader import READERS, VOLUMES, CachedImages, Entry, Listing
+from silonorm.data.images.store import FileIndex, ImagePattern, ImageStore, is_nifti
 from silonorm.data.site_file import Columns, Shares, SiteFile
 from silonorm.data.splits import SPLITS, SplitRecord
-
-if TYPE_CHECKING:
-    from silonorm.data.dataset import SiteData
+from silonorm.nn.inputs import InputSpec
 
 Result = TypeVar("Result")
 
@@ -41,7 +38,7 @@ class Inspection:
     classes: tuple[str, ...] = ()
     # The usable ones. Case i is row i of `images`.
     cases: Sequence[Case] = ()
-    images: CachedImages | CachedVolumes | None = None
+    images: CachedImages | None = None
     catalogue: Catalogue | None = None
     # By case, where its label is not its target. The labels index `label_names`.
     targets: Any = None
@@ -92,10 +89,7 @@ def check_site(
     variables = exams.subgroup_columns(site_file, settings)
     required, optional = targets.columns()
     required += filter(None, [spec.site_column])
-    optional += [
-        *(name for names in variables.values() for name in names),
-        *view_columns(site_file, settings),
-    ]
+    optional += chain(*variables.values(), view_columns(site_file, settings))
 
     fatal: list[Problem] = []
     own_folders = [folder for folder in (site_file.cache, site_file.output) if folder]
@@ -108,16 +102,14 @@ def check_site(
         findings.add_once(problems.GARBLED, repr(text))
 
     # From rows to cases.
-    kind = spec.images.kind
-    has_volumes = kind == "volume" or (kind == "auto" and _names_volumes(labels, columns, store))
-    reader = (VolumeReader if has_volumes else ExportReader)(
-        ImageCache(store, site_file.cache), findings, progress or (lambda line: None)
-    )
+    has_volumes = spec.images.kind == "auto" and _names_volumes(labels, columns, store)
+    form = VOLUMES if has_volumes else READERS[spec.images.kind]
+    reader = ExportReader(store, site_file.cache, form, findings, progress or (lambda line: None))
     spare = targets.own_files(sheet, store.names)
     if by_headers:
         located = rows.join_by_headers(sheet, columns, reader.all_headers(spare), findings)
     else:
-        located = rows.join_by_name(sheet, columns.image or "", reader.store, spare, findings)
+        located = rows.join_by_name(sheet, columns.image or "", reader.listing, spare, findings)
     if lacking and not any(found.files for found in located):
         cause = f"{lacking} Without file names, the patients must match DICOM Patient IDs, and none does."
         return Inspection([Problem("error", lacking.shareable, [cause])])
@@ -170,12 +162,8 @@ def passed(inspection: Inspection) -> Inspection:
     return inspection
 
 
-def load_site_data(site_file: SiteFile, spec: DataSpec, progress: Say | None = None) -> "SiteData":
+def load_site_data(site_file: SiteFile, spec: DataSpec, progress: Say | None = None) -> SiteData:
     """Raises `DataError` if the check finds an error."""
-    # A mere check does without torch.
-    from silonorm.data.dataset import SiteData, Split
-    from silonorm.nn.inputs import InputSpec
-
     found = passed(check_site(site_file, spec, progress))
     cases, images, classes, names = found.cases, found.images, found.classes, found.label_names
     assert images is not None
@@ -190,12 +178,7 @@ def load_site_data(site_file: SiteFile, spec: DataSpec, progress: Say | None = N
         )
     labels = np.array([case.label for case in cases], np.int64)
     patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
-    patches = None
-    if isinstance(images, CachedVolumes):
-        masks = found.targets if isinstance(found.targets, Masks) else None
-        patches = Patches(
-            images.shape[1:], images.settled.spacing or (), [e.array for e in images.entries], masks
-        )
+    patches = images.patches(found.targets)
     whole = Split(images, np.arange(len(cases)), labels, patients, found.catalogue, found.targets, patches)
     train, validation, test = (whole.subset(np.flatnonzero([c.split == s for c in cases])) for s in SPLITS)
     shape, sites = InputSpec.of(images.shape), np.array(list(map(spec.site_of, cases)))
@@ -224,7 +207,8 @@ def _names_volumes(labels: rows.LabelSheet, columns: Columns, store: ImageStore)
     """Whether the first rows name NIfTI files, or folders where no file fits."""
     first = [] if labels.by_headers else labels.sheet.rows[:_ROWS_TO_TELL]
     wanted = list(filter(None, (ImagePattern(columns.image or "").fill(row.cells) for row in first)))
-    found = [name for each in map(FileIndex(VolumeStore(store).names, wanted).find, wanted) for name in each]
+    volumes = FileIndex(Listing(store, VOLUMES).names, wanted)
+    found = [name for each in wanted for name in volumes.find(each)]
     if not found or any(map(is_nifti, found)):
         return bool(found)
     return not any(map(FileIndex(store.names, wanted).find, wanted))

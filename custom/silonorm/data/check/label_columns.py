@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from silonorm.data.case import Case
 from silonorm.data.check import problems
 from silonorm.data.check.labels import TargetReader, listed_keys
 from silonorm.data.check.rows import Located, cases_of
+from silonorm.data.dataset import ArrayImages
 from silonorm.data.sheets import Row, Sheet
 from silonorm.data.spelling import Key, closest, is_blank, is_empty, listed_label_key
 
@@ -74,9 +74,7 @@ class LabelColumns(TargetReader):
     def label_names(self) -> tuple[str, ...]:
         return "no finding", "any finding"
 
-    def targets(self, cases: Sequence[Case]) -> Any:
-        from silonorm.data.dataset import ArrayImages
-
+    def targets(self, cases: Sequence[Case]) -> ArrayImages:
         # None becomes NaN.
         return ArrayImages(np.array([self._answers[case.name] for case in cases], np.float32), 1)
 

@@ -13,7 +13,8 @@ from silonorm.data.case import Case
 from silonorm.data.check import problems
 from silonorm.data.check.problems import Fault, Findings
 from silonorm.data.images.picture import Header, id_digest
-from silonorm.data.images.store import FileIndex, ImagePattern, Listing, patient_in_name, shown
+from silonorm.data.images.reader import Listing
+from silonorm.data.images.store import FileIndex, ImagePattern, patient_in_name, shown
 from silonorm.data.sheets import Row, Sheet, SheetError, read_sheets
 from silonorm.data.site_file import Columns, Shares, SiteFile
 from silonorm.data.spelling import fold, heading_key
@@ -82,20 +83,20 @@ def fill_blanks(rows: Iterable[Row], column: str, meaning: str) -> None:
 
 
 def join_by_name(
-    sheet: Sheet, image: str, store: Listing, spare: Collection[str], findings: Findings
+    sheet: Sheet, image: str, listing: Listing, spare: Collection[str], findings: Findings
 ) -> list[Located]:
     """`spare` files need no row."""
     pattern = ImagePattern(image)
     requests = {row: pattern.fill(row.cells) for row in sheet.rows}
     quoted = {pattern.fill(cells): row for row in sheet.rows for cells in row.inside}
-    index = FileIndex(store.names, [*requests.values(), *quoted])
+    index = FileIndex(listing.names, [*requests.values(), *quoted])
     located = [Located(row, wanted, index.find(wanted) if wanted else []) for row, wanted in requests.items()]
     listed = {name for found in located for name in found.files}
     for wanted, row in quoted.items():
         if wanted and set(index.find(wanted)) - listed:
             findings.add(problems.SWALLOWED_ROW, f"{shown(wanted)} (the quote opens in {row.place})")
-    for name in store.names:
-        if name not in listed and name not in spare and store.holds_image(name):
+    for name in listing.names:
+        if name not in listed and name not in spare and listing.holds_image(name):
             findings.add(problems.NO_ROW, name)
     return located
 
