@@ -1,43 +1,16 @@
 """Run contenders in turns, and state one's cost as a ratio of another's."""
 
-import statistics
+import json
 import sys
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from statistics import median
 
+from benchmarks.runner import Keys
 
-@dataclass(frozen=True)
-class Row:
-    measure: str
-    beside: str
-    unit: str
-    ours: list[float]
-    theirs: list[float]
-    target: float | None = None
-
-    @property
-    def ratios(self) -> list[float]:
-        """Turn by turn, so that a slow spell of the machine hits both sides of each ratio."""
-        return [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
-
-    @property
-    def missed(self) -> bool:
-        return self.target is not None and statistics.median(self.ratios) > self.target
-
-    def cells(self) -> list[str]:
-        ratios = sorted(self.ratios)
-        # The middle half where there are enough turns for one, and otherwise the range.
-        low, high = ratios[len(ratios) // 4], ratios[-1 - len(ratios) // 4]
-        spread = f" ({low:.3f} to {high:.3f})" if len(ratios) > 1 else ""
-        verdict = "" if self.target is None else f"{self.target:g}, {'**missed**' if self.missed else 'met'}"
-        return [
-            self.measure,
-            self.beside,
-            f"{statistics.median(self.ours):.4g} / {statistics.median(self.theirs):.4g} {self.unit}",
-            f"{statistics.median(ratios):.3f}{spread}",
-            verdict,
-        ]
+PEERS = Path(__file__).with_name("peers")
+BATCH, RATE = 32, 0.01
 
 
 def interleaved(contenders: Mapping[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:
@@ -51,7 +24,26 @@ def interleaved(contenders: Mapping[str, Callable[[], float]], turns: int) -> di
     return results
 
 
+def row(beside: str, unit: str, ours: Sequence[float], theirs: Sequence[float]) -> Keys:
+    """The ratios are taken turn by turn, so that a slow spell of the machine hits both sides of each."""
+    ratios = sorted(round(our / their, 3) for our, their in zip(ours, theirs, strict=True))
+    return {
+        "beside": beside,
+        "unit": unit,
+        "ours": float(f"{median(ours):.4g}"),
+        "theirs": float(f"{median(theirs):.4g}"),
+        "ratio": {
+            "value": round(median(ratios), 3),
+            "interval": [ratios[0], ratios[-1]] if ratios[1:] else None,
+        },
+    }
+
+
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def rounds_of(folder: Path) -> list[Keys]:
+    return [json.loads(line) for line in (folder / "rounds.jsonl").read_text(encoding="utf-8").splitlines()]

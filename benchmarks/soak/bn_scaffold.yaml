@@ -1,0 +1,8 @@
+# The small network on the digits, at three provisioned sites.
+method: bn_scaffold
+sites: [hospital-a, hospital-b, hospital-c]
+rounds: 1500
+local: {clip: null}
+privacy: {secure: false}
+evaluation: {every: 30, keep: last}
+compute: {threads: 1}

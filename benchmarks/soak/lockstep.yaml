@@ -1,0 +1,8 @@
+# The small network on the digits, at three provisioned sites.
+method: lockstep
+sites: [hospital-a, hospital-b, hospital-c]
+rounds: 3000
+local: {clip: null}
+privacy: {secure: true}
+evaluation: {keep: last}
+compute: {threads: 1}
