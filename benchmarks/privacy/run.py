@@ -15,13 +15,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import silonorm
-from silonorm.data.case import CaseSettings
+from silonorm.data.case import CaseSettings, DataSpec
+from silonorm.data.check.inspection import load_site_data
 from silonorm.data.dataset import SiteData
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulate.settings import DataSettings
-from silonorm.data.simulate.sources import load_data_set
-from silonorm.data.site_data import load_site_data
 from silonorm.data.site_file import read_site_file
+from silonorm.data.sources import DataSettings, load_data_set
 from silonorm.nn.models.zoo import network_input
 from silonorm.study import load_study
 from silonorm.study.networks import initial_network
@@ -48,7 +47,8 @@ def features(root: Path, split: str) -> list[tuple[torch.Tensor, int, str]]:
 def cifar10(bench: Bench) -> Rows:
     if not (path := bench.out / "cifar10.safetensors").exists():
         source = DataSettings(kind="folder", path=bench.data / "cifar10")
-        store_features(bench, load_data_set(source, ImageSettings(size=bench.sized(128, 8)), None), path)
+        spec = DataSpec(ImageSettings(size=bench.sized(128, 8)), task="classification")
+        store_features(bench, load_data_set(source, spec), path)
     data = {"simulate.data.kind": FEATURES, "simulate.data.path": path, "simulate.sites": CIFAR_SITES}
     data["local.batch_size"] = int(SAMPLE_RATE * training_images(path) / CIFAR_SITES)
     levels = {f"ε = {epsilon}": noise(bench, epsilon, "image") for epsilon in EPSILONS} | {"no noise": {}}
@@ -128,7 +128,8 @@ def hospital_data(bench: Bench, site: str) -> SiteData:
     keys = {"skip_unusable": True, "shares": {"validation": 0.15}}
     site_file = runner.write_site(bench.out / f"{site}-images.yaml", source / "images.zip", rows, **keys)
     images, cases = ImageSettings(size=bench.sized(224, 16)), CaseSettings(split="by_id")
-    return load_site_data(read_site_file(site_file), images, tuple(ULTRASOUND_CLASSES), cases=cases)
+    spec = DataSpec(images, tuple(ULTRASOUND_CLASSES), cases, "classification")
+    return load_site_data(read_site_file(site_file), spec)
 
 
 def store_features(bench: Bench, data: SiteData, path: Path) -> None:

@@ -19,7 +19,7 @@ from monai.utils import set_determinism
 from torch.utils.data import DataLoader, RandomSampler
 
 from silonorm.data.dataset import Split
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.study import load_study
 
 SITES = ("site-1", "site-2", "site-3")
@@ -78,9 +78,7 @@ def dice_of(run: Summary) -> dict[str, float]:
 def plain_loop(path: Path, overrides: list[str]) -> dict[str, float]:
     """As `dice_of`. Of silonorm it takes the preprocessed images and their splits, and nothing else."""
     study = load_study(path, overrides)
-    data = simulate_sites(
-        study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
-    )
+    data = simulate_sites(study.simulate, study.data_spec(), study.seed)
     classes, size = len(data.pooled.classes), data.pooled.input_spec.shape[1:]
     steps, warmup, batch = study.rounds, study.local.warmup_rounds, len(SITES) * study.local.batch_size
     torch.set_num_threads(1)

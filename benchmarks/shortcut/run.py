@@ -6,7 +6,7 @@ import numpy as np
 from benchmarks import made_up, runner
 from benchmarks.runner import Arm, Axis, Bench, Rows, Search
 
-from silonorm.data.simulate.sources import read_idx
+from silonorm.data.sources import read_idx
 
 STUDY = Path(__file__).with_name("study.yaml")
 # Fashion-MNIST's labels.
@@ -42,7 +42,7 @@ def corner(bench: Bench) -> Rows:
 
 def plant(bench: Bench, images: int) -> tuple[Path, Path]:
     """The site files of the two sites that train and of the third, with so many images each."""
-    pixels, labels = read_idx(bench.data / "fashion-mnist").splits["train"]
+    pixels, labels = read_idx(bench.data / "fashion-mnist")["train"]
     unused = {name: iter(np.flatnonzero(labels == label)) for name, label in CLASSES.items()}
     random, files, rows = np.random.default_rng(0), {}, []
     for site, share in SITES.items():
