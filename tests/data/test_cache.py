@@ -26,7 +26,7 @@ def decoded(monkeypatch):
 
 
 def epoch(inspection):
-    return inspection.images.take(np.arange(len(inspection.samples)))
+    return inspection.images.take(np.arange(len(inspection.cases)))
 
 
 def from_files(export, rows, **images):
@@ -105,14 +105,14 @@ def test_the_cache_never_waits_for_the_disk_and_other_files_do(export, monkeypat
     export.fill(2)
     waits = []
     monkeypatch.setattr(os, "fsync", waits.append)
-    assert len(export.inspect().samples) == 4 and not waits
+    assert len(export.inspect().cases) == 4 and not waits
     write_text(export.folder / "kept.txt", "text")
     assert waits
 
 
 def test_a_kill_and_two_processes_leave_a_whole_cache(export, decoded):
     def check_whole():
-        assert len(export.inspect().samples) == len(rows)
+        assert len(export.inspect().cases) == len(rows)
 
     def check_and_die():
         """When the tenth entry is half written."""

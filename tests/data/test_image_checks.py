@@ -9,12 +9,11 @@ from pydicom import Dataset, uid
 from hospital_exports import HEADER, breast, dicom, found, messages, noise, raster
 from silonorm.cli.main import main
 from silonorm.core.errors import DataError, SiteFileError
-from silonorm.data.case import CaseSettings
-from silonorm.data.check.inspection import inspect_site
+from silonorm.data.case import CaseSettings, DataSpec
+from silonorm.data.check.inspection import check_site, load_site_data
 from silonorm.data.images.picture import shade_flaws
 from silonorm.data.images.preprocessing import read_picture
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.site_data import load_site_data
 
 PHANTOM = breast(75, 60)
 LETTERED = (PHANTOM // 128).astype(np.uint8)
@@ -113,10 +112,12 @@ SPECIAL = {
 
 def used(export, **cases):
     """The images' numbers, and what the check says of their kinds."""
-    inspection = inspect_site(export.site_file, ImageSettings(kind="plain"), cases=CaseSettings(**cases))
+    inspection = check_site(
+        export.site_file, DataSpec(ImageSettings(kind="plain"), evaluation=CaseSettings(**cases))
+    )
     others = ("treated as plain", "split", "class")
     said = {text for text in found(inspection) if not any(word in text for word in others)}
-    return sorted(int(sample.name[:-4]) for sample in inspection.samples), said
+    return sorted(int(case.name[:-4]) for case in inspection.cases), said
 
 
 def test_views_from_outside_screening_are_left_out_unless_the_study_asks(export):
@@ -212,14 +213,14 @@ def test_an_accession_number_as_the_patient_is_refused_and_no_id_is_shared_or_ca
     monkeypatch.setattr("silonorm.data.images.reader.SETTLED_NS", 0)
     write_visits(export, accession, record_number)
     with pytest.raises(DataError, match=r"Patient IDs in more than one split.*\.dcm \(row") as refusal:
-        load_site_data(export.site_file, ImageSettings(), None)
+        load_site_data(export.site_file, DataSpec())
     assert not any(word in refusal.value.shareable.upper() for word in ("MRN", "ACC", ".DCM"))
     records = [path.read_text().upper() for path in (export.folder / "cache").glob("*/files/*/*")]
     assert records and not any("MRN" in record for record in records)
 
     export.configure(skip_unusable=True)
     inspection = export.inspect()
-    splits = {(int(sample.name[:-4]) // 4, sample.split) for sample in inspection.samples}
+    splits = {(int(case.name[:-4]) // 4, case.split) for case in inspection.cases}
     assert not inspection.errors and 0 < len(splits) == len(dict(splits)) < 20
 
 
@@ -231,12 +232,12 @@ def test_a_row_with_another_patients_file_is_refused(export):
     assert "another patient's DICOM Patient ID: 0.dcm (row 42); 40.dcm (row 2)" in messages(export.inspect())
     assert export.inspect().errors
     export.configure(skip_unusable=True)
-    assert len(export.inspect().samples) == 78
+    assert len(export.inspect().cases) == 78
 
 
 def test_a_file_of_another_patient_is_found_under_pseudonyms_too(export):
     rows = write_visits(export, pseudonym, record_number)
-    ends = {sample.split: int(sample.name[:-4]) for sample in export.inspect().samples}
+    ends = {case.split: int(case.name[:-4]) for case in export.inspect().cases}
     rows[ends["train"]][1] = rows[ends["test"]][1]
     export.write_sheet(rows)
     assert about_ids(export.inspect(), "error") == [
@@ -272,4 +273,4 @@ def test_anonymised_headers_pass_in_silence(export, in_header):
 def test_headers_that_may_be_right_or_wrong_get_a_warning(export, in_header):
     write_visits(export, pseudonym, in_header)
     inspection = export.inspect()
-    assert about_ids(inspection, "warning") and not inspection.errors and len(inspection.samples) == 80
+    assert about_ids(inspection, "warning") and not inspection.errors and len(inspection.cases) == 80

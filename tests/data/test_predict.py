@@ -15,7 +15,8 @@ from hospital_exports import Export, breast, dicom, load_image, noise, raster
 from silonorm import run
 from silonorm.cli.main import main
 from silonorm.core.errors import SilonormError
-from silonorm.data.check.inspection import inspect_site
+from silonorm.data.case import DataSpec
+from silonorm.data.check.inspection import check_site
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
 from silonorm.results.model import load_model
@@ -79,17 +80,17 @@ def predicted(capsys, *arguments, status=0):
 
 
 def test_from_exports_to_scores_in_a_fresh_process(hospitals, silobn):
-    inspection = inspect_site(read_site_file(hospitals / "north.yaml"), ImageSettings(size=(32, 24)))
+    inspection = check_site(read_site_file(hospitals / "north.yaml"), DataSpec(ImageSettings(size=(32, 24))))
     out, summary = silobn, json.loads((silobn / "summary.json").read_text())
-    rows = [row for row, sample in enumerate(inspection.samples) if sample.split == "test"]
-    paths = [hospitals / "north" / "images" / inspection.samples[row].name for row in rows]
+    rows = [row for row, case in enumerate(inspection.cases) if case.split == "test"]
+    paths = [hospitals / "north" / "images" / inspection.cases[row].name for row in rows]
     command = ["silonorm", "predict", out / "sites" / "north", *paths]
     result = table(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
 
     scores = [float(row["p_malignant"]) for row in result]
     from_cache = load_model(out / "sites" / "north").probabilities(inspection.images.take(np.array(rows)))
     assert scores == pytest.approx(from_cache[:, 1].tolist(), abs=2e-6)
-    labels = [inspection.samples[row].label for row in rows]
+    labels = [inspection.cases[row].label for row in rows]
     assert roc_auc_score(labels, scores) > 0.9
     correct = [
         row["prediction"] == inspection.classes[label] for row, label in zip(result, labels, strict=True)

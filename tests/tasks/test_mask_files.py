@@ -10,10 +10,10 @@ from PIL import Image, ImageFilter
 
 from hospital_exports import Export, breast, dicom, messages, raster
 from scans import boxed, nifti
-from silonorm.data.check.inspection import inspect_site
+from silonorm.data.case import DataSpec
+from silonorm.data.check.inspection import check_site, load_site_data
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.masks import IGNORED
-from silonorm.data.site_data import load_site_data
 from silonorm.tasks.segmentation import Segmentation
 from silonorm.tasks.settings import EvaluationSettings
 from silonorm.training.augment import augment_with_masks
@@ -42,7 +42,7 @@ def inspected(export, rows, names=None, images=None, further=(), columns=None, *
         [[row[0], "train", *row] for row in rows], ["patient_id", "split", "image", "mask", *further]
     )
     export.configure(columns={"split": "split"} | (columns or {}), shares={"validation": 0}, **site)
-    return inspect_site(export.site_file, ImageSettings(**images or {}), names, task="segmentation")
+    return check_site(export.site_file, DataSpec(ImageSettings(**images or {}), names, task="segmentation"))
 
 
 def with_masks(export, contents, *given, **keys):
@@ -52,7 +52,7 @@ def with_masks(export, contents, *given, **keys):
 
 def classes_of(found):
     assert not found.errors, messages(found)
-    return found.targets.take(np.arange(len(found.samples)))[:, 0].numpy()
+    return found.targets.take(np.arange(len(found.cases)))[:, 0].numpy()
 
 
 def indexed(mask, colours, **options):
@@ -112,7 +112,7 @@ def test_colours_that_nothing_numbers_are_refused_until_the_site_file_names_them
         export = Export(export.folder / "next")
         assert "m0.png has #ff0000; m1.png has #00ff00" in messages(with_masks(export, contents, THREE))
         export.configure(classes={"cyst": "red", "tumour": "#00FF00"})
-        found = inspect_site(export.site_file, ImageSettings(), THREE, task="segmentation")
+        found = check_site(export.site_file, DataSpec(ImageSettings(), THREE, task="segmentation"))
         assert np.array_equal(classes_of(found), [FIRST, 2 * SECOND])
 
 
@@ -161,7 +161,7 @@ def test_an_image_is_not_used_without_one_of_its_masks_or_with_anothers(export):
         export.add(name, raster(FIRST))
     for rows in ([("1.png", "x/gone.png; x/1_mask.png")], [("1.png", "1_mask.png"), ("1.png", "gone.png")]):
         found = inspected(export, rows)
-        assert not found.samples and "gone.png (" in messages(found)
+        assert not found.cases and "gone.png (" in messages(found)
     found = inspected(export, [("1.png", ""), ("10.png", "")], columns={"mask": "<image>*_mask.png"})
     assert "1 row whose pattern also fits the mask of another" in messages(found)
 
@@ -184,7 +184,7 @@ def test_patches_lie_on_structures_and_keep_their_ignored_voxels(export):
         export.add(f"{number}.nii", nifti(voxels + number, np.eye(4)))
     export.add("m.nii", nifti(void, np.eye(4)))
     inspected(export, [("0.nii", "m.nii"), ("1.nii", "m.nii")], ignore=[-1])
-    split = load_site_data(export.site_file, ImageSettings(size=[4] * 3), None, task="segmentation").train
+    split = load_site_data(export.site_file, DataSpec(ImageSettings(size=[4] * 3), task="segmentation")).train
     masks = split.batch(np.zeros(64, int), ("test",))[1]
     assert masks.unique().tolist() == [0, 1, IGNORED]
     assert (masks == 1).flatten(1).any(dim=1).sum() > 24

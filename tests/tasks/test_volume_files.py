@@ -16,7 +16,8 @@ import silonorm
 from hospital_exports import Export, dicom, encoded, messages
 from scans import ASKEW, add_series, boxed, fill, nifti, series
 from silonorm.core.errors import ConfigError, DataError
-from silonorm.data.check.inspection import inspect_site
+from silonorm.data.case import DataSpec
+from silonorm.data.check.inspection import check_site
 from silonorm.data.images.reader import VOLUMES, load
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore
@@ -45,7 +46,7 @@ def inspected(export, pairs, **keys):
         [[*pair, n, "train"] for n, pair in enumerate(pairs)], ["image", "mask", "patient_id", "split"]
     )
     export.configure(columns={"split": "split"}, shares={"validation": 0})
-    return inspect_site(export.site_file, ImageSettings(kind="volume", **keys), None, task="segmentation")
+    return check_site(export.site_file, DataSpec(ImageSettings(kind="volume", **keys), task="segmentation"))
 
 
 def with_forms(values, qform, sform, codes=(1, 1), kind=nibabel.Nifti1Image):
@@ -163,7 +164,7 @@ def test_a_mask_may_be_off_by_a_small_share_of_a_thick_slice(export, offset, fit
     export.add("a.nii", nifti(VOXELS, thick))
     thick[2, 3] = offset
     export.add("m.nii", nifti(MASK, thick))
-    assert bool(inspected(export, [("a.nii", "m.nii")]).samples) == fits
+    assert bool(inspected(export, [("a.nii", "m.nii")]).cases) == fits
 
 
 def test_nan_is_background_in_a_mask_and_black_in_a_volume(export):
@@ -251,7 +252,7 @@ def test_a_damaged_entry_of_the_cache_is_made_again(export):
             path.write_bytes(change(path.read_bytes()))
 
     def inspect():
-        return inspect_site(export.site_file, ImageSettings(window=[0, 255]), None, task="segmentation")
+        return check_site(export.site_file, DataSpec(ImageSettings(window=[0, 255]), task="segmentation"))
 
     fill(export, "nifti", 4)
     whole = read(earlier := inspect())

@@ -14,9 +14,9 @@ from monai import transforms
 import silonorm
 from hospital_exports import Export, messages
 from scans import ASKEW, add_series, boxed, fill, nifti, own_test_scores, study_of, write_sites
-from silonorm.data.check.inspection import inspect_site
+from silonorm.data.case import DataSpec
+from silonorm.data.check.inspection import check_site, load_site_data
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.site_data import load_site_data
 from silonorm.federation.local import run_locally
 
 SHAPE = (20, 9, 12)
@@ -24,7 +24,7 @@ IMAGES = {"spacing": 1.5, "size": [8, 8, 16], "window": [0, 255]}
 
 
 def inspected(export):
-    return inspect_site(export.site_file, ImageSettings(**IMAGES), None, task="segmentation")
+    return check_site(export.site_file, DataSpec(ImageSettings(**IMAGES), task="segmentation"))
 
 
 def upright(values):
@@ -75,7 +75,7 @@ def test_check_names_a_missing_slice_and_each_mask_that_does_not_fit(tmp_path):
         "two of its slices lie at one position",
     ):
         assert cause in messages(found)
-    assert [sample.name for sample in found.samples] == ["scan7", "scan8", "scan9"]
+    assert [case.name for case in found.cases] == ["scan7", "scan8", "scan9"]
 
 
 def test_a_mask_stored_in_another_order_of_axes_is_turned_by_its_header(tmp_path):
@@ -92,7 +92,7 @@ def test_a_patch_holds_its_own_mask_and_takes_its_own_memory(tmp_path):
         fill(Export(tmp_path), "nifti", 4, shape=(60, 45, 60)),
         ImageSettings(size=[8] * 3, window=[0, 255]),
     )
-    split = load_site_data(export.site_file, images, None, task="segmentation").train
+    split = load_site_data(export.site_file, DataSpec(images, task="segmentation")).train
     tracemalloc.start()
     patches, masks = split.batch(np.arange(64) % 4, ("test",))
     peak = tracemalloc.get_traced_memory()[1]
@@ -160,9 +160,11 @@ def test_the_real_hippocampus_masks_keep_their_voxels(shared_data, tmp_path):
     (tmp_path / "labels.csv").write_text("\n".join(sheet))
     export = Export(tmp_path)
     export.configure(images=str(folder / "images.zip"))
-    found = inspect_site(export.site_file, ImageSettings(), ("none", "front", "back"), task="segmentation")
+    found = check_site(
+        export.site_file, DataSpec(ImageSettings(), ("none", "front", "back"), task="segmentation")
+    )
     assert found.counts() == {"none": 0, "front": 6, "back": 6}
-    name = found.samples[0].name.replace("images/", "masks/")
+    name = found.cases[0].name.replace("images/", "masks/")
     theirs = nibabel.load(zipfile.ZipFile(folder / "images.zip").extract(name, tmp_path))
     assert np.array_equal(
         found.targets.take(np.array([0]))[0, 0], nibabel.as_closest_canonical(theirs).dataobj

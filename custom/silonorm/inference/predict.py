@@ -21,7 +21,7 @@ from silonorm.data.case import Case, Level, grouped, missing_views
 from silonorm.data.check.preview import as_image, save_png
 from silonorm.data.check.problems import Findings
 from silonorm.data.check.reading import remarks
-from silonorm.data.check.samples import standard_images
+from silonorm.data.check.rows import standard_images
 from silonorm.data.images import dicom, preprocessing
 from silonorm.data.images.picture import Header, ImageError
 from silonorm.data.images.reader import READERS, Files, Listing, LoadedImage, load, load_image

@@ -12,9 +12,9 @@ from silonorm.core.seeds import random_stream
 from silonorm.data import masks
 from silonorm.data.case import Case
 from silonorm.data.check import problems
+from silonorm.data.check.labels import TargetReader
 from silonorm.data.check.reading import ExportReader
-from silonorm.data.check.samples import Located, samples_of
-from silonorm.data.check.targets import TargetReader
+from silonorm.data.check.rows import Located, cases_of
 from silonorm.data.images.picture import ImageError
 from silonorm.data.images.preprocessing import Placement
 from silonorm.data.images.reader import CachedArray, Entry, Files, ImageCache, Made
@@ -92,14 +92,14 @@ class MaskFiles(TargetReader):
     def _key(self, row: Row) -> tuple[str | None, ...]:
         return tuple(map(row.cells.get, self.columns()[0]))
 
-    def samples(self, sheet: Sheet, located: list[Located]) -> list[Case]:
+    def cases(self, sheet: Sheet, located: list[Located]) -> list[Case]:
         self.classes = self.classes or tuple(self.site_file.classes or masks.DEFAULT_CLASSES)
         of_row, columns = self._masks_by_row(located), self.site_file.columns
         self._masks_of: dict[str, set[str]] = defaultdict(set)
         first: dict[str, list[str | None]] = {}
         lacking, kept = set(), []
         for each in located:
-            files, name = of_row[id(each.row)], each.files[0] if len(each.files) == 1 else None
+            files, name = of_row[each.row], each.files[0] if len(each.files) == 1 else None
             if name and files is None:
                 lacking.add(name)
             elif name and files:
@@ -111,23 +111,21 @@ class MaskFiles(TargetReader):
                 if is_further:
                     continue
             kept.append(each)
-        samples = samples_of(
-            self.site_file, sheet, kept, lambda row: 0 if of_row[id(row)] else None, self.findings
-        )
+        cases = cases_of(self.site_file, sheet, kept, lambda row: 0 if of_row[row] else None, self.findings)
         # Without one of its masks, an image would teach that a structure is background.
-        return [sample for sample in samples if sample.name not in lacking]
+        return [case for case in cases if case.name not in lacking]
 
-    def _masks_by_row(self, located: list[Located]) -> dict[int, set[str] | None]:
+    def _masks_by_row(self, located: list[Located]) -> dict[Row, set[str] | None]:
         """None for a row that lacks one."""
         names_of: dict[str, set[str]] = defaultdict(set)
         for row_files in self._files.values():
             for name, files in row_files.items():
                 for file in files:
                     names_of[file].add(name)
-        of_row: dict[int, set[str] | None] = {}
-        for key, row in {id(each.row): each.row for each in located}.items():
+        of_row: dict[Row, set[str] | None] = {}
+        for row in dict.fromkeys(each.row for each in located):
             wanted = self._files[self._key(row)]
-            of_row[key] = {file for files in wanted.values() for file in files}
+            of_row[row] = {file for files in wanted.values() for file in files}
             if not wanted:
                 self.findings.add_once(BLANK_MASK, row.place)
             for name, files in wanted.items():
@@ -136,12 +134,12 @@ class MaskFiles(TargetReader):
                 if is_lost or (len(files) > 1 and any(len(names_of[file]) > 1 for file in files)):
                     fault = NO_MASK if is_lost else SHARED_MASK
                     self.findings.add_once(fault, f"{shown(name)} ({row.place})")
-                    of_row[key] = None
+                    of_row[row] = None
                     break
         return of_row
 
     def completed(
-        self, samples: list[Case], entries: Mapping[str, Entry], settled: ImageSettings, reader: ExportReader
+        self, cases: list[Case], entries: Mapping[str, Entry], settled: ImageSettings, reader: ExportReader
     ) -> list[Case]:
         self._mapping = mapped = self._mapped()
         self._known = masks.class_of_value(self.label_names, mapped)
@@ -157,7 +155,7 @@ class MaskFiles(TargetReader):
             own = sorted(self._masks_of[name])
             return {mask: _cached_mask(reader.cache, mask, entries[name], settled, unmarked) for mask in own}
 
-        read = reader.each(fill, [sample.name for sample in samples], "masks", UNUSABLE_MASK)
+        read = reader.each(fill, [case.name for case in cases], "masks", UNUSABLE_MASK)
         indices = max(len(self.label_names), *(value + 1 for value in mapped if value < masks.WHITE), 0)
         legend = masks.Legend((_drawn(array) for each in read.values() for array in each.values()), indices)
         numbers = legend.numbers if settled.version > 1 else masks.own_numbers
@@ -166,8 +164,8 @@ class MaskFiles(TargetReader):
             tables = [self._table(mask, array, numbers(_drawn(array))) for mask, array in arrays.items()]
             if len(whole := [table for table in tables if table is not None]) == len(tables):
                 self._masks[name] = _as_one(reader.cache, list(arrays.values()), whole)
-        kept = [replace(each, label=max(self.shown(each))) for each in samples if each.name in self._masks]
-        if kept and not any(sample.label for sample in kept):
+        kept = [replace(each, label=max(self.shown(each))) for each in cases if each.name in self._masks]
+        if kept and not any(case.label for case in kept):
             self.findings.add(ALL_EMPTY, None, len(kept))
         return kept
 
@@ -202,9 +200,9 @@ class MaskFiles(TargetReader):
                 self.findings.add(fault, mask)
         return table
 
-    def shown(self, sample: Case) -> Collection[int]:
+    def shown(self, case: Case) -> Collection[int]:
         """Only an empty mask counts for the background."""
-        array, table = self._masks[sample.name]
+        array, table = self._masks[case.name]
         return set(table[np.flatnonzero(array.notes["sizes"])].tolist()) - {0, IGNORED} or {0}
 
     def _mapped(self) -> dict[int, int]:
@@ -225,8 +223,8 @@ class MaskFiles(TargetReader):
                 )
         return mapped
 
-    def targets(self, samples: Sequence[Case]) -> Masks:
-        pairs = [self._masks[each.name] for each in samples]
+    def targets(self, cases: Sequence[Case]) -> Masks:
+        pairs = [self._masks[each.name] for each in cases]
         return Masks([array for array, _ in pairs], [table for _, table in pairs])
 
 

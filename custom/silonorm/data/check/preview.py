@@ -50,7 +50,7 @@ def contact_sheet(inspection: Inspection) -> Image.Image:
         left, top = _GAP + place % _COLUMNS * across, _GAP + place // _COLUMNS * down
         resampling = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS
         sheet.paste(ImageOps.contain(tile, size, resampling), (left, top))
-        case, flaw = inspection.samples[row], _visible_flaw(images.entries[row])
+        case, flaw = inspection.cases[row], _visible_flaw(images.entries[row])
         facts = ", ".join(filter(None, [inspection.label_names[case.label], case.split, flaw]))
         for line, text in enumerate([case.name, facts]):
             text = printable(text[-80:])
@@ -84,7 +84,7 @@ def _choose(inspection: Inspection) -> list[int]:
     """Every class in turn, and images with flaws as one more, each drawn from all over the export."""
     assert inspection.images is not None
     groups: dict[int, list[int]] = defaultdict(list)
-    for row, case in enumerate(inspection.samples):
+    for row, case in enumerate(inspection.cases):
         groups[-1 if _visible_flaw(inspection.images.entries[row]) else case.label].append(row)
     spread = [random_stream("preview").permutation(rows).tolist() for rows in groups.values()]
     chosen = set([row for row in chain.from_iterable(zip_longest(*spread)) if row is not None][:MOST_TILES])

@@ -198,14 +198,3 @@ def view_columns(site_file: SiteFile, evaluation: CaseSettings) -> Sequence[str]
 def _takes_every_view(evaluation: CaseSettings) -> bool:
     """Such a study reads no view's name. A site's `leave_out` then goes by the headers' codes alone."""
     return set(evaluation.special_views) == set(SPECIAL_KINDS)
-
-
-def __getattr__(name):  # type: ignore  # ALIAS
-    from silonorm.data.images.reader import VOLUMES
-
-    if name == "VolumeReader":
-        return lambda cache, *rest: ExportReader(*cache, VOLUMES, *rest)
-    if name == "CachedVolumes":
-        is_one = {"__instancecheck__": lambda _, images: images.cache.reader.in_patches}
-        return type("Meta", (type,), is_one)("CachedVolumes", (), {})
-    raise AttributeError(name)

@@ -270,11 +270,3 @@ def _thick(mask: np.ndarray) -> np.ndarray:
 def _largest(mask: np.ndarray) -> np.ndarray:
     regions, count = ndimage.label(mask)
     return regions == 1 + np.bincount(regions[mask])[1:].argmax() if count else mask
-
-
-def __getattr__(name):  # type: ignore  # ALIAS
-    if name not in ("model_input", "prepare_file"):
-        raise AttributeError(name)
-    from silonorm.data.images import reader
-
-    return reader.model_input if name == "model_input" else lambda *given: reader.load_image(*given)[:0:-1]

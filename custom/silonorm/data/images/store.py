@@ -237,6 +237,3 @@ def _expression(wanted: str) -> re.Pattern[str]:
     open_parts = {_ANYTHING: "[^/]*", _PATIENT: "([^/]+?)"}
     body = "".join(open_parts.get(part) or re.escape(part) for part in _OPEN_PART.split(_key(wanted)))
     return re.compile(f"(?:^|/){body}(?:{'|'.join(map(re.escape, _SUFFIXES))})?$")
-
-
-Listing = ImageStore  # ALIAS

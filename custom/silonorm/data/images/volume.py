@@ -458,11 +458,3 @@ def _between(voxels: np.ndarray, places: np.ndarray) -> np.ndarray:
         below, above = voxels[..., int(place)], voxels[..., int(np.ceil(place))]
         result[..., index] = below + place % 1 * (above - below)
     return result
-
-
-def __getattr__(name):  # type: ignore  # ALIAS
-    if name != "Patches":
-        raise AttributeError(name)
-    from silonorm.data.images.reader import Patches
-
-    return Patches

@@ -1,1 +1,0 @@
-from silonorm.inference.predict import preprocess as preprocess  # ALIAS
