@@ -16,12 +16,13 @@ import silonorm
 from hospital_exports import Export, dicom, encoded, messages
 from scans import ASKEW, add_series, boxed, fill, nifti, series
 from silonorm.core.errors import ConfigError, DataError
+from silonorm.core.files import write_tensors
 from silonorm.data.case import DataSpec
 from silonorm.data.check.inspection import check_site
 from silonorm.data.images.reader import VOLUMES, load
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageStore
-from silonorm.results.model import ModelDescription
+from silonorm.results.model import WEIGHTS_FILE, read_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -202,7 +203,8 @@ def test_ct_gets_one_window_in_every_form(export):
 
 def test_a_model_that_states_no_version_keeps_its_pixels(export):
     stored = {"method": "fedavg", "round": 1, "model": {}, "classes": ["a", "b"], "image_shape": [1, 20, 9]}
-    description = ModelDescription.model_validate(stored | {"images": {"kind": "plain"}})
+    write_tensors(export.folder / WEIGHTS_FILE, {}, stored | {"format": 1, "images": {"kind": "plain"}})
+    description = read_model(export.folder)[1]
     assert description.file_settings().version == 1
     assert json.loads(description.model_dump_json())["images"]["version"] == 1
     export.add("a.nii", with_forms(VOXELS, ASKEW, STALE))
