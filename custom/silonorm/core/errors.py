@@ -4,14 +4,16 @@ from collections.abc import Iterable
 
 
 class SilonormError(Exception):
-    """A failure with a known cause. The message names the cause and the remedy."""
+    """A failure with a known cause. The message names the cause and the remedy.
+
+    `shareable` is what a site may tell the server. By default that is the whole message.
+    """
 
     exit_status = 1
 
-    @property
-    def shareable(self) -> str:
-        """What a site may tell the server. Only `DataError` may name a site's files or patients."""
-        return str(self)
+    def __init__(self, message: str, shareable: str | None = None) -> None:
+        super().__init__(message)
+        self.shareable = shareable or message
 
 
 class ConfigError(SilonormError):
@@ -19,24 +21,17 @@ class ConfigError(SilonormError):
 
     exit_status = 2
 
-    def __init__(self, problems: str | Iterable[str]) -> None:
+    def __init__(self, problems: str | Iterable[str], shareable: str | None = None) -> None:
         self.problems = [problems] if isinstance(problems, str) else list(problems)
-        if len(self.problems) == 1:
-            super().__init__(self.problems[0])
-        else:
-            super().__init__("\n  - ".join([f"{len(self.problems)} problems:", *self.problems]))
+        heading = [] if len(self.problems) == 1 else [f"{len(self.problems)} problems:"]
+        super().__init__("\n  - ".join(heading + self.problems), shareable)
 
 
 class DataError(SilonormError):
-    """A problem with a site's own files. The message may name them, so it stays at the site."""
+    """A problem with a site's own files. The message may name them or patients, so it stays at the site."""
 
     def __init__(self, message: str, shareable: str = "its data could not be used") -> None:
-        super().__init__(message)
-        self._shareable = shareable
-
-    @property
-    def shareable(self) -> str:
-        return self._shareable
+        super().__init__(message, shareable)
 
 
 class SiteFileError(DataError):

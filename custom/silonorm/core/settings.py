@@ -265,7 +265,9 @@ def import_named(path: str, key: str) -> Any:
     # A module may raise anything as it loads.
     except Exception as error:
         if not (isinstance(error, ModuleNotFoundError) and error.name):
-            raise _ImportFailed(what, error) from error
+            # The code's own words may hold a site's paths.
+            kind = f"{what}: importing it raises {type(error).__name__}"
+            raise ConfigError(f"{kind}: {error}", shareable=kind) from error
         raise ConfigError(
             f"{what}: no module named {error.name!r}. Install its package or add it to PYTHONPATH."
         ) from error
@@ -274,18 +276,6 @@ def import_named(path: str, key: str) -> Any:
     if not callable(found):
         raise ConfigError(f"{key}: {path} is neither a class nor a function.")
     return found
-
-
-class _ImportFailed(ConfigError):
-    """The code's own words may hold a site's paths."""
-
-    def __init__(self, what: str, error: Exception) -> None:
-        self._kind = f"{what}: importing it raises {type(error).__name__}"
-        super().__init__(f"{self._kind}: {error}")
-
-    @property
-    def shareable(self) -> str:
-        return self._kind
 
 
 # YAML

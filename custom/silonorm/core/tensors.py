@@ -1,8 +1,11 @@
-"""Arithmetic on named tensors. Nothing here changes its arguments."""
+"""Arithmetic on named tensors, which never changes its arguments, and named random streams."""
 
+import hashlib
+import json
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 
 Tensors = dict[str, torch.Tensor]
@@ -80,3 +83,13 @@ def layout_problem(tensors: Tensors, expected: Tensors) -> str | None:
             )
     missing = next((name for name in expected if name not in tensors), None)
     return missing and f"it lacks the tensor {missing}"
+
+
+def derive_seed(*names: int | str) -> int:
+    """A 63-bit seed from, say, (study seed, "batches", site, round), which no restart changes."""
+    digest = hashlib.sha256(json.dumps(names).encode()).digest()
+    return int.from_bytes(digest[:8]) >> 1
+
+
+def random_stream(*names: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(*names))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.seeds import derive_seed
+from silonorm.core.tensors import derive_seed
 from silonorm.methods.plan import Setup
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.checks import network_problem
@@ -87,8 +87,7 @@ def _normaliser_problems(network: nn.Module, setup: Setup) -> list[str]:
             with normaliser.over(network.train()):
                 network(setup.example_inputs(network)).sum().backward()
         except (ConfigError, RuntimeError) as error:
-            reason = first_line(error).rstrip(".")
-            return [f"model.norm: {setup.model.norm} cannot train {setup.model.name}: {reason}."]
+            return [f"model.norm: {setup.model.norm} cannot train {setup.model.name}: {first_line(error)}."]
         finally:
             network.zero_grad()
     return []

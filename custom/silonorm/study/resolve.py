@@ -15,8 +15,8 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.process import available_cores
-from silonorm.core.seeds import random_stream
 from silonorm.core.settings import Choice, validate
+from silonorm.core.tensors import random_stream
 from silonorm.data.case import DataSpec
 from silonorm.data.images.settings import StoredImageSettings
 from silonorm.data.splits import SPLITS
@@ -25,7 +25,7 @@ from silonorm.methods.lockstep import JoinedLockstep, Lockstep
 from silonorm.methods.low_rank import JoinedLowRankLockstep, LowRankLockstep
 from silonorm.methods.plan import NEEDS_BATCH_STATISTICS, Kind
 from silonorm.nn.inputs import InputSpec
-from silonorm.privacy.policy import SMALLEST_GROUP, NoiseSettings
+from silonorm.privacy.policy import SMALLEST_GROUP
 from silonorm.study.schema import Study
 from silonorm.tasks import TASKS
 from silonorm.tasks.task import Task
@@ -74,6 +74,8 @@ class ResolvedStudy(Study):
     sums: Annotated[Literal["plain", "masked"], Field(exclude=True)]
     # The sites that take the rounds, each with the sites whose data it has.
     trainers: Annotated[dict[str, tuple[str, ...]], Field(exclude=True)]
+    # How many of them a round has.
+    trainers_a_round: Annotated[int, Field(exclude=True)]
     # Each site adds only a share of DP-SGD's noise.
     shares_noise: Annotated[bool, Field(exclude=True)]
     # From the sites' facts: each trainer's p_i, and the sites that only test.
@@ -95,10 +97,6 @@ class ResolvedStudy(Study):
     def loaded_task(self) -> Task:
         own_loss = None if isinstance(self.local.loss, str) else self.local.loss
         return TASKS[self.task](self.evaluation, own_loss, simulated=self.simulate is not None)
-
-    @property
-    def noise(self) -> NoiseSettings | None:
-        return _noise(self)
 
     @property
     def makes_a_model(self) -> bool:
@@ -125,7 +123,7 @@ class ResolvedStudy(Study):
     def planned_sites(self, round_number: int) -> list[str]:
         sites = list(self.trainers)
         order = random_stream(self.seed, "participation", round_number).permutation(len(sites))
-        return [sites[position] for position in sorted(order[: self.sites_per_round])]
+        return [sites[position] for position in sorted(order[: self.trainers_a_round])]
 
     @property
     def most_in_a_sum(self) -> int:
@@ -140,8 +138,7 @@ class ResolvedStudy(Study):
     @property
     def threads(self) -> int:
         """Of each site. The same in every engine, because the thread count changes how sums are rounded."""
-        side_by_side = min(self.sites_per_round, len(self.trainers) or 1)
-        return self.compute.threads or max(1, available_cores() // side_by_side)
+        return self.compute.threads or max(1, available_cores() // self.trainers_a_round)
 
     def machine(self, device: torch.device) -> Machine:
         # A user's module may call .view(), which channels-last tensors refuse.
@@ -161,8 +158,8 @@ def resolve(
         return _derived(study, facts or {})
     study = _with_one_optimizer(study)
     settled = _given_keys(study)
-    rules: list[Rule] = [_name, _data, partial(_inherited, like), _noise_unit, _dp_sgd, _length, _schedule]
-    rules += [_normaliser, _optimizer, _rates, partial(_secure_sums, imports)]
+    rules: list[Rule] = [_name_and_data, partial(_inherited, like), _noise_unit, _dp_sgd, _length]
+    rules += [_for_the_method, _rates, partial(_secure_sums, imports)]
     # Each rule sees the choices before it, and the first to choose a key settles it.
     for rule in rules:
         if choices := [choice for choice in rule(study) if choice.key not in settled]:
@@ -196,7 +193,7 @@ def _with(study: Study, values: Mapping[str, Any]) -> Study:
 
 def _derived(study: Study, facts: Mapping[str, SiteFacts]) -> ResolvedStudy:
     """What follows from the choices and the facts, and is therefore not stored."""
-    plan, names, noise = _known_method(study).plan(), study.training_sites, _noise(study)
+    plan, names, noise = _known_method(study).plan(), study.training_sites, study.noise
     # Pooled training sends nothing, so it can stand beside secure methods as their baseline.
     is_pooled = bool(plan.first_of(Kind.IMAGES))
     is_masked = bool(study.privacy and study.privacy.secure) and not is_pooled
@@ -211,6 +208,7 @@ def _derived(study: Study, facts: Mapping[str, SiteFacts]) -> ResolvedStudy:
         phases=("train", "calibrate", "export", "test") if study.rounds else ("test",),
         sums="masked" if is_masked else "plain",
         trainers=trainers,
+        trainers_a_round=min(study.sites_per_round, len(trainers) or 1),
         # Only a single step's gradient is linear in the noise. Later steps would start from too little.
         shares_noise=is_masked and plan.one_step and bool(noise and noise.is_dp_sgd),
         weights=_weights(study, {name: facts[name] for name in trainers if name in facts.keys() - external}),
@@ -229,11 +227,6 @@ def _loaded_method(study: Study) -> Method:
 def _known_method(study: Study) -> Method:
     """Reading a study imports no plug-in, so FedAvg stands in for one."""
     return Method() if isinstance(study.method, OutsideMethod) else _loaded_method(study)
-
-
-def _noise(study: Study) -> NoiseSettings | None:
-    has_any = study.privacy and study.privacy.noise_multiplier is not None
-    return NoiseSettings.model_construct(**vars(study.privacy)) if has_any else None
 
 
 # Rules that follow from the study's own keys, in the order in which they are applied
@@ -258,48 +251,14 @@ def _with_one_optimizer(study: Study) -> Study:
     return _with(study, values | {"server": None, "overruled": overruled}).stating(stated)
 
 
-def _name(study: Study) -> Iterator[Choice]:
+def _name_and_data(study: Study) -> Iterator[Choice]:
     yield Choice("name", re.sub(r".*:_*", "", study.method.name).lower(), "it is the method's")
-
-
-def _data(study: Study) -> Iterator[Choice]:
     is_simulated = not (study.sites or study.test_sites)
     if is_simulated and not study.simulate:
         yield Choice("simulate", {}, "the study names no real sites")
     for choice in TASKS[study.task].defaults:
         if is_simulated or not choice.key.startswith("simulate."):
             yield choice
-
-
-def _needs_batch_statistics(method: Method) -> bool:
-    return bool(method.norm or NEEDS_BATCH_STATISTICS & set(method.plan().needs))
-
-
-def _noise_unit(study: Study) -> Iterator[Choice]:
-    if not _noise(study):
-        return
-    obstacles = {
-        "its BN layers tie an image to its batch": "model.norm" in study.stated
-        and study.model.has_batch_statistics,
-        "balanced sampling draws some patients more often": study.local.balance == "sampling",
-    }
-    if "method" in study.stated and not isinstance(method := study.method, OutsideMethod):
-        obstacles["the method needs batch statistics"] = _needs_batch_statistics(method)
-        obstacles["the method sends means over images"] = bool(method.plan().first_of(Kind.MEAN))
-    if obstacle := next((what for what, holds in obstacles.items() if holds), None):
-        yield Choice("privacy.unit", "site", f"DP-SGD cannot protect this study: {obstacle}")
-
-
-def _dp_sgd(study: Study) -> Iterator[Choice]:
-    if not ((noise := _noise(study)) and noise.is_dp_sgd):
-        yield Choice("local.clip", DEFAULT_CLIP, "unclipped steps blow up on real images")
-        return
-    yield Choice("local.clip", None, "under DP-SGD, the norm of a step's gradient is mostly the noise's")
-    yield Choice("method", {"name": "scaffold"}, "DP-SGD cannot cover BN-SCAFFOLD's batch statistics")
-    yield Choice("evaluation.split", "by_id", "in a split by class, one patient could move others")
-    method = study.method if "method" in study.stated else Method()
-    if isinstance(method, OutsideMethod) or not _needs_batch_statistics(type(method)()):
-        yield Choice("model.norm", "reference", "under DP-SGD, an image's gradient may depend on no other")
 
 
 def _inherited(like: ResolvedStudy | None, study: Study) -> list[Choice]:
@@ -327,6 +286,37 @@ def _inherited(like: ResolvedStudy | None, study: Study) -> list[Choice]:
     return [Choice(key, value, f"it is compared with {like.method.name}") for key, value in values.items()]
 
 
+def _noise_unit(study: Study) -> Iterator[Choice]:
+    if not study.noise:
+        return
+    obstacles = {
+        "its BN layers tie an image to its batch": "model.norm" in study.stated
+        and study.model.has_batch_statistics,
+        "balanced sampling draws some patients more often": study.local.balance == "sampling",
+    }
+    if "method" in study.stated and not isinstance(method := study.method, OutsideMethod):
+        obstacles["the method needs batch statistics"] = _needs_batch_statistics(method)
+        obstacles["the method sends means over images"] = bool(method.plan().first_of(Kind.MEAN))
+    if obstacle := next((what for what, holds in obstacles.items() if holds), None):
+        yield Choice("privacy.unit", "site", f"DP-SGD cannot protect this study: {obstacle}")
+
+
+def _dp_sgd(study: Study) -> Iterator[Choice]:
+    if not (study.noise and study.noise.is_dp_sgd):
+        yield Choice("local.clip", DEFAULT_CLIP, "unclipped steps blow up on real images")
+        return
+    yield Choice("local.clip", None, "under DP-SGD, the norm of a step's gradient is mostly the noise's")
+    yield Choice("method", {"name": "scaffold"}, "DP-SGD cannot cover BN-SCAFFOLD's batch statistics")
+    yield Choice("evaluation.split", "by_id", "in a split by class, one patient could move others")
+    method = study.method if "method" in study.stated else Method()
+    if isinstance(method, OutsideMethod) or not _needs_batch_statistics(type(method)()):
+        yield Choice("model.norm", "reference", "under DP-SGD, an image's gradient may depend on no other")
+
+
+def _needs_batch_statistics(method: Method) -> bool:
+    return bool(method.norm or NEEDS_BATCH_STATISTICS & set(method.plan().needs))
+
+
 def _length(study: Study) -> Iterator[Choice]:
     is_one_step = _known_method(study).plan().one_step
     if is_one_step:
@@ -336,25 +326,18 @@ def _length(study: Study) -> Iterator[Choice]:
         yield Choice("local.steps", 1 if is_one_step else DEFAULT_STEPS, reason)
 
 
-def _schedule(study: Study) -> Iterator[Choice]:
+def _for_the_method(study: Study) -> Iterator[Choice]:
     method = _known_method(study)
     yield from method.defaults(study.rounds)
     if method.plan().one_step:
         for key in ("local.warmup_rounds", "evaluation.every"):
             yield Choice(key, max(study.rounds // 20, 5), "it is a twentieth of the rounds, and at least 5")
-
-
-def _normaliser(study: Study) -> Iterator[Choice]:
-    method = _known_method(study)
     if method.norm:
         yield Choice("model.norm", method.norm, f"{method.name} turns BN layers into these")
     elif method.plan().one_optimizer:
         yield Choice("model.norm", "reference", "an image's loss then depends on no other image")
-
-
-def _optimizer(study: Study) -> Iterator[Choice]:
-    """A rate never chooses an optimiser."""
-    if _known_method(study).plan().one_optimizer and "local.momentum" not in study.stated:
+    # A momentum implies SGD, but a rate never chooses an optimiser.
+    if method.plan().one_optimizer and "local.momentum" not in study.stated:
         yield Choice("local.optimizer", "adamw", "the optimiser's state lasts from round to round")
 
 
@@ -371,7 +354,7 @@ def _rates(study: Study) -> Iterator[Choice]:
 
 def _secure_sums(imports: bool, study: Study) -> Iterator[Choice]:
     if study.simulate:
-        if _noise(study):
+        if study.noise:
             yield Choice("privacy.secure", False, "simulated sites have nothing to hide from the server")
     elif obstacle := obstacle_to_masks(study, _loaded_method(study) if imports else _known_method(study)):
         yield Choice("privacy.secure", False, obstacle)
@@ -405,7 +388,7 @@ def _contradictions(study: Study) -> list[str]:
         problems.append(f"model: alpha goes with norm: mix, not {model.norm}.")
     if study.privacy and study.privacy.hide_counts and not study.privacy.secure:
         problems.append("privacy: hide_counts needs `secure: true`.")
-    elif study.privacy and not (_noise(study) or "privacy.secure" in {*study.stated, *study.reasons}):
+    elif study.privacy and not (study.noise or "privacy.secure" in {*study.stated, *study.reasons}):
         problems.append("privacy: noise_multiplier is required, unless `secure: true` is given.")
     return problems
 

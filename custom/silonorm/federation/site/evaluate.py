@@ -17,8 +17,7 @@ import psutil
 import torch
 
 from silonorm.core.files import append_json_line, as_cell, write_csv
-from silonorm.core.seeds import derive_seed, random_stream
-from silonorm.core.tensors import Tensors, as_group, in_group
+from silonorm.core.tensors import Tensors, as_group, derive_seed, in_group, random_stream
 from silonorm.data.case import OTHER, public_values, reading_order, subgroups_of
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.spelling import printable

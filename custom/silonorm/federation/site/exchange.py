@@ -30,25 +30,30 @@ class _Abandoned(BaseException):
 
 
 class Exchanges:
-    def __init__(self, train: Callable[[Message, AskServer], Message]) -> None:
-        self._train = train
+    def __init__(self, train: Callable[[Message, AskServer], Message], folder: Path) -> None:
+        self._train, self._folder = train, folder
         self._answers: SimpleQueue[Tensors | None] = SimpleQueue()
         # The step's next question, its reply, or its error.
         self._outcomes: SimpleQueue[Tensors | Message | BaseException] = SimpleQueue()
         self._is_waiting, self._answers_given = False, 0
         self._records = True
 
-    def start(self, request: Message, header: Train, folder: Path) -> Message:
-        shutil.rmtree(folder, ignore_errors=True)
-        self._records = header.store
-        self._record(request, 0, folder)
-        return self._reply(request, self._begin(request), folder)
-
-    def go_on(self, request: Message, header: Answer, folder: Path) -> Message:
-        if not self._is_waiting or self._answers_given != header.exchange:
-            self._replay(header, folder)
-        self._record(request, header.exchange + 1, folder)
-        return self._reply(request, self._answer(request.tensors), folder)
+    def take(self, request: Message, header: Train | Answer) -> Message:
+        """Run the step until its next question, or to its end."""
+        if isinstance(header, Train):
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._records = header.store
+            self._record(request, 0)
+            outcome = self._begin(request)
+        else:
+            if not self._is_waiting or self._answers_given != header.exchange:
+                self._replay(header)
+            self._record(request, header.exchange + 1)
+            outcome = self._answer(request.tensors)
+        if not isinstance(outcome, Message):
+            return Message(Question(**request.echo, exchange=self._answers_given), outcome)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return Message(outcome.header.model_copy(update=request.echo), outcome.tensors)
 
     def abandon(self) -> None:
         while self._is_waiting:
@@ -76,31 +81,24 @@ class Exchanges:
             raise outcome
         return outcome
 
-    def _replay(self, header: Answer, folder: Path) -> None:
-        start = _recorded(0, folder)
+    def _replay(self, header: Answer) -> None:
+        start = self._recorded(0)
         if start.header.round != header.round:
             raise RunError(f"it was sent an answer for round {header.round}, which it did not start.")
         self._begin(start)
         while self._is_waiting and self._answers_given < header.exchange:
-            self._answer(_recorded(self._answers_given + 1, folder).tensors)
+            self._answer(self._recorded(self._answers_given + 1).tensors)
         if not self._is_waiting:
             raise RunError(f"it was sent answer {header.exchange}, but asked no such question.")
 
-    def _reply(self, request: Message, outcome: Tensors | Message, folder: Path) -> Message:
-        if not isinstance(outcome, Message):
-            return Message(Question(**request.echo, exchange=self._answers_given), outcome)
-        shutil.rmtree(folder, ignore_errors=True)
-        return Message(outcome.header.model_copy(update=request.echo), outcome.tensors)
-
-    def _record(self, request: Message, position: int, folder: Path) -> None:
+    def _record(self, request: Message, position: int) -> None:
         if self._records:
             header = {"format": RECORD_FORMAT, "header": request.header_json}
-            write_tensors(folder / f"{position}.safetensors", request.tensors, header)
+            write_tensors(self._folder / f"{position}.safetensors", request.tensors, header)
 
-
-def _recorded(position: int, folder: Path) -> Message:
-    tensors, header = read_tensors(folder / f"{position}.safetensors", RECORD_FORMAT)
-    return Message.from_wire(header["header"], tensors)
+    def _recorded(self, position: int) -> Message:
+        tensors, header = read_tensors(self._folder / f"{position}.safetensors", RECORD_FORMAT)
+        return Message.from_wire(header["header"], tensors)
 
 
 def _run(

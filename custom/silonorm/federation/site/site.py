@@ -52,14 +52,16 @@ class Site:
 
         `place` tells the jobs apart that run at once at a real site, so that they take different GPUs.
         """
-        if simulated and name in study.site_names:
+        self._is_in_the_study = name in study.site_names
+        if simulated and self._is_in_the_study:
             place = study.site_names.index(name)
         self._study, self._hospital = study, Hospital(name, site_file, simulated, place, endorser)
         self._store = SiteStore(folder, name, remember=shared is None)
         self._check_engine = check_engine
         self._shared = shared or SharedResources(study)
         self._fingerprint, self._threads = study.fingerprint(), study.threads
-        self._exchanges = Exchanges(self._train)
+        # Only for a method that puts questions to the server in mid-round.
+        self._exchanges: Exchanges | None = None
 
     def handle(self, request: Message) -> Message:
         """Never raises: an error is written to the site's own log, and the reply says what may be shared."""
@@ -77,7 +79,8 @@ class Site:
         return reply
 
     def abandon_round(self) -> None:
-        self._exchanges.abandon()
+        if self._exchanges:
+            self._exchanges.abandon()
 
     def _dispatch(self, request: Message) -> Message:
         header = request.header
@@ -116,7 +119,7 @@ class Site:
             raise RunError(f"it runs silonorm {VERSION} and the server {request.version}. Install the same.")
         if request.fingerprint != self._fingerprint:
             raise RunError("its copy of the study differs from the server's. Write the job again.")
-        if hospital.name not in self._study.site_names:
+        if not self._is_in_the_study:
             raise RunError(f"the study has no site named {hospital.name}.")
 
     def _prepare(self, request: Message, header: Prepare) -> Message:
@@ -181,11 +184,10 @@ class Site:
     def _take_part(self, request: Message, header: Train | Answer) -> Message:
         if not self._study.trains(self._hospital.name):
             raise RunError("it was asked to train, and the study has it only test.")
-        if isinstance(header, Answer):
-            return self._exchanges.go_on(request, header, self._store.folder / "round")
-        if self._resources.method.plan().exchanges:
-            return self._exchanges.start(request, header, self._store.folder / "round")
-        return self._train(request)
+        if isinstance(header, Train) and not self._resources.method.plan().exchanges:
+            return self._train(request)
+        self._exchanges = self._exchanges or Exchanges(self._train, self._store.folder / "round")
+        return self._exchanges.take(request, header)
 
     def _train(self, request: Message, ask_server: AskServer | None = None) -> Message:
         header, method, noise = request.header, self._resources.method, self._study.noise
