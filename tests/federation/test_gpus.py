@@ -33,7 +33,7 @@ def test_sites_and_jobs_that_share_a_machine_are_spread_over_the_gpus_that_torch
     machine(A100, V100, A100)
     held = [take_place(tmp_path) for _ in range(3)]
     assert [str(choose_device("auto", place)) for place, _ in held] == ["cuda:0", "cuda:2", "cuda:0"]
-    held[1][1].release()
+    held[1][1].close()
     assert take_place(tmp_path)[0] == 1
     assert [str(choose_device(name, 0)) for name in ("cuda:2", "cpu")] == ["cuda:2", "cpu"]
     with pytest.raises(ConfigError, match="it can use cuda:0, cuda:2"):

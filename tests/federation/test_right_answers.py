@@ -14,7 +14,7 @@ import torch
 
 import silonorm
 from silonorm.core.errors import ConfigError, DataError, RunError
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.federation.server.progress import RoundLog
 from silonorm.reports.console import closing_table, round_line
@@ -84,7 +84,7 @@ def never_site_3(method, folder):
 def test_a_site_that_never_trained_estimates_its_own_statistics_first(tmp_path):
     study, _ = never_site_3("silobn", tmp_path)
     model = silonorm.load_model(tmp_path / "sites" / "site-3").network
-    train = simulate_sites(study.simulate, study.images, None, 0).sites["site-3"].train
+    train = simulate_sites(study.simulate, study.data_spec(), 0).sites["site-3"].train
     with torch.no_grad():
         maps = model.features[0](train.batch(np.arange(len(train)))[0])
     torch.testing.assert_close(model.features[1].running_mean, maps.mean(dim=(0, 2, 3)))

@@ -10,7 +10,7 @@ from sklearn.metrics import accuracy_score, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import LocalTransport, run_locally
 from silonorm.federation.server import sites
 from silonorm.federation.server.run import Run
@@ -193,7 +193,7 @@ def test_the_best_round_is_chosen_on_validation_data(tmp_path, method, keep, pos
 def test_the_summary_matches_scikit_learn_on_the_exported_model(tmp_path):
     study = make_study(rounds=6, evaluation={"every": 2, "replicates": 50})
     summary = run_locally(study, tmp_path)
-    test = simulate_sites(study.simulate, study.images, None, 0).pooled.test
+    test = simulate_sites(study.simulate, study.data_spec(), 0).pooled.test
     images, labels = test.batch(np.arange(len(test)))
     scores = load_model(tmp_path).probabilities(images).numpy()
 
@@ -255,7 +255,7 @@ def test_a_second_run_cannot_take_a_running_ones_folder(tmp_path):
 def test_cross_site_scores_each_personal_model_on_all_test_data(tmp_path):
     study = make_study(method="local_only")
     summary = run_locally(study, tmp_path / "with")
-    test = simulate_sites(study.simulate, study.images, None, 0).pooled.test
+    test = simulate_sites(study.simulate, study.data_spec(), 0).pooled.test
     images, labels = test.batch(np.arange(len(test)))
     models = [load_model(tmp_path / "with" / "sites" / site) for site in study.site_names]
     accuracies = [accuracy_score(labels, model.probabilities(images).argmax(1)) for model in models]

@@ -378,7 +378,7 @@ def test_epsilon_is_pooled_dp_sgds_and_larger_against_a_fellow_site(tmp_path):
         assert summary["privacy"][key] == pytest.approx(accountant.get_epsilon(1e-5))
     assert "Against a fellow site, ε =" in closing_table(summary, tmp_path)
     with pytest.raises(RunError, match="budget is spent") as stopped:
-        run_locally(study.model_copy(update={"rounds": 30}), tmp_path / "long", progress=lines.append)
+        run_locally(study.changed({"rounds": 30}), tmp_path / "long", progress=lines.append)
     covered = len(logged(tmp_path / "long", "round"))
     assert f"Round {covered + 1} failed" in str(stopped.value)
     assert f"site-1 covers {covered} of the 30 rounds" in "\n".join(lines)

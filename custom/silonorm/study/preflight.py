@@ -11,9 +11,9 @@ from silonorm.core.errors import ConfigError, DataError, SiteFileError
 from silonorm.core.settings import Plugin
 from silonorm.data.case import CaseSettings
 from silonorm.data.masks import MAX_CLASSES
-from silonorm.data.simulate.sites import simulate_sites
-from silonorm.data.simulate.sources import load_data_set
+from silonorm.data.simulation import simulate_sites
 from silonorm.data.site_file import read_site_file
+from silonorm.data.sources import load_data_set
 from silonorm.methods.plan import Kind, Setup
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.checks import problems_without_images
@@ -49,14 +49,7 @@ def check_study(study: ResolvedStudy) -> None:
     problems, data = settings_problems(study), None
     try:
         if study.simulate:
-            data = load_data_set(
-                study.simulate.data,
-                study.images,
-                study.classes,
-                study.evaluation,
-                study.task,
-                study.simulate.partition.column,
-            )
+            data = load_data_set(study.simulate.data, study.data_spec())
             problems += _partition_problems(study)
         if classes := data.classes if data else study.classes:
             study.evaluation.positive_index(classes)
@@ -75,9 +68,7 @@ def check_study(study: ResolvedStudy) -> None:
 def _partition_problems(study: ResolvedStudy) -> list[str]:
     assert study.simulate
     try:
-        sites = simulate_sites(
-            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
-        ).sites
+        sites = simulate_sites(study.simulate, study.data_spec(), study.seed).sites
     except ConfigError as error:
         return error.problems
     counts = [site.train.class_counts(len(site.classes)) for site in sites.values()]

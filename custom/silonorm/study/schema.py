@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_va
 from silonorm.core.settings import Settings, is_plugin, listed, or_plugin
 from silonorm.data.case import TaskName
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulate.settings import MAX_SITES, SimulateSettings
+from silonorm.data.simulation import MAX_SITES, SimulateSettings
 from silonorm.methods import METHODS, Method
 from silonorm.methods.base import OutsideMethod
 from silonorm.methods.low_rank import CompressionSettings

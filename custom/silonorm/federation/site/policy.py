@@ -14,9 +14,10 @@ from silonorm.core.errors import ConfigError, RunError, SiteFileError
 from silonorm.core.files import locked, read_json, write_json
 from silonorm.core.process import throttled
 from silonorm.core.settings import Plugin, is_plugin
+from silonorm.data.check.inspection import load_site_data
 from silonorm.data.dataset import SiteData
-from silonorm.data.site_data import load_outside, load_site_data
 from silonorm.data.site_file import SiteFile, read_site_file
+from silonorm.data.sources import load_outside
 from silonorm.federation.messages import Request, Train
 from silonorm.federation.site.train import SharedResources, SiteResources, round_charge
 from silonorm.methods.plan import Kind
@@ -87,14 +88,7 @@ def _own_data(study: ResolvedStudy, name: str, site_file: SiteFile) -> SiteData:
     if study.dataset and is_plugin(study.dataset):
         return load_outside(Plugin(name=study.dataset), "dataset", site_file.images, study.classes)
     say = throttled()
-    return load_site_data(
-        site_file,
-        study.images,
-        study.classes,
-        lambda line: say(f"{name}: {line}"),
-        study.evaluation.at_site(name in study.test_sites),
-        study.task,
-    )
+    return load_site_data(site_file, study.data_spec(name), lambda line: say(f"{name}: {line}"))
 
 
 def require_permission(study: ResolvedStudy, policy: SitePolicy, site: str = "", *, simulated: bool) -> None:

@@ -22,7 +22,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors, first_non_finite, pick
 from silonorm.data.case import subgroups_of
 from silonorm.data.dataset import SiteData, Split, digest_of
-from silonorm.data.simulate.sites import SimulatedSites, simulate_sites
+from silonorm.data.simulation import SimulatedSites, simulate_sites
 from silonorm.data.splits import SPLITS
 from silonorm.federation.messages import Subgroup
 from silonorm.methods.base import Broadcast, Method, SiteState, Up
@@ -253,11 +253,8 @@ class SharedResources:
 
     @cached_property
     def simulation(self) -> SimulatedSites:
-        study = self._study
-        assert study.simulate
-        return simulate_sites(
-            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
-        )
+        assert self._study.simulate
+        return simulate_sites(self._study.simulate, self._study.data_spec(), self._study.seed)
 
     def setup(self, data: SiteData, machine: Machine) -> Setup:
         key = (len(data.classes), data.input_spec)
