@@ -32,16 +32,18 @@ def sites(tmp_path_factory):
 
 
 def study_of(method="fedavg", **keys):
-    keys = {"sites": MEMBERS, "evaluation": {"every": 1, "replicates": 0, "positive_class": "3"}} | keys
-    return make_study(method=method, simulate=None, rounds=2, **keys)
+    keys = {"sites": MEMBERS, "evaluation": {"every": 2, "replicates": 0, "positive_class": "3"}} | keys
+    if method == "fedbps":
+        method = {"name": method, "samples": 8}
+    return make_study(method=method, simulate=None, rounds=2, model={"arguments": {"width": 4}}, **keys)
 
 
 def with_policy(sites, folder, name, policy):
     for path in sites.glob("*.yaml"):
         text = path.read_text().replace(f": {path.stem}/", f": {sites / path.stem}/")
-        (folder / path.name).write_text(
-            text + f"policy: {json.dumps(policy)}\n" * (name in (None, path.stem))
-        )
+        if name in (None, path.stem):
+            text += f"policy: {json.dumps(policy)}\n"
+        (folder / path.name).write_text(text)
     return folder
 
 

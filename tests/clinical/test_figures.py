@@ -9,8 +9,8 @@ from sklearn.calibration import calibration_curve
 from reference_figures import assert_agrees, threshold_of
 from silonorm.core.errors import ConfigError
 from silonorm.tasks.classification import Classification, case_labels, case_scores
+from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.tasks.operating_point import OperatingPoint
-from silonorm.tasks.settings import EvaluationSettings
 from toys import split_of
 
 TWO, THREE = ("benign", "malignant"), ("normal", "cancer", "benign")

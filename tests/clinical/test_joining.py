@@ -6,8 +6,8 @@ from pydicom import Dataset
 
 from hospital_exports import Export, dataset, dicom, encoded, found, messages, noise
 from pacs import mammogram
-from silonorm.data.case import CaseSettings
-from silonorm.data.check.inspection import inspect_site
+from silonorm.data.case import CaseSettings, DataSpec
+from silonorm.data.check.inspection import check_site
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.spelling import named_sides
 
@@ -41,7 +41,7 @@ class Pacs(Export):
         )
 
     def check(self, **cases):
-        return inspect_site(self.site_file, ImageSettings(size=16), cases=CaseSettings(**cases))
+        return check_site(self.site_file, DataSpec(ImageSettings(size=16), evaluation=CaseSettings(**cases)))
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def pacs(tmp_path):
 
 
 def labels(inspection):
-    return {sample.name: inspection.classes[sample.label] for sample in inspection.samples}
+    return {sample.name: inspection.classes[sample.label] for sample in inspection.cases}
 
 
 RIGHT = {
@@ -217,5 +217,5 @@ def test_named_files_take_exam_and_side_from_the_sheet_which_must_agree_with_the
 
 def test_progress_counts_the_headers_and_then_the_images(pacs):
     lines = []
-    inspect_site(pacs.site_file, ImageSettings(size=16), progress=lines.append)
+    check_site(pacs.site_file, DataSpec(ImageSettings(size=16)), progress=lines.append)
     assert (lines[19], lines[-1]) == ("Read 20 of 20 headers.", "Read 20 of 20 images.")

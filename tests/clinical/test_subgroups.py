@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import silonorm
 from hospital_exports import Export, dicom, found, noise
 from silonorm.cli.main import main
-from silonorm.data.case import CaseSettings, standard_value
-from silonorm.data.check.inspection import inspect_site
-from silonorm.data.images.settings import ImageSettings
+from silonorm.data.case import CaseSettings, DataSpec, standard_value
+from silonorm.data.check.inspection import check_site
+from silonorm.data.site_file import read_site_file
 from silonorm.federation.messages import summable
 from silonorm.federation.site.evaluate import cells
 
@@ -104,11 +104,11 @@ def test_a_study_cannot_use_subgroups_to_ask_for_names_or_rare_values(tmp_path):
     assert (tmp_path / "run/sites/north/scores.csv").stat().st_mode & 0o077 == 0
 
     cases = CaseSettings(subgroups="Surname, PatientName")
-    site_file = silonorm.data.site_file.read_site_file(tmp_path / "north.yaml")
+    site_file = read_site_file(tmp_path / "north.yaml")
     assert {
         "1 subgroup with over 30 values, left out",
         "1 subgroup that neither sheet nor headers give, left out",
-    } <= set(found(inspect_site(site_file, ImageSettings(), cases=cases)))
+    } <= set(found(check_site(site_file, DataSpec(evaluation=cases))))
 
 
 def test_hidden_counts_give_the_same_subgroups_but_none_that_would_single_out_a_site(tmp_path):

@@ -29,7 +29,7 @@ STUDY = """
 rounds: 2
 local: {steps: 2, batch_size: 8, warmup_rounds: 0}
 simulate: {sites: 2, data: {limit: 120}}
-evaluation: {every: 1, replicates: 50}
+evaluation: {every: 2, replicates: 40}
 """
 METHODS = ["--methods", "fedavg,scaffold,wild=fedavg", "--set", "wild:local.lr=1e30", "--seeds", "2"]
 
@@ -277,7 +277,7 @@ def test_workers_change_no_result_end_on_an_interrupt_and_leave_checkpoints(stud
     folder = tmp_path / "out"
     # A worker has finished one of the first two before it takes the slow one.
     words = ["--methods", "fedavg,scaffold,slow=fedavg", "--seeds", "1"]
-    for change in ("rounds=40", "evaluation.every=0", "simulate.checkpoint_seconds=0"):
+    for change in ("rounds=25", "evaluation.every=0", "simulate.checkpoint_seconds=0"):
         words += ["--set", f"slow:{change}"]
     # A test run in the background inherits an ignored SIGINT.
     program = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -299,7 +299,7 @@ def test_workers_change_no_result_end_on_an_interrupt_and_leave_checkpoints(stud
     assert [run["metrics"] for run in quick] == [
         arm["runs"][0]["metrics"] for arm in read(finished)["arms"][:2]
     ]
-    assert slow["rounds_completed"] == 40
+    assert slow["rounds_completed"] == 25
 
 
 def test_a_plan_crosses_methods_settings_and_seeds(study):

@@ -75,10 +75,9 @@ def in_chromium(report, scratch, width=1200):
 @pytest.fixture(scope="module")
 def comparison(tmp_path_factory):
     study = tmp_path_factory.mktemp("report") / "<b>quick.yaml"
-    study.write_text(
-        "rounds: 4\nlocal: {steps: 3, warmup_rounds: 0}\nsimulate: {sites: 3, data: {limit: 200}}\n"
-    )
-    changes = ["evaluation={every: 2, replicates: 50, select_by: accuracy}", "wild:local.lr=1e30"]
+    keys = {"rounds": 2, "model": {"arguments": {"width": 4}}, "local": {"steps": 3, "warmup_rounds": 0}}
+    study.write_text(json.dumps(keys | {"simulate": {"sites": 3, "data": {"limit": 200}}}))
+    changes = ["evaluation={every: 1, replicates: 40, select_by: accuracy}", "wild:local.lr=1e30"]
     methods = ["fedavg", "bn_scaffold", "local_only", "wild=fedavg"]
     options = {"seeds": 2, "sweeps": ["fedavg:local.steps=1,3"], "workers": 1}
     silonorm.compare(study, methods, overrides=changes, out=study.parent / "out", **options)

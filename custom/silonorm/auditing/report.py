@@ -57,9 +57,6 @@ class Reconstruction:
     stalled: bool
 
 
-Trial = Reconstruction  # ALIAS
-
-
 @dataclass
 class Finding:
     title: str
@@ -167,9 +164,6 @@ def _privacy_in_words(setting: dict[str, Any]) -> str:
         spent = f"ε {format_epsilon(privacy['epsilon'])} per {privacy['unit']}"
         parts += [f"noise {privacy['noise_multiplier']:g}", spent]
     return ", ".join(parts) or "none"
-
-
-protection_in_words = _privacy_in_words  # ALIAS
 
 
 def _gallery(finding: Finding) -> list[tuple[Reconstruction, int]]:

@@ -14,10 +14,10 @@ from typing import NamedTuple, Self
 from silonorm.comparing.statistics import Tried, merits
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import nearest_name, read_yaml
-from silonorm.data.simulate.sites import simulate_sites
-from silonorm.data.simulate.sources import load_data_set
-from silonorm.data.site_data import load_site_data
+from silonorm.data.check.inspection import load_site_data
+from silonorm.data.simulation import simulate_sites
 from silonorm.data.site_file import read_site_file
+from silonorm.data.sources import load_data_set
 from silonorm.data.splits import SPLITS
 from silonorm.results.comparison import Arm, Outcome
 from silonorm.study import ChangedStudy, ResolvedStudy, load_study, resumed
@@ -207,10 +207,12 @@ def _candidates(name: str, method: str, given: dict[str, dict[str, str]], room: 
         raise ConfigError(f"That is more than the limit of {MAX_RUNS:,} runs. Give fewer seeds or values.")
     fixed = {key: value for key, value in given["--set"].items() if key not in swept | tuned}
     candidates = []
-    for setting, trial in itertools.product(_combinations(swept), _combinations(tuned)):
-        arm = Arm(name=name, method=method, fixed=fixed, swept=setting, tuned=trial)
-        others = (value for key, value in (setting | trial).items() if key not in starts)
-        steps = tuple(tuned[key].index(trial[key]) - tuned[key].index(start) for key, start in starts.items())
+    for setting, choice in itertools.product(_combinations(swept), _combinations(tuned)):
+        arm = Arm(name=name, method=method, fixed=fixed, swept=setting, tuned=choice)
+        others = (value for key, value in (setting | choice).items() if key not in starts)
+        steps = tuple(
+            tuned[key].index(choice[key]) - tuned[key].index(start) for key, start in starts.items()
+        )
         candidates.append(Candidate(arm, (name, *others), steps))
     return candidates
 
@@ -362,14 +364,8 @@ class Inputs:
 
     def digest(self, study: ResolvedStudy) -> str:
         where = (study.simulate.data, study.simulate.partition) if study.simulate else (study.site_names,)
-        how = (
-            study.task,
-            study.images,
-            study.classes,
-            study.evaluation.split,
-            study.evaluation.special_views,
-        )
-        source = repr((*where, *how, study.model.pretrained))
+        read_as = (study.task, study.images, study.classes, study.model.pretrained)
+        source = repr((*where, *read_as, study.evaluation.split, study.evaluation.special_views))
         if source not in self._known:
             parts = _simulated(study) if study.simulate else self._of_sites(study)
             if isinstance(study.model.pretrained, Path):
@@ -382,28 +378,18 @@ class Inputs:
         parts: list[object] = []
         for site in study.site_names if study.has_label_sheets and not self._remote else ():
             site_file = read_site_file(find_site_file(site, self._site_configs))
-            cases = study.evaluation.at_site(site in study.test_sites)
-            data = load_site_data(site_file, study.images, study.classes, cases=cases, task=study.task)
+            data = load_site_data(site_file, study.data_spec(site))
             parts += [getattr(data, name).digest() for name in SPLITS]
         return parts
 
 
 def _simulated(study: ResolvedStudy) -> list[object]:
     assert study.simulate
-    data = load_data_set(
-        study.simulate.data,
-        study.images,
-        study.classes,
-        study.evaluation,
-        study.task,
-        study.simulate.partition.column,
-    )
+    data = load_data_set(study.simulate.data, study.data_spec())
     parts: list[object] = [data.classes, *(getattr(data, name).digest() for name in SPLITS)]
     parts += [getattr(data, name).labels.tolist() + getattr(data, name).patients.tolist() for name in SPLITS]
     if study.simulate.partition.kind == "column":
         # Only here do the files decide who holds what.
-        sites = simulate_sites(
-            study.simulate, study.images, study.classes, study.seed, study.evaluation, study.task
-        ).sites.values()
+        sites = simulate_sites(study.simulate, study.data_spec(), study.seed).sites.values()
         parts += [getattr(site, name).rows.tolist() for site in sites for name in SPLITS]
     return parts

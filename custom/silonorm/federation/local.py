@@ -11,8 +11,8 @@ from silonorm.core.process import Say
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.messages import Inbox, Message
 from silonorm.federation.server.run import Run
-from silonorm.federation.site.resources import SharedResources
 from silonorm.federation.site.site import Site
+from silonorm.federation.site.train import SharedResources
 from silonorm.study import ResolvedStudy
 from silonorm.study.preflight import find_site_file
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import rich.console
 import rich.table
 
-from silonorm.core.wording import MISSING, counted, duration  # noqa: F401  # ALIAS
+from silonorm.core.wording import MISSING
 from silonorm.data.spelling import printable
 from silonorm.results.schema import Count, Estimate, Metrics
 from silonorm.tasks.metrics import METRIC_NAMES, pooled_form

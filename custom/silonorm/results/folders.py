@@ -11,7 +11,6 @@ from silonorm.core.files import LOST_AND_FOUND, InUse, copy_file, locked, move_a
 from silonorm.core.process import Say
 
 Contents = Literal["run", "comparison", "audit", "cohort", "rehearsal"]
-Kind = Contents  # ALIAS
 COMPARISON_TABLES = ("comparison.json", "comparison.csv", "runs.csv", "report.html")
 _FINISHED_FILES = (
     "summary.json",
