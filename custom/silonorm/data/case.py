@@ -273,6 +273,3 @@ def reading_order(value: str) -> tuple[int, float, str]:
         return 2, 0, value
     number = re.match(r"(<?)(\d+(\.\d+)?)", value)
     return (0, float(number[2]) - bool(number[1]), value) if number else (1, 0, value.casefold())
-
-
-characteristic_headings = headings_of  # ALIAS

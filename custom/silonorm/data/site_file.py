@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from silonorm.core.errors import ConfigError, SiteFileError
-from silonorm.core.plugins import is_plugin
-from silonorm.core.settings import FilePath, Settings, listed, one_or_many, read_yaml, validate
+from silonorm.core.settings import FilePath, Settings, is_plugin, listed, one_or_many, read_yaml, validate
 from silonorm.data.images.settings import SpecialKinds
 from silonorm.data.spelling import label_key, named_sides
 from silonorm.privacy.policy import SitePolicy

@@ -19,9 +19,8 @@ from torch import Tensor
 
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.files import StorageError, locked
-from silonorm.core.plugins import Plugin, or_plugin, resolve
 from silonorm.core.seeds import random_stream
-from silonorm.core.settings import FilePath, Settings
+from silonorm.core.settings import FilePath, Plugin, Settings, import_named, or_plugin
 from silonorm.data.case import DataSpec
 from silonorm.data.check.inspection import load_site_data
 from silonorm.data.check.problems import MAX_CLASSES
@@ -402,7 +401,7 @@ def load_outside(plugin: Plugin, key: str, root: Path | None, classes: tuple[str
 
     Every sample is read once here, to check it, and its image again whenever it is needed.
     """
-    build, splits, shapes = resolve(plugin.name, key), [], set()
+    build, splits, shapes = import_named(plugin.name, key), [], set()
     most = len(classes) if classes else MAX_CLASSES
     # Each patient's number and split.
     seen: dict[Any, tuple[int, str]] = {}

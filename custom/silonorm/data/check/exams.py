@@ -207,6 +207,3 @@ def _subgroup_values(
     notes = {each for each in distinct if len(each) > _MAX_VALUE_LENGTH or spelling.is_a_note(each, patients)}
     values = (standard[case.variables[name]] for case in cases)
     return [subgroups.OTHER if value in notes else value for value in values]
-
-
-def lacking_views(taken: list) -> list[str]: return missing_views([Case(("",), (view,), side=side) for side, view in taken])  # fmt: skip  # noqa  # ALIAS

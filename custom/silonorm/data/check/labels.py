@@ -52,7 +52,8 @@ class TargetReader:
         return ()
 
     def cases(self, sheet: Sheet, located: list[Located]) -> list[Case]:
-        return self.samples(sheet, located)  # type: ignore[attr-defined]  # ALIAS
+        """One for each image whose row gives a target."""
+        raise NotImplementedError
 
     def completed(self, cases: list[Case], entries: Any, settled: Any, reader: Any) -> list[Case]:
         """Those whose target fits their image, each with its index in `label_names` as its label."""

@@ -274,4 +274,3 @@ UNREADABLE_VALUE = warning(
     "value{s} of a subgroup that cannot be read, taken as unknown",
     "Write ages in years, densities as A to D or 1 to 4, and sides as L or R",
 )
-Kind = Fault  # ALIAS
