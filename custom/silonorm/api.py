@@ -18,7 +18,7 @@ from silonorm.flare.layout import JOB_STUDY, MAX_RESUMES, STUDY_FILE, kept_folde
 from silonorm.flare.simulator import SimulatorProcess, run_in_simulator
 
 if TYPE_CHECKING:
-    from silonorm.data.case import Level
+    from silonorm.data.case import DataSpec, Level
     from silonorm.data.check.inspection import Inspection
     from silonorm.data.site_file import SiteFile
     from silonorm.flare.job import Inquiry
@@ -341,12 +341,12 @@ def _site_for_scoring(path: Path, studies: list["ResolvedStudy"], split: str) ->
 
 def _images_seen(site: "SiteFile", study: "ResolvedStudy", models: list[Path], say: Say) -> int:
     """Those that the models trained on. It also checks the data, whose errors a site would cut to counts."""
-    from silonorm.data.site_data import load_site_data
+    from silonorm.data.check.inspection import load_site_data
     from silonorm.federation.site.evaluate import SCORES_FILE, seen_images, trained_on
 
     if not study.has_label_sheets:
         return 0
-    data = load_site_data(site, study.images, study.classes, throttled(say), study.evaluation, study.task)
+    data = load_site_data(site, study.data_spec(), throttled(say))
     if not len(data.test):
         remedy = "Give --split all, or raise shares.test."
         raise DataError(f"No patient of this site is in the test split. {remedy}")
@@ -361,24 +361,21 @@ def check(site_file: AnyPath, *, study: AnyPath | None = None) -> dict[str, Any]
 
 
 def inspect(site_file: Path, study: AnyPath | None, progress: Say | None = None) -> "Inspection":
-    from silonorm.data.check.inspection import inspect_site
+    from silonorm.data.check.inspection import check_site
     from silonorm.data.site_file import read_site_file
 
-    site = read_site_file(site_file)
-    return inspect_site(site, progress=progress, record=False, **data_request(study, site_file.stem))
+    return check_site(read_site_file(site_file), data_spec(study, site_file.stem), progress, record=False)
 
 
-def data_request(study: AnyPath | None, site: str = "") -> dict[str, Any]:
-    """What a study asks of a site's data."""
-    from silonorm.data.images.settings import ImageSettings
+def data_spec(study: AnyPath | None, site: str = "") -> "DataSpec":
+    """What a study asks of a site's data. Only reading a study needs torch."""
+    from silonorm.data.case import DataSpec
 
     if study is None:
-        return {"images": ImageSettings()}
+        return DataSpec()
     from silonorm.study import load_study
 
-    loaded = load_study(study)
-    cases = loaded.evaluation.at_site(site in loaded.test_sites)
-    return {"images": loaded.images, "classes": loaded.classes, "cases": cases, "task": loaded.task}
+    return load_study(study).data_spec(site)
 
 
 def predict(

@@ -168,14 +168,14 @@ def _print_counts(inspection: "Inspection") -> None:
     from silonorm.data.splits import SPLITS
     from silonorm.reports.figures import Table
 
-    if not inspection.samples or (images := inspection.images) is None:
+    if not inspection.cases or (images := inspection.images) is None:
         return
     units = {"patients": inspection.patients} | ({"exams": inspection.exams} if inspection.exams() else {})
     table = Table("", ["", *units, *inspection.classes], [])
     for split in (*SPLITS, None):
         counts = [*(count(split) for count in units.values()), *inspection.counts(split).values()]
         table.rows.append([split or "all", *(f"{count:,}" for count in counts)])
-    usable = f"{len(inspection.samples):,} usable images ({_describe(images.settled)})"
+    usable = f"{len(inspection.cases):,} usable images ({_describe(images.settled)})"
     print(f"{usable}, cached in {images.cache.folder}\n{table.text()}")
 
 
@@ -205,14 +205,14 @@ def preview(source: Path, out: Path, study: Path | None) -> None:
         raise ConfigError("To see volumes, give the site file that names them.")
     if source.suffix.lower() in (".yaml", ".yml"):
         inspection = api.inspect(source, study, throttled())
-        if not inspection.samples:
+        if not inspection.cases:
             passed(inspection)
         if inspection.errors:
             print_progress("Some images are left out, or unfit for training: see `silonorm check`.")
         assert inspection.images is not None
         picture, settled = contact_sheet(inspection), inspection.images.settled
     else:
-        image = load_image(source, api.data_request(study)["images"])
+        image = load_image(source, api.data_spec(study).images)
         if remark := remarks(image):
             print_progress(f"{remark[0].upper()}{remark[1:]}.")
         picture, settled = as_image(image.pixels), image.settled

@@ -83,7 +83,7 @@ privacy:
   unit: patient
   clip: 1.0
   statistics_clip: 0.25
-  delta: 1.0e-05
+  delta: 1e-05
   max_epsilon: null
   colluders: 1
 device: auto
