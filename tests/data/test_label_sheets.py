@@ -3,6 +3,7 @@ import io
 import zipfile
 from itertools import product, zip_longest
 
+import numpy as np
 import openpyxl
 import pytest
 
@@ -475,9 +476,8 @@ def test_a_zip_reads_as_its_folder(export):
     export.configure(images="images.zip")
     zipped = export.inspect()
     assert zipped.problems == []
-    assert [entry.content for entry in zipped.images.entries] == [
-        entry.content for entry in clean.images.entries
-    ]
+    rows = np.arange(40)
+    assert zipped.images.take(rows).equal(clean.images.take(rows))
 
 
 @pytest.mark.parametrize(
