@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -102,7 +103,7 @@ def _checked_study(
 def _check_on_this_machine(
     site_configs: Path | None, simulator: SimulatorProcess | None, study: "ResolvedStudy"
 ) -> None:
-    from silonorm.nn.models.zoo import TORCHVISION_MODELS
+    from silonorm.nn.settings import TORCHVISION_MODELS
     from silonorm.study.preflight import check_study, require_site_files
     from silonorm.training.device import choose_device
 
@@ -375,7 +376,7 @@ def data_spec(study: AnyPath | None, site: str = "") -> "DataSpec":
         return DataSpec()
     from silonorm.study import load_study
 
-    return load_study(study).data_spec(site)
+    return replace(load_study(study).data_spec(site), site_column=None)
 
 
 def predict(

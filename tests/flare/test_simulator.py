@@ -94,7 +94,7 @@ def test_a_site_that_raises_in_round_1_fails_the_bare_command(tmp_path):
 
 
 def test_a_killed_site_is_named_a_killed_command_ends_its_simulator_and_the_study_resumes(tmp_path):
-    study, results = make_study(simulate=TWO_SITES | {"sites": 1}, rounds=100_000), tmp_path / "out"
+    study, results = make_study(simulate=TWO_SITES, rounds=100_000), tmp_path / "out"
     write_study(study, tmp_path / "study.yaml")
 
     def killed(victim, *flags):
@@ -110,9 +110,9 @@ def test_a_killed_site_is_named_a_killed_command_ends_its_simulator_and_the_stud
         wait_until(lambda: not any(map(is_alive, processes)), "the simulator has ended")
         return run.returncode, printed
 
-    status, printed = killed("site-1")
+    status, printed = killed("site-2")
     assert status == 1
-    assert "site-1: its process ended" in printed
+    assert "site-2: its process ended" in printed
     assert "Resuming after round" in killed("study.yaml", "--resume")[1]
 
     study = study.model_copy(update={"rounds": len(rounds_of(results)) + 2})
