@@ -13,11 +13,10 @@ from silonorm.nn.norm.correction import (
     Correction,
     Pooled,
     Renormalised,
-    Statistics,
     affines_folded,
 )
-from silonorm.nn.norm.normaliser import Frozen, Normaliser, forwards_replaced
-from silonorm.nn.roles import batch_norm_layers
+from silonorm.nn.norm.normaliser import Frozen, Normaliser, Statistics
+from silonorm.nn.roles import batch_norm_layers, forwards_replaced
 from user_models import Branching, Moody, Thrifty
 
 EPS = 1e-5

@@ -15,8 +15,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.federation.local import run_locally
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import Architecture
-from silonorm.nn.norm.layers import MixedNorm
-from silonorm.nn.roles import Role, batch_norm_layers, find_first_block, find_roles
+from silonorm.nn.roles import MixedNorm, Role, batch_norm_layers, find_first_block, find_roles
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import load_model
 from support import largest_gap, make_study

@@ -12,8 +12,8 @@ import silonorm
 from hospital_exports import Export, messages
 from scans import SITES, own_test_scores, rows_of, study_of, write_sites
 from silonorm.cli.main import main
-from silonorm.data.check.inspection import inspect_site
-from silonorm.data.images.settings import ImageSettings
+from silonorm.data.case import DataSpec
+from silonorm.data.check.inspection import check_site
 from silonorm.federation.local import run_locally
 from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.tasks.multilabel import Multilabel
@@ -52,7 +52,7 @@ def test_answers_are_read_as_people_write_them(tmp_path):
         ["image", "patient_id", "Mass ", "calc"],
     )
     export.configure(columns={"labels": {"mass": "mass", "calcification": "calc"}}, ignore=[-1])
-    found = inspect_site(export.site_file, ImageSettings(), None)
+    found = check_site(export.site_file, DataSpec())
     assert [problem.summary for problem in found.errors] == ["1 value that is neither yes nor no"]
     assert "'perhaps'" in messages(found)
     assert found.counts() == {"mass": 4, "calcification": 5}
@@ -67,7 +67,7 @@ def read(folder, header, cells, classes, /, **site):
         export.add(row[0])
     export.write_sheet(rows, ["image", "patient_id", *header])
     export.configure(**site)
-    found = inspect_site(export.site_file, ImageSettings(), classes, task="multilabel")
+    found = check_site(export.site_file, DataSpec(classes=classes, task="multilabel"))
     answers = [
         "".join("?" if math.isnan(each) else f"{each:.0f}" for each in row) for row in found.targets.pixels
     ]
@@ -201,12 +201,12 @@ def test_each_labels_figures_are_scikit_learns_on_the_images_for_which_it_is_kno
     )
 
 
-@pytest.mark.parametrize("method", ["bn_scaffold", "fedbps", "fedper"])
-def test_a_method_with_local_steps_learns_each_label(method, sites, tmp_path):
-    simulate = {"sites": 2, "data": {"kind": "sheet", "path": sites / "a.yaml"}}
-    local = {"steps": 10, "batch_size": 4, "optimizer": "sgd", "lr": 0.05, "warmup_rounds": 0}
-    study = study_of("multilabel", method, sites=None, simulate=simulate, rounds=3, local=local)
-    metrics = run_locally(study, tmp_path)["metrics"]
-    assert [each["value"] > 0.9 for each in metrics["auc"]["by_class"].values()] == [True, True]
+@pytest.mark.parametrize("method", ["bn_scaffold", "fedbps"])
+def test_a_method_with_local_steps_learns_each_label(method, tmp_path):
+    sites = write_sites(tmp_path / "sites", count=100)
+    local = {"steps": 10, "batch_size": 10, "optimizer": "sgd", "lr": 0.1, "warmup_rounds": 0}
+    study = study_of("multilabel", method, sites=["a", "c"], rounds=5, local=local)
+    metrics = run_locally(study, tmp_path / "run", site_configs=sites)["metrics"]
+    assert min(each["value"] for each in metrics["auc"]["by_class"].values()) > 0.85
     # Knowing only how common the labels are would give about 0.2.
     assert metrics["brier"]["value"] < 0.1

@@ -17,10 +17,11 @@ from hospital_exports import Export, breast, dicom, messages, raster
 from scans import SITES, boxed, fill, own_test_scores, rows_of, study_of, write_sites
 from silonorm.cli.main import main
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.core.plugins import Plugin
-from silonorm.data.check.inspection import inspect_site
+from silonorm.core.settings import Plugin
+from silonorm.data.case import DataSpec
+from silonorm.data.check.inspection import check_site
 from silonorm.data.images.settings import ImageSettings
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.nn.inputs import InputSpec
 from silonorm.study import write_study
@@ -80,7 +81,7 @@ def test_a_lockstep_round_is_a_plain_monai_step_on_the_pooled_images(tmp_path):
     local = {"batch_size": 30, "optimizer": "sgd", "lr": 0.5, "warmup_rounds": 0, "schedule": "constant"}
     study = study_of("segmentation", sites=None, simulate=SHAPES, model=model, local=local, rounds=1)
     run_locally(study, tmp_path)
-    data = simulate_sites(study.simulate, study.images, study.classes, 0, task="segmentation")
+    data = simulate_sites(study.simulate, study.data_spec(), 0)
     assert [len(site.train) for site in data.sites.values()] == [10, 11, 9]
     network, (images, masks) = (
         initial_network(study, 2, InputSpec(1, (16, 24))).network.train(),
@@ -119,7 +120,7 @@ def test_masks_follow_every_augmentation(kind, shape):
 
 
 def inspected(export, classes=None, **images):
-    return inspect_site(export.site_file, ImageSettings(**images), classes, task="segmentation")
+    return check_site(export.site_file, DataSpec(ImageSettings(**images), classes, task="segmentation"))
 
 
 def with_palette(mask, colours):
@@ -151,9 +152,7 @@ def test_masks_mean_the_same_however_they_are_saved(tmp_path):
     found = inspected(export, size=[24, 36])
     assert not found.errors
     assert found.counts() == {"background": 0, "foreground": 10}
-    assert np.array_equal(
-        found.targets.take(np.arange(10))[:, 0], [masks[each.name] for each in found.samples]
-    )
+    assert np.array_equal(found.targets.take(np.arange(10))[:, 0], [masks[each.name] for each in found.cases])
 
 
 def test_a_mask_follows_a_mammograms_crop_and_flip(tmp_path):
@@ -190,13 +189,13 @@ def sites(tmp_path_factory):
     return write_sites(tmp_path_factory.mktemp("sites"))
 
 
-@pytest.mark.parametrize("method", ["bn_scaffold", "fedper"])
+@pytest.mark.parametrize("method", ["silobn", "fedper"])
 def test_a_method_with_local_steps_learns_to_segment(method, sites, tmp_path):
-    local = {"steps": 10, "batch_size": 4, "optimizer": "sgd", "lr": 0.3, "warmup_rounds": 0}
-    study = study_of("segmentation", method, sites=SITES[:2], rounds=3, local=local)
+    local = {"steps": 10, "batch_size": 4, "optimizer": "adamw", "lr": 0.05, "warmup_rounds": 0}
+    study = study_of("segmentation", method, sites=SITES[:2], rounds=4, local=local)
     dice = run_locally(study, tmp_path, site_configs=sites)["metrics"]["dice"]["value"]
     # A box fills a ninth of its image, so marking every pixel would give 0.2.
-    assert dice > 0.6
+    assert dice > 0.7
 
 
 @pytest.mark.parametrize("task", ["segmentation", "multilabel"])

@@ -16,7 +16,6 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from silonorm.core.tensors import Tensors, plain_copy
-from silonorm.nn.norm.layers import FixedMix, MixedNorm
 
 Layer = TypeVar("Layer", bound=nn.Module)
 Forward = Callable[[Tensor], Tensor]
@@ -71,8 +70,22 @@ class Roles:
         return hashlib.sha256(json.dumps([*layout, *self.derived]).encode()).hexdigest()[:16]
 
 
+class MixedNorm(nn.Module):
+    """BN beside GN, each with its own γ and β. Every method treats the BN branch as a plain BN layer."""
+
+    def __init__(self, batch: BatchNorm, group: nn.GroupNorm) -> None:
+        super().__init__()
+        self.batch = batch
+        self.group = group
+
+
 def batch_norm_layers(network: nn.Module) -> dict[str, BatchNorm]:
     return {name: layer for name, layer in network.named_modules() if isinstance(layer, BatchNorm)}
+
+
+def has_own_forward(layer: nn.Module) -> bool:
+    """Whether a BN layer does more than normalise, as one with a built-in activation does."""
+    return type(layer).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
 def trainable_weights(network: nn.Module) -> Tensors:
@@ -92,7 +105,7 @@ def find_roles(network: nn.Module) -> Roles:
         elif isinstance(tensor, nn.Parameter):
             by_name[name] = Role.WEIGHT
         else:
-            learned = tensor.is_floating_point() and not isinstance(modules.get(owner), FixedMix)
+            learned = tensor.is_floating_point() and not isinstance(modules.get(owner), MixedNorm)
             by_name[name] = Role.BUFFER if learned else Role.CONSTANT
     return Roles(
         by_name=by_name,

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from silonorm.core.tensors import Tensors
-from silonorm.data.check.targets import TargetReader
 from silonorm.data.dataset import Split
 from silonorm.tasks import metrics, operating_point
 from silonorm.tasks.metrics import WITHIN_SITE, Metrics
@@ -26,7 +25,6 @@ from silonorm.tasks.task import Loss, Task
 
 class Classification(Task):
     name = "classification"
-    reader = TargetReader
     has_one_class = True
     loss_in_words = "cross-entropy"
 

@@ -22,11 +22,6 @@ METRICS = ("accuracy", "balanced_accuracy", "auc", "sensitivity")
 WITHIN_SITE = {name: f"within_site_{name}" for name in METRICS[1:]}
 ALL_METRICS = (*METRICS, *WITHIN_SITE.values())
 SEGMENTATION_METRICS = ("dice", "iou", "hd95", "false_alarms")
-SELECTABLE = {  # ALIAS
-    "classification": ("auc", "accuracy", "balanced_accuracy", "sensitivity"),
-    "multilabel": ("auc", "accuracy", "balanced_accuracy", "sensitivity"),
-    "segmentation": SEGMENTATION_METRICS[:2],
-}
 METRIC_NAMES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
@@ -111,11 +106,6 @@ class EvaluationSettings(CaseSettings):
         first, second = (name.casefold() for name in names)
         is_first = first in _FINDINGS or first.endswith("+") or second in _NO_FINDINGS or second.endswith("-")
         return 0 if is_first else 1
-
-
-def metrics_of(metric: str) -> tuple[str, ...]:  # ALIAS
-    """All that a comparison holds where this one ranks."""
-    return SEGMENTATION_METRICS if metric in SEGMENTATION_METRICS else ALL_METRICS
 
 
 def pooled_form(metric: str) -> str:

@@ -17,7 +17,6 @@ from torch.nn import functional
 
 from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors
-from silonorm.data.check.label_columns import LabelColumns
 from silonorm.data.dataset import Split
 from silonorm.tasks import metrics, operating_point
 from silonorm.tasks.metrics import ALL_METRICS, Metrics, cautioned
@@ -31,7 +30,6 @@ _OVER_LABELS = "with the rarer answer, over all labels"
 
 class Multilabel(Task):
     name = "multilabel"
-    reader = LabelColumns
     defaults = (Choice("simulate.partition", {"kind": "iid"}, "an image has no one class to deal by"),)
     fewest_classes = 1
     loss_in_words = "binary cross-entropy"

@@ -22,7 +22,6 @@ from torch import Tensor
 
 from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors
-from silonorm.data.check.mask_files import MaskFiles
 from silonorm.data.dataset import Split
 from silonorm.data.masks import IGNORED
 from silonorm.tasks.metrics import SEGMENTATION_METRICS, Metrics, cautioned, rarest_of
@@ -40,7 +39,6 @@ _CERTAIN = 20
 
 class Segmentation(Task):
     name = "segmentation"
-    reader = MaskFiles
     defaults = (
         Choice("model.name", "unet", "it gives a class for each pixel"),
         Choice("evaluation.select_by", "dice", "it is a segmentation's usual figure"),

@@ -10,10 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from silonorm.core.plugins import Plugin
-from silonorm.core.settings import Choice
+from silonorm.core.settings import Choice, Plugin
 from silonorm.core.tensors import Tensors
-from silonorm.data.check.targets import TargetReader
 from silonorm.data.dataset import Split
 from silonorm.tasks.metrics import ALL_METRICS, METRICS, EvaluationSettings, Metrics
 from silonorm.tasks.operating_point import Finding, OperatingPoint, Recount, TrainingSet
@@ -43,8 +41,6 @@ class Task(ABC):
     point: OperatingPoint = field(default_factory=OperatingPoint)
 
     name: ClassVar[str]
-    # Reads each image's target from a site's label sheet.
-    reader: ClassVar[type[TargetReader]]
     # For keys that a study leaves open.
     defaults: ClassVar[tuple[Choice, ...]] = ()
     fewest_classes: ClassVar[int] = 2
@@ -201,18 +197,6 @@ class Task(ABC):
     def total(self, counts: Iterable[Tensors]) -> Tensors:
         return reduce(add_counts, counts)
 
-    def counts_problem(self, counts: Tensors, classes: int, replicates: int) -> str | None:  # ALIAS
-        return self.codec(classes, replicates).problem(counts)
-
-    def summand(self, counts: Tensors, classes: int) -> Tensors:  # ALIAS
-        return self.codec(classes, 0).to_dense(counts)
-
-    def summand_layout(self, classes: int, replicates: int) -> Tensors:  # ALIAS
-        return self.codec(classes, replicates).layout()
-
-    def from_sum(self, total: Tensors, classes: int) -> Tensors:  # ALIAS
-        return self.codec(classes, 0).from_dense(total)
-
     # Figures
 
     @abstractmethod
@@ -239,10 +223,3 @@ def _on_device(loss: Loss, logits: Tensor, targets: Tensor) -> Tensor:
     if isinstance(loss, nn.Module):
         loss.to(logits.device)
     return loss(logits, targets)
-
-
-def over_windows(network: Network, volume: Tensor, patch: Sequence[int], is_dense: bool) -> Tensor:  # ALIAS
-    from silonorm.tasks import TASKS
-
-    task = TASKS["segmentation" if is_dense else "classification"](EvaluationSettings())
-    return task.over_windows(network, volume, patch)

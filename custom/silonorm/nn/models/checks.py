@@ -41,12 +41,6 @@ def network_problem(network: nn.Module, architecture: Architecture, is_dense: bo
     return found and f"model {architecture.settings.name} {found}"
 
 
-def network_problems(
-    network: nn.Module, settings: ModelSettings, classes: int, spec: InputSpec, is_dense: bool = False
-) -> list[str]:  # ALIAS
-    return [*filter(None, [network_problem(network, Architecture(settings, classes, spec), is_dense)])]
-
-
 def problems_without_images(
     settings: ModelSettings,
     classes: int | None,

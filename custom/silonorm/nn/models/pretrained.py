@@ -22,7 +22,6 @@ from torch.nn.modules.conv import _ConvNd as Convolution
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
 from silonorm.nn import roles
-from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import Architecture, first_line
 from silonorm.nn.norm.layers import unmixed_names
 from silonorm.nn.settings import ModelSettings, Standardisation, stated_standardisation, stored_description
@@ -92,20 +91,6 @@ def load_weights(
     if rescale and not ours:
         rescale_convolutions(network, inputs)
     return record
-
-
-def load_pretrained(
-    network: nn.Module,
-    settings: ModelSettings,
-    spec: InputSpec,
-    classes: Sequence[str] | None = None,
-    **options: bool,
-) -> WeightsFile | None:  # ALIAS
-    if not settings.is_pretrained:
-        return None
-    with roles.graph_only():
-        count = network.eval()(Architecture(settings, 0, spec).inputs(network)).shape[1]
-    return load_weights(network, Architecture(settings, count, spec), classes, **options)
 
 
 # Fetching. Only the server does, into the library's own cache.

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.plugins import resolve
-from silonorm.core.settings import nearest_name
+from silonorm.core.settings import import_named, nearest_name
 from silonorm.core.tensors import Tensors, plain_copy
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.norm.layers import convert_normalisation
@@ -197,7 +196,7 @@ class Architecture:
 
 def builder_of(settings: ModelSettings) -> Builder:
     """The one place where a model's name gives the class or function that builds it."""
-    return _OWN_MODELS.get(settings.name) or resolve(settings.import_path, "model.name")
+    return _OWN_MODELS.get(settings.name) or import_named(settings.import_path, "model.name")
 
 
 def network_input(images: Tensor, settings: ModelSettings) -> Tensor:
@@ -366,17 +365,3 @@ class _Bottleneck(nn.Module):
 def _convolution(dimensions: int, inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
     convolution, norm = _LAYERS_BY_DIMENSIONS[dimensions]
     return [convolution(inputs, outputs, size, stride, padding=size // 2, bias=False), norm(outputs)]
-
-
-def build_network(settings: ModelSettings, classes: int, spec: InputSpec, seed: int) -> nn.Module:  # ALIAS
-    return Architecture(settings, classes, spec).build(seed)
-
-
-def example_inputs(network: nn.Module, settings: ModelSettings, spec: InputSpec) -> Tensor:  # ALIAS
-    return Architecture(settings, 0, spec).inputs(network)
-
-
-def with_own_standardisation(
-    settings: ModelSettings, classes: int, spec: InputSpec
-) -> ModelSettings:  # ALIAS
-    return Architecture(settings, classes, spec).with_own_standardisation()

@@ -9,22 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from silonorm.core.errors import ConfigError
+from silonorm.nn.roles import BatchNorm, MixedNorm, has_own_forward
 from silonorm.nn.settings import ModelSettings
 
 # (α_b, α_g) where the study gives none, and where learning starts.
 DEFAULT_MIX = (0.1, 0.9)
-
-
-class MixedNorm(nn.Module):
-    """Each branch has its own γ and β. The BN branch is a plain BN layer, and every method treats it so."""
-
-    def __init__(self, batch: BatchNorm, group: nn.GroupNorm) -> None:
-        super().__init__()
-        self.batch = batch
-        self.group = group
 
 
 class FixedMix(MixedNorm):
@@ -84,11 +75,6 @@ def unmixed_names(network: nn.Module) -> dict[str, str | None]:
         if isinstance(module, MixedNorm)
         for name in module.state_dict()
     }
-
-
-def has_own_forward(layer: nn.Module) -> bool:
-    """Whether a BN layer does more than normalise, as one with a built-in activation does."""
-    return type(layer).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
 def _replacement(name: str, layer: Any, settings: ModelSettings) -> nn.Module:

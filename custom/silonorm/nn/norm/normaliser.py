@@ -11,9 +11,14 @@ from torch.nn import functional
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
-from silonorm.nn.norm.layers import has_own_forward
-from silonorm.nn.roles import BatchNorm, Forward, Intercept, batch_norm_layers
-from silonorm.nn.roles import forwards_replaced as forwards_replaced
+from silonorm.nn.roles import (
+    BatchNorm,
+    Forward,
+    Intercept,
+    batch_norm_layers,
+    forwards_replaced,
+    has_own_forward,
+)
 
 
 class Statistics(NamedTuple):
