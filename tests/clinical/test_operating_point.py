@@ -17,7 +17,7 @@ from silonorm.cli.main import main
 from silonorm.data.case import Catalogue
 from silonorm.data.dataset import ArrayImages
 from silonorm.federation.local import run_locally
-from silonorm.federation.server import summary as results
+from silonorm.federation.server import phases
 from silonorm.tasks.classification import Classification
 from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.tasks.multilabel import Multilabel
@@ -283,7 +283,7 @@ def test_a_sites_own_network_is_calibrated_on_its_own_validation_data(sites, tmp
 
 @pytest.mark.parametrize("privacy", [{"secure": False}, {"secure": True, "hide_counts": True}], ids=str)
 def test_exams_are_counted_again_under_the_kept_rounds_model(sites, tmp_path, monkeypatch, privacy):
-    monkeypatch.setattr(results, "at_least_as_good", lambda study, ledger, later, earlier: not earlier)
+    monkeypatch.setattr(phases, "_improves", lambda federation, checkpoint: not checkpoint.best_validation)
     evaluation = {"every": 2, "replicates": 0, "level": "exam", "keep": "best"}
     summary = run(sites, tmp_path, evaluation=evaluation, privacy=privacy)
     validation = [scored(tmp_path, site, "validation") for site in summary["sites"]]

@@ -14,8 +14,8 @@ from silonorm.data.case import DataSpec
 from silonorm.data.check.inspection import check_site, load_site_data
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.masks import IGNORED
+from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.tasks.segmentation import Segmentation
-from silonorm.tasks.settings import EvaluationSettings
 from silonorm.training.augment import augment_with_masks
 
 SHAPE = (24, 36)

@@ -276,10 +276,10 @@ def _as_onnx(model: TrainedModel, card: str, example: Tensor) -> bytes:
             f"{model.description.model.name} cannot be written as ONNX ({cause}). Use --format bundle."
         ) from error
     assert program
-    graph = program.model_proto
+    graph: Any = program.model_proto
     # Each node's notes hold a stack trace, with this machine's paths.
     for holder in (graph, graph.graph, *graph.graph.node):
-        del holder.metadata_props[:]
+        holder.ClearField("metadata_props")
     graph.doc_string = card
     for key, value in facts(model.description).items():
         graph.metadata_props.add(key=key, value=json.dumps(value))

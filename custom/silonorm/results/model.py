@@ -116,7 +116,7 @@ class TrainedModel:
 
 
 def write_model(folder: Path, tensors: Tensors, description: ModelDescription) -> None:
-    content = description.model_dump(mode="json") | {"format": MODEL_FORMAT}
+    content: dict[str, Any] = description.model_dump(mode="json") | {"format": MODEL_FORMAT}
     # A path means nothing on another machine.
     content["model"]["pretrained"] = None
     # The weights carry the description too, so the two cannot come apart.

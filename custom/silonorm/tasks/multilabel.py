@@ -113,7 +113,8 @@ class Multilabel(Task):
         answers = _answers(split)
         keys = self._patient_keys(split.patients, answers, seed)
         risks = self.scores(predictions)
-        verdicts, counts = self._decide(risks), {}
+        verdicts = self._decide(risks)
+        counts: Tensors = {}
         for place, known in enumerate(~np.isnan(answers.T)):
             rows = _no_and_yes(risks[known, place]), answers[known, place], split.patients[known]
             own = tally(*rows, replicates=replicates, keys=keys, verdicts=verdicts[known, place])

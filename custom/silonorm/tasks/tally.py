@@ -348,7 +348,7 @@ class Codec:
         return self._converted(total, _from_dense)
 
     def _converted(self, counts: Tensors, convert: Callable[[Tensors, int], Tensors]) -> Tensors:
-        converted = {}
+        converted: Tensors = {}
         for prefix, classes in self.tallies.items():
             converted |= with_prefix(convert(under(counts, prefix), classes), prefix)
         return converted | {name: counts[name] for name in self.sums}
@@ -376,7 +376,7 @@ def with_prefix(tally: Tally, prefix: str) -> Tensors:
 
 def add_counts(a: Tally, b: Tally) -> Tensors:
     prefixes = tuple(name.removesuffix("score_cells") for name in a if name.endswith("score_cells"))
-    total = {}
+    total: Tensors = {}
     for prefix in prefixes:
         total |= with_prefix(add_tallies(under(a, prefix), under(b, prefix)), prefix)
     return total | {name: a[name] + b[name] for name in a if not name.startswith(prefixes)}
