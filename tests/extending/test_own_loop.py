@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from silonorm import BNScaffoldSite, ConfigError, RunError, add_variates
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.nn.inputs import InputSpec
 from silonorm.study.networks import new_network
@@ -56,7 +56,7 @@ def test_it_gives_the_model_of_our_loop(correction, tmp_path):
         simulate={"sites": 3, "data": {"limit": 90}, "partition": {"kind": "dirichlet", "sizes": [1, 2, 3]}},
     )
     shares = {name: site["weight"] for name, site in run_locally(study, tmp_path)["sites"].items()}
-    data = simulate_sites(study.simulate, study.images, None, 0).sites
+    data = simulate_sites(study.simulate, study.data_spec(), 0).sites
 
     def train(model, optimizer, site, number):
         steps = round_batches(study.local, data[site].train.labels, 8, number, 0, "epoch", site)

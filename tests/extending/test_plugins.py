@@ -10,7 +10,7 @@ import torch
 
 import silonorm
 from silonorm.core.errors import ConfigError, DataError, RunError
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.federation.site.site import Site
 from silonorm.methods import METHODS
@@ -51,7 +51,7 @@ def test_fedprox_is_plain_pytorch_with_the_proximal_term(tmp_path):
     study = make_study(method=method, model=SMOOTH, rounds=2, local=STEADY, simulate={"sites": 1})
     summary = run_locally(study, tmp_path)
     network, _ = new_network(study, 10, InputSpec(1, (8, 8)))
-    split = simulate_sites(study.simulate, study.images, None, 0).pooled.train
+    split = simulate_sites(study.simulate, study.data_spec(), 0).pooled.train
     for number in (1, 2):
         start = [weight.detach().clone() for weight in network.parameters()]
         for positions in round_batches(study.local, split.labels, 8, number, 0, "epoch", "site-1"):
@@ -141,7 +141,7 @@ def test_a_faulty_data_set_is_refused_without_its_values(fault, cause):
         simulate={"data": {"kind": {"name": f"{OUTSIDE}:faulty", "arguments": {"fault": fault}}}}
     )
     with pytest.raises(DataError, match=cause) as caught:
-        simulate_sites(study.simulate, study.images, None, 0)
+        simulate_sites(study.simulate, study.data_spec(), 0)
     assert "SECRET" not in caught.value.shareable
 
 
@@ -149,7 +149,7 @@ def test_a_method_with_state_of_its_own_sees_the_weighted_mean_and_resumes(tmp_p
     study = make_study(method=f"{OUTSIDE}:Brightness", rounds=1)
     run_locally(study, tmp_path)
     summary = run_locally(load_study(tmp_path / "study.yaml"), tmp_path, resume=True)
-    pooled = simulate_sites(study.simulate, study.images, None, 0).pooled.train
+    pooled = simulate_sites(study.simulate, study.data_spec(), 0).pooled.train
     assert summary["details"]["brightness"] == pytest.approx(
         float(pooled.batch(np.arange(len(pooled)))[0].mean())
     )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from silonorm.core.errors import ConfigError
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.nn.inputs import InputSpec
 from silonorm.study.networks import initial_network, new_network
@@ -74,7 +74,7 @@ def test_the_pooled_sums_are_the_sites_gradients_without_the_weight_decay(tmp_pa
     checkpoint, _ = committed_states(tmp_path)
 
     network, _ = new_network(study, 10, InputSpec(1, (8, 8)))
-    for name, site in simulate_sites(study.simulate, study.images, None, 0).sites.items():
+    for name, site in simulate_sites(study.simulate, study.data_spec(), 0).sites.items():
         (positions,) = round_batches(study.local, site.train.labels, 8, 1, 0, "epoch", name)
         images, labels = site.train.batch(positions)
         loss = torch.nn.functional.cross_entropy(network(images.double()), labels)
@@ -132,7 +132,7 @@ WITH_MOMENTUM = {"steps": 4, "batch_size": 8, "lr": 0.05, "momentum": 0.9, "weig
 def test_with_one_site_it_is_plain_training(method, trained):
     keys = {"method": method | {"variance_floor": 1e-12}, "model": SMOOTH, "local": WITH_MOMENTUM}
     study = make_study(**keys, simulate=SMALL | {"sites": 1})
-    expected = plain_pytorch(study, simulate_sites(study.simulate, study.images, None, 0).pooled.train, 8)
+    expected = plain_pytorch(study, simulate_sites(study.simulate, study.data_spec(), 0).pooled.train, 8)
     assert largest_gap(trained(**keys, simulate=SMALL | {"sites": 1}), expected) < SAME
     assert largest_gap(trained(**keys), expected) > DIFFERENT
 
@@ -141,7 +141,7 @@ def test_centralized_is_plain_training_on_as_many_samples_as_all_sites_see(train
     model = {"name": SMOOTH, "norm": "batch"}
     keys = {"method": "centralized", "model": model, "local": WITH_MOMENTUM, "simulate": SMALL}
     study = make_study(**keys)
-    pooled = simulate_sites(study.simulate, study.images, None, 0).pooled.train
+    pooled = simulate_sites(study.simulate, study.data_spec(), 0).pooled.train
     assert largest_gap(trained(**keys), plain_pytorch(study, pooled, 2 * 8, momentum_lasts=True)) < SAME
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from silonorm.core.errors import RunError
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.flare.wire import to_shareable
 from silonorm.methods import METHODS
@@ -101,7 +101,7 @@ def model_folder(run, site):
 
 def held_out_images(run, site):
     study = run.study
-    split = simulate_sites(study.simulate, study.images, study.classes, study.seed).sites[site].test
+    split = simulate_sites(study.simulate, study.data_spec(), study.seed).sites[site].test
     return split.batch(np.arange(len(split)))
 
 

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import in_group, weighted_sum
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message
 from silonorm.methods.fedbps import AUTO_SHARES, Up, levels, pooled_variance
@@ -81,7 +81,7 @@ def test_a_site_sends_its_laplace_variance_and_keeps_its_weights_where_the_mask_
     }
     network = new_network(study, 10, InputSpec(1, (8, 8)))[0]
     network.load_state_dict(ended)
-    train = simulate_sites(study.simulate, study.images, None, study.seed).sites["site-2"].train
+    train = simulate_sites(study.simulate, study.data_spec(), study.seed).sites["site-2"].train
     fisher = diagonal_fisher(network, [train.batch(np.arange(len(train)))])
     masks = in_group(run.requests("evaluate", "site-2")[-1].tensors, "levels")
     for name, information in fisher.items():

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message
 from silonorm.federation.server import sites as inbox
@@ -69,7 +69,7 @@ def test_every_sample_goes_up_once_in_bounded_chunks_and_gets_its_own_logits(sma
     # 120 samples make six chunks of 20. The smallest site runs out before that.
     assert len(run.replies("question", "site-1")) < len(run.replies("question", "site-3")) == 6
 
-    train = simulate_sites(study.simulate, study.images, None, study.seed).sites["site-3"].train
+    train = simulate_sites(study.simulate, study.data_spec(), study.seed).sites["site-3"].train
     images, labels = train.batch(np.arange(len(train)))
     model = load_model(tmp_path / "sites" / "site-3").network
     sent = {

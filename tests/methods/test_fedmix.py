@@ -6,8 +6,8 @@ import torch
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message
-from silonorm.federation.site.policy import Hospital
-from silonorm.federation.site.resources import SharedResources, gather_resources
+from silonorm.federation.site.policy import Hospital, gather_resources
+from silonorm.federation.site.train import SharedResources
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.roles import copy_tensors
 from silonorm.study import load_study

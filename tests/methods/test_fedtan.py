@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from silonorm.core.errors import RunError
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message
 from silonorm.nn.inputs import InputSpec
@@ -37,7 +37,7 @@ def gap_to_a_central_step(method, folder, model="Branching"):
         method=method, model=f"user_models:{model}", rounds=1, local=WHOLE_DATA_STEP, simulate=simulate
     )
     run_locally(study, folder)
-    pooled = simulate_sites(study.simulate, study.images, None, study.seed).pooled.train
+    pooled = simulate_sites(study.simulate, study.data_spec(), study.seed).pooled.train
     images, labels = pooled.batch(np.arange(len(pooled)))
     network = initial_network(study, 10, InputSpec(1, (8, 8)))[0].train()
     functional.cross_entropy(network(images.double()), labels).backward()

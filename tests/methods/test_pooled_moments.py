@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from silonorm.data.simulate.sites import simulate_sites
+from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
 from silonorm.methods.fbn import Hybrid
 from support import final_model, largest_gap, make_study
@@ -30,7 +30,7 @@ def test_the_statistics_follow_those_of_all_sites_images_together(method, rate, 
         simulate={"data": {"kind": "npz", "path": tmp_path / "data.npz"}},
     )
     run_locally(study, tmp_path / "run")
-    train = simulate_sites(study.simulate, study.images, None, 0).pooled.train
+    train = simulate_sites(study.simulate, study.data_spec(), 0).pooled.train
     pooled, model = train.batch(np.arange(len(train)))[0].numpy(), final_model(tmp_path / "run")
     # A site's own variance is 1/192. Most of the pooled one lies between the sites.
     assert pooled.var() > 8 / 192

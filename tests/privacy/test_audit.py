@@ -17,8 +17,8 @@ from silonorm.auditing.report import Finding, Reconstruction
 from silonorm.auditing.round import arranged, play_round, with_other_images
 from silonorm.auditing.run import audit
 from silonorm.cli.main import main
-from silonorm.federation.site.policy import Hospital
-from silonorm.federation.site.resources import SharedResources, gather_resources
+from silonorm.federation.site.policy import Hospital, gather_resources
+from silonorm.federation.site.train import SharedResources
 from silonorm.nn.roles import copy_tensors
 from silonorm.study.networks import initial_network
 from support import make_study

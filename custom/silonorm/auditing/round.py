@@ -12,11 +12,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.seeds import random_stream
-from silonorm.core.tensors import Tensors, in_group, pick, scaled, weighted_sum
+from silonorm.core.tensors import Tensors, in_group, pick, random_stream, scaled, weighted_sum
 from silonorm.data.dataset import Images, SiteData, Split
-from silonorm.federation.site.resources import SiteResources
-from silonorm.federation.site.train import Kept, NoiseShare, SiteStep, round_charge
+from silonorm.federation.site.train import Kept, NoiseShare, SiteResources, SiteStep, round_charge
 from silonorm.methods.base import Visit
 from silonorm.methods.plan import Plan
 from silonorm.methods.workbench import ServerRound, ServerTrainer, Workbench

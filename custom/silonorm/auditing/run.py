@@ -15,15 +15,13 @@ from silonorm.auditing.attack import Attack, Matcher, attack, pair
 from silonorm.auditing.report import Finding, Reconstruction, write_audit
 from silonorm.auditing.round import PlayedRound, arranged, play_round, with_other_images
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.core.plugins import is_plugin
 from silonorm.core.process import throttled
-from silonorm.core.seeds import derive_seed
-from silonorm.core.tensors import Tensors
+from silonorm.core.settings import is_plugin
+from silonorm.core.tensors import Tensors, derive_seed
 from silonorm.data.site_file import SiteFile, read_site_file
 from silonorm.federation.server.checkpoint import has_checkpoint, load_checkpoint
-from silonorm.federation.site.policy import Hospital, require_permission
-from silonorm.federation.site.resources import SharedResources, SiteResources, gather_resources
-from silonorm.federation.site.train import round_charge
+from silonorm.federation.site.policy import Hospital, gather_resources, require_permission
+from silonorm.federation.site.train import SharedResources, SiteResources, round_charge
 from silonorm.methods import METHODS, Method
 from silonorm.methods.plan import ALL_BUT_BATCH_NORM, ALL_BUT_STATISTICS, Kind
 from silonorm.nn.roles import copy_tensors

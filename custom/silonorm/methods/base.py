@@ -16,8 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, model_validator
 from torch import nn
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.plugins import resolve
-from silonorm.core.settings import Arguments, Choice, Settings, validate
+from silonorm.core.settings import Arguments, Choice, Settings, import_named, validate
 from silonorm.core.tensors import Tensors, as_group, in_group, weighted_sum
 from silonorm.methods.plan import Plan, Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
@@ -147,9 +146,6 @@ class Method(Settings):
         """For settings that the study leaves open. Only built-in methods are asked."""
         return ()
 
-    def fitted(self, model: Any) -> "Method":  # ALIAS: `resolve` chooses lockstep's form
-        return self
-
     def plan(self) -> Plan:
         return Plan()
 
@@ -239,7 +235,7 @@ class OutsideMethod(Settings):
         return TypeAdapter(Arguments).validate_python(content)
 
     def load(self) -> Method:
-        found = resolve(self.name, "method.name")
+        found = import_named(self.name, "method.name")
         if not (isinstance(found, type) and issubclass(found, Method)):
             raise ConfigError(f"method.name: {self.name} is not a subclass of silonorm.extend.Method.")
         method = validate(found, self.model_extra or {}, None, f"method {self.name}")

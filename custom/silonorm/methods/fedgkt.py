@@ -22,8 +22,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from silonorm.core.seeds import derive_seed
-from silonorm.core.tensors import Tensors, layout_problem, pick
+from silonorm.core.tensors import Tensors, derive_seed, layout_problem, pick
 from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Update, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_ordinary_layers
 from silonorm.methods.workbench import Batch, ServerRound, Steps, Workbench

@@ -35,9 +35,6 @@ class Lockstep(Method):
     records = Records(server=Server, up=Up)
     choose_when = "for the model that pooling would give, where a round trip for each step is affordable"
 
-    def fitted(self, model: Any) -> Method:  # ALIAS
-        return JoinedLockstep() if model.has_batch_statistics else self
-
     def plan(self) -> Plan:
         sharing = Sharing("any buffers that training moves", unsent=_stepped_or_unchanged)
         sends = {"gradient": Sent("one batch's gradient", Kind.CHANGE, lambda setup: setup.trainable_layout)}

@@ -25,9 +25,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from silonorm.core.errors import RunError
-from silonorm.core.seeds import random_stream
 from silonorm.core.settings import Settings
-from silonorm.core.tensors import Tensors, as_group, in_group, pick
+from silonorm.core.tensors import Tensors, as_group, in_group, pick, random_stream
 from silonorm.methods import lockstep
 from silonorm.methods.base import Broadcast, Records, SiteState, Total, Visit, tensors
 from silonorm.methods.fedtan import JoinedStatistics
@@ -90,13 +89,6 @@ class LowRankLockstep(lockstep.Lockstep):
     rank: int = Field(exclude=True)
 
     records = Records(Server, Site, Down, Up)
-
-    @classmethod
-    def of_rank(cls, rank: int) -> "LowRankLockstep":  # ALIAS
-        return cls(rank=rank)
-
-    def fitted(self, model: Any) -> "LowRankLockstep":  # ALIAS
-        return JoinedLowRankLockstep(rank=self.rank) if model.has_batch_statistics else self
 
     def plan(self) -> Plan:
         def factors(rounds: str, left: bool) -> Sent:

@@ -8,12 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from silonorm.core.seeds import derive_seed
-from silonorm.core.tensors import Tensors, as_group, layout_problem, pick
+from silonorm.core.tensors import Tensors, as_group, derive_seed, layout_problem, pick
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.norm import reference
@@ -22,25 +21,6 @@ from silonorm.nn.roles import BN_STATISTICS, FirstBlock, Role, Roles, find_first
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks.task import Task
 from silonorm.training.settings import LocalSettings
-
-if TYPE_CHECKING:  # ALIAS
-    from silonorm.methods.base import (  # noqa: F401
-        Broadcast,
-        ServerState,
-        SiteState,
-        Total,
-        Up,
-        Update,
-        from_format_1,
-    )
-else:
-
-    def __getattr__(name):  # ALIAS: the records are now in methods.base
-        if name.startswith("__"):
-            raise AttributeError(name)
-        from silonorm.methods import base
-
-        return getattr(base, name)
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.core.process import available_cores
-from silonorm.core.seeds import derive_seed, random_stream
-from silonorm.core.tensors import Tensors, difference, plain_copy
+from silonorm.core.tensors import Tensors, derive_seed, difference, plain_copy, random_stream
 from silonorm.data.dataset import Split
 from silonorm.methods.plan import Plan, Setup
 from silonorm.nn.models.zoo import network_input

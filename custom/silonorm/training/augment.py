@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from torch.nn import functional
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.plugins import Plugin
+from silonorm.core.settings import Plugin
 from silonorm.training.settings import Augmentation
 
 Pair = tuple[Tensor, Tensor]
@@ -22,10 +22,6 @@ _ZOOM = 1.1
 _GAMMA = 1.25
 _CONTRAST = 1.15
 _BRIGHTNESS = 0.05
-
-
-def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:  # ALIAS
-    return augment_with_masks(images, images[:, :0], kind, generator)[0]
 
 
 def augment_with_masks(images: Tensor, masks: Tensor, kind: Augmentation, generator: Generator) -> Pair:

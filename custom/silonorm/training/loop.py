@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from silonorm.core.errors import RunError
-from silonorm.core.seeds import random_stream
-from silonorm.core.tensors import Tensors
+from silonorm.core.tensors import Tensors, random_stream
 from silonorm.nn.roles import trainable_weights
 from silonorm.training.optimizers import Optimizer, Stepper, local_spec
 from silonorm.training.settings import LocalSettings

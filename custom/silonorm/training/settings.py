@@ -1,11 +1,10 @@
 """The study's `local:`, `server:` and `compute:` keys."""
 
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from silonorm.core.plugins import Plugin, or_plugin
-from silonorm.core.settings import Settings
+from silonorm.core.settings import Plugin, Settings, or_plugin
 
 DEFAULT_ROUNDS = 60
 DEFAULT_STEPS = 10
@@ -23,14 +22,6 @@ else:
 OptimizerName = Annotated[
     Literal["sgd", "adamw"], BeforeValidator(lambda name: "adamw" if name == "adam" else name)
 ]
-
-
-class Recipe(NamedTuple):  # ALIAS: with both `recipe` properties, for `local_spec(local).summary()`
-    kind: Literal["sgd", "adamw"]
-    lr: float
-    momentum: float
-    weight_decay: float
-    clip: float | None = None
 
 
 class LocalSettings(Settings):
@@ -53,11 +44,6 @@ class LocalSettings(Settings):
     augment: Augmentation = "none"
     balance: Literal["none", "weights", "sampling", "prior"] = "none"
 
-    @property
-    def recipe(self) -> Recipe:
-        momentum = self.momentum if self.optimizer == "sgd" else self.beta1
-        return Recipe(self.optimizer, self.lr, momentum, self.weight_decay, self.clip)
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.steps and self.epochs:
@@ -75,10 +61,6 @@ class ServerSettings(Settings):
     # For adamw, β₁.
     momentum: float = Field(0.0, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
-
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(self.optimizer, self.lr, self.momentum, self.weight_decay)
 
 
 class ComputeSettings(Settings):
