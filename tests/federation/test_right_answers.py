@@ -16,9 +16,8 @@ import silonorm
 from silonorm.core.errors import ConfigError, DataError, RunError
 from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import run_locally
-from silonorm.federation.server.progress import RoundLog
-from silonorm.reports.console import closing_table, round_line
-from silonorm.results.schema import RunFolder
+from silonorm.federation.server.progress import Progress
+from silonorm.reports.console import closing_table
 from silonorm.tasks.tally import tally
 from support import final_model, largest_gap, make_study
 from toys import absent, run_meddled
@@ -117,10 +116,11 @@ def test_the_kept_round_is_not_the_one_that_recognises_the_site(tmp_path):
         return [replace(reply, tensors={f"own/{name}": each for name, each in counts.items()})]
 
     study = on_arrays(tmp_path / "a.npz", rounds=2, evaluation={"every": 1, "keep": "best", "replicates": 0})
-    assert run_meddled(study, tmp_path / "run", scripted)["selected_round"] == 1
-    first, second = RunFolder(tmp_path / "run").rounds
+    said = []
+    assert run_meddled(study, tmp_path / "run", scripted, progress=said.append)["selected_round"] == 1
+    first, second = map(json.loads, (tmp_path / "run" / "rounds.jsonl").read_text().splitlines())
     assert (first["validation"]["auc"], second["validation"]["auc"]) == pytest.approx((0.19, 0.81))
-    assert round_line(first, study).endswith("validation within_site_auc 1.0000")
+    assert "validation within_site_auc 1.0000" in next(line for line in said if line.startswith("Round 1"))
 
 
 def test_a_study_cut_short_between_validations_keeps_its_best_round(tmp_path):
@@ -189,14 +189,14 @@ def test_a_warm_start_matches_classes_by_name_and_is_recorded(tmp_path):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_full_disk_under_tensorboard_is_named(tmp_path):
     others = set(threading.enumerate())
-    log = RoundLog(tmp_path, 0, print)
+    log = Progress(make_study(), tmp_path, 0, print)
     by_site = {f"site-{number}": {"loss": 1.0} for number in range(200)}
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    # Room for the round's line, and not for its events.
+    # No room for the round's events.
     resource.setrlimit(resource.RLIMIT_FSIZE, (7000, limits[1]))
     try:
         with pytest.raises(DataError, match="tensorboard: the disk is full"):
-            log.add({"round": 1, "loss": 1.0, "lr": 0.1, "sites": [], "by_site": by_site})
+            log._add_events({"round": 1, "loss": 1.0, "lr": 0.1, "sites": [], "by_site": by_site})
         log.close()
         # The writer's thread dies of the same error, which must not spill into the next test.
         for thread in set(threading.enumerate()) - others:
