@@ -20,8 +20,7 @@ from silonorm.core.tensors import Tensors, plain_copy
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.roles import undisturbed
-from silonorm.nn.settings import TORCHVISION_MODELS as TORCHVISION_MODELS  # ALIAS
-from silonorm.nn.settings import ModelSettings, Standardisation
+from silonorm.nn.settings import TORCHVISION_MODELS, ModelSettings, Standardisation
 
 Builder = Callable[..., Any]
 
