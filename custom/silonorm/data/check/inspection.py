@@ -45,8 +45,6 @@ class Inspection:
     label_names: tuple[str, ...] = ()
     shown: Callable[[Case], Collection[int]] = lambda case: [case.label]
 
-    samples = property(lambda self: self.cases)  # ALIAS
-
     @property
     def errors(self) -> list[Problem]:
         return [problem for problem in self.problems if problem.severity == "error"]
@@ -258,6 +256,3 @@ def _check_splits(filled: list[str], images: int, shares: Shares, findings: Find
                 findings.add(problems.EMPTY_SPLIT, split)
     elif shares.test < 1:
         findings.add(problems.ONLY_TESTS, None, images)
-
-
-def inspect_site(site_file: SiteFile, images: Any, classes: Any = None, progress: Any = None, site_column: Any = None, cases: Any = None, task: Any = None, record: bool = True) -> Inspection: return check_site(site_file, DataSpec(images, classes, cases or DataSpec().evaluation, task, site_column), progress, record)  # fmt: skip  # noqa  # ALIAS
