@@ -25,7 +25,7 @@ from silonorm.methods.lockstep import JoinedLockstep, Lockstep
 from silonorm.methods.low_rank import JoinedLowRankLockstep, LowRankLockstep
 from silonorm.methods.plan import NEEDS_BATCH_STATISTICS, Kind
 from silonorm.nn.inputs import InputSpec
-from silonorm.privacy.policy import SMALLEST_GROUP
+from silonorm.privacy.policy import SMALLEST_GROUP, NoiseSettings
 from silonorm.study.schema import Study
 from silonorm.tasks import TASKS
 from silonorm.tasks.task import Task
@@ -97,6 +97,10 @@ class ResolvedStudy(Study):
     def loaded_task(self) -> Task:
         own_loss = None if isinstance(self.local.loss, str) else self.local.loss
         return TASKS[self.task](self.evaluation, own_loss, simulated=self.simulate is not None)
+
+    @property
+    def noise(self) -> NoiseSettings | None:
+        return _noise(self)
 
     @property
     def makes_a_model(self) -> bool:
@@ -193,7 +197,7 @@ def _with(study: Study, values: Mapping[str, Any]) -> Study:
 
 def _derived(study: Study, facts: Mapping[str, SiteFacts]) -> ResolvedStudy:
     """What follows from the choices and the facts, and is therefore not stored."""
-    plan, names, noise = _known_method(study).plan(), study.training_sites, study.noise
+    plan, names, noise = _known_method(study).plan(), study.training_sites, _noise(study)
     # Pooled training sends nothing, so it can stand beside secure methods as their baseline.
     is_pooled = bool(plan.first_of(Kind.IMAGES))
     is_masked = bool(study.privacy and study.privacy.secure) and not is_pooled
@@ -227,6 +231,11 @@ def _loaded_method(study: Study) -> Method:
 def _known_method(study: Study) -> Method:
     """Reading a study imports no plug-in, so FedAvg stands in for one."""
     return Method() if isinstance(study.method, OutsideMethod) else _loaded_method(study)
+
+
+def _noise(study: Study) -> NoiseSettings | None:
+    has_any = study.privacy and study.privacy.noise_multiplier is not None
+    return NoiseSettings.model_construct(**vars(study.privacy)) if has_any else None
 
 
 # Rules that follow from the study's own keys, in the order in which they are applied
@@ -287,7 +296,7 @@ def _inherited(like: ResolvedStudy | None, study: Study) -> list[Choice]:
 
 
 def _noise_unit(study: Study) -> Iterator[Choice]:
-    if not study.noise:
+    if not _noise(study):
         return
     obstacles = {
         "its BN layers tie an image to its batch": "model.norm" in study.stated
@@ -302,7 +311,7 @@ def _noise_unit(study: Study) -> Iterator[Choice]:
 
 
 def _dp_sgd(study: Study) -> Iterator[Choice]:
-    if not (study.noise and study.noise.is_dp_sgd):
+    if not ((noise := _noise(study)) and noise.is_dp_sgd):
         yield Choice("local.clip", DEFAULT_CLIP, "unclipped steps blow up on real images")
         return
     yield Choice("local.clip", None, "under DP-SGD, the norm of a step's gradient is mostly the noise's")
@@ -354,7 +363,7 @@ def _rates(study: Study) -> Iterator[Choice]:
 
 def _secure_sums(imports: bool, study: Study) -> Iterator[Choice]:
     if study.simulate:
-        if study.noise:
+        if _noise(study):
             yield Choice("privacy.secure", False, "simulated sites have nothing to hide from the server")
     elif obstacle := obstacle_to_masks(study, _loaded_method(study) if imports else _known_method(study)):
         yield Choice("privacy.secure", False, obstacle)
@@ -388,7 +397,7 @@ def _contradictions(study: Study) -> list[str]:
         problems.append(f"model: alpha goes with norm: mix, not {model.norm}.")
     if study.privacy and study.privacy.hide_counts and not study.privacy.secure:
         problems.append("privacy: hide_counts needs `secure: true`.")
-    elif study.privacy and not (study.noise or "privacy.secure" in {*study.stated, *study.reasons}):
+    elif study.privacy and not (_noise(study) or "privacy.secure" in {*study.stated, *study.reasons}):
         problems.append("privacy: noise_multiplier is required, unless `secure: true` is given.")
     return problems
 

@@ -20,7 +20,7 @@ from silonorm.methods import METHODS, Method
 from silonorm.methods.base import OutsideMethod
 from silonorm.methods.low_rank import CompressionSettings
 from silonorm.nn.settings import ModelSettings
-from silonorm.privacy.policy import NoiseSettings, PrivacySettings
+from silonorm.privacy.policy import PrivacySettings
 from silonorm.tasks import TASKS
 from silonorm.tasks.metrics import EvaluationSettings
 from silonorm.training.settings import DEFAULT_ROUNDS, ComputeSettings, LocalSettings, ServerSettings
@@ -155,11 +155,6 @@ class Study(Settings):
     @property
     def has_label_sheets(self) -> bool:
         return self.simulate.data.kind == "sheet" if self.simulate else not is_plugin(self.dataset or "")
-
-    @property
-    def noise(self) -> NoiseSettings | None:
-        has_any = self.privacy and self.privacy.noise_multiplier is not None
-        return NoiseSettings.model_construct(**vars(self.privacy)) if has_any else None
 
     def identity(self) -> dict[str, Any]:
         """The keys that decide the result, as `a.b: value`. Paths count as equal, since files move."""
