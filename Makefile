@@ -29,6 +29,7 @@ jobs: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/regenerate.py
+	$(BIN)/python -m benchmarks.tables
 
 $(INSTALLED): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("silonorm needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -1,14 +1,28 @@
-"""Write the table of what leaves a site into hospital-it.md, from each method's plan."""
+"""Write the parts of the reference that follow from the code: the commands, and what each method sends."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from silonorm.cli import commands
+from silonorm.cli.main import COMMANDS
 from silonorm.methods import METHODS, Method
 
-PAGE = Path(__file__).with_name("hospital-it.md")
-TABLE = re.compile(r"^\| Method \| Sends in each round \|\n(\|.*\n)+", re.MULTILINE)
+REFERENCE = Path(__file__).with_name("reference")
+WRITTEN = re.compile(r"(?<=<!-- written by make docs -->\n).*(?=<!-- end -->)", re.DOTALL)
+
+
+def command_lines() -> Iterator[str]:
+    for name, flags in COMMANDS.items():
+        yield from (f"## `{name}`", "", getattr(commands, name).__doc__, "")
+        for flag, options in flags:
+            value = options.get("metavar") or "|".join(options.get("choices", ()))
+            usage = f"{flag} {value}".strip() if flag.startswith("-") else value or flag.upper()
+            purpose = options["help"].replace("<", "&lt;")
+            yield f"- `{usage}`: {purpose}"
+        if flags:
+            yield ""
 
 
 def choices(annotation: Any) -> Iterator[Any]:
@@ -26,26 +40,28 @@ def sends(method: Method) -> list[str]:
     return [sent.what for sent in method.plan().leaving]
 
 
-def rows(name: str, method: Method) -> Iterator[str]:
-    """The method with its defaults, then each setting that changes what it sends."""
-    usual = sends(method)
-    yield f"| `{name}` | {'; '.join(usual) or 'no part of the model'} |"
-    for key, field in type(method).model_fields.items():
-        for value in choices(field.annotation):
-            now = sends(method.model_copy(update={key: value}))
-            if added := "; ".join(what for what in now if what not in usual):
-                how = "also" if set(usual) <= set(now) else "in place of the first,"
-                yield f"| … with `{key}: {value}` | {how} {added} |"
+def update_lines() -> Iterator[str]:
+    """Each method with its defaults, and then each setting that changes what it sends."""
+    yield from ("| Method | Its update holds |", "|---|---|")
+    for name, kind in METHODS.items():
+        usual = sends(kind())
+        yield f"| `{name}` | {'; '.join(usual) or 'no part of the model'} |"
+        for key, field in kind.model_fields.items():
+            for value in choices(field.annotation):
+                now = sends(kind().model_copy(update={key: value}))
+                if added := "; ".join(what for what in now if what not in usual):
+                    how = "also" if set(usual) <= set(now) else "as its first part,"
+                    yield f"| … with `{key}: {value}` | {how} {added} |"
 
 
-def page() -> str:
-    lines = ["| Method | Sends in each round |", "|---|---|"]
-    lines += [row for name, method in METHODS.items() for row in rows(name, method())]
-    text, found = TABLE.subn("\n".join([*lines, ""]), PAGE.read_text(encoding="utf-8"))
-    if found != 1:
-        raise SystemExit(f"{PAGE} must hold one table that starts with {lines[0]}")
-    return text
+def pages() -> dict[Path, str]:
+    parts = {REFERENCE / "commands.md": command_lines(), REFERENCE / "what-leaves.md": update_lines()}
+    return {
+        path: ("\n".join(lines) + "\n").join(WRITTEN.split(path.read_text(encoding="utf-8")))
+        for path, lines in parts.items()
+    }
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

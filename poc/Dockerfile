@@ -1,5 +1,5 @@
 # A hospital's site, with a GPU. UNTESTED: this image has never been built or run.
-# docs/hospital-it.md has the commands. The kit and the data are mounted, and never part of the image.
+# docs/guide/hospital.md has the commands. The kit and the data are mounted, and never part of the image.
 FROM python:3.11-slim
 
 # PyTorch's wheels bring CUDA's libraries. NVIDIA's container toolkit adds the driver and nvidia-smi.

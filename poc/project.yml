@@ -1,5 +1,5 @@
 # A study across real hospitals, with mutual TLS:  nvflare provision -p poc/project.yml -w poc/kits
-# Change the names below first. docs/coordinator.md has the whole sequence.
+# Change the names below first. docs/guide/coordinator.md has the whole sequence.
 api_version: 3
 name: silonorm
 description: BatchNorm networks trained across hospitals

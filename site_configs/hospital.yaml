@@ -1,5 +1,5 @@
 # One hospital's data. Copy this file, change the first three keys, and run `silonorm check` on it.
-# It never leaves the hospital. Paths start from this file's folder. docs/site-file.md lists every key.
+# It never leaves the hospital. Paths start from this file's folder. docs/reference/site-file.md lists every key.
 
 images: images/          # a folder, with any subfolders, or a zip: DICOM, PNG, JPEG or TIFF
 labels: labels.xlsx      # CSV, TSV or xlsx, or a list of them

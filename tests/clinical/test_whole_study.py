@@ -1,4 +1,4 @@
-"""The walk of docs/mammography.md, by commands alone: three hospitals and an external one, on real FLARE."""
+"""The walk of docs/guide/mammography.md, by commands alone: four hospitals, on real FLARE."""
 
 import csv
 import io

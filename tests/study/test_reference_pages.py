@@ -1,4 +1,5 @@
 import re
+import runpy
 from typing import get_args
 
 import pytest
@@ -21,7 +22,7 @@ def keys(kind, prefix=""):
 def named_keys(page):
     """What stands in backticks, as a key of the heading above it and of a table such as `data.kind`'s."""
     named = set()
-    for part in (ROOT / "docs" / page).read_text().split("\n## "):
+    for part in (ROOT / "docs" / "reference" / page).read_text().split("\n## "):
         section = "".join(f"{name}." for name in re.findall(r"\A`(\w+)`", part))
         for block in part.split("\n\n"):
             table = "".join(re.findall(r"\A\| `(\w+\.)kind`", block))
@@ -34,11 +35,16 @@ def named_keys(page):
 @pytest.mark.parametrize(
     ("page", "kind", "described_as_a_whole"),
     [
-        ("study-file.md", Study, ("method.", "images.", "evaluation.", "privacy.")),
-        ("site-file.md", SiteFile, ("shares.", "policy.privacy.")),
+        ("study-file.md", Study, ("method.",)),
+        ("site-file.md", SiteFile, ()),
     ],
 )
 def test_the_reference_page_names_every_key(page, kind, described_as_a_whole):
     wanted, named = [key for key in keys(kind) if not key.startswith(described_as_a_whole)], named_keys(page)
     sections = {key.rpartition(".")[0] for key in wanted}
     assert [key for key in wanted if key not in named | sections] == []
+
+
+def test_the_pages_that_are_written_from_the_code_are_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "docs" / "regenerate.py"))["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "run `make docs`"
