@@ -1,0 +1,30 @@
+"""Modules that are slow to import, and that many processes never need. Each is imported on its first use."""
+
+import threading
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Files are read on several threads, and two that import one package at once may see it half made.
+_IMPORTING = threading.RLock()
+
+
+class _Lazy:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        with _IMPORTING:
+            return getattr(import_module(self._name), attribute)
+
+
+__all__ = ["dicom", "monai", "ndimage", "nibabel", "torch"]
+if TYPE_CHECKING:
+    import monai
+    import nibabel
+    import torch
+    from scipy import ndimage
+
+    from silonorm.data.images import dicom
+else:
+    monai, nibabel, torch = _Lazy("monai"), _Lazy("nibabel"), _Lazy("torch")
+    ndimage, dicom = _Lazy("scipy.ndimage"), _Lazy("silonorm.data.images.dicom")
