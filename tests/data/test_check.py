@@ -106,6 +106,21 @@ def test_a_site_may_lack_a_class_if_the_study_names_it(export):
     assert load_site_data(export.site_file, DataSpec(classes=classes)).test.class_counts(2)[1] == 0
 
 
+@pytest.mark.parametrize(
+    ("column", "spec"),
+    [
+        ("label", DataSpec()),
+        ("label", DataSpec(classes=("benign", "malignant"))),
+        ("mass", DataSpec(classes=("mass", "edema"), task="multilabel")),
+        ("mask", DataSpec(task="segmentation")),
+    ],
+)
+def test_a_label_column_that_is_all_blank_is_named_as_the_cause(export, column, spec):
+    export.write_sheet([[name, patient, ""] for name, patient, _ in export.fill(3)], [*HEADER[:2], column])
+    errors = found(check_site(export.site_file, spec), "error")
+    assert errors == ["6 rows and no label, as their column is all blank"]
+
+
 def test_a_site_with_nothing_to_train_on_is_refused(export):
     export.fill()
     export.configure(ignore=["benign", "malignant"])

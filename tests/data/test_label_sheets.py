@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 
 from hospital_exports import HEADER, contents, dicom, found, messages, noise
-from silonorm.core.errors import SiteFileError
+from silonorm.core.errors import DataError, SiteFileError
 from silonorm.data import sheets as tables
 from silonorm.data.case import CaseSettings, DataSpec
 from silonorm.data.check.inspection import check_site, load_site_data
@@ -19,6 +19,7 @@ from silonorm.data.spelling import printable
 from support import ROOT
 
 GARBLED = "1 value that may be garbled by a wrong encoding"
+GARBLED_LABEL = "1 label garbled by a wrong encoding"
 GRADES = {"benign": [1, 2], "malignant": ["4a", "4b", "4c", 5, 6]}
 
 
@@ -133,14 +134,47 @@ def test_windows_1252_is_read_and_its_accents_are_named_until_the_site_file_stat
     assert export.inspect().problems == []
 
 
+@pytest.mark.parametrize(
+    ("label", "saved_as", "stated"),
+    [
+        ("норма", "cp1251", None),
+        ("łagodny", "cp1250", None),
+        ("kedvező", "cp1250", None),
+        ("良性", "gbk", None),
+        ("bénin", "mac_roman", None),
+        ("bénin", "cp1252", "utf-8"),
+        ("bénin", "utf-8", "cp1252"),
+        ("bÃ©nin", "utf-8", None),
+    ],
+)
+def test_a_garbled_label_becomes_no_class(export, label, saved_as, stated):
+    rows = [[name, patient, text.replace("benign", label)] for name, patient, text in export.fill()]
+    (export.folder / "labels.csv").write_bytes(as_text([HEADER, *rows]).encode(saved_as))
+    export.configure(encoding=stated, skip_unusable=True)
+    inspection = export.inspect()
+    assert (found(inspection, "error"), inspection.classes) == ([GARBLED_LABEL], ("malignant",))
+    with pytest.raises(DataError, match="`encoding:`") as caught:
+        load_site_data(export.site_file, DataSpec())
+    assert caught.value.shareable.isascii()
+
+
+def test_a_garbled_finding_is_not_taken_for_an_absent_one(export):
+    rows = [[name, patient, {"benign": "отёк"}.get(text, "mass")] for name, patient, text in export.fill()]
+    (export.folder / "labels.csv").write_bytes(as_text([HEADER, *rows]).encode("cp1251"))
+    spec = DataSpec(classes=("mass", "отёк"), task="multilabel")
+    assert found(check_site(export.site_file, spec), "error") == [GARBLED_LABEL]
+    export.configure(encoding="cp1251")
+    assert check_site(export.site_file, spec).counts() == {"mass": 20, "отёк": 20}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_a_stray_byte_garbles_no_class_in_silence(export, encoding):
+def test_a_stray_byte_garbles_no_class(export, encoding):
     rows = export.fill()
     text, sheet = as_text([HEADER, *rows]), export.folder / "labels.csv"
     sheet.write_bytes(text.encode(encoding) + b"# r\xe9vis\xe9\n")
     assert export.inspect().problems == []
     sheet.write_bytes(text.replace("benign", "bénin").encode(encoding) + b"# r\xe9vis\xe9\n")
-    assert found(export.inspect()) == [GARBLED]
+    assert found(export.inspect(), "error") == [GARBLED_LABEL]
     export.configure(encoding="utf-8")
     inspection = export.inspect()
     assert (inspection.classes, inspection.problems) == (("bénin", "malignant"), [])

@@ -3,7 +3,7 @@
 import math
 import re
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,8 +17,8 @@ from silonorm.core.settings import Settings, listed
 from silonorm.data.images.picture import SUBGROUP_TAGS, Header
 from silonorm.data.images.settings import ImageSettings, SpecialKinds
 from silonorm.data.sheets import Row
-from silonorm.data.site_file import Columns, Shares
-from silonorm.data.spelling import SIDE_NAMES, SIDES, fold, heading_key, is_blank, named_sides
+from silonorm.data.site_file import Columns
+from silonorm.data.spelling import SIDE_NAMES, SIDES, fold, group_by, heading_key, is_blank, named_sides
 
 Level = Literal["image", "breast", "exam"]
 TaskName = Literal["classification", "multilabel", "segmentation"]
@@ -29,7 +29,6 @@ MAX_SUBGROUPS = 10
 AGE, DENSITY, VENDOR = "age", "density", "vendor"
 # A case's images disagree. Too few patients have its value. It has none.
 MIXED, OTHER, UNKNOWN = "mixed", "other", "unknown"
-DENSITIES = ("A", "B", "C", "D")
 # HIPAA's safe harbour counts a higher age as an identifier.
 OLDEST = 90
 
@@ -42,12 +41,13 @@ _HEADINGS = {
     "view": ("view", "view position", "image view"),
 }
 _KINDS = {heading_key(heading): kind for kind, headings in _HEADINGS.items() for heading in headings}
-_TAGS = {_KINDS.get(heading_key(tag), heading_key(tag)): tag for tag in SUBGROUP_TAGS}
+# The DICOM tag of each kind that has one.
+TAGS = {_KINDS.get(heading_key(tag), heading_key(tag)): tag for tag in SUBGROUP_TAGS}
 
 _AGE = re.compile(r"(\d{1,3}(?:[.,]\d+)?) ?(?:(y|yrs?|years?|\+)|([mwd]))?")
 _YEARS_IN = {"m": 1 / 12, "w": 7 / 365.25, "d": 1 / 365.25, None: 1}
 # BI-RADS' fifth edition has letters, and the fourth had numbers.
-_DENSITY_SPELLINGS = (r"a|1|i|.*fatty.*", r"b|2|ii|scattered.*", r"c|3|iii|hetero.*", r"d|4|iv|extreme.*")
+_DENSITIES = {"A": "1|i|.*fatty.*", "B": "2|ii|scattered.*", "C": "3|iii|hetero.*", "D": "4|iv|extreme.*"}
 _DENSITY_PREFIX = re.compile(r"^((acr|bi-?rads|density|type|category)[ _:-]*)+")
 _VENDORS = {
     "Hologic": r"hologic|lorad",
@@ -84,10 +84,7 @@ class CaseSettings(Settings):
     @field_validator("subgroups")
     @classmethod
     def _each_once(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        first: dict[str, str] = {}
-        for name in names:
-            first.setdefault(heading_key(name), name)
-        return tuple(first.values())
+        return tuple(same[0] for same in group_by(names, heading_key).values())
 
     @field_validator("age_bands")
     @classmethod
@@ -131,8 +128,6 @@ class Case:
     # As typed, for each of the study's subgroups that the site's policy allows.
     variables: Mapping[str, str] = field(default_factory=dict, compare=False)
     row: Row = field(default=Row("", {}), compare=False)
-    # Where the sheet does not say the split, the shares that decide it.
-    shares: Shares | None = field(default=None, compare=False)
 
     @classmethod
     def from_header(cls, name: str, header: Header) -> Self:
@@ -150,9 +145,7 @@ class Case:
 
 def grouped(cases: Iterable[Case], level: Level) -> list[list[Case]]:
     """The cases of each breast, or of each exam, in the order in which they come."""
-    groups = defaultdict(list)
-    for case in cases:
-        groups[case.patient, case.exam, case.side if level == "breast" else ""].append(case)
+    groups = group_by(cases, lambda case: (case.patient, case.exam, level == "breast" and case.side))
     return list(groups.values())
 
 
@@ -189,16 +182,11 @@ class Catalogue:
 
     @cached_property
     def _numbers(self) -> dict[str, np.ndarray]:
-        def numbered(*columns: np.ndarray) -> np.ndarray:
-            return np.unique(np.rec.fromarrays(columns), return_inverse=True)[1]
-
         # An image of no known side stands alone.
         breasts = np.where(self.sides == "", self.names, self.sides)
-        return {
-            "image": np.arange(len(self.names)),
-            "breast": numbered(self.patients, self.exams, breasts),
-            "exam": numbered(self.patients, self.exams),
-        }
+        _, by_breast = np.unique(np.rec.fromarrays([self.patients, self.exams, breasts]), return_inverse=True)
+        _, by_exam = np.unique(np.rec.fromarrays([self.patients, self.exams]), return_inverse=True)
+        return {"image": np.arange(len(self.names)), "breast": by_breast, "exam": by_exam}
 
 
 def kind_of(name: str) -> str:
@@ -211,10 +199,6 @@ def headings_of(name: str, columns: Columns) -> Sequence[str]:
     kind = kind_of(name)
     own = getattr(columns, kind) if kind in _HEADINGS else None
     return [own] if own else [name, *_HEADINGS.get(kind, ())]
-
-
-def tag_of(name: str) -> str:
-    return _TAGS.get(kind_of(name), "")
 
 
 def years(text: str) -> float:
@@ -238,8 +222,8 @@ def standard_value(name: str, text: str, band_starts: Sequence[int]) -> str | No
         return None if math.isnan(age) else age_bands(band_starts)[bisect_right(band_starts, age)]
     if kind == DENSITY:
         word = _DENSITY_PREFIX.sub("", word)
-        grades = zip(DENSITIES, _DENSITY_SPELLINGS, strict=True)
-        return next((grade for grade, known in grades if re.fullmatch(rf"({known})( ?[-:(].*)?", word)), None)
+        patterns = {grade: rf"({grade.lower()}|{known})( ?[-:(].*)?" for grade, known in _DENSITIES.items()}
+        return next((grade for grade in patterns if re.fullmatch(patterns[grade], word)), None)
     if kind == VENDOR:
         return next((vendor for vendor, known in _VENDORS.items() if re.match(known, word)), word)
     if kind == "side":
@@ -249,7 +233,7 @@ def standard_value(name: str, text: str, band_starts: Sequence[int]) -> str | No
 
 def public_values(name: str, band_starts: Sequence[int]) -> Sequence[str]:
     """The names that every site has, so that naming one reveals nothing."""
-    return {AGE: age_bands(band_starts), DENSITY: DENSITIES}.get(kind_of(name), ())
+    return {AGE: age_bands(band_starts), DENSITY: tuple(_DENSITIES)}.get(kind_of(name), ())
 
 
 def subgroups_of(

@@ -1,15 +1,15 @@
 """A segmentation's masks: the values in a file, the classes that they stand for, and those in the cache."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import ImageColor, ImageOps
 
 from silonorm.data.images.picture import ImageError, file_format, named_cause, open_raster
+from silonorm.data.lazy import torch
 
 if TYPE_CHECKING:
     from silonorm.data.images.reader import CachedArray
@@ -18,8 +18,6 @@ DEFAULT_CLASSES = ("background", "foreground")
 MAX_CLASSES = 255
 # In place of a class, for a pixel that counts in neither the loss nor the figures.
 IGNORED = 255
-# How programs write "yes" in a mask of two classes.
-_FOREGROUND = (1, 255, 65535)
 WHITE = 255
 # As a value, a grey is its level, and any other colour is this plus 0xRRGGBB.
 COLOUR = 1 << 24
@@ -31,16 +29,16 @@ _FLAT_OPACITIES = 4
 
 
 class Drawn(NamedTuple):
-    """What a mask holds."""
-
     values: Sequence[float]
     # If the values are indices, the colour of each.
     palette: Sequence[int]
 
+    @property
+    def colours(self) -> list[float]:
+        return [self.palette[int(index)] for index in self.values] if self.palette else list(self.values)
 
-def read_mask(
-    file: IO[bytes], version: int, admit: Callable[[tuple[int, ...]], None]
-) -> tuple[np.ndarray, list[int]]:
+
+def read_mask(file: IO[bytes], version: int, admit: Callable[[Any], None]) -> tuple[np.ndarray, list[int]]:
     """H × W values, and the palette if they index one. `admit` sees the shape before a pixel is decoded."""
     with named_cause():
         if file_format(file) != "raster":
@@ -88,14 +86,9 @@ def shown_value(value: float) -> str:
     return f"#{int(value) - COLOUR:06x}" if COLOUR <= value < 2 * COLOUR else f"{value:g}"
 
 
-def colours_in(mask: Drawn) -> list[float]:
-    return [mask.palette[int(index)] for index in mask.values] if mask.palette else list(mask.values)
-
-
 def own_numbers(mask: Drawn) -> list[float]:
     """What a mask says on its own: a palette's indices, unless it is of greys or its black is not index 0."""
-    colours = colours_in(mask)
-    marks = set(colours) - {0}
+    colours, marks = mask.colours, set(mask.colours) - {0}
     if max(marks, default=0) < COLOUR:
         return colours
     if mask.palette and not any(i and not colour for i, colour in zip(mask.values, colours, strict=True)):
@@ -115,8 +108,8 @@ class Legend:
         entries: dict[tuple[int, ...], set[tuple[int, int]]] = defaultdict(set)
         for mask in masks:
             palette = tuple(mask.palette)
-            colours = {*palette[:classes], *map(int, colours_in(mask))} - {0}
-            if palette and max(colours, default=0) >= COLOUR and not (palette[0] and 0 in colours_in(mask)):
+            colours = {*palette[:classes], *map(int, mask.colours)} - {0}
+            if palette and max(colours, default=0) >= COLOUR and not (palette[0] and 0 in mask.colours):
                 files[palette] += 1
                 entries[palette].update((colour, palette.index(colour)) for colour in colours)
         pairs = set().union(*entries.values())
@@ -131,7 +124,7 @@ class Legend:
         self._classes = classes
 
     def numbers(self, mask: Drawn) -> list[float]:
-        colours, palette = colours_in(mask), tuple(mask.palette)
+        colours, palette = mask.colours, tuple(mask.palette)
         marks = [colour for colour in colours if colour]
         if not self._whole and not palette:
             return own_numbers(mask)
@@ -143,13 +136,6 @@ class Legend:
         if len(marks) == 1 and marks[0] not in self._numbers and self._classes == 2:
             return own_numbers(mask)
         return [self._numbers.get(colour, colour) for colour in colours]
-
-
-def class_of_value(classes: Sequence[str], mapped: Mapping[int, int]) -> dict[float, int]:
-    """The site's own mapping, or else each class's place in the study's list."""
-    if not mapped:
-        mapped = dict.fromkeys(_FOREGROUND, 1) if len(classes) == 2 else {i: i for i in range(len(classes))}
-    return dict([(0, 0), *mapped.items()])
 
 
 def merged(masks: Iterable[np.ndarray]) -> np.ndarray:
@@ -169,5 +155,5 @@ class Masks:
     def classes_in(self, row: int, window: Any = slice(None)) -> np.ndarray:
         return self.tables[row][self.arrays[row].read(window)]
 
-    def take(self, rows: np.ndarray) -> torch.Tensor:
+    def take(self, rows: np.ndarray) -> "torch.Tensor":
         return torch.from_numpy(np.stack([self.classes_in(row) for row in rows]))

@@ -8,10 +8,9 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +40,8 @@ _TOTAL = re.compile(r"(?i)(grand |sub-?)?(total\w*|sum|summe|gesamt\w*|count|Ð¸Ñ
 
 # The number that an editor shows beside a row, its cells, and any further lines inside its quotes.
 _Line = tuple[int, list[str], list[list[str]]]
+# A worksheet's name, which is empty for a text, and its lines.
+_Table = tuple[str, Iterator[_Line]]
 
 
 class SheetError(DataError):
@@ -60,30 +61,19 @@ class Row:
     may_be_total: bool = False
 
 
-@dataclass
-class Sheet:
-    rows: list[Row] = field(default_factory=list)
-    headings: list[str] = field(default_factory=list)
-    # The values that depend on an encoding which nobody has stated, or that do not fit the stated one.
-    garbled: list[str] = field(default_factory=list)
-
-
-class _Table(NamedTuple):
-    """One way to read a file: with one delimiter, or one worksheet. The header decides which is right."""
-
-    lines: Callable[[], Iterator[_Line]]
-    worksheet: str = ""
-    has_known_encoding: bool = True
+class Sheet(NamedTuple):
+    rows: list[Row]
+    headings: list[str]
+    # The values that depend on an encoding which nobody has stated, or that show signs of a wrong one.
+    garbled: list[str]
 
 
 class _Header(NamedTuple):
-    table: _Table
     number: int
     headings: list[str]
     missing: list[str]
-
-    def shortfall(self) -> tuple[int, int]:
-        return len(self.missing), -sum(map(bool, self.headings))
+    worksheet: str
+    below: Iterator[_Line]
 
 
 def read_sheets(
@@ -94,82 +84,124 @@ def read_sheets(
     encoding: str | None = None,
 ) -> Sheet:
     """Each row's cells go by the names given here, however the sheet spells them."""
-    sheet = Sheet()
+    sheet = Sheet([], [], [])
     for path in paths:
-        header = _find_header(path, _tables(path, worksheet, encoding), required)
-        rows = list(_rows(path, header, [*required, *optional], f"{path.name} row" if paths[1:] else "row"))
-        sheet.rows += rows
-        sheet.headings += header.headings
-        beyond_ascii = (text for row in rows for text in row.cells.values() if not text.isascii())
-        sheet.garbled += (t for t in beyond_ascii if "\ufffd" in t or not header.table.has_known_encoding)
+        file = _SheetFile(path, worksheet, encoding)
+        header = file.header(required)
+        rows = list(file.rows(header, [*required, *optional], f"{path.name} row" if paths[1:] else "row"))
+        sheet.rows.extend(rows)
+        sheet.headings.extend(header.headings)
+        texts = dict.fromkeys(text for row in rows for text in row.cells.values() if not text.isascii())
+        misread = (text for text in texts if "\ufffd" in text or ftfy.fix_encoding(text) != text)
+        sheet.garbled.extend(texts if file.is_guessed else misread)
     if not sheet.rows:
         raise SheetError(f"{paths[0]} has no rows below its header.")
     return sheet
 
 
-def _find_header(path: Path, tables: list[_Table], required: Sequence[str]) -> _Header:
-    headers, failure = [], None
-    for table in tables:
+class _SheetFile:
+    """Each delimiter, or each worksheet, is one way to read it. The header decides which is right."""
+
+    def __init__(self, path: Path, worksheet: str | None, encoding: str | None) -> None:
+        self._path, self.is_guessed = path, False
         try:
-            for number, cells, _ in islice(table.lines(), _HEADER_DEPTH):
-                missing = [name for name in required if not closest(name, cells)]
-                if any(cells):
-                    headers.append(_Header(table, number, cells, missing))
-                if not missing:
-                    break
-        except SheetError as error:
-            failure = failure or error
-    complete = [header for header in headers if not header.missing]
-    if len(complete) > 1 and complete[0].table.worksheet:
-        names = ", ".join(header.table.worksheet for header in complete)
-        raise SheetError(f"{path} has the columns in several worksheets: {names}. Name one with `worksheet`.")
-    if complete:
-        return max(complete, key=lambda header: len(header.headings))
-    if failure or not headers:
-        raise failure or SheetError(f"{path} is empty.")
-    raise _missing_columns(path, min(headers, key=_Header.shortfall))
+            if path.stat().st_size > MAX_BYTES:
+                limit = f"{MAX_BYTES >> 20} MiB"
+                raise SheetError(f"{path} is larger than the limit of {limit} for a label sheet.")
+            content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        except OSError as error:
+            raise SheetError(f"labels: cannot read {path}: {error.strerror}.") from error
+        if content.startswith(_OLD_EXCEL):
+            raise SheetError(f"{path} is an old or password-protected Excel file. Save it as xlsx or CSV.")
+        is_xlsx = content.startswith(_XLSX)
+        self._tables = _worksheets(path, content, worksheet) if is_xlsx else self._texts(content, encoding)
 
+    def header(self, required: Sequence[str]) -> _Header:
+        path, headers, failure = self._path, [], None
+        for worksheet, lines in self._tables:
+            try:
+                for number, cells, _ in islice(lines, _HEADER_DEPTH):
+                    missing = [name for name in required if not closest(name, cells)]
+                    if any(cells):
+                        headers.append(_Header(number, cells, missing, worksheet, lines))
+                    if not missing:
+                        break
+            except SheetError as error:
+                failure = failure or error
+        complete = [header for header in headers if not header.missing]
+        if len(complete) > 1 and complete[0].worksheet:
+            several = f"several worksheets: {', '.join(header.worksheet for header in complete)}"
+            raise SheetError(f"{path} has the columns in {several}. Name one with `worksheet`.")
+        if complete:
+            return max(complete, key=lambda header: len(header.headings))
+        if failure or not headers:
+            raise failure or SheetError(f"{path} is empty.")
+        raise self._lacking(min(headers, key=lambda row: (len(row.missing), -sum(map(bool, row.headings)))))
 
-def _missing_columns(path: Path, header: _Header) -> SheetError:
-    found = [heading[:60] for heading in header.headings if heading][:40]
-    by_key = {heading_key(heading): heading for heading in found}
-    wanted = []
-    for name in header.missing:
-        close = difflib.get_close_matches(heading_key(name), by_key, n=1, cutoff=0.7)
-        wanted.append(f"{name!r} (did you mean {by_key[close[0]]!r}?)" if close else repr(name))
-    listed = ", ".join(map(repr, found))
-    return SheetError(
-        f"{path} has no column {' or '.join(wanted)}; row {header.number} holds {listed}. "
-        "Name them under `columns` in the site file, with `patient: null` if none identifies the patient."
-        + ("" if header.table.has_known_encoding else f" If these look garbled: {NAME_THE_ENCODING}."),
-        header.missing,
-    )
+    def _lacking(self, header: _Header) -> SheetError:
+        found = [heading[:60] for heading in header.headings if heading][:40]
+        by_key, wanted = {heading_key(heading): heading for heading in found}, []
+        for name in header.missing:
+            close = difflib.get_close_matches(heading_key(name), by_key, n=1, cutoff=0.7)
+            wanted.append(f"{name!r} (did you mean {by_key[close[0]]!r}?)" if close else repr(name))
+        listed = ", ".join(map(repr, found))
+        return SheetError(
+            f"{self._path} has no column {' or '.join(wanted)}; row {header.number} holds {listed}. "
+            "Name them under `columns` in the site file, with `patient: null` if none identifies the patient."
+            + (f" If these look garbled: {NAME_THE_ENCODING}." if self.is_guessed else ""),
+            header.missing,
+        )
 
-
-def _rows(path: Path, header: _Header, names: Sequence[str], place: str) -> Iterator[Row]:
-    keys = [heading_key(heading) for heading in header.headings]
-    positions = {name: found for name in names if (found := closest(name, header.headings))}
-    for number, cells, inside in header.table.lines():
-        filled = [cell for cell in cells if cell]
-        if number <= header.number or not filled or (len(filled) == 1 and filled[0].startswith("#")):
-            continue
-        where = f"{path}, row {number}"
-        # Joined exports repeat the header, and not always in the same order.
-        if len(filled) >= len(positions) and heading_key(filled[0]) in keys:
-            repeated = {name: closest(name, cells) for name in positions}
-            if all(repeated.values()):
-                positions = repeated
+    def rows(self, header: _Header, names: Sequence[str], place: str) -> Iterator[Row]:
+        keys = [heading_key(heading) for heading in header.headings]
+        positions = {name: found for name in names if (found := closest(name, header.headings))}
+        for number, cells, inside in header.below:
+            # Besides the header, and the line that ends a text.
+            if number > MAX_ROWS + 2:
+                raise SheetError(f"{self._path} has more than the limit of {MAX_ROWS:,} rows.")
+            where, filled = f"{self._path}, row {number}", [cell for cell in cells if cell]
+            if not filled or (len(filled) == 1 and filled[0].startswith("#")):
                 continue
-        if not header.table.worksheet and any(cells[len(keys) :]):
-            raise SheetError(
-                f"{where} has {len(cells)} cells under a header of {len(keys)}. "
-                "Put quotes around any value that holds the delimiter."
-            )
-        cells += [""] * (len(keys) - len(cells))
-        values = {name: _value(where, name, cells, at) for name, at in positions.items()}
-        quoted = [{name: "".join(line[at[0] :][:1]) for name, at in positions.items()} for line in inside]
-        is_a_line = len(positions) > 2 and filled == cells[:1] and _PROSE.search(filled[0])
-        yield Row(f"{place} {number}", values, tuple(quoted), bool(is_a_line or _TOTAL.match(filled[0])))
+            # Joined exports repeat the header, and not always in the same order.
+            if len(filled) >= len(positions) and heading_key(filled[0]) in keys:
+                repeated = {name: closest(name, cells) for name in positions}
+                if all(repeated.values()):
+                    positions = repeated
+                    continue
+            if not header.worksheet and any(cells[len(keys) :]):
+                excess = f"{where} has {len(cells)} cells under a header of {len(keys)}"
+                raise SheetError(f"{excess}. Put quotes around any value that holds the delimiter.")
+            cells += [""] * (len(keys) - len(cells))
+            values = {name: _value(where, name, cells, at) for name, at in positions.items()}
+            quoted = [{name: "".join(line[at[0] :][:1]) for name, at in positions.items()} for line in inside]
+            is_a_line = len(positions) > 2 and filled == cells[:1] and _PROSE.search(filled[0])
+            yield Row(f"{place} {number}", values, tuple(quoted), bool(is_a_line or _TOTAL.match(filled[0])))
+
+    def _texts(self, content: bytes, encoding: str | None) -> list[_Table]:
+        unreadable = f"{self._path} is not a CSV, TSV or xlsx file, or is misread. {NAME_THE_ENCODING}."
+        try:
+            text, used = (content.decode(encoding, "replace"), "") if encoding else ftfy.guess_bytes(content)
+        except UnicodeError as error:
+            raise SheetError(unreadable) from error
+        self.is_guessed = not encoding and not used.startswith("utf")
+        text = text.removeprefix("\ufeff").rstrip("\x1a\0")
+        if text.count("\0") > 1 + len(text) // 1000:
+            raise SheetError(unreadable)
+        # The csv module's strict mode would refuse a space after a quote. A last NUL shows an open one.
+        lines = io.StringIO(text + "\n\0", newline=None).readlines()
+        return [("", self._text_lines(lines, delimiter)) for delimiter in _DELIMITERS]
+
+    def _text_lines(self, lines: list[str], delimiter: str) -> Iterator[_Line]:
+        reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+        try:
+            for cells in reader:
+                if cells and cells[-1].endswith("\n\0"):
+                    raise csv.Error("a quote opens here and does not close")
+                inside = [line.replace('"', "").split(delimiter) for line in lines[number : reader.line_num]]
+                yield number, list(map(_cell, cells)), [list(map(_cell, line)) for line in inside]
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise SheetError(f"{self._path}, row {number}: {error}. Check the quotes in that row.") from error
 
 
 def _value(where: str, name: str, cells: list[str], positions: list[int]) -> str:
@@ -180,61 +212,15 @@ def _value(where: str, name: str, cells: list[str], positions: list[int]) -> str
             "Spell the right one's heading exactly under `columns`, or rename the others."
         )
     if _ROUNDED.fullmatch(value):
-        raise SheetError(
-            f"{where}: {name} is {value}, a number that a spreadsheet has rounded. Export it as text."
-        )
+        rounded = f"{name} is {value}, a number that a spreadsheet has rounded"
+        raise SheetError(f"{where}: {rounded}. Export it as text.")
     return value
-
-
-def _tables(path: Path, worksheet: str | None, encoding: str | None) -> list[_Table]:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise SheetError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB for a label sheet.")
-        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    except OSError as error:
-        raise SheetError(f"labels: cannot read {path}: {error.strerror}.") from error
-    if content.startswith(_OLD_EXCEL):
-        raise SheetError(f"{path} is an old or password-protected Excel file. Save it as xlsx or CSV.")
-    if content.startswith(_XLSX):
-        return _worksheets(path, content, worksheet)
-    unreadable = SheetError(f"{path} is not a CSV, TSV or xlsx file, or is misread. {NAME_THE_ENCODING}.")
-    try:
-        text, used = (content.decode(encoding, "replace"), "") if encoding else ftfy.guess_bytes(content)
-    except UnicodeError as error:
-        raise unreadable from error
-    text = text.removeprefix("\ufeff").rstrip("\x1a\0")
-    if text.count("\0") > 1 + len(text) // 1000:
-        raise unreadable
-    # The csv module's strict mode would refuse a space after a quote. A last line of NUL shows an open one.
-    lines = io.StringIO(text + "\n\0", newline=None).readlines()
-    is_known = bool(encoding) or used.startswith("utf")
-    return [_Table(partial(_text_lines, path, lines, mark), "", is_known) for mark in _DELIMITERS]
-
-
-def _text_lines(path: Path, lines: list[str], delimiter: str) -> Iterator[_Line]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    number = 1
-    try:
-        for cells in reader:
-            if cells and cells[-1].endswith("\n\0"):
-                raise csv.Error("a quote opens here and does not close")
-            _require_few_rows(path, number - 2)
-            inside = [line.replace('"', "").split(delimiter) for line in lines[number : reader.line_num]]
-            yield number, list(map(_cell, cells)), [list(map(_cell, line)) for line in inside]
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise SheetError(f"{path}, row {number}: {error}. Check the quotes in that row.") from error
 
 
 def _cell(text: str) -> str:
     text = tidy(text)
     match = _KEPT_AS_TEXT.fullmatch(text)
     return match[2] or match[1] if match else text
-
-
-def _require_few_rows(path: Path, rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise SheetError(f"{path} has more than the limit of {MAX_ROWS:,} rows.")
 
 
 def _worksheets(path: Path, content: bytes, wanted: str | None) -> list[_Table]:
@@ -244,13 +230,14 @@ def _worksheets(path: Path, content: bytes, wanted: str | None) -> list[_Table]:
     with _as_xlsx(path):
         if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > 2 * MAX_BYTES:
             raise SheetError(f"{path} unpacks to more than {2 * MAX_BYTES >> 20} MiB. Save it as CSV.")
-        load = partial(openpyxl.load_workbook, io.BytesIO(content), data_only=True)
         # Only a whole workbook knows its merged cells, and only a streamed one skips the empty ones.
-        merged = {sheet.title: _merged_downwards(sheet) for sheet in load().worksheets}
-        sheets = [s for s in load(read_only=True).worksheets if not wanted or fold(s.title) == fold(wanted)]
-    if wanted and not sheets:
-        raise SheetError(f"{path} has no worksheet {wanted!r}. It has: {', '.join(merged)}.")
-    return [_Table(partial(_worksheet_lines, path, s, merged[s.title]), s.title) for s in sheets]
+        whole = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
+        streamed = openpyxl.load_workbook(io.BytesIO(content), data_only=True, read_only=True)
+    titles = [sheet.title for sheet in whole.worksheets]
+    chosen = [title for title in titles if not wanted or fold(title) == fold(wanted)]
+    if wanted and not chosen:
+        raise SheetError(f"{path} has no worksheet {wanted!r}. It has: {', '.join(titles)}.")
+    return [(title, _worksheet_lines(path, streamed[title], whole[title])) for title in chosen]
 
 
 @contextmanager
@@ -263,21 +250,16 @@ def _as_xlsx(path: Path) -> Iterator[None]:
         raise SheetError(f"{path} is damaged, or is not an xlsx file. Save it as xlsx or CSV.") from error
 
 
-def _merged_downwards(sheet: Any) -> dict[int, dict[int, str]]:
-    """By row and column, the text that a cell takes from above, as of one patient id beside four images."""
-    merged: dict[int, dict[int, str]] = {}
-    for area in sheet.merged_cells.ranges:
-        for row in range(area.min_row + 1, area.max_row + 1):
-            merged.setdefault(row, {})[area.min_col - 1] = _worksheet_cell(area.start_cell)
-    return merged
-
-
-def _worksheet_lines(path: Path, sheet: Any, merged: dict[int, dict[int, str]]) -> Iterator[_Line]:
-    # Some programs state a wrong extent, and openpyxl would silently stop there.
-    sheet.reset_dimensions()
+def _worksheet_lines(path: Path, streamed: Any, whole: Any) -> Iterator[_Line]:
     with _as_xlsx(path):
-        for number, row in enumerate(sheet.iter_rows(), 1):
-            _require_few_rows(path, number)
+        # By row and column, the text that a cell takes from above, as of one patient id beside four images.
+        merged: dict[int, dict[int, str]] = {}
+        for area in whole.merged_cells.ranges:
+            for number in range(area.min_row + 1, area.max_row + 1):
+                merged.setdefault(number, {})[area.min_col - 1] = _worksheet_cell(area.start_cell)
+        # Some programs state a wrong extent, and openpyxl would silently stop there.
+        streamed.reset_dimensions()
+        for number, row in enumerate(streamed.iter_rows(), 1):
             cells = [_worksheet_cell(cell) for cell in islice(row, MAX_COLUMNS)]
             for column, text in merged.get(number, {}).items() if any(cells) else ():
                 cells += [""] * (column + 1 - len(cells))
@@ -286,8 +268,7 @@ def _worksheet_lines(path: Path, sheet: Any, merged: dict[int, dict[int, str]]) 
 
 
 def _worksheet_cell(cell: Any) -> str:
-    value = cell.value
-    if value is None:
+    if (value := cell.value) is None:
         return ""
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from silonorm.core.errors import ConfigError, SiteFileError
 from silonorm.core.settings import FilePath, Settings, is_plugin, listed, one_or_many, read_yaml, validate
@@ -14,15 +14,10 @@ from silonorm.data.images.settings import SpecialKinds
 from silonorm.data.spelling import label_key, named_sides
 from silonorm.privacy.policy import SitePolicy
 
-Name = Annotated[str, Field(min_length=1)]
-
 
 def _labels_as_text(value: object) -> object:
     labels = one_or_many(value)
     return ["" if label is None else label for label in labels] if isinstance(labels, list) else labels
-
-
-Labels = Annotated[tuple[str, ...], BeforeValidator(_labels_as_text)]
 
 
 def _known_encoding(name: str) -> str:
@@ -36,6 +31,16 @@ def _known_encoding(name: str) -> str:
 def _by_class(value: object) -> object:
     names = listed(value)
     return {str(name): name for name in names} if isinstance(names, list | tuple) else names
+
+
+def _known_side(side: str) -> str:
+    if not named_sides(side):
+        raise ValueError(f"{side!r} is not left, right or both.")
+    return side
+
+
+Name = Annotated[str, Field(min_length=1)]
+Labels = Annotated[tuple[str, ...], BeforeValidator(_labels_as_text)]
 
 
 class Columns(Settings):
@@ -81,14 +86,7 @@ class Blanks(Settings):
     """What an empty cell is read as. By default, a label is then unknown and a side is an error."""
 
     label: Name | None = None
-    side: Name | None = None
-
-    @field_validator("side")
-    @classmethod
-    def _is_a_side(cls, side: str | None) -> str | None:
-        if side and not named_sides(side):
-            raise ValueError(f"{side!r} is not left, right or both.")
-        return side
+    side: Annotated[Name, AfterValidator(_known_side)] | None = None
 
 
 class Shares(Settings):
@@ -142,10 +140,6 @@ class SiteFile(Settings):
         """Of the file itself, where it was read through a link."""
         return self._path
 
-    @property
-    def states_its_splits(self) -> bool:
-        return bool(self.columns.split) or "shares" in self.model_fields_set
-
     @model_validator(mode="before")
     @classmethod
     def _classes_as_a_mapping(cls, content: object) -> object:
@@ -174,17 +168,12 @@ class SiteFile(Settings):
             raise ValueError("classes names one class twice, in different spellings. Keep one.")
         for key in ("classes", "answers"):
             groups = {f"{key}.{name}": labels for name, labels in (getattr(self, key) or {}).items()}
-            _each_in_one(groups | {"ignore": self.ignore})
+            places: dict[str, str] = {}
+            for place, labels in (groups | {"ignore": self.ignore}).items():
+                for label in labels:
+                    if (first := places.setdefault(label_key(label), place)) != place:
+                        raise ValueError(f"the label {label!r} is in both {first} and {place}. Keep one.")
         return self
-
-
-def _each_in_one(groups: dict[str, tuple[str, ...]]) -> None:
-    places: dict[str, str] = {}
-    for place, labels in groups.items():
-        for label in labels:
-            first = places.setdefault(label_key(label), place)
-            if first != place:
-                raise ValueError(f"the label {label!r} is in both {first} and {place}. Keep one.")
 
 
 def key_path(path: Path, site_file: SiteFile) -> Path:

@@ -2,12 +2,14 @@
 
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import ftfy
 
 Key = Callable[[str], str]
+Item = TypeVar("Item")
+Shared = TypeVar("Shared")
 
 SIDES = ("L", "R")
 SIDE_NAMES = {"L": "left", "R": "right"}
@@ -33,6 +35,13 @@ _BREAST = re.compile(r"\b(breasts?|brust|sein|mama|side)\b|[乳侧側]")
 _MAX_WORDS = 5
 # Shorter ids turn up in labels by chance.
 _MIN_ID_LENGTH = 4
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], Shared]) -> dict[Shared, list[Item]]:
+    groups: dict[Shared, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def decode_text(content: bytes) -> str:
@@ -95,9 +104,7 @@ def listed_label_key(text: str) -> str:
 
 def exact_first(key: Key, names: Iterable[str]) -> Key:
     """As `key`, but where that takes several of `names` for one, only their exact spellings match them."""
-    spellings = defaultdict(set)
-    for name in names:
-        spellings[key(name)].add(tidy(name))
+    spellings = group_by(set(map(tidy, names)), key)
     return lambda text: tidy(text) if len(spellings.get(loose := key(text), ())) > 1 else loose
 
 

@@ -6,42 +6,36 @@ class are dealt out by count. That depends on who else is there, so the site rec
 """
 
 import os
-from collections import Counter, defaultdict
+import re
+from collections import Counter
 from collections.abc import Hashable, Mapping
+from itertools import pairwise
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from silonorm.core.files import DamagedFile, locked, read_json, write_json
-from silonorm.core.seeds import derive_seed
+from silonorm.core.tensors import derive_seed
 from silonorm.data.site_file import Shares, SiteFile
-from silonorm.data.spelling import label_key, without_leading_zeros
+from silonorm.data.spelling import group_by, label_key, without_leading_zeros
 
 SPLITS = ("train", "validation", "test")
 RECORD_FORMAT = 1
 # With this many patients, the hash leaves a tenth empty once in 38,000 times: 0.9 ** 100.
 LARGE_CLASS = 100
 
-_SPELLINGS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "holdout"], "test"),
-}
+_SPELLINGS = {"train": "train(ing)?", "validation": "val(id(ate|ation)?)?|dev", "test": "test(ing)?|holdout"}
+# By the hash of each patient's id. Nobody is removed, since a patient may come back.
+_PLACES = TypeAdapter(dict[int, float])
 
 
 def named_split(text: str) -> str | None:
-    return _SPELLINGS.get(label_key(text))
+    return next((split for split in SPLITS if re.fullmatch(_SPELLINGS[split], label_key(text))), None)
 
 
 def split_of(patient: str, shares: Shares) -> str:
     """By the id alone."""
     return _split_at(_hash(patient) / 2**63, shares)
-
-
-class _Places(BaseModel):
-    format: int = RECORD_FORMAT
-    # By the hash of each patient's id. Nobody is removed, since a patient may come back.
-    places: dict[int, float]
 
 
 class SplitRecord:
@@ -68,7 +62,7 @@ class SplitRecord:
             with locked(self.path):
                 # Another job may have come first.
                 places = _with_new(class_of, self._read(), shares)
-                write_json(self.path, _Places(places=places).model_dump(mode="json"))
+                write_json(self.path, {"format": RECORD_FORMAT, "places": places})
         return {patient: _split_at(places.get(key, key / 2**63), shares) for patient, key in hashes.items()}
 
     def _read(self) -> dict[int, float]:
@@ -76,7 +70,7 @@ class SplitRecord:
         places: dict[int, float] = {}
         for path in filter(os.path.exists, self._paths):
             try:
-                places |= _Places.model_validate(read_json(path, RECORD_FORMAT)).places
+                places |= _PLACES.validate_python(read_json(path, RECORD_FORMAT).get("places"))
             except (DamagedFile, ValidationError) as error:
                 raise DamagedFile(
                     f"{path}, the record of the patients' splits, is damaged or may not be read. Restore it, "
@@ -98,16 +92,13 @@ def _split_at(place: float, shares: Shares) -> str:
 
 
 def _with_new(class_of: Mapping[int, Hashable], known: dict[int, float], shares: Shares) -> dict[int, float]:
-    by_class: dict[Hashable, set[int]] = defaultdict(set)
-    for patient, name in class_of.items():
-        by_class[name].add(patient)
     places = dict(known)
-    for members in by_class.values():
+    for members in group_by(class_of, class_of.get).values():
         places |= _new_places(members, known, shares)
     return places
 
 
-def _new_places(members: set[int], known: Mapping[int, float], shares: Shares) -> dict[int, float]:
+def _new_places(members: list[int], known: Mapping[int, float], shares: Shares) -> dict[int, float]:
     """For those of one class who have none. They keep the hashes' order, so few leave their hash's split."""
     new = sorted(member for member in members if member not in known)
     if len(members) >= LARGE_CLASS:
@@ -119,14 +110,11 @@ def _new_places(members: set[int], known: Mapping[int, float], shares: Shares) -
         due = max(round(share * len(members)), 1) if share else 0
         counts[split] = max(min(due - held[split], spare), 0)
         spare -= counts[split]
-    places = []
-    for low, high, count in (
-        (0, shares.validation, counts["validation"]),
-        (shares.validation, 1 - shares.test, len(new) - sum(counts.values())),
-        (1 - shares.test, 1, counts["test"]),
-    ):
+    counts["train"] = len(new) - sum(counts.values())
+    places, cuts = [], pairwise([0, shares.validation, 1 - shares.test, 1])
+    for split, (low, high) in zip(("validation", "train", "test"), cuts, strict=True):
         # Evenly spread, so that other shares would cut the class in proportion too.
-        places += [low + (high - low) * (rank + 0.5) / count for rank in range(count)]
+        places += [low + (high - low) * (rank + 0.5) / counts[split] for rank in range(counts[split])]
     return dict(zip(new, places, strict=True))
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, TypeVar
@@ -16,15 +16,15 @@ from silonorm.data.case import Case, Catalogue, DataSpec
 from silonorm.data.check import exams, problems, rows
 from silonorm.data.check.label_columns import LabelColumns
 from silonorm.data.check.labels import ClassLabels, TargetReader
-from silonorm.data.check.mask_files import MaskFiles
+from silonorm.data.check.mask_files import BLANK_MASK, MaskFiles
 from silonorm.data.check.problems import Findings, Problem
 from silonorm.data.check.reading import ExportReader, view_columns, wanted_views
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.images.reader import READERS, VOLUMES, CachedImages, Entry, Listing
 from silonorm.data.images.store import FileIndex, ImagePattern, ImageStore, is_nifti
-from silonorm.data.site_file import Columns, Shares, SiteFile
-from silonorm.data.splits import SPLITS, SplitRecord
-from silonorm.nn.inputs import InputSpec
+from silonorm.data.site_file import Shares, SiteFile
+from silonorm.data.spelling import group_by
+from silonorm.data.splits import SPLITS, SplitRecord, split_of
 
 Result = TypeVar("Result")
 
@@ -81,9 +81,11 @@ def check_site(
 ) -> Inspection:
     """Never raises for a problem in the data. A mere check does not `record` the splits."""
     settings, columns, findings = spec.evaluation, site_file.columns, Findings(site_file.skip_unusable)
-    if settings.split == "all_test" and not site_file.states_its_splits:
+    if settings.split == "all_test" and not columns.split and "shares" not in site_file.model_fields_set:
         site_file = site_file.model_copy(update={"shares": Shares(validation=0, test=1)})
-    targets = _target_reader(spec, columns)(site_file, spec.classes, findings)
+    labelled = LabelColumns if columns.labels else ClassLabels
+    implied = MaskFiles if columns.mask else labelled
+    targets = _TARGET_READERS.get(spec.task or "", implied)(site_file, spec.classes or (), findings)
     variables = exams.subgroup_columns(site_file, settings)
     required, optional = targets.columns()
     required += filter(None, [spec.site_column])
@@ -92,62 +94,66 @@ def check_site(
     fatal: list[Problem] = []
     own_folders = [folder for folder in (site_file.cache, site_file.output) if folder]
     store = _attempt(lambda: ImageStore(site_file.images, own_folders), fatal)
-    labels = _attempt(lambda: rows.read_label_sheet(site_file, required, optional), fatal)
-    if store is None or labels is None:
+    sheet = _attempt(lambda: rows.LabelSheet(site_file, required, optional, findings), fatal)
+    if store is None or sheet is None:
         return Inspection(fatal)
-    sheet, by_headers, lacking = labels
-    for text in sheet.garbled:
-        findings.add_once(problems.GARBLED, repr(text))
 
     # From rows to cases.
-    has_volumes = spec.images.kind == "auto" and _names_volumes(labels, columns, store)
+    has_volumes = spec.images.kind == "auto" and _names_volumes(sheet, columns.image or "", store)
     form = VOLUMES if has_volumes else READERS[spec.images.kind]
     reader = ExportReader(store, site_file.cache, form, findings, progress or (lambda line: None))
     spare = targets.own_files(sheet, store.names)
-    if by_headers:
-        located = rows.join_by_headers(sheet, columns, reader.all_headers(spare), findings)
+    if sheet.by_headers:
+        located = sheet.join_by_headers(reader.all_headers(spare))
     else:
-        located = rows.join_by_name(sheet, columns.image or "", reader.listing, spare, findings)
-    if lacking and not any(found.files for found in located):
+        located = sheet.join_by_name(reader.listing, spare)
+    if (lacking := sheet.lacks_image_column) and not any(found.files for found in located):
         cause = f"{lacking} Without file names, the patients must match DICOM Patient IDs, and none does."
         return Inspection([Problem("error", lacking.shareable, [cause])])
-    listed = targets.cases(sheet, [found for found in located if found.files or not found.row.may_be_total])
+    located = [found for found in located if found.files or not found.row.may_be_total]
+    listed = targets.cases(sheet, located)
+    blank = findings.counts[problems.NO_LABEL] + findings.counts[BLANK_MASK]
+    if 0 < blank == len({found.row for found in located}):
+        findings.add(problems.ALL_BLANK, None, blank)
+    has_validation = any(case.split == "validation" for case in listed)
 
     # Their headers, pixels and targets.
     headers = reader.headers([case.name for case in listed])
+    exam_check = exams.ExamCheck(columns, settings, headers, findings)
     listed = [case for case in listed if case.name in headers]
-    listed = wanted_views(listed, headers, site_file, spec.images, settings, by_headers, findings)
-    cases = exams.described(listed, headers, columns, variables, findings)
+    listed = wanted_views(listed, headers, site_file, spec.images, settings, sheet.by_headers, findings)
+    cases = exam_check.described(listed, variables)
     settled = reader.settle(spec.images, [headers[case.name] for case in listed])
     entries = reader.fill([case.name for case in cases], settled)
     cases = targets.completed([case for case in cases if case.name in entries], entries, settled, reader)
 
     # Their splits, and what would leak across them.
-    if settings.split != "by_id":
-        splits = _splits_by_class(cases, targets, spec, record)
-        listed, cases = (
-            [replace(case, split=splits.get(case.patient, case.split)) for case in group]
-            for group in (listed, cases)
-        )
-    wrong = exams.misattributed(listed, headers, findings)
+    if not has_validation:
+        splits = _open_splits(listed, cases, targets, spec, record)
+        listed = [replace(case, split=splits.get(case.patient, case.split)) for case in listed]
+        cases = [replace(case, split=splits.get(case.patient, case.split)) for case in cases]
+    wrong = exam_check.misattributed(listed)
     cases = _without_conflicting_copies([c for c in cases if c.name not in wrong], entries, findings)
 
-    classes, catalogue = targets.classes or (), None
+    classes, catalogue = targets.classes, None
     filled = [split for split in SPLITS if any(case.split == split for case in cases)]
     if cases:
         targets.check_coverage(cases, filled)
-        _check_splits(filled, len(cases), site_file.shares, findings)
-        exams.check_level(cases, settings.level, columns, by_headers, findings)
+        for split in ("validation", "test"):
+            if filled != ["test"] and split not in filled and getattr(site_file.shares, split) > 0:
+                findings.add(problems.EMPTY_SPLIT, split)
+        if filled == ["test"] and site_file.shares.test < 1:
+            findings.add(problems.ONLY_TESTS, None, len(cases))
+        exam_check.check_level(cases, sheet.by_headers)
         if settled.kind == "mammogram":
-            exams.check_mammograms(cases, headers, {name: e.side for name, e in entries.items()}, findings)
-        catalogue = exams.catalogue(cases, classes, columns, settings, findings)
+            exam_check.check_mammograms(cases, {name: entry.side for name, entry in entries.items()})
+        catalogue = exam_check.catalogue(cases, classes)
     found = findings.problems()
     if "train" not in filled and filled != ["test"] and not findings.has_errors():
         found.insert(0, Problem("error", "no usable image to train on", [], "Add some, or lower `shares`."))
     images = reader.images([entries[case.name] for case in cases], settled)
-    return Inspection(
-        found, classes, cases, images, catalogue, targets.targets(cases), targets.label_names, targets.shown
-    )
+    names, shown = targets.label_names, targets.shown
+    return Inspection(found, classes, cases, images, catalogue, targets.targets(cases), names, shown)
 
 
 def passed(inspection: Inspection) -> Inspection:
@@ -162,6 +168,9 @@ def passed(inspection: Inspection) -> Inspection:
 
 def load_site_data(site_file: SiteFile, spec: DataSpec, progress: Say | None = None) -> SiteData:
     """Raises `DataError` if the check finds an error."""
+    # It loads torch, which a mere check does without.
+    from silonorm.nn.inputs import InputSpec
+
     found = passed(check_site(site_file, spec, progress))
     cases, images, classes, names = found.cases, found.images, found.classes, found.label_names
     assert images is not None
@@ -183,14 +192,6 @@ def load_site_data(site_file: SiteFile, spec: DataSpec, progress: Say | None = N
     return SiteData(train, validation, test, classes, shape, images.settled, names, sites)
 
 
-def _target_reader(spec: DataSpec, columns: Columns) -> type[TargetReader]:
-    if spec.task:
-        return _TARGET_READERS[spec.task]
-    if columns.mask:
-        return MaskFiles
-    return LabelColumns if columns.labels else ClassLabels
-
-
 def _attempt(action: Callable[[], Result], fatal: list[Problem]) -> Result | None:
     try:
         return action()
@@ -201,10 +202,10 @@ def _attempt(action: Callable[[], Result], fatal: list[Problem]) -> Result | Non
         return None
 
 
-def _names_volumes(labels: rows.LabelSheet, columns: Columns, store: ImageStore) -> bool:
+def _names_volumes(sheet: rows.LabelSheet, pattern: str, store: ImageStore) -> bool:
     """Whether the first rows name NIfTI files, or folders where no file fits."""
-    first = [] if labels.by_headers else labels.sheet.rows[:_ROWS_TO_TELL]
-    wanted = list(filter(None, (ImagePattern(columns.image or "").fill(row.cells) for row in first)))
+    first = [] if sheet.by_headers else sheet.rows[:_ROWS_TO_TELL]
+    wanted = list(filter(None, (ImagePattern(pattern).fill(row.cells) for row in first)))
     volumes = FileIndex(Listing(store, VOLUMES).names, wanted)
     found = [name for each in wanted for name in volumes.find(each)]
     if not found or any(map(is_nifti, found)):
@@ -212,34 +213,36 @@ def _names_volumes(labels: rows.LabelSheet, columns: Columns, store: ImageStore)
     return not any(map(FileIndex(store.names, wanted).find, wanted))
 
 
-def _splits_by_class(
-    cases: list[Case], targets: TargetReader, spec: DataSpec, record: bool
+def _open_splits(
+    listed: list[Case], usable: list[Case], targets: TargetReader, spec: DataSpec, record: bool
 ) -> dict[str, str]:
     """Of the patients whose split the sheet leaves open. Each counts for the rarest class that she shows."""
-    free = [case for case in cases if case.shares]
-    shares = free[0].shares if free else None
-    if shares is None or shares.test == 1 or shares.test == shares.validation == 0:
-        return {}
+    shares = targets.site_file.shares
+    if targets.site_file.columns.split:
+        # A sheet that names only training and test patients gives some of the former to validation.
+        shares = Shares(validation=shares.validation, test=0)
+    by_id = {case.patient: split_of(case.patient, shares) for case in listed if case.split == "train"}
     classes: dict[str, set[tuple[str, int]]] = defaultdict(set)
-    for case in free:
-        classes[case.patient].update((spec.site_of(case), place) for place in targets.shown(case) or [-1])
+    for case in usable:
+        if case.split == "train":
+            classes[case.patient].update((spec.site_of(case), place) for place in targets.shown(case) or [-1])
+    has_one_split = shares.test == 1 or shares.test == shares.validation == 0
+    if spec.evaluation.split == "by_id" or has_one_split or not classes:
+        return by_id
     sizes = Counter(name for own in classes.values() for name in own)
     rarest = {patient: min(own, key=lambda name: (sizes[name], name)) for patient, own in classes.items()}
     book = SplitRecord(targets.site_file)
     if book.path is None:
         targets.findings.add(problems.UNRECORDED, None, len(rarest))
     # Labels that are still to be corrected decide nothing for good.
-    return book.deal(rarest, shares, record and not targets.findings.has_errors())
+    return by_id | book.deal(rarest, shares, record and not targets.findings.has_errors())
 
 
 def _without_conflicting_copies(
-    cases: list[Case], entries: Mapping[str, Entry], findings: Findings
+    cases: list[Case], entries: dict[str, Entry], findings: Findings
 ) -> list[Case]:
-    by_pixels: dict[str, list[Case]] = defaultdict(list)
-    for case in cases:
-        by_pixels[entries[case.name].stored_digest].append(case)
     dropped: set[str] = set()
-    for copies in by_pixels.values():
+    for copies in group_by(cases, lambda case: entries[case.name].stored_digest).values():
         names = " = ".join(copy.name for copy in copies[:4]) + (" = …" if len(copies) > 4 else "")
         if len({(copy.split, copy.label) for copy in copies}) > 1:
             findings.add(problems.CONFLICTING_PIXELS, names)
@@ -247,12 +250,3 @@ def _without_conflicting_copies(
         elif len(copies) > 1:
             findings.add(problems.DUPLICATE_PIXELS, names)
     return [case for case in cases if case.name not in dropped]
-
-
-def _check_splits(filled: list[str], images: int, shares: Shares, findings: Findings) -> None:
-    if filled != ["test"]:
-        for split in ("validation", "test"):
-            if split not in filled and getattr(shares, split) > 0:
-                findings.add(problems.EMPTY_SPLIT, split)
-    elif shares.test < 1:
-        findings.add(problems.ONLY_TESTS, None, images)

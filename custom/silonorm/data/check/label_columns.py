@@ -2,7 +2,6 @@
 
 import difflib
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -13,9 +12,9 @@ from silonorm.data import spelling
 from silonorm.data.case import Case
 from silonorm.data.check import problems
 from silonorm.data.check.labels import TargetReader, listed_keys
-from silonorm.data.check.rows import Located, cases_of
+from silonorm.data.check.rows import LabelSheet, Located
 from silonorm.data.dataset import ArrayImages
-from silonorm.data.sheets import Row, Sheet
+from silonorm.data.sheets import Row
 from silonorm.data.spelling import Key, closest, is_blank, is_empty, listed_label_key
 
 # For each label 1, 0, or None where it is unknown.
@@ -31,6 +30,8 @@ _SEPARATORS = (r"[|\n]", ";", ",", r"(?i)&| and | \+ |(?<=\w)\+(?=\w)", "/")
 
 
 class LabelColumns(TargetReader):
+    label_names = ("no finding", "any finding")
+
     def columns(self) -> tuple[list[str], list[str]]:
         columns = self.site_file.columns
         return [*columns.labels.values()], [*self._headings.values(), columns.label]
@@ -43,26 +44,24 @@ class LabelColumns(TargetReader):
         named = {name: own[key] for key, name in _paired([*own], names).items()}
         return {name: named.get(name, name) for name in names}
 
-    def cases(self, sheet: Sheet, located: list[Located]) -> list[Case]:
+    def cases(self, sheet: LabelSheet, located: list[Located]) -> list[Case]:
         headings = self._headings
         self.classes = tuple(headings)
         self._answers: dict[str, Answers] = {}
         if (answers_of := self._reader(sheet, headings)) is None:
             return []
+        of_row = {row: answers_of(row) for row in dict.fromkeys(found.row for found in located)}
+        # Rows with the same answers get the same number.
         numbers: dict[Answers, int] = {}
-
-        def number_of(row: Row) -> int | None:
-            """Rows with the same answers get the same number."""
-            answers = answers_of(row)
-            if all(each is None for each in answers):
-                self.findings.add_once(problems.NO_LABEL, row.place)
-                return None
-            return numbers.setdefault(answers, len(numbers))
-
-        cases = cases_of(self.site_file, sheet, located, number_of, self.findings)
-        distinct = list(numbers)
-        self._answers = {case.name: distinct[case.label] for case in cases}
-        for name, column in zip(headings, zip(*distinct, strict=True), strict=False):
+        labels = {}
+        for row, answers in of_row.items():
+            if set(answers) == {None}:
+                self.findings.add(problems.NO_LABEL, row.place)
+            else:
+                labels[row] = numbers.setdefault(answers, len(numbers))
+        cases = sheet.cases(located, labels, {})
+        self._answers = {case.name: of_row[case.row] for case in cases}
+        for name, column in zip(headings, zip(*numbers, strict=True), strict=False):
             if 0 not in column:
                 self.findings.add(problems.NEVER_NO if 1 in column else problems.LACKING_LABEL, repr(name))
         return [replace(case, label=int(1 in self._answers[case.name])) for case in cases]
@@ -70,15 +69,11 @@ class LabelColumns(TargetReader):
     def shown(self, case: Case) -> Collection[int]:
         return [place for place, answer in enumerate(self._answers[case.name]) if answer == 1]
 
-    @property
-    def label_names(self) -> tuple[str, ...]:
-        return "no finding", "any finding"
-
     def targets(self, cases: Sequence[Case]) -> ArrayImages:
         # None becomes NaN.
         return ArrayImages(np.array([self._answers[case.name] for case in cases], np.float32), 1)
 
-    def _reader(self, sheet: Sheet, headings: dict[str, str]) -> Callable[[Row], Answers] | None:
+    def _reader(self, sheet: LabelSheet, headings: dict[str, str]) -> Callable[[Row], Answers] | None:
         """For whichever of the two layouts the sheet has."""
         columns = self.site_file.columns
         present = {column for row in sheet.rows for column in row.cells}
@@ -99,18 +94,11 @@ class LabelColumns(TargetReader):
         if present.isdisjoint(headings.values()):
             self.findings.add(problems.NO_COLUMNS, ", ".join(map(repr, headings)), len(headings))
             return None
-        self._check_columns_differ(sheet, list(headings.values()))
+        fitting = {spelling.tidy(name): closest(name, sheet.headings) for name in headings.values()}
+        for position, heading in enumerate(sheet.headings):
+            if len(names := sorted(name for name in fitting if position in fitting[name])) > 1:
+                self.findings.add(problems.SHARED_COLUMN, f"{heading!r} ({', '.join(names)})")
         return self._by_column(sheet, list(headings.values()))
-
-    def _check_columns_differ(self, sheet: Sheet, names: list[str]) -> None:
-        fitting: dict[int, set[str]] = defaultdict(set)
-        for name in names:
-            for position in closest(name, sheet.headings):
-                fitting[position].add(spelling.tidy(name))
-        for position, own in fitting.items():
-            if len(own) > 1:
-                example = f"{sheet.headings[position]!r} ({', '.join(sorted(own))})"
-                self.findings.add_once(problems.SHARED_COLUMN, example)
 
     @cached_property
     def _meanings(self) -> dict[str, float | None]:
@@ -121,13 +109,13 @@ class LabelColumns(TargetReader):
             meanings |= dict.fromkeys(listed_keys(labels or (), (), listed_label_key), meaning)
         return meanings
 
-    def _holds_answers(self, sheet: Sheet, column: str) -> bool:
+    def _holds_answers(self, sheet: LabelSheet, column: str) -> bool:
         """A list of findings may say `no`, but never `yes`."""
         keys = {listed_label_key(text) for text in _texts(sheet, column) if not is_blank(text)}
-        named = map(listed_label_key, self.classes or ())
+        named = map(listed_label_key, self.classes)
         return keys.isdisjoint(named) and any(self._meanings.get(key) == 1 for key in keys)
 
-    def _by_column(self, sheet: Sheet, columns: list[str]) -> Callable[[Row], Answers]:
+    def _by_column(self, sheet: LabelSheet, columns: list[str]) -> Callable[[Row], Answers]:
         meanings, blank = self._meanings, self.site_file.blank.label
         has_signs = "+" in map(listed_label_key, _texts(sheet, *columns))
 
@@ -139,15 +127,16 @@ class LabelColumns(TargetReader):
             if listed_label_key(text) not in meanings and blank and is_empty(text):
                 text = blank
             if (key := listed_label_key(text)) not in meanings and not is_blank(text):
-                example = f"{text!r} under {column} ({row.place})"
-                self.findings.add_once(problems.UNREADABLE_ANSWER, example, key)
+                self.findings.add(
+                    problems.UNREADABLE_ANSWER, f"{text!r} under {column} ({row.place})", key=key
+                )
             return meanings.get(key)
 
         return lambda row: tuple(answer(row, column) for column in columns)
 
-    def _listed_findings(self, sheet: Sheet, column: str) -> Callable[[Row], Answers] | None:
+    def _listed_findings(self, sheet: LabelSheet, column: str) -> Callable[[Row], Answers] | None:
         """A label that a cell does not list is absent."""
-        classes, cells = self.classes or (), _texts(sheet, column)
+        classes, cells = self.classes, _texts(sheet, column)
         key_of = cache(spelling.exact_first(spelling.heading_key, classes))
         in_sheet = "|".join(map(key_of, cells))
         places: dict[str, int | None] = dict.fromkeys(_NO_FINDING)
@@ -160,7 +149,9 @@ class LabelColumns(TargetReader):
         places |= dict.fromkeys(listed_keys(self.site_file.ignore, in_sheet, key_of))
 
         @cache
-        def fault(key: str) -> problems.Fault:
+        def fault(key: str, is_garbled: bool) -> problems.Fault:
+            if is_garbled and not "".join(labels).isascii():
+                return problems.GARBLED_LABEL
             # Such as `Oedema`, `Pleural effusion` or `no mass`. Taken as something else, it could be wrong.
             is_near = any(label in key or key in label for label in labels if min(len(label), len(key)) > 2)
             near = is_near or difflib.get_close_matches(key, labels, cutoff=0.82)
@@ -174,7 +165,8 @@ class LabelColumns(TargetReader):
             found = {key_of(finding): finding for finding in _parts(text, key_of, places)}
             for key, finding in found.items():
                 if key not in places:
-                    self.findings.add_once(fault(key), f"{finding!r} ({row.place})", key)
+                    is_garbled = text in sheet.garbled and not finding.isascii()
+                    self.findings.add(fault(key, is_garbled), f"{finding!r} ({row.place})", key=key)
             shown = set(map(places.get, found))
             return tuple(float(place in shown) for place in range(len(classes)))
 
@@ -187,7 +179,7 @@ class LabelColumns(TargetReader):
         return answers
 
 
-def _texts(sheet: Sheet, *columns: str) -> set[str]:
+def _texts(sheet: LabelSheet, *columns: str) -> set[str]:
     return {row.cells.get(column, "") for row in sheet.rows for column in columns}
 
 

@@ -5,7 +5,7 @@ Nothing is guessed: a label is a class's name, or the site maps it to one.
 
 import difflib
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, combinations
@@ -15,10 +15,10 @@ from silonorm.data import spelling
 from silonorm.data.case import Case
 from silonorm.data.check import problems
 from silonorm.data.check.problems import Findings
-from silonorm.data.check.rows import Located, cases_of, fill_blanks
-from silonorm.data.sheets import Row, Sheet
+from silonorm.data.check.rows import LabelSheet, Located, fill_blanks
+from silonorm.data.sheets import Row
 from silonorm.data.site_file import SiteFile
-from silonorm.data.spelling import Key, heading_key, is_blank, label_key
+from silonorm.data.spelling import Key, group_by, heading_key, is_blank, label_key
 
 _GRADE = re.compile(r"[0-6]|4[abc]")
 # With two classes the second counts as positive, so these sort first.
@@ -39,19 +39,19 @@ class TargetReader:
     """Each task has one. The check calls its methods in this order."""
 
     site_file: SiteFile
-    # The study's, until `cases` has settled them.
-    classes: tuple[str, ...] | None
+    # The study's, if it lists any, until `cases` has settled them.
+    classes: tuple[str, ...]
     findings: Findings
 
     def columns(self) -> tuple[list[str], list[str]]:
         """Those that the sheet must have, and those that it may."""
         return [self.site_file.columns.label], []
 
-    def own_files(self, sheet: Sheet, names: Sequence[str]) -> Collection[str]:
+    def own_files(self, sheet: LabelSheet, names: Sequence[str]) -> Collection[str]:
         """Those among a site's files that hold targets, and are no images without a row."""
         return ()
 
-    def cases(self, sheet: Sheet, located: list[Located]) -> list[Case]:
+    def cases(self, sheet: LabelSheet, located: list[Located]) -> list[Case]:
         """One for each image whose row gives a target."""
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ class TargetReader:
 
     @property
     def label_names(self) -> tuple[str, ...]:
-        return self.classes or ()
+        return self.classes
 
     def targets(self, cases: Sequence[Case]) -> Any:
         """`dataset.Images` with a row for each case, or None where the labels are the targets."""
@@ -76,13 +76,13 @@ class TargetReader:
 
 
 class ClassLabels(TargetReader):
-    def cases(self, sheet: Sheet, located: list[Located]) -> list[Case]:
+    def cases(self, sheet: LabelSheet, located: list[Located]) -> list[Case]:
         site_file, column = self.site_file, self.site_file.columns.label
         is_listed = bool(self.classes or site_file.classes)
         rows = list(dict.fromkeys(found.row for found in located))
         if site_file.blank.label:
             # A `-` or an `NA` that is listed has a meaning of its own.
-            listed = chain(self.classes or (), site_file.ignore, *(site_file.classes or {}).values())
+            listed = chain(self.classes, site_file.ignore, *(site_file.classes or {}).values())
             keys = set(map(label_key, listed))
             unlisted = (row for row in rows if label_key(row.cells[column]) not in keys)
             fill_blanks(unlisted, column, site_file.blank.label)
@@ -91,17 +91,14 @@ class ClassLabels(TargetReader):
             self.findings.add(problems.TOO_MANY_CLASSES, None, len(classes))
             self.classes = ()
             return []
-        unused = {
-            found.files[0]: found.row
-            for found in located
-            if found.row not in labels and len(found.files) == 1 and not is_blank(found.row.cells[column])
-        }
-        cases = cases_of(site_file, sheet, located, labels.get, self.findings, unused)
+        unlabelled = (found for found in located if found.row not in labels and len(found.files) == 1)
+        unused = {found.files[0]: found.row for found in unlabelled if not is_blank(found.row.cells[column])}
+        cases = sheet.cases(located, labels, unused)
         if is_listed:
             self.classes = classes
             return cases
         # The sheet's own labels make the classes, so a row that is left out must not add one.
-        kept = sorted(self._fit_to_send(cases))
+        kept = sorted(self._fit_to_send(cases, sheet.garbled))
         self.classes = tuple(classes[label] for label in kept)
         places = {label: place for place, label in enumerate(kept)}
         return [replace(case, label=places[case.label]) for case in cases if case.label in places]
@@ -109,10 +106,8 @@ class ClassLabels(TargetReader):
     def _read(self, rows: list[Row], is_listed: bool) -> tuple[tuple[str, ...], dict[Row, int]]:
         """The classes, in the study's order if it gives one, and the class of each row that has one."""
         column, findings = self.site_file.columns.label, self.findings
-        key_of = spelling.exact_first(spelling.listed_label_key, self.label_names) if is_listed else label_key
-        by_key: dict[str, list[Row]] = defaultdict(list)
-        for row in rows:
-            by_key[key_of(row.cells[column])].append(row)
+        key_of = spelling.exact_first(spelling.listed_label_key, self.classes) if is_listed else label_key
+        by_key = group_by(rows, lambda row: key_of(row.cells[column]))
         own = self.site_file.classes or {}
         mapping = {name: listed_keys(labels, by_key, key_of) for name, labels in own.items()}
         ignored = listed_keys(self.site_file.ignore, by_key, key_of)
@@ -124,7 +119,7 @@ class ClassLabels(TargetReader):
         typed = {k: t for k, t in first.items() if not is_blank(t) or (has_signs and spelling.is_minus(t))}
 
         classes = self.classes or tuple(mapping) or _in_order(typed)
-        if not mapping and _are_grades(column, typed) and set(typed) - set(map(key_of, self.label_names)):
+        if not mapping and _are_grades(column, typed) and set(typed) - set(map(key_of, self.classes)):
             findings.add(problems.UNMAPPED_GRADES, ", ".join(sorted(typed)[:_FEW_CLASSES]), len(typed))
             # Go on with the grades as classes, so that the other checks still see these rows.
             classes = _in_order(typed)
@@ -158,28 +153,27 @@ class ClassLabels(TargetReader):
                 self.findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(classes)}")
         return places
 
-    def _fit_to_send(self, cases: list[Case]) -> Iterable[int]:
+    def _fit_to_send(self, cases: list[Case], garbled: Container[str]) -> Iterable[int]:
         """The labels that many patients share. Each other label is an error."""
-        by_label: dict[int, list[Case]] = defaultdict(list)
-        for case in cases:
-            by_label[case.label].append(case)
         patients, needed = {case.patient for case in cases}, _MIN_PATIENTS
         if len(patients) == len(cases):
             # The ids may be those of images, and then one patient's views count several times.
             needed = max(needed, min(_MIN_PATIENTS * _VIEWS, len(patients) // 4 + 1))
-        for label, same in by_label.items():
+        for label, same in group_by(cases, lambda case: case.label).items():
             text = same[0].row.cells[self.site_file.columns.label]
             is_shared = len({case.patient for case in same}) >= needed
-            if _COMMON.fullmatch(label_key(text)) or (is_shared and not spelling.is_a_note(text, patients)):
+            if text in garbled:
+                self.findings.add(problems.GARBLED_LABEL, f"{text!r} ({same[0].row.place})")
+            elif _COMMON.fullmatch(label_key(text)) or (is_shared and not spelling.is_a_note(text, patients)):
                 yield label
             else:
                 self.findings.add(problems.PERSONAL_LABEL, f"{text!r} ({same[0].row.place})")
 
     def check_coverage(self, cases: Sequence[Case], splits: list[str]) -> None:
-        if len(self.label_names) == 1:
-            self.findings.add(problems.ONE_CLASS, repr(self.label_names[0]))
+        if len(self.classes) == 1:
+            self.findings.add(problems.ONE_CLASS, repr(self.classes[0]))
         present = {(case.split, case.label) for case in cases}
-        for label, name in enumerate(self.label_names):
+        for label, name in enumerate(self.classes):
             if lacking := [split for split in splits if (split, label) not in present]:
                 where = "" if lacking == splits else f" in {' or '.join(lacking)}"
                 self.findings.add(problems.MISSING_CLASS, f"no image{where} is {name!r}")

@@ -4,17 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
 
-from silonorm.core.seeds import random_stream
+from silonorm.core.tensors import random_stream
 from silonorm.data import masks
 from silonorm.data.case import Case
 from silonorm.data.check import problems
 from silonorm.data.check.labels import TargetReader
 from silonorm.data.check.reading import ExportReader
-from silonorm.data.check.rows import Located, cases_of
+from silonorm.data.check.rows import LabelSheet, Located
 from silonorm.data.images.picture import ImageError
 from silonorm.data.images.preprocessing import Placement
 from silonorm.data.images.reader import CachedArray, Entry, Files, ImageCache, Made
@@ -22,13 +23,18 @@ from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import NIFTI_SUFFIXES, SUFFIXES, FileIndex, ImagePattern, is_nifti, shown
 from silonorm.data.images.volume import Geometry, VolumePlacement, read_nifti, resampled, shown_size
 from silonorm.data.masks import IGNORED, Drawn, Masks
-from silonorm.data.sheets import Row, Sheet
+from silonorm.data.sheets import Row
 from silonorm.data.spelling import is_blank, label_key
+
+# An array of places, and the class of each place.
+_Mask = tuple[CachedArray, np.ndarray]
 
 # Of a structure's voxels, for patches to be laid on.
 _POINTS = 256
 # A structure that covers more of a mask than this may be its background.
 _MOSTLY = 0.75
+# How programs write "yes" in a mask of two classes.
+_FOREGROUND = (1, 255, 65535)
 _SEPARATOR = re.compile(r"[;,|&\r\n]")
 _ENDING = re.compile(f"(?:{'|'.join(map(re.escape, SUFFIXES + NIFTI_SUFFIXES))})$", re.IGNORECASE)
 
@@ -72,29 +78,30 @@ class MaskFiles(TargetReader):
     def columns(self) -> tuple[list[str], list[str]]:
         return [column for pattern in self._patterns for column in pattern.columns], []
 
-    @property
+    @cached_property
     def _patterns(self) -> list[ImagePattern]:
         given = self.site_file.columns.mask or "mask"
         return list(map(ImagePattern, [given] if isinstance(given, str) else given))
 
-    def own_files(self, sheet: Sheet, names: Sequence[str]) -> Collection[str]:
-        patterns = self._patterns
-        readings = {self._key(row): [_readings(pattern, row) for pattern in patterns] for row in sheet.rows}
+    def own_files(self, sheet: LabelSheet, names: Sequence[str]) -> Collection[str]:
+        readings = {row: [_readings(pattern, row) for pattern in self._patterns] for row in sheet.rows}
         wanted = {name for row in readings.values() for cell in row for reading in cell for name in reading}
         index = FileIndex(names, wanted)
         found = {name: index.find(name) for name in wanted}
-        self._files = {
-            key: {name: found[name] for cell in row for name in _likeliest(cell, found)}
-            for key, row in readings.items()
-        }
-        return {file for row in self._files.values() for files in row.values() for file in files}
+        self._files: dict[Row, dict[str, list[str]]] = {}
+        # The names that each file fits.
+        self._names_of: dict[str, set[str]] = defaultdict(set)
+        for row, cells in readings.items():
+            self._files[row] = {name: found[name] for cell in cells for name in _likeliest(cell, found)}
+            for name in self._files[row]:
+                for file in found[name]:
+                    self._names_of[file].add(name)
+        return self._names_of
 
-    def _key(self, row: Row) -> tuple[str | None, ...]:
-        return tuple(map(row.cells.get, self.columns()[0]))
-
-    def cases(self, sheet: Sheet, located: list[Located]) -> list[Case]:
+    def cases(self, sheet: LabelSheet, located: list[Located]) -> list[Case]:
         self.classes = self.classes or tuple(self.site_file.classes or masks.DEFAULT_CLASSES)
-        of_row, columns = self._masks_by_row(located), self.site_file.columns
+        of_row = {row: self._masks_in(row) for row in dict.fromkeys(each.row for each in located)}
+        fact_columns = [self.site_file.columns.patient or "", self.site_file.columns.split or ""]
         self._masks_of: dict[str, set[str]] = defaultdict(set)
         first: dict[str, list[str | None]] = {}
         lacking, kept = set(), []
@@ -103,7 +110,7 @@ class MaskFiles(TargetReader):
             if name and files is None:
                 lacking.add(name)
             elif name and files:
-                facts = [each.row.cells.get(key or "") for key in (columns.patient, columns.split)]
+                facts = list(map(each.row.cells.get, fact_columns))
                 # A further row that only brings another mask is no duplicate.
                 is_further = name in first and first[name] == facts and not files <= self._masks_of[name]
                 first.setdefault(name, facts)
@@ -111,38 +118,30 @@ class MaskFiles(TargetReader):
                 if is_further:
                     continue
             kept.append(each)
-        cases = cases_of(self.site_file, sheet, kept, lambda row: 0 if of_row[row] else None, self.findings)
+        cases = sheet.cases(kept, {row: 0 for row, files in of_row.items() if files}, {})
         # Without one of its masks, an image would teach that a structure is background.
         return [case for case in cases if case.name not in lacking]
 
-    def _masks_by_row(self, located: list[Located]) -> dict[Row, set[str] | None]:
+    def _masks_in(self, row: Row) -> set[str] | None:
         """None for a row that lacks one."""
-        names_of: dict[str, set[str]] = defaultdict(set)
-        for row_files in self._files.values():
-            for name, files in row_files.items():
-                for file in files:
-                    names_of[file].add(name)
-        of_row: dict[Row, set[str] | None] = {}
-        for row in dict.fromkeys(each.row for each in located):
-            wanted = self._files[self._key(row)]
-            of_row[row] = {file for files in wanted.values() for file in files}
-            if not wanted:
-                self.findings.add_once(BLANK_MASK, row.place)
-            for name, files in wanted.items():
-                # Only `*` asks for several.
-                is_lost = not files or (len(files) > 1 and shown(name) == name)
-                if is_lost or (len(files) > 1 and any(len(names_of[file]) > 1 for file in files)):
-                    fault = NO_MASK if is_lost else SHARED_MASK
-                    self.findings.add_once(fault, f"{shown(name)} ({row.place})")
-                    of_row[row] = None
-                    break
-        return of_row
+        if not (wanted := self._files[row]):
+            self.findings.add(BLANK_MASK, row.place)
+        for name, files in wanted.items():
+            # Only `*` asks for several.
+            is_lost = not files or (len(files) > 1 and shown(name) == name)
+            if is_lost or (len(files) > 1 and any(len(self._names_of[file]) > 1 for file in files)):
+                self.findings.add(NO_MASK if is_lost else SHARED_MASK, f"{shown(name)} ({row.place})")
+                return None
+        return {file for files in wanted.values() for file in files}
 
     def completed(
         self, cases: list[Case], entries: Mapping[str, Entry], settled: ImageSettings, reader: ExportReader
     ) -> list[Case]:
         self._mapping = mapped = self._mapped()
-        self._known = masks.class_of_value(self.label_names, mapped)
+        # Without the site's own mapping, a value is its class's place in the study's list.
+        places = range(len(self.classes))
+        usual = dict.fromkeys(_FOREGROUND, 1) if len(places) == 2 else {place: place for place in places}
+        self._known: dict[float, int] = dict([(0, 0), *(mapped or usual).items()])
         self._outside, unmarked = self._known[0], [0.0]
         if settled.version > 1:
             # Other entries of `ignore` are labels, for a classification from the same site file.
@@ -156,10 +155,10 @@ class MaskFiles(TargetReader):
             return {mask: _cached_mask(reader.cache, mask, entries[name], settled, unmarked) for mask in own}
 
         read = reader.each(fill, [case.name for case in cases], "masks", UNUSABLE_MASK)
-        indices = max(len(self.label_names), *(value + 1 for value in mapped if value < masks.WHITE), 0)
+        indices = max(len(self.classes), *(value + 1 for value in mapped if value < masks.WHITE), 0)
         legend = masks.Legend((_drawn(array) for each in read.values() for array in each.values()), indices)
         numbers = legend.numbers if settled.version > 1 else masks.own_numbers
-        self._masks: dict[str, tuple[CachedArray, np.ndarray]] = {}
+        self._masks: dict[str, _Mask] = {}
         for name, arrays in read.items():
             tables = [self._table(mask, array, numbers(_drawn(array))) for mask, array in arrays.items()]
             if len(whole := [table for table in tables if table is not None]) == len(tables):
@@ -172,18 +171,17 @@ class MaskFiles(TargetReader):
     def _table(self, mask: str, array: CachedArray, numbers: list[float]) -> np.ndarray | None:
         """The class of each of the mask's values, and last of what lies outside a cropped image."""
         known, drawn = self._known, _drawn(array)
-        colours = masks.colours_in(drawn)
         # What the site file says of colours comes first.
-        by_colour = max(self._mapping, default=0) >= masks.COLOUR
+        pairs = zip(drawn.colours, numbers, strict=True)
         values = [
-            colour if colour >= masks.COLOUR and colour in known else number
-            for colour, number in zip(colours, numbers, strict=True)
+            colour if colour >= masks.COLOUR and colour in known else number for colour, number in pairs
         ]
-        values = colours if by_colour else values
+        if max(self._mapping, default=0) >= masks.COLOUR:
+            values = drawn.colours
         foreign = [value for value in values if value not in known]
         counted = {value for value in values if known.get(value) != IGNORED}
         # 1 and 255 each mean the foreground, but not in one mask.
-        if foreign or (len(counted) > len(self.label_names) and not self._mapping):
+        if foreign or (len(counted) > len(self.classes) and not self._mapping):
             listed = ", ".join(map(masks.shown_value, (foreign or values)[:5]))
             self.findings.add(FOREIGN_VALUE, f"{mask} has {listed}")
             return None
@@ -208,7 +206,7 @@ class MaskFiles(TargetReader):
     def _mapped(self) -> dict[int, int]:
         """From `classes: {tumour: [2, 3]}` in the site file. A list of names gives the values in order."""
         own = self.site_file.classes or {}
-        places = {label_key(name): i for i, name in enumerate(self.label_names)}
+        places = {label_key(name): i for i, name in enumerate(self.classes)}
         if tuple(map(label_key, own)) == tuple(places) and all(own[name] == (name,) for name in own):
             return {}
         mapped: dict[int, int] = {}
@@ -217,10 +215,8 @@ class MaskFiles(TargetReader):
             if label_key(name) in places and None not in values:
                 mapped |= {value: places[label_key(name)] for value in values if value is not None}
             else:
-                self.findings.add_once(
-                    problems.FOREIGN_CLASS,
-                    f"{name!r} must be one of {', '.join(self.label_names)}, with whole numbers or colours",
-                )
+                example = f"{name!r} must be one of {', '.join(self.classes)}, with whole numbers or colours"
+                self.findings.add(problems.FOREIGN_CLASS, example)
         return mapped
 
     def targets(self, cases: Sequence[Case]) -> Masks:
@@ -260,7 +256,7 @@ def _drawn(array: CachedArray) -> Drawn:
 
 
 def _cached_mask(
-    cache: ImageCache, name: str, image: Entry, settled: ImageSettings, unmarked: list[float]
+    cache: ImageCache, name: str, image: Entry, settled: ImageSettings, unmarked: list
 ) -> CachedArray:
     """Each pixel's place among the mask's values, where the image's own pixels lie."""
 
@@ -269,7 +265,7 @@ def _cached_mask(
             raise ImageError("a volume's mask, and no other, must be a NIfTI file")
         with files[0].open() as file:
             if isinstance(image.placement, VolumePlacement):
-                return _on_the_volume(file, image.placement, settled, unmarked)
+                return _on_the_volume(file, image.placement, settled.version, unmarked)
             return _on_the_image(file, image.placement, settled)
 
     try:
@@ -278,9 +274,7 @@ def _cached_mask(
         raise ImageError(f"{name}: {error}") from None
 
 
-def _as_one(
-    cache: ImageCache, arrays: list[CachedArray], tables: list[np.ndarray]
-) -> tuple[CachedArray, np.ndarray]:
+def _as_one(cache: ImageCache, arrays: list[CachedArray], tables: list[np.ndarray]) -> _Mask:
     if len(arrays) == 1:
         return arrays[0], tables[0]
 
@@ -306,14 +300,12 @@ def _on_the_image(file: IO[bytes], image: Placement, settled: ImageSettings) -> 
     return placed, _notes(placed, values) | {"palette": palette}
 
 
-def _on_the_volume(
-    file: IO[bytes], image: VolumePlacement, settled: ImageSettings, unmarked: list[float]
-) -> Made:
+def _on_the_volume(file: IO[bytes], image: VolumePlacement, version: int, unmarked: list[float]) -> Made:
     def admit(own: Geometry) -> None:
         if all(sorted(own.shape) != sorted(theirs.shape) for theirs in image.stored):
             _require_shape(own.shape, image.stored[-1].shape)
 
-    stored = read_nifti(file, settled.version, admit)
+    stored = read_nifti(file, version, admit)
     values, codes = _coded(stored.voxels)
     pairs = [(own, theirs) for theirs in image.stored for own in stored.geometries]
     fitting = [(own, theirs) for own, theirs in pairs if own.upright().coincides(theirs.upright())]
@@ -329,11 +321,10 @@ def _on_the_volume(
     placed = resampled(mask, geometry, image.prepared, "nearest").astype(np.uint8)
     marked = np.flatnonzero(np.isin(values, unmarked, invert=True)[placed])
     chosen = random_stream("points").choice(marked, min(len(marked), _POINTS), replace=False)
-    return placed, _notes(placed, values) | {
-        "points": np.transpose(np.unravel_index(chosen, placed.shape[1:])).tolist(),
-        # A DICOM series has no order of axes that a mask could be held to.
-        "reoriented": bool(image.nifti_fields) and not own.coincides(theirs),
-    }
+    points = np.transpose(np.unravel_index(chosen, placed.shape[1:])).tolist()
+    # A DICOM series has no order of axes that a mask could be held to.
+    reoriented = bool(image.nifti_fields) and not own.coincides(theirs)
+    return placed, _notes(placed, values) | {"points": points, "reoriented": reoriented}
 
 
 def _coded(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -357,6 +348,5 @@ def _notes(placed: np.ndarray, values: np.ndarray) -> dict[str, Any]:
 def _require_shape(own: Sequence[int], theirs: Sequence[int]) -> None:
     if tuple(own) != tuple(theirs):
         how = "orientation" if sorted(own) == sorted(theirs) else "size"
-        raise ImageError(
-            f"it has another {how} than its image, {shown_size(own)} against {shown_size(theirs)}"
-        )
+        sizes = f"{shown_size(own)} against {shown_size(theirs)}"
+        raise ImageError(f"it has another {how} than its image, {sizes}")

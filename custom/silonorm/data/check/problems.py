@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from silonorm.data.images.picture import SUBGROUP_TAGS
@@ -24,17 +25,9 @@ class Fault:
     skippable: bool = False
 
 
-def error(what: str, remedy: str) -> Fault:
-    return Fault("error", what, remedy)
-
-
-def unusable(what: str, remedy: str) -> Fault:
-    """An error, unless `skip_unusable` leaves the images out."""
-    return Fault("error", what, remedy, skippable=True)
-
-
-def warning(what: str, remedy: str) -> Fault:
-    return Fault("warning", what, remedy)
+error, warning = partial(Fault, "error"), partial(Fault, "warning")
+# An error, unless `skip_unusable` leaves the images out.
+unusable = partial(Fault, "error", skippable=True)
 
 
 @dataclass(frozen=True)
@@ -58,29 +51,24 @@ class Problem:
 class Findings:
     def __init__(self, skip_unusable: bool) -> None:
         self._skip_unusable = skip_unusable
-        self._examples: dict[Fault, list[str]] = defaultdict(list)
-        self._counts: Counter[Fault] = Counter()
-        self._met: set[tuple[Fault, str]] = set()
+        self._examples: dict[Fault, dict[str, str]] = defaultdict(dict)
+        self.counts: Counter[Fault] = Counter()
 
-    def add(self, fault: Fault, example: str | None, count: int = 1) -> None:
-        self._counts[fault] += count
-        if example is not None:
-            self._examples[fault].append(example)
-
-    def add_once(self, fault: Fault, example: str, key: str | None = None) -> None:
-        """For a fault of a row, which each of its images meets."""
-        if (fault, key or example) not in self._met:
-            self._met.add((fault, key or example))
-            self.add(fault, example)
+    def add(self, fault: Fault, example: str | None, count: int = 1, key: str | None = None) -> None:
+        """Once for each `key`, or else each example, since every image of a row meets the row's fault."""
+        if (key or example) not in self._examples[fault]:
+            self.counts[fault] += count
+            if example is not None:
+                self._examples[fault][key or example] = example
 
     def problems(self) -> list[Problem]:
-        return sorted(map(self._problem, self._counts), key=lambda problem: problem.severity)
+        return sorted(map(self._problem, self.counts), key=lambda problem: problem.severity)
 
     def has_errors(self) -> bool:
         return any(problem.severity == "error" for problem in self.problems())
 
     def _problem(self, fault: Fault) -> Problem:
-        count, examples = self._counts[fault], self._examples[fault]
+        count, examples = self.counts[fault], list(self._examples[fault].values())
         summary = f"{count:,} {fault.what.format(s='' if count == 1 else 's')}"
         if fault.skippable and self._skip_unusable:
             return Problem("warning", f"{summary}, left out", examples, f"{fault.remedy}.")
@@ -138,6 +126,10 @@ FOR_PROCESSING = warning("raw image{s} (FOR PROCESSING)", "Export the FOR PRESEN
 NO_LABEL = warning(
     "row{s} with a blank label, left out", "Fill in the labels, or say what a blank means with `blank.label`"
 )
+ALL_BLANK = error(
+    "row{s} and no label, as their column is all blank", "Fill it in, or name another under `columns`"
+)
+GARBLED_LABEL = error("label{s} garbled by a wrong encoding", NAME_THE_ENCODING)
 UNMAPPED_LABEL = error(
     "label{s} without a class", "List each under `classes` or `ignore`, in brackets as in [4a, 4b]"
 )

@@ -3,9 +3,9 @@
 A row finds its files by their names, or else by the exam, patient and side in their DICOM headers.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from silonorm.data import spelling
@@ -16,21 +16,19 @@ from silonorm.data.images.picture import Header, id_digest
 from silonorm.data.images.reader import Listing
 from silonorm.data.images.store import FileIndex, ImagePattern, patient_in_name, shown
 from silonorm.data.sheets import Row, Sheet, SheetError, read_sheets
-from silonorm.data.site_file import Columns, Shares, SiteFile
-from silonorm.data.spelling import fold, heading_key
-from silonorm.data.splits import named_split, split_of
+from silonorm.data.site_file import SiteFile
+from silonorm.data.spelling import fold, group_by, heading_key
+from silonorm.data.splits import named_split
+
+Headers = Mapping[str, Header]
 
 _HEADINGS = {
     "side": ("side", "laterality", "breast", "breastside", "leftorrightbreast"),
     "exam": ("exam", "examid", "accession", "accessionnumber", "accessionno", "studyuid", "studyinstanceuid"),
 }
-
-
-class LabelSheet(NamedTuple):
-    sheet: Sheet
-    by_headers: bool
-    # The site file does not say how to join, so this is the likelier mistake if no header matches.
-    lacks_image_column: SheetError | None = None
+# What the Latin code pages of Windows agree on, so that `bénin` is no guess. Other scripts have no a to z.
+_ACCENTS = "[áäçéëíîóôöúüß]+"
+_UNAMBIGUOUS = re.compile(f"(?i)(?<=[a-z]){_ACCENTS}|{_ACCENTS}(?=[a-z])|[’–°\xa0]")
 
 
 class Located(NamedTuple):
@@ -45,35 +43,179 @@ class Located(NamedTuple):
     patient: str | None = None
 
 
-def read_label_sheet(site_file: SiteFile, required: Sequence[str], optional: Sequence[str]) -> LabelSheet:
-    """With these further columns. Rows are joined by name if the sheet has the files' names."""
-    columns, stated = site_file.columns, site_file.columns.model_fields_set
+class LabelSheet:
+    """Read with the site file's columns, and with these further ones."""
 
-    def read(in_name: Sequence[str], patient_is_optional: bool) -> Sheet:
-        names = [*in_name, columns.patient, *required, columns.split, columns.exam, columns.side]
-        names += [columns.view, columns.age, columns.density, columns.vendor]
-        spare = [columns.patient] if columns.patient and patient_is_optional else []
-        needed = [name for name in dict.fromkeys(names) if name and name not in spare]
-        sheet = read_sheets(
-            site_file.labels, site_file.worksheet, needed, [*spare, *optional], site_file.encoding
+    def __init__(
+        self, site_file: SiteFile, required: list[str], optional: list[str], findings: Findings
+    ) -> None:
+        columns, stated = site_file.columns, site_file.columns.model_fields_set
+        self._columns, self._findings = columns, findings
+
+        def read(in_name: Sequence[str], patient_is_optional: bool) -> Sheet:
+            names = [*in_name, columns.patient, *required, columns.split, columns.exam, columns.side]
+            names += [columns.view, columns.age, columns.density, columns.vendor]
+            spare = [columns.patient] if columns.patient and patient_is_optional else []
+            needed = [name for name in dict.fromkeys(names) if name and name not in spare]
+            return read_sheets(
+                site_file.labels, site_file.worksheet, needed, spare + optional, site_file.encoding
+            )
+
+        # Where the site file does not say how to join, this is the likelier mistake if no header matches.
+        self.lacks_image_column: SheetError | None = None
+        by_name = None
+        if columns.image:
+            in_name = ImagePattern(columns.image).columns
+            try:
+                # A patient who is part of the files' names need not be in the sheet.
+                by_name = read(in_name, columns.patient in in_name and len(in_name) > 1)
+            except SheetError as error:
+                self.lacks_image_column = lacking = None if columns.exam or columns.side else error
+                missing = error.missing_columns
+                could_use_headers = "image" not in stated and (columns.exam or columns.patient)
+                if not could_use_headers or columns.image not in missing or (lacking and len(missing) > 1):
+                    raise
+        self.by_headers = by_name is None
+        self.rows, self.headings, garbled = by_name or read(
+            (), bool(columns.exam) and "patient" not in stated
         )
+        for text in garbled:
+            findings.add(problems.GARBLED, repr(text))
+        # These must not name a class.
+        self.garbled = {text for text in garbled if not _UNAMBIGUOUS.sub("", text).isascii()}
         if columns.side and site_file.blank.side:
-            fill_blanks(sheet.rows, columns.side, site_file.blank.side)
-        return sheet
+            fill_blanks(self.rows, columns.side, site_file.blank.side)
 
-    lacking = None
-    if columns.image:
-        in_name = ImagePattern(columns.image).columns
-        try:
-            # A patient who is part of the files' names need not be in the sheet.
-            return LabelSheet(read(in_name, columns.patient in in_name and len(in_name) > 1), False)
-        except SheetError as error:
-            lacking = None if columns.exam or columns.side else error
-            missing = error.missing_columns
-            could_use_headers = "image" not in stated and (columns.exam or columns.patient)
-            if not could_use_headers or columns.image not in missing or (lacking and len(missing) > 1):
-                raise
-    return LabelSheet(read((), bool(columns.exam) and "patient" not in stated), True, lacking)
+    def join_by_name(self, listing: Listing, spare: Collection[str]) -> list[Located]:
+        """`spare` files need no row."""
+        pattern = ImagePattern(self._columns.image or "")
+        requests = {row: pattern.fill(row.cells) for row in self.rows}
+        quoted = {pattern.fill(cells): row for row in self.rows for cells in row.inside}
+        index = FileIndex(listing.names, [*requests.values(), *quoted])
+        located = [Located(row, name, index.find(name) if name else []) for row, name in requests.items()]
+        listed = {name for found in located for name in found.files}
+        self._check_quotes(quoted, index.find, listed)
+        for name in listing.names:
+            if name not in listed and name not in spare and listing.holds_image(name):
+                self._findings.add(problems.NO_ROW, name)
+        return located
+
+    def join_by_headers(self, headers: Headers) -> list[Located]:
+        columns, findings = self._columns, self._findings
+        column = columns.exam or columns.patient or ""
+        index: dict[str | None, list[str]] = defaultdict(list)
+        for name, header in headers.items():
+            for key in set(header.exam_ids if columns.exam else [header.patient]) - {None}:
+                index[key].append(name)
+        asked = dict.fromkeys(name for row in self.rows for name in index[id_digest(row.cells[column])])
+        usable = standard_images(asked, headers, findings)
+        located: list[Located] = []
+        for row in self.rows:
+            files = [name for name in index[id_digest(row.cells[column])] if name in usable]
+            located += self._images_of(row, row.cells[column], files, headers)
+        listed = {name for found in located for name in found.files}
+        for name, header in headers.items():
+            if columns.side and name in usable and not header.side:
+                findings.add(problems.NO_LATERALITY, name)
+            elif name not in listed and (name in usable or name not in asked):
+                findings.add(problems.NO_ROW, name)
+        quoted = {cells[column]: row for row in self.rows for cells in row.inside}
+        self._check_quotes(quoted, lambda wanted: index[id_digest(wanted)], listed)
+        unused = {heading for key in _HEADINGS if not getattr(columns, key) for heading in _HEADINGS[key]}
+        for heading in self.headings:
+            if heading_key(heading) in unused:
+                findings.add(problems.UNUSED_COLUMN, repr(heading))
+        return located
+
+    def _check_quotes(self, quoted: dict[str, Row], find: Callable[[str], list], listed: set[str]) -> None:
+        for wanted, row in quoted.items():
+            if wanted and set(find(wanted)) - listed:
+                self._findings.add(
+                    problems.SWALLOWED_ROW, f"{shown(wanted)} (the quote opens in {row.place})"
+                )
+
+    def _images_of(self, row: Row, wanted: str, files: list[str], headers: Headers) -> Iterator[Located]:
+        """Those of an exam's files that are of the row's patient and side."""
+        columns, fault = self._columns, problems.NO_MATCH
+        typed_patient = row.cells.get(columns.patient or "")
+        if len({headers[name].patient for name in files} - {None}) > 1:
+            own, fault = id_digest(typed_patient or ""), problems.SHARED_EXAM
+            files = [name for name in files if own and headers[name].patient == own]
+        if columns.side:
+            sides = spelling.named_sides(typed_side := row.cells[columns.side])
+            if files or not sides:
+                fault = problems.NO_MATCH if sides else problems.UNKNOWN_SIDE
+            files = [name for name in files if headers[name].side in sides]
+            wanted += f", {spelling.SIDE_NAMES[sides[0]] if len(sides) == 1 else repr(typed_side)}"
+        if not files:
+            yield Located(row, wanted, [], fault)
+        from_header = columns.patient and typed_patient is None
+        for name in files:
+            yield Located(row, wanted, [name], patient=(headers[name].patient or "") if from_header else None)
+
+    def cases(
+        self, located: list[Located], labels: Mapping[Row, int], unused: Mapping[str, Row]
+    ) -> list[Case]:
+        """Of the rows that have a label, in the order of their files' names.
+
+        `unused` holds, by file, a row whose label is ignored or unknown, which contradicts its other rows.
+        """
+        labelled = (self._case(found, labels[found.row]) for found in located if found.row in labels)
+        by_file = group_by(filter(None, labelled), lambda case: case.name)
+        if self._columns.split is None and "split" in map(heading_key, self.headings):
+            self._findings.add(problems.UNUSED_SPLIT, "'split'")
+        self._check_patients([case for same in by_file.values() for case in same], len(by_file))
+        return [same[0] for name, same in sorted(by_file.items()) if self._agree(same, unused.get(name))]
+
+    def _case(self, found: Located, label: int) -> Case | None:
+        columns, (row, wanted, files, fault, _) = self._columns, found
+        split = named_split(row.cells[columns.split]) if columns.split else "train"
+        if not files:
+            self._findings.add(fault, f"{shown(wanted) or 'no name'} ({row.place})")
+        elif len(files) > 1:
+            example = f"{shown(wanted)} ({row.place}) fits {files[0]} and {files[1]}"
+            self._findings.add(problems.AMBIGUOUS_FILE, example)
+        elif spelling.is_blank_id(patient := self._patient(found)):
+            self._findings.add(problems.NO_PATIENT, row.place)
+        elif split is None:
+            self._findings.add(problems.UNKNOWN_SPLIT, f"{row.cells[columns.split or '']!r} ({row.place})")
+        else:
+            return Case((files[0],), patient=patient, label=label, split=split, row=row)
+        return None
+
+    def _patient(self, found: Located) -> str:
+        column, cells, [name] = self._columns.patient or self._columns.exam, found.row.cells, found.files
+        if found.patient is not None:
+            return found.patient
+        if column is None:
+            return name
+        return fold(cells[column]) if column in cells else patient_in_name(found.wanted, name)
+
+    def _agree(self, same_file: list[Case], unused: Row | None) -> bool:
+        first, *repeats = same_file
+        if unused or any(repeat != first for repeat in repeats):
+            places = [case.row.place for case in same_file[:4]] + ([unused.place] if unused else [])
+            self._findings.add(problems.CONFLICTING_ROWS, f"{first.name} ({', '.join(places)})")
+            return False
+        for repeat in repeats:
+            example = f"{first.name} ({repeat.row.place} repeats {first.row.place})"
+            self._findings.add(problems.DUPLICATE_ROW, example, key=repeat.row.place)
+        return True
+
+    def _check_patients(self, cases: list[Case], images: int) -> None:
+        findings, by_patient = self._findings, group_by(cases, lambda case: case.patient)
+        if images > 1 and len(by_patient) >= images:
+            findings.add(problems.UNGROUPED, None, images)
+        for patient, own in by_patient.items():
+            typed = own[0].row.cells.get(self._columns.patient or "", patient)
+            if images > 1 and len(by_patient) == 1:
+                findings.add(problems.ONE_PATIENT, repr(typed), images)
+            elif len(splits := group_by(own, lambda case: case.split)) > 1:
+                places = ", ".join(f"{split} in {same[0].row.place}" for split, same in splits.items())
+                findings.add(problems.LEAKED_PATIENT, f"{typed} ({places})")
+        for ids in group_by(by_patient, spelling.without_leading_zeros).values():
+            if len(ids) > 1:
+                findings.add(problems.SIMILAR_PATIENTS, " and ".join(sorted(ids)))
 
 
 def fill_blanks(rows: Iterable[Row], column: str, meaning: str) -> None:
@@ -82,61 +224,7 @@ def fill_blanks(rows: Iterable[Row], column: str, meaning: str) -> None:
             row.cells[column] = meaning
 
 
-def join_by_name(
-    sheet: Sheet, image: str, listing: Listing, spare: Collection[str], findings: Findings
-) -> list[Located]:
-    """`spare` files need no row."""
-    pattern = ImagePattern(image)
-    requests = {row: pattern.fill(row.cells) for row in sheet.rows}
-    quoted = {pattern.fill(cells): row for row in sheet.rows for cells in row.inside}
-    index = FileIndex(listing.names, [*requests.values(), *quoted])
-    located = [Located(row, wanted, index.find(wanted) if wanted else []) for row, wanted in requests.items()]
-    listed = {name for found in located for name in found.files}
-    for wanted, row in quoted.items():
-        if wanted and set(index.find(wanted)) - listed:
-            findings.add(problems.SWALLOWED_ROW, f"{shown(wanted)} (the quote opens in {row.place})")
-    for name in listing.names:
-        if name not in listed and name not in spare and listing.holds_image(name):
-            findings.add(problems.NO_ROW, name)
-    return located
-
-
-def join_by_headers(
-    sheet: Sheet, columns: Columns, headers: Mapping[str, Header], findings: Findings
-) -> list[Located]:
-    column = columns.exam or columns.patient or ""
-    index: dict[str | None, list[str]] = defaultdict(list)
-    for name, header in headers.items():
-        for key in set(header.exam_ids if columns.exam else [header.patient]) - {None}:
-            index[key].append(name)
-
-    def files_of(cells: Mapping[str, str]) -> list[str]:
-        return index.get(id_digest(cells[column]), [])
-
-    asked = dict.fromkeys(name for row in sheet.rows for name in files_of(row.cells))
-    usable = standard_images(asked, headers, findings)
-    located: list[Located] = []
-    for row in sheet.rows:
-        files = [name for name in files_of(row.cells) if name in usable]
-        located += _images_of(Located(row, row.cells[column], files, problems.NO_MATCH), columns, headers)
-    listed = {name for found in located for name in found.files}
-    for name, header in headers.items():
-        if columns.side and name in usable and not header.side:
-            findings.add(problems.NO_LATERALITY, name)
-        elif name not in listed and (name in usable or name not in asked):
-            findings.add(problems.NO_ROW, name)
-    for row in sheet.rows:
-        for cells in row.inside:
-            if set(files_of(cells)) - listed:
-                findings.add(problems.SWALLOWED_ROW, f"{cells[column]} (the quote opens in {row.place})")
-    unused = {heading for key, known in _HEADINGS.items() if not getattr(columns, key) for heading in known}
-    for heading in sheet.headings:
-        if heading_key(heading) in unused:
-            findings.add(problems.UNUSED_COLUMN, repr(heading))
-    return located
-
-
-def standard_images(names: Collection[str], headers: Mapping[str, Header], findings: Findings) -> set[str]:
+def standard_images(names: Collection[str], headers: Headers, findings: Findings) -> set[str]:
     """An export holds all that a visit produced, and no row can leave a part of it out."""
     own = {name: headers[name] for name in names}
     with_mammograms = {header.exam for header in own.values() if header.is_mammogram}
@@ -151,121 +239,3 @@ def standard_images(names: Collection[str], headers: Mapping[str, Header], findi
         else:
             usable.add(name)
     return usable
-
-
-def _images_of(exam: Located, columns: Columns, headers: Mapping[str, Header]) -> Iterator[Located]:
-    """Those of an exam's files that are of the row's patient and side."""
-    row, wanted, files, fault, _ = exam
-    typed_patient = row.cells.get(columns.patient or "")
-    if len({headers[name].patient for name in files} - {None}) > 1:
-        own, fault = id_digest(typed_patient or ""), problems.SHARED_EXAM
-        files = [name for name in files if own and headers[name].patient == own]
-    if columns.side:
-        sides = spelling.named_sides(row.cells[columns.side])
-        if files or not sides:
-            fault = problems.NO_MATCH if sides else problems.UNKNOWN_SIDE
-        files = [name for name in files if headers[name].side in sides]
-        wanted += f", {spelling.SIDE_NAMES[sides[0]] if len(sides) == 1 else repr(row.cells[columns.side])}"
-    if not files:
-        yield Located(row, wanted, [], fault)
-    from_header = columns.patient and typed_patient is None
-    for name in files:
-        yield Located(row, wanted, [name], patient=(headers[name].patient or "") if from_header else None)
-
-
-def cases_of(
-    site_file: SiteFile,
-    sheet: Sheet,
-    located: list[Located],
-    label_of: Callable[[Row], int | None],
-    findings: Findings,
-    unused: Mapping[str, Row] | None = None,
-) -> list[Case]:
-    """In the order of their files' names. Rows without a label are passed over.
-
-    `unused` holds, by file, a row whose label is ignored or unknown. It contradicts the file's other rows.
-    """
-    by_file: dict[str, list[Case]] = defaultdict(list)
-    for found in located:
-        row, wanted, files = found[:3]
-        if (label := label_of(row)) is None:
-            continue
-        if not files:
-            findings.add(found.fault, f"{shown(wanted) or 'no name'} ({row.place})")
-        elif len(files) > 1:
-            example = f"{shown(wanted)} ({row.place}) fits {files[0]} and {files[1]}"
-            findings.add(problems.AMBIGUOUS_FILE, example)
-        elif case := _case(site_file, found, label, findings):
-            by_file[case.name].append(case)
-
-    columns, unused = site_file.columns, unused or {}
-    if columns.split is None and "split" in map(heading_key, sheet.headings):
-        findings.add(problems.UNUSED_SPLIT, "'split'")
-    _check_patients([case for same in by_file.values() for case in same], columns, findings)
-    cases = [same[0] for name, same in sorted(by_file.items()) if _agree(same, unused.get(name), findings)]
-    if columns.split is None or any(case.split == "validation" for case in cases):
-        return cases
-    # A sheet that names only training and test patients gives some of the former to validation.
-    shares = Shares(validation=site_file.shares.validation, test=0)
-    return [
-        replace(case, split=split_of(case.patient, shares), shares=shares) if case.split == "train" else case
-        for case in cases
-    ]
-
-
-def _case(site_file: SiteFile, found: Located, label: int, findings: Findings) -> Case | None:
-    columns, (row, wanted, [name], *_) = site_file.columns, found
-    if found.patient is not None:
-        patient = found.patient
-    elif columns.patient is None:
-        patient = fold(row.cells[columns.exam]) if columns.exam else name
-    elif columns.patient in row.cells:
-        patient = fold(row.cells[columns.patient])
-    else:
-        patient = patient_in_name(wanted, name)
-    if spelling.is_blank_id(patient):
-        findings.add_once(problems.NO_PATIENT, row.place)
-        return None
-    split = named_split(row.cells[columns.split]) if columns.split else split_of(patient, site_file.shares)
-    if split is None:
-        findings.add_once(problems.UNKNOWN_SPLIT, f"{row.cells[columns.split or '']!r} ({row.place})")
-        return None
-    shares = None if columns.split else site_file.shares
-    return Case((name,), patient=patient, label=label, split=split, row=row, shares=shares)
-
-
-def _agree(same_file: list[Case], unused: Row | None, findings: Findings) -> bool:
-    first, *repeats = same_file
-    if unused or any(repeat != first for repeat in repeats):
-        rows = [case.row for case in same_file[:4]] + ([unused] if unused else [])
-        findings.add(problems.CONFLICTING_ROWS, f"{first.name} ({', '.join(row.place for row in rows)})")
-        return False
-    for repeat in repeats:
-        example = f"{first.name} ({repeat.row.place} repeats {first.row.place})"
-        findings.add_once(problems.DUPLICATE_ROW, example, repeat.row.place)
-    return True
-
-
-def _check_patients(cases: list[Case], columns: Columns, findings: Findings) -> None:
-    splits: dict[str, dict[str, Row]] = defaultdict(dict)
-    spellings: dict[str, set[str]] = defaultdict(set)
-    for case in cases:
-        splits[case.patient].setdefault(case.split, case.row)
-        spellings[spelling.without_leading_zeros(case.patient)].add(case.patient)
-
-    def typed(patient: str) -> str:
-        return next(iter(splits[patient].values())).cells.get(columns.patient or "", patient)
-
-    images = len({case.name for case in cases})
-    if images > 1 and len(splits) == 1:
-        findings.add(problems.ONE_PATIENT, repr(typed(cases[0].patient)), images)
-        return
-    if images > 1 and len(splits) >= images:
-        findings.add(problems.UNGROUPED, None, images)
-    for patient, rows in splits.items():
-        if len(rows) > 1:
-            places = ", ".join(f"{split} in {row.place}" for split, row in rows.items())
-            findings.add(problems.LEAKED_PATIENT, f"{typed(patient)} ({places})")
-    for ids in spellings.values():
-        if len(ids) > 1:
-            findings.add(problems.SIMILAR_PATIENTS, " and ".join(sorted(ids)))
