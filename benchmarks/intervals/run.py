@@ -12,7 +12,7 @@ from scipy.stats import norm
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
-from silonorm.comparing.statistics import paired_difference
+from silonorm.results.comparison import paired_difference
 from silonorm.tasks.classification import Classification
 from silonorm.tasks.metrics import ALL_METRICS, EvaluationSettings, pooled_form, resampled_metrics, summarise
 from silonorm.tasks.operating_point import OperatingPoint

@@ -34,6 +34,11 @@ evaluation: {every: 2, replicates: 40}
 METHODS = ["--methods", "fedavg,scaffold,wild=fedavg", "--set", "wild:local.lr=1e30", "--seeds", "2"]
 
 
+def design_of(study, methods, seeds, overrides=(), sweeps=(), tunes=(), tune_from=()):
+    flags = {"--set": overrides, "--sweep": sweeps, "--tune": tunes, "--tune-from": tune_from}
+    return plan_comparison(study, methods, seeds, flags, None, None)
+
+
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     path = tmp_path_factory.mktemp("a study") / "quick.yaml"
@@ -132,7 +137,7 @@ def test_a_search_moves_on_until_the_best_value_lies_at_no_edge(study, tmp_path)
 
 def test_each_value_without_a_start_has_a_search_of_its_own(study):
     tunes = ["local.batch_size=4,8", "rounds=1,2,3,4,5,6,7"]
-    design = plan_comparison(study, ["fedavg"], 1, tunes=tunes, tune_from=["rounds=3"])
+    design = design_of(study, ["fedavg"], 1, tunes=tunes, tune_from=["rounds=3"])
 
     def tried(status):
         def outcomes(arm):
@@ -303,7 +308,7 @@ def test_workers_change_no_result_end_on_an_interrupt_and_leave_checkpoints(stud
 
 
 def test_a_plan_crosses_methods_settings_and_seeds(study):
-    plan = plan_comparison(
+    plan = design_of(
         study,
         ["fedavg", "gn=fedavg", "centralized"],
         seeds=2,
@@ -341,7 +346,7 @@ def test_a_baseline_has_the_optimiser_and_normaliser_of_its_method(
         [*methods, "centralized", "local_only", "own=centralized"],
         [*overrides, "own:local.lr=0.7"],
     )
-    studies = [run.study for run in plan_comparison(path, methods, seeds=1, overrides=overrides).runs]
+    studies = [run.study for run in design_of(path, methods, seeds=1, overrides=overrides).runs]
     found = [(study.model.norm, study.local.optimizer, study.local.lr) for study in studies[-3:]]
     assert found == [expected, expected, (*expected[:2], 0.7)]
 
@@ -405,9 +410,10 @@ def test_sites_are_listed_in_natural_order(study, tmp_path):
         ({"methods": ["centralized"], "overrides": ["simulate=null", "sites=[a, b]"]}, "needs `simulate:`"),
     ],
 )
-def test_a_bad_request_is_refused_before_any_run(study, request_, message):
+def test_a_bad_request_is_refused_before_any_run(study, tmp_path, request_, message):
     with pytest.raises(ConfigError, match=message):
-        plan_comparison(study, **request_)
+        silonorm.compare(study, out=tmp_path / "out", **request_)
+    assert not (tmp_path / "out").exists()
 
 
 def test_omp_num_threads_is_the_core_count(monkeypatch):

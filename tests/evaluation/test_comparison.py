@@ -7,10 +7,18 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from silonorm.comparing.statistics import best_arms, compare_arms, outcome_of, paired_difference
 from silonorm.core.files import write_json, write_tensors
 from silonorm.reports.comparison import comparison_answer, comparison_tables, write_tables
-from silonorm.results.comparison import Arm, Comparison, Outcome, verdict
+from silonorm.results.comparison import (
+    Arm,
+    Comparison,
+    Outcome,
+    best_arms,
+    compare_arms,
+    outcome_of,
+    paired_difference,
+    verdict,
+)
 from silonorm.results.schema import read_summary
 from silonorm.tasks.metrics import ALL_METRICS, EvaluationSettings, resampled_metrics, summarise
 from silonorm.tasks.tally import add_tallies, tally

@@ -9,13 +9,12 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import silonorm
-from silonorm.comparing.statistics import compare_arms, outcome_of
 from silonorm.core.files import write_json
 from silonorm.reports.comparison import comparison_answer, comparison_tables
 from silonorm.reports.console import closing_table
 from silonorm.reports.published import published
 from silonorm.reports.tables import shortcut
-from silonorm.results.comparison import Arm, Comparison, read_comparison
+from silonorm.results.comparison import Arm, Comparison, compare_arms, outcome_of, read_comparison
 from silonorm.results.schema import Results, RunFolder, read_summary, site_only_auc
 from silonorm.tasks.metrics import ALL_METRICS, WITHIN_SITE, summarise
 

@@ -15,7 +15,7 @@ import silonorm
 from hospital_exports import Export, dicom, noise
 from silonorm.data.splits import SPLITS
 from silonorm.privacy.small_cells import suppress
-from silonorm.reports import charts, cohort
+from silonorm.reports import charts
 from silonorm.reports import tables as paper
 from silonorm.reports.console import closing_table
 from silonorm.reports.published import Rule, published
@@ -94,7 +94,7 @@ def both_pages(table):
     summary = as_published(sites=sites, metrics=pooled)
     return repr(
         [
-            cohort.table({"sites": columns, "characteristics": []}),
+            paper.cohort_table({"sites": columns, "characteristics": []}),
             paper.patients_table(summary),
             paper.threshold_table(summary).rows[1:],
             [{**entry, "value": None} for entry in summary.metrics.values()],

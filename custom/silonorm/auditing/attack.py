@@ -10,7 +10,7 @@ one batch, however many steps there are.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from silonorm.auditing.round import Observation
+from silonorm.core.process import Say
 from silonorm.nn.roles import trainable_weights
 
 # Chosen on a CIFAR-10 image and a mammogram patch that no reported figure uses.
@@ -49,35 +50,30 @@ class Attack(NamedTuple):
 
 
 def attack(
-    seen: Observation,
-    granted_labels: Tensor | None,
-    iterations: Sequence[int],
-    seconds_each: float,
-    seed: int,
-    say: Callable[[str], None],
+    seen: Observation, granted: Tensor | None, limits: list[int], seconds: float, seed: int, say: Say
 ) -> Attack:
-    """One restart for each entry of `iterations`. The best is the one that explains the update best."""
+    """The best of one restart for each limit on the iterations. `granted` are the true labels."""
     generator = torch.Generator().manual_seed(seed)
     count, like = sum(seen.batch_sizes), next(seen.network.parameters())
     possible, recovered = recover_labels(seen, generator)
     results, done = [], []
-    for restart, limit in enumerate(iterations):
-        if granted_labels is None:
+    for restart, limit in enumerate(limits):
+        if granted is None:
             # The update does not say which step had which label.
             labels = possible.cpu()[torch.randperm(count, generator=generator)]
         else:
-            labels = granted_labels[torch.arange(count) % len(granted_labels)]
+            labels = granted[torch.arange(count) % len(granted)]
         # Clipped or noisy statistics can mislead, so every other start does without them.
         matcher = Matcher(seen, labels, use_statistics=not seen.has_noise or restart % 2 == 1)
         start = 0.5 + _START_SPREAD * (seen.input_spec.examples(count, generator) - 0.5)
         images = start.to(like).requires_grad_()
-        for taken, distance in enumerate(_invert(matcher, images, limit, seconds_each), 1):
-            place = f"start {restart + 1} of {len(iterations)}: iteration {taken:,} of at most {limit:,}"
+        for taken, distance in enumerate(_invert(matcher, images, limit, seconds), 1):
+            place = f"start {restart + 1} of {len(limits)}: iteration {taken:,} of at most {limit:,}"
             say(f"{place}, distance {distance:.4f}")
         results.append((images.detach().cpu(), labels, matcher.distance(images)))
         done.append(taken)
     images, labels, distance = min(results, key=lambda result: result[2])
-    return Attack(images, labels, distance, granted_labels is None and not recovered, done)
+    return Attack(images, labels, distance, granted is None and not recovered, done)
 
 
 def recover_labels(seen: Observation, generator: torch.Generator) -> tuple[Tensor, bool]:
@@ -199,7 +195,9 @@ def _invert(matcher: Matcher, images: Tensor, iterations: int, seconds: float) -
     while spent < 1:
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * _FINAL_RATE_SHARE**spent
         distance, derivative = matcher.descend(images)
-        smoothing = torch.autograd.grad(matcher.smoothing * _total_variation(images), images)[0]
+        steps = [images.diff(dim=axis).abs().mean() for axis in (2, 3) if images.shape[axis] > 1]
+        total_variation = sum(steps, images.mean() * 0)
+        smoothing = torch.autograd.grad(matcher.smoothing * total_variation, images)[0]
         images.grad = (derivative.nan_to_num() + smoothing).sign()
         optimizer.step()
         with torch.no_grad():
@@ -207,11 +205,6 @@ def _invert(matcher: Matcher, images: Tensor, iterations: int, seconds: float) -
         done += 1
         spent = max(done / iterations, (time.monotonic() - began) / seconds)
         yield distance
-
-
-def _total_variation(images: Tensor) -> Tensor:
-    steps = [images.diff(dim=axis).abs().mean() for axis in (2, 3) if images.shape[axis] > 1]
-    return sum(steps, images.mean() * 0)
 
 
 def _dot(left: list[Tensor], right: list[Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ import base64
 import io
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -24,7 +24,6 @@ VERDICT_GAINS = {"rebuilt": (5.0, 0.3), "traces": (2.0, 0.15)}
 # An attack that was cut shorter than this has not had a fair try.
 FAIR_ITERATIONS = 100
 AUDIT_FORMAT = 1
-AUDIT_FILE = "audit.json"
 MAX_IMAGES_SHOWN = 8
 
 NO_GUARANTEE = (
@@ -42,8 +41,7 @@ _ANSWERS = {
 }
 
 
-@dataclass(frozen=True)
-class Reconstruction:
+class Reconstruction(NamedTuple):
     originals: Tensor
     class_names: list[str]
     rebuilt: Pairing
@@ -73,20 +71,18 @@ class Finding:
     trials: list[Reconstruction] = field(default_factory=list)
     not_audited_because: str | None = "The audit ended first."
 
-    def scores(self, which: str, measure: str) -> Tensor:
-        return torch.cat([getattr(getattr(trial, which), measure) for trial in self.trials])
-
     def figures(self) -> dict[str, Any]:
         """Numbers only, with nothing of any one image but the best score."""
-        psnr, control = self.scores("rebuilt", "psnr"), self.scores("control", "psnr")
+        scores = [(of.rebuilt.psnr, of.rebuilt.ssim, of.control.psnr, of.control.ssim) for of in self.trials]
+        psnr, ssim, control, control_ssim = map(torch.cat, zip(*scores, strict=True))
         return {
             "images": len(psnr),
             "psnr": float(psnr.mean()),
             "control_psnr": float(control.mean()),
             "gain": float(psnr.mean() - control.mean()),
             "best_gain": float(psnr.max() - control.max()),
-            "ssim": float(self.scores("rebuilt", "ssim").mean()),
-            "control_ssim": float(self.scores("control", "ssim").mean()),
+            "ssim": float(ssim.mean()),
+            "control_ssim": float(control_ssim.mean()),
             "labels_right": sum(trial.labels_right for trial in self.trials),
             "iterations": min(trial.iterations for trial in self.trials),
         }
@@ -113,57 +109,48 @@ def write_audit(folder: Path, facts: dict[str, Any], findings: list[Finding]) ->
     """The first finding is for the study's own settings. Returns audit.json's content."""
     site, sites = facts["site"], findings[0].summed_sites
     seen = f"what {site} would send" if sites == 1 else f"a secure sum of {sites} sites like {site}"
-    content = {
-        "format": AUDIT_FORMAT,
-        "silonorm": VERSION,
-        **facts,
-        "answer": _ANSWERS[findings[0].verdict()].format(site=site, seen=seen),
-        "caution": NO_GUARANTEE,
-        "settings": [finding.as_json() for finding in findings],
-    }
-    write_json(folder / AUDIT_FILE, content)
-    about = {
-        "Model": "model",
-        "Weights": "weights",
-        "Restarts": "restarts",
-        "Rounds attacked for each setting": "trials",
-    }
-    page = Page(f"Privacy audit of the study {facts['study']}", [content["answer"], NO_GUARANTEE])
-    page.facts = {title: facts[key] for title, key in about.items()}
-    names = {
-        "galleries": [*map(_gallery, findings)],
-        "limits": {**VERDICT_GAINS, "iterations": FAIR_ITERATIONS},
-    }
-    helpers = {"privacy_in_words": _privacy_in_words, "data_url": _data_url}
-    write_page(folder, page, "audit.html", audit=content, stays_here=STAYS_HERE, **names, **helpers)
+    answer = _ANSWERS[findings[0].verdict()].format(site=site, seen=seen)
+    content = {"format": AUDIT_FORMAT, "silonorm": VERSION, **facts, "answer": answer}
+    content |= {"caution": NO_GUARANTEE, "settings": [finding.as_json() for finding in findings]}
+    write_json(folder / "audit.json", content)
+    about = {key.capitalize(): facts[key] for key in ("model", "weights", "restarts")}
+    about["Rounds attacked for each setting"] = facts["trials"]
+    page = Page(f"Privacy audit of the study {facts['study']}", [answer, NO_GUARANTEE], facts=about)
+    names = {"galleries": [*map(_gallery, findings)], "cells": _cells, "data_url": _data_url}
+    limits = {**VERDICT_GAINS, "iterations": FAIR_ITERATIONS}
+    write_page(folder, page, "audit.html", audit=content, stays_here=STAYS_HERE, limits=limits, **names)
     return content
 
 
 def audit_text(found: dict[str, Any]) -> str:
     """What the command prints, from what the Python API returns."""
-    table = Table("", ["", "steps × batch", "privacy", "PSNR (control)", "SSIM (control)", "result"], [])
+    rows = []
     for setting in found["settings"]:
-        cells = [""] * 4
-        if figures := setting["figures"]:
-            cells = [f"{setting['steps']} × {setting['batch_size']}", _privacy_in_words(setting)]
-            cells.append(f"{figures['psnr']:.1f} ({figures['control_psnr']:.1f})")
-            cells.append(f"{figures['ssim']:.2f} ({figures['control_ssim']:.2f})")
-        table.rows.append([setting["title"], *cells, setting["verdict"]])
+        steps, _, *scores = _cells(setting) if setting["figures"] else [""] * 5
+        rows.append([setting["title"], steps, *scores, setting["verdict"]])
+    table = Table("", ["", "steps × batch", "privacy", "PSNR (control)", "SSIM (control)", "result"], rows)
     lines = [found["answer"], "", table.text(), ""]
     if found["labels_granted"]:
         lines.append("The attack was given the true labels, which a server lacks.")
     return "\n".join([*lines, NO_GUARANTEE, STAYS_HERE, f"Report: {Path(found['folder']) / 'report.html'}"])
 
 
-def _privacy_in_words(setting: dict[str, Any]) -> str:
-    privacy, sites = setting["privacy"], setting["summed_sites"]
+def _cells(setting: dict[str, Any]) -> list[str]:
+    """Of an audited setting: its steps and batch, BN statistics, privacy, PSNR and SSIM."""
+    privacy, sites, figures = setting["privacy"], setting["summed_sites"], setting["figures"]
     parts = [f"sum of {sites}"] if sites > 1 else []
     if privacy and privacy["epsilon"] is None:
         parts.append("clipping only")
     elif privacy:
         spent = f"ε {format_epsilon(privacy['epsilon'])} per {privacy['unit']}"
         parts += [f"noise {privacy['noise_multiplier']:g}", spent]
-    return ", ".join(parts) or "none"
+    return [
+        f"{setting['steps']} × {setting['batch_size']}",
+        "sent" if setting["statistics_sent"] else "not sent",
+        ", ".join(parts) or "none",
+        f"{figures['psnr']:.1f} ({figures['control_psnr']:.1f})",
+        f"{figures['ssim']:.2f} ({figures['control_ssim']:.2f})",
+    ]
 
 
 def _gallery(finding: Finding) -> list[tuple[Reconstruction, int]]:

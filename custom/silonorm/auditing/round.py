@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -66,11 +67,8 @@ class Observation:
     @property
     def step_weights(self) -> list[float]:
         """a_t in w₀ − w_E = Σ a_t·g_t: a step's gradient also acts on the later steps, through momentum."""
-        weights, later = [], 0.0
-        for rate in reversed(self.rates):
-            later = rate + self.local.momentum * later
-            weights.append(later)
-        return weights[::-1]
+        backwards = accumulate(reversed(self.rates), lambda later, rate: rate + self.local.momentum * later)
+        return list(backwards)[::-1]
 
     def mean_gradient(self) -> Tensors:
         """Σ a_t·g_t / Σ a_t without the weight decay, up to any clipping and noise."""
@@ -135,8 +133,7 @@ def _places(resources: SiteResources) -> list[int]:
     return list(dict.fromkeys([*planned_positions(resources), *range(len(resources.data.train))]))
 
 
-@dataclass(frozen=True)
-class _Substituted:
+class _Substituted(NamedTuple):
     images: Images
     stand_ins: Mapping[int, tuple[Images, int]]
 
@@ -247,10 +244,10 @@ def _statistics(plan: Plan, network: nn.Module, sent: Tensors, steps: int) -> di
         return [weight / sum(weights) for weight in weights]
 
     decays = {field: each.step_decay for field, each in plan.sends.items() if each.step_decay is not None}
-    found = {}
+    found, change = {}, in_group(sent, "model_change")
     for name, layer in batch_norm_layers(network).items():
         # A layer that counted no batches was frozen, or did not run.
-        if not sent.get(f"model_change/{name}.num_batches_tracked"):
+        if not change.get(f"{name}.num_batches_tracked"):
             continue
         if field := next(iter(decays), None):
             # A first k_i holds the statistics whole, so it stands out of any noise better.
@@ -263,9 +260,7 @@ def _statistics(plan: Plan, network: nn.Module, sent: Tensors, steps: int) -> di
         else:
             weights, reach = faded(1 - layer.momentum), 1 - (1 - layer.momentum) ** steps
         if reach:
-            mean, var = (
-                layer.get_buffer(part) + sent[f"model_change/{name}.{part}"] / reach
-                for part in ("running_mean", "running_var")
-            )
+            parts = ("running_mean", "running_var")
+            mean, var = (layer.get_buffer(part) + change[f"{name}.{part}"] / reach for part in parts)
             found[name] = SharedStatistics(mean, var, weights, unbiased=True)
     return found

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from silonorm.auditing.attack import Attack, Matcher, attack, pair
 from silonorm.auditing.report import Finding, Reconstruction, write_audit
 from silonorm.auditing.round import PlayedRound, arranged, play_round, with_other_images
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.core.process import throttled
+from silonorm.core.process import Say, throttled
 from silonorm.core.settings import is_plugin
 from silonorm.core.tensors import Tensors, derive_seed
 from silonorm.data.site_file import SiteFile, read_site_file
@@ -58,7 +58,7 @@ def audit(
     trials: int = 1,
     minutes: float = 10,
     grant_labels: bool = False,
-    progress: Callable[[str], None] | None = None,
+    progress: Say | None = None,
 ) -> dict[str, Any]:
     """Audit a study file, as `silonorm audit` does. Returns audit.json's content, and its `folder`."""
     amounts = {"iterations": iterations, "restarts": restarts, "trials": trials, "minutes": minutes}
@@ -104,22 +104,20 @@ def audit(
     return content | {"folder": str(folder)}
 
 
-def _choose_site(
-    study: ResolvedStudy, name: str | None, site_file: Path | None
-) -> tuple[str, SiteFile | None]:
+def _choose_site(study: ResolvedStudy, name: str | None, file: Path | None) -> tuple[str, SiteFile | None]:
     if not study.loaded_task.has_one_class:
         raise ConfigError(f"The audit is for task classification, not {study.task}.")
     names = study.training_sites or study.site_names
-    if name is None and site_file and site_file.stem in names:
-        name = site_file.stem
+    if name is None and file and file.stem in names:
+        name = file.stem
     if name is not None and name not in names:
         raise ConfigError(f"--site: the study has no site {name!r}. It has {', '.join(names[:20])}.")
     name = name or names[0]
     if study.simulate:
-        if site_file:
+        if file:
             raise ConfigError("--site-file goes with a study that has `sites:`; this one simulates its own.")
         return name, None
-    path = site_file or find_site_file(name)
+    path = file or find_site_file(name)
     if not path.exists():
         raise ConfigError(f"{name} has no site file at {path}. Give yours with --site-file.")
     described = read_site_file(path)
@@ -145,10 +143,8 @@ def _settings(
             require_permission(study, site.policy, simulated=True)
         problems = settings_problems(study)
         if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
-            problems.append(
-                f"method {study.method.name} sends {sent.what}. There is no update to attack: "
-                "treat the images as disclosed."
-            )
+            advice = "There is no update to attack: treat the images as disclosed."
+            problems.append(f"method {study.method.name} sends {sent.what}. {advice}")
         if problems:
             raise ConfigError(problems)
         return study, Finding(title, list(changes), study.method.name)
@@ -235,7 +231,7 @@ class _Examiner(NamedTuple):
     trials: int
     classes: tuple[str, ...]
     grant_labels: bool
-    say: Callable[[str], None]
+    say: Say
 
     def examine(self, finding: Finding, resources: SiteResources, weights: Tensors, seconds: float) -> None:
         """Fill in `finding`. One setting that cannot be trained or attacked does not stop the others."""
@@ -284,15 +280,11 @@ def _images_in_a_round(resources: SiteResources) -> int:
 
 
 def _scored(real: PlayedRound, found: Attack, baseline: Attack, classes: Sequence[str]) -> Reconstruction:
-    return Reconstruction(
-        originals=real.images,
-        class_names=[classes[label] for label in real.labels],
-        rebuilt=pair(real.images, found.images),
-        control=pair(real.images, baseline.images),
-        labels_right=(Counter(real.labels.tolist()) & Counter(found.labels.tolist())).total(),
-        iterations=min(found.iterations),
-        stalled=found.distance > STALLED_DISTANCE and not real.seen.has_noise,
-    )
+    names = [classes[label] for label in real.labels]
+    rebuilt, control = pair(real.images, found.images), pair(real.images, baseline.images)
+    labels_right = (Counter(real.labels.tolist()) & Counter(found.labels.tolist())).total()
+    stalled = found.distance > STALLED_DISTANCE and not real.seen.has_noise
+    return Reconstruction(real.images, names, rebuilt, control, labels_right, min(found.iterations), stalled)
 
 
 def _notes(resources: SiteResources, real: PlayedRound, found: Attack) -> Iterator[str]:

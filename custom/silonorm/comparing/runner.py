@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, suppress
@@ -15,7 +15,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from silonorm.comparing import statistics
 from silonorm.comparing.plan import Design, Inputs, PlannedRun, plan_comparison
 from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.files import copy_file, write_json
@@ -26,7 +25,8 @@ from silonorm.federation.server.checkpoint import has_checkpoint
 from silonorm.reports.comparison import write_tables
 from silonorm.reports.figures import with_unit
 from silonorm.reports.pages import write_report
-from silonorm.results.comparison import FILE_NAME, Arm, Comparison, Outcome, form_in, read_comparison
+from silonorm.results import comparison
+from silonorm.results.comparison import FILE_NAME, Arm, Comparison, Outcome, Tried
 from silonorm.results.folders import COMPARISON_TABLES, claim
 from silonorm.results.schema import ROUNDS_FILE
 from silonorm.study import ResolvedStudy, load_study
@@ -34,10 +34,10 @@ from silonorm.study.preflight import opening_remarks, require_site_files
 from silonorm.tasks.metrics import METRIC_NAMES
 
 Job = tuple[ResolvedStudy, Path]
-# A job's index, and its error.
-Ending = tuple[int, str | None]
+# Each job's index, and its error.
+Endings = Generator[tuple[int, str | None], None, None]
 # Starts the jobs in order, and yields as each one ends. Meanwhile, it calls the second argument.
-Engine = Callable[[Sequence[Job], Callable[[], None]], Generator[Ending, None, None]]
+Engine = Callable[[Sequence[Job], Callable[[], None]], Endings]
 
 _SECONDS_BETWEEN_TICKS = 1.0
 
@@ -67,14 +67,13 @@ def compare(
     """
     if workers is not None and workers < 1:
         raise ConfigError(f"--workers is {workers}, but it should be at least 1.")
-    design = plan_comparison(
-        Path(study), methods, seeds, overrides, sweeps, tunes, tune_from, tune_seeds, baseline
-    )
+    flags = {"--set": overrides, "--sweep": sweeps, "--tune": tunes, "--tune-from": tune_from}
+    design = plan_comparison(Path(study), methods, seeds, flags, tune_seeds, baseline)
     folder = Path(out or Path("results") / f"compare-{design.name}").resolve()
     say, advanced = progress or (lambda line: None), advanced or (lambda share: None)
     configs = Path(site_configs).absolute() if site_configs else None
     workers = workers or max(1, available_cores() // max(run.study.threads for run in design.runs))
-    engine: Engine = partial(_run_here, workers=workers, site_configs=configs)
+    engine: Engine = partial(_run_here, workers, configs)
     if kit:
         from silonorm.flare.supervisor import checked_kit, run_at_sites
 
@@ -105,7 +104,7 @@ class _Runner:
     def carry_out(self, inputs: Inputs) -> dict[str, Any]:
         self.digests = {run.folder: inputs.digest(run.study) for run in self.design.runs}
         if (self.folder / FILE_NAME).exists():
-            self._go_on_from(read_comparison(self.folder), inputs)
+            self._go_on_from(comparison.read_comparison(self.folder), inputs)
         self._write_results()
         wanted = self._wanted()
         if done := len(wanted) - len(self._waiting(wanted)):
@@ -116,15 +115,15 @@ class _Runner:
                 self._run(tuning or waiting, len(wanted) - len(waiting), len(wanted))
                 wanted = self._wanted()
         finally:
-            comparison = self._write_results()
-        return comparison
+            content = self._write_results()
+        return content
 
     def _wanted(self) -> list[PlannedRun]:
         """The tuning seeds of the arms that are tried, and the other seeds of those that lead so far."""
         design = self.design
         tuning = [run for run in design.runs if run.study.seed in design.tuning_seeds]
         tried = design.arms_to_try(lambda arm: self._outcomes(arm, tuning))
-        best = {arm.label for arm in statistics.best_arms(tried, design.metric)}
+        best = {arm.label for arm in comparison.best_arms(tried, design.metric)}
         in_search = {arm.label for arm, _ in tried}
         wanted = {seed: in_search if seed in design.tuning_seeds else best for seed in design.seeds}
         return [run for run in design.runs if run.arm.label in wanted[run.study.seed]]
@@ -135,7 +134,7 @@ class _Runner:
         return [run for run in untried if self._outcome(run).status in ("pending", "failed")]
 
     def _outcome(self, run: PlannedRun) -> Outcome:
-        return statistics.outcome_of(self.folder, run.folder, run.study.seed, self.errors.get(run.folder))
+        return comparison.outcome_of(self.folder, run.folder, run.study.seed, self.errors.get(run.folder))
 
     def _outcomes(self, arm: Arm, runs: list[PlannedRun]) -> list[Outcome]:
         return [self._outcome(run) for run in runs if run.arm is arm]
@@ -163,9 +162,8 @@ class _Runner:
             stamp = time.strftime("%Y%m%d-%H%M%S")
             for path in filter(Path.exists, (self.folder / name for name in COMPARISON_TABLES)):
                 copy_file(path, path.with_stem(f"{path.stem}.{stamp}"))
-            self.say(
-                f"Some earlier runs are left out now. Their tables are kept as {self.folder}/*.{stamp}.*"
-            )
+            copies = f"{self.folder}/*.{stamp}.*"
+            self.say(f"Some earlier runs are left out now. Their tables are kept as {copies}")
 
     def _run(self, runs: list[PlannedRun], done: int, total: int) -> None:
         def tick() -> None:
@@ -184,63 +182,37 @@ class _Runner:
         if (outcome := self._outcome(run)).status != "finished":
             return f"{outcome.status}: {outcome.error}"
         text = f"finished in {duration(outcome.seconds)}"
-        metric = form_in(self.design.metric, "validation", [outcome])
+        metric = comparison.form_in(self.design.metric, "validation", [outcome])
         if entry := outcome.validation.get(metric):
             text += f", validation {METRIC_NAMES[metric]} {with_unit(metric, entry['value'])}"
         return text
 
     def _write_results(self) -> dict[str, Any]:
         design, folder, wanted = self.design, self.folder, self._wanted()
-        tried = [(arm, outcomes) for arm in design.arms if (outcomes := self._outcomes(arm, wanted))]
+        tried: list[Tried] = [(arm, runs) for arm in design.arms if (runs := self._outcomes(arm, wanted))]
         names = design.runs[0].study.loaded_task.compared_metrics
-        rows = statistics.compare_arms(folder, tried, names, design.metric, design.baseline)
-        comparison = Comparison(
-            **{key: getattr(design, key) for key in ("name", "metric", "baseline", "seeds", "tuning_seeds")},
-            inputs=self.digests,
-            arms=rows,
-            joining=statistics.site_differences(folder, rows),
-        )
-        write_json(folder / FILE_NAME, content := comparison.as_json())
-        write_tables(folder, comparison)
+        rows = comparison.compare_arms(folder, tried, names, design.metric, design.baseline)
+        given = {key: getattr(design, key) for key in ("name", "metric", "baseline", "seeds", "tuning_seeds")}
+        joining = comparison.site_differences(folder, rows)
+        found = Comparison(**given, inputs=self.digests, arms=rows, joining=joining)
+        write_json(folder / FILE_NAME, content := found.as_json())
+        write_tables(folder, found)
         write_report(folder)
         return content
 
 
-def _run_here(
-    jobs: Sequence[Job], tick: Callable[[], None], workers: int, site_configs: Path | None
-) -> Generator[Ending, None, None]:
-    if min(workers, len(jobs)) > 1:
-        yield from _in_processes(jobs, min(workers, len(jobs)), tick, site_configs)
-    else:
+def _run_here(workers: int, configs: Path | None, jobs: Sequence[Job], tick: Callable[[], None]) -> Endings:
+    """With several workers, each process imports torch once, and takes one run after another."""
+    if (workers := min(workers, len(jobs))) == 1:
         for index, job in enumerate(jobs):
-            yield index, _attempt(job, site_configs, lambda line: tick())
-
-
-def _attempt(job: Job, site_configs: Path | None, progress: Say | None = None) -> str | None:
-    study, folder = job
-    try:
-        resume = has_checkpoint(folder)
-        run_locally(
-            study, folder, resume=resume, site_configs=site_configs, progress=progress, report=write_report
-        )
-    except SilonormError as error:
-        return str(error)
-    # A user's own model can raise anything, and the other runs should still go ahead.
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    return None
-
-
-def _in_processes(
-    jobs: Sequence[Job], workers: int, tick: Callable[[], None], site_configs: Path | None
-) -> Iterator[Ending]:
-    """Each process imports torch once, and takes one run after another."""
+            yield index, _attempt(job, configs, lambda line: tick())
+        return
     # Forking a process that has used torch's threads, or CUDA, can hang.
     context = multiprocessing.get_context("spawn")
     lifeline, our_end = context.Pipe(duplex=False)
     pool = ProcessPoolExecutor(workers, context, _start_worker, (lifeline,))
     try:
-        waiting = {pool.submit(_attempt, job, site_configs): index for index, job in enumerate(jobs)}
+        waiting = {pool.submit(_attempt, job, configs): index for index, job in enumerate(jobs)}
         while waiting:
             ended, _ = wait(waiting, _SECONDS_BETWEEN_TICKS, FIRST_COMPLETED)
             tick()
@@ -248,14 +220,23 @@ def _in_processes(
                 yield waiting.pop(future), future.result()
         pool.shutdown()
     except BrokenProcessPool as error:
-        raise RunError(
-            "A worker process died, perhaps for lack of memory. Finished runs are kept: "
-            "repeat the command with --resume and fewer --workers."
-        ) from error
+        remedy = "Finished runs are kept: repeat the command with --resume and fewer --workers."
+        raise RunError(f"A worker process died, perhaps for lack of memory. {remedy}") from error
     finally:
         our_end.close()
         pool.shutdown()
         lifeline.close()
+
+
+def _attempt(job: Job, configs: Path | None, say: Say | None = None) -> str | None:
+    study, folder = job
+    try:
+        resume = has_checkpoint(folder)
+        run_locally(study, folder, resume=resume, site_configs=configs, progress=say, report=write_report)
+    # A user's own model can raise anything, and the other runs should still go ahead.
+    except Exception as error:
+        return str(error) if isinstance(error, SilonormError) else f"{type(error).__name__}: {error}"
+    return None
 
 
 def _start_worker(lifeline: Connection) -> None:

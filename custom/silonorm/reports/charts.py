@@ -6,7 +6,7 @@ where matplotlib takes seconds, and the browser lays out names of any length or 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from statistics import fmean
@@ -46,21 +46,14 @@ class Section(NamedTuple):
     help: str = ""
 
 
-class Card(NamedTuple):
-    title: str
-    value: str
-    lines: list[str]
-    caution: str
-
-
-@dataclass
-class Page:
+class Page(NamedTuple):
     subject: str
     # The first sentence is the page's headline.
     answer: list[str]
     sections: Sequence[Section] = ()
-    cards: Sequence[Card] = ()
-    facts: dict[str, Any] = field(default_factory=dict)
+    # Each has a title, a value, lines of small print, and any caution.
+    cards: Sequence[tuple[str, str, list[str], str]] = ()
+    facts: dict[str, Any] | None = None
     privacy: Sequence[str] = ()
 
 
@@ -134,9 +127,7 @@ class Forest:
     def __post_init__(self) -> None:
         self.notes = list(dict.fromkeys(row.note for row in self.rows if row.note))
         values = [value for row in self.rows for value in (row.value, *(row.interval or ()), *row.marks)]
-        self.axis = linear_axis(
-            "", [each for each in (self.rule, *values) if each is not None], scale=self.scale
-        )
+        self.axis = linear_axis("", [each for each in (self.rule, *values) if each is not None], self.scale)
 
     def __bool__(self) -> bool:
         return bool(self.rows)
@@ -180,7 +171,7 @@ def style(index: int) -> tuple[str, str]:
     return colour(index), _DASHES[index // len(_COLOURS) % len(_DASHES)]
 
 
-def linear_axis(title: str, values: Iterable[float], *, scale: float = 1, whole: bool = False) -> Axis:
+def linear_axis(title: str, values: Iterable[float], scale: float = 1, whole: bool = False) -> Axis:
     """About five round ticks around the values. Labels show `scale` times the value, as for per cent."""
     scaled = [scale * value for value in values] or [0.0]
     low, high = min(scaled), max(scaled)
@@ -209,23 +200,18 @@ def log_axis(title: str, values: Sequence[float], units: Sequence[str] = ()) -> 
 
 
 def metric_axis(metric: str, values: Sequence[float]) -> Axis:
-    return linear_axis(figures.title(metric), values, scale=figures.scale(metric))
+    return linear_axis(figures.title(metric), values, figures.scale(metric))
 
 
-def share_plot(title: str, lines: Sequence[Line], across: str, up: str, top: float = 1) -> Plot:
-    """Both axes are in per cent, from 0 to `top`."""
-    x, y = (linear_axis(f"{name}, %", [0, top], scale=100) for name in (across, up))
+def share_plot(title: str, lines: list[Line], across: str, up: str, diagonal: float = 0) -> Plot:
+    """Both axes are in per cent. They run from 0 to 1, or to where a `diagonal` ends."""
+    x, y = (linear_axis(f"{name}, %", [0, diagonal or 1], 100) for name in (across, up))
+    if diagonal and any(line.points for line in lines):
+        lines = [Line("", [(0, 0), (diagonal, diagonal)], _GREY, "4 4", width=1), *lines]
     return Plot(title, lines, lambda _: x, lambda _: y)
 
 
-def with_diagonal(lines: Sequence[Line], top: float = 1) -> list[Line]:
-    is_drawn = any(line.points for line in lines)
-    return [Line("", [(0, 0), (top, top)], _GREY, "4 4", width=1), *lines] if is_drawn else []
-
-
-def forest_row(
-    label: str, metric: str, entry: Estimate | None, signed: bool = False, **look: Any
-) -> ForestRow:
+def forest_row(label: str, metric: str, entry: Estimate, signed: bool = False, **look: Any) -> ForestRow:
     if not entry:
         return ForestRow(label, "no result")
     is_known = entry["value"] is not None
@@ -265,11 +251,10 @@ def learning_plots(series: Sequence[Series], metric: str, kept: int | None = Non
     ]
 
 
-def roc_points(counts: Tensors, classes: int, positive: int | None) -> Points:
+def roc_points(results: Published, counts: Tensors, positive: int | None) -> Points:
     """One class against the rest, or with None the mean height of every class's curve."""
-    curves = [
-        _roc_counts(counts, classes, each) for each in (range(classes) if positive is None else [positive])
-    ]
+    classes = range(len(results.classes)) if positive is None else [positive]
+    curves = [_roc_counts(results, counts, each) for each in classes]
     rates = [(false / false[-1], true / true[-1]) for false, true in curves if false[-1] and true[-1]]
     if len(rates) > 1:
         # Finer near zero, where a good model's curve bends.
@@ -278,30 +263,26 @@ def roc_points(counts: Tensors, classes: int, positive: int | None) -> Points:
     return list(zip(*(rate.tolist() for rate in rates[0]), strict=True)) if rates else []
 
 
-def within_site_roc_points(counts: Tensors, positive: int | None) -> Points:
-    heights = within_curves(counts, positive)[0].tolist()
-    points = zip(FALSE_POSITIVE_RATES.tolist(), heights, strict=True)
-    return [] if np.isnan(heights[0]) else [(0, 0), *points]
+def within_site_roc_points(run: PublishedRun) -> Points:
+    heights = within_curves(run.pooled_counts, run.results.positive)[0].tolist()
+    return [] if np.isnan(heights[0]) else [(0, 0), *zip(FALSE_POSITIVE_RATES.tolist(), heights, strict=True)]
 
 
-def precision_points(counts: Tensors, classes: int, positive: int) -> Points:
+def precision_points(results: Published, counts: Tensors, positive: int) -> Points:
     """As steps, so that the area is the average precision."""
-    false, true = _roc_counts(counts, classes, positive)
-    return [
-        (float(found / true[-1]), float(true[at] / (true[at] + false[at])))
-        for at in np.flatnonzero(np.diff(true)) + 1
-        for found in (true[at - 1], true[at])
-    ]
+    false, true = _roc_counts(results, counts, positive)
+    steps = [(true[end], at) for at in np.flatnonzero(np.diff(true)) + 1 for end in (at - 1, at)]
+    return [(float(found / true[-1]), float(true[at] / (true[at] + false[at]))) for found, at in steps]
 
 
-def _roc_counts(counts: Tensors, classes: int, positive: int) -> tuple[np.ndarray, np.ndarray]:
+def _roc_counts(results: Published, counts: Tensors, positive: int) -> tuple[np.ndarray, np.ndarray]:
     """False and true positives at each threshold, in the data and not in its resamples."""
-    curve = roc({**counts, "scores": counts["scores"][:1]}, classes, positive)
+    curve = roc({**counts, "scores": counts["scores"][:1]}, len(results.classes), positive)
     return curve.false_positives[0], curve.true_positives[0]
 
 
-def roc_plot(title: str, lines: Sequence[Line], specificity: float) -> Plot:
-    plot = share_plot(title, with_diagonal(lines), "100 − specificity", "Sensitivity")
+def roc_plot(title: str, lines: list[Line], specificity: float) -> Plot:
+    plot = share_plot(title, lines, "100 − specificity", "Sensitivity", diagonal=1)
     plot.rule = 1 - specificity, f"{100 * specificity:g}% specificity"
     return plot
 
@@ -335,10 +316,8 @@ def drift_map(results: Published, corrected: bool) -> HeatMap:
 def drift_points(run: PublishedRun, corrected: bool) -> Points:
     """The mean over sites for each layer."""
     drift = drift_map(run.results, corrected)
-    return [
-        (number, fmean(site[layer] for site in drift.values.values() if layer in site))
-        for number, layer in enumerate(drift.layers, 1)
-    ]
+    means = (fmean(site[layer] for site in drift.values.values() if layer in site) for layer in drift.layers)
+    return list(enumerate(means, 1))
 
 
 def drift_plot(title: str, lines: Sequence[Line], same_scale_as: Sequence[Line] = ()) -> Plot:

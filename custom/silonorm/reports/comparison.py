@@ -16,7 +16,7 @@ from silonorm.reports.methods_text import NORMS, optimisers
 from silonorm.reports.published import PublishedRun, published_comparison
 from silonorm.reports.tables import gain_table, shortcut
 from silonorm.results.comparison import STATUSES, VIEWS, Comparison, Outcome, Row, mean_of, verdict
-from silonorm.results.schema import Conditions, Metrics, Scored, Shown
+from silonorm.results.schema import AT_THRESHOLD, Conditions, Metrics, Scored, Shown
 from silonorm.tasks.metrics import METRIC_NAMES, METRICS, SEGMENTATION_METRICS, WITHIN_SITE, pooled_form
 
 _MOST_SITE_ROWS = 400
@@ -26,7 +26,7 @@ _CERTAINTY = {
     None: "The difference has no interval.",
 }
 _EVERY_METRIC = {
-    "At the threshold": figures.AT_THRESHOLD,
+    "At the threshold": AT_THRESHOLD,
     "Every test metric, pooled": METRICS,
     "Every test metric": SEGMENTATION_METRICS,
     "Every test metric, within sites": (*WITHIN_SITE.values(),),
@@ -73,10 +73,8 @@ def _findings(arms: list[Row], metric: str) -> Iterator[str]:
     if best and best_across and is_personal(best):
         # A site of few classes flatters its own model, so that figure never stands alone.
         own, across = (figures.stated(metric, best.part(view)[metric]) for view in VIEWS)
-        yield (
-            f"{best.label} reaches a test {METRIC_NAMES[metric]} of {own} on each site's own data, "
-            f"and {across} on all sites' data."
-        )
+        reaches = f"{best.label} reaches a test {METRIC_NAMES[metric]} of {own}"
+        yield f"{reaches} on each site's own data, and {across} on all sites' data."
         if best_across is not best:
             yield from _standing(best_across, metric, "cross_site")
     elif best:
@@ -87,11 +85,9 @@ def _findings(arms: list[Row], metric: str) -> Iterator[str]:
 
 def _best(arms: list[Row], metric: str, view: str) -> Row | None:
     """The baseline is the yardstick, so it is the answer only when nothing else has a result."""
-    return max(
-        (arm for arm in arms if arm.part(view)[metric]["value"] is not None),
-        key=lambda arm: (bool(arm.versus), len(arm.finished), arm.part(view)[metric]["value"]),
-        default=None,
-    )
+    scores = {arm.label: arm.part(view)[metric]["value"] for arm in arms}
+    scored = (arm for arm in arms if scores[arm.label] is not None)
+    return max(scored, key=lambda arm: (bool(arm.versus), len(arm.finished), scores[arm.label]), default=None)
 
 
 def _standing(arm: Row, metric: str, view: str) -> list[str]:
@@ -109,15 +105,12 @@ def _across_settings(arms: list[Row], metric: str) -> Iterator[str]:
     name, names = METRIC_NAMES[metric], {arm.label: arm.name for arm in arms}
     verdicts = defaultdict(list)
     for arm in arms:
-        if arm.difference and arm.versus and names[arm.versus] != arm.name:
-            difference = arm.difference["metrics"][metric]
-            if difference["value"] is not None:
-                verdicts[arm.name, names[arm.versus]].append(verdict(difference))
+        difference = arm.difference["metrics"][metric] if arm.difference else {}
+        if arm.versus and names[arm.versus] != arm.name and difference["value"] is not None:
+            verdicts[arm.name, names[arm.versus]].append(verdict(difference))
     for (method, baseline), found in verdicts.items():
-        yield (
-            f"In test {name}, {method} is clearly ahead of {baseline} in {found.count('ahead')} of "
-            f"{counted(len(found), 'setting')}, and clearly behind in {found.count('behind')}."
-        )
+        ahead = f"clearly ahead of {baseline} in {found.count('ahead')} of {counted(len(found), 'setting')}"
+        yield f"In test {name}, {method} is {ahead}, and clearly behind in {found.count('behind')}."
     if scores := [(value, arm.label) for arm in arms if (value := arm.metrics[metric]["value"]) is not None]:
         ends = min(scores), max(scores)
         low, high = (f"{figures.with_unit(metric, value)} ({label})" for value, label in ends)
@@ -134,7 +127,8 @@ def _limits(comparison: Comparison) -> Iterator[str]:
         yield f"Some runs have no {name} within sites. The pooled one also rewards recognising the site."
     if metric not in METRICS and tuned_by in METRICS and validated:
         yield f"Some runs have no validation {name}, so the validation figures are pooled."
-    kinds = {each.kinds for each in _conditions(arms).values()}
+    ways = _conditions(arms).values()
+    kinds = {(each.norm, each.optimizer["kind"], (each.server_optimizer or {}).get("kind")) for each in ways}
     if len(kinds) > 1:
         yield "The rows differ in optimiser or normalisation too; a table says what each had."
     if len(comparison.seeds) == 1:
@@ -147,10 +141,8 @@ def _limits(comparison: Comparison) -> Iterator[str]:
         if count := sum(run.status == status for run in comparison.runs):
             yield f"{count} of {counted(len(comparison.runs), 'run')} {words}; the means leave them out."
     if incomplete := ", ".join(arm.label for arm in arms if any(run.untrained for run in arm.runs)):
-        yield (
-            f"The figures of {incomplete} leave out sites that never trained, so they rest on "
-            "fewer test images."
-        )
+        consequence = "so they rest on fewer test images"
+        yield f"The figures of {incomplete} leave out sites that never trained, {consequence}."
 
 
 def _conditions(arms: list[Row]) -> dict[str, Conditions]:
@@ -245,10 +237,8 @@ def _from_the_runs(comparison: Comparison, scored: list[Series]) -> list[Section
     by_site = _by_site([each for each in scored if each.label in have_first_seed], comparison.metric)
     before = [each.line(partial(charts.drift_points, corrected=False)) for each in scored]
     after = [each.line(partial(charts.drift_points, corrected=True)) for each in scored]
-    drift = [
-        charts.drift_plot("Before correction", before, after),
-        charts.drift_plot("After correction", after, before),
-    ]
+    drift = [charts.drift_plot("Before correction", before, after)]
+    drift.append(charts.drift_plot("After correction", after, before))
     first, means = scored[0], " Means over sites and seeds; each run's report shows every site."
     return [
         Section("Learning curves", [learning], "Means over the seeds that finished."),
@@ -299,11 +289,9 @@ def _sweep(arms: list[Row], metric: str, key: str) -> Plot:
 
 def _every_metric(arms: list[Row]) -> Iterator[Table]:
     for title, names in _EVERY_METRIC.items():
-        having = (arm for arm in arms if names[0] in arm.metrics)
-        rows = [
-            [arm.label, *(figures.with_interval(name, arm.metrics[name]) for name in names)] for arm in having
-        ]
-        header = ["Method", *(figures.title(pooled_form(name)) for name in names)]
+        header, rows = ["Method", *(figures.title(pooled_form(name)) for name in names)], []
+        for arm in (arm for arm in arms if names[0] in arm.metrics):
+            rows.append([arm.label, *(figures.with_interval(name, arm.metrics[name]) for name in names)])
         yield Table(f"{title} (95%, patients)", header, rows)
 
 
@@ -311,20 +299,13 @@ def _roc(scored: list[Series]) -> Plot | None:
     runs = [each.runs[0] for each in scored]
     if not runs[0].results.loaded_task.has_one_class or any(run.results.shown < Shown.EXACT for run in runs):
         return None
-    title = "ROC within sites"
-    curves = [charts.within_site_roc_points(run.pooled_counts, run.results.positive) for run in runs]
+    title, curves = "ROC within sites", [*map(charts.within_site_roc_points, runs)]
     if not (all(curves) and any(shortcut(run.results) for run in runs)):
         title = "ROC"
-        curves = [
-            charts.roc_points(run.pooled_counts, len(run.results.classes), run.results.positive)
-            for run in runs
-        ]
+        curves = [charts.roc_points(run.results, run.pooled_counts, run.results.positive) for run in runs]
     found = runs[0].results.metrics["sensitivity"]
     subject = f"finding {found['positive_class']}" if found["positive_class"] else "mean of classes"
-    lines = [
-        Line(each.label, points, each.colour, each.dashes)
-        for each, points in zip(scored, curves, strict=True)
-    ]
+    lines = [Line(of.label, curve, of.colour, of.dashes) for of, curve in zip(scored, curves, strict=True)]
     return charts.roc_plot(f"{title}, first seed: {subject}", lines, found["specificity"])
 
 
@@ -333,7 +314,7 @@ def _by_site(scored: list[Series], metric: str) -> Forest | None:
     by_site = defaultdict(list)
     for each in scored:
         for name, site in each.runs[0].results.sites.items():
-            entry = site.metrics.get(metric)
+            entry = site.metrics.get(metric, {})
             by_site[name].append(charts.forest_row(each.label, metric, entry, colour=each.colour))
     rows = [row for name, rows in by_site.items() for row in (ForestRow(name, "", strong=True), *rows)]
     title = f"{figures.title(metric, 'test ')}, first seed"
@@ -344,20 +325,26 @@ def write_tables(folder: Path, exact: Comparison) -> None:
     """comparison.csv has a row for each arm, and runs.csv one for each run."""
     arms, names = published_comparison(exact).arms, list(exact.arms[0].validation)
     keys = dict.fromkeys(key for arm in arms for key in arm.swept | arm.tuned)
+
+    def columns(scored: Scored, *spreads: str, differences: dict[str, Metrics]) -> dict[str, Any]:
+        found = _columns("validation", scored.validation, names, *spreads)
+        for view, word in VIEWS.items():
+            found |= _columns(word, scored.part(view), names, "ci95", *spreads)
+        for view, metrics in differences.items():
+            found |= _columns(f"difference_{VIEWS[view]}", metrics, names, "ci95", "seed_sd", "seed_ci95")
+        found |= {f"bytes_{way}": scored.bytes.get(way) for way in ("up", "down")}
+        return found | _pick(scored, "exchanges", "seconds")
+
     arm_rows, run_rows = [], []
     for arm in arms:
         settings, statuses = arm.fixed | arm.swept | arm.tuned, Counter(run.status for run in arm.runs)
         identity = _pick(arm, "label", "name", "method") | {f"set:{key}": settings.get(key) for key in keys}
         row = identity | {"chosen": arm.chosen} | {status: statuses[status] for status in STATUSES}
-        row |= {"versus": arm.versus} | _figure_columns(arm, names, "seed_sd")
-        for view, word in VIEWS.items():
-            differences = arm.difference[view] if arm.difference else {}
-            row |= _columns(f"difference_{word}", differences, names, "ci95", "seed_sd", "seed_ci95")
-        arm_rows.append(row | _cost_columns(arm))
+        differences = arm.difference or {view: {} for view in VIEWS}
+        arm_rows.append(row | {"versus": arm.versus} | columns(arm, "seed_sd", differences=differences))
         for run in arm.runs:
             row = identity | _pick(run, "seed", "status", "rounds_completed", "selected_round")
-            row |= _figure_columns(run, names) | _cost_columns(run)
-            run_rows.append(row | _pick(run, "folder", "error"))
+            run_rows.append(row | columns(run, differences={}) | _pick(run, "folder", "error"))
     for name, rows in {"comparison.csv": arm_rows, "runs.csv": run_rows}.items():
         write_csv(folder / name, [rows[0], *(row.values() for row in rows)])
 
@@ -366,18 +353,10 @@ def _pick(scored: Scored, *keys: str) -> dict[str, Any]:
     return {key: getattr(scored, key) for key in keys}
 
 
-def _figure_columns(scored: Scored, names: Sequence[str], *keys: str) -> dict[str, Any]:
-    columns = _columns("validation", scored.validation, names, *keys)
-    for view, word in VIEWS.items():
-        columns |= _columns(word, scored.part(view), names, "ci95", *keys)
-    return columns
-
-
 def _columns(prefix: str, metrics: Metrics, names: Sequence[str], *keys: str) -> dict[str, Any]:
     columns = {}
     for name in names:
-        entry = metrics.get(name, {})
-        stem = f"{prefix}_{name}".replace("-", "_")
+        stem, entry = f"{prefix}_{name}".replace("-", "_"), metrics.get(name, {})
         columns[stem] = entry.get("value")
         for key in keys:
             if key.endswith("ci95"):
@@ -385,8 +364,3 @@ def _columns(prefix: str, metrics: Metrics, names: Sequence[str], *keys: str) ->
             else:
                 columns[f"{stem}_{key}"] = entry.get(key)
     return columns
-
-
-def _cost_columns(scored: Scored) -> dict[str, Any]:
-    sent = {f"bytes_{way}": scored.bytes.get(way) for way in ("up", "down")}
-    return sent | _pick(scored, "exchanges", "seconds")

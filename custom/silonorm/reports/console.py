@@ -9,7 +9,7 @@ from typing import Any
 from silonorm.core.files import natural_order
 from silonorm.core.wording import MISSING, duration, size
 from silonorm.data.spelling import printable
-from silonorm.reports import cohort, figures, tables
+from silonorm.reports import figures, tables
 from silonorm.reports.comparison import comparison_answer, comparison_tables
 from silonorm.reports.figures import Footnotes, Table
 from silonorm.reports.methods_text import privacy_lines
@@ -64,7 +64,7 @@ def comparison_text(found: dict[str, Any]) -> str:
 
 def cohort_text(found: dict[str, Any]) -> str:
     warnings = (f"warning: {printable(text)}" for text in found["warnings"])
-    return _paragraphs(cohort.table(found).text(), "\n".join([*warnings, f"Results: {found['folder']}"]))
+    return "\n".join([tables.cohort_table(found).text(), "", *warnings, f"Results: {found['folder']}"])
 
 
 def rehearsal_text(found: dict[str, Any]) -> str:
@@ -99,9 +99,8 @@ def _scores(results: Published) -> tuple[str, str]:
     if results.cross_site and any(site.cross_site for site in sites.values()):
         together += _both_forms("cross-site", "  within sites", results.cross_site)
     footnotes = Footnotes()
-    for _, metrics in together:
-        for name in names:
-            footnotes.mark(metrics.get(name, {}))
+    for entry in (metrics.get(name, {}) for _, metrics in together for name in names):
+        footnotes.mark(entry)
 
     def row(label: str, metrics: Metrics, sized: Metrics) -> list[str]:
         cases = figures.count(figures.tested(sized)["images"])
@@ -140,13 +139,12 @@ def _cell(name: str, entry: Estimate | None, footnotes: Footnotes) -> str:
 
 def _rehearsed(site: dict[str, Any]) -> list[str]:
     cells = dict.fromkeys(_REHEARSED, MISSING)
-    if "version" not in site:
-        return [*cells.values()]
-    cells |= {"silonorm": site["version"], "device": site["device"] or MISSING, "policy": "allows"}
-    cells["data"] = f"{sum(site['images'].values()):,} images" if "images" in site else "not ready"
-    if site["refusal"]:
+    if "version" in site:
+        cells |= {"silonorm": site["version"], "device": site["device"] or MISSING, "policy": "allows"}
+        cells["data"] = f"{sum(site['images'].values()):,} images" if "images" in site else "not ready"
+    if site.get("refusal"):
         cells |= {"policy": "refuses", "data": "not read"}
-    if timings := site["trial"]:
+    if timings := site.get("trial"):
         cells["a step"] = _short(timings["step_seconds"]) if timings["steps_a_round"] else MISSING
         cells["memory"] = f"{size(timings['memory_used'])} of {size(timings['memory'])}"
     if link := site.get("link"):
@@ -157,19 +155,15 @@ def _rehearsed(site: dict[str, Any]) -> list[str]:
 
 def _forecast(forecast: dict[str, Any], is_whole: bool) -> Iterator[str]:
     each = {way: duration(seconds) for way, seconds in forecast["alternatives"].items()}
-    yield (
-        f"The study will take at least {duration(forecast['seconds'])}"
-        f"{'' if is_whole else ', by the sites that could be timed'}. A round takes "
-        f"{_short(forecast['round_seconds'])} at {forecast['slowest_site']}, the slowest, and sends "
-        f"{size(forecast['update_bytes'])} each way."
-    )
+    timed = "" if is_whole else ", by the sites that could be timed"
+    slowest = f"{_short(forecast['round_seconds'])} at {forecast['slowest_site']}, the slowest"
+    a_round = f"A round takes {slowest}, and sends {size(forecast['update_bytes'])} each way."
+    yield f"The study will take at least {duration(forecast['seconds'])}{timed}. {a_round}"
     if forecast["leaves_out_exchanges"]:
         yield "That leaves out the method's exchanges in mid-round, which can take far longer."
-    yield (
-        f"Its {forecast['steps']:,} steps would take {each['lockstep']} in lockstep, "
-        f"{each['compressed_lockstep']} compressed, and {each['local_steps']} at "
-        f"{forecast['local_steps']} local steps a round."
-    )
+    in_lockstep = f"{each['lockstep']} in lockstep, {each['compressed_lockstep']} compressed"
+    locally = f"{each['local_steps']} at {forecast['local_steps']} local steps a round"
+    yield f"Its {forecast['steps']:,} steps would take {in_lockstep}, and {locally}."
     yield f"Advice: {_ADVICE[forecast['advice']].format_map(forecast)}."
     if 2 * forecast["round_seconds"] > forecast["round_timeout"]:
         yield f"Raise federation.round_timeout, which is {forecast['round_timeout']:g} s."

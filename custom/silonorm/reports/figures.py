@@ -1,20 +1,15 @@
 """How figures and tables are written, the same in the terminal, on a page and in a model's card."""
 
 import io
-import math
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import rich.console
-import rich.table
-
 from silonorm.core.wording import MISSING
 from silonorm.data.spelling import printable
-from silonorm.results.schema import Count, Estimate, Metrics
+from silonorm.results.schema import AT_THRESHOLD, Count, Estimate, Metrics
 from silonorm.tasks.metrics import METRIC_NAMES, pooled_form
 
-AT_THRESHOLD = ("threshold_sensitivity", "threshold_specificity", "threshold_ppv", "threshold_recall_rate")
 _IN_PER_CENT = ("accuracy", "balanced_accuracy", "sensitivity", "false_alarms", *AT_THRESHOLD)
 _COUNT_NOTES = {
     "<": "<n: fewer than n patients.",
@@ -37,6 +32,9 @@ class Table:
 
     def text(self) -> str:
         """Never wrapped or cut to the terminal's width, which would hide figures."""
+        import rich.console
+        import rich.table
+
         table = rich.table.Table(box=None, pad_edge=False)
         for heading, *cells in zip(self.header, *self.rows, strict=True):
             numeric = not any(character.isalpha() for character in "".join(cells))
@@ -112,12 +110,6 @@ def bounds(metric: str, entry: Estimate, signed: bool = False) -> str:
 def with_interval(metric: str, entry: Estimate, signed: bool = False) -> str:
     text = stated(metric, entry, False, signed)
     return f"{text} ({bounds(metric, entry, signed)})" if entry.get("ci95") else text
-
-
-def probability(value: float) -> str:
-    """With enough digits to tell it from 0 and from 1."""
-    nines = -math.floor(math.log10(1 - value)) - 1 if 0.9 < value < 1 else 0
-    return f"{value:.{3 + nines}g}"
 
 
 def tested(metrics: Metrics) -> Estimate:

@@ -5,13 +5,14 @@ The paragraph names each departure from the published method, so that a paper cr
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from silonorm.core.wording import counted
 from silonorm.data.images.settings import SPECIAL_KINDS
 from silonorm.data.splits import SPLITS
-from silonorm.methods import fixbn
 from silonorm.methods.fbn import POOLED_MOMENTS_CLIP
+from silonorm.methods.fixbn import CLIP
 from silonorm.privacy.small_cells import total
 from silonorm.reports.figures import Table
 from silonorm.reports.published import Published
@@ -36,6 +37,12 @@ _BALANCE = {
     "prior": "In training, each site added the logarithms of its own class shares to the logits.",
     "sampling": "Classes were drawn equally often.",
     "weights": "The loss weighed the classes equally.",
+}
+_PREPROCESSING = {
+    "mammogram": "Mammograms were cropped to the breast, turned to face one way, and fitted into {size} "
+    "pixels.",
+    "volume": "Volumes were resampled to {spacing} mm, trained on in patches of {size} voxels, and scored by "
+    "sliding windows.",
 }
 _OTHER_NORMS = {
     "reference": "batch statistics came from a fixed batch of synthetic images (silonorm's reference "
@@ -65,10 +72,8 @@ def settings_table(results: Published) -> Table | None:
         return None
     cropped = ", cropped to the breast" if setup.images == "mammogram" else ""
     rows = {"Model": setup.model, "Normalisation": NORMS[setup.norm]}
-    rows |= {
-        "Input": " × ".join(map(str, setup.image_shape)) + cropped,
-        "Classes": ", ".join(results.classes),
-    }
+    rows["Input"] = " × ".join(map(str, setup.image_shape)) + cropped
+    rows["Classes"] = ", ".join(results.classes)
     if results.evaluated:
         rows["SHA-256 of the model's file"] = results.evaluated.sha256
     else:
@@ -128,11 +133,9 @@ def optimisers(setup: Conditions) -> str:
 
 
 def _evaluation(results: Published, setup: RunSettings) -> Iterator[str]:
-    sites = list(results.sites.values())
-    yield (
-        f"A {setup.model} network that had been trained by silonorm's method {results.method} was tested "
-        f"with silonorm {results.silonorm} on {_people(sites, 'test')} at {counted(len(sites), 'site')}."
-    )
+    model = f"A {setup.model} network that had been trained by silonorm's method {results.method}"
+    data = f"{_people([*results.sites.values()], 'test')} at {counted(len(results.sites), 'site')}"
+    yield f"{model} was tested with silonorm {results.silonorm} on {data}."
     yield _preprocessing(setup)
     yield _server_view(results)
     if results.evaluated and results.evaluated.lacks:
@@ -143,12 +146,10 @@ def _training(results: Published, setup: RunSettings) -> Iterator[str]:
     local, sites, method = setup.local, list(results.members.values()), _described(results)
     departures = "; ".join(_departures(method, results, setup))
     start = f"pretrained weights ({setup.pretrained['name']})" if setup.pretrained else "random weights"
-    where = counted(len(sites), "simulated site" if setup.simulated else "site")
-    credit = f"a variant of {method.credit}" if departures and method.is_published else method.credit
-    yield (
-        f"A {setup.model} network with {NORMS[setup.norm]} was trained from {start} on the data of {where}, "
-        f"by {credit}, with the method {results.method} of silonorm {results.silonorm}."
-    )
+    data = "the data of " + counted(len(sites), "simulated site" if setup.simulated else "site")
+    credit = f"a variant of {method.name}" if departures and method.is_published else method.name
+    by = f"by {credit}, with the method {results.method} of silonorm {results.silonorm}"
+    yield f"A {setup.model} network with {NORMS[setup.norm]} was trained from {start} on {data}, {by}."
     if method.is_our_reading:
         yield "The implementation is silonorm's own reading of the paper."
     if departures:
@@ -158,22 +159,23 @@ def _training(results: Published, setup: RunSettings) -> Iterator[str]:
         yield f"The weights of {', '.join(setup.freeze)} were frozen."
     train, validation, test = (_people(sites, split) for split in SPLITS)
     yield f"There were {train} for training, {validation} for validation and {test} for testing."
-    if setup.label_sheets:
-        yield from _selection(setup)
+    if setup.label_sheets and setup.evaluation["split"] == "by_class":
+        stratified = "stratified by class for classes of fewer than 100 patients"
+        yield f"Where a site's sheet named no split, its patients were split at random, {stratified}."
+    kept = setup.evaluation["special_views"] if setup.label_sheets else SPECIAL_KINDS
+    if setup.images == "mammogram" and set(kept) != set(SPECIAL_KINDS):
+        but = f", but for these kinds: {', '.join(kept)}" if kept else ""
+        yield f"Views that screening does not take, such as those after a recall, were excluded{but}."
     yield _preprocessing(setup)
-    yield (
-        f"Training took {counted(results.rounds_completed, 'round')} of {_round(local)} at a site, "
-        f"with {optimisers(setup)} and a {local['schedule']} schedule."
-    )
+    rounds = f"{counted(results.rounds_completed, 'round')} of {_round(local)} at a site"
+    yield f"Training took {rounds}, with {optimisers(setup)} and a {local['schedule']} schedule."
     if local["augment"] != "none":
         yield f"Training images were augmented ({_named(local['augment'])})."
     yield _BALANCE.get(local["balance"], "")
     yield _server_view(results)
     if (privacy := results.privacy) and privacy["epsilon"] is not None:
-        yield (
-            f"The training messages were differentially private for {privacy['protects']}, with "
-            f"ε = {_rounded_up(privacy['epsilon']):g} and δ = {privacy['delta']:g}."
-        )
+        bound = f"ε = {_rounded_up(privacy['epsilon']):g} and δ = {privacy['delta']:g}"
+        yield f"The training messages were differentially private for {privacy['protects']}, with {bound}."
     if results.kept == "best" and results.validation:
         name = METRIC_NAMES[ranking_form(results.select_by, [results.validation])]
         yield f"The model of round {results.selected_round} had the best validation {name}, and was kept."
@@ -184,41 +186,24 @@ def _training(results: Published, setup: RunSettings) -> Iterator[str]:
         yield f"It was also tested on {_people(external, 'test')} at {where} that took no part in training."
 
 
-def _selection(setup: RunSettings) -> Iterator[str]:
-    if setup.evaluation["split"] == "by_class":
-        yield (
-            "Where a site's sheet named no split, its patients were split at random, stratified by class for "
-            "classes of fewer than 100 patients."
-        )
-    kept = setup.evaluation["special_views"]
-    if setup.images == "mammogram" and set(kept) != set(SPECIAL_KINDS):
-        but = f", but for these kinds: {', '.join(kept)}" if kept else ""
-        yield f"Views that screening does not take, such as those after a recall, were excluded{but}."
-
-
 def _testing(results: Published, setup: RunSettings) -> Iterator[str]:
     yield CASE_SCORES.get(results.level, "")
-    if TASKS[results.task].has_operating_point:
-        yield _calibration(results)
+    task, calibration = TASKS[results.task], results.recalibration
+    if task.has_operating_point and calibration and calibration["fitted"]:
+        has_finding = results.threshold or results.thresholds
+        kind = "logistic recalibration (Platt scaling)" if has_finding else "temperature scaling"
+        yield f"The scores were calibrated on the validation data, by {kind}."
+    elif task.has_operating_point and calibration:
+        yield "The scores were corrected for the balancing of classes, but not calibrated on validation data."
+    elif task.has_operating_point:
+        yield "The scores were not calibrated."
     if own := sum(bool(site.recalibration) for site in results.sites.values()):
         yield f"At {counted(own, 'site')}, the site's own validation data calibrated its own model."
     if sentence := threshold_sentence(results, "was"):
         yield f"{sentence} No test data had a part in that."
-    yield TASKS[results.task].figures_in_words
+    yield task.figures_in_words
     if replicates := setup.evaluation["replicates"]:
         yield f"95% confidence intervals came from {replicates:,} Poisson bootstrap resamples of patients."
-
-
-def _calibration(results: Published) -> str:
-    if not results.recalibration:
-        return "The scores were not calibrated."
-    if not results.recalibration["fitted"]:
-        return (
-            "The scores were corrected for the balancing of classes, but not calibrated on validation data."
-        )
-    has_finding = results.threshold or results.thresholds
-    kind = "logistic recalibration (Platt scaling)" if has_finding else "temperature scaling"
-    return f"The scores were calibrated on the validation data, by {kind}."
 
 
 def _server_view(results: Published) -> str:
@@ -250,17 +235,9 @@ def _people(sites: list[SiteResults], split: str) -> str:
 
 def _preprocessing(setup: RunSettings) -> str:
     size = " × ".join(map(str, setup.image_shape[1:]))
-    if setup.images == "mammogram":
-        return (
-            f"Mammograms were cropped to the breast, turned to face one way, and fitted into {size} pixels."
-        )
-    if setup.images == "volume":
-        spacing = " × ".join(f"{each:g}" for each in setup.spacing or ())
-        return (
-            f"Volumes were resampled to {spacing} mm, trained on in patches of {size} voxels, "
-            "and scored by sliding windows."
-        )
-    return f"The network's input had {size} pixels."
+    spacing = " × ".join(f"{each:g}" for each in setup.spacing or ())
+    sentence = _PREPROCESSING.get(setup.images, "The network's input had {size} pixels.")
+    return sentence.format(size=size, spacing=spacing)
 
 
 def _round(local: dict[str, Any]) -> str:
@@ -280,9 +257,9 @@ def _rounded_up(epsilon: float) -> float:
 # Each method's credit and departures. An entry follows the method's own file in `silonorm.methods`.
 
 
-class _Description(NamedTuple):
+class _Credit(NamedTuple):
     # Completes "it was trained by …".
-    credit: str
+    name: str
     # The departures that are this method's own.
     departures: Callable[[Published, RunSettings], Iterable[str]] = lambda results, setup: ()
     is_published: bool = True
@@ -296,13 +273,13 @@ class _Description(NamedTuple):
     sends: str = "updates"
 
 
-def _described(results: Published) -> _Description:
+def _described(results: Published) -> _Credit:
     # Without its correction of the statistics, BN-SCAFFOLD is SCAFFOLD.
     name = "scaffold" if results.settings.get("correction") == "none" else results.method
-    return _METHODS.get(name, _Description(f"the plug-in method {name}", is_published=False))
+    return _METHODS.get(name, _unpublished(f"the plug-in method {name}"))
 
 
-def _departures(method: _Description, results: Published, setup: RunSettings) -> Iterator[str]:
+def _departures(method: _Credit, results: Published, setup: RunSettings) -> Iterator[str]:
     yield from method.departures(results, setup)
     if setup.norm in _OTHER_NORMS and not method.brings_its_norm:
         yield _OTHER_NORMS[setup.norm]
@@ -326,7 +303,7 @@ def _departures(method: _Description, results: Published, setup: RunSettings) ->
 
 def _lockstep(results: Published, setup: RunSettings) -> Iterator[str]:
     if setup.norm in ("batch", "mix"):
-        yield f"the sites pooled their batch statistics as in {_METHODS['fedtan'].credit}"
+        yield f"the sites pooled their batch statistics as in {_METHODS['fedtan'].name}"
 
 
 def _scaffold(results: Published, setup: RunSettings) -> Iterator[str]:
@@ -383,47 +360,37 @@ def _fedbps(results: Published, setup: RunSettings) -> Iterator[str]:
 
 
 _CORRECTED = f"{_CLIPPED} after the correction"
-_MOMENTS_CLIPPED = _CLIPPED.format(POOLED_MOMENTS_CLIP)
+_pooled_moments = partial(_Credit, is_our_reading=True, clipped_anyway=_CLIPPED.format(POOLED_MOMENTS_CLIP))
+_unpublished = partial(_Credit, is_published=False)
 _METHODS = {
-    "bn_scaffold": _Description(
+    "bn_scaffold": _Credit(
         "BN-SCAFFOLD (Quintana et al. 2024)", _scaffold, is_our_reading=True, clipped=_CORRECTED
     ),
-    "scaffold": _Description("SCAFFOLD (Karimireddy et al. 2020)", _scaffold, clipped=_CORRECTED),
-    "fedavg": _Description("FedAvg (McMahan et al. 2017)"),
-    "fixbn": _Description(
-        "FixBN (Zhong et al. 2023)", clipped_anyway=f"after the switch {_CLIPPED.format(fixbn.CLIP)}"
-    ),
-    "fbn": _Description(
-        "FBN (Guerraoui et al. 2024)", _fbn, is_our_reading=True, clipped_anyway=_MOMENTS_CLIPPED
-    ),
-    "hybrid_bn": _Description(
-        "Hybrid BN (Chen et al. 2025)", _hybrid_bn, is_our_reading=True, clipped_anyway=_MOMENTS_CLIPPED
-    ),
-    "fedtan": _Description("FedTAN (Wang et al. 2023)"),
-    "fedmix": _Description("FedMix (Marcellino, Villani and Bonelli)", _fedmix, brings_its_norm=True),
-    "fedadp": _Description("FedAdp (Marcellino, Villani and Bonelli)", _fedadp, brings_its_norm=True),
-    "silobn": _Description("SiloBN (Andreux et al. 2020)"),
-    "fedbn": _Description("FedBN (Li et al. 2021)"),
-    "fedper": _Description("FedPer (Arivazhagan et al. 2019)"),
-    "lg_fedavg": _Description(
+    "scaffold": _Credit("SCAFFOLD (Karimireddy et al. 2020)", _scaffold, clipped=_CORRECTED),
+    "fedavg": _Credit("FedAvg (McMahan et al. 2017)"),
+    "fixbn": _Credit("FixBN (Zhong et al. 2023)", clipped_anyway=f"after the switch {_CLIPPED.format(CLIP)}"),
+    "fbn": _pooled_moments("FBN (Guerraoui et al. 2024)", _fbn),
+    "hybrid_bn": _pooled_moments("Hybrid BN (Chen et al. 2025)", _hybrid_bn),
+    "fedtan": _Credit("FedTAN (Wang et al. 2023)"),
+    "fedmix": _Credit("FedMix (Marcellino, Villani and Bonelli)", _fedmix, brings_its_norm=True),
+    "fedadp": _Credit("FedAdp (Marcellino, Villani and Bonelli)", _fedadp, brings_its_norm=True),
+    "silobn": _Credit("SiloBN (Andreux et al. 2020)"),
+    "fedbn": _Credit("FedBN (Li et al. 2021)"),
+    "fedper": _Credit("FedPer (Arivazhagan et al. 2019)"),
+    "lg_fedavg": _Credit(
         "LG-FedAvg (Liang et al. 2020)", lambda *_: ["there was no preliminary phase of FedAvg"]
     ),
-    "fedbps": _Description("FedBPS (arXiv 2402.16091)", _fedbps, is_our_reading=True),
-    "fedgkt": _Description(
+    "fedbps": _Credit("FedBPS (arXiv 2402.16091)", _fedbps, is_our_reading=True),
+    "fedgkt": _Credit(
         "FedGKT (He et al. 2020)",
         lambda *_: ["the server trained on the sites' features chunk by chunk, and never held them all"],
         sends="feature maps, logits and labels of single images",
     ),
-    "lockstep": _Description(
+    "lockstep": _unpublished(
         "silonorm's own lockstep method, in which one optimiser steps on the weighted mean of one batch's "
         "gradient from each site",
         _lockstep,
-        is_published=False,
     ),
-    "centralized": _Description(
-        "training on the pooled images, without federation", is_published=False, has_server=False
-    ),
-    "local_only": _Description(
-        "training at each site alone, without federation", is_published=False, sends=""
-    ),
+    "centralized": _unpublished("training on the pooled images, without federation", has_server=False),
+    "local_only": _unpublished("training at each site alone, without federation", sends=""),
 }

@@ -3,24 +3,22 @@
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import StorageError, read_json, write_text
+from silonorm.core.files import StorageError, read_json, write_csv, write_text
 from silonorm.core.wording import MISSING, counted, duration
-from silonorm.reports import charts, cohort, figures, tables
-from silonorm.reports.charts import INK, Card, Forest, ForestRow, Line, Page, Plot, Section
+from silonorm.privacy.small_cells import total
+from silonorm.reports import charts, figures, tables
+from silonorm.reports.charts import INK, Forest, ForestRow, Line, Page, Plot, Section
 from silonorm.reports.comparison import comparison_page, is_personal, traffic
-from silonorm.reports.figures import AT_THRESHOLD, Table
+from silonorm.reports.figures import Table
 from silonorm.reports.methods_text import methods_paragraph, privacy_lines, settings_table
 from silonorm.reports.published import Published, PublishedRun
 from silonorm.results import comparison
-from silonorm.results.schema import COHORT_FILE, FORMAT, SUMMARY_FILE, Figures, Shown
+from silonorm.results.schema import AT_THRESHOLD, COHORT_FILE, FORMAT, SUMMARY_FILE, Shown
 from silonorm.tasks.metrics import METRIC_NAMES, WITHIN_SITE, pooled_form, ranking_form
 from silonorm.version import VERSION
-
-if TYPE_CHECKING:
-    from jinja2 import Environment
 
 _MOST_CURVES = 20
 _BY_SITE = (
@@ -40,35 +38,30 @@ def write_report(folder: Path) -> Path:
         if (folder / comparison.FILE_NAME).is_file():
             page = comparison_page(folder, comparison.read_comparison(folder))
         elif (folder / COHORT_FILE).is_file():
-            content = read_json(folder / COHORT_FILE, FORMAT)
-            cohort.write_table(folder, content)
-            page = cohort.cohort_page(content)
+            page = _cohort_page(folder)
         elif (folder / SUMMARY_FILE).is_file():
             page = _run_page(PublishedRun(folder))
         else:
-            raise ConfigError(
-                f"{folder} holds no {SUMMARY_FILE} or {comparison.FILE_NAME}. "
-                "Give the folder of a run that has ended, or of a comparison."
-            )
+            remedy = "Give the folder of a run that has ended, or of a comparison."
+            raise ConfigError(f"{folder} holds no {SUMMARY_FILE} or {comparison.FILE_NAME}. {remedy}")
     except KeyError as error:
         raise StorageError(f"The results in {folder} lack {error}.", "a stored file is damaged") from error
     return write_page(folder, page)
 
 
 def write_page(folder: Path, page: Page, template: str = "page.html", **names: Any) -> Path:
-    write_text(folder / "report.html", _templates().get_template(template).render(page=page, **names))
-    return folder / "report.html"
+    path = folder / "report.html"
+    write_text(path, _templates().get_template(template).render(page=page, version=VERSION, **names))
+    return path
 
 
 @cache
-def _templates() -> "Environment":
+def _templates() -> Any:
     from jinja2 import Environment, PackageLoader
 
     loader = PackageLoader("silonorm.reports")
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.globals["version"] = VERSION
     environment.filters["percent"] = lambda share: f"{100 * share:.2f}%"
-    environment.filters["kind"] = lambda block: type(block).__name__
     environment.tests["filled"] = lambda block: any(block) if isinstance(block, list) else bool(block)
     return environment
 
@@ -93,13 +86,27 @@ def for_model_card(folder: Path, round_: int) -> CardParts | None:
     return CardParts(results.name, methods_paragraph(results), [*filter(None, found)], remarks, balance)
 
 
+def _cohort_page(folder: Path) -> Page:
+    """Writes cohort.csv too."""
+    cohort = read_json(folder / COHORT_FILE, FORMAT)
+    table, sites = tables.cohort_table(cohort), cohort["sites"].values()
+    write_csv(folder / "cohort.csv", [table.header, *table.rows])
+    patients = counted(total(site["patients"] for site in sites), "patient")
+    answer = [f"{figures.capitalised(patients)} at {counted(len(sites), 'site')}.", *cohort["warnings"]]
+    remark = "An exam has its most serious class. cohort.csv holds the same table."
+    return Page(f"{cohort['name']}: the cohort", answer, [Section("", [table], remark)])
+
+
 def _run_page(run: PublishedRun) -> Page:
     results, series = run.results, [charts.Series([run])]
-    is_finished = results.status == "finished"
+    ending, rounds = "diverged" if results.diverged else "failed", counted(results.rounds_completed, "round")
+    answer = [f"{results.method} {ending} after {rounds}.", results.error or ""]
+    cards, tested, roc = [], [], None
+    if results.status == "finished":
+        answer, cards = [*_answer(results), *tables.remarks(results)], [*_cards(results)]
+        tested, roc = [*tables.result_tables(results), _risk_plots(run)], _roc(run)
     *learning, by_bytes = charts.learning_plots(series, results.select_by, results.selected_round)
-    roc = _roc(run) if is_finished else None
     curves = "ROC curves" if results.evaluated else "ROC curves, and the cost in bytes"
-    tested = [*tables.result_tables(results), _risk_plots(run)] if is_finished else []
     by_site = _BY_SITE + _WITHIN_SITES if "within_site_auc" in results.metrics else _BY_SITE
     sections = [
         Section("Test figures", tested, tables.threshold_sentence(results)),
@@ -113,19 +120,11 @@ def _run_page(run: PublishedRun) -> Page:
         Section("Methods, to paste", [methods_paragraph(results)]),
         Section("Details", [_details(results)]),
     ]
-    return Page(
-        f"{results.name or results.method}: {'an evaluation' if results.evaluated else 'one run'}",
-        [*_answer(results), *tables.remarks(results)] if is_finished else _failure(results),
-        sections,
-        cards=[*_cards(results)] if is_finished else [],
-        facts={} if results.evaluated else _facts(results),
-        privacy=privacy_lines(results),
-    )
-
-
-def _failure(results: Published) -> list[str]:
-    ending, rounds = "diverged" if results.diverged else "failed", counted(results.rounds_completed, "round")
-    return [f"{results.method} {ending} after {rounds}.", results.error or ""]
+    facts = {"Rounds": results.rounds_completed, "Round kept": results.selected_round}
+    costs = {"Traffic": traffic(results), "Exchanges": results.exchanges, "Time": duration(results.seconds)}
+    known = {name: value for name, value in (facts | costs).items() if value not in (None, MISSING)}
+    subject = f"{results.name or results.method}: {'an evaluation' if results.evaluated else 'one run'}"
+    return Page(subject, answer, sections, cards, {} if results.evaluated else known, privacy_lines(results))
 
 
 def _leading_form(results: Published, metric: str) -> str:
@@ -157,7 +156,7 @@ def _answer(results: Published) -> list[str]:
     return [*sentences, *filter(None, [caution, tables.shortcut(results)])]
 
 
-def _cards(results: Published) -> Iterator[Card]:
+def _cards(results: Published) -> Iterator[tuple[str, str, list[str], str]]:
     """One for each metric, with its other form in small print."""
     names = tables.headline(results)
     if AT_THRESHOLD[0] in results.metrics:
@@ -176,13 +175,7 @@ def _cards(results: Published) -> Iterator[Card]:
         if metric in WITHIN_SITE and len(results.sites) > 1:
             label, other = ("Within sites", WITHIN_SITE[metric]) if form == metric else ("Pooled", metric)
             lines.append(f"{label}: {figures.with_interval(metric, results.metrics[other])}")
-        yield Card(title, figures.stated(metric, entry), lines, entry.get("caution", ""))
-
-
-def _facts(results: Published) -> dict[str, Any]:
-    facts = {"Rounds": results.rounds_completed, "Round kept": results.selected_round}
-    costs = {"Traffic": traffic(results), "Exchanges": results.exchanges, "Time": duration(results.seconds)}
-    return {name: value for name, value in (facts | costs).items() if value not in (None, MISSING)}
+        yield title, figures.stated(metric, entry), lines, entry.get("caution", "")
 
 
 def _risk_plots(run: PublishedRun) -> list[Plot]:
@@ -201,13 +194,11 @@ def _risk_plots(run: PublishedRun) -> list[Plot]:
         calibration.append(Line(label, points, colour, dots=True))
         if results.positive is not None:
             counts = run.pooled_counts if found is results else run.total_counts(external=True)
-            points = charts.precision_points(counts, len(results.classes), results.positive)
-            precision.append(Line(label, points, colour))
+            precision.append(Line(label, charts.precision_points(results, counts, results.positive), colour))
     # Where the class is rare, all risks lie in one corner.
     top = charts.linear_axis("", [0, *(max(point) for line in calibration for point in line.points)]).high
-    lines = charts.with_diagonal(calibration, top)
     return [
-        charts.share_plot("Calibration, with 95% intervals", lines, "Predicted", "Observed", top),
+        charts.share_plot("Calibration, with 95% intervals", calibration, "Predicted", "Observed", top),
         charts.share_plot("Precision and recall", precision, "Sensitivity (recall)", "PPV (precision)"),
     ]
 
@@ -228,7 +219,7 @@ def _site_forests(results: Published) -> Iterator[Forest]:
 def _site_forest(results: Published, view: str, metric: str) -> Forest:
     rows, external, whole = [], [], results.part(view)
     for name, site in results.sites.items():
-        entry = site.part(view).get(metric)
+        entry = site.part(view).get(metric, {})
         if site.external and entry:
             external.append(charts.forest_row(f"{name}, external", metric, entry, colour=charts.colour(1)))
         elif entry or not (site.counts_hidden or site.external):
@@ -243,47 +234,38 @@ def _site_forest(results: Published, view: str, metric: str) -> Forest:
 
 def _subgroup_blocks(results: Published) -> Iterator[Forest | Table]:
     for title, found in tables.tested_sets(results).items():
-        if table := tables.subgroup_table(title, found, results.level):
-            yield _subgroup_forest(title, found)
-            yield table
-
-
-def _subgroup_forest(title: str, found: Figures) -> Forest:
-    rows, metric = [], next(name for name in tables.BY_SUBGROUP if name in found.metrics)
-    for name, values in found.subgroups.items():
-        if values:
-            rows.append(ForestRow(name, "", strong=True))
+        if not (table := tables.subgroup_table(title, found, results.level)):
+            continue
+        rows, metric = [], next(name for name in tables.BY_SUBGROUP if name in found.metrics)
+        for name, values in found.subgroups.items():
+            rows += [ForestRow(name, "", strong=True)] if values else []
             rows += [charts.forest_row(value, metric, each[metric]) for value, each in values.items()]
-    rows.append(charts.forest_row("All", metric, found.metrics[metric], colour=INK, strong=True))
-    return Forest(f"{title}: {figures.title(metric)}", rows, 1, found.metrics[metric]["value"])
+        rows.append(charts.forest_row("All", metric, found.metrics[metric], colour=INK, strong=True))
+        yield Forest(f"{title}: {figures.title(metric)}", rows, 1, found.metrics[metric]["value"])
+        yield table
 
 
 def _roc(run: PublishedRun) -> Plot | None:
-    results, classes, task = run.results, run.results.classes, run.results.loaded_task
+    results, task = run.results, run.results.loaded_task
     if not task.has_one_class or results.shown < Shown.EXACT:
         return None
-    if (positive := results.positive) is None:
-        title, whole = "ROC: each class against the rest", "mean of classes"
-        curves = [(name, run.pooled_counts, index) for index, name in enumerate(classes)]
-    else:
-        title, whole = f"ROC: finding {classes[positive]}", "all sites"
-        curves = [
-            (tables.site_label(name, results.sites[name]), counts, positive)
-            for name, counts in run.site_counts.items()
-            # Its steps could be counted.
-            if results.sites[name].shown == Shown.EXACT
-        ]
+    title, whole = "ROC: each class against the rest", "mean of classes"
+    curves = [(name, run.pooled_counts, index) for index, name in enumerate(results.classes)]
+    if (positive := results.positive) is not None:
+        title, whole, curves = f"ROC: finding {results.classes[positive]}", "all sites", []
+        for name, counts in run.site_counts.items():
+            # Otherwise the curve's steps could be counted.
+            if (site := results.sites[name]).shown == Shown.EXACT:
+                curves.append((f"{name}, external" if site.external else name, counts, positive))
     lines = [
-        Line(label, charts.roc_points(counts, len(classes), found), *charts.style(index), width=1.2)
+        Line(label, charts.roc_points(results, counts, found), *charts.style(index), width=1.2)
         for index, (label, counts, found) in enumerate(curves if len(curves) <= _MOST_CURVES else [])
     ]
-    pooled = charts.roc_points(run.pooled_counts, len(classes), positive)
-    if tables.shortcut(results) and (within := charts.within_site_roc_points(run.pooled_counts, positive)):
-        lines.append(Line(f"{whole}, pooled", pooled, INK, "7 4", width=1.2))
-        lines.append(Line("within sites", within, INK, width=2.4))
-    else:
-        lines.append(Line(whole, pooled, INK, width=2.4))
-    return charts.roc_plot(title, lines, task.evaluation.specificity)
+    leading = charts.roc_points(results, run.pooled_counts, positive)
+    if tables.shortcut(results) and (within := charts.within_site_roc_points(run)):
+        lines.append(Line(f"{whole}, pooled", leading, INK, "7 4", width=1.2))
+        whole, leading = "within sites", within
+    return charts.roc_plot(title, [*lines, Line(whole, leading, INK, width=2.4)], task.evaluation.specificity)
 
 
 def _drift(run: PublishedRun) -> Section:
@@ -299,11 +281,9 @@ def _drift(run: PublishedRun) -> Section:
 
 def _details(results: Published) -> list[Table]:
     absences = []
-    for absence in results.absences:
-        rounds = str(absence["round"])
-        if "repeats" in absence:
-            rounds += f", and {absence['repeats']:,} more until {absence['last_round']}"
-        absences.append([rounds, absence["site"], absence["cause"]])
+    for each in results.absences:
+        more = f", and {each['repeats']:,} more until {each['last_round']}" if "repeats" in each else ""
+        absences.append([f"{each['round']}{more}", each["site"], each["cause"]])
     settings, details = [*_flattened(results.settings)], [*_flattened(results.details)]
     return [
         Table(f"Settings of {results.method}", ["Key", "Value"], settings, style="words"),

@@ -1,18 +1,21 @@
-"""What the console, the page and the model's card all say of a run: its tables, and the remarks on them."""
+"""What the console, the page and the model's card all say of a run, and the table of a cohort."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from silonorm.core.wording import counted
+from silonorm.core.wording import MISSING, counted
+from silonorm.data.case import AGE, OTHER, kind_of, reading_order
 from silonorm.data.splits import SPLITS
-from silonorm.privacy.small_cells import total
+from silonorm.privacy.small_cells import Cell, shown, total
 from silonorm.reports import figures
-from silonorm.reports.figures import AT_THRESHOLD, Footnotes, Table
+from silonorm.reports.figures import Footnotes, Table
 from silonorm.reports.published import Published, Rule
 from silonorm.results import schema
 from silonorm.results.comparison import verdict
-from silonorm.results.schema import Estimate, Figures, Metrics, SiteDifference, SiteResults
+from silonorm.results.schema import AT_THRESHOLD, Estimate, Figures, Metrics, SiteDifference, SiteResults
 from silonorm.tasks import TASKS
 from silonorm.tasks.metrics import METRIC_NAMES, SEGMENTATION_METRICS
 
@@ -27,9 +30,8 @@ _MOST_NAMED = 10
 
 def result_tables(results: Published, most_sites: int | None = None) -> list[Table]:
     """The test figures: first those of all sites together."""
-    tables = [_overall_table(results), threshold_table(results, most_sites), *_class_tables(results)]
-    if results.against:
-        tables.append(gain_table([results.against], results.select_by))
+    joining = gain_table([results.against], results.select_by) if results.against else None
+    tables = [_overall_table(results), threshold_table(results, most_sites), *_class_tables(results), joining]
     return [table for table in tables if table]
 
 
@@ -44,10 +46,6 @@ def tested_sets(results: Published) -> dict[str, Figures]:
     if results.external:
         return {"Internal test": results, "External test": results.external}
     return {"Test": results}
-
-
-def site_label(name: str, site: SiteResults) -> str:
-    return f"{name}, external" if site.external else name
 
 
 def _overall_table(results: Published) -> Table:
@@ -87,8 +85,8 @@ def threshold_table(results: Published, most_sites: int | None = None) -> Table 
         threshold = "by site" if any(map(_threshold, sites.values())) else shared
         add("All sites", threshold, results.metrics, results.at_shared_threshold)
     for name, site in list(sites.items())[:most_sites]:
-        threshold = f"{_threshold(site)}, own" if _threshold(site) else shared
-        add(site_label(name, site), threshold, site.metrics, site.at_shared_threshold)
+        label, own = f"{name}, external" if site.external else name, _threshold(site)
+        add(label, f"{own}, own" if own else shared, site.metrics, site.at_shared_threshold)
     if results.external and sum(site.external for site in sites.values()) > 1:
         add("All external sites", shared, results.external.metrics)
     header = ["", "Threshold", "Sensitivity, %", "Specificity, %", "PPV, %", "Recall rate, %"]
@@ -96,9 +94,12 @@ def threshold_table(results: Published, most_sites: int | None = None) -> Table 
 
 
 def _threshold(found: Figures) -> str:
-    if found.threshold:
-        return figures.probability(found.threshold["probability"])
-    return "by label" if found.thresholds else ""
+    """With enough digits to tell it from 0 and from 1."""
+    if not found.threshold:
+        return "by label" if found.thresholds else ""
+    value = found.threshold["probability"]
+    nines = -math.floor(math.log10(1 - value)) - 1 if 0.9 < value < 1 else 0
+    return f"{value:.{3 + nines}g}"
 
 
 def threshold_sentence(results: Published, verb: str = "is") -> str:
@@ -119,18 +120,17 @@ def threshold_sentence(results: Published, verb: str = "is") -> str:
 
 def _class_tables(results: Published) -> Iterator[Table]:
     """Each label's or structure's own figures, where there are several."""
+
+    def cell(name: str, entry: Estimate) -> str:
+        return figures.with_interval(name, entry) + (" *" if "caution" in entry else "")
+
     for title, found in tested_sets(results).items():
         names = [name for name in _BY_CLASS if "by_class" in found.metrics.get(name, ())]
-        cells: dict[str, list[str]] = {}
-        notes = []
-        for name in names:
-            for label, entry in found.metrics[name]["by_class"].items():
-                cells.setdefault(label, []).append(figures.with_interval(name, entry))
-                if "caution" in entry:
-                    cells[label][-1] += " *"
-                    notes = ["* Undefined, or from few patients; summary.json says which."]
-        if len(cells) > 1:
-            rows = [[label, *row] for label, row in cells.items()]
+        columns = [found.metrics[name]["by_class"] for name in names]
+        if columns and len(labels := columns[0]) > 1:
+            rows = [[label, *map(cell, names, (column[label] for column in columns))] for label in labels]
+            is_marked = any(text.endswith("*") for row in rows for text in row[1:])
+            notes = ["* Undefined, or from few patients; summary.json says which."] if is_marked else []
             yield Table(f"{title}, by class", ["", *map(figures.title, names)], rows, notes)
 
 
@@ -161,10 +161,8 @@ def patients_table(results: Published) -> Table:
     groups = [(name, [site]) for name, site in results.members.items() if site.patients]
     if len(groups) > 1:
         groups.append(("All", [site for _, [site] in groups]))
-    for name, site in results.sites.items():
-        if site.external and site.patients:
-            groups.append((site_label(name, site), [site]))
-    rows = [[label, *(cell(sites, split) for split in splits)] for label, sites in groups]
+    groups += [(f"{name}, external", [site]) for name, site in results.sites.items() if site.external]
+    rows = [[label, *(cell(of, split) for split in splits)] for label, of in groups if of[0].patients]
     notes = figures.count_notes(text for row in rows for text in row[1:])
     return Table("Patients (images)", ["Site", *map(str.capitalize, splits)], rows, notes, "words")
 
@@ -195,7 +193,15 @@ def shortcut(results: Published) -> str:
 def remarks(results: Published) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     sites = results.sites.items()
-    yield from _failed_by_the_threshold(results)
+    for metric in filter(results.metrics.__contains__, AT_THRESHOLD[:2]):
+        # Sites whose whole 95% interval lies below the figure of all sites.
+        whole, below = results.metrics[metric], []
+        for name, site in sites if whole["value"] is not None else ():
+            if (entry := site.metrics.get(metric)) and entry["ci95"] and entry["ci95"][1] < whole["value"]:
+                below.append(f"{name} ({figures.stated(metric, entry)})")
+        if below:
+            overall = f"The {METRIC_NAMES[metric]} is {figures.stated(metric, whole)} over all sites"
+            yield f"{overall}, but clearly lower at {_listed(below)}."
     changes = [f"{each['site']} changed after round {each['after_round']}" for each in results.data_changes]
     if changes:
         yield f"The data of {_listed(changes, '; those of ')}. Test images may have been trained on."
@@ -208,27 +214,75 @@ def remarks(results: Published) -> Iterator[str]:
         lacking = [name for name, site in sites if subgroup in site.lacks_subgroups]
         yield f"The subgroups by {subgroup} leave out {_listed(lacking)}, which did not give it."
     if results.evaluated and results.evaluated.images_seen:
-        yield (
-            "Some of these images trained the model or chose its round, which flatters it. "
-            "Give --split test to leave them out."
-        )
-
-
-def _failed_by_the_threshold(results: Published) -> Iterator[str]:
-    """Sites whose whole 95% interval lies below the figure of all sites."""
-    for metric in AT_THRESHOLD[:2]:
-        if not (whole := results.metrics.get(metric)) or whole["value"] is None:
-            continue
-        below = [
-            f"{name} ({figures.stated(metric, entry)})"
-            for name, site in results.sites.items()
-            if (entry := site.metrics.get(metric)) and entry["ci95"] and entry["ci95"][1] < whole["value"]
-        ]
-        if below:
-            overall = f"The {METRIC_NAMES[metric]} is {figures.stated(metric, whole)} over all sites"
-            yield f"{overall}, but clearly lower at {_listed(below)}."
+        flattered = "Some of these images trained the model or chose its round, which flatters it."
+        yield f"{flattered} Give --split test to leave them out."
 
 
 def _listed(sites: list[str], separator: str = ", ") -> str:
     more = len(sites) - _MOST_NAMED
     return separator.join(sites[:_MOST_NAMED]) + (f" (and {more} more in summary.json)" if more > 0 else "")
+
+
+def cohort_table(cohort: Mapping[str, Any]) -> Table:
+    """A paper's first table, from the columns that the sites sent. A cell is None if a site does not say."""
+    sites, rows = list(cohort["sites"].values()), []
+    patients = [site["patients"] for site in sites]
+    exams = [site["patients"] if site["exams"] is None else site["exams"] for site in sites]
+    unnamed = [name for name, site in cohort["sites"].items() if site["exams"] is None]
+    unit = "exams" if len(unnamed) < len(sites) else "patients"
+
+    def add(label: str, cells: list[Cell | None], totals: Sequence[Cell] = (0,) * len(sites)) -> None:
+        texts = map(_cohort_cell, cells, totals, (site["min_cell"] for site in sites))
+        together, of = total(cells), sum(each for each in totals if isinstance(each, int))
+        rows.append([label, *texts, together if isinstance(together, str) else _cohort_cell(together, of, 0)])
+
+    def add_group(title: str, values: Sequence[str], by_site: list[Any], totals: Sequence[Cell]) -> None:
+        rows.append([title, *[""] * (len(sites) + 1)])
+        # A value that a site does not list may be among its others.
+        unlisted = [None if cells is None or OTHER in cells else 0 for cells in by_site]
+        for value in values:
+            found = [(cells or {}).get(value, rest) for cells, rest in zip(by_site, unlisted, strict=True)]
+            add(f"  {value}", found, totals)
+
+    add("Patients", patients)
+    if unit == "exams":
+        add("Exams", exams)
+    add("Images", [site["images"] for site in sites])
+    add_group("Split, patients", SPLITS, [site["splits"] for site in sites], patients)
+    add_group(f"Class, {unit}", [*sites[0]["classes"]], [site["classes"] for site in sites], exams)
+    for name in cohort["characteristics"]:
+        by_site = [site["characteristics"].get(name) for site in sites]
+        if values := sorted({value for cells in by_site for value in cells or ()}, key=reading_order):
+            add_group(f"{figures.capitalised(name)}, {unit}", values, by_site, exams)
+            if kind_of(name) == AGE:
+                rows.append(["  mean (SD)", *_ages(sites, exams, name)])
+
+    cells = [cell for row in rows for cell in row[1:]]
+    notes = figures.count_notes(cells)
+    if MISSING in cells:
+        notes.append(f"{MISSING}: not given, or among that site's other values.")
+    if unnamed and unit == "exams":
+        notes.append(f"At {', '.join(unnamed)} no exams are named, so each patient counts as one.")
+    return Table("", ["", *cohort["sites"], "All sites"], rows, notes, "grouped")
+
+
+def _cohort_cell(cell: Cell | None, whole: Cell, min_cell: int) -> str:
+    if not isinstance(cell, int):
+        return figures.count(cell and shown(cell, min_cell))
+    return f"{cell:,} ({100 * cell / whole:.1f}%)" if isinstance(whole, int) and whole else f"{cell:,}"
+
+
+def _ages(sites: list[dict[str, Any]], exams: list[Any], name: str) -> list[str]:
+    """For all sites, the mean and variance of a mixture. Sites count by their exams of a known age."""
+    whole, given = None, []
+    for site, count in zip(sites, exams, strict=True):
+        if site["age"]:
+            unknown = site["characteristics"][name].get("unknown", 0)
+            given.append((count - unknown if isinstance(unknown, int) else count, *site["age"]))
+    if given:
+        counts, means, deviations = np.array(given).T
+        mean = counts @ means / counts.sum()
+        squares = (counts - 1) @ deviations**2 + counts @ (means - mean) ** 2
+        whole = mean, np.sqrt(squares / (counts.sum() - 1))
+    ages = [*(site["age"] for site in sites), whole]
+    return [f"{age[0]:.1f} ({age[1]:.1f})" if age else MISSING for age in ages]

@@ -12,14 +12,8 @@ from silonorm.core.process import Say
 
 Contents = Literal["run", "comparison", "audit", "cohort", "rehearsal"]
 COMPARISON_TABLES = ("comparison.json", "comparison.csv", "runs.csv", "report.html")
-_FINISHED_FILES = (
-    "summary.json",
-    "model.*",
-    "test_counts.safetensors",
-    "report.html",
-    "sites/*/model.*",
-    "sites/*/scores.csv",
-)
+_RUN_RESULTS = ("summary.json", "model.*", "test_counts.safetensors", "report.html")
+_SITE_RESULTS = ("sites/*/model.*", "sites/*/scores.csv")
 
 
 @contextmanager
@@ -51,7 +45,7 @@ def keep_finished_results(folder: Path, rounds: int) -> None:
     with suppress(OSError, ValueError):
         if json.loads((folder / "summary.json").read_text(encoding="utf-8")).get("status") != "finished":
             return
-    for path in [path for pattern in _FINISHED_FILES for path in folder.glob(pattern)]:
+    for path in [path for pattern in _RUN_RESULTS + _SITE_RESULTS for path in folder.glob(pattern)]:
         copy_file(path, folder / "earlier" / f"round-{rounds}" / path.relative_to(folder))
 
 
@@ -80,8 +74,7 @@ def _held(folder: Path, kind: Contents) -> ExitStack:
         (folder / f".silonorm-{kind}").touch()
         return locked(folder / f"silonorm-{kind}", wait=False)
     except InUse as error:
-        raise ConfigError(
-            f"Another {kind} is using {folder}. Wait for it, or give another folder."
-        ) from error
+        remedy = "Wait for it, or give another folder."
+        raise ConfigError(f"Another {kind} is using {folder}. {remedy}") from error
     except OSError as error:
         raise ConfigError(f"Cannot write results to {folder}: {error.strerror}.") from error

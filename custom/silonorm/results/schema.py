@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from silonorm.core.files import StorageError, read_json, read_tensors, write_json, write_tensors
 from silonorm.core.settings import read_yaml
-from silonorm.core.tensors import Tensors, as_group
+from silonorm.core.tensors import Tensors
 from silonorm.privacy.policy import MIN_CELL
 from silonorm.tasks import TASKS
 from silonorm.tasks.metrics import WITHIN_SITE, EvaluationSettings
@@ -29,6 +29,8 @@ SUMMED, CROSS_SITE = "all sites", "cross_site"
 # If recognising the site earns no more than this, the class mixes count as alike. Two equal sites with 30%
 # and 35% cancers come just short of it.
 HARMLESS_AUC = 0.53
+AT_THRESHOLD = ("threshold_sensitivity", "threshold_specificity", "threshold_ppv", "threshold_recall_rate")
+_SELECT_BY = AliasPath("setup", "evaluation", "select_by")
 
 # A figure's `value` and `ci95`, any `caution`, and whatever else its task says of it.
 Estimate = dict[str, Any]
@@ -116,10 +118,6 @@ class Conditions(BaseModel):
     optimizer: dict[str, Any]
     server_optimizer: dict[str, Any] | None
 
-    @property
-    def kinds(self) -> tuple[str, ...]:
-        return self.norm, *(each["kind"] for each in (self.optimizer, self.server_optimizer) if each)
-
 
 class RunSettings(Conditions):
     """The study as it ran, with nothing left to choose."""
@@ -202,11 +200,7 @@ class Results(Figures, Scored, Stored):
     privacy: dict[str, Any] | None = None
     secure: dict[str, int] | None = None
 
-    select_by: str = Field(
-        "auc",
-        exclude=True,
-        validation_alias=AliasChoices(AliasPath("setup", "evaluation", "select_by"), "select_by"),
-    )
+    select_by: str = Field("auc", exclude=True, validation_alias=_SELECT_BY)
     # Earlier releases' accuracy is that of the likeliest class.
     accuracy_is_at_threshold: bool = Field(True, exclude=True)
 
@@ -242,8 +236,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 def write_counts(folder: Path, by_owner: dict[str, Tensors]) -> None:
-    groups = (as_group(counts, owner) for owner, counts in by_owner.items())
-    tensors = {name: tensor for group in groups for name, tensor in group.items()}
+    tensors = {f"{owner}/{key}": each for owner, counts in by_owner.items() for key, each in counts.items()}
     write_tensors(folder / COUNTS_FILE, tensors, {"format": FORMAT})
 
 
@@ -253,19 +246,16 @@ class RunFolder:
 
     @cached_property
     def results(self) -> Results:
-        stored = read_summary(self.path)
-        results = Results.read(stored, self.path)
-        if "kept" not in stored:
-            self._upgrade(results)
+        """With what an earlier release did not store filled in, where a default will not do."""
+        results = Results.read(stored := read_summary(self.path), self.path)
+        results.accuracy_is_at_threshold = "kept" in stored
+        if "kept" not in stored and results.setup:
+            results.kept = results.setup.evaluation["keep"]
+        elif "kept" not in stored:
+            self._upgrade_version_0_1(results)
         return results
 
-    def _upgrade(self, results: Results) -> None:
-        """Fill in what an earlier release did not store, where a default will not do."""
-        results.accuracy_is_at_threshold = False
-        if results.setup:
-            results.kept = results.setup.evaluation["keep"]
-            return
-        # The rest is version 0.1's.
+    def _upgrade_version_0_1(self, results: Results) -> None:
         if (study := self.path / "study.yaml").exists():
             results.select_by = read_yaml(study)["evaluation"]["select_by"]
         for site in results.sites.values():
@@ -314,7 +304,7 @@ class RunFolder:
         for name, tensor in read_tensors(self.path / COUNTS_FILE, FORMAT)[0].items():
             owner, _, key = name.rpartition("/")
             by_owner.setdefault(owner, {})[key] = tensor
-        return dict(by_owner)
+        return by_owner
 
 
 def site_only_auc(counts: np.ndarray) -> float:

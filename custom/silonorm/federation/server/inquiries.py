@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_json
 from silonorm.core.process import Say
 from silonorm.federation import messages
-from silonorm.federation.messages import MAX_PROBE_BYTES, Ready, SiteCohort, StepTimings, Transport
+from silonorm.federation.messages import MAX_PROBE_BYTES, Ready, StepTimings, Transport
 from silonorm.federation.server.checkpoint import RunRecord
 from silonorm.federation.server.progress import budget_warnings
 from silonorm.federation.server.sites import RoundFailed, Sites
@@ -53,9 +53,6 @@ class SiteTimings(NamedTuple):
     # By split.
     images: Mapping[str, int]
 
-    def scoring_seconds(self, split: str, model_bytes: int) -> float:
-        return self.link.seconds(model_bytes, 0) + self.images[split] * self.steps.seconds_to_score_an_image
-
 
 def survey(study: ResolvedStudy, folder: Path, transport: Transport, say: Say) -> dict[str, Any]:
     """Each site's column of a paper's first table. Writes cohort.json, and returns its content."""
@@ -67,15 +64,20 @@ def survey(study: ResolvedStudy, folder: Path, transport: Transport, say: Say) -
             raise RoundFailed("Describing the cohort", replies.causes)
         columns = {site: header.cohort for site, header in replies.headers.items()}
         if len({tuple(column.classes) for column in columns.values()}) > 1:
-            raise ConfigError(
-                "The sites differ in their classes. List the classes in the study, and map to them in each "
-                "site file."
+            remedy = "List the classes in the study, and map to them in each site file."
+            raise ConfigError(f"The sites differ in their classes. {remedy}")
+        characteristics, warnings = list(study.evaluation.subgroups), []
+        mixes = [guessed(of.classes, of.exams or of.patients, of.min_cell) for of in columns.values()]
+        if (auc := site_only_auc(np.array(mixes))) > HARMLESS_AUC:
+            warnings.append(
+                f"The site predicts the label: recognising the site alone would earn a pooled AUC of about "
+                f"{auc:.2f}. Judge models by their figures within sites."
             )
-        content = {
-            "characteristics": list(study.evaluation.subgroups),
-            "sites": {site: column.model_dump(mode="json") for site, column in columns.items()},
-            "warnings": list(_cohort_warnings(columns, study.evaluation.subgroups)),
-        }
+        for name in characteristics:
+            if lacking := [site for site, column in columns.items() if name not in column.characteristics]:
+                warnings.append(f"There is no {name} from {', '.join(lacking)}.")
+        dumped = {site: column.model_dump(mode="json") for site, column in columns.items()}
+        content = {"characteristics": characteristics, "sites": dumped, "warnings": warnings}
         return _write(folder / COHORT_FILE, study, content)
 
 
@@ -92,10 +94,16 @@ def rehearse(study: ResolvedStudy, folder: Path, transport: Transport, say: Say)
         # One at a time, so that sites that share a machine or a link do not slow each other.
         for site in study.site_names:
             reports[site] = {"problem": prepared.causes.get(site)}
-            if site in record.sites or site in prepared.refused:
-                timings[site] = _try_site(sites, site, record.sites.get(site), reports[site])
-        verdict = _verdict(study, record, {site: each for site, each in timings.items() if each})
-        return _write(folder / "rehearsal.json", study, {"sites": reports} | verdict)
+            has_answered = site in record.sites or site in prepared.refused
+            if has_answered and (timed := _try_site(sites, site, record.sites.get(site), reports[site])):
+                timings[site] = timed
+        found: dict[str, Any] = {"sites": reports, "problems": [], "warnings": budget_warnings(study, record)}
+        try:
+            found["forecast"] = forecast(study, _agreed_setup(study, record), timings) if timings else None
+        except ConfigError as error:
+            found |= {"problems": error.problems, "forecast": None}
+        found["ok"] = len(timings) == len(study.site_names) and not found["problems"]
+        return _write(folder / "rehearsal.json", study, found)
 
 
 INQUIRIES = {"cohort": survey, "rehearsal": rehearse}
@@ -105,18 +113,6 @@ def _write(path: Path, study: ResolvedStudy, content: dict[str, Any]) -> dict[st
     content = {"format": FORMAT, "silonorm": VERSION, "name": study.name} | content
     write_json(path, content)
     return content
-
-
-def _cohort_warnings(columns: Mapping[str, SiteCohort], characteristics: Iterable[str]) -> Iterator[str]:
-    mixes = [guessed(site.classes, site.exams or site.patients, site.min_cell) for site in columns.values()]
-    if (auc := site_only_auc(np.array(mixes))) > HARMLESS_AUC:
-        yield (
-            f"The site predicts the label: recognising the site alone would earn a pooled AUC of about "
-            f"{auc:.2f}. Judge models by their figures within sites."
-        )
-    for name in characteristics:
-        if lacking := [site for site, column in columns.items() if name not in column.characteristics]:
-            yield f"There is no {name} from {', '.join(lacking)}."
 
 
 def _try_site(sites: Sites, site: str, ready: Ready | None, report: dict[str, Any]) -> SiteTimings | None:
@@ -156,19 +152,12 @@ def _time_link(sites: Sites, site: str) -> Link:
     return Link(round_trip, speed("down"), speed("up"))
 
 
-def _verdict(study: ResolvedStudy, record: RunRecord, timings: dict[str, SiteTimings]) -> dict[str, Any]:
-    verdict: dict[str, Any] = {"problems": [], "warnings": budget_warnings(study, record), "forecast": None}
-    if timings:
-        first = next(iter(record.sites.values()))
-        try:
-            require_agreement(record.sites)
-            if problems := facts_problems(resolve(study, record.sites), record.sites):
-                raise ConfigError(problems)
-            setup = initial_network(study, len(first.classes), first.input_spec, first.classes).setup
-            verdict["forecast"] = forecast(study, setup, timings)
-        except ConfigError as error:
-            verdict["problems"] = error.problems
-    return verdict | {"ok": len(timings) == len(study.site_names) and not verdict["problems"]}
+def _agreed_setup(study: ResolvedStudy, record: RunRecord) -> Setup:
+    require_agreement(record.sites)
+    if problems := facts_problems(resolve(study, record.sites), record.sites):
+        raise ConfigError(problems)
+    first = next(iter(record.sites.values()))
+    return initial_network(study, len(first.classes), first.input_spec, first.classes).setup
 
 
 def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimings]) -> dict[str, Any] | None:
@@ -190,11 +179,12 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
             for site, (timed, link, _) in trainers.items()
         }
 
+    def scoring(site: SiteTimings, split: str) -> float:
+        return site.link.seconds(model_bytes, 0) + site.images[split] * site.steps.seconds_to_score_an_image
+
     validations = -(-study.rounds // every) if every else 0
-    evaluation = validations * max(
-        each.scoring_seconds("validation", model_bytes) for each in trainers.values()
-    )
-    evaluation += max(each.scoring_seconds("test", model_bytes) for each in timings.values())
+    evaluation = validations * max(scoring(each, "validation") for each in trainers.values())
+    evaluation += max(scoring(each, "test") for each in timings.values())
     own = rounds(method)
     slowest = max(own, key=own.__getitem__)
     # The alternatives take as many steps as the study does.

@@ -28,6 +28,7 @@ SHORTEST_PAUSE, LONGEST_PAUSE = 3.0, 60.0
 
 # A line of rounds.jsonl.
 Line = dict[str, Any]
+Replies = Mapping[str, Trained]
 
 
 class Progress:
@@ -55,12 +56,7 @@ class Progress:
         self._before = _costs(record)
 
     def log_round(
-        self,
-        record: RunRecord,
-        asked: list[str],
-        replies: Mapping[str, Trained],
-        loss: float | None,
-        validation: Tallies,
+        self, record: RunRecord, asked: list[str], replies: Replies, loss: float | None, validation: Tallies
     ) -> Line:
         study = self._study
 

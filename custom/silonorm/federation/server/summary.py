@@ -10,15 +10,8 @@ from silonorm.data.case import reading_order
 from silonorm.federation.server.checkpoint import RunRecord
 from silonorm.federation.server.queries import Scores
 from silonorm.privacy.accounting import describe
-from silonorm.results.schema import (
-    CROSS_SITE,
-    SUMMED,
-    Metrics,
-    Results,
-    RunSettings,
-    SiteResults,
-    write_counts,
-)
+from silonorm.results import schema
+from silonorm.results.schema import CROSS_SITE, SUMMED, Metrics, Results, RunSettings, SiteResults
 from silonorm.study import ResolvedStudy
 from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.tasks.task import Task
@@ -52,14 +45,14 @@ def results_of(study: ResolvedStudy, record: RunRecord, **found: Any) -> Results
         "absences": [absence.model_dump(exclude_defaults=True) for absence in record.absences],
         "readmissions": [{"after_round": number, "site": site} for number, site in record.readmissions],
         "data_changes": [{"after_round": number, "site": site} for number, site in record.data_changes],
-        "privacy": _guarantee(study, record),
     }
+    if study.noise and study.makes_a_model:
+        fellows = max(record.fellow_epsilons.values(), default=0.0) if study.shares_noise else None
+        recorded["privacy"] = describe(study.noise, max(record.epsilons.values(), default=0.0), fellows)
     return Results(**recorded | found)
 
 
-def pooled_figures(
-    study: ResolvedStudy, record: RunRecord, scores: Scores, point: OperatingPoint
-) -> dict[str, Any]:
+def pooled_figures(study: ResolvedStudy, record: RunRecord, scores: Scores, point: OperatingPoint) -> dict:
     """The operating point, and the figures of the sites that trained and of the external ones."""
     own, task, classes = scores.counts("own"), study.loaded_task.at(point), record.classes
 
@@ -72,12 +65,8 @@ def pooled_figures(
             if name in subgroups:
                 subgroups[name][value] = task.test_metrics(task.total(counts), classes)
         total = task.total(tallies)
-        calibration = task.calibration(total, classes)
-        return {
-            "metrics": task.test_metrics(total, classes),
-            "calibration": calibration,
-            "subgroups": subgroups,
-        }
+        found = {"metrics": task.test_metrics(total, classes), "subgroups": subgroups}
+        return found | {"calibration": task.calibration(total, classes)}
 
     found = figures([*record.members, SUMMED]) | {"external": figures(record.external) or None}
     return found | task.stored_thresholds() | {"recalibration": point.model_dump()["calibration"]}
@@ -87,12 +76,23 @@ def add_site_figures(results: Results, task: Task, scores: Scores, folder: Path,
     """The figures that need each site's own counts. `task` is at the shared operating point."""
     own, across, classes = scores.counts("own"), scores.counts("cross_site"), results.classes
     for name, (scored, _) in scores.by_site.items():
-        site = results.sites[name]
+        site, point = results.sites[name], scored.point
         site.bn_drift = scored.drift
-        if name in own:
-            _add_own_figures(site, task, own[name], classes, scored.point)
-        elif name in scores.summed_sites or site.external:
-            site.counts_hidden = True
+        if name not in own:
+            if name in scores.summed_sites or site.external:
+                site.counts_hidden = True
+            continue
+        site.metrics = task.at(point or task.point).test_metrics(own[name], classes)
+        if ratio := (task.calibration(own[name], classes) or {}).get("observed_over_expected"):
+            site.observed_over_expected = ratio
+        # The site's own operating point.
+        if point:
+            thresholds = task.at(point).stored_thresholds()
+            site.threshold, site.thresholds = thresholds["threshold"], thresholds["thresholds"]
+            if point.calibration == task.point.calibration:
+                site.at_shared_threshold = task.at_thresholds(own[name], classes)
+            else:
+                site.recalibration = point.model_dump()["calibration"]
     for name, counts in across.items():
         results.sites[name].cross_site = task.test_metrics(counts, classes)
 
@@ -107,24 +107,7 @@ def add_site_figures(results: Results, task: Task, scores: Scores, folder: Path,
     if results.setup and results.setup.simulated and (across or not is_personal):
         stored[CROSS_SITE] = task.total((across or own).values())
         results.cross_site = task.test_metrics(stored[CROSS_SITE], classes) if across else results.metrics
-    write_counts(folder, stored)
-
-
-def _add_own_figures(
-    site: SiteResults, task: Task, counts: Tensors, classes: list[str], point: OperatingPoint | None
-) -> None:
-    """`point` is the site's own, if it has one."""
-    site.metrics = task.at(point or task.point).test_metrics(counts, classes)
-    if ratio := (task.calibration(counts, classes) or {}).get("observed_over_expected"):
-        site.observed_over_expected = ratio
-    if not point:
-        return
-    stored = task.at(point).stored_thresholds()
-    site.threshold, site.thresholds = stored["threshold"], stored["thresholds"]
-    if point.calibration == task.point.calibration:
-        site.at_shared_threshold = task.at_thresholds(counts, classes)
-    else:
-        site.recalibration = point.model_dump()["calibration"]
+    schema.write_counts(folder, stored)
 
 
 def _site(study: ResolvedStudy, record: RunRecord, name: str) -> SiteResults:
@@ -158,10 +141,3 @@ def _settings(study: ResolvedStudy, record: RunRecord) -> RunSettings | None:
         compression=study.compression.rank if study.compression else None,
         evaluation=study.evaluation.model_dump(mode="json"),
     )
-
-
-def _guarantee(study: ResolvedStudy, record: RunRecord) -> dict[str, Any] | None:
-    if not study.noise or not study.makes_a_model:
-        return None
-    against_a_site = max(record.fellow_epsilons.values(), default=0.0) if study.shares_noise else None
-    return describe(study.noise, max(record.epsilons.values(), default=0.0), against_a_site)
