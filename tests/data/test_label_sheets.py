@@ -187,7 +187,7 @@ def test_a_stray_byte_garbles_no_class(export, encoding):
 def test_the_closest_spelling_of_a_heading_wins(export, wanted, expected):
     header = ["Image #", "Image", "ER+", "ER-"]
     export.write_sheet([list("abcd"), header[::-1], list("dcba")], header)
-    rows = read_sheets([export.folder / "labels.csv"], None, [wanted]).rows
+    rows = read_sheets(export.site_file, [wanted]).rows
     assert [row.cells[wanted] for row in rows] == [expected, expected]
 
 
@@ -333,7 +333,8 @@ def test_a_workbook_with_a_cover_merged_ids_and_formatted_numbers(export):
 
 def test_the_original_cbis_sheets(export, shared_data):
     sheets = sorted((shared_data / "cbis_ddsm" / "original_csv").glob("*.csv"))
-    assert len(read_sheets(sheets, None, ["pathology", "cropped_image_file_path"]).rows) == 1696
+    export.configure(labels=list(map(str, sheets)))
+    assert len(read_sheets(export.site_file, ["pathology", "cropped_image_file_path"]).rows) == 1696
     export.configure(
         images=str(shared_data / "cbis_ddsm" / "images.zip"),
         labels=list(map(str, sheets)),

@@ -67,13 +67,9 @@ class CaseSettings(Settings):
     """The part of a study's `evaluation:` that decides what a site reads of its sheet and headers."""
 
     level: Annotated[Level, BeforeValidator(_singular)] = "image"
-    # Columns of the label sheet, or DICOM tags.
     subgroups: Annotated[tuple[_Subgroup, ...], BeforeValidator(listed), Field(max_length=MAX_SUBGROUPS)] = ()
-    # The ages at which a new band starts.
     age_bands: Annotated[_Ages, BeforeValidator(listed)] = (40, 50, 60, 70)
-    # How a site splits its patients where its sheet does not: see `silonorm.data.splits`.
     split: Literal["by_class", "by_id", "all_test"] = "by_class"
-    # Those that are used, although screening does not take them.
     special_views: SpecialKinds = ()
 
     def at_site(self, only_tests: bool) -> Self:
@@ -241,13 +237,11 @@ def subgroups_of(
 ) -> np.ndarray:
     """By image. A value that is not `public` keeps its name only if `min_cell` patients have it."""
     cases, values = catalogue.cases(level).tolist(), catalogue.characteristics[name].tolist()
-    by_case: dict[int, str] = {}
-    for case, value in zip(cases, values, strict=True):
-        if value:
-            by_case[case] = value if by_case.get(case, value) == value else MIXED
-    groups = [by_case.get(case, UNKNOWN) for case in cases]
+    stated = {(case, value) for case, value in zip(cases, values, strict=True) if value}
+    by_case, count = dict(stated), Counter(case for case, _ in stated)
+    groups = [MIXED if count[case] > 1 else by_case.get(case, UNKNOWN) for case in cases]
     holders = Counter(group for group, _ in set(zip(groups, catalogue.patients.tolist(), strict=True)))
-    named = {UNKNOWN, MIXED, *public, *(group for group, count in holders.items() if count >= min_cell)}
+    named = {UNKNOWN, MIXED, *public, *(group for group in holders if holders[group] >= min_cell)}
     return np.array([group if group in named else OTHER for group in groups], dtype=str)
 
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import ftfy
 
 from silonorm.core.errors import DataError
+from silonorm.data.site_file import SiteFile
 from silonorm.data.spelling import closest, fold, heading_key, tidy
 
 MAX_BYTES = 256 << 20
@@ -76,17 +77,11 @@ class _Header(NamedTuple):
     below: Iterator[_Line]
 
 
-def read_sheets(
-    paths: Sequence[Path],
-    worksheet: str | None,
-    required: Sequence[str],
-    optional: Sequence[str] = (),
-    encoding: str | None = None,
-) -> Sheet:
+def read_sheets(site_file: SiteFile, required: Sequence[str], optional: Sequence[str] = ()) -> Sheet:
     """Each row's cells go by the names given here, however the sheet spells them."""
-    sheet = Sheet([], [], [])
+    sheet, paths = Sheet([], [], []), site_file.labels
     for path in paths:
-        file = _SheetFile(path, worksheet, encoding)
+        file = _SheetFile(path, site_file.worksheet, site_file.encoding)
         header = file.header(required)
         rows = list(file.rows(header, [*required, *optional], f"{path.name} row" if paths[1:] else "row"))
         sheet.rows.extend(rows)
@@ -136,17 +131,15 @@ class _SheetFile:
             return max(complete, key=lambda header: len(header.headings))
         if failure or not headers:
             raise failure or SheetError(f"{path} is empty.")
-        raise self._lacking(min(headers, key=lambda row: (len(row.missing), -sum(map(bool, row.headings)))))
-
-    def _lacking(self, header: _Header) -> SheetError:
+        header = min(headers, key=lambda row: (len(row.missing), -sum(map(bool, row.headings))))
         found = [heading[:60] for heading in header.headings if heading][:40]
         by_key, wanted = {heading_key(heading): heading for heading in found}, []
         for name in header.missing:
             close = difflib.get_close_matches(heading_key(name), by_key, n=1, cutoff=0.7)
             wanted.append(f"{name!r} (did you mean {by_key[close[0]]!r}?)" if close else repr(name))
         listed = ", ".join(map(repr, found))
-        return SheetError(
-            f"{self._path} has no column {' or '.join(wanted)}; row {header.number} holds {listed}. "
+        raise SheetError(
+            f"{path} has no column {' or '.join(wanted)}; row {header.number} holds {listed}. "
             "Name them under `columns` in the site file, with `patient: null` if none identifies the patient."
             + (f" If these look garbled: {NAME_THE_ENCODING}." if self.is_guessed else ""),
             header.missing,
@@ -218,8 +211,7 @@ def _value(where: str, name: str, cells: list[str], positions: list[int]) -> str
 
 
 def _cell(text: str) -> str:
-    text = tidy(text)
-    match = _KEPT_AS_TEXT.fullmatch(text)
+    match = _KEPT_AS_TEXT.fullmatch(text := tidy(text))
     return match[2] or match[1] if match else text
 
 

@@ -44,25 +44,17 @@ Labels = Annotated[tuple[str, ...], BeforeValidator(_labels_as_text)]
 
 
 class Columns(Settings):
-    # A column, or a pattern over columns such as `<patient_id>/<image_id>.dcm`. If the site file names
-    # none and the sheet has none, a row's files are found by their DICOM headers.
+    """docs/reference/site-file.md says what each holds, and what stands in for one that is None."""
+
     image: Name | None = "image"
-    # None: every image is taken to come from another patient.
     patient: Name | None = "patient_id"
-    # For `task: multilabel`, where the classes have no columns: one that lists each image's findings.
     label: Name = "label"
-    # For `task: multilabel`: each class's column. Without it, a class's column has its name.
     labels: Annotated[dict[Name, Name], BeforeValidator(_by_class)] = Field({})
-    # For `task: segmentation`: a column or a pattern, as for `image`, or a list of them. None: `mask`.
     mask: Name | tuple[Name, ...] | None = None
-    # None: see `silonorm.data.splits`.
     split: Name | None = None
-    # The accession number or the Study Instance UID.
     exam: Name | None = None
     side: Name | None = None
-    # None: a column of about that name, if there is one.
     view: Name | None = None
-    # None: a column of about that name, or else the DICOM tag.
     age: Name | None = None
     density: Name | None = None
     vendor: Name | None = None
@@ -83,15 +75,12 @@ class Columns(Settings):
 
 
 class Blanks(Settings):
-    """What an empty cell is read as. By default, a label is then unknown and a side is an error."""
-
+    # What an empty cell is read as.
     label: Name | None = None
     side: Annotated[Name, AfterValidator(_known_side)] | None = None
 
 
 class Shares(Settings):
-    """The shares of patients held out, where the sheet does not say who."""
-
     validation: float = Field(0.1, ge=0, lt=1)
     test: float = Field(0.2, ge=0, le=1)
 
@@ -105,10 +94,8 @@ class Shares(Settings):
     @model_validator(mode="after")
     def _leave_some_to_train_on(self) -> Self:
         if self.validation + self.test >= 1 and self.validation:
-            raise ValueError(
-                f"{self.validation} and {self.test} leave nobody to train on. Lower them, or for a site "
-                "that only tests, give test: 1 alone."
-            )
+            remedy = "Lower them, or for a site that only tests, give test: 1 alone"
+            raise ValueError(f"{self.validation} and {self.test} leave nobody to train on. {remedy}.")
         return self
 
 
@@ -118,14 +105,12 @@ class SiteFile(Settings):
     worksheet: Name | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     columns: Columns = Columns()
-    classes: dict[Name, Labels] | None = None
+    classes: dict[Name, Labels] = Field({})
     ignore: Labels = ()
-    # For `task: multilabel`: this sheet's own ways to say yes and no.
     answers: dict[Annotated[Literal["yes", "no"], BeforeValidator(label_key)], Labels] = Field({})
     blank: Blanks = Blanks()
     shares: Shares = Shares()
     skip_unusable: bool = False
-    # Besides those that the study leaves out.
     leave_out: SpecialKinds = ()
     cache: FilePath | None = None
     output: FilePath | None = None
@@ -156,18 +141,17 @@ class SiteFile(Settings):
         for (name, label), (number, none) in pairwise(classes.items() if isinstance(classes, dict) else ()):
             if isinstance(label, str) and none is None and str(number)[:1].isdecimal():
                 raise ValueError(f"classes.{name} needs brackets around its labels: [{label}, {number}].")
-        return content | {"classes": classes}
+        return content | {"classes": {} if classes is None else classes}
 
     @model_validator(mode="after")
     def _one_meaning_for_each_label(self) -> Self:
         # A data set from another package finds its own labels.
         if not self.labels and not any(map(is_plugin, self.policy.datasets or ())):
             raise ValueError("labels is required. Name the label sheet.")
-        names = [label_key(name) for name in self.classes or {}]
-        if len(set(names)) < len(names):
+        if len(set(map(label_key, self.classes))) < len(self.classes):
             raise ValueError("classes names one class twice, in different spellings. Keep one.")
         for key in ("classes", "answers"):
-            groups = {f"{key}.{name}": labels for name, labels in (getattr(self, key) or {}).items()}
+            groups = {f"{key}.{name}": labels for name, labels in getattr(self, key).items()}
             places: dict[str, str] = {}
             for place, labels in (groups | {"ignore": self.ignore}).items():
                 for label in labels:

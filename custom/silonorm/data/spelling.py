@@ -137,9 +137,8 @@ def is_a_note(text: str, patients: Iterable[str]) -> bool:
 
 def printable(text: str) -> str:
     """Names come from users' files, and must not steer a terminal. Every kind of space stays as it is."""
-    return "".join(
-        ascii(c)[1:-1] if unicodedata.category(c) in _CONTROLS and c not in _JOINERS else c for c in text
-    )
+    controls = {c for c in text if unicodedata.category(c) in _CONTROLS and c not in _JOINERS}
+    return "".join(ascii(c)[1:-1] if c in controls else c for c in text)
 
 
 def named_sides(text: str) -> tuple[str, ...]:

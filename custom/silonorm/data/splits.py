@@ -46,9 +46,8 @@ class SplitRecord:
         if own := site_file.path:
             state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
             name = f"{own.stem}-{derive_seed(str(own)):016x}.splits.json"
-            folders = (each for each in (site_file.output, Path(state, "silonorm")) if each)
-            self._paths = [own.with_suffix(".splits.json")]
-            self._paths += [folder / name for folder in folders if folder.is_absolute()]
+            folders = filter(Path.is_absolute, filter(None, [site_file.output, Path(state, "silonorm")]))
+            self._paths = [own.with_suffix(".splits.json"), *(folder / name for folder in folders)]
         self.path = next(filter(_is_writable, self._paths), None)
 
     def deal(self, classes: Mapping[str, Hashable], shares: Shares, record: bool) -> dict[str, str]:
@@ -72,11 +71,9 @@ class SplitRecord:
             try:
                 places |= _PLACES.validate_python(read_json(path, RECORD_FORMAT).get("places"))
             except (DamagedFile, ValidationError) as error:
-                raise DamagedFile(
-                    f"{path}, the record of the patients' splits, is damaged or may not be read. Restore it, "
-                    "or delete it to split the patients anew.",
-                    "its record of the patients' splits cannot be read",
-                ) from error
+                fault = f"{path}, the record of the patients' splits, is damaged or may not be read"
+                message = f"{fault}. Restore it, or delete it to split the patients anew."
+                raise DamagedFile(message, "its record of the patients' splits cannot be read") from error
         return places
 
 

@@ -175,7 +175,5 @@ def _most(facts: list[bool]) -> bool:
 def _as_typed(ids: list[str], cases: list[Case], column: str | None) -> np.ndarray:
     """Each id in the first of its spellings in the sheet."""
     typed: dict[str, str] = {}
-    pairs = zip(ids, cases, strict=True)
-    return np.array(
-        [typed.setdefault(id_, case.row.cells.get(column or "", id_)) for id_, case in pairs], str
-    )
+    texts = (case.row.cells.get(column or "", id_) for id_, case in zip(ids, cases, strict=True))
+    return np.array(list(map(typed.setdefault, ids, texts)), str)

@@ -5,18 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from silonorm.core.errors import DataError
-from silonorm.core.files import StorageError
 from silonorm.core.process import Say
 from silonorm.data.case import Case, Catalogue, DataSpec
 from silonorm.data.check import exams, problems, rows
 from silonorm.data.check.label_columns import LabelColumns
 from silonorm.data.check.labels import ClassLabels, TargetReader
-from silonorm.data.check.mask_files import BLANK_MASK, MaskFiles
+from silonorm.data.check.mask_files import MaskFiles
 from silonorm.data.check.problems import Findings, Problem
 from silonorm.data.check.reading import ExportReader, view_columns, wanted_views
 from silonorm.data.dataset import SiteData, Split
@@ -25,8 +24,6 @@ from silonorm.data.images.store import FileIndex, ImagePattern, ImageStore, is_n
 from silonorm.data.site_file import Shares, SiteFile
 from silonorm.data.spelling import group_by
 from silonorm.data.splits import SPLITS, SplitRecord, split_of
-
-Result = TypeVar("Result")
 
 _TARGET_READERS = {"classification": ClassLabels, "multilabel": LabelColumns, "segmentation": MaskFiles}
 _ROWS_TO_TELL = 20
@@ -91,12 +88,17 @@ def check_site(
     required += filter(None, [spec.site_column])
     optional += chain(*variables.values(), view_columns(site_file, settings))
 
-    fatal: list[Problem] = []
-    own_folders = [folder for folder in (site_file.cache, site_file.output) if folder]
-    store = _attempt(lambda: ImageStore(site_file.images, own_folders), fatal)
-    sheet = _attempt(lambda: rows.LabelSheet(site_file, required, optional, findings), fatal)
-    if store is None or sheet is None:
-        return Inspection(fatal)
+    fatal = []
+    try:
+        store = ImageStore(site_file.images, list(filter(None, [site_file.cache, site_file.output])))
+    except DataError as error:
+        fatal.append(error)
+    try:
+        sheet = rows.LabelSheet(site_file, required, optional, findings)
+    except DataError as error:
+        fatal.append(error)
+    if fatal:
+        return Inspection([Problem("error", error.shareable, [str(error)]) for error in fatal])
 
     # From rows to cases.
     has_volumes = spec.images.kind == "auto" and _names_volumes(sheet, columns.image or "", store)
@@ -104,17 +106,15 @@ def check_site(
     reader = ExportReader(store, site_file.cache, form, findings, progress or (lambda line: None))
     spare = targets.own_files(sheet, store.names)
     if sheet.by_headers:
-        located = sheet.join_by_headers(reader.all_headers(spare))
+        sheet.join_by_headers(reader.all_headers(spare))
     else:
-        located = sheet.join_by_name(reader.listing, spare)
-    if (lacking := sheet.lacks_image_column) and not any(found.files for found in located):
+        sheet.join_by_name(reader.listing, spare)
+    if (lacking := sheet.lacks_image_column) and not any(found.files for found in sheet.located):
         cause = f"{lacking} Without file names, the patients must match DICOM Patient IDs, and none does."
         return Inspection([Problem("error", lacking.shareable, [cause])])
-    located = [found for found in located if found.files or not found.row.may_be_total]
-    listed = targets.cases(sheet, located)
-    blank = findings.counts[problems.NO_LABEL] + findings.counts[BLANK_MASK]
-    if 0 < blank == len({found.row for found in located}):
-        findings.add(problems.ALL_BLANK, None, blank)
+    listed = targets.cases(sheet)
+    if 0 < len(sheet.rows) == findings.counts[problems.NO_LABEL] + findings.counts[problems.BLANK_MASK]:
+        findings.add(problems.ALL_BLANK, None, len(sheet.rows))
     has_validation = any(case.split == "validation" for case in listed)
 
     # Their headers, pixels and targets.
@@ -133,7 +133,8 @@ def check_site(
         listed = [replace(case, split=splits.get(case.patient, case.split)) for case in listed]
         cases = [replace(case, split=splits.get(case.patient, case.split)) for case in cases]
     wrong = exam_check.misattributed(listed)
-    cases = _without_conflicting_copies([c for c in cases if c.name not in wrong], entries, findings)
+    wrong |= _conflicting_copies([case for case in cases if case.name not in wrong], entries, findings)
+    cases = [case for case in cases if case.name not in wrong]
 
     classes, catalogue = targets.classes, None
     filled = [split for split in SPLITS if any(case.split == split for case in cases)]
@@ -158,11 +159,9 @@ def check_site(
 
 def passed(inspection: Inspection) -> Inspection:
     if errors := inspection.errors:
-        raise DataError(
-            "\n  - ".join(["The site's data did not pass the check:", *map(Problem.message, errors)]),
-            f"its data did not pass the check ({'; '.join(error.summary for error in errors)}); "
-            "`silonorm check` at the site names the causes",
-        )
+        message = "\n  - ".join(["The site's data did not pass the check:", *map(Problem.message, errors)])
+        shareable = f"its data did not pass the check ({'; '.join(error.summary for error in errors)})"
+        raise DataError(message, f"{shareable}; `silonorm check` at the site names the causes")
     return inspection
 
 
@@ -179,10 +178,8 @@ def load_site_data(site_file: SiteFile, spec: DataSpec, progress: Say | None = N
             # The log may be forwarded, so it gets the count and none of the values.
             logging.getLogger(__name__).warning("The label sheet has %s. %s", problem.summary, problem.remedy)
     if len(names) < 2:
-        raise DataError(
-            f"The label sheet has one class only, {classes[0]!r}. List all under `classes`.",
-            "its label sheet has one class only, and the study lists no classes",
-        )
+        message = f"The label sheet has one class only, {classes[0]!r}. List all under `classes`."
+        raise DataError(message, "its label sheet has one class only, and the study lists no classes")
     labels = np.array([case.label for case in cases], np.int64)
     patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
     patches = images.patches(found.targets)
@@ -190,16 +187,6 @@ def load_site_data(site_file: SiteFile, spec: DataSpec, progress: Say | None = N
     train, validation, test = (whole.subset(np.flatnonzero([c.split == s for c in cases])) for s in SPLITS)
     shape, sites = InputSpec.of(images.shape), np.array(list(map(spec.site_of, cases)))
     return SiteData(train, validation, test, classes, shape, images.settled, names, sites)
-
-
-def _attempt(action: Callable[[], Result], fatal: list[Problem]) -> Result | None:
-    try:
-        return action()
-    except StorageError:
-        raise
-    except DataError as error:
-        fatal.append(Problem("error", error.shareable, [str(error)]))
-        return None
 
 
 def _names_volumes(sheet: rows.LabelSheet, pattern: str, store: ImageStore) -> bool:
@@ -216,16 +203,15 @@ def _names_volumes(sheet: rows.LabelSheet, pattern: str, store: ImageStore) -> b
 def _open_splits(
     listed: list[Case], usable: list[Case], targets: TargetReader, spec: DataSpec, record: bool
 ) -> dict[str, str]:
-    """Of the patients whose split the sheet leaves open. Each counts for the rarest class that she shows."""
+    """Of the patients whom the sheet leaves in `train`. Each counts for the rarest class that she shows."""
     shares = targets.site_file.shares
     if targets.site_file.columns.split:
         # A sheet that names only training and test patients gives some of the former to validation.
         shares = Shares(validation=shares.validation, test=0)
     by_id = {case.patient: split_of(case.patient, shares) for case in listed if case.split == "train"}
     classes: dict[str, set[tuple[str, int]]] = defaultdict(set)
-    for case in usable:
-        if case.split == "train":
-            classes[case.patient].update((spec.site_of(case), place) for place in targets.shown(case) or [-1])
+    for case in (case for case in usable if case.patient in by_id):
+        classes[case.patient].update((spec.site_of(case), place) for place in targets.shown(case) or [-1])
     has_one_split = shares.test == 1 or shares.test == shares.validation == 0
     if spec.evaluation.split == "by_id" or has_one_split or not classes:
         return by_id
@@ -238,9 +224,7 @@ def _open_splits(
     return by_id | book.deal(rarest, shares, record and not targets.findings.has_errors())
 
 
-def _without_conflicting_copies(
-    cases: list[Case], entries: dict[str, Entry], findings: Findings
-) -> list[Case]:
+def _conflicting_copies(cases: list[Case], entries: dict[str, Entry], findings: Findings) -> set[str]:
     dropped: set[str] = set()
     for copies in group_by(cases, lambda case: entries[case.name].stored_digest).values():
         names = " = ".join(copy.name for copy in copies[:4]) + (" = …" if len(copies) > 4 else "")
@@ -249,4 +233,4 @@ def _without_conflicting_copies(
             dropped.update(copy.name for copy in copies)
         elif len(copies) > 1:
             findings.add(problems.DUPLICATE_PIXELS, names)
-    return [case for case in cases if case.name not in dropped]
+    return dropped

@@ -12,7 +12,7 @@ from silonorm.data import spelling
 from silonorm.data.case import Case
 from silonorm.data.check import problems
 from silonorm.data.check.labels import TargetReader, listed_keys
-from silonorm.data.check.rows import LabelSheet, Located
+from silonorm.data.check.rows import LabelSheet
 from silonorm.data.dataset import ArrayImages
 from silonorm.data.sheets import Row
 from silonorm.data.spelling import Key, closest, is_blank, is_empty, listed_label_key
@@ -22,7 +22,6 @@ Answers = tuple[float | None, ...]
 
 _YES = ("1", "+", "yes", "y", "true", "present", "positive", "pos", "ja", "oui", "wahr")
 _NO = ("0", "no", "n", "false", "absent", "negative", "neg", "nein", "non", "falsch")
-_ANSWERS = dict.fromkeys(_YES, 1.0) | dict.fromkeys(_NO, 0.0)
 _NO_FINDING = {*_NO, "nofinding", "nofindings", "none", "normal"}
 _UNREAD = {"unknown", "uncertain", "pending", "notread"}
 # The surest first, since a finding's own name may hold the later ones.
@@ -33,59 +32,49 @@ class LabelColumns(TargetReader):
     label_names = ("no finding", "any finding")
 
     def columns(self) -> tuple[list[str], list[str]]:
-        columns = self.site_file.columns
-        return [*columns.labels.values()], [*self._headings.values(), columns.label]
+        own, listed = self.site_file.columns.labels, tuple(self.site_file.classes)
+        self.classes = self.classes or (listed if listed and len(own) < 2 else tuple(own))
+        self._paired = _paired([*own], self.classes)
+        # By class. Unless the site file says otherwise, a class's column has its name.
+        self._headings = {name: name for name in self.classes}
+        self._headings |= {name: own[key] for key, name in self._paired.items()}
+        return [*own.values()], [*self._headings.values(), self.site_file.columns.label]
 
-    @property
-    def _headings(self) -> dict[str, str]:
-        """By class. Unless the site file says otherwise, a class's column has its name."""
-        own, listed = self.site_file.columns.labels, tuple(self.site_file.classes or ())
-        names = self.classes or (listed if listed and len(own) < 2 else tuple(own))
-        named = {name: own[key] for key, name in _paired([*own], names).items()}
-        return {name: named.get(name, name) for name in names}
-
-    def cases(self, sheet: LabelSheet, located: list[Located]) -> list[Case]:
-        headings = self._headings
-        self.classes = tuple(headings)
-        self._answers: dict[str, Answers] = {}
-        if (answers_of := self._reader(sheet, headings)) is None:
+    def cases(self, sheet: LabelSheet) -> list[Case]:
+        if (answers_of := self._reader(sheet)) is None:
             return []
-        of_row = {row: answers_of(row) for row in dict.fromkeys(found.row for found in located)}
+        self._answers = {row: answers_of(row) for row in sheet.rows}
+        by_answers = spelling.group_by(sheet.rows, lambda row: self._answers[row])
+        for row in by_answers.pop((None,) * len(self.classes), ()):
+            self.findings.add(problems.NO_LABEL, row.place)
         # Rows with the same answers get the same number.
-        numbers: dict[Answers, int] = {}
-        labels = {}
-        for row, answers in of_row.items():
-            if set(answers) == {None}:
-                self.findings.add(problems.NO_LABEL, row.place)
-            else:
-                labels[row] = numbers.setdefault(answers, len(numbers))
-        cases = sheet.cases(located, labels, {})
-        self._answers = {case.name: of_row[case.row] for case in cases}
-        for name, column in zip(headings, zip(*numbers, strict=True), strict=False):
+        cases = sheet.cases({row: number for number, rows in enumerate(by_answers.values()) for row in rows})
+        for name, column in zip(self.classes, zip(*by_answers, strict=True), strict=False):
             if 0 not in column:
                 self.findings.add(problems.NEVER_NO if 1 in column else problems.LACKING_LABEL, repr(name))
-        return [replace(case, label=int(1 in self._answers[case.name])) for case in cases]
+        return [replace(case, label=int(1 in self._answers[case.row])) for case in cases]
 
     def shown(self, case: Case) -> Collection[int]:
-        return [place for place, answer in enumerate(self._answers[case.name]) if answer == 1]
+        return [place for place, answer in enumerate(self._answers[case.row]) if answer == 1]
 
     def targets(self, cases: Sequence[Case]) -> ArrayImages:
         # None becomes NaN.
-        return ArrayImages(np.array([self._answers[case.name] for case in cases], np.float32), 1)
+        return ArrayImages(np.array([self._answers[case.row] for case in cases], np.float32), 1)
 
-    def _reader(self, sheet: LabelSheet, headings: dict[str, str]) -> Callable[[Row], Answers] | None:
+    def _reader(self, sheet: LabelSheet) -> Callable[[Row], Answers] | None:
         """For whichever of the two layouts the sheet has."""
-        columns = self.site_file.columns
+        columns, headings = self.site_file.columns, self._headings
         present = {column for row in sheet.rows for column in row.cells}
-        paired = _paired([*columns.labels], [*headings])
-        strays = [name for name in columns.labels if name not in paired]
+        strays = [name for name in columns.labels if name not in self._paired]
         # `labels: Findings` names the one column as well as `label: Findings` does.
         single = columns.labels[strays[0]] if len(strays) == len(columns.labels) == 1 else columns.label
         if not headings:
             self.findings.add(problems.NO_LABELS, None, 0)
             return None
         if present.isdisjoint(headings.values()) and single in present:
-            if not self._holds_answers(sheet, single):
+            # A list of findings may say `no`, but never `yes`.
+            keys = {listed_label_key(text) for text in _texts(sheet, single) if not is_blank(text)}
+            if 1 not in map(self._meanings.get, keys) or keys.intersection(map(listed_label_key, headings)):
                 return self._listed_findings(sheet, single)
             if len(headings) == 1:
                 return self._by_column(sheet, [single])
@@ -103,17 +92,11 @@ class LabelColumns(TargetReader):
     @cached_property
     def _meanings(self) -> dict[str, float | None]:
         """By a cell's key. What the site file says comes before the usual words."""
-        meanings: dict[str, float | None] = {**_ANSWERS, "unknown": None}
-        own = self.site_file.answers
-        for labels, meaning in ((own.get("yes"), 1.0), (own.get("no"), 0.0), (self.site_file.ignore, None)):
+        meanings: dict[str, float | None] = {**dict.fromkeys(_YES, 1.0), **dict.fromkeys(_NO, 0.0)}
+        own, ignored = self.site_file.answers, self.site_file.ignore
+        for labels, meaning in ((own.get("yes"), 1.0), (own.get("no"), 0.0), (ignored, None)):
             meanings |= dict.fromkeys(listed_keys(labels or (), (), listed_label_key), meaning)
-        return meanings
-
-    def _holds_answers(self, sheet: LabelSheet, column: str) -> bool:
-        """A list of findings may say `no`, but never `yes`."""
-        keys = {listed_label_key(text) for text in _texts(sheet, column) if not is_blank(text)}
-        named = map(listed_label_key, self.classes)
-        return keys.isdisjoint(named) and any(self._meanings.get(key) == 1 for key in keys)
+        return {"unknown": None} | meanings
 
     def _by_column(self, sheet: LabelSheet, columns: list[str]) -> Callable[[Row], Answers]:
         meanings, blank = self._meanings, self.site_file.blank.label
@@ -127,9 +110,8 @@ class LabelColumns(TargetReader):
             if listed_label_key(text) not in meanings and blank and is_empty(text):
                 text = blank
             if (key := listed_label_key(text)) not in meanings and not is_blank(text):
-                self.findings.add(
-                    problems.UNREADABLE_ANSWER, f"{text!r} under {column} ({row.place})", key=key
-                )
+                example = f"{text!r} under {column} ({row.place})"
+                self.findings.add(problems.UNREADABLE_ANSWER, example, key=key)
             return meanings.get(key)
 
         return lambda row: tuple(answer(row, column) for column in columns)
@@ -141,7 +123,7 @@ class LabelColumns(TargetReader):
         in_sheet = "|".join(map(key_of, cells))
         places: dict[str, int | None] = dict.fromkeys(_NO_FINDING)
         places |= {key_of(name): place for place, name in enumerate(classes)}
-        for name, others in (self.site_file.classes or {}).items():
+        for name, others in self.site_file.classes.items():
             if (place := places.get(key_of(name))) is None:
                 self.findings.add(problems.FOREIGN_CLASS, f"{name!r} is not one of {', '.join(classes)}")
             places |= dict.fromkeys(listed_keys(others, in_sheet, key_of), place)
@@ -185,12 +167,8 @@ def _texts(sheet: LabelSheet, *columns: str) -> set[str]:
 
 def _paired(names: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
     """Each name with its class, where each of the two is the other's closest."""
-    pairs = {}
-    for place, name in enumerate(names):
-        found = closest(name, classes)
-        if len(found) == 1 and closest(classes[found[0]], names) == [place]:
-            pairs[name] = classes[found[0]]
-    return pairs
+    fits = {name: classes[found[0]] for name in names if len(found := closest(name, classes)) == 1}
+    return {name: own for name, own in fits.items() if closest(own, names) == [names.index(name)]}
 
 
 def _parts(text: str, key_of: Key, known: Container[str], depth: int = 0) -> Iterator[str]:

@@ -1,7 +1,4 @@
-"""How a task reads its targets, and the reader of one class for each image.
-
-Nothing is guessed: a label is a class's name, or the site maps it to one.
-"""
+"""How a task reads its targets. A label is never guessed: it is a class's name, or the site maps it."""
 
 import difflib
 import re
@@ -15,7 +12,7 @@ from silonorm.data import spelling
 from silonorm.data.case import Case
 from silonorm.data.check import problems
 from silonorm.data.check.problems import Findings
-from silonorm.data.check.rows import LabelSheet, Located, fill_blanks
+from silonorm.data.check.rows import LabelSheet, fill_blanks
 from silonorm.data.sheets import Row
 from silonorm.data.site_file import SiteFile
 from silonorm.data.spelling import Key, group_by, heading_key, is_blank, label_key
@@ -51,7 +48,7 @@ class TargetReader:
         """Those among a site's files that hold targets, and are no images without a row."""
         return ()
 
-    def cases(self, sheet: LabelSheet, located: list[Located]) -> list[Case]:
+    def cases(self, sheet: LabelSheet) -> list[Case]:
         """One for each image whose row gives a target."""
         raise NotImplementedError
 
@@ -76,24 +73,20 @@ class TargetReader:
 
 
 class ClassLabels(TargetReader):
-    def cases(self, sheet: LabelSheet, located: list[Located]) -> list[Case]:
+    def cases(self, sheet: LabelSheet) -> list[Case]:
         site_file, column = self.site_file, self.site_file.columns.label
         is_listed = bool(self.classes or site_file.classes)
-        rows = list(dict.fromkeys(found.row for found in located))
         if site_file.blank.label:
             # A `-` or an `NA` that is listed has a meaning of its own.
-            listed = chain(self.classes, site_file.ignore, *(site_file.classes or {}).values())
-            keys = set(map(label_key, listed))
-            unlisted = (row for row in rows if label_key(row.cells[column]) not in keys)
+            listed = set(map(label_key, chain(self.classes, site_file.ignore, *site_file.classes.values())))
+            unlisted = (row for row in sheet.rows if label_key(row.cells[column]) not in listed)
             fill_blanks(unlisted, column, site_file.blank.label)
-        classes, labels = self._read(rows, is_listed)
+        classes, labels = self._read(sheet.rows, is_listed)
         if len(classes) > problems.MAX_CLASSES:
             self.findings.add(problems.TOO_MANY_CLASSES, None, len(classes))
-            self.classes = ()
-            return []
-        unlabelled = (found for found in located if found.row not in labels and len(found.files) == 1)
-        unused = {found.files[0]: found.row for found in unlabelled if not is_blank(found.row.cells[column])}
-        cases = sheet.cases(located, labels, unused)
+            classes, labels = (), {}
+        unused = {row for row in sheet.rows if row not in labels and not is_blank(row.cells[column])}
+        cases = sheet.cases(labels, unused)
         if is_listed:
             self.classes = classes
             return cases
@@ -108,8 +101,7 @@ class ClassLabels(TargetReader):
         column, findings = self.site_file.columns.label, self.findings
         key_of = spelling.exact_first(spelling.listed_label_key, self.classes) if is_listed else label_key
         by_key = group_by(rows, lambda row: key_of(row.cells[column]))
-        own = self.site_file.classes or {}
-        mapping = {name: listed_keys(labels, by_key, key_of) for name, labels in own.items()}
+        mapping = {name: listed_keys(own, by_key, key_of) for name, own in self.site_file.classes.items()}
         ignored = listed_keys(self.site_file.ignore, by_key, key_of)
         for key, count in sorted(Counter(chain(ignored, *mapping.values())).items()):
             if count > 1 and key in by_key:

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
@@ -15,19 +14,16 @@ from silonorm.data.case import Case
 from silonorm.data.check import problems
 from silonorm.data.check.labels import TargetReader
 from silonorm.data.check.reading import ExportReader
-from silonorm.data.check.rows import LabelSheet, Located
+from silonorm.data.check.rows import LabelSheet
 from silonorm.data.images.picture import ImageError
 from silonorm.data.images.preprocessing import Placement
-from silonorm.data.images.reader import CachedArray, Entry, Files, ImageCache, Made
+from silonorm.data.images.reader import CachedArray, Entry, Files, Made
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import NIFTI_SUFFIXES, SUFFIXES, FileIndex, ImagePattern, is_nifti, shown
 from silonorm.data.images.volume import Geometry, VolumePlacement, read_nifti, resampled, shown_size
 from silonorm.data.masks import IGNORED, Drawn, Masks
 from silonorm.data.sheets import Row
 from silonorm.data.spelling import is_blank, label_key
-
-# An array of places, and the class of each place.
-_Mask = tuple[CachedArray, np.ndarray]
 
 # Of a structure's voxels, for patches to be laid on.
 _POINTS = 256
@@ -38,50 +34,12 @@ _FOREGROUND = (1, 255, 65535)
 _SEPARATOR = re.compile(r"[;,|&\r\n]")
 _ENDING = re.compile(f"(?:{'|'.join(map(re.escape, SUFFIXES + NIFTI_SUFFIXES))})$", re.IGNORECASE)
 
-NO_MASK = problems.unusable("row{s} without one mask file", "Add the files or correct `columns.mask`")
-SHARED_MASK = problems.unusable(
-    "row{s} whose pattern also fits the mask of another",
-    "Make `columns.mask` more exact, as in `<image>_mask*`",
-)
-BLANK_MASK = problems.warning(
-    "row{s} with a blank mask, left out", "Where there is nothing to mark, give an empty mask"
-)
-UNUSABLE_MASK = problems.unusable("mask{s} that cannot be used", "Save each again, on its image's own grid")
-FOREIGN_VALUE = problems.unusable(
-    "mask{s} with values outside the classes",
-    "List all classes in the study, or give the numbers or colours under `classes` or `ignore`. JPEG and "
-    "smoothing add false values",
-)
-BY_COLOUR = problems.warning(
-    "mask{s} whose palette differs from the others', read by colour",
-    "Look at them with `silonorm preview`. Under `classes`, a class may be given its colour",
-)
-REORIENTED = problems.warning(
-    "mask{s} stored in another orientation than the image",
-    "They are turned by their headers. Look at them with `silonorm preview`",
-)
-VANISHED = problems.warning(
-    "mask{s} with a structure that is lost in preprocessing", "Raise images.size, or lower images.spacing"
-)
-ALL_EMPTY = problems.warning(
-    "empty mask{s}, and none that marks anything", "Check the files, `classes` and `ignore`"
-)
-MOSTLY_FULL = problems.warning(
-    "mask{s} mostly full of one structure",
-    "If that is the background, say so under `classes`, as in {background: 255, lesion: 0}",
-)
-
 
 class MaskFiles(TargetReader):
-    """Finds each row's files, gathers them by image, and then reads them and gives their values classes."""
-
     def columns(self) -> tuple[list[str], list[str]]:
-        return [column for pattern in self._patterns for column in pattern.columns], []
-
-    @cached_property
-    def _patterns(self) -> list[ImagePattern]:
         given = self.site_file.columns.mask or "mask"
-        return list(map(ImagePattern, [given] if isinstance(given, str) else given))
+        self._patterns = list(map(ImagePattern, [given] if isinstance(given, str) else given))
+        return [column for pattern in self._patterns for column in pattern.columns], []
 
     def own_files(self, sheet: LabelSheet, names: Sequence[str]) -> Collection[str]:
         readings = {row: [_readings(pattern, row) for pattern in self._patterns] for row in sheet.rows}
@@ -98,105 +56,131 @@ class MaskFiles(TargetReader):
                     self._names_of[file].add(name)
         return self._names_of
 
-    def cases(self, sheet: LabelSheet, located: list[Located]) -> list[Case]:
+    def cases(self, sheet: LabelSheet) -> list[Case]:
         self.classes = self.classes or tuple(self.site_file.classes or masks.DEFAULT_CLASSES)
-        of_row = {row: self._masks_in(row) for row in dict.fromkeys(each.row for each in located)}
+        of_row = {row: self._masks_in(row) for row in sheet.rows}
         fact_columns = [self.site_file.columns.patient or "", self.site_file.columns.split or ""]
         self._masks_of: dict[str, set[str]] = defaultdict(set)
         first: dict[str, list[str | None]] = {}
-        lacking, kept = set(), []
-        for each in located:
-            files, name = of_row[each.row], each.files[0] if len(each.files) == 1 else None
-            if name and files is None:
+        lacking, further = set(), set()
+        for found in (found for found in sheet.located if len(found.files) == 1):
+            files, [name] = of_row[found.row], found.files
+            if files is None:
                 lacking.add(name)
-            elif name and files:
-                facts = list(map(each.row.cells.get, fact_columns))
+            elif files:
+                facts = list(map(found.row.cells.get, fact_columns))
                 # A further row that only brings another mask is no duplicate.
-                is_further = name in first and first[name] == facts and not files <= self._masks_of[name]
+                if first.get(name) == facts and not files <= self._masks_of[name]:
+                    further.add((found.row, name))
                 first.setdefault(name, facts)
                 self._masks_of[name] |= files
-                if is_further:
-                    continue
-            kept.append(each)
-        cases = sheet.cases(kept, {row: 0 for row, files in of_row.items() if files}, {})
+        sheet.located = [found for found in sheet.located if (found.row, *found.files) not in further]
+        cases = sheet.cases({row: 0 for row, files in of_row.items() if files})
         # Without one of its masks, an image would teach that a structure is background.
         return [case for case in cases if case.name not in lacking]
 
     def _masks_in(self, row: Row) -> set[str] | None:
         """None for a row that lacks one."""
         if not (wanted := self._files[row]):
-            self.findings.add(BLANK_MASK, row.place)
+            self.findings.add(problems.BLANK_MASK, row.place)
         for name, files in wanted.items():
             # Only `*` asks for several.
             is_lost = not files or (len(files) > 1 and shown(name) == name)
             if is_lost or (len(files) > 1 and any(len(self._names_of[file]) > 1 for file in files)):
-                self.findings.add(NO_MASK if is_lost else SHARED_MASK, f"{shown(name)} ({row.place})")
+                fault = problems.NO_MASK if is_lost else problems.SHARED_MASK
+                self.findings.add(fault, f"{shown(name)} ({row.place})")
                 return None
         return {file for files in wanted.values() for file in files}
 
     def completed(
         self, cases: list[Case], entries: Mapping[str, Entry], settled: ImageSettings, reader: ExportReader
     ) -> list[Case]:
-        self._mapping = mapped = self._mapped()
+        self._cache, self._settled, self._mapping = reader.cache, settled, self._mapped()
         # Without the site's own mapping, a value is its class's place in the study's list.
         places = range(len(self.classes))
         usual = dict.fromkeys(_FOREGROUND, 1) if len(places) == 2 else {place: place for place in places}
-        self._known: dict[float, int] = dict([(0, 0), *(mapped or usual).items()])
-        self._outside, unmarked = self._known[0], [0.0]
+        self._known: dict[float, int] = dict([(0, 0), *(self._mapping or usual).items()])
+        self._outside, self._unmarked = self._known[0], [0.0]
         if settled.version > 1:
             # Other entries of `ignore` are labels, for a classification from the same site file.
             ignored = (value for value in _values_of(self.site_file.ignore) if value is not None)
             self._known |= dict.fromkeys(ignored, IGNORED)
             self._outside = 0
-            unmarked = sorted(value for value, own in self._known.items() if own in (0, IGNORED))
+            self._unmarked = sorted(value for value, own in self._known.items() if own in (0, IGNORED))
 
         def fill(name: str) -> dict[str, CachedArray]:
-            own = sorted(self._masks_of[name])
-            return {mask: _cached_mask(reader.cache, mask, entries[name], settled, unmarked) for mask in own}
+            return {mask: self._cached(mask, entries[name]) for mask in sorted(self._masks_of[name])}
 
-        read = reader.each(fill, [case.name for case in cases], "masks", UNUSABLE_MASK)
-        indices = max(len(self.classes), *(value + 1 for value in mapped if value < masks.WHITE), 0)
-        legend = masks.Legend((_drawn(array) for each in read.values() for array in each.values()), indices)
+        read = reader.each(fill, [case.name for case in cases], "masks", problems.UNUSABLE_MASK)
+        indices = max(len(self.classes), *(value + 1 for value in self._mapping if value < masks.WHITE), 0)
+        notes = {mask: array.notes for arrays in read.values() for mask, array in arrays.items()}
+        drawn = {mask: Drawn(own["values"], own["palette"]) for mask, own in notes.items()}
+        legend = masks.Legend((drawn[mask] for arrays in read.values() for mask in arrays), indices)
         numbers = legend.numbers if settled.version > 1 else masks.own_numbers
-        self._masks: dict[str, _Mask] = {}
+        self._masks: dict[str, tuple[CachedArray, np.ndarray]] = {}
         for name, arrays in read.items():
-            tables = [self._table(mask, array, numbers(_drawn(array))) for mask, array in arrays.items()]
+            tables = [self._table(mask, notes[mask], drawn[mask], numbers(drawn[mask])) for mask in arrays]
             if len(whole := [table for table in tables if table is not None]) == len(tables):
-                self._masks[name] = _as_one(reader.cache, list(arrays.values()), whole)
+                self._masks[name] = self._as_one(list(arrays.values()), whole)
         kept = [replace(each, label=max(self.shown(each))) for each in cases if each.name in self._masks]
         if kept and not any(case.label for case in kept):
-            self.findings.add(ALL_EMPTY, None, len(kept))
+            self.findings.add(problems.ALL_EMPTY, None, len(kept))
         return kept
 
-    def _table(self, mask: str, array: CachedArray, numbers: list[float]) -> np.ndarray | None:
+    def _cached(self, name: str, image: Entry) -> CachedArray:
+        """Each pixel's place among the mask's values, where the image's own pixels lie."""
+
+        def make(files: Files) -> Made:
+            if is_nifti(name) != isinstance(image.placement, VolumePlacement):
+                raise ImageError("a volume's mask, and no other, must be a NIfTI file")
+            with files[0].open() as file:
+                if isinstance(image.placement, VolumePlacement):
+                    return _on_the_volume(file, image.placement, self._settled.version, self._unmarked)
+                return _on_the_image(file, image.placement, self._settled)
+
+        try:
+            file = self._cache.listing.store.file(name)
+            return self._cache.array([file], f"mask {image.array.path.name} {self._unmarked}", make)
+        except ImageError as error:
+            raise ImageError(f"{name}: {error}") from None
+
+    def _table(self, mask: str, notes: Mapping, drawn: Drawn, numbers: list[float]) -> np.ndarray | None:
         """The class of each of the mask's values, and last of what lies outside a cropped image."""
-        known, drawn = self._known, _drawn(array)
         # What the site file says of colours comes first.
-        pairs = zip(drawn.colours, numbers, strict=True)
-        values = [
-            colour if colour >= masks.COLOUR and colour in known else number for colour, number in pairs
-        ]
-        if max(self._mapping, default=0) >= masks.COLOUR:
-            values = drawn.colours
+        known, by_colour = self._known, max(self._mapping, default=0) >= masks.COLOUR
+        named = drawn.colours if by_colour else [value for value in known if value >= masks.COLOUR]
+        values = [c if c in named else number for c, number in zip(drawn.colours, numbers, strict=True)]
         foreign = [value for value in values if value not in known]
         counted = {value for value in values if known.get(value) != IGNORED}
         # 1 and 255 each mean the foreground, but not in one mask.
         if foreign or (len(counted) > len(self.classes) and not self._mapping):
             listed = ", ".join(map(masks.shown_value, (foreign or values)[:5]))
-            self.findings.add(FOREIGN_VALUE, f"{mask} has {listed}")
+            self.findings.add(problems.FOREIGN_VALUE, f"{mask} has {listed}")
             return None
         table = np.array([*(known[value] for value in values), self._outside], np.uint8)
-        sizes = np.bincount(table, array.notes["sizes"], IGNORED + 1)
+        sizes = np.bincount(table, notes["sizes"], IGNORED + 1)
         own = [known.get(value) for value in masks.own_numbers(drawn)]
         for fault, applies in (
-            (BY_COLOUR, drawn.palette and values == numbers and own != table[:-1].tolist()),
-            (REORIENTED, array.notes["reoriented"]),
-            (VANISHED, any(0 < each < IGNORED and not sizes[each] for each in table[:-1])),
-            (MOSTLY_FULL, sizes[1:IGNORED].max() > _MOSTLY * sizes.sum()),
+            (problems.BY_COLOUR, drawn.palette and values == numbers and own != table[:-1].tolist()),
+            (problems.REORIENTED, notes["reoriented"]),
+            (problems.VANISHED, any(0 < each < IGNORED and not sizes[each] for each in table[:-1])),
+            (problems.MOSTLY_FULL, sizes[1:IGNORED].max() > _MOSTLY * sizes.sum()),
         ):
             if applies:
                 self.findings.add(fault, mask)
         return table
+
+    def _as_one(self, arrays: list[CachedArray], tables: list[np.ndarray]) -> tuple[CachedArray, np.ndarray]:
+        if len(arrays) == 1:
+            return arrays[0], tables[0]
+
+        def make(_: Files) -> Made:
+            classes = masks.merged(table[array.read()] for array, table in zip(arrays, tables, strict=True))
+            points = [point for array in arrays for point in array.notes["points"]]
+            return classes, {"sizes": np.bincount(classes.ravel()).tolist(), "points": points}
+
+        parts = f"masks {[array.path.name for array in arrays]} {[table.tolist() for table in tables]}"
+        return self._cache.array([], parts, make), np.arange(IGNORED + 1, dtype=np.uint8)
 
     def shown(self, case: Case) -> Collection[int]:
         """Only an empty mask counts for the background."""
@@ -205,7 +189,7 @@ class MaskFiles(TargetReader):
 
     def _mapped(self) -> dict[int, int]:
         """From `classes: {tumour: [2, 3]}` in the site file. A list of names gives the values in order."""
-        own = self.site_file.classes or {}
+        own = self.site_file.classes
         places = {label_key(name): i for i, name in enumerate(self.classes)}
         if tuple(map(label_key, own)) == tuple(places) and all(own[name] == (name,) for name in own):
             return {}
@@ -249,42 +233,6 @@ def _likeliest(readings: list[list[str]], found: Mapping[str, list[str]]) -> lis
         if found[name] and (not is_list or _SEPARATOR.search(found[name][0])):
             return [name]
     return listed if is_list or all(found[name] for name in listed) else singles[0]
-
-
-def _drawn(array: CachedArray) -> Drawn:
-    return Drawn(array.notes["values"], array.notes["palette"])
-
-
-def _cached_mask(
-    cache: ImageCache, name: str, image: Entry, settled: ImageSettings, unmarked: list
-) -> CachedArray:
-    """Each pixel's place among the mask's values, where the image's own pixels lie."""
-
-    def make(files: Files) -> Made:
-        if is_nifti(name) != isinstance(image.placement, VolumePlacement):
-            raise ImageError("a volume's mask, and no other, must be a NIfTI file")
-        with files[0].open() as file:
-            if isinstance(image.placement, VolumePlacement):
-                return _on_the_volume(file, image.placement, settled.version, unmarked)
-            return _on_the_image(file, image.placement, settled)
-
-    try:
-        return cache.array([cache.listing.store.file(name)], f"mask {image.array.path.name} {unmarked}", make)
-    except ImageError as error:
-        raise ImageError(f"{name}: {error}") from None
-
-
-def _as_one(cache: ImageCache, arrays: list[CachedArray], tables: list[np.ndarray]) -> _Mask:
-    if len(arrays) == 1:
-        return arrays[0], tables[0]
-
-    def make(_: Files) -> Made:
-        classes = masks.merged(table[array.read()] for array, table in zip(arrays, tables, strict=True))
-        points = [point for array in arrays for point in array.notes["points"]]
-        return classes, {"sizes": np.bincount(classes.ravel()).tolist(), "points": points}
-
-    parts = f"masks {[array.path.name for array in arrays]} {[table.tolist() for table in tables]}"
-    return cache.array([], parts, make), np.arange(IGNORED + 1, dtype=np.uint8)
 
 
 def _on_the_image(file: IO[bytes], image: Placement, settled: ImageSettings) -> Made:

@@ -1,9 +1,8 @@
 """What a check can find. A finding has words for the site, with names, and for the server, with a count."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from silonorm.data.images.picture import SUBGROUP_TAGS
 from silonorm.data.sheets import NAME_THE_ENCODING
@@ -16,8 +15,7 @@ MAX_CLASSES = 1000
 MAX_VALUES = 30
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(NamedTuple):
     severity: Severity
     # Follows the count. `{s}` marks the plural ending.
     what: str
@@ -30,8 +28,7 @@ error, warning = partial(Fault, "error"), partial(Fault, "warning")
 unusable = partial(Fault, "error", skippable=True)
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     severity: Severity
     # Holds a count and fixed words only, so it may leave the site.
     summary: str
@@ -126,9 +123,7 @@ FOR_PROCESSING = warning("raw image{s} (FOR PROCESSING)", "Export the FOR PRESEN
 NO_LABEL = warning(
     "row{s} with a blank label, left out", "Fill in the labels, or say what a blank means with `blank.label`"
 )
-ALL_BLANK = error(
-    "row{s} and no label, as their column is all blank", "Fill it in, or name another under `columns`"
-)
+ALL_BLANK = error("row{s} and no label, as their column is all blank", "Fill it in, or correct `columns`")
 GARBLED_LABEL = error("label{s} garbled by a wrong encoding", NAME_THE_ENCODING)
 UNMAPPED_LABEL = error(
     "label{s} without a class", "List each under `classes` or `ignore`, in brackets as in [4a, 4b]"
@@ -181,6 +176,38 @@ SIMILAR_FINDING = error(
 OTHER_FINDING = warning(
     "finding{s} that the study does not ask for, passed over",
     "List it under `classes` if it is another name for a label, or else under `ignore`",
+)
+
+# Masks.
+NO_MASK = unusable("row{s} without one mask file", "Add the files or correct `columns.mask`")
+SHARED_MASK = unusable(
+    "row{s} whose pattern also fits the mask of another",
+    "Make `columns.mask` more exact, as in `<image>_mask*`",
+)
+BLANK_MASK = warning(
+    "row{s} with a blank mask, left out", "Where there is nothing to mark, give an empty mask"
+)
+UNUSABLE_MASK = unusable("mask{s} that cannot be used", "Save each again, on its image's own grid")
+FOREIGN_VALUE = unusable(
+    "mask{s} with values outside the classes",
+    "List all classes in the study, or give the numbers or colours under `classes` or `ignore`. JPEG and "
+    "smoothing add false values",
+)
+BY_COLOUR = warning(
+    "mask{s} whose palette differs from the others', read by colour",
+    "Look at them with `silonorm preview`. Under `classes`, a class may be given its colour",
+)
+REORIENTED = warning(
+    "mask{s} stored in another orientation than the image",
+    "They are turned by their headers. Look at them with `silonorm preview`",
+)
+VANISHED = warning(
+    "mask{s} with a structure that is lost in preprocessing", "Raise images.size, or lower images.spacing"
+)
+ALL_EMPTY = warning("empty mask{s}, and none that marks anything", "Check the files, `classes` and `ignore`")
+MOSTLY_FULL = warning(
+    "mask{s} mostly full of one structure",
+    "If that is the background, say so under `classes`, as in {background: 255, lesion: 0}",
 )
 
 # Patients.

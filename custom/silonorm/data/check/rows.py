@@ -1,11 +1,8 @@
-"""From the rows of a site's label sheet to its cases: one for each image that has a usable row.
-
-A row finds its files by their names, or else by the exam, patient and side in their DICOM headers.
-"""
+"""From a label sheet's rows to cases. A row finds its files by name, or else by their DICOM headers."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from silonorm.data import spelling
@@ -21,6 +18,7 @@ from silonorm.data.spelling import fold, group_by, heading_key
 from silonorm.data.splits import named_split
 
 Headers = Mapping[str, Header]
+Names = Sequence[str]
 
 _HEADINGS = {
     "side": ("side", "laterality", "breast", "breastside", "leftorrightbreast"),
@@ -44,22 +42,18 @@ class Located(NamedTuple):
 
 
 class LabelSheet:
-    """Read with the site file's columns, and with these further ones."""
+    """A join sets `located`, from which `cases` makes one case for each image that has a usable row."""
 
-    def __init__(
-        self, site_file: SiteFile, required: list[str], optional: list[str], findings: Findings
-    ) -> None:
+    def __init__(self, site_file: SiteFile, required: Names, optional: Names, findings: Findings) -> None:
         columns, stated = site_file.columns, site_file.columns.model_fields_set
         self._columns, self._findings = columns, findings
 
-        def read(in_name: Sequence[str], patient_is_optional: bool) -> Sheet:
+        def read(in_name: Names, patient_is_optional: bool) -> Sheet:
             names = [*in_name, columns.patient, *required, columns.split, columns.exam, columns.side]
             names += [columns.view, columns.age, columns.density, columns.vendor]
             spare = [columns.patient] if columns.patient and patient_is_optional else []
             needed = [name for name in dict.fromkeys(names) if name and name not in spare]
-            return read_sheets(
-                site_file.labels, site_file.worksheet, needed, spare + optional, site_file.encoding
-            )
+            return read_sheets(site_file, needed, [*spare, *optional])
 
         # Where the site file does not say how to join, this is the likelier mistake if no header matches.
         self.lacks_image_column: SheetError | None = None
@@ -76,9 +70,8 @@ class LabelSheet:
                 if not could_use_headers or columns.image not in missing or (lacking and len(missing) > 1):
                     raise
         self.by_headers = by_name is None
-        self.rows, self.headings, garbled = by_name or read(
-            (), bool(columns.exam) and "patient" not in stated
-        )
+        patient_in_headers = bool(columns.exam) and "patient" not in stated
+        self.rows, self.headings, garbled = by_name or read((), patient_in_headers)
         for text in garbled:
             findings.add(problems.GARBLED, repr(text))
         # These must not name a class.
@@ -86,21 +79,19 @@ class LabelSheet:
         if columns.side and site_file.blank.side:
             fill_blanks(self.rows, columns.side, site_file.blank.side)
 
-    def join_by_name(self, listing: Listing, spare: Collection[str]) -> list[Located]:
+    def join_by_name(self, listing: Listing, spare: Collection[str]) -> None:
         """`spare` files need no row."""
         pattern = ImagePattern(self._columns.image or "")
         requests = {row: pattern.fill(row.cells) for row in self.rows}
         quoted = {pattern.fill(cells): row for row in self.rows for cells in row.inside}
         index = FileIndex(listing.names, [*requests.values(), *quoted])
         located = [Located(row, name, index.find(name) if name else []) for row, name in requests.items()]
-        listed = {name for found in located for name in found.files}
-        self._check_quotes(quoted, index.find, listed)
+        listed = self._joined(located, quoted, index.find)
         for name in listing.names:
             if name not in listed and name not in spare and listing.holds_image(name):
                 self._findings.add(problems.NO_ROW, name)
-        return located
 
-    def join_by_headers(self, headers: Headers) -> list[Located]:
+    def join_by_headers(self, headers: Headers) -> None:
         columns, findings = self._columns, self._findings
         column = columns.exam or columns.patient or ""
         index: dict[str | None, list[str]] = defaultdict(list)
@@ -113,26 +104,27 @@ class LabelSheet:
         for row in self.rows:
             files = [name for name in index[id_digest(row.cells[column])] if name in usable]
             located += self._images_of(row, row.cells[column], files, headers)
-        listed = {name for found in located for name in found.files}
+        quoted = {cells[column]: row for row in self.rows for cells in row.inside}
+        listed = self._joined(located, quoted, lambda wanted: index[id_digest(wanted)])
         for name, header in headers.items():
             if columns.side and name in usable and not header.side:
                 findings.add(problems.NO_LATERALITY, name)
             elif name not in listed and (name in usable or name not in asked):
                 findings.add(problems.NO_ROW, name)
-        quoted = {cells[column]: row for row in self.rows for cells in row.inside}
-        self._check_quotes(quoted, lambda wanted: index[id_digest(wanted)], listed)
         unused = {heading for key in _HEADINGS if not getattr(columns, key) for heading in _HEADINGS[key]}
         for heading in self.headings:
             if heading_key(heading) in unused:
                 findings.add(problems.UNUSED_COLUMN, repr(heading))
-        return located
 
-    def _check_quotes(self, quoted: dict[str, Row], find: Callable[[str], list], listed: set[str]) -> None:
-        for wanted, row in quoted.items():
-            if wanted and set(find(wanted)) - listed:
-                self._findings.add(
-                    problems.SWALLOWED_ROW, f"{shown(wanted)} (the quote opens in {row.place})"
-                )
+    def _joined(self, located: list[Located], quoted: dict[str, Row], find: Callable) -> set[str]:
+        """The files that have a row. What seems a total, and has no file, is no row from here on."""
+        self.located = [found for found in located if found.files or not found.row.may_be_total]
+        self.rows = list(dict.fromkeys(found.row for found in self.located))
+        listed = {name for found in located for name in found.files}
+        for name, row in quoted.items():
+            if name and set(find(name)) - listed:
+                self._findings.add(problems.SWALLOWED_ROW, f"{shown(name)} (the quote opens in {row.place})")
+        return listed
 
     def _images_of(self, row: Row, wanted: str, files: list[str], headers: Headers) -> Iterator[Located]:
         """Those of an exam's files that are of the row's patient and side."""
@@ -153,19 +145,15 @@ class LabelSheet:
         for name in files:
             yield Located(row, wanted, [name], patient=(headers[name].patient or "") if from_header else None)
 
-    def cases(
-        self, located: list[Located], labels: Mapping[Row, int], unused: Mapping[str, Row]
-    ) -> list[Case]:
-        """Of the rows that have a label, in the order of their files' names.
-
-        `unused` holds, by file, a row whose label is ignored or unknown, which contradicts its other rows.
-        """
-        labelled = (self._case(found, labels[found.row]) for found in located if found.row in labels)
+    def cases(self, labels: Mapping[Row, int], unused: Container[Row] = ()) -> list[Case]:
+        """In the order of their files. An `unused` row's label is ignored or unknown, which is a conflict."""
+        labelled = (self._case(found, labels[found.row]) for found in self.located if found.row in labels)
         by_file = group_by(filter(None, labelled), lambda case: case.name)
         if self._columns.split is None and "split" in map(heading_key, self.headings):
             self._findings.add(problems.UNUSED_SPLIT, "'split'")
         self._check_patients([case for same in by_file.values() for case in same], len(by_file))
-        return [same[0] for name, same in sorted(by_file.items()) if self._agree(same, unused.get(name))]
+        against = {files[0]: row for row, _, files, *_ in self.located if row in unused and len(files) == 1}
+        return [same[0] for name, same in sorted(by_file.items()) if self._agree(same, against.get(name))]
 
     def _case(self, found: Located, label: int) -> Case | None:
         columns, (row, wanted, files, fault, _) = self._columns, found
