@@ -26,7 +26,7 @@ def pixels_of(site):
 
 
 class Moments(Query):
-    title, can_repeat = "Adding up the moments", False
+    can_repeat = False
 
     def request(self, site, keys, last_rounds):
         return Message(Collect(**keys, split="validation"))
@@ -41,7 +41,8 @@ def add_up(kind, study, folder):
     record.sites = sites.inquire(Prepare, Ready, study.site_names).headers
     record.weights = resolve(study, record.sites).weights
     sites.begin()
-    return sites.sum(Moments(0, "validation", list(study.site_names), {})).total, transport
+    query = Moments("Adding up the moments", 0, "validation", list(study.site_names), {})
+    return sites.sum(query).total, transport
 
 
 def test_a_new_query_gives_the_pooled_moments_plain_and_masked(tmp_path, monkeypatch):

@@ -1,13 +1,12 @@
 """The local engine: every site in this process, one after another."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from silonorm.core.process import Say
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.messages import Inbox, Message
 from silonorm.federation.server.run import Run
@@ -16,19 +15,18 @@ from silonorm.federation.site.train import SharedResources
 from silonorm.study import ResolvedStudy
 from silonorm.study.preflight import find_site_file
 
+# The folder of site files, or for a study of one site its file's content.
+SiteConfigs = Path | SiteFile | None
+
 
 class LocalTransport:
     sites_stay_up = True
 
-    def __init__(
-        self, study: ResolvedStudy, folder: Path, site_configs: Path | SiteFile | None = None
-    ) -> None:
-        """`site_configs` is the folder of site files, or for a study of one site its file's content."""
+    def __init__(self, study: ResolvedStudy, folder: Path, site_configs: SiteConfigs = None) -> None:
         self.sites, shared = {}, SharedResources(study)
         for name in study.site_names:
-            if isinstance(site_configs, SiteFile):
-                site_file: Path | SiteFile | None = site_configs
-            else:
+            site_file = site_configs
+            if not isinstance(site_configs, SiteFile):
                 site_file = None if study.simulate else find_site_file(name, site_configs)
             own = folder.absolute() / "sites" / name
             self.sites[name] = Site(study, name, own, site_file=site_file, simulated=True, shared=shared)
@@ -46,16 +44,8 @@ class LocalTransport:
 
 
 def run_locally(
-    study: ResolvedStudy,
-    folder: Path,
-    *,
-    resume: bool = False,
-    readmit: Iterable[str] = (),
-    site_configs: Path | SiteFile | None = None,
-    progress: Say | None = None,
-    report: Callable[[Path], object] | None = None,
+    study: ResolvedStudy, folder: Path, *, site_configs: SiteConfigs = None, **options: Any
 ) -> dict[str, Any]:
+    """`options` are those of `Run`."""
     with closing(LocalTransport(study, folder, site_configs)) as transport, torch.random.fork_rng(devices=[]):
-        return Run(
-            study, folder, transport, resume=resume, readmit=readmit, progress=progress, report=report
-        ).run()
+        return Run(study, folder, transport, **options).run()

@@ -46,6 +46,9 @@ Subgroups = Annotated[list[Subgroup], Field(max_length=400)]
 Remark = Annotated[str, Field(max_length=4000)]
 # See `silonorm.privacy.small_cells`.
 Cell = NonNegativeInt | Literal["few", "hidden"]
+Table = dict[str, Cell]
+# For each BN layer, the distance from the model's statistics (before, after) correction.
+Drift = dict[str, tuple[float, float]]
 SplitName = Literal["validation", "test"]
 
 
@@ -219,10 +222,10 @@ class SiteCohort(_Strict):
     exams: Cell | None
     images: Cell
     # Patients by split.
-    splits: dict[str, Cell]
+    splits: Table
     # Exams by class, and by the values of each characteristic that the site gives.
-    classes: dict[str, Cell]
-    characteristics: dict[str, dict[str, Cell]]
+    classes: Table
+    characteristics: dict[str, Table]
     # The mean and standard deviation over exams.
     age: tuple[float, float] | None
 
@@ -284,8 +287,7 @@ class Scored(_Accounted):
     """The tensors are counts that add up across sites; see `silonorm.tasks.tally`."""
 
     kind: Literal["scored"] = "scored"
-    # For each BN layer, the distance from the model's statistics (before, after) correction.
-    drift: dict[str, tuple[float, float]] = {}
+    drift: Drift = {}
     # Of held counts: the group in which the site has added up this split's before.
     counted_with: list[str] = []
     # Those whose counts follow the site's own, in this order.

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from silonorm.core.errors import RunError
 from silonorm.core.files import StorageError, locked, read_json, write_json
@@ -57,12 +57,9 @@ class Charge(BaseModel):
     def for_unit(self, unit: Unit) -> "Charge":
         """Removing one image replaces its patient's clipped gradient, which moves the sum by up to twice the
         bound. `site` allows for any change already, and a smaller unit says nothing of a larger one."""
+        multiplier = self.noise_multiplier / (2 if (self.unit, unit) == ("patient", "image") else 1)
         if UNITS.index(self.unit) > UNITS.index(unit):
             multiplier = 0.0
-        elif (self.unit, unit) == ("patient", "image"):
-            multiplier = self.noise_multiplier / 2
-        else:
-            multiplier = self.noise_multiplier
         return self.model_copy(update={"unit": unit, "noise_multiplier": multiplier})
 
     def times(self, count: int) -> "Charge":
@@ -131,9 +128,7 @@ def _prv_epsilon(charges: tuple[Charge, ...], delta: float) -> float:
     return found if found > 0 else math.inf
 
 
-def describe(
-    settings: NoiseSettings, spent: float | None, against_a_site: float | None = None
-) -> dict[str, Any]:
+def describe(settings: NoiseSettings, spent: float | None, against_a_site: float | None) -> dict[str, Any]:
     """The guarantee, as results state it. Without noise there is none, and ε is None.
 
     `against_a_site` is given where the sites share the noise.
@@ -160,9 +155,7 @@ class _Entry(BaseModel):
     charge: Charge
 
 
-class _Ledger(BaseModel):
-    format: int = LEDGER_FORMAT
-    entries: list[_Entry]
+_ENTRIES = TypeAdapter(list[_Entry])
 
 
 @dataclass(frozen=True)
@@ -191,16 +184,16 @@ class Budget:
                 "its privacy ledger lacks the rounds that it has trained, and must be restored",
             )
 
-    def affordable_rounds(self, per_round: Charge, wanted: int) -> int:
-        """How many of `wanted` further rounds the limits allow."""
+    def affordable_rounds(self, per_round: Charge, wanted: int) -> int | None:
+        """How many further rounds the limits allow, if that is fewer than `wanted`."""
         entries = self._read()
 
         def exceeds(rounds: int) -> bool:
             return bool(self._excess(entries, per_round.times(rounds)))
 
-        return bisect_left(range(1, wanted + 1), True, key=exceeds) if exceeds(wanted) else wanted
+        return bisect_left(range(1, wanted + 1), True, key=exceeds) if wanted and exceeds(wanted) else None
 
-    def spend(self, charge: Charge, rounds_left: int = 1) -> None:
+    def spend(self, charge: Charge, rounds_left: int) -> None:
         """If all the `rounds_left` fit, so does this one, and their total is the same in each round."""
         try:
             # Two jobs may train on one site's data at once.
@@ -218,22 +211,16 @@ class Budget:
             own = _merged([*self._of_this_run(entries), charge])
             entries = [entry for entry in entries if entry.run_id != self.run_id]
             entries += [_Entry(study=self.study, run_id=self.run_id, charge=each) for each in own]
-            write_json(self.path, _Ledger(entries=entries).model_dump(mode="json"))
+            write_json(self.path, {"format": LEDGER_FORMAT, "entries": _ENTRIES.dump_python(entries)})
 
     def _excess(self, entries: list[_Entry], charge: Charge) -> str | None:
         settings, policy = self.settings, self.policy
-        if policy and policy.max_epsilon:
-            charges = [*(entry.charge for entry in entries), charge]
-            total = _total(charges, policy.max_epsilon, policy.delta, policy.unit)
-            if total > policy.max_epsilon:
-                return (
-                    f"ε over all its studies to {format_epsilon(total)}, and its policy allows "
-                    f"{policy.max_epsilon:g} (policy.privacy.max_epsilon)"
-                )
-        if settings.max_epsilon:
-            total = _total([*self._of_this_run(entries), charge], settings.max_epsilon, settings.delta)
-            if total > settings.max_epsilon:
-                return f"ε to {format_epsilon(total)}, and privacy.max_epsilon is {settings.max_epsilon:g}"
+        everything = [*(entry.charge for entry in entries), charge]
+        if policy and (total := _beyond(policy.max_epsilon, everything, policy.delta, policy.unit)):
+            allowed = f"its policy allows {policy.max_epsilon:g} (policy.privacy.max_epsilon)"
+            return f"ε over all its studies to {total}, and {allowed}"
+        if total := _beyond(settings.max_epsilon, [*self._of_this_run(entries), charge], settings.delta):
+            return f"ε to {total}, and privacy.max_epsilon is {settings.max_epsilon:g}"
         return None
 
     def _of_this_run(self, entries: list[_Entry]) -> list[Charge]:
@@ -243,15 +230,14 @@ class Budget:
         if not self.path.exists():
             return []
         try:
-            return _Ledger.model_validate(read_json(self.path, LEDGER_FORMAT)).entries
+            return _ENTRIES.validate_python(read_json(self.path, LEDGER_FORMAT).get("entries"))
         except (ValidationError, StorageError) as error:
-            raise StorageError(
-                f"The privacy ledger {self.path} cannot be read. Restore it: without it, ε is unknown.",
-                "its privacy ledger cannot be read, and must be restored",
-            ) from error
+            problem = f"The privacy ledger {self.path} cannot be read. Restore it: without it, ε is unknown."
+            raise StorageError(problem, "its privacy ledger cannot be read, and must be restored") from error
 
 
-def _total(charges: list[Charge], limit: float, delta: float, unit: Unit | None = None) -> float:
-    """As tight as it takes to tell whether `limit` holds."""
-    bound = quick_epsilon(charges, delta, unit)
-    return bound if bound <= limit else epsilon(charges, delta, unit)
+def _beyond(limit: float | None, charges: list[Charge], delta: float, unit: Unit | None = None) -> str | None:
+    """Their ε, if it passes `limit`. The slow accountant is asked only if the quick one says so."""
+    if not limit or quick_epsilon(charges, delta, unit) <= limit:
+        return None
+    return format_epsilon(total) if (total := epsilon(charges, delta, unit)) > limit else None

@@ -12,7 +12,6 @@ variances span many powers of ten.
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -35,6 +34,8 @@ _TYPES = {16: torch.int16, 32: torch.int32, 64: torch.int64}
 # By width: how many times the next sum may exceed the last, as a power of two.
 _HEADROOM = {16: 2, 32: 6}
 _WIDENING = 8
+# The check's r. Odd, so that one value's wrap always shows. They need not be secret.
+_COEFFICIENTS = np.random.PCG64(0).random_raw(PIECE).view(np.int64) | 1
 
 
 class Grid(NamedTuple):
@@ -48,10 +49,7 @@ WIDE = Grid(64, -36)
 
 
 class Wrapped(Exception):
-    """The sums of these tensors did not fit."""
-
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
+    """Its arguments name the tensors whose sums did not fit."""
 
 
 class MasksRemain(Exception):
@@ -105,10 +103,8 @@ def require_fine_grids(tensors: Tensors, share: float, grids: Mapping[str, Grid]
 
 
 def coded_layout(layout: Tensors, grids: Mapping[str, Grid]) -> Tensors:
-    coded = {
-        name: torch.empty(each.shape, dtype=_TYPES[_grid(name, each, grids).bits], device="meta")
-        for name, each in layout.items()
-    }
+    types = {name: _TYPES[_grid(name, each, grids).bits] for name, each in layout.items()}
+    coded = {name: torch.empty(each.shape, dtype=types[name], device="meta") for name, each in layout.items()}
     checks = sum(-(-each.numel() // PIECE) for each in coded.values() if each.itemsize < 8)
     return coded | {CHECKS: torch.empty(1 + checks, dtype=torch.int64, device="meta")}
 
@@ -125,10 +121,8 @@ def encode(tensors: Tensors, share: float, grids: Mapping[str, Grid]) -> Tensors
         values = tensor.float() if tensor.itemsize < 4 and not is_count else tensor
         for source, target in zip(pieces(values.contiguous()), pieces(coded[name]), strict=True):
             if not max(-float(source.min()), float(source.max())) < largest:
-                raise RunError(
-                    f"{name} has a value beyond {LARGEST_VALUE:,.0f}, which a secure sum cannot hold. "
-                    "Lower local.lr or server.lr."
-                )
+                problem = f"{name} has a value beyond {LARGEST_VALUE:,.0f}, which a secure sum cannot hold"
+                raise RunError(f"{problem}. Lower local.lr or server.lr.")
             whole = (source if is_count else np.rint(source * factor)).astype(np.int64)
             target[:] = whole
             if grid.bits < 64:
@@ -152,7 +146,7 @@ def decode(total: Tensors, layout: Tensors, grids: Mapping[str, Grid]) -> Tensor
             coded = coded.to(dtype).mul_(2.0 ** _grid(name, like, grids).exponent)
         decoded[name] = coded
     if wrapped:
-        raise Wrapped(wrapped)
+        raise Wrapped(*wrapped)
     return {name: decoded[name] for name in layout}
 
 
@@ -167,10 +161,4 @@ def _grid(name: str, like: Tensor, grids: Mapping[str, Grid]) -> Grid:
 
 
 def _check(whole: np.ndarray) -> int:
-    return int(np.einsum("i,i", whole, _coefficients()[: len(whole)]))
-
-
-@cache
-def _coefficients() -> np.ndarray:
-    """Odd, so that one value's wrap always shows. They need not be secret."""
-    return np.random.PCG64(0).random_raw(PIECE).view(np.int64) | 1
+    return int(np.einsum("i,i", whole, _COEFFICIENTS[: len(whole)]))

@@ -11,16 +11,16 @@ import hashlib
 import hmac
 import json
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from silonorm.core.files import StorageError, locked, write_text, writing
@@ -46,8 +46,7 @@ def add_masks(coded: Tensors, site: str, secrets: Mapping[str, bytes], context: 
     """In place. `secrets` holds what this site shares with each of the others."""
     streams = []
     for peer, secret in secrets.items():
-        info = f"silonorm mask {min(site, peer)} {max(site, peer)} {context}"
-        key = HKDF(SHA256(), 32, salt=None, info=info.encode()).derive(secret)
+        key = _derived(secret, f"silonorm mask {min(site, peer)} {max(site, peer)} {context}")
         stream = Cipher(algorithms.AES(key), modes.CTR(bytes(_AES_BLOCK))).encryptor()
         streams.append((stream, np.add if site < peer else np.subtract))
     mask = bytearray(len(_ZEROS) + _AES_BLOCK)
@@ -63,10 +62,8 @@ def add_up(masked: Iterable[Tensors]) -> Tensors:
     total: dict[str, np.ndarray] = {}
     for tensors in masked:
         for name, each in tensors.items():
-            if name in total:
-                np.add(total[name], each.numpy(), out=total[name])
-            else:
-                total[name] = each.numpy().copy()
+            values = each.numpy()
+            total[name] = np.add(total[name], values, out=total[name]) if name in total else values.copy()
     return {name: torch.from_numpy(each) for name, each in total.items()}
 
 
@@ -79,10 +76,9 @@ class Endorser(Protocol):
 
 
 class SiteKey:
-    """A site's own X25519 key, with which it agrees on a secret with each peer. It never leaves the site."""
+    """A site's own X25519 key, which is made if its file is missing, and never leaves the site."""
 
     def __init__(self, path: Path) -> None:
-        """Makes the key if the file is missing."""
         with writing(path):
             if not path.exists():
                 _create(path)
@@ -94,18 +90,23 @@ class SiteKey:
             raise StorageError(f"{path} cannot be read as an X25519 key. {_REMEDY}", "its key cannot be read")
         self._key = key
         self.public = key.public_key().public_bytes_raw().hex()
+        self.secret_with = cache(self._secret_with)
 
-    def secret_with(self, public: str) -> bytes:
+    def _secret_with(self, public: str) -> bytes:
         return self._key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(public)))
 
     def keyed_digest(self, text: str) -> str:
         """The same for the same text in any run. Without the key, it confirms no guess at the text."""
-        key = HKDF(SHA256(), 32, salt=None, info=b"silonorm digest").derive(self._key.private_bytes_raw())
+        key = _derived(self._key.private_bytes_raw(), "silonorm digest")
         return hmac.digest(key, text.encode(), "sha256").hex()[:32]
 
 
 def fingerprint(public: str) -> str:
     return hashlib.sha256(bytes.fromhex(public)).hexdigest()
+
+
+def _derived(secret: bytes, purpose: str) -> bytes:
+    return HKDF(hashes.SHA256(), 32, salt=None, info=purpose.encode()).derive(secret)
 
 
 def _create(path: Path) -> None:

@@ -67,21 +67,6 @@ def poisson_sample(units: np.ndarray, rate: float) -> np.ndarray:
     return positions[np.argsort(owners[positions], kind="stable")]
 
 
-# The Gaussian mechanism on one round's whole update (Dwork and Roth 2014; McMahan et al. 2018).
-#
-# An update has G ≤ 2 parts, each with its own bound, so that large statistics cannot crowd out the weights:
-#
-#     weights       v = the changes as they are                          C = clip
-#     statistics    v = (Δμ/σ, Δσ²/σ²), σ² known to the server already   C = statistics_clip·√len(v)
-#
-#     released = v·min(1, C/‖v‖) + N(0, (z·2C·√G)²)
-#
-# Whatever the site holds and remembers, two clipped parts lie at most 2C apart. In units of 2C, two updates
-# lie at most √G apart, so the noise is z times the sensitivity: z is the accountant's noise multiplier.
-#
-# Relative statistics make one bound suit every layer, and let a variance stay positive under any noise.
-
-
 @dataclass(frozen=True)
 class Yardstick:
     """Puts one BN statistic's change in relative terms. It must hold nothing that the server lacks."""
@@ -92,28 +77,32 @@ class Yardstick:
     variance: Tensor
     of_variance: bool
 
-    def relative(self, change: Tensor) -> Tensor:
-        return (change - self.origin) / self._unit
-
-    def absolute(self, relative: Tensor) -> Tensor:
-        return relative * self._unit + self.origin
-
     @property
-    def _unit(self) -> Tensor:
+    def unit(self) -> Tensor:
         variance = self.variance.clamp_min(_SMALLEST_VARIANCE)
         return variance if self.of_variance else variance.sqrt()
 
 
 def protect_update(tensors: Tensors, yardsticks: Mapping[str, Yardstick], settings: NoiseSettings) -> Tensors:
-    """Those tensors that have a yardstick are the statistics.
+    """The Gaussian mechanism on one round's whole update (Dwork and Roth 2014; McMahan et al. 2018).
 
-    Whole numbers pass as they are: BN's batch counters follow from the number of steps.
+    An update has G ≤ 2 parts, each with its own bound, so that large statistics cannot crowd out the weights:
+
+        weights       v = the changes as they are                          C = clip
+        statistics    v = (Δμ/σ, Δσ²/σ²), σ² known to the server already   C = statistics_clip·√len(v)
+
+        released = v·min(1, C/‖v‖) + N(0, (z·2C·√G)²)
+
+    Whatever the site holds and remembers, two clipped parts lie at most 2C apart. In units of 2C, two updates
+    lie at most √G apart, so the noise is z times the sensitivity: z is the accountant's noise multiplier.
+
+    The statistics are the tensors that have a yardstick. In relative terms one bound suits every layer, and a
+    variance stays positive under any noise. Whole numbers pass: BN's batch counters follow from the steps.
     """
     covered = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     weights = {name: tensor for name, tensor in covered.items() if name not in yardsticks}
-    statistics = {
-        name: stick.relative(covered[name].double()) for name, stick in yardsticks.items() if name in covered
-    }
+    sticks = {name: stick for name, stick in yardsticks.items() if name in covered}
+    statistics = {name: (covered[name].double() - each.origin) / each.unit for name, each in sticks.items()}
     noise = settings.noise_multiplier * 2 * math.sqrt(bool(weights) + bool(statistics))
 
     def within_reach(name: str, relative: Tensor, bound: float) -> Tensor:
@@ -127,7 +116,7 @@ def protect_update(tensors: Tensors, yardsticks: Mapping[str, Yardstick], settin
     statistics = {name: within_reach(name, tensor, math.inf) for name, tensor in statistics.items()}
     for name, tensor in _clipped(statistics, bound):
         noisy = within_reach(name, with_noise(tensor, noise * bound), bound)
-        released[name] = yardsticks[name].absolute(noisy).to(tensors[name].dtype)
+        released[name] = (noisy * sticks[name].unit + sticks[name].origin).to(tensors[name].dtype)
     return released
 
 
@@ -137,17 +126,6 @@ def _clipped(part: Tensors, bound: float) -> Iterator[tuple[str, Tensor]]:
     is_usable = norm and math.isfinite(norm)
     for name, tensor in part.items():
         yield name, tensor.double() * (bound / max(norm, bound)) if is_usable else torch.zeros_like(tensor)
-
-
-# DP-SGD's gradient (Abadi et al. 2016).
-#
-#     g = (Σ_j g_j·min(1, C/‖g_j‖) + N(0, (z·C)²)) / B
-#
-# The sum is over a Poisson sample of units, and B is its expected number of images. A unit is an image, or a
-# patient, whose g_j is the sum over their images. Adding or removing one unit moves the sum by at most C.
-#
-# Opacus's optimiser is not used because its noise comes from a seeded generator, nor are its per-sample
-# gradients, which fail on in-place operations or on DenseNet.
 
 
 class Mechanism(NamedTuple):
@@ -173,7 +151,16 @@ def images_at_once(network: nn.Module, spec: InputSpec) -> int:
 def private_gradient(
     network: nn.Module, normaliser: Frozen | None, pieces: Iterable[Piece], loss: Loss, mechanism: Mechanism
 ) -> Tensors:
-    """`pieces` make one sample, which may be empty. `normaliser` is that of `model.norm`."""
+    """DP-SGD's gradient (Abadi et al. 2016) on one Poisson sample of units, in `pieces`. It may be empty.
+
+        g = (Σ_j g_j·min(1, C/‖g_j‖) + N(0, (z·C)²)) / B
+
+    B is the sample's expected number of images. A unit is an image, or a patient, whose g_j is the sum over
+    their images. Adding or removing one unit moves the sum by at most C.
+
+    Opacus's optimiser is not used because its noise comes from a seeded generator, nor are its per-sample
+    gradients, which fail on in-place operations or on DenseNet.
+    """
     total = {name: torch.zeros_like(each) for name, each in trainable_weights(network).items()}
     with normaliser.held(network) if normaliser else nullcontext(dict) as completed:
         for gradients in _by_unit(network, pieces, loss):
@@ -196,10 +183,8 @@ def _by_unit(network: nn.Module, pieces: Iterable[Piece], loss: Loss) -> Iterato
         gradients = per_sample_gradients(network, inputs, labels, loss)
         distinct, rows = units.to(labels.device).unique_consecutive(return_inverse=True)
         if len(distinct) < len(units):
-            gradients = {
-                name: each.new_zeros(len(distinct), *each.shape[1:]).index_add_(0, rows, each)
-                for name, each in gradients.items()
-            }
+            for name, each in gradients.items():
+                gradients[name] = each.new_zeros(len(distinct), *each.shape[1:]).index_add_(0, rows, each)
         if waiting_unit == int(distinct[0]):
             # vmap gives an unused weight's rows one place in memory.
             gradients = {name: each.contiguous() for name, each in gradients.items()}
@@ -227,26 +212,23 @@ def dp_sgd_problem(network: nn.Module, inputs: Tensor, normaliser: Frozen | None
     for name, buffer in network.named_buffers():
         if name in stored and buffer.is_floating_point() and name.rpartition(".")[0] not in layers:
             return f"its buffer {name} could carry the images past the noise. Use privacy.unit: site"
-    with normaliser.held(network.train()) if normaliser else nullcontext():
-        return _mixing_problem(network, inputs)
 
-
-def _mixing_problem(network: nn.Module, inputs: Tensor) -> str | None:
     def first_class(logits: Tensor, _: Tensor) -> Tensor:
         return -logits.log_softmax(dim=1)[:, 0].mean()
 
-    labels = torch.zeros(2, dtype=torch.long, device=inputs.device)
-    last_image_gradients = []
-    for before in (1, 2):
+    def gradient_of_the_first_image(after: int) -> Tensor:
+        labels = torch.zeros(2, dtype=torch.long, device=inputs.device)
         # The same dropout both times.
         with torch.random.fork_rng([inputs.device] if inputs.is_cuda else []):
-            try:
-                each = per_sample_gradients(network.train(), inputs[[before, 0]], labels, first_class)
-            except (RuntimeError, ValueError) as error:
-                reason = str(error).partition("\n")[0].rstrip(".")
-                return f"it gives no gradient for a single image ({reason}). Use privacy.unit: site"
-        last_image_gradients.append(torch.cat([gradient[1].flatten() for gradient in each.values()]))
-    first, second = last_image_gradients
+            each = per_sample_gradients(network.train(), inputs[[after, 0]], labels, first_class)
+        return torch.cat([gradient[1].flatten() for gradient in each.values()])
+
+    with normaliser.held(network.train()) if normaliser else nullcontext():
+        try:
+            first, second = map(gradient_of_the_first_image, (1, 2))
+        except (RuntimeError, ValueError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            return f"it gives no gradient for a single image ({reason}). Use privacy.unit: site"
     # Each image passes alone, but a layer may remember the one before.
     if (first - second).norm() > 1e-3 * first.norm():
         return "one image's gradient depends on the other images of its batch. Use privacy.unit: site"

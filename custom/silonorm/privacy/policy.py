@@ -1,7 +1,7 @@
 """What a study asks for under `privacy:`, and what a site allows. The site has the last word."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -85,34 +85,26 @@ class PrivacyPolicy(Settings):
     # Shared noise must withstand so many. None: all other sites, so the site adds the whole noise itself.
     colluders: int | None = Field(None, ge=0)
 
-    def problems(self, offered: NoiseSettings | None, sharing_sites: int) -> list[str]:
+    def problems(self, offered: NoiseSettings | None, sharing_sites: int) -> Iterator[str]:
         if offered is None or not offered.noise_multiplier:
-            return [
-                "its policy requires noise (policy.privacy), so the study needs privacy.noise_multiplier."
-            ]
-        problems = []
-        if offered.noise_multiplier < self.min_noise_multiplier:
-            problems.append(
-                f"privacy.noise_multiplier is {offered.noise_multiplier:g}, and its policy requires "
-                f"{self.min_noise_multiplier:g} or more (policy.privacy.min_noise_multiplier)."
-            )
+            yield "its policy requires noise (policy.privacy), so the study needs privacy.noise_multiplier."
+            return
+        if (multiplier := offered.noise_multiplier) < self.min_noise_multiplier:
+            wanted = f"{self.min_noise_multiplier:g} or more (policy.privacy.min_noise_multiplier)"
+            yield f"privacy.noise_multiplier is {multiplier:g}, and its policy requires {wanted}."
         if UNITS.index(offered.unit) > UNITS.index(self.unit):
-            problems.append(f"its policy requires privacy.unit: {self.unit} (policy.privacy.unit).")
+            yield f"its policy requires privacy.unit: {self.unit} (policy.privacy.unit)."
         feared = sharing_sites - 1 if self.colluders is None else min(self.colluders, sharing_sites - 1)
         if offered.colluders < feared:
-            problems.append(
-                f"the sites would share the noise, and its policy requires privacy.colluders: {feared} "
-                "(policy.privacy.colluders)."
-            )
-        return problems
+            wanted = f"privacy.colluders: {feared} (policy.privacy.colluders)"
+            yield f"the sites would share the noise, and its policy requires {wanted}."
 
 
 def _fingerprint(typed: str) -> str:
     digits = re.sub(r"^sha-?256|[\s:-]", "", typed.lower())
     if not re.fullmatch(r"[0-9a-f]{64}", digits):
-        raise ValueError(
-            "a fingerprint has 64 hexadecimal digits. Copy what `silonorm key` prints at that site."
-        )
+        remedy = "Copy what `silonorm key` prints at that site."
+        raise ValueError(f"a fingerprint has 64 hexadecimal digits. {remedy}")
     return digits
 
 
@@ -126,22 +118,16 @@ class SecurePolicy(Settings):
     peers: dict[str, Annotated[str, AfterValidator(_fingerprint)]] | None = None
     key: FilePath | None = None
 
-    def problems(self, in_a_sum: int, own_name: str, sites: Sequence[str]) -> list[str]:
+    def problems(self, in_a_sum: int, own_name: str, sites: Sequence[str]) -> Iterator[str]:
         """`in_a_sum` is how many updates the server would see only together, if no site is absent."""
         if in_a_sum == 1:
-            return [
-                "its policy requires secure aggregation (policy.secure), so the study needs privacy.secure."
-            ]
-        problems = []
-        if in_a_sum < self.min_sites:
-            problems.append(
-                f"a round has {in_a_sum} sites, and its policy requires {self.min_sites} "
-                "(policy.secure.min_sites)."
-            )
+            yield "its policy requires secure aggregation (policy.secure), so the study needs privacy.secure."
+            return
+        if in_a_sum < (fewest := self.min_sites):
+            yield f"a round has {in_a_sum} sites, and its policy requires {fewest} (policy.secure.min_sites)."
         if self.peers is not None and (unknown := set(sites) - {own_name, *self.peers}):
             names = ", ".join(sorted(unknown, key=natural_order))
-            problems.append(f"it has pinned no key for {names} (policy.secure.peers).")
-        return problems
+            yield f"it has pinned no key for {names} (policy.secure.peers)."
 
 
 def _switch_or_keys(value: object) -> object:

@@ -16,9 +16,8 @@ from silonorm.federation.messages import Ready, Scored, Trained
 from silonorm.methods.base import Method, ServerState, from_format_1
 from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.results.schema import SUMMED
-from silonorm.study import ResolvedStudy
 from silonorm.study.file import require_same_study
-from silonorm.study.resolve import Phase
+from silonorm.study.resolve import Phase, ResolvedStudy
 
 CHECKPOINT_FORMAT = 3
 # Beyond so many, an absence that is like an earlier one is only counted there.
@@ -139,14 +138,20 @@ def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
 
 def load_checkpoint(run_folder: Path, method: Method, round_number: int | None = None) -> Checkpoint:
     """The latest, unless a round is given."""
-    if round_number is None and not _stored(run_folder):
-        remedy = "Check --out, or start a new run."
-        raise ConfigError(f"Cannot resume: {run_folder} holds no checkpoint. {remedy}")
-    path = _stored(run_folder)[-1] if round_number is None else _path(run_folder, round_number)
+    stored = _stored(run_folder)
+    if round_number is None and not stored:
+        raise ConfigError(
+            f"Cannot resume: {run_folder} holds no checkpoint. Check --out, or start a new run."
+        )
+    path = stored[-1] if round_number is None else _path(run_folder, round_number)
     try:
         tensors, header = _upgraded(*read_tensors(path, CHECKPOINT_FORMAT), method)
     except DamagedFile as error:
-        raise StorageError(f"{error} {_remedy(run_folder, path)}", error.shareable) from error
+        remedy = ", or start a new run."
+        # An earlier checkpoint is the best round's, whose states the sites keep too.
+        if earlier := [int(each.stem.removeprefix("round-")) for each in stored if each < path]:
+            remedy = f". Or move it out of that folder and resume, to go on from round {earlier[-1]}."
+        raise StorageError(f"{error} Restore it from a backup{remedy}", error.shareable) from error
     record = RunRecord.model_validate(header | {"rounds_saved": header["round"]})
 
     def tallies(group: str) -> Tallies:
@@ -181,10 +186,9 @@ def has_checkpoint(run_folder: Path) -> bool:
 
 def holds_run(run_folder: Path, run_id: str) -> bool:
     """A damaged checkpoint is taken for that run's, so that resuming reports it."""
-    if not (stored := _stored(run_folder)):
-        return False
     try:
-        return bool(read_tensors(stored[-1], CHECKPOINT_FORMAT)[1]["run_id"] == run_id)
+        latest = _stored(run_folder)[-1:]
+        return any(read_tensors(path, CHECKPOINT_FORMAT)[1]["run_id"] == run_id for path in latest)
     except DamagedFile:
         return True
 
@@ -209,15 +213,6 @@ def readmission_problems(study: ResolvedStudy, resume: bool, readmit: Sequence[s
     if readmit and not resume:
         problems.append("--readmit goes with --resume. Add --resume to take a site back into its run.")
     return problems
-
-
-def _remedy(run_folder: Path, damaged: Path) -> str:
-    """An earlier checkpoint is the best round's, whose states the sites keep too."""
-    earlier = [path for path in _stored(run_folder) if path < damaged]
-    if not earlier:
-        return "Restore it from a backup, or start a new run."
-    best = int(earlier[-1].stem.removeprefix("round-"))
-    return f"Restore it from a backup. Or move it out of that folder and resume, to go on from round {best}."
 
 
 def _path(run_folder: Path, round_number: int) -> Path:

@@ -4,29 +4,19 @@ A study is `train`, `calibrate`, `export` and `test`. Scoring a finished model i
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from silonorm.core.process import Say
 from silonorm.core.tensors import Tensors, first_non_finite
-from silonorm.federation.messages import Trained, from_sum
-from silonorm.federation.server.checkpoint import (
-    Checkpoint,
-    RunRecord,
-    Tallies,
-    load_checkpoint,
-    save_checkpoint,
-)
+from silonorm.federation.messages import SplitName, Trained, from_sum
+from silonorm.federation.server import queries, summary
+from silonorm.federation.server.checkpoint import Checkpoint, Tallies, load_checkpoint, save_checkpoint
 from silonorm.federation.server.progress import Progress
-from silonorm.federation.server.queries import CountsWithheld, Downlink, Scoring, SplitName, TrainingRound
 from silonorm.federation.server.sites import RoundFailed, Sites
-from silonorm.federation.server.summary import add_site_figures, pooled_figures, pooled_metrics, results_of
 from silonorm.methods.base import Total
 from silonorm.methods.plan import Setup
 from silonorm.methods.workbench import ServerRound, ServerTrainer
@@ -34,11 +24,9 @@ from silonorm.nn.roles import BN_STATISTICS, copy_tensors
 from silonorm.results.model import ModelDescription, write_model
 from silonorm.results.schema import Results
 from silonorm.study import ResolvedStudy
-from silonorm.study.networks import Start
 from silonorm.tasks.metrics import FEW_PATIENTS
 from silonorm.tasks.operating_point import OperatingPoint, TrainingSet
-from silonorm.training.device import choose_device
-from silonorm.training.optimizers import ServerOptimizer
+from silonorm.training import device, optimizers
 
 # Between checkpoints, where not every round has one.
 CHECKPOINT_SECONDS = 10
@@ -57,58 +45,36 @@ class Model:
     point: OperatingPoint = field(default_factory=OperatingPoint)
     # Where it came from, as fields of `Results`.
     origin: dict[str, Any] = field(default_factory=dict)
-    # Once it has been tested.
     results: Results | None = None
 
-    @classmethod
-    def at_the_start(cls, checkpoint: Checkpoint, start: Start) -> Self:
-        if not ((finished := start.finished) and start.pretrained):
-            return cls(checkpoint)
-        about = finished.model_dump(mode="json", include={"site", "lacks", "threshold"})
-        about["sha256"] = start.pretrained.sha256
-        origin = {"method": finished.method, "selected_round": finished.round, "evaluated": about}
-        return cls(checkpoint, finished.point, origin)
 
-
-@dataclass
 class Federation:
     """The sites, and all that a phase needs to ask them."""
 
-    study: ResolvedStudy
-    setup: Setup
-    record: RunRecord
-    sites: Sites
-    folder: Path
-    say: Say
-    # Each site keeps one process for the whole run.
-    sites_stay_up: bool
-    # The sites with which a round has counted since this process started.
-    have_frozen: set[str] = field(default_factory=set)
+    def __init__(self, study: ResolvedStudy, setup: Setup, sites: Sites) -> None:
+        self.study, self.method, self.setup, self.sites = study, study.loaded_method, setup, sites
+        self.record, self.folder, self.say = sites.record, sites.folder, sites.say
+        # The sites with which a round has counted since this process started.
+        self.have_frozen: set[str] = set()
+        self._trainer = ServerTrainer(setup, lambda: study.machine(device.choose_device(study.device)))
 
-    def __post_init__(self) -> None:
-        self.method = self.study.loaded_method
-
-    def downlink(self, checkpoint: Checkpoint, number: int, trainers: list[str] | None = None) -> Downlink:
+    def downlink(self, checkpoint: Checkpoint, number: int, trainers: Sequence[str] = ()) -> queries.Downlink:
         """Without `trainers`, the sites only score."""
-        samples = sum(self.record.sites[site].sizes["train"] for site in trainers or ())
-        optimizer = ServerOptimizer(self.study.server, self.setup.roles, checkpoint.optimizer)
+        samples = sum(self.record.sites[site].sizes["train"] for site in trainers)
+        optimizer = optimizers.ServerOptimizer(self.study.server, self.setup.roles, checkpoint.optimizer)
         current = ServerRound(self.setup, number, self.record.weights, optimizer, self._trainer, samples)
-        return Downlink(self.method, current, checkpoint.state, trainers is not None, self.have_frozen)
+        return queries.Downlink(self.method, current, checkpoint.state, bool(trainers), self.have_frozen)
 
-    def scoring(self, checkpoint: Checkpoint, split: SplitName) -> Scoring:
+    def scoring(self, checkpoint: Checkpoint, split: SplitName) -> queries.Scoring:
         down = self.downlink(checkpoint, checkpoint.record.round)
-        return Scoring(self.study, self.record, self.sites, down, checkpoint.record.state_ids, split)
+        return queries.Scoring(self.sites, down, checkpoint.record.state_ids, split)
 
     def validate(self, checkpoint: Checkpoint, point: OperatingPoint | None = None) -> Tallies:
         try:
             return self.scoring(checkpoint, "validation").at(point or OperatingPoint()).counts()
-        except CountsWithheld as failure:
+        except queries.CountsWithheld as failure:
             self.say(f"{failure} The round goes without validation.")
             return {}
-
-    @cached_property
-    def _trainer(self) -> ServerTrainer:
-        return ServerTrainer(self.setup, lambda: self.study.machine(choose_device(self.study.device)))
 
 
 def train(federation: Federation, model: Model) -> Model:
@@ -118,14 +84,14 @@ def train(federation: Federation, model: Model) -> Model:
         record.phase = "train"
         save_checkpoint(federation.folder, checkpoint)
     with closing(Progress(study, federation.folder, record.round, federation.say)) as progress:
-        rounds = _Rounds(federation, checkpoint, progress)
+        rounds = _Rounds(federation, checkpoint)
         while record.round < study.rounds:
-            rounds.take_next()
+            rounds.take_next(progress)
     kept = _kept(federation, checkpoint)
     origin = {
         "selected_round": kept.record.round,
         "kept": "last" if record.best_round is None else "best",
-        "validation": pooled_metrics(study, record, kept.validation.values()),
+        "validation": summary.pooled_metrics(study, record, kept.validation.values()),
         "details": federation.method.details(federation.setup, kept.state),
     }
     return Model(kept, origin=origin)
@@ -146,10 +112,8 @@ def calibrate(federation: Federation, model: Model) -> Model:
         sites = [record.sites[name] for name in study.trainers[trainer]]
         counts = np.sum([site.class_counts["train"] for site in sites], axis=0).tolist()
         trained_on.append(TrainingSet(weight, counts, sum(site.sizes["train"] for site in sites)))
-    validation = total(model.checkpoint.validation)
-    return replace(
-        model, point=task.fix_point(validation, record.classes, study.local.balance, trained_on, recount)
-    )
+    validation, balance = total(model.checkpoint.validation), study.local.balance
+    return replace(model, point=task.fix_point(validation, record.classes, balance, trained_on, recount))
 
 
 def export(federation: Federation, model: Model) -> Model:
@@ -183,63 +147,64 @@ def test(federation: Federation, model: Model) -> Model:
     scoring = federation.scoring(model.checkpoint, "test")
     scores = scoring.at(model.point)
     record.note_privacy_spent({site: header for site, (header, _) in scores.by_site.items()})
-    found = pooled_figures(study, record, scores, model.point)
-    results = results_of(study, record, status="finished", **model.origin, **found)
+    found = summary.pooled_figures(study, record, scores, model.point)
+    results = summary.results_of(study, record, status="finished", **model.origin, **found)
+    task = study.loaded_task.at(model.point)
     is_personal = federation.method.plan().is_personal(federation.setup)
-    add_site_figures(results, study.loaded_task.at(model.point), scores, federation.folder, is_personal)
+    summary.add_site_figures(results, task, scores, federation.folder, is_personal)
     for site in scoring.untrained:
         results.sites[site].untrained = True
     return replace(model, results=results)
 
 
-PHASES: dict[str, Callable[[Federation, Model], Model]] = {
-    phase.__name__: phase for phase in (train, calibrate, export, test)
-}
+PHASES = {phase.__name__: phase for phase in (train, calibrate, export, test)}
 
 
 class _Rounds:
-    def __init__(self, federation: Federation, checkpoint: Checkpoint, progress: Progress) -> None:
-        self._federation, self._checkpoint, self._progress = federation, checkpoint, progress
-        self._last_saved = time.monotonic()
+    def __init__(self, federation: Federation, checkpoint: Checkpoint) -> None:
+        self._federation, self._checkpoint, self._last_saved = federation, checkpoint, time.monotonic()
         # The sites whose latest state is only in their memory.
         self._unsaved: set[str] = set()
 
-    def take_next(self) -> None:
+    def take_next(self, progress: Progress) -> None:
         federation, checkpoint = self._federation, self._checkpoint
-        study, record = federation.study, federation.record
-        number, every = record.round + 1, study.evaluation.every
+        study, record, task = federation.study, federation.record, federation.setup.task
+        number, every, keep = record.round + 1, study.evaluation.every, study.evaluation.keep
         asked = [site for site in study.planned_sites(number) if site in record.weights]
         validates = bool(every) and (number % every == 0 or number == study.rounds)
         saves = validates or number == study.rounds or not self._may_skip_checkpoint()
-        self._progress.begin_round(record)
+        progress.begin_round(record)
         replies, loss = self._step(number, asked, saves)
-        checkpoint.validation = federation.validate(checkpoint) if validates else {}
+        checkpoint.validation = tallies = federation.validate(checkpoint) if validates else {}
         # An off-schedule last round competes only at the end, so extending a study changes no choice.
-        if validates and number % every == 0 and self._can_choose() and _improves(federation, checkpoint):
+        competes = bool(tallies) and number % every == 0 and keep != "last"
+        if competes and keep == "auto":
+            # Among few validation patients, one lucky image can make an early round the best.
+            competes = task.support(task.total(tallies.values()), record.classes) >= FEW_PATIENTS
+        if competes and _improves(federation, checkpoint):
             record.best_round, record.best_state_ids = number, dict(record.state_ids)
-            checkpoint.best_validation = checkpoint.validation
+            checkpoint.best_validation = tallies
         record.count_time()
-        line = self._progress.log_round(record, asked, replies, loss, checkpoint.validation)
+        line = progress.log_round(record, asked, replies, loss, tallies)
         if saves:
             save_checkpoint(federation.folder, checkpoint)
             self._last_saved = time.monotonic()
-        self._progress.announce(line)
+        progress.announce(line)
 
     def _step(self, number: int, asked: list[str], saves: bool) -> tuple[dict[str, Trained], float | None]:
         """The sites' steps, and the server's on their sum. Returns their replies and their mean loss."""
         federation, checkpoint = self._federation, self._checkpoint
         record, method = federation.record, federation.method
         down = federation.downlink(checkpoint, number, asked)
-        query = TrainingRound(number, "training", asked, record.state_ids, down, record.best_state_ids, saves)
-        total, weight, replies = federation.sites.sum(query)
-        federation.sites.release_replies()
+        title, best = f"Round {number}", record.best_state_ids
+        query = queries.TrainingRound(title, number, "training", asked, record.state_ids, down, best, saves)
+        total, replies = federation.sites.sum(query)
+        federation.sites.spool.clear()
         mean, loss = from_sum(method.records.up, total)
-        everyone = len(replies) == len(record.weights)
+        weight, everyone = sum(record.weights[site] for site in replies), len(replies) == len(record.weights)
         state = method.server_step(down.current, query.state, Total(mean, weight, everyone))
         if name := first_non_finite(state.flat()):
-            raise RoundFailed(
-                query.title, {"server": f"training diverged ({name} overflowed)."}, diverged=True
-            )
+            raise RoundFailed(title, {"server": f"training diverged ({name} overflowed)."}, diverged=True)
 
         checkpoint.state, record.round, record.last_sites = state, number, list(replies)
         record.state_ids |= {site: reply.state_id for site, reply in replies.items()}
@@ -254,7 +219,7 @@ class _Rounds:
     def _may_skip_checkpoint(self) -> bool:
         """Only where repeating a round is free, and a site that misses the saved one loses nothing."""
         federation, study = self._federation, self._federation.study
-        if study.noise or not federation.sites_stay_up:
+        if study.noise or not federation.sites.transport.sites_stay_up:
             return False
         is_one_step, seconds = federation.method.plan().one_step, time.monotonic() - self._last_saved
         if not study.simulate:
@@ -266,14 +231,6 @@ class _Rounds:
         if pause is None:
             pause = max(CHECKPOINT_SECONDS, held / SAVED_BYTES_A_SECOND)
         return (is_one_step or needs_all) and seconds < pause and held <= MAX_HELD_MODEL_BYTES
-
-    def _can_choose(self) -> bool:
-        """Among few validation patients, one lucky image can make an early round the best."""
-        federation, validation = self._federation, self._checkpoint.validation
-        task, keep = federation.setup.task, federation.study.evaluation.keep
-        if keep == "auto" and validation:
-            return task.support(task.total(validation.values()), federation.record.classes) >= FEW_PATIENTS
-        return keep == "best"
 
 
 def _kept(federation: Federation, last: Checkpoint) -> Checkpoint:
@@ -294,9 +251,10 @@ def _kept(federation: Federation, last: Checkpoint) -> Checkpoint:
 def _improves(federation: Federation, checkpoint: Checkpoint) -> bool:
     """Compared on the sites that validated both rounds. A tie or an undefined metric favours the later."""
     study, later, best = federation.study, checkpoint.validation, checkpoint.best_validation
-    common = [site for site in later if site in best]
-    new, old = (
-        study.evaluation.selection_value(pooled_metrics(study, federation.record, [each[s] for s in common]))
-        for each in (later, best)
-    )
+
+    def value(tallies: Tallies) -> float | None:
+        common = [tallies[site] for site in later if site in best]
+        return study.evaluation.selection_value(summary.pooled_metrics(study, federation.record, common))
+
+    new, old = value(later), value(best)
     return bool(later) and (new is None or old is None or new >= old)

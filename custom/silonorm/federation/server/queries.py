@@ -7,17 +7,16 @@ from functools import cached_property, partial
 from typing import Any
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.tensors import Tensors, as_group, in_group
+from silonorm.core.tensors import Tensors, in_group
 from silonorm.federation import messages
 from silonorm.federation.messages import Message, Scored, SplitName, Subgroup, Trained, group_name
 from silonorm.federation.server import sites as asking
-from silonorm.federation.server.checkpoint import RunRecord, Tallies
+from silonorm.federation.server.checkpoint import Tallies
 from silonorm.federation.server.sites import Accepted, LastRounds, Query, RoundFailed, Sites
 from silonorm.methods.base import Method, ServerState, Visit
 from silonorm.methods.plan import Setup
 from silonorm.methods.workbench import ServerRound
 from silonorm.results.schema import SUMMED
-from silonorm.study import ResolvedStudy
 from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.tasks.tally import Codec
 
@@ -60,14 +59,9 @@ class TrainingRound(Query):
     store: bool
 
     def __post_init__(self) -> None:
-        self._method, self._current = self.down.method, self.down.current
-        self._plan = self._method.plan()
+        self._method, self._current, self._plan = self.down.method, self.down.current, self.down.method.plan()
         # Answering a question can change it.
         self.state = self.down.state
-
-    @property
-    def title(self) -> str:
-        return f"Round {self.round}"
 
     def request(self, site: str, keys: dict[str, Any], last_rounds: LastRounds) -> Message:
         numbers, tensors = self.down.to(site, last_rounds)
@@ -91,7 +85,6 @@ class TrainingRound(Query):
         return self._plan.update_problem(self._current.setup, self.round, reply.tensors, reply.header.numbers)
 
     def term(self, site: str, reply: Accepted) -> Tensors:
-        assert isinstance(reply.header, Trained)
         update = self._method.records.up.from_flat(reply.load(), reply.header.numbers)
         return messages.as_summand(update, self._current.setup, site, reply.header.loss)
 
@@ -105,7 +98,7 @@ class TrainingRound(Query):
 
     def question_problem(self, exchange: int, tensors: Tensors) -> str | None:
         if not self._plan.exchanges:
-            return "it is a question message, not an update"
+            return asking.NO_QUESTION_DUE
         return self._method.question_problem(self._current, exchange, tensors)
 
     def answer(self, questions: Mapping[str, Tensors]) -> dict[str, Tensors]:
@@ -126,10 +119,6 @@ class HeldCounts(Query):
 
     can_repeat = False
 
-    @property
-    def title(self) -> str:
-        return f"Adding up the {self.during} counts of round {self.round}"
-
     @cached_property
     def subgroups(self) -> list[Subgroup]:
         return self.asker.summable_subgroups(self.sites) if self.during == "test" else []
@@ -139,13 +128,14 @@ class HeldCounts(Query):
 
     def layout(self) -> Tensors:
         one = self.codec.layout()
-        return {name: each for part in self._parts for name, each in as_group(one, part).items()}
+        return {f"{part}/{name}": each for part in self._parts for name, each in one.items()}
 
-    def counts(self, total: Tensors) -> list[Tensors]:
-        parts = [self.codec.from_dense(in_group(total, part)) for part in self._parts]
+    def scores(self) -> tuple[Tallies, dict[Subgroup, Tensors]]:
+        total = self.asker.sum(self).total
+        own, *by_subgroup = parts = [self.codec.from_dense(in_group(total, part)) for part in self._parts]
         if problem := next(filter(None, map(self.codec.problem, parts)), None):
             raise RoundFailed(self.title, {"server": f"the sum cannot be used: {problem}."})
-        return parts
+        return {SUMMED: own}, dict(zip(self.subgroups, by_subgroup, strict=True))
 
     @property
     def _parts(self) -> list[str]:
@@ -191,85 +181,73 @@ class CountsWithheld(RoundFailed):
 class Scoring:
     """The sites score one model. They first only score, so one that fails is not yet part of a hidden sum."""
 
-    study: ResolvedStudy
-    record: RunRecord
     sites: Sites
     down: Downlink
     state_ids: Mapping[str, str]
     split: SplitName
 
+    def __post_init__(self) -> None:
+        setup, record = self.down.current.setup, self.sites.record
+        self._record, self._round = record, self.down.current.number
+        replicates = self.sites.study.evaluation.replicates if self.split == "test" else 0
+        self._codec = setup.task.codec(setup.classes, replicates)
+        has_own_weights = not self.down.method.plan().stays(setup).isdisjoint(setup.roles.trainable)
+        # The sites that have no model yet, where some weights are each site's own to train.
+        self.untrained = [site for site in record.sites if has_own_weights and site not in self.state_ids]
+        # The masks of hidden counts cancel only if all sites were sent the same.
+        self._common_rounds = asking.not_up_to_date(asking.last_rounds(record.sites, self.state_ids))
+
     def at(self, point: OperatingPoint) -> Scores:
-        by_site = self._ask(point)
-        held = {site: header for site, (header, _) in by_site.items() if site in self.record.members}
+        by_site, members = self._ask(point), self._record.members
+        held = {site: header for site, (header, _) in by_site.items() if site in members}
         if not (self.sites.hides_counts and held):
             return Scores(by_site)
         fixed = next((header.counted_with for header in held.values() if header.counted_with), None)
-        group = fixed or [site for site in held if self.record.sites[site].sizes[self.split]]
-        number = self.down.current.number
-        query = HeldCounts(number, self.split, group, self.state_ids, self.sites, self._codec)
+        group = fixed or [site for site in held if self._record.sites[site].sizes[self.split]]
+        title = f"Adding up the {self.split} counts of round {self._round}"
+        if absent := set(group) - held.keys():
+            raise CountsWithheld(title, dict.fromkeys(absent, _ABSENT))
+        query = HeldCounts(title, self._round, self.split, group, self.state_ids, self.sites, self._codec)
         try:
-            if absent := set(group) - held.keys():
-                raise RoundFailed(query.title, dict.fromkeys(absent, _ABSENT))
-            own, *by_subgroup = query.counts(self.sites.sum(query).total)
+            summed, by_subgroup = query.scores()
         except RoundFailed as failure:
-            raise CountsWithheld(query.title, failure.causes) from failure
-        return Scores(by_site, {SUMMED: own}, group, dict(zip(query.subgroups, by_subgroup, strict=True)))
-
-    @property
-    def untrained(self) -> list[str]:
-        """The sites that have no model yet, where some weights are each site's own to train."""
-        setup = self.down.current.setup
-        has_own_weights = not self.down.method.plan().stays(setup).isdisjoint(setup.roles.trainable)
-        return [site for site in self.record.sites if has_own_weights and site not in self.state_ids]
-
-    @property
-    def _codec(self) -> Codec:
-        setup, replicates = self.down.current.setup, self.study.evaluation.replicates
-        return setup.task.codec(setup.classes, replicates if self.split == "test" else 0)
+            raise CountsWithheld(title, failure.causes) from failure
+        return Scores(by_site, summed, group, by_subgroup)
 
     def _ask(self, point: OperatingPoint) -> dict[str, tuple[Scored, Tensors]]:
         """All sites take the test, to get their model."""
-        record, split, left_out = self.record, self.split, self.untrained
-        requests = {
-            site: self._request(site, point)
-            for site, ready in record.sites.items()
-            if (split == "test" or (ready.sizes[split] and site in record.members)) and site not in left_out
-        }
-        if not requests:
+        record, split = self._record, self.split
+        validating = [site for site in record.members if record.sites[site].sizes[split]]
+        due = record.sites if split == "test" else validating
+        if not (requests := {site: self._request(site, point) for site in due if site not in self.untrained}):
             return {}
         # Sites with nothing to score count as present.
         members = self.sites.needed(len(record.members)) - len(set(record.members) - requests.keys())
-        external = 0 if self.study.federation.min_sites else len(requests.keys() & record.external)
+        external = 0 if self.sites.study.federation.min_sites else len(requests.keys() & record.external)
         held = {request.header.request_id for site, request in requests.items() if self._holds(site)}
         replies = self.sites.ask(requests, partial(self._problem, held), members + external, split)
         accepted = replies.accepted
         if len(accepted) < members + external or len(accepted.keys() & record.members) < members:
-            title = f"The {split} of round {self.down.current.number}"
-            raise RoundFailed(title, replies.causes, replies.diverged)
+            raise RoundFailed(f"The {split} of round {self._round}", replies.causes, replies.diverged)
         return {site: (header, accepted[site].load()) for site, header in replies.headers.items()}
 
     def _holds(self, site: str) -> bool:
-        is_member = site not in self.record.external
-        return self.sites.hides_counts if is_member else self.record.sites[site].hides_counts
+        is_member = site not in self._record.external
+        return self.sites.hides_counts if is_member else self._record.sites[site].hides_counts
 
     def _request(self, site: str, point: OperatingPoint) -> Message:
         own_rounds = asking.last_rounds([site], self.state_ids)
         numbers, tensors = self.down.to(site, self._common_rounds if self.sites.hides_counts else own_rounds)
-        keys = self.sites.keys(site, self.down.current.number)
+        keys = self.sites.keys(site, self._round)
         keys |= {"state_id": self.state_ids.get(site), "numbers": numbers, "hold": self._holds(site)}
         return Message(messages.Evaluate(**keys, split=self.split, point=point), tensors)
-
-    @cached_property
-    def _common_rounds(self) -> LastRounds:
-        """The masks of hidden counts cancel only if all sites were sent the same."""
-        return asking.not_up_to_date(asking.last_rounds(self.record.sites, self.state_ids))
 
     def _problem(self, held: Collection[str], reply: Message) -> str | None:
         header = reply.header
         if not isinstance(header, Scored):
             return f"it is a {header.kind} message, not scores"
         due = [] if header.request_id in held else ["own"]
-        names = [*map(group_name, range(len(header.subgroups))), *due]
-        parts = [in_group(reply.tensors, name) for name in names]
-        parts += filter(None, (in_group(reply.tensors, name) for name in {"own", "cross_site"} - set(due)))
-        return next(filter(None, map(self._codec.problem, parts)), None)
+        due += map(group_name, range(len(header.subgroups)))
+        parts = {name: in_group(reply.tensors, name) for name in (*due, "own", "cross_site")}
+        problems = (self._codec.problem(counts) for name, counts in parts.items() if counts or name in due)
+        return next(filter(None, problems), None)

@@ -5,8 +5,9 @@ next round's requests, so after a crash at any moment server and sites can agree
 """
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,57 +16,50 @@ from silonorm.core.process import Say
 from silonorm.core.wording import counted
 from silonorm.federation.messages import Prepare, Ready, Transport
 from silonorm.federation.server import checkpoint as stored
+from silonorm.federation.server import progress, queries, secure, summary
 from silonorm.federation.server.checkpoint import Checkpoint, RunRecord
 from silonorm.federation.server.phases import PHASES, Federation, Model
-from silonorm.federation.server.progress import budget_warnings, site_warnings
-from silonorm.federation.server.queries import require_room_for_hidden_counts
-from silonorm.federation.server.secure import MaskedSites
 from silonorm.federation.server.sites import RoundFailed, Sites
-from silonorm.federation.server.summary import results_of
 from silonorm.methods.plan import Setup
 from silonorm.nn.roles import copy_tensors
-from silonorm.results.folders import claim, keep_finished_results
+from silonorm.results import folders
 from silonorm.results.schema import Results, write_summary
-from silonorm.study import ResolvedStudy, preflight, resolve, write_study
-from silonorm.study.networks import initial_network, new_network
+from silonorm.study import ResolvedStudy, networks, preflight, resolve, write_study
 
-_SITES: dict[str, type[Sites]] = {"plain": Sites, "masked": MaskedSites}
+_SITES: dict[str, type[Sites]] = {"plain": Sites, "masked": secure.MaskedSites}
 
 
+@dataclass
 class Run:
-    def __init__(
-        self,
-        study: ResolvedStudy,
-        folder: Path,
-        transport: Transport,
-        *,
-        resume: bool = False,
-        readmit: Iterable[str] = (),
-        run_id: str | None = None,
-        progress: Say | None = None,
-        report: Callable[[Path], object] | None = None,
-    ) -> None:
-        """`readmit` names sites to take back without their state; all control variates then restart.
+    study: ResolvedStudy
+    folder: Path
+    transport: Transport
+    _: KW_ONLY
+    resume: bool = False
+    # The sites to take back without their state. All control variates then restart.
+    readmit: Sequence[str] = ()
+    # Only this run is resumed, and it is started if the folder does not hold it.
+    run_id: str | None = None
+    progress: Say | None = None
+    # Gets the folder once the summary is in it, after a failure too.
+    report: Callable[[Path], object] | None = None
 
-        With a `run_id`, only that run is resumed, and it is started if the folder does not hold it.
-        `report` gets the folder once the summary is in it, after a failure too.
-        """
-        self._study, self._folder, self._transport = study, folder.absolute(), transport
-        self._resume = resume and (run_id is None or stored.holds_run(folder, run_id))
-        self._readmit, self._report = tuple(readmit), report
-        self._say = progress or (lambda line: None)
+    def __post_init__(self) -> None:
+        self.folder, self._say = self.folder.absolute(), self.progress or (lambda line: None)
+        self.resume = self.resume and (self.run_id is None or stored.holds_run(self.folder, self.run_id))
+        run_id = self.run_id or secrets.token_hex(8)
         # Whoever watches from another thread may read this.
-        self.record = RunRecord(run_id=run_id or secrets.token_hex(8), study=study.model_dump(mode="json"))
+        self.record = RunRecord(run_id=run_id, study=self.study.model_dump(mode="json"))
 
     def run(self) -> dict[str, Any]:
         """Returns the summary. A failure leaves `status: failed` and the last checkpoint, and is raised."""
-        study, folder = self._study, self._folder
-        if problems := stored.readmission_problems(study, self._resume, self._readmit):
+        study, folder = self.study, self.folder
+        if problems := stored.readmission_problems(study, self.resume, self.readmit):
             raise ConfigError(problems)
-        with claim(folder, self._resume, self._say):
-            checkpoint = stored.resumable_checkpoint(folder, study) if self._resume else None
+        with folders.claim(folder, self.resume, self._say):
+            checkpoint = stored.resumable_checkpoint(folder, study) if self.resume else None
             self.record = checkpoint.record if checkpoint else self.record
-            self._sites = _SITES[study.sums](study, self.record, self._transport, folder, self._say)
+            self._sites = _SITES[study.sums](study, self.record, self.transport, folder, self._say)
             # A resumption that is refused leaves the folder as it was.
             resumed = self._rejoin(checkpoint) if checkpoint else None
             try:
@@ -75,98 +69,96 @@ class Run:
                     self._store(self._failure(error))
                 raise
             finally:
-                self._sites.release_replies()
+                self._sites.spool.clear()
             return self._store(results)
 
     def _take_through_phases(self, resumed: tuple[Setup, Model] | None) -> Results:
-        write_study(self._study, self._folder / "study.yaml")
-        if problems := preflight.settings_problems(self._study):
+        write_study(self.study, self.folder / "study.yaml")
+        if problems := preflight.settings_problems(self.study):
             raise ConfigError(problems)
-        for line in preflight.opening_remarks(self._study):
+        for line in preflight.opening_remarks(self.study):
             self._say(line)
         setup, model = resumed or self._start()
-        self._begin(setup)
-        study, phases = self._study, self._study.phases
-        stay_up = self._transport.sites_stay_up
-        federation = Federation(study, setup, self.record, self._sites, self._folder, self._say, stay_up)
+        study, record, sites, phases = self.study, self.record, self._sites, self.study.phases
+        sites.begin()
+        if sites.hides_counts:
+            subgroups = sites.summable_subgroups(record.members)
+            queries.require_room_for_hidden_counts(setup, study.evaluation.replicates, len(subgroups))
+        for line in [*progress.site_warnings(record), *progress.budget_warnings(study, record)]:
+            self._say(line)
+        federation = Federation(study, setup, sites)
         for phase in phases[phases.index(self.record.phase or phases[0]) :]:
             model = PHASES[phase](federation, model)
         assert model.results, "the last phase is the test"
         return model.results
 
     def _start(self) -> tuple[Setup, Model]:
-        study, record = self._study, self.record
+        study, record = self.study, self.record
         work = f"for {study.rounds} rounds of {study.method.name}"
         work = work if study.makes_a_model else "to score the model"
         self._say(f"Preparing {counted(len(study.site_names), 'site')} {work}")
         record.sites = self._prepare(everyone=True)
         preflight.require_agreement(record.sites)
-        self._study = study = resolve(study, record.sites)
+        self.study = study = resolve(study, record.sites)
         if problems := preflight.facts_problems(study, record.sites):
             raise ConfigError(problems)
         record.weights, record.external = study.weights, study.external
-        write_study(study, self._folder / "study.yaml")
+        write_study(study, self.folder / "study.yaml")
         name, first = next(iter(record.sites.items()))
-        start = initial_network(study, len(first.classes), first.input_spec, first.classes)
+        start = networks.initial_network(study, len(first.classes), first.input_spec, first.classes)
         if start.setup.roles.layout_digest != first.model_layout:
-            raise ConfigError(
-                f"{name} and the server differ in their model's tensor shapes. Install the same code."
-            )
+            remedy = "Install the same code."
+            raise ConfigError(f"{name} and the server differ in their model's tensor shapes. {remedy}")
         record.pretrained = start.pretrained
-        state = study.loaded_method.init(start.setup, copy_tensors(start.network))
-        return start.setup, Model.at_the_start(Checkpoint(record, state), start)
-
-    def _begin(self, setup: Setup) -> None:
-        study, record, sites = self._study, self.record, self._sites
-        sites.begin()
-        if sites.hides_counts:
-            subgroups = sites.summable_subgroups(record.members)
-            require_room_for_hidden_counts(setup, study.evaluation.replicates, len(subgroups))
-        for line in [*site_warnings(record), *budget_warnings(study, record)]:
-            self._say(line)
+        checkpoint = Checkpoint(record, study.loaded_method.init(start.setup, copy_tensors(start.network)))
+        if not ((finished := start.finished) and start.pretrained):
+            return start.setup, Model(checkpoint)
+        about = finished.model_dump(mode="json", include={"site", "lacks", "threshold"})
+        about["sha256"] = start.pretrained.sha256
+        origin = {"method": finished.method, "selected_round": finished.round, "evaluated": about}
+        return start.setup, Model(checkpoint, finished.point, origin)
 
     def _prepare(self, everyone: bool) -> dict[str, Ready]:
         """A site may be offline unless `everyone` is needed, but one that refuses stops the study."""
-        names = self._study.site_names
+        names = self.study.site_names
         replies = self._sites.inquire(Prepare, Ready, names)
         needed = len(names) if everyone else self._sites.needed(len(names))
         if replies.refused or len(replies.accepted) < needed:
             # On resuming, a site that has just restarted may only be waiting for its disks.
-            raise RoundFailed(
-                "Preparing the sites", replies.causes, refused=everyone and bool(replies.refused)
-            )
+            is_refused = everyone and bool(replies.refused)
+            raise RoundFailed("Preparing the sites", replies.causes, refused=is_refused)
         return replies.headers
 
     def _rejoin(self, checkpoint: Checkpoint) -> tuple[Setup, Model]:
-        study, record = self._study, self.record
+        study, record = self.study, self.record
         self._say(f"Resuming after round {record.round} of {study.rounds}")
-        for site in self._readmit:
+        for site in self.readmit:
             record.state_ids.pop(site, None)
             record.best_state_ids.pop(site, None)
         present, before = self._prepare(everyone=False), next(iter(record.sites.values()))
         preflight.require_agreement({"the checkpoint": before} | present)
-        if changed := _changed_sites(record.sites, present):
+        if changed := [site for site, ready in present.items() if _has_changed(record.sites[site], ready)]:
             self._accept_changed_data(checkpoint, changed)
         record.sites |= present
-        if problems := preflight.size_problems(
-            {site: record.sites[site].sizes["train"] for site in record.members}
-        ):
+        sizes = {site: record.sites[site].sizes["train"] for site in record.members}
+        if problems := preflight.size_problems(sizes):
             raise ConfigError(problems)
         record.note_privacy_spent(present)
         # The sites' weights stay those in the record.
-        self._study = resolve(study, record.sites)
-        setup = new_network(study, len(before.classes), before.input_spec)[1]
-        if self._readmit:
+        self.study = resolve(study, record.sites)
+        setup = networks.new_network(study, len(before.classes), before.input_spec)[1]
+        if self.readmit:
             self._restart_variates(checkpoint, setup)
-        if changed or self._readmit:
-            stored.save_checkpoint(self._folder, checkpoint)
-        keep_finished_results(self._folder, record.round)
+        if changed or self.readmit:
+            stored.save_checkpoint(self.folder, checkpoint)
+        folders.keep_finished_results(self.folder, record.round)
         return setup, Model(checkpoint)
 
     def _accept_changed_data(self, checkpoint: Checkpoint, sites: list[str]) -> None:
-        if not self._study.federation.allow_changed_data:
+        names = ", ".join(sites)
+        if not self.study.federation.allow_changed_data:
             raise ConfigError(
-                f"Cannot resume: the images, labels or splits of {', '.join(sites)} have changed, so "
+                f"Cannot resume: the images, labels or splits of {names} have changed, so "
                 "test images may have been trained on. Restore them, or start a new run. To go on all the "
                 "same, set federation.allow_changed_data=true, and the results will say so."
             )
@@ -174,45 +166,35 @@ class Run:
         # Scores on other validation data cannot be compared.
         checkpoint.validation = {}
         checkpoint.forget_best_round()
-        self._say(
-            f"The data of {', '.join(sites)} have changed; the sites' weights stay as they were in round 1"
-        )
+        self._say(f"The data of {names} have changed; the sites' weights stay as they were in round 1")
 
     def _restart_variates(self, checkpoint: Checkpoint, setup: Setup) -> None:
         """The server does not know a lost c_i, so c = Σ p_i·c_i is restored by zeroing every term."""
-        record, method = self.record, self._study.loaded_method
+        record, method = self.record, self.study.loaded_method
         if method.plan().has_variates:
             checkpoint.state = method.init(setup, checkpoint.state.model)
         record.variates_since = record.round
-        record.readmissions += [(record.round, site) for site in self._readmit]
+        record.readmissions += [(record.round, site) for site in self.readmit]
         if method.plan().is_personal(setup):
             # The readmitted site's model of the best round is gone.
             checkpoint.forget_best_round()
-        self._say(f"Readmitted {', '.join(self._readmit)}; any control variates restart from zero")
+        self._say(f"Readmitted {', '.join(self.readmit)}; any control variates restart from zero")
 
     def _failure(self, error: BaseException) -> Results:
         cause = str(error) if isinstance(error, SilonormError) else f"{type(error).__name__}: {error}"
-        return results_of(
-            self._study,
-            self.record,
-            status="failed",
-            error="Interrupted." if isinstance(error, KeyboardInterrupt) else cause,
-            exit_status=getattr(error, "exit_status", RunError.exit_status),
-            diverged=isinstance(error, RoundFailed) and error.diverged,
-        )
+        found: dict[str, Any] = {"error": "Interrupted." if isinstance(error, KeyboardInterrupt) else cause}
+        found["exit_status"] = getattr(error, "exit_status", RunError.exit_status)
+        found["diverged"] = isinstance(error, RoundFailed) and error.diverged
+        return summary.results_of(self.study, self.record, status="failed", **found)
 
     def _store(self, results: Results) -> dict[str, Any]:
         results.secure = self._sites.secure_sums()
-        summary = write_summary(self._folder, results)
-        if self._report:
-            self._report(self._folder)
-        return summary
+        written = write_summary(self.folder, results)
+        if self.report:
+            self.report(self.folder)
+        return written
 
 
-def _changed_sites(before: Mapping[str, Ready], now: Mapping[str, Ready]) -> list[str]:
+def _has_changed(before: Ready, now: Ready) -> bool:
     """A run of the first release has only the class counts to tell by."""
-    return [
-        site
-        for site, ready in now.items()
-        if ready.class_counts != before[site].class_counts or before[site].data not in (None, ready.data)
-    ]
+    return now.class_counts != before.class_counts or before.data not in (None, now.data)

@@ -19,7 +19,7 @@ from silonorm.core.files import natural_order, save_safetensors, writing
 from silonorm.core.process import Say
 from silonorm.core.tensors import Tensors, first_non_finite, layout_problem, weighted_sum
 from silonorm.federation import messages
-from silonorm.federation.messages import Message, Question, Reply, Request, Transport
+from silonorm.federation.messages import Message, Question, Reply, Request
 from silonorm.federation.server.checkpoint import Absence, RunRecord
 from silonorm.methods.plan import Kind
 from silonorm.study import ResolvedStudy
@@ -28,20 +28,22 @@ from silonorm.version import VERSION
 # Replies beyond this many bytes wait on disk, so the server's memory does not grow with the sites.
 MEMORY_BUDGET = 96 << 20
 MAX_EXCHANGES = 100_000
-_LONG_AGO = -1
+NO_QUESTION_DUE = "it is a question message, not an update"
 
+# By site, why it is out.
+Causes = dict[str, str]
 # Why a reply cannot be used, or None.
 Check = Callable[[Message], str | None]
 # For the sites that get one broadcast: the rounds of their last accepted updates. None is a new site's.
 LastRounds = frozenset[int | None]
+# By site, and the group within which the sites are to mask what they send next.
+Answers = tuple[dict[str, Tensors], messages.Group | None]
 
 
 class RoundFailed(RunError):
-    """`causes` holds the reason of each site that is out, or the server's own."""
+    """`causes` are the sites', or the server's own."""
 
-    def __init__(
-        self, what: str, causes: Mapping[str, str], diverged: bool = False, refused: bool = False
-    ) -> None:
+    def __init__(self, what: str, causes: Causes, diverged: bool = False, refused: bool = False) -> None:
         by_cause: dict[str, list[str]] = {}
         for site, cause in _by_name(causes.items()):
             by_cause.setdefault(cause, []).append(site)
@@ -53,7 +55,7 @@ class RoundFailed(RunError):
 
 
 class Accepted(NamedTuple):
-    header: Request | Reply
+    header: Any
     # Reads its tensors, perhaps from disk.
     load: Callable[[], Tensors]
     has_tensors: bool
@@ -62,8 +64,6 @@ class Accepted(NamedTuple):
 class Sum(NamedTuple):
     # Σ p_i·term_i / Σ p_i over the sites that replied. Whole numbers are counts, and are simply added.
     total: Tensors
-    # Σ p_i
-    weight: float
     headers: dict[str, Any]
 
 
@@ -71,6 +71,8 @@ class Sum(NamedTuple):
 class Query(ABC):
     """What the sites are asked to add up."""
 
+    # Completes "… failed".
+    title: str
     round: int
     # As absences name it: training, validation or test.
     during: str
@@ -79,11 +81,6 @@ class Query(ABC):
 
     # The sites draw their images anew, so a sum can be repeated without one of them and not show its term.
     can_repeat: ClassVar[bool] = True
-
-    @property
-    @abstractmethod
-    def title(self) -> str:
-        """Completes "… failed"."""
 
     @abstractmethod
     def request(self, site: str, keys: dict[str, Any], last_rounds: LastRounds) -> Message:
@@ -106,33 +103,34 @@ class Query(ABC):
         """A first guess at the largest value in a tensor of the sum."""
         return 1
 
-    # Sites may ask for sums of their own before they reply.
-
     def question_layout(self, names: Collection[str]) -> Tensors:
+        """Sites may ask for sums of their own before they reply."""
         return {}
 
     def question_problem(self, exchange: int, tensors: Tensors) -> str | None:
-        return "it is a question, and none is due"
+        return NO_QUESTION_DUE
 
     def answer(self, questions: Mapping[str, Tensors]) -> dict[str, Tensors]:
         return {}
 
 
+@dataclass
 class Sites:
     """Asks the sites, and books the traffic and the absences in `record`."""
 
+    study: ResolvedStudy
+    record: RunRecord
+    transport: messages.Transport
+    folder: Path
+    say: Say
     # Whether the training sites' counts reach the server only as a sum.
-    hides_counts = False
+    hides_counts: bool = False
 
-    def __init__(
-        self, study: ResolvedStudy, record: RunRecord, transport: Transport, folder: Path, say: Say
-    ) -> None:
-        self._study, self._record, self._transport, self._say = study, record, transport, say
-        self._spool = Spool(folder / ".replies")
-        self._fingerprint = study.fingerprint()
-        self._last_causes: dict[str, dict[str, str]] = {}
+    def __post_init__(self) -> None:
+        self.spool, self._fingerprint = Spool(self.folder / ".replies"), self.study.fingerprint()
+        self._last_causes: dict[str, Causes] = {}
         # Pooled training stands for one machine, where nothing would cross a wire.
-        self._is_federated = not study.loaded_method.plan().first_of(Kind.IMAGES)
+        self._is_federated = not self.study.loaded_method.plan().first_of(Kind.IMAGES)
 
     def begin(self) -> None:
         """Called once the sites' weights are known, before any sum."""
@@ -146,63 +144,78 @@ class Sites:
         return []
 
     def sum(self, query: Query) -> Sum:
-        needed = self.needed(len(query.sites))
-        return self._add_up(PlainTerms(query, query.sites, needed, self._record.weights), needed)
+        return self._add_up(query, query.sites, self.needed(len(query.sites)))
 
-    def _add_up(self, terms: "PlainTerms", worth_waiting: int) -> Sum:
+    def _add_up(self, query: Query, sites: list[str], needed: int, worth_waiting: int = 0) -> Sum:
         """The one round loop: ask, answer any questions that the sites have on the way, and add up.
 
-        Replies are awaited for as long as `worth_waiting` good ones can still come.
+        Replies are awaited for as long as `needed` good ones can still come, or `worth_waiting` if given.
+        Masked sums differ in the four steps below.
         """
-        query, told = terms.query, terms.told(0)
-        requests = {
-            site: query.request(site, self.keys(site, query.round) | told, terms.last_rounds(site))
-            for site in terms.sites
-        }
+        requests = self._requests(query, sites)
         finished: dict[str, Accepted] = {}
-        causes: dict[str, str] = {}
+        causes: Causes = {}
         for exchange in range(MAX_EXCHANGES):
-            check = partial(terms.problem, exchange)
-            replies = self.ask(requests, check, worth_waiting - len(finished), query.during)
-            self._record.exchanges += self._is_training(query.during)
+            check = partial(self._problem, query, exchange)
+            replies = self.ask(requests, check, (worth_waiting or needed) - len(finished), query.during)
+            self.record.exchanges += query.during == "training" and self._is_federated
             accepted, causes = replies.accepted, causes | replies.causes
-            if len(finished) + len(accepted) < terms.needed:
+            if len(finished) + len(accepted) < needed:
                 raise RoundFailed(query.title, causes, replies.diverged)
             questions = {site: each for site, each in accepted.items() if isinstance(each.header, Question)}
             finished |= {site: each for site, each in accepted.items() if site not in questions}
             if not questions:
-                in_order = {site: finished[site] for site in terms.sites if site in finished}
-                headers = {site: each.header for site, each in in_order.items()}
-                return Sum(terms.total(in_order), sum(terms.weights[site] for site in in_order), headers)
-            answers, told = terms.answers(questions), terms.told(exchange + 1) | {"exchange": exchange}
+                terms = {site: finished[site] for site in sites if site in finished}
+                return Sum(self._total(query, terms), {site: each.header for site, each in terms.items()})
+            answers, group = self._answers(query, questions, sites)
             # Answered questions must not pile up on disk, but a finished site's term may be waiting there.
             if not any(each.has_tensors for each in finished.values()):
-                self.release_replies()
+                self.spool.clear()
+            answer = partial(messages.Answer, exchange=exchange, group=group)
             requests = {
-                site: Message(messages.Answer(**self.keys(site, query.round), **told), answers[site])
-                for site in questions
+                site: Message(answer(**self.keys(site, query.round)), answers[site]) for site in questions
             }
         raise RunError(f"{query.title} did not end within {MAX_EXCHANGES:,} exchanges.")
 
+    def _requests(self, query: Query, sites: list[str]) -> dict[str, Message]:
+        rounds = {site: last_rounds([site], query.state_ids) for site in sites}
+        return {site: query.request(site, self.keys(site, query.round), rounds[site]) for site in sites}
+
+    def _problem(self, query: Query, exchange: int, reply: Message) -> str | None:
+        if isinstance(reply.header, Question) and reply.header.exchange == exchange:
+            return query.question_problem(exchange, reply.tensors)
+        return query.header_problem(reply.header) or query.term_problem(reply)
+
+    def _answers(self, query: Query, questions: Mapping[str, Accepted], sites: list[str]) -> Answers:
+        return query.answer({site: reply.load() for site, reply in questions.items()}), None
+
+    def _total(self, query: Query, replies: Mapping[str, Accepted]) -> Tensors:
+        weights, counts = self.record.weights, Tensors()
+        present = sum(weights[site] for site in replies)
+
+        def without_counts(site: str) -> Tensors:
+            term = query.term(site, replies[site])
+            whole = {name: each for name, each in term.items() if not each.is_floating_point()}
+            counts.update({name: counts.get(name, 0) + each for name, each in whole.items()})
+            return {name: each for name, each in term.items() if name not in whole}
+
+        mean = weighted_sum((weights[site] / present, without_counts(site)) for site in replies)
+        return mean | counts
+
     def inquire(
-        self,
-        kind: type[Request],
-        answer: type[Reply],
-        sites: Collection[str],
-        tensors: Tensors | None = None,
-        **keys: Any,
+        self, kind: type[Request], answer: type[Reply], sites: Iterable[str], *sent: Tensors, **keys: Any
     ) -> "Replies":
         """A request outside the rounds. All sites are heard out, so that one error lists every problem."""
-        headers = {site: kind(**self.keys(site, self._record.round), **keys) for site in sites}
-        requests = {site: Message(header, tensors or {}) for site, header in headers.items()}
+        number = self.record.round
+        requests = {site: Message(kind(**self.keys(site, number), **keys), *sent) for site in sites}
         return self.ask(requests, partial(kind_problem, answer), 0, "preparation")
 
     def ask(self, requests: Mapping[str, Message], check: Check, needed: int, during: str) -> "Replies":
-        record, timeout = self._record, self._study.federation.round_timeout
-        replies = Replies(requests, check, needed, self._spool)
-        self._transport.ask(requests, replies, timeout)
+        record, timeout = self.record, self.study.federation.round_timeout
+        replies = Replies(requests, check, needed, self.spool)
+        self.transport.ask(requests, replies, timeout)
         replies.close(timeout)
-        traffic = record.training_bytes if self._is_training(during) else record.other_bytes
+        traffic = record.training_bytes if during == "training" and self._is_federated else record.other_bytes
         traffic.up += replies.bytes
         traffic.down += sum(request.size for request in requests.values())
         number = next(iter(requests.values())).header.round
@@ -212,76 +225,24 @@ class Sites:
             causes, before = replies.stale | replies.causes, self._last_causes.get(during, {})
             # A site may be away for thousands of rounds.
             for site, cause in _by_name(causes.items() - before.items()):
-                self._say(f"Round {number}, {during}, {site}: {cause}")
+                self.say(f"Round {number}, {during}, {site}: {cause}")
             self._last_causes[during] = causes
         return replies
 
     def needed(self, asked: int) -> int:
-        return min(self._study.federation.min_sites or asked, asked)
+        return min(self.study.federation.min_sites or asked, asked)
 
     def keys(self, site: str, round_number: int) -> dict[str, Any]:
-        """What every request holds."""
-        record = self._record
         return {
             "request_id": secrets.token_hex(8),
             "round": round_number,
-            "run_id": record.run_id,
+            "run_id": self.record.run_id,
             "version": VERSION,
             "fingerprint": self._fingerprint,
-            "state_id": record.state_ids.get(site),
-            "data": record.sites[site].data if site in record.sites else None,
-            "variates_since": record.variates_since,
+            "state_id": self.record.state_ids.get(site),
+            "data": self.record.sites[site].data if site in self.record.sites else None,
+            "variates_since": self.record.variates_since,
         }
-
-    def release_replies(self) -> None:
-        self._spool.clear()
-
-    def _is_training(self, during: str) -> bool:
-        return during == "training" and self._is_federated
-
-
-@dataclass
-class PlainTerms:
-    """One attempt at a sum whose terms the server can read, so that it can do without some of the sites."""
-
-    query: Query
-    sites: list[str]
-    needed: int
-    weights: Mapping[str, float]
-
-    def last_rounds(self, site: str) -> LastRounds:
-        return last_rounds([site], self.query.state_ids)
-
-    def told(self, exchange: int) -> dict[str, Any]:
-        """Further keys for the requests of one exchange."""
-        return {}
-
-    def question_problem(self, exchange: int, tensors: Tensors) -> str | None:
-        return self.query.question_problem(exchange, tensors)
-
-    def term_problem(self, reply: Message) -> str | None:
-        return self.query.term_problem(reply)
-
-    def answers(self, questions: Mapping[str, Accepted]) -> dict[str, Tensors]:
-        return self.query.answer({site: reply.load() for site, reply in questions.items()})
-
-    def problem(self, exchange: int, reply: Message) -> str | None:
-        if isinstance(reply.header, Question) and reply.header.exchange == exchange:
-            return self.question_problem(exchange, reply.tensors)
-        return self.query.header_problem(reply.header) or self.term_problem(reply)
-
-    def total(self, replies: Mapping[str, Accepted]) -> Tensors:
-        present = sum(self.weights[site] for site in replies)
-        counts: Tensors = {}
-
-        def without_counts(site: str) -> Tensors:
-            term = self.query.term(site, replies[site])
-            whole = {name: each for name, each in term.items() if not each.is_floating_point()}
-            counts.update({name: counts.get(name, 0) + each for name, each in whole.items()})
-            return {name: each for name, each in term.items() if name not in whole}
-
-        mean = weighted_sum((self.weights[site] / present, without_counts(site)) for site in replies)
-        return mean | counts
 
 
 class Replies:
@@ -291,25 +252,18 @@ class Replies:
         self._asked = {site: request.header for site, request in requests.items()}
         self._check, self._needed, self._spool = check, needed, spool
         self._pending = set(requests)
-        self._accepted: dict[str, Accepted] = {}
+        self.accepted: dict[str, Accepted] = {}
         self._own_error: SilonormError | None = None
-        # Why each site that is out is out.
-        self.causes: dict[str, str] = {}
+        self.causes: Causes = {}
         # The sites that did reply, with an error or with something unusable.
         self.refused: set[str] = set()
         self.stale: dict[str, str] = {}
-        self.diverged = False
-        self.bytes = 0
+        self.diverged, self.bytes = False, 0
 
     @property
     def waiting_for(self) -> set[str]:
-        is_hopeless = self._own_error or len(self._accepted) + len(self._pending) < self._needed
+        is_hopeless = self._own_error or len(self.accepted) + len(self._pending) < self._needed
         return set() if is_hopeless else set(self._pending)
-
-    @property
-    def accepted(self) -> dict[str, Accepted]:
-        """In the order of the requests, so that the order of arrival changes no rounding."""
-        return {site: self._accepted[site] for site in self._asked if site in self._accepted}
 
     @property
     def headers(self) -> dict[str, Any]:
@@ -329,7 +283,7 @@ class Replies:
             self.fail(site, cause)
             return False
         try:
-            self._accepted[site] = Accepted(header, self._spool.hold(reply.tensors), bool(reply.tensors))
+            self.accepted[site] = Accepted(header, self._spool.hold(reply.tensors), bool(reply.tensors))
         except SilonormError as error:
             self._own_error = error
             return False
@@ -347,6 +301,8 @@ class Replies:
         for site in sorted(self.waiting_for):
             self.fail(site, self.stale.get(site, f"no reply within {timeout:g} s (federation.round_timeout)"))
         self._pending.clear()
+        # So that the order of arrival changes no rounding.
+        self.accepted = {site: self.accepted[site] for site in self._asked if site in self.accepted}
 
     def _cause_against(self, reply: Message) -> str | None:
         if isinstance(reply.header, messages.Failed):
@@ -388,8 +344,8 @@ def last_rounds(sites: Iterable[str], state_ids: Mapping[str, str]) -> LastRound
 
 
 def not_up_to_date(rounds: LastRounds) -> LastRounds:
-    """For one broadcast that must suit sites which may have missed rounds."""
-    return frozenset(last and _LONG_AGO for last in rounds)
+    """For one broadcast that must suit sites which may have missed rounds: -1 is longer ago than any."""
+    return frozenset(last and -1 for last in rounds)
 
 
 def kind_problem(expected: type[Reply], reply: Message) -> str | None:

@@ -7,7 +7,7 @@ import csv
 import math
 import resource
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,22 +18,19 @@ import torch
 
 from silonorm.core.files import append_json_line, as_cell, write_csv
 from silonorm.core.tensors import Tensors, as_group, derive_seed, in_group, random_stream
-from silonorm.data.case import OTHER, public_values, reading_order, subgroups_of
+from silonorm.data import case, spelling
 from silonorm.data.dataset import SiteData, Split
-from silonorm.data.spelling import printable
-from silonorm.federation.messages import Cell, Evaluate, SiteCohort, StepTimings, group_name, origin_of
+from silonorm.federation import messages
+from silonorm.federation.messages import Cell, Drift, Evaluate, Table, group_name
 from silonorm.federation.site.train import SiteResources
-from silonorm.methods.bn_scaffold import Corrected
-from silonorm.methods.plan import needs_replaceable_statistics
+from silonorm.methods import bn_scaffold, plan
 from silonorm.methods.workbench import Steps, Workbench
 from silonorm.nn.norm.correction import Correction, Statistics
 from silonorm.nn.norm.normaliser import reestimate_statistics
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
-from silonorm.privacy.masks import digest
-from silonorm.privacy.small_cells import is_blank, suppress
+from silonorm.privacy import masks, small_cells
 from silonorm.results.model import DESCRIPTION_FILE, WEIGHTS_FILE, ModelDescription, write_model
-from silonorm.tasks.classification import case_labels
-from silonorm.tasks.metrics import FEW_PATIENTS
+from silonorm.tasks import classification, metrics
 from silonorm.tasks.operating_point import FEWEST_TO_CALIBRATE, OperatingPoint, TrainingSet
 from silonorm.tasks.task import Task
 from silonorm.training.loop import Diverged, cut_into_batches
@@ -50,6 +47,9 @@ MAX_DRIFT_SITES = 20
 TIMED_SECONDS = 2.0
 MOST_TIMED_STEPS = 20
 
+# Counts by part, and the operating point that the site uses.
+Counted = tuple[Tensors, OperatingPoint]
+
 
 def estimate_own_statistics(bench: Workbench, data: SiteData) -> None:
     """For a site that has not trained yet: BN statistics that stay there would still be the initial ones."""
@@ -61,20 +61,15 @@ def estimate_own_statistics(bench: Workbench, data: SiteData) -> None:
         reestimate_statistics(bench.network, (batch.inputs for batch in batches))
 
 
-def score_validation(bench: Workbench, point: OperatingPoint) -> Tensors:
+def score_validation(bench: Workbench, point: OperatingPoint) -> Counted:
     split = bench.validation_split
     predictions = _predictions(bench, split, final=False)
-    return as_group(_count(bench, bench.setup.task.at(point), predictions, split, 0), "own")
+    return as_group(_count(bench, bench.setup.task.at(point), predictions, split, 0), "own"), point
 
 
-def score_test(
-    bench: Workbench, resources: SiteResources, folder: Path, shared: OperatingPoint, hold: bool
-) -> tuple[Tensors, OperatingPoint]:
-    """The counts, and the point that the site uses.
-
-    Also stores the site's scores, and its model unless a simulation's server has the same one.
-    """
-    study, data, pooled = resources.study, resources.data, resources.pooled
+def score_test(bench: Workbench, resources: SiteResources, folder: Path, request: Evaluate) -> Counted:
+    """Also stores the site's scores, and its model unless a simulation's server has the same one."""
+    study, data, pooled, shared = resources.study, resources.data, resources.pooled, request.point
     personal, keeps_scores = bench.plan.is_personal(bench.setup), bool(data.test.catalogue or not pooled)
     validates = study.trains(bench.name) and study.evaluation.every and len(data.train)
     may_differ = validates and (personal or shared.thresholds) and bench.setup.task.has_operating_point
@@ -85,12 +80,12 @@ def score_test(
     task = bench.setup.task.at(point)
 
     # In a hidden sum, verdicts at one site's own threshold would stand out against the histograms.
-    summed = task.at(shared) if hold and point.thresholds else task
+    summed = task.at(shared) if request.hold and point.thresholds else task
     groups = {"own": (summed, predictions["test"], data.test)}
     for position, (name, value) in enumerate(resources.test_subgroups):
         members = np.flatnonzero(resources.subgroups[name][data.test.rows] == value)
         groups[group_name(position)] = summed, predictions["test"][members], data.test.subset(members)
-    if hold:
+    if request.hold:
         groups[AT_HOME] = task, predictions["test"], data.test
     if pooled and personal and study.simulate and study.simulate.cross_site:
         groups["cross_site"] = task, _predictions(bench, pooled.test), pooled.test
@@ -124,38 +119,32 @@ def score_test(
 
 def scored_name(bench: Workbench, request: Evaluate) -> str:
     """For the weights, the split and any state of the site's own. It is the same in every job."""
-    state = origin_of(request.state_id) if bench.plan.is_personal(bench.setup) else None
+    state = messages.origin_of(request.state_id) if bench.plan.is_personal(bench.setup) else None
     weights = {name: each.detach().cpu() for name, each in bench.network.named_parameters()}
-    return digest([request.split, state], weights)[:32]
+    return masks.digest([request.split, state], weights)[:32]
 
 
-def log_own_figures(
-    folder: Path, resources: SiteResources, request: Evaluate, counts: Tensors, point: OperatingPoint
-) -> None:
+def log_own_figures(folder: Path, resources: SiteResources, request: Evaluate, counted: Counted) -> None:
     """A site that hides its counts reads its figures in scores.jsonl."""
+    counts, point = counted
     task, classes = resources.setup.task.at(point), resources.data.classes
-    if request.split == "test":
-        metrics = task.test_metrics(in_group(counts, AT_HOME), classes)
-    else:
-        metrics = task.metrics(in_group(counts, "own"), classes)
-    line = {"format": SCORES_FORMAT, "round": request.round, "split": request.split, "metrics": metrics}
-    append_json_line(folder / "scores.jsonl", line)
+    measure, part = (task.test_metrics, AT_HOME) if request.split == "test" else (task.metrics, "own")
+    line = {"format": SCORES_FORMAT, "round": request.round, "split": request.split}
+    append_json_line(folder / "scores.jsonl", line | {"metrics": measure(in_group(counts, part), classes)})
 
 
-def _own_point(
-    bench: Workbench, data: SiteData, predictions: np.ndarray, shared: OperatingPoint
-) -> OperatingPoint:
-    """From the site's validation images, of which nothing leaves for this."""
+def _own_point(bench: Workbench, data: SiteData, found: np.ndarray, shared: OperatingPoint) -> OperatingPoint:
+    """From what was `found` in the site's validation images. No counts leave for this."""
     task, classes = bench.setup.task, data.classes
 
     def count(point: OperatingPoint) -> Tensors:
-        return _count(bench, task.at(point), predictions, data.validation, 0)
+        return _count(bench, task.at(point), found, data.validation, 0)
 
     # A network of its own needs a calibration of its own.
     if bench.plan.is_personal(bench.setup):
         raw = count(OperatingPoint())
         patients = [each.patients for each in task.findings(raw, classes)]
-        if all(ill >= FEWEST_TO_CALIBRATE and well >= FEW_PATIENTS for ill, well in patients):
+        if all(ill >= FEWEST_TO_CALIBRATE and well >= metrics.FEW_PATIENTS for ill, well in patients):
             trained_on = TrainingSet(1, task.class_counts(data.train, len(classes)), len(data.train))
             return task.fix_point(raw, classes, bench.setup.local.balance, [trained_on], count)
     return task.at(shared).own_point(count(shared), classes)
@@ -173,28 +162,23 @@ def _count(bench: Workbench, task: Task, predictions: np.ndarray, split: Split, 
     return task.counts(predictions, split, replicates, derive_seed("resamples", bench.name))
 
 
-# scores.csv
-
-
-def _write_scores(
-    folder: Path, task: Task, resources: SiteResources, predictions: Mapping[str, np.ndarray]
-) -> None:
-    """Each of the site's images, with its split and any score. `predictions` are by split."""
+def _write_scores(folder: Path, task: Task, resources: SiteResources, found: dict[str, np.ndarray]) -> None:
+    """Each of the site's images, with its split and any score. `found` holds the predictions by split."""
     data, subgroups = resources.data, resources.subgroups
     names = task.prediction_names(data.classes)
-    cells = {name: task.scores(each).tolist() for name, each in predictions.items()}
+    cells = {name: task.scores(each).tolist() for name, each in found.items()}
     if task.has_operating_point:
         names.append("prediction")
-        for name, each in predictions.items():
+        for name, each in found.items():
             for row, verdict in zip(cells[name], task.verdicts(task.scores(each), data.classes), strict=True):
                 row.append(verdict)
     header = ["image", "patient", "exam", "side", "split", "label", *names]
     lines: list[list[object]] = [[*header, *(f"subgroup_{name}" for name in subgroups), "format"]]
     for name, split in resources.splits.items():
-        found = cells.get(name, [[""] * len(names)] * len(split))
+        scores = cells.get(name, [[""] * len(names)] * len(split))
         labels = task.label_texts(split, data.classes)
-        for row, who, label, score in zip(split.rows, _identities(split), labels, found, strict=True):
-            groups = (printable(values[row]) for values in subgroups.values())
+        for row, who, label, score in zip(split.rows, _identities(split), labels, scores, strict=True):
+            groups = (spelling.printable(values[row]) for values in subgroups.values())
             lines.append([*who, name, label, *score, *groups, SCORES_FORMAT])
     write_csv(folder / SCORES_FILE, lines, mode=0o600)
 
@@ -214,47 +198,40 @@ def _identities(split: Split) -> Iterator[list[str]]:
     if not (known := split.catalogue):
         return ([str(row), str(who), "", ""] for row, who in zip(split.rows, split.patients, strict=True))
     columns = known.names, known.patients, known.exams, known.sides
-    return ([printable(column[row]) for column in columns] for row in split.rows.tolist())
+    return ([spelling.printable(column[row]) for column in columns] for row in split.rows.tolist())
 
 
-# BN drift: how far a site's batch statistics lie from those of all sites' data.
-#
-#     distance = √( mean over channels of ((μ − μ_all)² + (σ − σ_all)²) / σ_all² )
-#
-# It needs the pooled data, so only simulated studies measure it.
+def measure_drift(bench: Workbench, resources: SiteResources, state: Any, down: Any) -> Drift:
+    """How far each BN layer's statistics lie from those of the pooled data, which only simulations have.
 
+        distance = √( mean over channels of ((μ − μ_all)² + (σ − σ_all)²) / σ_all² )
 
-def measure_drift(
-    bench: Workbench, resources: SiteResources, state: Any, down: Any
-) -> dict[str, tuple[float, float]]:
-    """The distance at each layer before and after correction. This changes the running statistics."""
+    Measuring it changes the running statistics.
+    """
     own, setup = resources.data.train, bench.setup
     is_too_large = len(setup.sites) > MAX_DRIFT_SITES
-    if not resources.pooled or is_too_large or needs_replaceable_statistics(setup, bench.network):
+    if not resources.pooled or is_too_large or plan.needs_replaceable_statistics(setup, bench.network):
         return {}
     corrections = resources.method.corrections(bench.network, state, down)
     everyone = _statistics(bench, resources.pooled.train, {})
     before = _statistics(bench, own, {})
     after = _statistics(bench, own, corrections) if corrections else before
-    drift = {
-        name: (_distance(before[name], all_), _distance(after[name], all_))
-        for name, all_ in everyone.items()
-        if name in before and name in after
-    }
-    return {name: pair for name, pair in drift.items() if torch.tensor(pair).isfinite().all()}
+    drift = {}
+    for name in (name for name in everyone if name in before and name in after):
+        drift[name] = _distance(before[name], everyone[name]), _distance(after[name], everyone[name])
+    return {name: pair for name, pair in drift.items() if math.isfinite(sum(pair))}
 
 
 @torch.no_grad()
 def _statistics(bench: Workbench, split: Split, corrections: dict[str, Correction]) -> dict[str, Statistics]:
     batch_size = max(bench.setup.local.batch_size, 2)
     sample = random_stream("drift").permutation(len(split))[: DRIFT_BATCHES * batch_size]
-    normaliser = Corrected(corrections, decay=1.0)
+    normaliser = bn_scaffold.Corrected(corrections, decay=1.0)
     with normaliser.over(bench.network.train()):
         for positions in cut_into_batches(sample, batch_size):
             bench.network(bench.batch(split, positions).inputs)
-    return {
-        name: corrections.get(name, Correction()).corrected(seen) for name, seen in normaliser.seen.items()
-    }
+    seen = normaliser.seen
+    return {name: corrections.get(name, Correction()).corrected(seen[name]) for name in seen}
 
 
 def _distance(site: Statistics, everyone: Statistics) -> float:
@@ -262,64 +239,57 @@ def _distance(site: Statistics, everyone: Statistics) -> float:
     return float((gap / (everyone.var + 1e-5)).mean().sqrt())
 
 
-# The cohort's table: counts of patients and exams. Small cells are suppressed here.
-
-
-def describe(resources: SiteResources) -> SiteCohort:
+def describe(resources: SiteResources) -> messages.SiteCohort:
+    """Counts of patients and exams. Small cells are suppressed here."""
     data, settings, min_cell = resources.data, resources.study.evaluation, resources.min_cell
     splits, catalogue = resources.splits, data.train.catalogue
-    rows = np.concatenate([split.rows for split in splits.values()])
-    labels = np.concatenate([split.labels for split in splits.values()])
-    owners = np.concatenate([split.patients for split in splits.values()])
+    columns = ((split.rows, split.labels, split.patients) for split in splits.values())
+    rows, labels, owners = map(np.concatenate, zip(*columns, strict=True))
     exams = catalogue.cases("exam")[rows] if catalogue else owners
     # One image stands for each exam.
     first = np.unique(exams, return_index=True)[1]
     patients, positive = owners[first], settings.positive_index(names := data.label_names or data.classes)
-    worst = case_labels(labels, exams, len(names) - 1 if positive is None else positive)
+    worst = classification.case_labels(labels, exams, len(names) - 1 if positive is None else positive)
 
     by_split = {name: len(set(split.patients.tolist())) for name, split in splits.items()}
-    characteristics: dict[str, dict[str, Cell]] = {}
+    characteristics: dict[str, Table] = {}
     ages = np.full(len(first), np.nan)
     if catalogue:
         ages = catalogue.ages[rows[first]]
         for name in catalogue.characteristics:
-            values = subgroups_of(catalogue, name, "exam", min_cell, public_values(name, settings.age_bands))
+            public = case.public_values(name, settings.age_bands)
+            values = case.subgroups_of(catalogue, name, "exam", min_cell, public)
             found = cells(values[rows[first]].tolist(), patients, min_cell)
             # A value's name would tell that its cell is not empty.
-            characteristics[name] = {OTHER: "hidden"} if is_blank(found) else found
+            characteristics[name] = {case.OTHER: "hidden"} if small_cells.is_blank(found) else found
 
     def total(count: int) -> Cell:
         return count if len(set(patients)) >= min_cell else "few"
 
     known = ~np.isnan(ages)
     has_ages = len(set(patients[known])) >= min_cell
-    return SiteCohort(
+    return messages.SiteCohort(
         min_cell=min_cell,
         patients=total(len(set(patients))),
         exams=total(len(first)) if catalogue and any(catalogue.exams) else None,
         images=total(len(rows)),
-        splits=suppress(by_split, by_split, min_cell),
+        splits=small_cells.suppress(by_split, by_split, min_cell),
         classes=cells([names[each] for each in worst], patients, min_cell, names),
         characteristics=characteristics,
         age=(round(ages[known].mean(), 1), round(ages[known].std(ddof=1), 1)) if has_ages else None,
     )
 
 
-def cells(
-    values: Sequence[str], patients: np.ndarray, min_cell: int, names: Sequence[str] = ()
-) -> dict[str, Cell]:
+def cells(values: Sequence[str], patients: np.ndarray, min_cell: int, names: Sequence[str] = ()) -> Table:
     """Exams by value, in the order of `names`, or else as the values are read."""
-    members: dict[str, list[int]] = {name: [] for name in names or sorted(set(values), key=reading_order)}
-    for value, patient in zip(values, patients.tolist(), strict=True):
-        members[value].append(patient)
+    column, names = np.array(values, dtype=object), names or sorted(set(values), key=case.reading_order)
+    members = {name: patients[column == name] for name in names}
     exams = {name: len(each) for name, each in members.items()}
-    return suppress(exams, {name: len(set(each)) for name, each in members.items()}, min_cell)
+    return small_cells.suppress(exams, {name: len(set(each)) for name, each in members.items()}, min_cell)
 
 
-# A rehearsal: a few steps on the site's images, of which only the cost leaves
-
-
-def time_steps(resources: SiteResources) -> StepTimings:
+def time_steps(resources: SiteResources) -> messages.StepTimings:
+    """A few steps on the site's images, of which only the cost leaves."""
     study, device, steps_a_round, step = resources.study, resources.machine.device, 0, 0.0
 
     def seconds(work: Callable[[], object]) -> float:
@@ -354,10 +324,5 @@ def time_steps(resources: SiteResources) -> StepTimings:
     else:
         used = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         memory = psutil.virtual_memory().total
-    return StepTimings(
-        step_seconds=step,
-        steps_a_round=steps_a_round,
-        seconds_to_score_an_image=scoring / len(sample),
-        memory_used=used,
-        memory=memory,
-    )
+    timings = {"step_seconds": step, "seconds_to_score_an_image": scoring / len(sample)}
+    return messages.StepTimings(**timings, steps_a_round=steps_a_round, memory_used=used, memory=memory)

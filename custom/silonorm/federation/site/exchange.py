@@ -35,8 +35,7 @@ class Exchanges:
         self._answers: SimpleQueue[Tensors | None] = SimpleQueue()
         # The step's next question, its reply, or its error.
         self._outcomes: SimpleQueue[Tensors | Message | BaseException] = SimpleQueue()
-        self._is_waiting, self._answers_given = False, 0
-        self._records = True
+        self._is_waiting, self._answers_given, self._records = False, 0, True
 
     def take(self, request: Message, header: Train | Answer) -> Message:
         """Run the step until its next question, or to its end."""
@@ -101,9 +100,7 @@ class Exchanges:
         return Message.from_wire(header["header"], tensors)
 
 
-def _run(
-    step: Callable[[AskServer], Message], answers: SimpleQueue, outcomes: SimpleQueue, threads: int
-) -> None:
+def _run(step: Callable[..., Message], answers: SimpleQueue, outcomes: SimpleQueue, threads: int) -> None:
     def ask(question: Tensors) -> Tensors:
         # Other sites in this process use the global random stream meanwhile.
         random_state = torch.get_rng_state()

@@ -7,35 +7,26 @@ group, its weights, and each site's data, secret and state. So if anything chang
 What a site has agreed to is on disk, because its process may end between any two requests.
 """
 
+import hashlib
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from pydantic import BaseModel
 
+from silonorm.core import files
 from silonorm.core.errors import RunError
-from silonorm.core.files import locked, read_json, read_tensors, write_json, write_tensors
 from silonorm.core.tensors import Tensors, as_group, in_group
-from silonorm.data.site_file import key_path
 from silonorm.federation import messages
 from silonorm.federation.messages import Answer, Collect, Group, Offer, Train, group_name, origin_of
-from silonorm.federation.site.policy import Hospital, release_counts
-from silonorm.federation.site.store import SiteStore
-from silonorm.federation.site.train import (
-    AskServer,
-    DPSGDWorkbench,
-    Kept,
-    NoiseShare,
-    SiteResources,
-    SiteStep,
-)
+from silonorm.federation.site import policy, store, train
+from silonorm.federation.site.train import AskServer, Kept, NoiseShare, SiteStep
 from silonorm.methods.base import Broadcast
 from silonorm.privacy import fixed_point, masks
 from silonorm.privacy.fixed_point import Grid
-from silonorm.privacy.masks import SiteKey, fingerprint
 from silonorm.privacy.policy import SecurePolicy
 
 AGREED_FORMAT = 2
@@ -52,24 +43,21 @@ _PASSING = {"run_id", "version", "store"}
 _LEAST_OF_ITS_DUE = 0.5
 _AGREED = "cohorts.json"
 _HELD = "state/counts.safetensors"
+# What a site's certificate signs.
+_STATEMENT = "silonorm: {} masks with the X25519 key {}"
 _NOT_SECURE = "it was asked to mask a reply in a study without privacy.secure."
-
-Summed = Train | Answer | Collect
 
 
 @dataclass
 class PlainRound:
     """A round whose update leaves as it is."""
 
-    # What the round starts from.
     kept: Kept
+    ask_server: AskServer | None
     share: NoiseShare | None = None
     # What the site draws its images by. None: by the study's seed.
     secret: str | None = None
     lineage: tuple[str, ...] = ()
-
-    def asking(self, ask_server: AskServer | None) -> AskServer | None:
-        return ask_server
 
     def leaving(self, step: SiteStep, loss: float | None) -> tuple[Tensors, dict[str, float], float | None]:
         """The tensors, the numbers and the loss that leave."""
@@ -79,11 +67,10 @@ class PlainRound:
 
 @dataclass
 class PlainSums:
-    hospital: Hospital
-    resources: SiteResources
-    store: SiteStore
-
-    hides_counts = False
+    hospital: policy.Hospital
+    resources: train.SiteResources
+    store: store.SiteStore
+    hides_counts: bool = False
 
     @property
     def masked(self) -> "MaskedSums":
@@ -91,14 +78,14 @@ class PlainSums:
         raise RunError(_NOT_SECURE)
 
     @contextmanager
-    def serving(self, request: Summed) -> Iterator[None]:
+    def serving(self, request: Train | Answer | Collect) -> Iterator[None]:
         """Around every request whose reply goes into a sum."""
         if request.group:
             raise RunError(_NOT_SECURE)
         yield
 
-    def round(self, request: Train, down: Broadcast, kept: Kept) -> PlainRound:
-        return PlainRound(kept)
+    def round(self, request: Train, down: Broadcast, kept: Kept, ask: AskServer | None) -> PlainRound:
+        return PlainRound(kept, ask)
 
     def leaving(self, request: Collect, term: Tensors, told: str) -> Tensors:
         """A term of any sum outside the rounds. `told` is a digest of what else the server sent for it."""
@@ -119,14 +106,12 @@ class _Agreed(BaseModel):
     counted_with: dict[str, list[str]] = {}
 
 
+@dataclass
 class MaskedSums(PlainSums):
-    def __init__(self, hospital: Hospital, resources: SiteResources, store: SiteStore) -> None:
-        super().__init__(hospital, resources, store)
-        self.study, self.name = resources.study, hospital.name
-        self._policy = hospital.policy.secure or SecurePolicy()
+    def __post_init__(self) -> None:
+        self.study, self.name = self.resources.study, self.hospital.name
+        self._policy, self._agreed = self.hospital.policy.secure or SecurePolicy(), _Agreed()
         self.hides_counts = self._policy.hide_counts or bool(self.study.value_of("privacy.hide_counts"))
-        self._secrets: dict[str, bytes] = {}
-        self._agreed = _Agreed()
 
     @property
     def masked(self) -> "MaskedSums":
@@ -148,11 +133,11 @@ class MaskedSums(PlainSums):
         )
         with self._recording() as agreed:
             agreed.offers, agreed.number = {self.name: own}, 0
-        endorsement = endorser.endorse(_statement(self.name, key.public)) if endorser else {}
+        endorsement = endorser.endorse(_STATEMENT.format(self.name, key.public)) if endorser else {}
         return own.model_copy(update={"endorsement": endorsement})
 
     @contextmanager
-    def serving(self, request: Summed) -> Iterator[None]:
+    def serving(self, request: Train | Answer | Collect) -> Iterator[None]:
         """The request's number is on disk as used before its masked reply leaves."""
         if not (group := request.group):
             raise RunError("it was asked for a reply without masks.")
@@ -174,8 +159,8 @@ class MaskedSums(PlainSums):
                 agreed.answers = request.exchange + 1 if isinstance(request, Answer) else 0
             yield
 
-    def round(self, request: Train, down: Broadcast, kept: Kept) -> "MaskedRound":
-        return MaskedRound(self, request, down, kept)
+    def round(self, request: Train, down: Broadcast, kept: Kept, ask: AskServer | None) -> "MaskedRound":
+        return MaskedRound(self, request, down, kept, ask)
 
     def leaving(self, request: Collect, term: Tensors, told: str) -> Tensors:
         assert request.group
@@ -184,30 +169,22 @@ class MaskedSums(PlainSums):
 
     def hold(self, request: messages.Evaluate, down: Broadcast, counts: Tensors, scored: str) -> list[str]:
         """Keep the counts until they are collected. Returns the group with which it has added up before."""
-        header = {
-            "format": HELD_FORMAT,
-            "round": request.round,
-            "split": request.split,
-            "state": origin_of(request.state_id),
-            "data": self.resources.split_digests[request.split],
-            "told": masks.digest(request.model_dump(exclude=UNBOUND), down.flat()),
-            "scored": scored,
-        }
-        write_tensors(self.store.folder / _HELD, counts, header)
+        header = self._held(request, origin_of(request.state_id)) | {"format": HELD_FORMAT, "scored": scored}
+        header["told"] = masks.digest(request.model_dump(exclude=UNBOUND), down.flat())
+        files.write_tensors(self.store.folder / _HELD, counts, header)
         return self._read().counted_with.get(request.split, [])
 
     def held_counts(self, request: Collect) -> Tensors:
         """The masks cancel only if all sites were told the same, and so scored the same model."""
         assert request.group
         group, resources, setup, split = request.group, self.resources, self.resources.setup, request.split
-        counts, held = read_tensors(self.store.folder / _HELD, HELD_FORMAT)
-        wanted = request.round, split, group.states.get(self.name), resources.split_digests[split]
-        if tuple(map(held.get, ("round", "split", "state", "data"))) != wanted:
+        counts, held = files.read_tensors(self.store.folder / _HELD, HELD_FORMAT)
+        if any(held.get(key) != due for key, due in self._held(request, group.states.get(self.name)).items()):
             raise RunError(f"it holds no {split} counts of round {request.round}.")
         offers = self.offers(group)
         states = group.states if resources.method.plan().is_personal(setup) else {}
         summed_with = {site: [offer.splits[split], states.get(site)] for site, offer in offers.items()}
-        release_counts(self.store.folder, self.name, held["scored"], summed_with)
+        policy.release_counts(self.store.folder, self.name, held["scored"], summed_with)
         subgroups = messages.summable([each.subgroups for each in offers.values()]) if split == "test" else []
         codec = setup.task.codec(setup.classes, 0)
         term = as_group(codec.to_dense(in_group(counts, "own")), "own")
@@ -216,15 +193,17 @@ class MaskedSums(PlainSums):
             term |= as_group(codec.to_dense(own), group_name(position))
         return self.leaving(request, term, held["told"])
 
+    def _held(self, request: messages.Evaluate | Collect, state: str | None) -> dict[str, Any]:
+        """What held counts must be of."""
+        data = self.resources.split_digests[request.split]
+        return {"round": request.round, "split": request.split, "state": state, "data": data}
+
     def mask(self, term: Tensors, group: Group, told: str, grids: dict[str, Grid]) -> Tensors:
         """The masks depend on all that the site was told, and on the offers: a forged one gives no sum."""
         offers = self.offers(group)
-        keys = {peer: offer.key for peer, offer in offers.items() if peer != self.name}
-        for key in set(keys.values()) - self._secrets.keys():
-            self._secrets[key] = self._key.secret_with(key)
         facts = [self._agreed.number, told, {site: offer.model_dump() for site, offer in offers.items()}]
         coded = fixed_point.encode(term, group.share(self.name), grids)
-        shared = {peer: self._secrets[key] for peer, key in keys.items()}
+        shared = {peer: self._key.secret_with(each.key) for peer, each in offers.items() if peer != self.name}
         masks.add_masks(coded, self.name, shared, masks.digest(facts))
         return as_group(coded, messages.MASKED)
 
@@ -237,7 +216,7 @@ class MaskedSums(PlainSums):
             self._agreed.round = round_number
             return
         path = self.store.folder / "repeats.json"
-        by_round = read_json(path, REPEATS_FORMAT)["rounds"] if path.exists() else {}
+        by_round = files.read_json(path, REPEATS_FORMAT)["rounds"] if path.exists() else {}
         repeats = by_round.setdefault(str(round_number), [])
         if request[:16] in repeats:
             return
@@ -247,29 +226,29 @@ class MaskedSums(PlainSums):
                 "sums of it. If failures caused them, its staff can delete repeats.json in its folder."
             )
         repeats.append(request[:16])
-        write_json(path, {"format": REPEATS_FORMAT, "rounds": by_round})
+        files.write_json(path, {"format": REPEATS_FORMAT, "rounds": by_round})
 
     def _inputs(self, request: messages.Request) -> str:
         """By this the site's peers notice that its data or its secret have changed."""
-        return masks.digest([self.store.secret(request).value, self.resources.ordered_digest])[:32]
+        secret, _ = self.store.secret(request)
+        return masks.digest([secret, self._ordered_digest])[:32]
 
     @cached_property
-    def _key(self) -> SiteKey:
-        """A rehearsal with site files uses their keys if they have any, and leaves nothing beside them."""
-        hospital = self.hospital
-        own = key_path(hospital.file_path, hospital.file) if hospital.file and hospital.file_path else None
-        if own and (own.exists() or not hospital.simulated):
-            return SiteKey(own)
-        return SiteKey(self.store.folder.with_name(f"{self.name}.key"))
+    def _ordered_digest(self) -> str:
+        """Batches are drawn by position, so samples in another order are other inputs."""
+        return hashlib.sha256(b" ".join(map(b"".join, self.resources.sample_digests.values()))).hexdigest()
+
+    @cached_property
+    def _key(self) -> masks.SiteKey:
+        return self.hospital.key(self.store.folder)
 
     def _require_authentic(self, peer: str, offer: Offer) -> None:
         pinned, endorser = self._policy.peers, self.hospital.endorser
-        if pinned is not None and pinned.get(peer) != fingerprint(offer.key):
-            raise RunError(
-                f"the key that it was given for {peer} is not the pinned one (policy.secure.peers)."
-            )
-        if endorser and not endorser.is_endorsed(peer, _statement(peer, offer.key), offer.endorsement):
-            raise RunError(f"the key that it was given for {peer} is not signed by that site's certificate.")
+        given = f"the key that it was given for {peer}"
+        if pinned is not None and pinned.get(peer) != masks.fingerprint(offer.key):
+            raise RunError(f"{given} is not the pinned one (policy.secure.peers).")
+        if endorser and not endorser.is_endorsed(peer, _STATEMENT.format(peer, offer.key), offer.endorsement):
+            raise RunError(f"{given} is not signed by that site's certificate.")
 
     def _group_problem(self, group: Group, inputs: str) -> str | None:
         known, sites = self._agreed.offers.keys(), set(group.weights)
@@ -283,7 +262,7 @@ class MaskedSums(PlainSums):
                 return f"{first} and {site} have the same key. One of them must delete its copied key file."
         return None
 
-    def _request_problem(self, request: Summed, group: Group) -> str | None:
+    def _request_problem(self, request: Train | Answer | Collect, group: Group) -> str | None:
         sites, fewest = sorted(group.weights), self._policy.min_sites
         split = request.split if isinstance(request, Collect) else "train"
         images = {site: offer.images[split] for site, offer in self.offers(group).items()}
@@ -316,22 +295,24 @@ class MaskedSums(PlainSums):
 
     def _read(self) -> _Agreed:
         path = self.store.folder / _AGREED
-        return _Agreed.model_validate(read_json(path, AGREED_FORMAT) if path.exists() else {})
+        return _Agreed.model_validate(files.read_json(path, AGREED_FORMAT) if path.exists() else {})
 
     @contextmanager
     def _recording(self) -> Iterator[_Agreed]:
-        with locked(path := self.store.folder / _AGREED):
+        with files.locked(path := self.store.folder / _AGREED):
             self._agreed = self._read()
             yield self._agreed
-            write_json(path, {"format": AGREED_FORMAT} | self._agreed.model_dump(mode="json"))
+            files.write_json(path, {"format": AGREED_FORMAT} | self._agreed.model_dump(mode="json"))
 
 
 class MaskedRound(PlainRound):
     """A round whose questions, update and loss leave only masked."""
 
-    def __init__(self, sums: MaskedSums, request: Train, down: Broadcast, kept: Kept) -> None:
+    def __init__(
+        self, sums: MaskedSums, request: Train, down: Broadcast, kept: Kept, ask: AskServer | None
+    ) -> None:
         assert request.group
-        self._sums, self._request, self._group = sums, request, request.group
+        self._sums, self._group = sums, request.group
         group, sites = request.group, sorted(request.group.weights)
         if not group.in_step:
             # Residuals of an earlier group would add up to those of the sites that have left it.
@@ -344,48 +325,42 @@ class MaskedRound(PlainRound):
         sums.count_attempt(request.round, made_from)
         self._told = masks.digest([_told(request, UNBOUND), received])
         share = NoiseShare.of(sums.study, group.weights[sums.name], len(sites))
-        super().__init__(kept, share, self._secret(inputs), (made_from, *sites))
+        masked_ask = ask and partial(self._ask_masked, ask)
+        super().__init__(kept, masked_ask, share, self._secret(request, inputs), (made_from, *sites))
 
-    def _secret(self, inputs: object) -> str | None:
-        sums, request, group = self._sums, self._request, self._group
-        secret = sums.store.secret(request)
+    def _secret(self, request: Train, inputs: object) -> str | None:
+        sums, group = self._sums, self._group
+        secret, began_seeded = sums.store.secret(request)
         as_planned = sorted(group.weights) == sorted(sums.study.planned_sites(request.round))
-        resumes_seeded = secret.began_seeded and request.state_id and as_planned and not group.changes
+        resumes_seeded = began_seeded and request.state_id and as_planned and not group.changes
         # A simulation has nothing to hide, and is to follow from its seed.
         if sums.hospital.simulated or resumes_seeded:
             return None
         # Sites in step have all their states from one sum. Without those the seed lasts, and so do epochs.
         states = {} if group.in_step else group.states
         told = [request.fingerprint, request.variates_since, group.changes, group.weights, states]
-        return masks.digest([secret.value, told, inputs])
+        return masks.digest([secret, told, inputs])
 
-    def asking(self, ask_server: AskServer | None) -> AskServer | None:
-        def ask(question: Tensors) -> Tensors:
-            assert ask_server
-            answer = ask_server(self._sums.mask(question, self._group, self._told, {}))
-            answered, (made_from, *sites) = masks.digest([], answer), self.lineage
-            self._told = masks.digest([self._told, answered])
-            self.lineage = (masks.digest([made_from, answered]), *sites)
-            return answer
-
-        return ask_server and ask
+    def _ask_masked(self, ask_server: AskServer, question: Tensors) -> Tensors:
+        answer = ask_server(self._sums.mask(question, self._group, self._told, {}))
+        answered, (made_from, *sites) = masks.digest([], answer), self.lineage
+        self._told = masks.digest([self._told, answered])
+        self.lineage = (masks.digest([made_from, answered]), *sites)
+        return answer
 
     def leaving(self, step: SiteStep, loss: float | None) -> tuple[Tensors, dict[str, float], None]:
         assert step.outgoing
         update, bench = step.method.records.up.from_flat(step.outgoing.wire, step.numbers), step.bench
         term, group = messages.as_summand(update, bench.setup, bench.name, loss), self._group
         grids = _grids(term, group)
-        if isinstance(bench, DPSGDWorkbench) and bench.share and bench.deviation_of_gradient:
-            fixed_point.require_fine_grids(term, group.share(bench.name), grids, bench.deviation_of_gradient)
+        if isinstance(bench, train.DPSGDWorkbench) and bench.share and (noise := bench.mechanism).deviation:
+            of_gradient = noise.deviation / noise.expected_size
+            fixed_point.require_fine_grids(term, group.share(bench.name), grids, of_gradient)
         return self._sums.mask(term, group, self._told, grids), {}, None
 
 
 def _grids(term: Tensors, group: Group) -> dict[str, Grid]:
     return dict(zip(fixed_point.adaptive(term), (Grid(*grid) for grid in group.grids), strict=True))
-
-
-def _statement(site: str, key: str) -> str:
-    return f"silonorm: {site} masks with the X25519 key {key}"
 
 
 def _told(request: Train | Collect, without: set[str]) -> dict[str, Any]:

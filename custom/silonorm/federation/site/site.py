@@ -7,6 +7,7 @@ leaves, and `store` keeps the state and the log of all that was sent.
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,7 @@ from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.data.site_file import SiteFile
 from silonorm.federation import messages
 from silonorm.federation.messages import Answer, Evaluate, Message, Prepare, Request, Train
-from silonorm.federation.site import evaluate
-from silonorm.federation.site.exchange import Exchanges
-from silonorm.federation.site.policy import Hospital, PrivacyBudget, gather_resources, release_counts
-from silonorm.federation.site.secure import MaskedSums, PlainSums
-from silonorm.federation.site.store import SiteStore
-from silonorm.federation.site.train import AskServer, NoiseShare, SharedResources, SiteResources, SiteStep
+from silonorm.federation.site import evaluate, exchange, policy, secure, store, train
 from silonorm.methods.base import Broadcast
 from silonorm.privacy.masks import Endorser
 from silonorm.study import ResolvedStudy
@@ -31,37 +27,33 @@ from silonorm.training.device import threads, unwanted_cpu
 from silonorm.training.loop import Diverged
 from silonorm.version import VERSION
 
-_SUMS: dict[str, type[PlainSums]] = {"plain": PlainSums, "masked": MaskedSums}
+_SUMS: dict[str, type[secure.PlainSums]] = {"plain": secure.PlainSums, "masked": secure.MaskedSums}
 
 
+@dataclass
 class Site:
-    def __init__(
-        self,
-        study: ResolvedStudy,
-        name: str,
-        folder: Path,
-        *,
-        site_file: Path | SiteFile | None = None,
-        simulated: bool,
-        place: int = 0,
-        shared: SharedResources | None = None,
-        check_engine: Callable[[], None] = lambda: None,
-        endorser: Endorser | None = None,
-    ) -> None:
-        """`simulated` means the researcher's own machine. A real site's file may name another `folder`.
+    study: ResolvedStudy
+    name: str
+    # A real site's file may name another.
+    folder: Path
+    _: KW_ONLY
+    site_file: Path | SiteFile | None = None
+    # It runs on the researcher's own machine.
+    simulated: bool
+    # Tells the jobs apart that run at once at a real site, so that they take different GPUs.
+    place: int = 0
+    shared: train.SharedResources | None = None
+    check_engine: Callable[[], None] | None = None
+    endorser: Endorser | None = None
 
-        `place` tells the jobs apart that run at once at a real site, so that they take different GPUs.
-        """
-        self._is_in_the_study = name in study.site_names
-        if simulated and self._is_in_the_study:
-            place = study.site_names.index(name)
-        self._study, self._hospital = study, Hospital(name, site_file, simulated, place, endorser)
-        self._store = SiteStore(folder, name, remember=shared is None)
-        self._check_engine = check_engine
-        self._shared = shared or SharedResources(study)
-        self._fingerprint, self._threads = study.fingerprint(), study.threads
+    def __post_init__(self) -> None:
+        names = self.study.site_names
+        place = names.index(self.name) if self.simulated and self.name in names else self.place
+        self._hospital = policy.Hospital(self.name, self.site_file, self.simulated, place, self.endorser)
+        self._store = store.SiteStore(self.folder, self.name, remember=self.shared is None)
+        self._fingerprint, self._threads = self.study.fingerprint(), self.study.threads
         # Only for a method that puts questions to the server in mid-round.
-        self._exchanges: Exchanges | None = None
+        self._exchanges: exchange.Exchanges | None = None
 
     def handle(self, request: Message) -> Message:
         """Never raises: an error is written to the site's own log, and the reply says what may be shared."""
@@ -112,19 +104,19 @@ class Site:
                     return self._take_part(request, header)
 
     def _require_same_study(self, request: Request) -> None:
-        hospital = self._hospital
-        if hospital.file and hospital.file.output and not hospital.simulated:
-            self._store.folder = hospital.file.output / self._study.name
+        if (file := self._hospital.file) and file.output and not self.simulated:
+            self._store.folder = file.output / self.study.name
         if request.version != VERSION:
             raise RunError(f"it runs silonorm {VERSION} and the server {request.version}. Install the same.")
         if request.fingerprint != self._fingerprint:
             raise RunError("its copy of the study differs from the server's. Write the job again.")
-        if not self._is_in_the_study:
-            raise RunError(f"the study has no site named {hospital.name}.")
+        if self.name not in self.study.site_names:
+            raise RunError(f"the study has no site named {self.name}.")
 
     def _prepare(self, request: Message, header: Prepare) -> Message:
-        study, resources, data = self._study, self._resources, self._resources.data
-        self._check_engine()
+        study, resources, data = self.study, self._resources, self._resources.data
+        if self.check_engine:
+            self.check_engine()
         self._store.join(header)
         self._store.load(header, resources.method)
         task, splits, classes = resources.setup.task, resources.splits, list(data.classes)
@@ -132,7 +124,7 @@ class Site:
         affordable = None if study.shares_noise else self._affordable_rounds(header, header.round, None)
         ready = messages.Ready(
             **request.echo,
-            **self._budget.spent(header),
+            **self._spent(header),
             affordable_rounds=affordable,
             classes=classes,
             class_counts={name: task.class_counts(split, len(classes)) for name, split in splits.items()},
@@ -152,7 +144,7 @@ class Site:
 
     def _rehearse(self, request: Message, header: messages.Rehearse) -> Message:
         """Each part is reported even if another fails."""
-        study, hospital = self._study, self._hospital
+        study, hospital = self.study, self._hospital
         told: dict[str, Any] = {"version": VERSION, "torch": str(torch.__version__)}
         told["gpu_problem"] = unwanted_cpu(hospital.wanted_device(study))
         try:
@@ -171,48 +163,51 @@ class Site:
 
     def _shake_hands(self, request: Message, header: messages.Handshake) -> Message:
         told: dict[str, Any] = {"offer": self._sums.masked.offer(header)}
-        share = NoiseShare.of(self._study, header.weight, self._study.sites_per_round)
+        share = train.NoiseShare.of(self.study, header.weight, self.study.sites_per_round)
         told["affordable_rounds"] = self._affordable_rounds(header, header.rounds_done, share)
         return Message(messages.Present(**request.echo, **told, hides_counts=self._sums.hides_counts))
 
-    def _affordable_rounds(self, request: Request, done: int, share: NoiseShare | None) -> int | None:
-        if not (self._study.trains(self._hospital.name) and len(self._resources.data.train)):
+    def _affordable_rounds(self, request: Request, done: int, share: train.NoiseShare | None) -> int | None:
+        budget = self._hospital.budget(self.study, self._store.folder, request)
+        if not (budget and self.study.trains(self.name) and len(self._resources.data.train)):
             return None
         with self._resources.workbench(done + 1, share=share) as bench:
-            return self._budget.affordable_rounds(request, bench)
+            charge = train.round_charge(budget.settings, bench)
+        return budget.affordable_rounds(charge, self.study.rounds - done)
+
+    def _spent(self, request: Request, tight: bool = False) -> dict[str, Any]:
+        budget = self._hospital.budget(self.study, self._store.folder, request)
+        own, fellow = budget.spent(tight) if budget else (None, None)
+        return {"epsilon": own, "fellow_epsilon": fellow}
 
     def _take_part(self, request: Message, header: Train | Answer) -> Message:
-        if not self._study.trains(self._hospital.name):
+        if not self.study.trains(self.name):
             raise RunError("it was asked to train, and the study has it only test.")
         if isinstance(header, Train) and not self._resources.method.plan().exchanges:
             return self._train(request)
-        self._exchanges = self._exchanges or Exchanges(self._train, self._store.folder / "round")
+        self._exchanges = self._exchanges or exchange.Exchanges(self._train, self._store.folder / "round")
         return self._exchanges.take(request, header)
 
-    def _train(self, request: Message, ask_server: AskServer | None = None) -> Message:
-        header, method, noise = request.header, self._resources.method, self._study.noise
+    def _train(self, request: Message, ask_server: train.AskServer | None = None) -> Message:
+        header, method, noise = request.header, self._resources.method, self.study.noise
         assert isinstance(header, Train)
         kept = self._store.load(header, method)
         self._store.prune(header)
         down = self._received(request, header)
-        term = self._sums.round(header, down, kept)
+        term = self._sums.round(header, down, kept, ask_server)
         with self._resources.workbench(header.round, share=term.share, secret=term.secret) as bench:
-            self._budget.spend(header, bench)
-            step = SiteStep(method, bench, noise, term.kept, down, term.asking(ask_server))
+            if budget := self._hospital.budget(self.study, self._store.folder, header):
+                rounds_left = max(self.study.rounds - header.round, 0) + 1
+                budget.spend(train.round_charge(budget.settings, bench), rounds_left)
+            step = train.SiteStep(method, bench, noise, term.kept, down, term.ask_server)
             kept = step.take()
         assert bench.training
         if step.diverged:
             self._store.log_error(Diverged(f"round {header.round}'s result, which was kept from the server,"))
         tensors, numbers, loss = term.leaving(step, None if noise else bench.training.mean_loss)
-        trained = messages.Trained(
-            **request.echo,
-            **self._budget.spent(header),
-            state_id=self._store.save(header, kept._replace(lineage=term.lineage)),
-            steps=bench.training.steps,
-            loss=loss,
-            numbers=numbers,
-        )
-        return Message(trained, tensors)
+        told = self._spent(header) | {"steps": bench.training.steps, "loss": loss, "numbers": numbers}
+        state_id = self._store.save(header, kept._replace(lineage=term.lineage))
+        return Message(messages.Trained(**request.echo, **told, state_id=state_id), tensors)
 
     def _evaluate(self, request: Message, header: Evaluate) -> Message:
         resources, method, folder = self._resources, self._resources.method, self._store.folder
@@ -226,21 +221,21 @@ class Site:
                 evaluate.estimate_own_statistics(bench, resources.data)
             bench.setup.finalise(bench.network)
             if header.split == "validation":
-                counts, point = evaluate.score_validation(bench, header.point), header.point
+                counts, point = evaluate.score_validation(bench, header.point)
             else:
-                counts, point = evaluate.score_test(bench, resources, folder, header.point, header.hold)
-                told = self._budget.spent(header, tight=True)
+                counts, point = evaluate.score_test(bench, resources, folder, header)
+                told = self._spent(header, tight=True)
                 told["drift"] = evaluate.measure_drift(bench, resources, state, down)
                 if not header.hold:
                     told["subgroups"] = resources.test_subgroups
                     told["point"] = None if point == header.point else point
             if header.hold:
-                evaluate.log_own_figures(folder, resources, header, counts, point)
+                evaluate.log_own_figures(folder, resources, header, (counts, point))
                 scored = evaluate.scored_name(bench, header)
                 told["counted_with"] = self._sums.masked.hold(header, down, counts, scored)
                 counts = as_group(in_group(counts, "cross_site"), "cross_site")
-            elif not self._hospital.simulated:
-                release_counts(folder, self._hospital.name, evaluate.scored_name(bench, header), {})
+            elif not self.simulated:
+                policy.release_counts(folder, self.name, evaluate.scored_name(bench, header), {})
         return Message(messages.Scored(**request.echo, **told), counts)
 
     def _term(self, request: messages.Collect) -> Tensors:
@@ -248,38 +243,32 @@ class Site:
         return self._sums.masked.held_counts(request)
 
     def _received(self, request: Message, header: Train | Evaluate) -> Broadcast:
-        resources = self._resources
-        tensors = self._store.with_frozen_weights(request, resources.setup.roles.frozen)
-        return resources.method.records.down.from_flat(tensors, header.numbers)
+        tensors = self._store.with_frozen_weights(request, self._resources.setup.roles.frozen)
+        return self._resources.method.records.down.from_flat(tensors, header.numbers)
 
     def _data_digest(self, request: Request) -> str:
         text = " ".join([request.run_id, *self._resources.split_digests.values()])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     @cached_property
-    def _resources(self) -> SiteResources:
-        return gather_resources(self._study, self._hospital, self._shared)
+    def _resources(self) -> train.SiteResources:
+        return policy.gather_resources(
+            self.study, self._hospital, self.shared or train.SharedResources(self.study)
+        )
 
     @cached_property
-    def _sums(self) -> PlainSums:
-        return _SUMS[self._study.sums](self._hospital, self._resources, self._store)
-
-    @cached_property
-    def _budget(self) -> PrivacyBudget:
-        return PrivacyBudget(self._study, self._hospital, self._store.folder)
+    def _sums(self) -> secure.PlainSums:
+        return _SUMS[self.study.sums](self._hospital, self._resources, self._store)
 
     def _shareable_cause(self, error: Exception) -> str:
         """Only our own messages are known to name no patient or file. A simulation has nothing to hide."""
-        private = not (self._hospital.simulated and self._study.simulate)
+        private = not (self.simulated and self.study.simulate)
         where = "The details are in errors.log in the site's folder."
         # torch has no error type of its own for the CPU's memory.
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            return (
-                "it ran out of memory. Lower local.batch_size or images.size, or set "
-                "compute.precision to bfloat16."
-            )
-        if isinstance(error, SilonormError) and private and error.shareable != str(error):
-            return f"{error.shareable.rstrip('.')}. {where}"
+            remedy = "Lower local.batch_size or images.size, or set compute.precision to bfloat16."
+            return f"it ran out of memory. {remedy}"
         if isinstance(error, SilonormError):
-            return str(error)
+            has_details = private and error.shareable != str(error)
+            return f"{error.shareable.rstrip('.')}. {where}" if has_details else str(error)
         return f"{type(error).__name__}. {where}" if private else f"{type(error).__name__}: {error}"

@@ -10,11 +10,10 @@ from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from silonorm.core import files
 from silonorm.core.errors import RunError
-from silonorm.core.files import StorageError, read_json, read_tensors, write_tensors
 from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.messages import Message, Prepare, Request, Train, round_of
 from silonorm.federation.site.train import Kept
@@ -23,14 +22,8 @@ from silonorm.methods.base import Method, from_format_1
 SITE_STATE_FORMAT = 2
 MARKER_FORMAT = 2
 SENT_LOG_FORMAT = 1
-
-
-class RunSecret(NamedTuple):
-    """Made anew for each run, and never sent. A real site draws the images of a secure round by it."""
-
-    value: str
-    # The run was begun by a release that drew by the study's seed, and resumes to the same model.
-    began_seeded: bool
+# Names the run that the folder is of, and holds its secret.
+_MARKER = "run.json"
 
 
 class SiteStore:
@@ -47,34 +40,31 @@ class SiteStore:
         files.clear_scratch_files(self.folder)
         if request.state_id is not None or self._marked_run() == request.run_id:
             return
-        if self._marker.exists() or (self.folder / "state").exists():
+        if (self.folder / _MARKER).exists() or (self.folder / "state").exists():
             files.move_aside(self.folder)
         self._mark(request, began_seeded=False)
 
-    def secret(self, request: Request) -> RunSecret:
-        if not self._marker.exists():
+    def secret(self, request: Request) -> tuple[str, bool]:
+        """The run's own, which is never sent. And whether a release that drew by the seed began the run."""
+        if not (self.folder / _MARKER).exists():
             self._mark(request, began_seeded=False)
-        marker = read_json(self._marker, MARKER_FORMAT)
+        marker = files.read_json(self.folder / _MARKER, MARKER_FORMAT)
         if marker["run_id"] != request.run_id:
             raise RunError("its folder is from another run. Stop the job, and resume it.")
         if marker["format"] == 1:
             marker = self._mark(request, began_seeded=True)
-        return RunSecret(marker["secret"], marker["began_seeded"])
+        return marker["secret"], marker["began_seeded"]
 
     def _mark(self, request: Request, began_seeded: bool) -> dict[str, Any]:
         marker = {"format": MARKER_FORMAT, "run_id": request.run_id, "site": self._site}
         marker |= {"secret": secrets.token_hex(32), "began_seeded": began_seeded}
-        files.write_json(self._marker, marker, mode=0o600)
+        files.write_json(self.folder / _MARKER, marker, mode=0o600)
         return marker
 
     def _marked_run(self) -> str | None:
-        with suppress(StorageError):
-            return read_json(self._marker, MARKER_FORMAT).get("run_id")
+        with suppress(files.StorageError):
+            return files.read_json(self.folder / _MARKER, MARKER_FORMAT).get("run_id")
         return None
-
-    @property
-    def _marker(self) -> Path:
-        return self.folder / "run.json"
 
     def load(self, request: Request, method: Method) -> Kept:
         if request.state_id is None:
@@ -89,19 +79,18 @@ class SiteStore:
     def _read(self, request: Request, state_id: str, method: Method) -> Kept:
         path = self._state_path(state_id)
         try:
-            tensors, header = _upgraded(*read_tensors(path, SITE_STATE_FORMAT), method)
-        except StorageError as error:
-            if path.exists():
-                problem = f"cannot be read ({error.shareable})"
-            elif self._marked_run() in (None, request.run_id):
-                problem = "is missing"
-            else:
-                problem = "is missing, and its folder is from another study or run"
+            tensors, header = files.read_tensors(path, SITE_STATE_FORMAT)
+        except files.StorageError as error:
+            problem = f"cannot be read ({error.shareable})" if path.exists() else "is missing"
+            if not path.exists() and self._marked_run() not in (None, request.run_id):
+                problem += ", and its folder is from another study or run"
             raise self._refusal(state_id, problem) from error
         if (header["run_id"], header["site"], header["id"]) != (request.run_id, self._site, state_id):
             raise self._refusal(state_id, "is from another study or site")
+        if header["format"] == 1:
+            tensors = from_format_1(method.name, tensors, header["scalars"])
         state = method.records.site.from_flat(tensors, header["scalars"])
-        return Kept(state, in_group(tensors, "uplink"), tuple(header["lineage"]))
+        return Kept(state, in_group(tensors, "uplink"), tuple(header.get("lineage", ())))
 
     def save(self, request: Train, kept: Kept) -> str:
         origin = f"-{kept.lineage[0][:16]}" if kept.lineage else ""
@@ -110,7 +99,7 @@ class SiteStore:
             owner = {"run_id": request.run_id, "site": self._site, "id": state_id}
             header = {"format": SITE_STATE_FORMAT, "scalars": kept.state.numbers(), "lineage": kept.lineage}
             tensors = kept.state.flat() | as_group(kept.uplink_memory, "uplink")
-            write_tensors(self._state_path(state_id), tensors, header | owner, "crc32")
+            files.write_tensors(self._state_path(state_id), tensors, header | owner, "crc32")
         # A secure round is repeated if another site fails.
         again = {key: each for key, each in self._newest.items() if request.group and key == request.state_id}
         self._newest = again | ({state_id: kept} if self._remember or not request.store else {})
@@ -120,11 +109,11 @@ class SiteStore:
         """The request's tensors. The server sends frozen weights only until a round with them has counted."""
         path = self.folder / "state" / "frozen.safetensors"
         if frozen and not self._frozen and path.exists():
-            self._frozen = read_tensors(path, SITE_STATE_FORMAT)[0]
+            self._frozen = files.read_tensors(path, SITE_STATE_FORMAT)[0]
         arrived = {name: each for name, each in in_group(request.tensors, "model").items() if name in frozen}
         if arrived and isinstance(request.header, Train):
             self._frozen |= arrived
-            write_tensors(path, self._frozen, {"format": SITE_STATE_FORMAT})
+            files.write_tensors(path, self._frozen, {"format": SITE_STATE_FORMAT})
         return as_group(self._frozen, "model") | request.tensors
 
     def prune(self, request: Train) -> None:
@@ -159,16 +148,8 @@ class SiteStore:
         return self.folder / "state" / f"{state_id}.safetensors"
 
     def _refusal(self, state_id: str, problem: str) -> RunError:
-        return RunError(
-            f"its state of round {round_of(state_id)} {problem}. Restore the site's folder, "
-            f"or resume with --readmit {self._site}."
-        )
-
-
-def _upgraded(tensors: Tensors, header: dict[str, Any], method: Method) -> tuple[Tensors, dict[str, Any]]:
-    if header["format"] == 1:
-        tensors = from_format_1(method.name, tensors, header["scalars"])
-    return tensors, {"lineage": ()} | header
+        remedy = f"Restore the site's folder, or resume with --readmit {self._site}."
+        return RunError(f"its state of round {round_of(state_id)} {problem}. {remedy}")
 
 
 def _now() -> str:

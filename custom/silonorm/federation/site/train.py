@@ -4,7 +4,6 @@ Under DP-SGD a method gets a `DPSGDWorkbench`, on which it sees the images only 
 `unit: site`, its update is clipped and given noise as it is sent.
 """
 
-import hashlib
 import math
 import secrets
 from collections import defaultdict
@@ -34,9 +33,7 @@ from silonorm.privacy import noise
 from silonorm.privacy.accounting import Charge
 from silonorm.privacy.noise import Outgoing, Stage, Yardstick
 from silonorm.privacy.policy import NoiseSettings
-from silonorm.study import ResolvedStudy
-from silonorm.study.networks import new_network
-from silonorm.study.preflight import coverage_problems, dp_sgd_problems
+from silonorm.study import ResolvedStudy, networks, preflight
 from silonorm.training.device import Machine
 from silonorm.training.loop import Diverged, Training, train_locally
 
@@ -89,15 +86,13 @@ class SiteStep:
         return Kept(state, self.outgoing.memory)
 
     def send(self, update: Up, yardsticks: Mapping[str, Yardstick], stages: Sequence[Stage]) -> Up:
-        bench, tensors, self.numbers = self.bench, update.flat(), update.numbers()
+        bench, method, tensors, self.numbers = self.bench, self.method.name, update.flat(), update.numbers()
         outgoing = Outgoing(tensors, tensors, self.kept.uplink_memory)
         for stage in stages:
             outgoing = stage(outgoing)
         problem = bench.plan.update_problem(bench.setup, bench.round, outgoing.wire, self.numbers)
         if problem := "it is the round's second" if self.outgoing else problem:
-            raise ConfigError(
-                f"method {self.method.name} sends an update that is not in its plan: {problem}."
-            )
+            raise ConfigError(f"method {method} sends an update that is not in its plan: {problem}.")
         self.diverged = first_non_finite(outgoing.wire)
         for stage in uplink_stages(self.privacy, bench.setup.roles, self.down.model, yardsticks):
             outgoing = stage(outgoing)
@@ -141,11 +136,15 @@ class NoiseShare(NamedTuple):
 
     batch_size: float
     sites: int
+    # How many sites' shares alone must make up the noise.
+    trusted: int
 
     @classmethod
     def of(cls, study: ResolvedStudy, weight: float, sites: int) -> "NoiseShare | None":
+        if not (study.shares_noise and study.privacy):
+            return None
         pooled = len(study.training_sites) * study.local.batch_size
-        return cls(weight * pooled, sites) if study.shares_noise else None
+        return cls(weight * pooled, sites, max(sites - study.privacy.colluders, 1))
 
 
 @dataclass(kw_only=True)
@@ -155,38 +154,18 @@ class DPSGDWorkbench(Workbench):
     privacy: NoiseSettings
     share: NoiseShare | None = None
 
-    def charge(self) -> Charge:
-        return Charge(
-            unit=self.privacy.unit,
-            noise_multiplier=self.privacy.noise_multiplier,
-            sample_rate=min(1.0, self._expected_size / len(self.training_split)),
-            steps=len(self.planned_batches()),
-            noise_of_others=math.sqrt((self.share.sites - 1) / self._trusted_sites) if self.share else 1,
-        )
-
     @property
-    def _expected_size(self) -> float:
-        return self.share.batch_size if self.share else min(self.batch_size, len(self.training_split))
-
-    @property
-    def _trusted_sites(self) -> int:
-        """Those whose shares alone must make up the noise."""
-        return max(self.share.sites - self.privacy.colluders, 1) if self.share else 1
-
-    @property
-    def deviation_of_gradient(self) -> float:
-        """Of the noise that this site adds to each value of a step's gradient."""
-        return self._deviation / self._expected_size
-
-    @property
-    def _deviation(self) -> float:
-        return self.privacy.noise_multiplier * self.privacy.clip / math.sqrt(self._trusted_sites)
+    def mechanism(self) -> noise.Mechanism:
+        clip, deviation = self.privacy.clip, self.privacy.noise_multiplier * self.privacy.clip
+        if self.share:
+            return noise.Mechanism(clip, deviation / math.sqrt(self.share.trusted), self.share.batch_size)
+        return noise.Mechanism(clip, deviation, min(self.batch_size, len(self.training_split)))
 
     def train(self, steps: Steps) -> Training:
         own_way = steps.loss or steps.network or (steps.normaliser and self.setup.roles.batch_norms)
         if own_way or steps.batch_size not in (None, self.batch_size) or self.training:
             self._refuse("trains in a way of its own")
-        charge, split = self.charge(), self.training_split
+        charge, split = round_charge(self.privacy, self), self.training_split
         units = split.patients if self.privacy.unit == "patient" else np.arange(len(split))
         # Without noise, only a resample keeps two sums apart. With it, an image twice would break the bound.
         resampled = self.secret and not charge.noise_multiplier
@@ -197,8 +176,7 @@ class DPSGDWorkbench(Workbench):
         def stand_in_loss(positions: np.ndarray, step: int) -> Tensor:
             """⟨w, g⟩, whose gradient is the private gradient g, so that the usual loop can take the step."""
             pieces = self._pieces(positions, units)
-            mechanism = noise.Mechanism(self.privacy.clip, self._deviation, self._expected_size)
-            gradient = noise.private_gradient(self.network, normaliser, pieces, self.loss, mechanism)
+            gradient = noise.private_gradient(self.network, normaliser, pieces, self.loss, self.mechanism)
             terms = [(parameters[name] * each).sum() for name, each in gradient.items()]
             return sum((penalty() for penalty in steps.penalties), torch.stack(terms).sum())
 
@@ -235,12 +213,12 @@ class DPSGDWorkbench(Workbench):
 
 
 def round_charge(privacy: NoiseSettings, bench: Workbench) -> Charge:
-    if isinstance(bench, DPSGDWorkbench):
-        return bench.charge()
-    return Charge(unit=privacy.unit, noise_multiplier=privacy.noise_multiplier, sample_rate=1, steps=1)
-
-
-# What a site works with
+    charge = partial(Charge, unit=privacy.unit, noise_multiplier=privacy.noise_multiplier)
+    if not isinstance(bench, DPSGDWorkbench):
+        return charge(sample_rate=1, steps=1)
+    rate, share = min(1.0, bench.mechanism.expected_size / len(bench.training_split)), bench.share
+    of_others = math.sqrt((share.sites - 1) / share.trusted) if share else 1
+    return charge(sample_rate=rate, steps=len(bench.planned_batches()), noise_of_others=of_others)
 
 
 class SharedResources:
@@ -257,11 +235,12 @@ class SharedResources:
         return simulate_sites(self._study.simulate, self._study.data_spec(), self._study.seed)
 
     def setup(self, data: SiteData, machine: Machine) -> Setup:
-        key = (len(data.classes), data.input_spec)
+        study, key = self._study, (len(data.classes), data.input_spec)
         if key not in self._setups:
-            network, setup = new_network(self._study, *key)
+            network, setup = networks.new_network(study, *key)
             # A site does not take the server's word that the noise and the masks cover it all.
-            if problems := coverage_problems(self._study) + dp_sgd_problems(self._study, network, setup):
+            problems = preflight.coverage_problems(study) + preflight.dp_sgd_problems(study, network, setup)
+            if problems:
                 raise ConfigError(problems)
             self._setups[key] = setup
             self.idle_networks[id(setup), machine.device].append(machine.place(network))
@@ -289,12 +268,10 @@ class SiteResources:
     @cached_property
     def subgroups(self) -> dict[str, np.ndarray]:
         """For each characteristic that the site gives, the subgroup of each of its rows."""
-        if not (catalogue := self.data.test.catalogue):
+        if not (known := self.data.test.catalogue):
             return {}
         level = self.study.evaluation.level
-        return {
-            name: subgroups_of(catalogue, name, level, self.min_cell) for name in catalogue.characteristics
-        }
+        return {name: subgroups_of(known, name, level, self.min_cell) for name in known.characteristics}
 
     @property
     def test_subgroups(self) -> list[Subgroup]:
@@ -303,15 +280,10 @@ class SiteResources:
 
     @cached_property
     def split_digests(self) -> dict[str, str]:
-        return {name: digest_of(samples) for name, samples in self._sample_digests.items()}
+        return {name: digest_of(samples) for name, samples in self.sample_digests.items()}
 
     @cached_property
-    def ordered_digest(self) -> str:
-        """Batches are drawn by position, so samples in another order are other inputs."""
-        return hashlib.sha256(b" ".join(map(b"".join, self._sample_digests.values()))).hexdigest()
-
-    @cached_property
-    def _sample_digests(self) -> dict[str, list[bytes]]:
+    def sample_digests(self) -> dict[str, list[bytes]]:
         return {name: split.sample_digests() for name, split in self.splits.items()}
 
     @contextmanager
