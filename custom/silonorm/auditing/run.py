@@ -28,9 +28,8 @@ from silonorm.nn.roles import copy_tensors
 from silonorm.privacy.accounting import describe, epsilon
 from silonorm.results.folders import check_folder, claim
 from silonorm.results.model import WEIGHTS_FILE
-from silonorm.study import ResolvedStudy, load_study
+from silonorm.study import ResolvedStudy, load_study, preflight
 from silonorm.study.networks import initial_network
-from silonorm.study.preflight import find_site_file, settings_problems
 
 # The attack holds several copies of all of a round's images: about 1 GB each at this size.
 MAX_VALUES = 1 << 28
@@ -38,6 +37,9 @@ MAX_IMAGES = 4096
 # Where the true images explain an unprotected update worse than this, the attack is at a disadvantage.
 INEXACT_DISTANCE = 0.02
 STALLED_DISTANCE = 0.9
+
+# For each setting to compare with, its overrides.
+Changes = Iterable[Sequence[str]]
 
 _ONE_STEP = ["local.steps=1"]
 _ONE_IMAGE = [*_ONE_STEP, "local.batch_size=1"]
@@ -51,7 +53,7 @@ def audit(
     site: str | None = None,
     site_file: Path | str | None = None,
     weights: Path | str | None = None,
-    compare: Iterable[Sequence[str]] | None = None,
+    compare: Changes | None = None,
     classes: Iterable[str] = (),
     iterations: int = 1000,
     restarts: int = 2,
@@ -74,7 +76,7 @@ def audit(
     prepared = []
     for variant, finding in settings:
         try:
-            prepared.append((finding, *_prepare(variant, name, described, start)))
+            prepared.append((finding, *_prepare(variant, Hospital(name, described, simulated=True), start)))
         except ConfigError:
             # A usual comparison may not suit this model, such as SiloBN where there is no BN.
             if compare is not None or not prepared:
@@ -86,9 +88,11 @@ def audit(
     # This refuses classes that the site lacks, before anything is written.
     arranged(first, examiner.classes, 0)
 
-    facts: dict[str, Any] = {"study": own.name, "site": name, "model": own.model.name}
-    facts |= {"weights": _weights_in_words(own, start), "restarts": restarts, "trials": trials}
-    facts |= {"labels_granted": grant_labels}
+    source = "initial" if own.model.pretrained is None else f"pretrained ({Path(own.model.pretrained).name})"
+    if start:
+        source = f"the checkpoint of {start.resolve().name}" if has_checkpoint(start) else start.name
+    facts: dict[str, Any] = {"study": own.name, "site": name, "model": own.model.name, "weights": source}
+    facts |= {"restarts": restarts, "trials": trials, "labels_granted": grant_labels}
     deadline = time.monotonic() + 60 * minutes
     # The small rounds go first, and leave the large ones the time that they do not need.
     prepared.sort(key=lambda setting: _images_in_a_round(setting[1]))
@@ -117,7 +121,7 @@ def _choose_site(study: ResolvedStudy, name: str | None, file: Path | None) -> t
         if file:
             raise ConfigError("--site-file goes with a study that has `sites:`; this one simulates its own.")
         return name, None
-    path = file or find_site_file(name)
+    path = file or preflight.find_site_file(name)
     if not path.exists():
         raise ConfigError(f"{name} has no site file at {path}. Give yours with --site-file.")
     described = read_site_file(path)
@@ -130,10 +134,7 @@ def _choose_site(study: ResolvedStudy, name: str | None, file: Path | None) -> t
 
 
 def _settings(
-    path: Path | str | None,
-    overrides: list[str],
-    compare: Iterable[Sequence[str]] | None,
-    site: SiteFile | None,
+    path: Path | str | None, overrides: list[str], compare: Changes | None, site: SiteFile | None
 ) -> list[tuple[ResolvedStudy, Finding]]:
     """The study's own, then those to compare with or else the usual ones, each with a finding to fill in."""
 
@@ -141,7 +142,7 @@ def _settings(
         study = load_study(path, [*overrides, *changes])
         if site:
             require_permission(study, site.policy, simulated=True)
-        problems = settings_problems(study)
+        problems = preflight.settings_problems(study)
         if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
             advice = "There is no update to attack: treat the images as disclosed."
             problems.append(f"method {study.method.name} sends {sent.what}. {advice}")
@@ -186,15 +187,13 @@ def _usual_comparisons(study: ResolvedStudy) -> Iterator[dict[str, list[str]]]:
     }
 
 
-def _prepare(
-    study: ResolvedStudy, name: str, site_file: SiteFile | None, weights: Path | None
-) -> tuple[SiteResources, Tensors]:
+def _prepare(study: ResolvedStudy, site: Hospital, weights: Path | None) -> tuple[SiteResources, Tensors]:
     if study.compression:
         raise ConfigError(
             "The attack does not model `compression:`, and would understate the leak. Audit with --set "
             "compression=null: factors follow from the whole gradients."
         )
-    resources = gather_resources(study, Hospital(name, site_file, simulated=True), SharedResources(study))
+    resources = gather_resources(study, site, SharedResources(study))
     setup = resources.setup
     if len(setup.input_spec.sides) != 2:
         raise ConfigError(f"The audit takes 2-D images, and these are {len(setup.input_spec.sides)}-D.")
@@ -216,13 +215,6 @@ def _prepare(
         except RuntimeError as error:
             raise ConfigError(f"--weights: the checkpoint in {weights} is of another model.") from error
     return resources, copy_tensors(network)
-
-
-def _weights_in_words(study: ResolvedStudy, weights: Path | None) -> str:
-    if weights is not None:
-        return f"the checkpoint of {weights.resolve().name}" if has_checkpoint(weights) else weights.name
-    pretrained = study.model.pretrained
-    return "initial" if pretrained is None else f"pretrained ({Path(pretrained).name})"
 
 
 class _Examiner(NamedTuple):

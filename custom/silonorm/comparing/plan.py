@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import nearest_name, read_yaml
+from silonorm.data import simulation, sources
 from silonorm.data.check.inspection import load_site_data
-from silonorm.data.simulation import simulate_sites
 from silonorm.data.site_file import read_site_file
-from silonorm.data.sources import load_data_set
 from silonorm.data.splits import SPLITS
 from silonorm.results.comparison import Arm, Outcome, Tried, merits
 from silonorm.study import ChangedStudy, ResolvedStudy, load_study, resumed
@@ -31,13 +30,8 @@ _ASSIGNMENT = re.compile(r"(?:(?P<name>[^:=]+):)?(?P<key>[^:=]+)=(?P<value>.*)",
 _MOST_STEPS = 50
 _splits = attrgetter(*SPLITS)
 # Their defaults differ between releases. A row that is added later must be like the stored ones in these.
-_OF_ALL_ROWS = (
-    "evaluation.select_by",
-    "evaluation.split",
-    "evaluation.special_views",
-    "images.version",
-    "local.clip",
-)
+_OF_ALL_ROWS = ["evaluation.select_by", "evaluation.split", "evaluation.special_views"]
+_OF_ALL_ROWS += ["images.version", "local.clip"]
 
 # What `--set`, `--sweep`, `--tune` and `--tune-from` give: KEY=VALUE, or NAME:KEY=VALUE for one method.
 Flags = dict[str, Sequence[str]]
@@ -173,7 +167,8 @@ def _entries(methods: Sequence[str]) -> dict[str, str]:
 
 def _candidates(name: str, method: str, given: dict[str, dict[str, str]], room: int) -> Iterator[Candidate]:
     """From what each flag gives to one method, which may have at most `room` arms."""
-    swept, tuned = (_choices(flag, given[flag]) for flag in ("--sweep", "--tune"))
+    swept = {key: _choices("--sweep", key, text) for key, text in given["--sweep"].items()}
+    tuned = {key: _choices("--tune", key, text) for key, text in given["--tune"].items()}
     starts, varied = given["--tune-from"], swept | tuned
     if both := swept.keys() & tuned.keys():
         raise ConfigError(f"{min(both)} is given to both --sweep and --tune. Keep one.")
@@ -194,8 +189,7 @@ def _candidates(name: str, method: str, given: dict[str, dict[str, str]], room: 
 
 def _assignments(flag: str, given: Sequence[str], name: str, names: list[str]) -> dict[str, str]:
     """The settings that apply to `name`. Its own win over those for all."""
-    for_all: dict[str, str] = {}
-    own: dict[str, str] = {}
+    by_owner: dict[str, dict[str, str]] = {"": {}, name: {}}
     for text in given:
         if not (match := _ASSIGNMENT.fullmatch(text)):
             raise ConfigError(f"{flag} {text!r} should be KEY=VALUE, or NAME:KEY=VALUE for one method.")
@@ -206,29 +200,20 @@ def _assignments(flag: str, given: Sequence[str], name: str, names: list[str]) -
             raise ConfigError(f"{flag} cannot change {key}. Use --methods, and method.KEY for its settings.")
         if key in ("seed", "task", "evaluation.select_by") and (owner or flag != "--set"):
             raise ConfigError(f"{key} must be the same in every row. Give it as --set {key}=VALUE.")
-        if owner in ("", name):
-            target = own if owner else for_all
-            if key in target and flag in ("--sweep", "--tune"):
-                raise ConfigError(f"{flag} is given {key} twice. List its values once, as {key}=A,B.")
-            target[key] = match["value"].strip()
-    return for_all | own
+        if key in by_owner.get(owner, ()) and flag in ("--sweep", "--tune"):
+            raise ConfigError(f"{flag} is given {key} twice. List its values once, as {key}=A,B.")
+        by_owner.setdefault(owner, {})[key] = match["value"].strip()
+    return by_owner[""] | by_owner[name]
 
 
-def _choices(flag: str, given: dict[str, str]) -> dict[str, list[str]]:
-    """Each key's values, split at the commas that are outside brackets, so that a value may be a list."""
-    choices = {}
-    for key, text in given.items():
-        values, depth = [""], 0
-        for character in text:
-            depth += (character in "[{") - (character in "]}")
-            if character == "," and depth == 0:
-                values.append("")
-            else:
-                values[-1] += character
-        choices[key] = values = [value.strip() for value in values]
-        if "" in values or len(set(values)) < len(values):
-            raise ConfigError(f"{flag} {key}={text} has an empty or repeated value. Give KEY=A,B,...")
-    return choices
+def _choices(flag: str, key: str, text: str) -> list[str]:
+    """Split at the commas that are outside brackets, so that a value may be a list."""
+    depths = itertools.accumulate((each in "[{") - (each in "]}") for each in text)
+    commas = [at for at, depth in enumerate(depths) if text[at] == "," and depth == 0]
+    values = [text[start + 1 : end].strip() for start, end in itertools.pairwise([-1, *commas, len(text)])]
+    if "" in values or len(set(values)) < len(values):
+        raise ConfigError(f"{flag} {key}={text} has an empty or repeated value. Give KEY=A,B,...")
+    return values
 
 
 def _checked(path: Path, arms: list[Candidate], is_real: bool) -> list[PlannedRun]:
@@ -349,11 +334,11 @@ class Inputs:
                 site_file = read_site_file(find_site_file(name, self._site_configs))
                 parts += [each.digest() for each in _splits(load_site_data(site_file, study.data_spec(name)))]
             return parts
-        data = load_data_set(study.simulate.data, study.data_spec())
+        data = sources.load_data_set(study.simulate.data, study.data_spec())
         parts += [data.classes, *(split.digest() for split in _splits(data))]
         parts += [split.labels.tolist() + split.patients.tolist() for split in _splits(data)]
         if study.simulate.partition.kind == "column":
             # Only here do the files decide who holds what.
-            sites = simulate_sites(study.simulate, study.data_spec(), study.seed).sites.values()
+            sites = simulation.simulate_sites(study.simulate, study.data_spec(), study.seed).sites.values()
             parts += [split.rows.tolist() for site in sites for split in _splits(site)]
         return parts

@@ -6,8 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -219,7 +218,7 @@ def _run_here(workers: int, configs: Path | None, jobs: Sequence[Job], tick: Cal
             for future in ended:
                 yield waiting.pop(future), future.result()
         pool.shutdown()
-    except BrokenProcessPool as error:
+    except BrokenExecutor as error:
         remedy = "Finished runs are kept: repeat the command with --resume and fewer --workers."
         raise RunError(f"A worker process died, perhaps for lack of memory. {remedy}") from error
     finally:

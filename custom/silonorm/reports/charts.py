@@ -24,10 +24,8 @@ from silonorm.tasks.tally import FALSE_POSITIVE_RATES, roc, within_curves
 MAX_POINTS = 300
 INK, _GREY = "#1c2733", "#b6bec8"
 # Paul Tol's bright and muted colours, which most colour-blind readers can tell apart.
-_COLOURS = (
-    *("#4477aa", "#ee6677", "#228833", "#ccbb44", "#aa3377"),
-    *("#66ccee", "#ee7733", "#332288", "#44aa99", "#999999"),
-)
+_COLOURS = ["#4477aa", "#ee6677", "#228833", "#ccbb44", "#aa3377"]
+_COLOURS += ["#66ccee", "#ee7733", "#332288", "#44aa99", "#999999"]
 _DASHES = ("", "7 4", "2 3")
 _NOT_SHOWN = ("not shown, since a class has few patients", "#dfe4ea")
 DRIFT_HELP = (
@@ -117,17 +115,15 @@ class ForestRow(NamedTuple):
     strong: bool = False
 
 
-@dataclass
-class Forest:
+class Forest(NamedTuple):
     title: str
     rows: list[ForestRow]
     scale: float
     rule: float | None = None
 
-    def __post_init__(self) -> None:
-        self.notes = list(dict.fromkeys(row.note for row in self.rows if row.note))
+    def axis(self) -> Axis:
         values = [value for row in self.rows for value in (row.value, *(row.interval or ()), *row.marks)]
-        self.axis = linear_axis("", [each for each in (self.rule, *values) if each is not None], self.scale)
+        return linear_axis("", [each for each in (self.rule, *values) if each is not None], self.scale)
 
     def __bool__(self) -> bool:
         return bool(self.rows)
@@ -157,7 +153,7 @@ class Series(NamedTuple):
 
     def line(self, points_of: Callable[[PublishedRun], Points], dots: bool = True) -> Line:
         """The mean over the runs."""
-        steps = zip(*(points for run in self.runs if (points := points_of(run))), strict=False)
+        steps = zip(*filter(None, map(points_of, self.runs)), strict=False)
         means = [(fmean(x for x, _ in step), fmean(y for _, y in step)) for step in steps]
         return Line(self.label, means, self.colour, self.dashes, dots=dots)
 
@@ -191,11 +187,9 @@ def log_axis(title: str, values: Sequence[float], units: Sequence[str] = ()) -> 
     """Powers of ten around positive values. `units` name the powers of a thousand."""
     low = math.floor(math.log10(min(values)))
     high = max(math.ceil(math.log10(max(values))), low + 1)
-    ticks = []
-    for power in range(low, high + 1, math.ceil((high - low) / 6)):
-        has_unit = 0 <= power < 3 * len(units)
-        label = f"{10 ** (power % 3)} {units[power // 3]}" if has_unit else f"{10.0**power:g}"
-        ticks.append((10.0**power, label))
+    named = dict(enumerate(f"{factor} {unit}" for unit in units for factor in (1, 10, 100)))
+    powers = range(low, high + 1, math.ceil((high - low) / 6))
+    ticks = [(10.0**power, named.get(power, f"{10.0**power:g}")) for power in powers]
     return Axis(title, low, high, ticks, logarithmic=True)
 
 
@@ -321,6 +315,5 @@ def drift_points(run: PublishedRun, corrected: bool) -> Points:
 
 
 def drift_plot(title: str, lines: Sequence[Line], same_scale_as: Sequence[Line] = ()) -> Plot:
-    others = [y for line in same_scale_as for _, y in line.points]
-    layers = partial(linear_axis, "BN layer, from the input", whole=True)
-    return Plot(title, lines, layers, lambda distances: linear_axis("Distance", [0, *distances, *others]))
+    up = linear_axis("Distance", [0, *(y for line in (*lines, *same_scale_as) for _, y in line.points)])
+    return Plot(title, lines, partial(linear_axis, "BN layer, from the input", whole=True), lambda _: up)

@@ -180,14 +180,13 @@ def _scores_table(comparison: Comparison) -> Table:
 
 
 def _differences_table(arms: list[Row], metric: str, view: str) -> Table:
-    rows = []
+    header, rows = ["Method", "Against", "Difference", "95%, patients", "95%, seeds", "Verdict"], []
     for arm in arms:
         if arm.versus and arm.difference:
             found = arm.difference[view][metric]
             value = figures.number(metric, found["value"], signed=True)
             intervals = (figures.interval(metric, found[key], signed=True) for key in ("ci95", "seed_ci95"))
             rows.append([arm.label, arm.versus, value, *intervals, verdict(found) or MISSING])
-    header = ["Method", "Against", "Difference", "95%, patients", "95%, seeds", "Verdict"]
     return Table(f"Paired difference in {VIEWS[view]} {figures.name_and_unit(metric)}", header, rows)
 
 
@@ -217,10 +216,10 @@ def comparison_page(folder: Path, exact: Comparison) -> Page:
         for index, arm in enumerate(arms)
         if arm.finished
     ]
-    forests = [forest(arms, metric, view) for forest in (_scores, _differences) for view in _views(arms)]
+    scores, differences = zip(*(_forests(arms, metric, view) for view in _views(arms)), strict=True)
     sweeps = [_sweep(arms, metric, key) for key in dict.fromkeys(key for arm in arms for key in arm.swept)]
     sections = [
-        Section("", forests, _MARKS),
+        Section("", scores + differences, _MARKS),
         Section("Swept settings", [sweeps], _SWEPT),
         Section("The figures", [*comparison_tables(exact), *_every_metric(arms)], _PAIRING),
         *(_from_the_runs(comparison, scored) if scored else []),
@@ -233,8 +232,6 @@ def comparison_page(folder: Path, exact: Comparison) -> Page:
 
 def _from_the_runs(comparison: Comparison, scored: list[Series]) -> list[Section]:
     *learning, by_bytes = charts.learning_plots(scored, comparison.metric)
-    have_first_seed = {arm.label for arm in comparison.chosen if arm.runs[0].status == "finished"}
-    by_site = _by_site([each for each in scored if each.label in have_first_seed], comparison.metric)
     before = [each.line(partial(charts.drift_points, corrected=False)) for each in scored]
     after = [each.line(partial(charts.drift_points, corrected=True)) for each in scored]
     drift = [charts.drift_plot("Before correction", before, after)]
@@ -242,35 +239,28 @@ def _from_the_runs(comparison: Comparison, scored: list[Series]) -> list[Section
     first, means = scored[0], " Means over sites and seeds; each run's report shows every site."
     return [
         Section("Learning curves", [learning], "Means over the seeds that finished."),
-        Section("By site", [by_site]),
+        Section("By site", [_by_site(comparison, scored)]),
         Section("ROC curves, and the cost in bytes", [[_roc(scored), by_bytes]]),
         charts.class_mix(first.runs[0].results, f"Shown for {first.label}, at its first finished seed."),
         Section("BN drift", [drift], charts.DRIFT_HELP + means),
     ]
 
 
-def _scores(arms: list[Row], metric: str, view: str) -> Forest:
-    rows = []
+def _forests(arms: list[Row], metric: str, view: str) -> tuple[Forest, Forest]:
+    """The arms' scores, and their differences from the baseline."""
+    scores, differences, references = [], [], set()
     for index, arm in enumerate(arms):
-        values = [run.part(view)[metric]["value"] for run in arm.finished if metric in run.part(view)]
-        look = {"colour": charts.colour(index), "marks": [value for value in values if value is not None]}
-        if arm.finished:
-            rows.append(charts.forest_row(arm.label, metric, arm.part(view)[metric], False, **look))
-        else:
-            has_diverged = any(run.status == "diverged" for run in arm.runs)
-            rows.append(ForestRow(arm.label, "diverged" if has_diverged else "no result"))
-    return Forest(figures.title(metric, f"{VIEWS[view]} "), rows, figures.scale(metric))
-
-
-def _differences(arms: list[Row], metric: str, view: str) -> Forest:
-    rows, references = [], set()
-    for index, arm in enumerate(arms):
+        values = (run.part(view).get(metric, {}).get("value") for run in arm.finished)
+        colour, marks = charts.colour(index), [value for value in values if value is not None]
+        row = charts.forest_row(arm.label, metric, arm.part(view)[metric], colour=colour, marks=marks)
+        lost = "diverged" if any(run.status == "diverged" for run in arm.runs) else "no result"
+        scores.append(row if arm.finished else ForestRow(arm.label, lost))
         if arm.difference and (difference := arm.difference[view][metric])["seeds"]:
-            rows.append(charts.forest_row(arm.label, metric, difference, True, colour=charts.colour(index)))
+            differences.append(charts.forest_row(arm.label, metric, difference, signed=True, colour=colour))
             references.add(arm.versus)
+    title, scale = figures.title(metric, f"{VIEWS[view]} "), figures.scale(metric)
     against = references.pop() if len(references) == 1 else "the baseline"
-    title = f"{figures.title(metric, f'{VIEWS[view]} ')}: difference from {against}"
-    return Forest(title, rows, figures.scale(metric), rule=0)
+    return Forest(title, scores, scale), Forest(f"{title}: difference from {against}", differences, scale, 0)
 
 
 def _sweep(arms: list[Row], metric: str, key: str) -> Plot:
@@ -309,13 +299,14 @@ def _roc(scored: list[Series]) -> Plot | None:
     return charts.roc_plot(f"{title}, first seed: {subject}", lines, found["specificity"])
 
 
-def _by_site(scored: list[Series], metric: str) -> Forest | None:
+def _by_site(comparison: Comparison, scored: list[Series]) -> Forest | None:
     """One seed only, because another seed may give a site other data."""
-    by_site = defaultdict(list)
-    for each in scored:
-        for name, site in each.runs[0].results.sites.items():
+    metric, by_site = comparison.metric, defaultdict(list)
+    have_first_seed = {arm.label for arm in comparison.chosen if arm.runs[0].status == "finished"}
+    for runs, label, colour, _ in (each for each in scored if each.label in have_first_seed):
+        for name, site in runs[0].results.sites.items():
             entry = site.metrics.get(metric, {})
-            by_site[name].append(charts.forest_row(each.label, metric, entry, colour=each.colour))
+            by_site[name].append(charts.forest_row(label, metric, entry, colour=colour))
     rows = [row for name, rows in by_site.items() for row in (ForestRow(name, "", strong=True), *rows)]
     title = f"{figures.title(metric, 'test ')}, first seed"
     return Forest(title, rows, figures.scale(metric)) if len(rows) <= _MOST_SITE_ROWS else None
@@ -333,24 +324,21 @@ def write_tables(folder: Path, exact: Comparison) -> None:
         for view, metrics in differences.items():
             found |= _columns(f"difference_{VIEWS[view]}", metrics, names, "ci95", "seed_sd", "seed_ci95")
         found |= {f"bytes_{way}": scored.bytes.get(way) for way in ("up", "down")}
-        return found | _pick(scored, "exchanges", "seconds")
+        return found | {"exchanges": scored.exchanges, "seconds": scored.seconds}
 
     arm_rows, run_rows = [], []
     for arm in arms:
         settings, statuses = arm.fixed | arm.swept | arm.tuned, Counter(run.status for run in arm.runs)
-        identity = _pick(arm, "label", "name", "method") | {f"set:{key}": settings.get(key) for key in keys}
+        identity: dict[str, Any] = {"label": arm.label, "name": arm.name, "method": arm.method}
+        identity |= {f"set:{key}": settings.get(key) for key in keys}
         row = identity | {"chosen": arm.chosen} | {status: statuses[status] for status in STATUSES}
         differences = arm.difference or {view: {} for view in VIEWS}
         arm_rows.append(row | {"versus": arm.versus} | columns(arm, "seed_sd", differences=differences))
         for run in arm.runs:
-            row = identity | _pick(run, "seed", "status", "rounds_completed", "selected_round")
-            run_rows.append(row | columns(run, differences={}) | _pick(run, "folder", "error"))
+            row = identity | run.model_dump(include={"seed", "status", "rounds_completed", "selected_round"})
+            run_rows.append(row | columns(run, differences={}) | {"folder": run.folder, "error": run.error})
     for name, rows in {"comparison.csv": arm_rows, "runs.csv": run_rows}.items():
         write_csv(folder / name, [rows[0], *(row.values() for row in rows)])
-
-
-def _pick(scored: Scored, *keys: str) -> dict[str, Any]:
-    return {key: getattr(scored, key) for key in keys}
 
 
 def _columns(prefix: str, metrics: Metrics, names: Sequence[str], *keys: str) -> dict[str, Any]:

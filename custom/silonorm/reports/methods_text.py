@@ -208,21 +208,17 @@ def _testing(results: Published, setup: RunSettings) -> Iterator[str]:
 
 def _server_view(results: Published) -> str:
     """What the server saw of single sites. Pooled training and a site's own evaluation have no server."""
-    method = _described(results)
+    method, own = _described(results), "histograms of scores"
     if not (len(results.sites) > 1 if results.evaluated else method.has_server):
         return ""
-    updates = "" if results.evaluated else method.sends
-    if not results.secure:
-        own, sums = " and ".join(filter(None, [updates, "histograms of scores"])), ""
-    elif any(site.counts_hidden for site in results.members.values()):
-        own, sums = "", " and ".join(filter(None, [updates, "scores"]))
-    else:
-        own, sums = "histograms of scores", updates
-    if not (results.secure and sums):
-        return f"There was no secure aggregation: the server saw each site's own {own}."
-    fewest = results.secure["min_sites"]
+    sent = [] if results.evaluated or not method.sends else [method.sends]
+    hides_counts = any(site.counts_hidden for site in results.members.values())
+    if not (results.secure and (sent or hides_counts)):
+        seen = " and ".join([*sent, own])
+        return f"There was no secure aggregation: the server saw each site's own {seen}."
+    sums, fewest = " and ".join([*sent, "scores"] if hides_counts else sent), results.secure["min_sites"]
     sentence = f"With secure aggregation, the server saw {sums} only as sums over {fewest} or more sites"
-    return f"{sentence}, and each site's own {own}." if own else f"{sentence}."
+    return f"{sentence}." if hides_counts else f"{sentence}, and each site's own {own}."
 
 
 def _people(sites: list[SiteResults], split: str) -> str:
@@ -254,10 +250,9 @@ def _rounded_up(epsilon: float) -> float:
     return math.ceil(100 * epsilon) / 100
 
 
-# Each method's credit and departures. An entry follows the method's own file in `silonorm.methods`.
-
-
 class _Credit(NamedTuple):
+    """An entry of `_METHODS` follows the method's own file in `silonorm.methods`."""
+
     # Completes "it was trained by …".
     name: str
     # The departures that are this method's own.
@@ -280,6 +275,8 @@ def _described(results: Published) -> _Credit:
 
 
 def _departures(method: _Credit, results: Published, setup: RunSettings) -> Iterator[str]:
+    if method.brings_its_norm and setup.alpha == "learn":
+        yield "each layer learnt its own mix of the two normalisations"
     yield from method.departures(results, setup)
     if setup.norm in _OTHER_NORMS and not method.brings_its_norm:
         yield _OTHER_NORMS[setup.norm]
@@ -337,13 +334,7 @@ def _hybrid_bn(results: Published, setup: RunSettings) -> Iterator[str]:
     yield "the statistics were not measured again after the last round"
 
 
-def _fedmix(results: Published, setup: RunSettings) -> Iterator[str]:
-    if setup.alpha == "learn":
-        yield "each layer learnt its own mix of the two normalisations"
-
-
 def _fedadp(results: Published, setup: RunSettings) -> Iterator[str]:
-    yield from _fedmix(results, setup)
     if setup.alpha == "auto":
         yield "the model was scored with each normalisation weighted by its share of the training"
 
@@ -359,20 +350,18 @@ def _fedbps(results: Published, setup: RunSettings) -> Iterator[str]:
         yield f"the running statistics {'stayed at each site' if is_local else 'were averaged'}"
 
 
-_CORRECTED = f"{_CLIPPED} after the correction"
+_with_variates = partial(_Credit, departures=_scaffold, clipped=f"{_CLIPPED} after the correction")
 _pooled_moments = partial(_Credit, is_our_reading=True, clipped_anyway=_CLIPPED.format(POOLED_MOMENTS_CLIP))
 _unpublished = partial(_Credit, is_published=False)
 _METHODS = {
-    "bn_scaffold": _Credit(
-        "BN-SCAFFOLD (Quintana et al. 2024)", _scaffold, is_our_reading=True, clipped=_CORRECTED
-    ),
-    "scaffold": _Credit("SCAFFOLD (Karimireddy et al. 2020)", _scaffold, clipped=_CORRECTED),
+    "bn_scaffold": _with_variates("BN-SCAFFOLD (Quintana et al. 2024)", is_our_reading=True),
+    "scaffold": _with_variates("SCAFFOLD (Karimireddy et al. 2020)"),
     "fedavg": _Credit("FedAvg (McMahan et al. 2017)"),
     "fixbn": _Credit("FixBN (Zhong et al. 2023)", clipped_anyway=f"after the switch {_CLIPPED.format(CLIP)}"),
     "fbn": _pooled_moments("FBN (Guerraoui et al. 2024)", _fbn),
     "hybrid_bn": _pooled_moments("Hybrid BN (Chen et al. 2025)", _hybrid_bn),
     "fedtan": _Credit("FedTAN (Wang et al. 2023)"),
-    "fedmix": _Credit("FedMix (Marcellino, Villani and Bonelli)", _fedmix, brings_its_norm=True),
+    "fedmix": _Credit("FedMix (Marcellino, Villani and Bonelli)", brings_its_norm=True),
     "fedadp": _Credit("FedAdp (Marcellino, Villani and Bonelli)", _fedadp, brings_its_norm=True),
     "silobn": _Credit("SiloBN (Andreux et al. 2020)"),
     "fedbn": _Credit("FedBN (Li et al. 2021)"),

@@ -64,7 +64,10 @@ class Rule(NamedTuple):
             blank = {key: None for key in ("value", "ci95", "seed_sd", "seed_ci95") if key in entry}
             return entry | blank | {"withheld": True, "caution": _WITHHELD}
         if entry["value"] is not None and (is_small or (allowed == Shown.ROUNDED and "cases" in exact)):
-            return _rounded(entry, is_small)
+            if bounds := None if is_small else entry["ci95"]:
+                bounds = [math.floor(_STEPS * bounds[0]) / _STEPS, math.ceil(_STEPS * bounds[1]) / _STEPS]
+            entry |= {"value": round(_STEPS * entry["value"]) / _STEPS, "ci95": bounds, "rounded": True}
+            return entry | {"caution": f"Rests on few patients. {_ROUNDED}" if is_small else _ROUNDED}
         if rests_on_few or (rests_on and not with_counts):
             entry["caution"] = _RESTS_ON.sub("Rests on few patients.", entry["caution"])
         if with_counts and "cases" in exact:
@@ -81,30 +84,25 @@ class Rule(NamedTuple):
             found.calibration = {**self.metrics(entries), "curve": curve}
 
 
-class _Site(NamedTuple):
-    results: SiteResults
-    test_patients: Count
-    has_small_class: bool = False
-
-
 def published(exact: Results) -> Published:
     """A count that is not shown becomes text, such as `<5`, `*` or `≥40`."""
     results, classes, has_one_class = exact.model_copy(), len(exact.classes), TASKS[exact.task].has_one_class
     results.sites = {name: site.model_copy() for name, site in exact.sites.items()}
     results.external = exact.external and exact.external.model_copy()
-    sites = [_hide_counts(site, exact.classes, has_one_class) for site in results.sites.values()]
+    for site in results.sites.values():
+        _hide_counts(site, exact.classes, has_one_class)
     for external, together in ((False, results), (True, results.external)):
-        members = [site for site in sites if site.results.external == external]
+        members = [site for site in results.sites.values() if site.external == external]
         # Otherwise the sum less the other sites would give a hidden count away.
-        with_counts = all(site.results.shown == Shown.EXACT for site in members)
+        with_counts = all(site.shown == Shown.EXACT for site in members)
         with_counts &= has_one_class or _min_cell(members) == 1
-        for site, test_patients, _ in members:
+        for site in members:
             rule = Rule(site.min_cell, classes, site.shown, with_counts)
             rule.apply(site)
             if ratio := site.observed_over_expected:
                 site.observed_over_expected = rule.estimate("observed_over_expected", ratio)
-            if isinstance(test_patients, str):
-                site.metrics = _sized(site.metrics, "*", test_patients)
+            if isinstance(site.test_patients, str):
+                site.metrics = _sized(site.metrics, "*", site.test_patients)
         if together and together.metrics:
             _hide_together(together, members, classes, with_counts)
     return Published(results)
@@ -130,17 +128,17 @@ def published_comparison(exact: Comparison) -> Comparison:
     return exact.model_copy(update={"arms": arms})
 
 
-def _hide_counts(site: SiteResults, classes: list[str], has_one_class: bool) -> _Site:
+def _hide_counts(site: SiteResults, classes: list[str], has_one_class: bool) -> None:
     """Suppress a site's counts by split and by class, which settles how much of its figures is `shown`."""
     limit, class_counts = site.min_cell, site.class_counts
     images = {split: int(site.sizes.get(split, 0)) for split in SPLITS}
     patients = {split: int((site.patients or images).get(split, 0)) for split in SPLITS}
     splits = {split: shown(cell, limit) for split, cell in suppress(patients, patients, limit).items()}
     site.sizes = {split: images[split] if isinstance(cell, int) else "*" for split, cell in splits.items()}
-    site.patients, site.class_counts = site.patients and splits, {}
+    site.patients, site.test_patients, site.class_counts = site.patients and splits, splits["test"], {}
     site.shown = Shown.EXACT if isinstance(splits["test"], int) else Shown.NOTHING
     if not (has_one_class and class_counts):
-        return _Site(site, splits["test"])
+        return
 
     def patients_behind(counts: Sequence[int]) -> dict[str, int]:
         """A site tells its images by class, and its patients only in all."""
@@ -154,23 +152,23 @@ def _hide_counts(site: SiteResults, classes: list[str], has_one_class: bool) -> 
     in_test = _by_class(site.metrics) or patients_behind(class_counts.get("test", ()))
     site.class_cells, site.class_guesses = dict(cells), guessed(cells, sum(counts), limit)
     site.shown = min(site.shown, _allowed(cells), _allowed(suppress(in_test, in_test, limit)))
-    return _Site(site, splits["test"], any(0 < count < limit for count in in_test.values()))
+    site.has_small_class = any(0 < count < limit for count in in_test.values())
 
 
-def _hide_together(found: Figures, sites: Sequence[_Site], classes: int, with_counts: bool) -> None:
+def _hide_together(found: Figures, sites: Sequence[SiteResults], classes: int, with_counts: bool) -> None:
     """The figures of several sites, and their subgroups."""
     min_cell = _min_cell(sites)
     # That four sites hold fewer than five such patients would show each to hold one.
     limit = min_cell + max(sum(site.has_small_class for site in sites) - 1, 0)
-    allowed = sites[0].results.shown if len(sites) == 1 else _allowed_of(found.metrics, limit)
+    allowed = sites[0].shown if len(sites) == 1 else _allowed_of(found.metrics, limit)
     Rule(limit, classes, allowed, with_counts).apply(found)
     is_sized = all(isinstance(site.test_patients, int) for site in sites)
     if not is_sized:
-        own = [tested(site.results.metrics) if site.results.metrics else {} for site in sites]
+        own = [tested(site.metrics) if site.metrics else {} for site in sites]
         sums = (total(each.get(key) for each in own) for key in ("images", "patients"))
         found.metrics = _sized(found.metrics, *sums)
     # Such a site's subgroups are rows of the cohort's table, which names rare values and does not pool them.
-    tests_all = any(site.results.sizes["train"] == 0 for site in sites) and min_cell > 1
+    tests_all = any(site.sizes["train"] == 0 for site in sites) and min_cell > 1
     pooled_values = {OTHER, MIXED, UNKNOWN} if tests_all else set()
     found.subgroups = {
         name: _subgroups(values, min_cell, classes, is_sized and pooled_values.isdisjoint(values))
@@ -192,17 +190,8 @@ def _subgroups(values: dict[str, Metrics], limit: int, classes: int, is_sized: b
     return found
 
 
-def _rounded(entry: Estimate, is_small: bool) -> Estimate:
-    entry = entry | {"value": round(_STEPS * entry["value"]) / _STEPS, "rounded": True, "caution": _ROUNDED}
-    if is_small:
-        entry |= {"ci95": None, "caution": f"Rests on few patients. {_ROUNDED}"}
-    elif bounds := entry["ci95"]:
-        entry["ci95"] = [math.floor(_STEPS * bounds[0]) / _STEPS, math.ceil(_STEPS * bounds[1]) / _STEPS]
-    return entry
-
-
-def _min_cell(sites: Sequence[_Site]) -> int:
-    return max((site.results.min_cell for site in sites), default=MIN_CELL)
+def _min_cell(sites: Sequence[SiteResults]) -> int:
+    return max((site.min_cell for site in sites), default=MIN_CELL)
 
 
 def _by_class(metrics: Metrics) -> dict[str, int]:

@@ -106,9 +106,11 @@ class SiteResults(Figures):
     observed_over_expected: Estimate | None = None
     # By BN layer, the distance from all sites' statistics before and after the method's correction.
     bn_drift: dict[str, tuple[float, float]] | None = None
-    # Once published: the images of each class over all splits, and what a reader would take them to be.
+    # Set on publishing. The images of each class over all splits, and what a reader would take them to be.
     class_cells: dict[str, Count] = Field({}, exclude=True)
     class_guesses: list[float] = Field([], exclude=True)
+    test_patients: Count = Field(0, exclude=True)
+    has_small_class: bool = Field(False, exclude=True)
 
 
 class Conditions(BaseModel):

@@ -16,17 +16,14 @@ from silonorm.federation.messages import MAX_PROBE_BYTES, Ready, StepTimings, Tr
 from silonorm.federation.server.checkpoint import RunRecord
 from silonorm.federation.server.progress import budget_warnings
 from silonorm.federation.server.sites import RoundFailed, Sites
-from silonorm.methods.base import Method
-from silonorm.methods.bn_scaffold import BNScaffold
-from silonorm.methods.lockstep import Lockstep
+from silonorm.methods import BNScaffold, Lockstep, Method
 from silonorm.methods.low_rank import CompressionSettings, LowRankLockstep
 from silonorm.methods.plan import Setup
 from silonorm.privacy.small_cells import guessed
 from silonorm.results.folders import claim
 from silonorm.results.schema import COHORT_FILE, FORMAT, HARMLESS_AUC, site_only_auc
-from silonorm.study import ResolvedStudy, resolve
+from silonorm.study import ResolvedStudy, preflight, resolve
 from silonorm.study.networks import initial_network
-from silonorm.study.preflight import facts_problems, require_agreement
 from silonorm.training.settings import DEFAULT_STEPS
 from silonorm.version import VERSION
 
@@ -118,11 +115,11 @@ def _write(path: Path, study: ResolvedStudy, content: dict[str, Any]) -> dict[st
 def _try_site(sites: Sites, site: str, ready: Ready | None, report: dict[str, Any]) -> SiteTimings | None:
     """Adds what it learns to the site's `report`, which keeps the first problem."""
     replies = sites.inquire(messages.Rehearse, messages.Rehearsed, [site], is_prepared=bool(ready))
-    if not (told := replies.headers.get(site)):
-        report["problem"] = report["problem"] or replies.causes.get(site)
+    told = replies.headers.get(site)
+    report["problem"] = report["problem"] or (told.trial_problem if told else replies.causes.get(site))
+    if not told:
         return None
     report |= told.model_dump(exclude={"kind", "request_id", "round", "trial_problem"})
-    report["problem"] = report["problem"] or told.trial_problem
     if ready:
         report |= {"images": ready.sizes, "patients": ready.patients}
     try:
@@ -153,8 +150,8 @@ def _time_link(sites: Sites, site: str) -> Link:
 
 
 def _agreed_setup(study: ResolvedStudy, record: RunRecord) -> Setup:
-    require_agreement(record.sites)
-    if problems := facts_problems(resolve(study, record.sites), record.sites):
+    preflight.require_agreement(record.sites)
+    if problems := preflight.facts_problems(resolve(study, record.sites), record.sites):
         raise ConfigError(problems)
     first = next(iter(record.sites.values()))
     return initial_network(study, len(first.classes), first.input_spec, first.classes).setup
@@ -172,8 +169,13 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     method, every = study.loaded_method, study.evaluation.every
     model_bytes = sum(tensor.nbytes for tensor in setup.roles.layout.values())
 
+    def update_bytes(of: Method) -> float:
+        """The mean of two rounds, since a compressed update alternates between two factors."""
+        layouts = (of.plan().update_layout(setup, number) for number in (1, 2))
+        return sum(tensor.nbytes for layout in layouts for tensor in layout.values()) / 2
+
     def rounds(of: Method, steps: int | None = None) -> dict[str, float]:
-        size = _update_bytes(of, setup)
+        size = update_bytes(of)
         return {
             site: (steps or timed.steps_a_round) * timed.step_seconds + link.seconds(size, size)
             for site, (timed, link, _) in trainers.items()
@@ -189,12 +191,12 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     slowest = max(own, key=own.__getitem__)
     # The alternatives take as many steps as the study does.
     steps = study.rounds * max(each.steps.steps_a_round for each in trainers.values())
-    local_steps = study.local.steps if (study.local.steps or 0) > 1 else DEFAULT_STEPS
+    local_steps = study.local.steps if study.local.steps and study.local.steps > 1 else DEFAULT_STEPS
     rank = (study.compression or CompressionSettings()).rank
     ways = {
         "lockstep": (Lockstep(), 1),
         "compressed_lockstep": (LowRankLockstep(rank=rank), 1),
-        "local_steps": (BNScaffold(), local_steps or 1),
+        "local_steps": (BNScaffold(), local_steps),
     }
     seconds = {way: steps / k * max(rounds(of, k).values()) + evaluation for way, (of, k) in ways.items()}
     affordable = max(AFFORDABLE_SECONDS, AFFORDABLE_RATIO * seconds["local_steps"])
@@ -203,7 +205,7 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
         "round_seconds": own[slowest],
         "round_timeout": study.federation.round_timeout,
         "slowest_site": slowest,
-        "update_bytes": _update_bytes(method, setup),
+        "update_bytes": update_bytes(method),
         "leaves_out_exchanges": bool(method.plan().besides),
         "steps": steps,
         "local_steps": local_steps,
@@ -211,9 +213,3 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
         "alternatives": seconds,
         "advice": next(way for way in ways if seconds[way] <= affordable),
     }
-
-
-def _update_bytes(method: Method, setup: Setup) -> float:
-    """The mean of two rounds, since a compressed update alternates between two factors."""
-    layouts = (method.plan().update_layout(setup, number) for number in (1, 2))
-    return sum(tensor.nbytes for layout in layouts for tensor in layout.values()) / 2
