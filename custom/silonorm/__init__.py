@@ -19,29 +19,12 @@ if TYPE_CHECKING:
     from silonorm.methods.own_loop import BNScaffoldSite, add_variates
     from silonorm.results.model import load_model
 
-__all__ = [
-    "BNScaffoldSite",
-    "ConfigError",
-    "DataError",
-    "RunError",
-    "Scorer",
-    "SilonormError",
-    "__version__",
-    "add_variates",
-    "audit",
-    "check",
-    "cohort",
-    "compare",
-    "evaluate",
-    "export",
-    "job",
-    "load_model",
-    "predict",
-    "preprocess",
-    "rehearse",
-    "report",
-    "run",
-]
+__all__ = ["ConfigError", "DataError", "RunError", "SilonormError", "__version__"]
+# Each does what the command of its name does.
+__all__ += ["audit", "check", "cohort", "compare", "evaluate", "export", "job", "predict", "rehearse"]
+__all__ += ["report", "run"]
+# For a trained model, and for a training loop of the user's own.
+__all__ += ["BNScaffoldSite", "Scorer", "add_variates", "load_model", "preprocess"]
 
 # Of the names that are not in `api`.
 _MODULES = {

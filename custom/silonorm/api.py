@@ -54,7 +54,6 @@ def run(
     with closing(SimulatorProcess()) if engine == "flare" and not kit else nullcontext() as simulator:
         from silonorm.federation.local import run_locally
         from silonorm.federation.server.checkpoint import resumable_checkpoint
-        from silonorm.reports.pages import write_report
 
         # At real sites the server has the last word. Results that were fetched save asking it.
         stored = [partial(results_folder, out=out)] if resume else []
@@ -77,7 +76,7 @@ def run(
         elif simulator:
             summary = run_in_simulator(loaded, folder, process=simulator, **options)
         else:
-            summary = run_locally(loaded, folder, progress=progress, report=write_report, **options)
+            summary = run_locally(loaded, folder, progress=progress, report=report, **options)
     return summary | {"folder": str(folder)}
 
 
@@ -109,10 +108,8 @@ def _check_on_this_machine(
 
     if simulator and study.model.name in TORCHVISION_MODELS:
         simulator.order(preload="torchvision")
-    checks: list[Callable[[], object]] = [partial(check_study, study), partial(choose_device, study.device)]
-    checks.append(partial(require_site_files, study, site_configs))
-    problems = []
-    for check in checks:
+    has_site_files, problems = partial(require_site_files, study, site_configs), []
+    for check in (partial(check_study, study), partial(choose_device, study.device), has_site_files):
         try:
             check()
         except ConfigError as error:
@@ -155,43 +152,33 @@ def job(
     write_job(loaded, Path(out), resume=resume, readmit=readmit)
 
 
-def poc(
-    step: str | None,
-    *,
-    workspace: Path,
-    port: int,
-    study: Path | None,
-    overrides: Sequence[str],
-    site_configs: Path | None,
-    out: Path | None,
-    resume: bool,
-    readmit: Sequence[str],
-    evaluate: Path | None,
-    progress: Say,
-) -> dict[str, Any] | None:
+def poc(step: str | None, workspace: Path, out: Path | None, say: Say, **flags: Any) -> dict[str, Any] | None:
     """One step of POC mode, or all. Only the command offers this. Returns what `run` does, if it fetched."""
     from silonorm.flare.poc import DEMO_KEYS, SERVER, Poc
     from silonorm.study.preflight import site_configs_folder
 
-    system = Poc(workspace, progress)
+    system = Poc(workspace, say)
     if step in ("start", "follow", "stop"):
         return getattr(system, step)()
     if step == "fetch":
         return system.fetch(out)
-    keys = overrides if study else [*DEMO_KEYS, *overrides]
+    study, given, resume, readmit = flags["study"], flags["site_configs"], flags["resume"], flags["readmit"]
+    keys = flags["overrides"] if study else [*DEMO_KEYS, *flags["overrides"]]
     stored = [partial(kept_folder, system.kits / SERVER)] if resume else []
-    loaded = _checked_study(study, keys, evaluate, stored)
-    submit = partial(system.submit, loaded, resume=resume, readmit=readmit)
+    loaded = _checked_study(study, keys, flags["evaluate"], stored)
+    if step == "submit":
+        system.submit(loaded, resume=resume, readmit=readmit)
+        return None
+    if step is None:
+        _checked_folder(loaded, out, resume, readmit)
     # Digits stand in only for the demonstration, never for the data of a user's study.
-    configs = site_configs_folder(site_configs) if site_configs or (study and loaded.sites) else None
-    prepare = partial(system.prepare, loaded.site_names, port, configs)
-    if step:
-        return prepare() if step == "prepare" else submit()
-    _checked_folder(loaded, out, resume, readmit)
-    prepare()
+    configs = site_configs_folder(given) if given or (study and loaded.sites) else None
+    system.prepare(loaded.site_names, flags["port"], configs)
+    if step == "prepare":
+        return None
     system.start()
     try:
-        submit()
+        system.submit(loaded, resume=resume, readmit=readmit)
         system.follow()
         return system.fetch(out)
     finally:
@@ -218,7 +205,7 @@ def cohort(
     model = loaded.model.model_copy(update={"pretrained": None})
     evaluation = loaded.evaluation.model_copy(update={"subgroups": tuple(names[:MAX_SUBGROUPS])})
     loaded = loaded.model_copy(update={"model": model, "evaluation": evaluation})
-    found = _inquire("cohort", loaded, _path(site_configs), kit, out, progress or _silent)
+    found = _inquire("cohort", loaded, site_configs, kit, out, progress)
     report(found["folder"])
     return found
 
@@ -233,17 +220,16 @@ def rehearse(
     progress: Say | None = None,
 ) -> dict[str, Any]:
     """Ask the sites whether they can run a study. Returns rehearsal.json's content, and its `folder`."""
-    loaded = _checked_study(study, overrides)
-    return _inquire("rehearsal", loaded, _path(site_configs), kit, out, progress or _silent)
+    return _inquire("rehearsal", _checked_study(study, overrides), site_configs, kit, out, progress)
 
 
 def _inquire(
     inquiry: "Inquiry",
     study: "ResolvedStudy",
-    site_configs: Path | None,
+    site_configs: AnyPath | None,
     kit: AnyPath | None,
     out: AnyPath | None,
-    say: Say,
+    progress: Say | None,
 ) -> dict[str, Any]:
     import torch
 
@@ -254,15 +240,15 @@ def _inquire(
 
     # Under a name of its own, it leaves the study's folders at the sites alone.
     study = study.model_copy(update={"name": f"{study.name[: 62 - len(inquiry)]}-{inquiry}"})
-    folder = results_folder(study.name, out)
+    folder, configs, say = results_folder(study.name, out), _path(site_configs), progress or _silent
     check_folder(folder, inquiry)
     if kit:
         from silonorm.flare.supervisor import checked_kit, inquire
 
-        found = inquire(checked_kit(kit, study, site_configs), study, inquiry, folder, say)
+        found = inquire(checked_kit(kit, study, configs), study, inquiry, folder, say)
     else:
-        require_site_files(study, site_configs, "Or reach the real sites with --kit.")
-        with closing(LocalTransport(study, folder, site_configs)) as sites, torch.random.fork_rng(devices=[]):
+        require_site_files(study, configs, "Or reach the real sites with --kit.")
+        with closing(LocalTransport(study, folder, configs)) as sites, torch.random.fork_rng(devices=[]):
             found = INQUIRIES[inquiry](study, folder, sites, say)
     return found | {"folder": str(folder)}
 
@@ -280,7 +266,6 @@ def evaluate(
     """Score a finished model on one site's labelled data, on this machine. Returns what `run` does."""
     from silonorm.comparing.statistics import site_difference
     from silonorm.federation.local import run_locally
-    from silonorm.reports.pages import write_report
     from silonorm.results.schema import RunFolder, write_summary
 
     if split not in (None, "all", "test"):
@@ -301,10 +286,10 @@ def evaluate(
     results.evaluated.images_seen = seen
     if against:
         own = RunFolder(folder / "against")
-        run_locally(studies[1], own.path, site_configs=site, progress=progress, report=write_report)
+        run_locally(studies[1], own.path, site_configs=site, progress=progress, report=report)
         results.against = site_difference(name, results.method, own.results.method, [(scored, own)])
     summary = write_summary(folder, results)
-    write_report(folder)
+    report(folder)
     return summary | {"folder": str(folder)}
 
 
@@ -334,10 +319,9 @@ def _site_for_scoring(path: Path, studies: list["ResolvedStudy"], split: str) ->
 
     site, models = read_site_file(path), tuple(study.model.name for study in studies)
     policy = site.policy.model_copy(update={"models": models, "privacy": None, "secure": None})
-    if split == "test":
-        return site.model_copy(update={"policy": policy})
     columns, shares = site.columns.model_copy(update={"split": None}), Shares(validation=0, test=1)
-    return site.model_copy(update={"policy": policy, "columns": columns, "shares": shares})
+    all_as_test = {"columns": columns, "shares": shares} if split == "all" else {}
+    return site.model_copy(update={"policy": policy, **all_as_test})
 
 
 def _images_seen(site: "SiteFile", study: "ResolvedStudy", models: list[Path], say: Say) -> int:

@@ -3,9 +3,6 @@
 import csv
 import io
 import json
-import os
-import subprocess
-import sys
 import zipfile
 from collections import defaultdict
 from pathlib import Path
@@ -24,6 +21,7 @@ from pacs import HEIGHT, MARKERS, WIDTH, write_hospital
 from reference_figures import assert_agrees, threshold_of
 from silonorm.cli.main import main
 from silonorm.flare.poc import ADMIN, SERVER, Poc
+from support import ROOT
 
 pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]
 
@@ -66,8 +64,8 @@ class Walk:
     def command(self, line):
         self._capsys.readouterr()
         status = main(line.split())
-        out, err = self._capsys.readouterr()
-        assert status == 0, out + err
+        out, self.progress = self._capsys.readouterr()
+        assert status == 0, out + self.progress
         return out
 
     def kept(self, site, study="screening-lockstep-seed-0"):
@@ -93,7 +91,7 @@ def pooled(breasts):
 
 def test_from_a_pacs_export_to_a_papers_tables_and_a_model_to_hand_over(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "custom"))
     walk = Walk(capsys)
     for site, images in walk.images.items():
         found = json.loads(walk.command(f"check sites/{site}.yaml --study study.yaml --json"))
@@ -103,6 +101,8 @@ def test_from_a_pacs_export_to_a_papers_tables_and_a_model_to_hand_over(tmp_path
     try:
         walk.command(f"poc prepare --study study.yaml --site-configs sites --port {free_port()}")
         walk.command("poc start")
+        connections = [each for process in walk.poc.processes() for each in process.net_connections()]
+        assert {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         comparison = walk.command(
             f"compare study.yaml --kit {walk.poc.kits / ADMIN} --seeds 1 --out compared"
         )
@@ -125,29 +125,20 @@ def test_from_a_pacs_export_to_a_papers_tables_and_a_model_to_hand_over(tmp_path
 
 
 def evaluate_by_exam_on_flare(walk):
-    """All of POC mode's steps in one command, which listens on loopback alone and leaves nothing behind."""
+    """All of POC mode's steps in one command, which leaves nothing behind."""
     line = f"poc --study study.yaml --site-configs sites --workspace alone --port {free_port()} --out by-exam"
     line += f" --evaluate {RUN} --set evaluation.level=exam --set sites=[{A}] --set test_sites=[]"
     line += " --set privacy.secure=false"
     Path("home").mkdir()
-    environment = os.environ | {"HOME": str(Path("home").absolute())}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    run = subprocess.Popen(["silonorm", *line.split()], env=environment, **options)
-    progress, listening = "", set()
-    for said in run.stderr:
-        progress += said
-        if said.startswith("Submitted"):
-            connections = [each for process in walk.alone.processes() for each in process.net_connections()]
-            listening = {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
-    printed = run.communicate()[0]
-    left_running = walk.alone.processes()
-    walk.alone.stop()
-    assert run.returncode == 0, progress
-    assert "Testing the model" in progress
-    assert "FINISHED:COMPLETED" in progress
-    assert "test exams" in printed
-    assert listening == {"127.0.0.1"}
-    assert not left_running
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HOME", str(Path("home").absolute()))
+            assert "test exams" in walk.command(line)
+        assert not walk.alone.processes()
+    finally:
+        walk.alone.stop()
+    assert "Testing the model" in walk.progress
+    assert "FINISHED:COMPLETED" in walk.progress
     assert not Path("home/.nvflare").exists()
 
 
@@ -212,6 +203,8 @@ def check_external_validation(walk):
 
 
 def check_handover(walk):
+    from monai import bundle
+
     folder, breasts = Path("sites", EXTERNAL, "export").absolute(), walk.breasts([EXTERNAL], "test")
     threshold = json_of(RUN / "model.json")["threshold"]["probability"]
     rows = rows_of(walk.command(f"predict {RUN} {folder} --level breast --explain maps"))
@@ -241,11 +234,8 @@ def check_handover(walk):
     assert "| Breasts (patients) |" in Path("model.card.md").read_text()
 
     walk.command(f"export {RUN} --format bundle --out bundle")
-    options = f"--config_file bundle/configs/inference.json --bundle_root bundle --dataset_dir {folder}"
-    done = subprocess.run(
-        [sys.executable, "-m", "monai.bundle", "run", *options.split()], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    settings = {"bundle_root": "bundle", "dataset_dir": str(folder), "logging_file": False}
+    bundle.run(config_file="bundle/configs/inference.json", **settings)
     by_monai = {
         path: float(score)
         for path, _, score in csv.reader(io.StringIO(Path("bundle/eval/predictions.csv").read_text()))

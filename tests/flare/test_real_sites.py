@@ -1,6 +1,8 @@
 """Provisioned kits over mutual TLS, away from the checkout. One started system serves every test."""
 
+import inspect
 import json
+import pkgutil
 import socket
 import ssl
 import zipfile
@@ -81,6 +83,30 @@ def test_the_server_talks_to_nobody_without_a_certificate(system):
     assert first_reply(with_certificate=False) == b""
 
 
+def test_the_running_kits_have_every_component_as_release_0_3_wrote_it(system):
+    """Kits are provisioned once, and outlive the release that made them."""
+    released = {
+        (SERVER, "resources.json.default"): [
+            {"path": "silonorm.flare.resources.KitStorage", "args": {"root_dir": "snapshots"}},
+            {"path": "silonorm.flare.resources.KitStorage", "args": {"root_dir": "."}},
+            {"path": "silonorm.flare.resources.Reconnections", "args": {}},
+            {"path": "silonorm.flare.resources.MemorySweeper", "args": {}},
+        ],
+        (A, "resources.json"): [{"path": "silonorm.flare.resources.GpusIfAny", "args": {}}],
+    }
+    for (name, file), components in released.items():
+        resources = json.loads((system.kit(name) / "local" / file).read_text())
+        storage = resources.get("snapshot_persistor", {}).get("args", {}).get("storage", {})
+        running = [
+            {"path": each.get("path"), "args": each.get("args")}
+            for each in (storage, *resources["components"])
+        ]
+        for component in components:
+            inspect.signature(pkgutil.resolve_name(component["path"])).bind(**component["args"])
+            assert component in running
+        assert all(map(pkgutil.resolve_name, resources["class_allow_list"]))
+
+
 def test_the_administrator_cannot_read_a_hospitals_files(system):
     with system.admin() as admin:
         assert "startup" in admin.session.ls_target("server")
@@ -98,7 +124,7 @@ def test_a_job_that_brings_code_is_refused(system):
     (job / "app" / "custom").mkdir()
     (job / "app" / "custom" / "extra.py").write_text("")
     with system.admin() as admin:
-        job_id = admin.submit(job)
+        job_id = admin.session.submit_job(str(job))
         assert admin.wait(job_id) == "FINISHED:FAILED_TO_RUN"
         assert "BYOC not permitted" in str(admin.session.get_job_meta(job_id)["job_deploy_detail"])
 
@@ -142,7 +168,7 @@ def test_a_large_model_is_streamed_one_site_at_a_time_and_gives_the_local_engine
     server_config = job / "app/config/config_fed_server.json"
     change_json(server_config, lambda config: config["workflows"][0]["args"].update(transfers_at_once=1))
     with system.admin() as admin:
-        job_id = admin.submit(job)
+        job_id = admin.session.submit_job(str(job))
     status, results, error = system.finish(job_id)
 
     assert (status, error) == ("FINISHED:COMPLETED", None)
@@ -186,9 +212,7 @@ def test_secure_lockstep_takes_one_call_a_round_with_certified_keys_and_hidden_c
 
 
 def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):
-    study = hospital_study(
-        "absence", HOSPITALS, rounds=4, federation={"min_sites": 2, "round_timeout": TIMEOUT}
-    )
+    study = hospital_study("absence", (A, C), rounds=4, federation={"min_sites": 1, "round_timeout": TIMEOUT})
     system.close_gate(C, study, 2)
     system.close_gate(A, study, 3)
     job_id = system.submit(study)

@@ -5,9 +5,8 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -15,9 +14,11 @@ from safetensors.torch import save_file
 
 from flare.real_system import PATIENCE, rounds_of, wait_until
 from privacy.test_protected_runs import opacus_epsilon
+from silonorm.cli.main import main
 from silonorm.federation.local import run_locally
 from silonorm.flare.job import write_job
 from silonorm.flare.poc import write_digit_sites
+from silonorm.flare.simulator import Simulation, run_in_simulator
 from silonorm.nn.inputs import InputSpec
 from silonorm.study import load_study, write_study
 from silonorm.study.networks import new_network
@@ -122,7 +123,7 @@ def test_a_killed_site_is_named_a_killed_command_ends_its_simulator_and_the_stud
 
 @pytest.mark.parametrize(("setting", "status"), [("rounds=2", 0), ("rounds=none", 2)])
 def test_a_protected_run_leaves_no_process_and_neither_leaves_nor_names_a_temporary_file(
-    tmp_path, setting, status
+    tmp_path, monkeypatch, setting, status
 ):
     sites, privacy = ["north", "south", "west"], {"noise_multiplier": 5, "unit": "site"}
     write_digit_sites(tmp_path / "site_configs", sites, every=10)
@@ -130,23 +131,39 @@ def test_a_protected_run_leaves_no_process_and_neither_leaves_nor_names_a_tempor
     save_file(new_network(make_study(), 10, InputSpec(1, (8, 8)))[0].state_dict(), weights)
     study = make_study(simulate=None, sites=sites, model={"pretrained": weights}, privacy=privacy)
     write_study(study, tmp_path / "study.yaml")
-    with tempfile.TemporaryDirectory() as scratch:
-        command = ["silonorm", "run", "study.yaml", "--set", setting]
-        run = subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"TMPDIR": scratch})
-        started = set()
-        while run.poll() is None:
-            with suppress(psutil.Error):
-                started.update(psutil.Process(run.pid).children(recursive=True))
-            time.sleep(0.1)
-        assert (run.returncode, list(Path(scratch).iterdir())) == (status, [])
-    assert started
+    monkeypatch.chdir(tmp_path)
+    with tempfile.TemporaryDirectory() as scratch, monkeypatch.context() as patch:
+        patch.setenv("TMPDIR", scratch)
+        patch.setattr(tempfile, "tempdir", scratch)
+        assert main(["run", "study.yaml", "--set", setting]) == status
+        assert not list(Path(scratch).iterdir())
     if status == 0:
         results = tmp_path / "results/bn_scaffold"
         assert load_study(results / "study.yaml").model.pretrained.samefile(weights)
         epsilon = json.loads((results / "summary.json").read_text())["privacy"]["epsilon"]
         assert epsilon == pytest.approx(opacus_epsilon(5, 1, 2))
         assert [record["loss"] for record in rounds_of(results)] == [None, None]
-    wait_until(lambda: not any(map(is_alive, started)), "the simulator has ended")
+
+    def is_left(process):
+        return (process.info["environ"] or {}).get("TMPDIR", "").startswith(scratch) and is_alive(process)
+
+    wait_until(lambda: not any(map(is_left, psutil.process_iter(["environ"]))), "the simulator has ended")
+
+
+def test_ctrl_c_tells_the_server_to_stop_and_waits_for_it(tmp_path):
+    told = []
+
+    def wait_for(job):
+        simulation = Simulation(job=job, sites_stay_up=True, owner_pid=os.getpid(), start=tmp_path)
+        told.append(simulation.is_interrupted())
+        if len(told) == 1:
+            raise KeyboardInterrupt
+
+    process = Mock(wait_for=wait_for)
+    with pytest.raises(KeyboardInterrupt):
+        run_in_simulator(make_study(), tmp_path / "out", process=process)
+    assert told == [False, True]
+    process.close.assert_called_once()
 
 
 def is_alive(process):

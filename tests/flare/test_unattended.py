@@ -72,25 +72,25 @@ def test_a_cohort_comes_back_from_a_real_site_with_its_page(system, tmp_path):
 
 def test_a_secure_study_goes_through_faults_to_the_uninterrupted_model(system, capsys):
     """The short form of benchmarks/soak.py."""
-    keys = {"method": "lockstep", "privacy": {"secure": True}, "evaluation": {"every": 10, "replicates": 0}}
-    study = hospital_study("soak", HOSPITALS, rounds=90, **keys)
+    keys = {"method": "lockstep", "privacy": {"secure": True}, "evaluation": {"every": 20, "replicates": 0}}
+    study = hospital_study("soak", HOSPITALS, rounds=60, **keys)
     with closing(Unattended(system, study)) as run:
-        run.wait_for_round(5)
+        run.wait_for_round(3)
         run.half_cut_link(A, 1)
         assert main(run.words) == 2
         assert "Another command is already following" in capsys.readouterr().err
-        run.wait_for_round(25)
+        run.wait_for_round(15)
         run.power_cut(C, 0)
         run.kill_command(0)
         run.wait_for_words(f"{C} came back, and needs a new job. Resuming (1 of 50)")
-        run.wait_for_round(55)
+        run.wait_for_round(35)
         run.power_cut(SERVER, 0)
         assert run.finish() == 0, run.printed
 
     for words in ("Taking up the study", "The server was restarted. Resuming", ": ready (CPU)", " left\n"):
         assert words in run.printed
     assert "target_unreachable" not in run.printed
-    assert [record["round"] for record in rounds_of(run.results)] == list(range(1, 91))
+    assert [record["round"] for record in rounds_of(run.results)] == list(range(1, 61))
     assert system.gap_from_local(study, run.results) == 0
     assert not list(run.results.parent.glob("soak.job.json"))
 

@@ -15,6 +15,7 @@ from silonorm import api
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import StorageError, as_cell
 from silonorm.core.process import print_progress, throttled
+from silonorm.core.wording import counted
 from silonorm.data.spelling import printable
 from silonorm.flare.layout import JOB_STUDY
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from silonorm.data.check.inspection import Inspection
     from silonorm.data.images.settings import ImageSettings
 
-POC_STEPS = ("prepare", "start", "submit", "follow", "fetch", "stop")
 # The columns of `predict` that say what a row is about, at each level.
 NAMING = {"image": ["image"], "breast": ["exam", "side", "images"], "exam": ["exam", "images"]}
 
@@ -40,7 +40,7 @@ def evaluate(**flags: Any) -> None:
 
 def poc(**flags: Any) -> None:
     """Try a study on FLARE's POC mode, with real processes on this machine."""
-    if summary := api.poc(**flags, progress=print_progress):
+    if summary := api.poc(**flags, say=print_progress):
         _print_closing_table(summary)
 
 
@@ -50,7 +50,7 @@ def _print_closing_table(summary: dict[str, Any]) -> None:
     print(closing_table(summary, Path(summary["folder"])))
 
 
-def compare(methods: str | None, **flags: Any) -> int:
+def compare(**flags: Any) -> int:
     """Run several methods and seeds, and compare them."""
     from rich.console import Console
     from rich.progress import Progress
@@ -59,12 +59,8 @@ def compare(methods: str | None, **flags: Any) -> int:
 
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Training", total=1)
-        found = silonorm.compare(
-            methods=[] if methods is None else methods.split(","),
-            progress=print_progress,
-            advanced=lambda share: bar.update(task, completed=share),
-            **flags,
-        )
+        flags["advanced"] = lambda share: bar.update(task, completed=share)
+        found = silonorm.compare(**flags, progress=print_progress)
     print(comparison_text(found))
     return 0 if found["status"] == "finished" else 1
 
@@ -119,14 +115,13 @@ def report(folder: Path) -> None:
     print(api.report(folder))
 
 
-def audit(compare: list[str] | None, classes: str, **flags: Any) -> None:
+def audit(compare: list[str], **flags: Any) -> None:
     """Try to rebuild a site's images from what it would send."""
     from silonorm.auditing.report import audit_text
 
     if compare:
         flags["compare"] = [text.split() for text in compare if text.strip() not in ("none", "")]
-    names = [name.strip() for name in classes.split(",") if name.strip()]
-    print(audit_text(silonorm.audit(classes=names, progress=print_progress, **flags)))
+    print(audit_text(silonorm.audit(**flags, progress=print_progress)))
 
 
 def key(site_file: Path) -> None:
@@ -142,7 +137,6 @@ def key(site_file: Path) -> None:
 
 def check(site_file: Path, study: Path | None, as_json: bool, list_all: bool) -> int:
     """Check a hospital's images and label sheet."""
-    from silonorm.core.wording import counted
     from silonorm.data.check.problems import EXAMPLES
 
     inspection = api.inspect(site_file, study, throttled())
@@ -156,9 +150,8 @@ def check(site_file: Path, study: Path | None, as_json: bool, list_all: bool) ->
     if inspection.errors:
         print("Not ready: correct the errors.")
     elif inspection.problems:
-        print(
-            f"No errors, but read the {counted(len(inspection.problems), 'warning')} above before you train."
-        )
+        warnings = counted(len(inspection.problems), "warning")
+        print(f"No errors, but read the {warnings} above before you train.")
     else:
         print("Ready to train." if inspection.patients("train") else "Ready to test a model.")
     return status
@@ -254,9 +247,7 @@ def predict(
         names = {column: str(getattr(each, column)) for column in naming}
         _write_row([*names.values(), *results])
         if each.remark:
-            _remark(
-                f"{' '.join(name for column, name in names.items() if column != 'images')}: {each.remark}."
-            )
+            _remark(f"{' '.join(names[column] for column in naming if column != 'images')}: {each.remark}.")
     return status
 
 

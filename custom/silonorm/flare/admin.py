@@ -5,6 +5,7 @@ import logging
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
@@ -26,14 +27,8 @@ from silonorm.study import ResolvedStudy
 _SITE_SECONDS = 8.0
 _POLL_SECONDS = 0.5
 # FLARE reports a command that timed out in several ways.
-_NO_ANSWER = (
-    api_spec.NoConnection,
-    api_spec.NoReply,
-    api_spec.InternalError,
-    api_spec.SessionClosed,
-    FLCommunicationError,
-    RuntimeError,
-)
+_TIMEOUTS = (api_spec.NoReply, api_spec.InternalError, RuntimeError)
+_NO_ANSWER = (*_TIMEOUTS, api_spec.NoConnection, api_spec.SessionClosed, FLCommunicationError)
 _REFUSALS = (api_spec.AuthorizationError, api_spec.InvalidJobDefinition, api_spec.JobNotFound)
 _NOT_RUNNING = (api_spec.JobNotRunning, api_spec.JobNotFound, api_spec.InternalError)
 
@@ -77,6 +72,8 @@ class Administrator:
         self.session, self._timeout = session, timeout
         # Each silent site's last heartbeat. Asking it again is slow, and of no use before the next.
         self._silent: dict[str, float] = {}
+        # By job, how many of its progress lines have been passed on.
+        self._lines_shown: Counter[str] = Counter()
 
     def jobs_by_site(self, sites: Collection[str]) -> dict[str, set[str]]:
         """Of the sites that answer. FLARE goes on listing one for ten minutes after its last heartbeat."""
@@ -103,14 +100,11 @@ class Administrator:
             offline = ", ".join(site for site in sites if site not in online)
             raise SitesAway(f"Not connected to the server: {offline}. Repeat the command when they are.")
 
-    def submit(self, job: Path, token: str | None = None) -> str:
-        """The job's id. With a `token`, `submitted_with` finds the job even if this call is cut short."""
-        return str(self.session.submit_job(str(job.absolute()), token))
-
     def submit_study(self, study: ResolvedStudy, token: str | None = None, **options: Any) -> str:
+        """The job's id. With a `token`, `submitted_with` finds the job even if this call is cut short."""
         with tempfile.TemporaryDirectory(prefix="silonorm-") as scratch:
-            write_job(study, Path(scratch, "job"), **options)
-            return self.submit(Path(scratch, "job"), token)
+            write_job(study, job := Path(scratch, "job"), **options)
+            return str(self.session.submit_job(str(job), token))
 
     def submitted_with(self, token: str) -> str | None:
         with suppress(api_spec.SubmitTokenJobDeleted):
@@ -130,12 +124,19 @@ class Administrator:
         except api_spec.JobNotFound:
             return {"status": "DELETED"}
 
-    def status(self, job_id: str) -> Status | None:
-        """None while the job's process starts or ends."""
+    def status(self, job_id: str, say: Say) -> Status | None:
+        """It also passes on the job's new progress lines. None while the job's process starts or ends."""
+        content = None
         with suppress(*_NOT_RUNNING, RuntimeError):
-            if content := (self.session.show_stats(job_id, "server").get("server") or {}).get(STATUS_GROUP):
-                return Status.model_validate(content)
-        return None
+            content = (self.session.show_stats(job_id, "server").get("server") or {}).get(STATUS_GROUP)
+        if not content:
+            return None
+        status = Status.model_validate(content)
+        unseen = status.lines_said - self._lines_shown[job_id]
+        for line in status.lines[-unseen:] if unseen else ():
+            say(line)
+        self._lines_shown[job_id] = status.lines_said
+        return status
 
     def abort(self, job_id: str) -> None:
         with suppress(*_NOT_RUNNING):
@@ -143,16 +144,14 @@ class Administrator:
 
     def wait(self, job_id: str, say: Say | None = None) -> str:
         """Pass on the job's progress until it ends. Returns FLARE's word for how it did."""
-        shown = 0
         while not (state := str(self.session.get_job_meta(job_id)["status"])).startswith("FINISHED"):
-            if say and state == "RUNNING" and (status := self.status(job_id)):
-                for line in status.lines_after(shown):
-                    say(line)
-                shown = status.lines_said
+            if say and state == "RUNNING":
+                self.status(job_id, say)
             time.sleep(_POLL_SECONDS)
         if say:
             with self.workspace(job_id) as workspace, suppress(FileNotFoundError):
-                for line in (workspace / PROGRESS).read_text(encoding="utf-8").splitlines()[shown:]:
+                lines = (workspace / PROGRESS).read_text(encoding="utf-8").splitlines()
+                for line in lines[self._lines_shown[job_id] :]:
                     say(line)
         return state
 

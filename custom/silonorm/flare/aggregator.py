@@ -40,10 +40,9 @@ class ReplyAggregator(Aggregator):
         except RunError as error:
             inbox.fail(site, f"its reply could not be read: {error}")
             return False
-        if not inbox.accept(site, reply):
-            return False
-        self._accepted.add(site)
-        return True
+        if is_accepted := inbox.accept(site, reply):
+            self._accepted.add(site)
+        return is_accepted
 
     def aggregate(self, fl_ctx: FLContext) -> Shareable:
         """The sites whose replies count so far. The sum itself is the method's server step."""

@@ -15,20 +15,22 @@ from nvflare.apis.impl.controller import Controller
 from nvflare.apis.signal import Signal
 from nvflare.widgets.info_collector import InfoCollector
 
-from silonorm.core.errors import ConfigError, RunError, SilonormError
+from silonorm.core.errors import ConfigError, SilonormError
 from silonorm.core.process import print_progress
 from silonorm.federation.server.inquiries import INQUIRIES
 from silonorm.federation.server.run import Run
 from silonorm.federation.server.sites import RoundFailed
 from silonorm.flare import layout
 from silonorm.flare.internals import adjust_calling_simulator
-from silonorm.flare.job import write_study_with_weights
+from silonorm.flare.job import fewest_sites, write_study_with_weights
 from silonorm.flare.simulator import Simulation
 from silonorm.flare.transport import FlareTransport
 from silonorm.flare.wire import TRANSFERS_AT_ONCE, TransferSlots
 from silonorm.reports.console import closing_table
 from silonorm.reports.pages import write_report
 from silonorm.study import ChangedStudy, ResolvedStudy, load_study
+
+_KEPT_LINES = 50
 
 
 class StudyController(Controller):
@@ -68,21 +70,19 @@ class StudyController(Controller):
         try:
             study, folder = self._study_and_folder(fl_ctx)
             aggregator = fl_ctx.get_engine().get_component(self._aggregator_id)
-            min_sites = study.federation.min_sites or len(study.site_names)
-            self._transport = FlareTransport(
-                self, aggregator, abort_signal, fl_ctx, min_sites, self._slots, simulation
+            transport = FlareTransport(
+                self, aggregator, abort_signal, fl_ctx, fewest_sites(study), self._slots, simulation
             )
-            with closing(self._transport):
-                summary = self._run(study, folder, self._transport)
+            with closing(transport) as self._transport:
+                summary = self._run(study, folder, transport)
             layout.Outcome(summary=summary).write(outcome_folder)
         except Exception as error:
-            outcome = _failure(error)
             with suppress(SilonormError):
-                outcome.write(outcome_folder)
+                _failure(error).write(outcome_folder)
             if not isinstance(error, SilonormError):
                 raise
             # Only the controller's panic makes FLARE report a failure.
-            self.system_panic(outcome.error, fl_ctx)
+            self.system_panic(str(error), fl_ctx)
         else:
             if simulation and not simulation.results and not self._inquiry:
                 print(closing_table(summary, folder), flush=True)
@@ -134,7 +134,8 @@ class StudyController(Controller):
                     shutil.copytree(folder, self._workspace / layout.RESULTS, ignore=left_out)
 
     def _say(self, line: str) -> None:
-        self._status.add(line)
+        status = self._status
+        status.lines, status.lines_said = [*status.lines, line][-_KEPT_LINES:], status.lines_said + 1
         # Nobody may be listening any more, which is no reason to stop.
         with suppress(OSError):
             if self._simulation:
@@ -145,11 +146,10 @@ class StudyController(Controller):
 
 
 def _failure(error: Exception) -> layout.Outcome:
-    return layout.Outcome(
-        error=str(error) if isinstance(error, SilonormError) else f"{type(error).__name__}: {error}",
-        exit_status=getattr(error, "exit_status", RunError.exit_status),
-        lasting=isinstance(error, ConfigError) or (isinstance(error, RoundFailed) and error.lasting),
-    )
+    if not isinstance(error, SilonormError):
+        return layout.Outcome(error=f"{type(error).__name__}: {error}", exit_status=SilonormError.exit_status)
+    lasting = isinstance(error, ConfigError) or (isinstance(error, RoundFailed) and error.lasting)
+    return layout.Outcome(error=str(error), exit_status=error.exit_status, lasting=lasting)
 
 
 def _modified(path: Path) -> int | None:

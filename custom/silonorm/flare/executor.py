@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from cryptography import x509
@@ -61,6 +62,8 @@ class SiteExecutor(Executor):
         # Direct calls arrive on many threads, and may overlap with a task. torch keeps its caches by thread.
         self._worker = ThreadPoolExecutor(1)
         self._last_reply: Message | None = None
+        # Only a real site has a kit.
+        self._kit: Path | None = None
         self._place = 0
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
@@ -69,7 +72,7 @@ class SiteExecutor(Executor):
             # The many objects of torch's modules need not be searched for garbage again.
             gc.freeze()
             keep_freed_memory()
-            if not _is_simulated(fl_ctx):
+            if not fl_ctx.get_prop(FLContextKey.SIMULATE_MODE):
                 self._settle_in(fl_ctx)
         elif event_type == EventType.BEFORE_PULL_TASK:
             self._await_task(fl_ctx)
@@ -85,7 +88,7 @@ class SiteExecutor(Executor):
     ) -> Shareable:
         self._poll_seconds = POLL_SECONDS
         reply = self._worker.submit(self._reply_to, wire.from_shareable(shareable), fl_ctx).result()
-        if isinstance(reply.header, Failed) and not _is_simulated(fl_ctx):
+        if isinstance(reply.header, Failed) and self._kit:
             # FLARE can forward this log to the server, so it gets only what the server is told anyway.
             self.log_error(fl_ctx, f"The task {task_name} failed: {reply.header.cause}")
         if self._word.get(wire.NEEDS_SLOT) and reply.size > wire.LARGE_BYTES:
@@ -94,8 +97,9 @@ class SiteExecutor(Executor):
         return wire.to_shareable(reply)
 
     def _settle_in(self, fl_ctx: FLContext) -> None:
+        self._kit = Path(fl_ctx.get_workspace().get_root_dir()).absolute()
         # Jobs that run at once at a site take its GPUs in turn. The lock ends with the process.
-        self._place, self._lock = take_place(layout.kept_folder(_kit(fl_ctx)))
+        self._place, self._lock = take_place(layout.kept_folder(self._kit))
         if reason := why_no_gpu():
             self.log_warning(fl_ctx, f"This site can use no GPU: {reason}.")
         # FLARE would write a dozen lines for each round, to each of its logs.
@@ -103,7 +107,7 @@ class SiteExecutor(Executor):
 
     def _expect_losses(self, fl_ctx: FLContext, reply_bytes: int = 0) -> None:
         """FLARE's five minutes are long for a message that a reset has lost, and short for a large update."""
-        if not _is_simulated(fl_ctx):
+        if self._kit:
             fetched = min(self._word.get(wire.TASK_BYTES, PIECE_BYTES), PIECE_BYTES)
             fetch, submit = (LOST_SECONDS + size / SLOWEST_BYTES_A_SECOND for size in (fetched, reply_bytes))
             set_patience(fl_ctx, fetch=fetch, check=LOST_SECONDS, submit=submit)
@@ -114,13 +118,28 @@ class SiteExecutor(Executor):
             return self._last_reply
         try:
             if self._site is None or isinstance(request.header, Prepare):
-                self._site = _open_site(fl_ctx, self._place)
+                self._site = self._open_site(fl_ctx)
             reply = self._site.handle(request)
         except SilonormError as error:
             reply = Message(Failed(**request.echo, cause=error.shareable))
         cannot_be_made_again = isinstance(request.header, Request) and request.header.is_answered_once
         self._last_reply = reply if reply.size <= wire.LARGE_BYTES or cannot_be_made_again else None
         return reply
+
+    def _open_site(self, fl_ctx: FLContext) -> Site:
+        name, kit = fl_ctx.get_identity_name(), self._kit
+        if kit:
+            study, endorser = _deployed_study(fl_ctx), KitEndorser(kit / "startup")
+            folder, site_file = layout.kept_folder(kit, study.name), _site_file(kit, study)
+        else:
+            simulation, endorser = Simulation.inherited(), None
+            study = load_study(simulation.job / layout.JOB_STUDY)
+            folder = simulation.folder(study.name) / "sites" / name
+            configs = simulation.site_configs or os.environ.get(FOLDER_VARIABLE) or DEFAULT_FOLDER
+            site_file = None if study.simulate else find_site_file(name, simulation.start / configs)
+        check = partial(_refuse_filters_that_break_sums, study, fl_ctx)
+        options: dict[str, Any] = {"place": self._place, "check_engine": check, "endorser": endorser}
+        return Site(study, name, folder, site_file=site_file, simulated=not kit, **options)
 
     def _hear(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         self._word = request
@@ -139,38 +158,11 @@ class SiteExecutor(Executor):
                 return
 
 
-def _is_simulated(fl_ctx: FLContext) -> bool:
-    return bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
-
-
-def _kit(fl_ctx: FLContext) -> Path:
-    return Path(fl_ctx.get_workspace().get_root_dir()).absolute()
-
-
-def _open_site(fl_ctx: FLContext, place: int) -> Site:
-    name, site_file, endorser = fl_ctx.get_identity_name(), None, None
-    if _is_simulated(fl_ctx):
-        simulation = Simulation.inherited()
-        study = load_study(simulation.job / layout.JOB_STUDY)
-        folder = simulation.folder(study.name) / "sites" / name
-        if not study.simulate:
-            configs = simulation.site_configs or os.environ.get(FOLDER_VARIABLE) or DEFAULT_FOLDER
-            site_file = find_site_file(name, simulation.start / configs)
-    else:
-        kit, study = _kit(fl_ctx), _deployed_study(fl_ctx)
-        folder, endorser = layout.kept_folder(kit, study.name), KitEndorser(kit / "startup")
-        if (path := layout.site_file(kit, study.dataset)).exists() or not study.simulate:
-            site_file = path
-    return Site(
-        study,
-        name,
-        folder,
-        site_file=site_file,
-        simulated=_is_simulated(fl_ctx),
-        place=place,
-        check_engine=partial(_refuse_filters_that_break_sums, study, fl_ctx),
-        endorser=endorser,
-    )
+def _site_file(kit: Path, study: ResolvedStudy) -> Path | None:
+    """The one for the study's data set if there is one, else the site's only file. Links are followed."""
+    own = kit / "local" / "datasets" / f"{study.dataset}.yaml"
+    path = (own if study.dataset and own.exists() else kit / layout.SITE_FILE).resolve()
+    return path if path.exists() or not study.simulate else None
 
 
 def _deployed_study(fl_ctx: FLContext) -> ResolvedStudy:
@@ -188,17 +180,14 @@ def _refuse_filters_that_break_sums(study: ResolvedStudy, fl_ctx: FLContext) -> 
     if not (harm := study.harm_of_filters):
         return
     # A made-up update from 1e-6 to 1e3, in both signs, so that clipping, rounding and thresholds all show.
-    name, probe = (
-        "model_change/probe",
-        (np.logspace(-6, 3, 1000) * np.resize([1, -1], 1000)).astype("float32"),
-    )
+    probe = (np.logspace(-6, 3, 1000) * np.resize([1, -1], 1000)).astype("float32")
+    name = "model_change/probe"
     job_filters = fl_ctx.get_prop(FLContextKey.RUNNER).task_result_filters
     for each in get_filters("task_result_filters", fl_ctx, job_filters, "train", FilterKey.OUT):
         filtered = each.process(DXO(DataKind.WEIGHT_DIFF, {name: probe.copy()}).to_shareable(), fl_ctx)
         if not np.array_equal(from_shareable(filtered).data.get(name), probe):
-            raise ConfigError(
-                f"its FLARE filter {type(each).__name__} changes updates, which would break {harm}"
-            )
+            culprit = type(each).__name__
+            raise ConfigError(f"its FLARE filter {culprit} changes updates, which would break {harm}")
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from silonorm.core.files import write_json
 from silonorm.flare.layout import AGGREGATOR, CONTROLLER, TEMPLATES
 
 _STORAGE = "silonorm.flare.resources.KitStorage"
-_SERVER_COMPONENTS = {
-    "reconnections": "silonorm.flare.resources.Reconnections",
-    "memory_sweeper": "silonorm.flare.resources.MemorySweeper",
-}
+_SERVER_COMPONENTS = [
+    {"id": "reconnections", "path": "silonorm.flare.resources.Reconnections", "args": {}},
+    {"id": "memory_sweeper", "path": "silonorm.flare.resources.MemorySweeper", "args": {}},
+]
 # FLARE keeps a finished job RUNNING until every site has reported, by default for 15 minutes.
 _SECONDS_FOR_LAST_REPORTS = 20
 
@@ -47,9 +47,7 @@ def _fit_server(local: Path, startup: Path) -> None:
     components = {component["id"]: component for component in resources["components"]}
     components["job_store"].update(path=_STORAGE, args={"root_dir": "."})
     components["job_manager"]["args"]["uri_root"] = "jobs"
-    resources["components"] += [
-        {"id": name, "path": path, "args": {}} for name, path in _SERVER_COMPONENTS.items()
-    ]
+    resources["components"] += _SERVER_COMPONENTS
     write_json(local / "resources.json.default", resources)
 
     policy = json.loads((TEMPLATES / "hospital" / "authorization.json").read_text())

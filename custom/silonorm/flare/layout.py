@@ -31,7 +31,6 @@ STORED_STUDY = "stored_study.yaml"
 OUTCOME_FORMAT = 1
 # A job's `Status` has this name in FLARE's `show_stats`, which any administrator's kit may call.
 STATUS_GROUP = "silonorm"
-_KEPT_LINES = 50
 # How often `silonorm run --kit` resumes a study by itself.
 MAX_RESUMES = 50
 # FLARE joins paths into command lines and splits them again, which these characters do not survive.
@@ -47,12 +46,6 @@ def kept_folder(kit: Path, study_name: str = "") -> Path:
     return kit / "silonorm" / study_name
 
 
-def site_file(kit: Path, dataset: str | None) -> Path:
-    """A site's file for one data set if it has one, else its only file. Links are followed."""
-    for_dataset = kit / "local" / "datasets" / f"{dataset}.yaml"
-    return (for_dataset if dataset and for_dataset.exists() else kit / SITE_FILE).resolve()
-
-
 class Status(BaseModel):
     """Of a running job."""
 
@@ -65,12 +58,6 @@ class Status(BaseModel):
     # For each site that owes a reply, the seconds since it was asked without answering.
     awaited: dict[str, float] = {}
     is_over: bool = False
-
-    def add(self, line: str) -> None:
-        self.lines, self.lines_said = [*self.lines, line][-_KEPT_LINES:], self.lines_said + 1
-
-    def lines_after(self, count: int) -> list[str]:
-        return self.lines[max(len(self.lines) - (self.lines_said - count), 0) :]
 
 
 class Outcome(BaseModel):

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from site import getuserbase
 from typing import Any
@@ -20,7 +20,7 @@ from silonorm.core.files import move_aside, write_csv, write_text
 from silonorm.core.process import Say
 from silonorm.core.settings import dump_yaml
 from silonorm.flare import layout
-from silonorm.flare.admin import administer
+from silonorm.flare.admin import Administrator, administer
 from silonorm.study import ResolvedStudy
 from silonorm.study.preflight import find_site_file
 
@@ -38,6 +38,9 @@ labels: {site}/labels.csv
 columns: {{image: image, patient: patient_id, label: label}}
 classes: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
 """
+
+# FLARE's project file, from the sites and the port.
+NewProject = Callable[[Sequence[str], int], dict[str, Any]]
 
 
 def loopback_project(sites: Sequence[str], port: int) -> dict[str, Any]:
@@ -63,12 +66,7 @@ def loopback_project(sites: Sequence[str], port: int) -> dict[str, Any]:
 class Poc:
     """One workspace. All that the steps share is in it, so each step can be a command of its own."""
 
-    def __init__(
-        self,
-        workspace: Path,
-        say: Say,
-        new_project: Callable[[Sequence[str], int], dict[str, Any]] = loopback_project,
-    ) -> None:
+    def __init__(self, workspace: Path, say: Say, new_project: NewProject = loopback_project) -> None:
         self._workspace, self._say, self._new_project = workspace.resolve(), say, new_project
         self._project_file = self._workspace / "project.yml"
         self._job_id_file = self._workspace / "job_id"
@@ -100,22 +98,21 @@ class Poc:
             raise
 
     def submit(self, study: ResolvedStudy, **options: Any) -> None:
-        kit = self._running_kit()
-        if missing := [name for name in study.site_names if not (self.kits / name).is_dir()]:
-            remedy = "Run the prepare step with this study."
-            raise ConfigError(f"The workspace has no site {missing[0]}. {remedy}")
-        with administer(kit) as admin:
+        with self._administer() as admin:
+            if missing := [name for name in study.site_names if not (self.kits / name).is_dir()]:
+                remedy = "Run the prepare step with this study."
+                raise ConfigError(f"The workspace has no site {missing[0]}. {remedy}")
             write_text(self._job_id_file, admin.submit_study(study, **options))
         self._say(f"Submitted job {self._job_id()}")
 
     def follow(self) -> None:
         job_id = self._job_id()
-        with administer(self._running_kit()) as admin:
+        with self._administer() as admin:
             self._say(f"The job ended as {admin.wait(job_id, self._say)}")
 
     def fetch(self, out: Path | None) -> dict[str, Any]:
         job_id = self._job_id()
-        with administer(self._running_kit()) as admin:
+        with self._administer() as admin:
             folder = layout.results_folder(admin.session.get_job_meta(job_id)["name"], out)
             return admin.fetch(job_id, folder, self._say) | {"folder": str(folder)}
 
@@ -193,10 +190,10 @@ class Poc:
             raise ConfigError(f"{self._workspace} is not prepared. Run the prepare step first.")
         return dict(YAML(typ="safe").load(self._project_file))
 
-    def _running_kit(self) -> Path:
+    def _administer(self) -> AbstractContextManager[Administrator]:
         if not self.processes():
             raise ConfigError(f"The system in {self._workspace} is not running. Run the start step first.")
-        return self.kits / ADMIN
+        return administer(self.kits / ADMIN)
 
     def _job_id(self) -> str:
         if not self._job_id_file.exists():

@@ -24,22 +24,14 @@ class GpusIfAny(ResourceManagerSpec):
     FLARE's own manager leaves a job waiting where there is no GPU, and rewrites CUDA_VISIBLE_DEVICES.
     """
 
-    def check_resources(self, resource_requirement: dict[str, Any], fl_ctx: FLContext) -> tuple[bool, str]:
+    def check_resources(self, *request: Any, **named: Any) -> tuple[bool, str]:
         return True, str(uuid.uuid4())
 
-    def allocate_resources(
-        self, resource_requirement: dict[str, Any], token: str, fl_ctx: FLContext
-    ) -> dict[str, Any]:
+    def allocate_resources(self, *request: Any, **named: Any) -> dict[str, Any]:
         return {}
 
-    def cancel_resources(self, resource_requirement: dict[str, Any], token: str, fl_ctx: FLContext) -> None:
-        pass
-
-    def free_resources(self, resources: dict[str, Any], token: str, fl_ctx: FLContext) -> None:
-        pass
-
-    def report_resources(self, fl_ctx: FLContext) -> dict[str, Any]:
-        return {}
+    # Nothing is ever reserved.
+    cancel_resources = free_resources = report_resources = allocate_resources
 
 
 class KitStorage(FilesystemStorage):
@@ -64,9 +56,7 @@ class MemorySweeper(FLComponent):
     Python's collector counts objects, not bytes, so by itself it hardly ever runs there.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._due = time.monotonic()
+    _due = 0.0
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.CLIENT_HEARTBEAT_PROCESSED and time.monotonic() >= self._due:

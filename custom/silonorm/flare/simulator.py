@@ -8,14 +8,12 @@ import gc
 import importlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,9 +59,8 @@ def run_in_simulator(
     from silonorm.flare.job import write_job
 
     if (sites := len(study.site_names)) > MAX_SITES:
-        raise ConfigError(
-            f"The study has {sites} sites, and FLARE's simulator takes {MAX_SITES}. Use --engine local."
-        )
+        remedy = "Use --engine local."
+        raise ConfigError(f"The study has {sites} sites, and FLARE's simulator takes {MAX_SITES}. {remedy}")
     process = process or SimulatorProcess()
     with tempfile.TemporaryDirectory(prefix="silonorm-") as scratch, closing(process):
         job, workspace, logs = (Path(scratch, name) for name in ("study", "workspace", "log_config.json"))
@@ -72,35 +69,17 @@ def run_in_simulator(
         launch = {"results": str(folder.absolute()), "owner_pid": os.getpid()}
         write_json(job / _LAUNCH_FILE, launch | {"site_configs": site_configs and str(site_configs)})
         write_json(logs, _LOG_CONFIG)
-        with _noting_ctrl_c(job / _STOP_FILE):
-            process.order(scratch=scratch, job_folder=job, workspace=workspace, log_config=logs)
-            # After a success, FLARE's slow shutting down is cut short.
-            while process.is_running() and not ((outcome := Outcome.read(job)) and outcome.summary):
-                time.sleep(_POLL_SECONDS)
-        if (job / _STOP_FILE).exists():
-            raise KeyboardInterrupt
+        process.order(scratch=scratch, job_folder=job, workspace=workspace, log_config=logs)
+        try:
+            process.wait_for(job)
+        except KeyboardInterrupt:
+            # The first Ctrl-C lets the server end in order. At a second, the processes are killed.
+            (job / _STOP_FILE).touch()
+            process.wait_for(job)
+            raise
         if not (outcome := Outcome.read(job)):
             raise RunError(f"FLARE's simulator ended before the study did.{_first_error(workspace)}")
         return outcome.summary_or_raise()
-
-
-@contextmanager
-def _noting_ctrl_c(note: Path) -> Iterator[None]:
-    """The first Ctrl-C lets the server end in order. At a second, the processes are killed."""
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-
-    def first(number: int, frame: object) -> None:
-        note.touch()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, first)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _first_error(workspace: Path) -> str:
@@ -158,9 +137,8 @@ class SimulatorProcess:
 
     def __init__(self) -> None:
         # In a session of its own, so that Ctrl-C reaches only the command, which stops the server in order.
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
-        )
+        command = [sys.executable, "-m", __name__]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
     def order(self, **order: Path | str) -> None:
         """Either a module to `preload`, or a `scratch` folder and the arguments of `SimulatorRunner`."""
@@ -169,11 +147,13 @@ class SimulatorProcess:
         with suppress(BrokenPipeError):
             self._process.stdin.write(f"{json.dumps(order, default=str)}\n".encode())
 
-    def is_running(self) -> bool:
-        return self._process.poll() is None
+    def wait_for(self, job: Path) -> None:
+        """After a success, FLARE's slow shutting down is not waited for."""
+        while self._process.poll() is None and not ((outcome := Outcome.read(job)) and outcome.summary):
+            time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
-        if self.is_running():
+        if self._process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 # Parents come first, so none is left to report the end of its children.
                 root = psutil.Process(self._process.pid)

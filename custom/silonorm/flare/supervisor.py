@@ -93,7 +93,7 @@ class Supervisor:
     def __post_init__(self) -> None:
         # It lies beside the results' folder, which is made anew when the results arrive.
         self._file = self.folder.with_name(f"{self.folder.name}.job.json")
-        self._last_note = self._last_sites_line = ""
+        self._last_note = ""
         # Those for whose sake a job was replaced, and that have not taken part since.
         self._called_back: set[str] = set()
         self._last_readmitted: list[str] = []
@@ -106,7 +106,7 @@ class Supervisor:
             raise ConfigError(f"Another command is already following the study in {self._file}.") from error
         with lock:
             earlier = Submission.read(self._file) if self._file.exists() else None
-            is_under_way = bool(earlier and self._takes_up(earlier, readmit))
+            is_under_way = earlier is not None and self._takes_up(earlier, readmit)
             while True:
                 try:
                     with administer(self.kit, COMMAND_SECONDS) as self._admin:
@@ -122,11 +122,10 @@ class Supervisor:
 
     def _takes_up(self, earlier: Submission, readmit: Sequence[str]) -> bool:
         """Whether an earlier command left this very study under way."""
-        if earlier.name != self.study.name:
+        has_changed = earlier.study and earlier.fingerprint != self.study.fingerprint(self.study.stated)
+        if earlier.name != self.study.name or has_changed:
             return False
         if earlier.study:
-            if earlier.fingerprint != self.study.fingerprint(self.study.stated):
-                return False
             self.study = resumed(self.study, stored_study(earlier.study, self._file.name))
         if readmit and not earlier.job:
             earlier.readmit = list(readmit)
@@ -191,9 +190,8 @@ class Supervisor:
             submission.job = job = Job(token=secrets.token_hex(16))
             self._save()
             resume = submission.resume and self.study.makes_a_model
-            job.id = self._admin.submit_study(
-                self.study, job.token, resume=resume, readmit=submission.readmit, run_id=submission.run_id
-            )
+            options = {"resume": resume, "readmit": submission.readmit, "run_id": submission.run_id}
+            job.id = self._admin.submit_study(self.study, job.token, **options)
             self._note(f"Submitted job {job.id}")
         self._last_readmitted, submission.readmit = submission.readmit, []
         self._save()
@@ -214,7 +212,7 @@ class Supervisor:
 
     def _follow(self, job: Job, job_id: str) -> dict[str, Any]:
         """FLARE's record of the job, once the job is over."""
-        admin, lines_shown, since = self._admin, 0, time.monotonic()
+        admin, since = self._admin, time.monotonic()
         while True:
             system, meta = admin.session.get_system_info(), admin.meta(job_id)
             state, server_start = meta["status"], system.server_info.start_time
@@ -233,10 +231,7 @@ class Supervisor:
             elif state == "SUBMITTED" and meta.get("schedule_count"):
                 # FLARE would wait up to ten minutes between its tries.
                 self._give_up(job, job_id, f"FLARE could not start the job: {meta['schedule_history'][-1]}.")
-            elif state == "RUNNING" and is_running and (status := admin.status(job_id)):
-                for line in status.lines_after(lines_shown):
-                    self.say(line)
-                lines_shown = status.lines_said
+            elif state == "RUNNING" and is_running and (status := admin.status(job_id, self.say)):
                 self._note_progress(status)
                 if returned := self._sites_to_call_back(job_id, status):
                     self._give_up(job, job_id, f"{', '.join(returned)} came back, and needs a new job.")
@@ -257,14 +252,12 @@ class Supervisor:
         jobs = self._admin.jobs_by_site(suspects) if suspects else {}
         offline, left_out = suspects - jobs.keys(), {site for site in jobs if job_id not in jobs[site]}
         # The sites leave a job that has ended, which it may have done meanwhile.
-        if left_out and ((latest := self._admin.status(job_id)) is None or latest.is_over):
+        if left_out and ((latest := self._admin.status(job_id, self.say)) is None or latest.is_over):
             return []
         if status.devices:
             self._called_back &= status.awaited.keys()
-        line = _sites_line(self.study.site_names, status, offline, left_out)
-        if line != self._last_sites_line and (status.devices or offline):
-            self._last_sites_line = line
-            self.say(line)
+        if status.devices or offline:
+            self._note(_sites_line(self.study.site_names, status, offline, left_out))
         # A site that can never start its job must not end one job after another, unless it is needed.
         is_needed = len(self.study.site_names) - len(left_out) < self._sites_needed
         if not is_needed and (left_out <= self._called_back or self._is_hopeless):
@@ -290,10 +283,8 @@ class Supervisor:
             return False
         self.say("Going on with the settings that the server stored with the run")
         self.study, submission = study, self._submission
-        submission.study, submission.fingerprint = (
-            study.model_dump(mode="json"),
-            study.fingerprint(study.stated),
-        )
+        submission.study = study.model_dump(mode="json")
+        submission.fingerprint = study.fingerprint(study.stated)
         submission.job, submission.readmit = None, self._last_readmitted
         self._save()
         return True
@@ -330,6 +321,7 @@ class Supervisor:
         self._file.unlink()
 
     def _note(self, line: str) -> None:
+        """For a state, which each look may find again."""
         if line != self._last_note:
             self.say(line)
         self._last_note = line

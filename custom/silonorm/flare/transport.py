@@ -37,13 +37,9 @@ OFFLINE_SECONDS = 20.0
 START_UP_SECONDS = 120.0
 # Nothing retries a call or shows that it has arrived, so one that takes longer is sent again as a task.
 CALL_SECONDS = 10.0
-_UNDELIVERED = {
-    ReturnCode.COMMUNICATION_ERROR,
-    ReturnCode.ERROR,
-    ReturnCode.TIMEOUT,
-    ReturnCode.TOPIC_UNKNOWN,
-    ReturnCode.SERVICE_UNAVAILABLE,
-}
+_UNREACHED = {ReturnCode.COMMUNICATION_ERROR, ReturnCode.TIMEOUT, ReturnCode.ERROR}
+# Or the site's job is not yet, or no longer, listening.
+_UNDELIVERED = {*_UNREACHED, ReturnCode.TOPIC_UNKNOWN, ReturnCode.SERVICE_UNAVAILABLE}
 
 # None stands for a direct call that got no answer.
 _Results = queue.SimpleQueue[tuple[str, Shareable | None]]
@@ -172,7 +168,7 @@ class FlareTransport:
         self._asked_since.pop(site, None)
         self.fl_ctx.set_prop(SITE, site, private=True, sticky=False)
         self.aggregator.accept(result, self.fl_ctx)
-        if self.slots.is_held_by(site):
+        if site in self.slots.ends:
             # FLARE keeps what it downloaded in reference cycles, and malloc keeps what each thread freed.
             cleanup_memory()
             self.slots.free(site)
@@ -201,7 +197,7 @@ class FlareTransport:
     def _give_up_on_offline_sites(self, inbox: Inbox) -> None:
         """Only once the round has enough replies: a site that it needs has the whole timeout to come back."""
         waiting, now = sorted(inbox.waiting_for), time.monotonic()
-        last_signs = (max(self._silent_since.get(site, now), self.slots.last_asked(site)) for site in waiting)
+        last_signs = (max(self._silent_since.get(site, now), self.slots.asked[site]) for site in waiting)
         enough = len(self.aggregator.aggregate(self.fl_ctx)["sites"]) >= self.min_sites
         if enough and all(now - sign > OFFLINE_SECONDS for sign in last_signs):
             for site in waiting:

@@ -7,6 +7,7 @@ which keep memory low for a large model, but whose round trips would double the 
 import math
 import threading
 import time
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -105,8 +106,8 @@ class TransferSlots:
     def __init__(self, count: int, seconds: float = _SLOT_SECONDS) -> None:
         self.count, self._seconds = count, seconds
         # By site: when its slot lapses, and when it last asked for one.
-        self._ends: dict[str, float] = {}
-        self._asked: dict[str, float] = {}
+        self.ends: dict[str, float] = {}
+        self.asked: dict[str, float] = defaultdict(lambda: -math.inf)
         self._changed = threading.Condition()
         self._seats = threading.Semaphore(_MAX_WAITING)
 
@@ -116,32 +117,26 @@ class TransferSlots:
 
     def take(self, site: str, patience: float) -> bool:
         with self._changed:
-            self._ends.pop(site, None)
+            self.ends.pop(site, None)
             if not self._changed.wait_for(self._has_room, patience):
                 return False
-            self._ends[site] = time.monotonic() + self._seconds
+            self.ends[site] = time.monotonic() + self._seconds
             return True
 
     def free(self, site: str) -> None:
         with self._changed:
-            self._ends.pop(site, None)
+            self.ends.pop(site, None)
             self._changed.notify()
 
-    def is_held_by(self, site: str) -> bool:
-        return site in self._ends
-
-    def last_asked(self, site: str) -> float:
-        return self._asked.get(site, -math.inf)
-
     def _has_room(self) -> bool:
-        return sum(end > time.monotonic() for end in self._ends.values()) < self.count
+        return sum(end > time.monotonic() for end in self.ends.values()) < self.count
 
     def _hear(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         site, reply = fl_ctx.get_peer_context().get_identity_name(), make_reply(ReturnCode.OK)
         if topic == _FREE_SLOT:
             self.free(site)
             return reply
-        self._asked[site] = time.monotonic()
+        self.asked[site] = time.monotonic()
         if self._seats.acquire(blocking=False):
             if not self.take(site, _ANSWER_SECONDS):
                 reply[_ASK_AGAIN_IN] = 0.0
