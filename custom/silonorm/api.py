@@ -264,8 +264,8 @@ def evaluate(
     progress: Say | None = None,
 ) -> dict[str, Any]:
     """Score a finished model on one site's labelled data, on this machine. Returns what `run` does."""
-    from silonorm.comparing.statistics import site_difference
     from silonorm.federation.local import run_locally
+    from silonorm.results.comparison import site_difference
     from silonorm.results.schema import RunFolder, write_summary
 
     if split not in (None, "all", "test"):

@@ -234,7 +234,7 @@ def check_handover(walk):
     assert "| Breasts (patients) |" in Path("model.card.md").read_text()
 
     walk.command(f"export {RUN} --format bundle --out bundle")
-    settings = {"bundle_root": "bundle", "dataset_dir": str(folder), "logging_file": False}
+    settings = {"bundle_root": "bundle", "dataset_dir": str(folder)}
     bundle.run(config_file="bundle/configs/inference.json", **settings)
     by_monai = {
         path: float(score)

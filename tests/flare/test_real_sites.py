@@ -6,12 +6,12 @@ import pkgutil
 import socket
 import ssl
 import zipfile
-from contextlib import closing
 
 import pytest
 from nvflare.fuel.flare_api.api_spec import AuthorizationError
 
 from flare.real_system import (
+    ADMIN,
     HOSPITALS,
     SERVER,
     RealSystem,
@@ -20,11 +20,12 @@ from flare.real_system import (
     rounds_of,
     wait_until,
 )
-from flare.unattended import Unattended
+from silonorm.cli.main import main
 from silonorm.flare.executor import KitEndorser
 from silonorm.flare.job import write_job
 from silonorm.flare.wire import LARGE_BYTES
 from silonorm.privacy.masks import SiteKey, fingerprint
+from silonorm.study import write_study
 
 pytestmark = [pytest.mark.flare, pytest.mark.timeout(900)]
 
@@ -129,21 +130,23 @@ def test_a_job_that_brings_code_is_refused(system):
         assert "BYOC not permitted" in str(admin.session.get_job_meta(job_id)["job_deploy_detail"])
 
 
-def test_a_bad_file_and_an_altering_filter_fail_the_job_and_no_marker_leaves(system):
+def test_a_bad_file_and_an_altering_filter_fail_the_job_and_no_marker_leaves(system, capsys, monkeypatch):
     bad = next((system.data / B / "images").iterdir())
     privacy = system.kit(A) / "local" / "privacy.json"
     before = {path: path.read_bytes() for path in (bad, privacy)}
     stock_filter = {"path": "nvflare.app_common.filters.percentile_privacy.PercentilePrivacy"}
-    study = hospital_study("refused")
+    study, results = hospital_study("refused"), system.folder / "fetched" / "refused"
+    write_study(study, path := system.folder / "refused.yaml")
+    monkeypatch.syspath_prepend(system.folder / "installed")
     try:
         bad.write_bytes(before[bad][:40])
         change_json(privacy, lambda policy: policy["scopes"][0]["task_result_filters"].append(stock_filter))
-        with closing(Unattended(system, study)) as run:
-            status, results, error = run.finish(), run.results, run.printed
+        status = main(["run", str(path), "--kit", str(system.kit(ADMIN)), "--out", str(results)])
     finally:
         for path, content in before.items():
             path.write_bytes(content)
 
+    error = capsys.readouterr().err
     # Resuming would cure nothing.
     assert (status, error.count("Submitted job")) == (1, 1)
     assert f"{A}: its FLARE filter PercentilePrivacy changes updates" in error
