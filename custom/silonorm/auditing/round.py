@@ -20,7 +20,6 @@ from silonorm.methods.base import Visit
 from silonorm.methods.plan import Plan
 from silonorm.methods.workbench import ServerRound, ServerTrainer, Workbench
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.zoo import network_input
 from silonorm.nn.norm.normaliser import Normaliser
 from silonorm.nn.roles import Role, batch_norm_layers, copy_tensors
 from silonorm.study import ResolvedStudy
@@ -223,7 +222,7 @@ def _observe(step: SiteStep, network: nn.Module, updates: list[Tensors], sizes: 
         change, local = scaled(gradient, -rates[0]), LocalSettings(steps=1)
     return Observation(
         network=network,
-        to_input=partial(network_input, settings=setup.model),
+        to_input=partial(setup.architecture.inputs, network),
         # Any class weights follow from the class counts, which the server has.
         loss=bench.loss,
         input_spec=setup.input_spec,
