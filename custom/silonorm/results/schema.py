@@ -125,7 +125,7 @@ class RunSettings(Conditions):
     """The study as it ran, with nothing left to choose."""
 
     model: str
-    alpha: str | float = "auto"
+    alpha: str | tuple[float, float] = "auto"
     freeze: list[str]
     pretrained: dict[str, Any] | None
     images: str
