@@ -32,6 +32,7 @@ def test_three_real_sites_mask_whatever_can_be_summed(method):
     ("overrides", "is_secure", "why"),
     [
         ([THREE, "format=1", "privacy=null"], True, None),
+        ([THREE, "privacy.secure=null"], True, None),
         ([THREE, "privacy.noise_multiplier=1"], True, None),
         ([THREE, "privacy.hide_counts=true"], True, None),
         ([THREE, "privacy.secure=false"], False, "privacy.secure: false"),
@@ -133,6 +134,7 @@ def test_whatever_is_stated_differently_is_refused(change, key):
         (["method=bn_scaffold"], [], (("sgd", 0.05, 0), "batch", 60, 10)),
         (["method=bn_scaffold"], ["local.lr=0.2"], (("sgd", 0.2, 0), "batch", 60, 10)),
         (["method=lockstep"], [], (("adamw", 0.003, 0.9), "reference", 600, 1)),
+        (["method=lockstep"], ["local.steps=null"], (("adamw", 0.003, 0.9), "reference", 600, 1)),
         (["method=fedavg", "server.optimizer=adamw"], [], (("adamw", 0.001, 0.9), "batch", 60, 10)),
         (["method=fedmix"], ["model.norm=group", "local.epochs=1"], (("sgd", 0.05, 0), "group", 60, None)),
     ],

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 from ruamel.yaml import YAML
@@ -117,6 +118,36 @@ def test_arguments_take_yamls_types_and_quoted_ones_stay_text(load, tmp_path):
     ):
         assert repr(copy.model.arguments) == repr({"typed": list(typed.values()), "1": {"no": texts}})
     assert load("", "model.arguments.a='5'", "model.arguments.b=5").model.arguments == {"a": "5", "b": 5}
+
+
+def test_whatever_is_written_reads_back(load, tmp_path):
+    texts = [
+        "a b",
+        "it's",
+        '"',
+        "a\\b",
+        "a: #b",
+        "a\nb\n",
+        "ü\xa0\x85\u2028\x7f😀",
+        "```",
+        "Null",
+        "<<",
+        "a\n",
+    ]
+    arguments = {"texts": texts, "0": [[], {}, [{"a": [1e-5, None], "b": {}}]], "limit": [-math.inf, 10**20]}
+    study = load("").changed({"model.arguments": arguments})
+    write_study(study, tmp_path / "copy.yaml")
+    assert repr(load_study(tmp_path / "copy.yaml").model.arguments) == repr(arguments)
+
+
+def test_null_leaves_a_key_of_any_section_open(load):
+    text = "task: segmentation\nsimulate: {data: null, partition: null}\nlocal: {lr: null}"
+    assert load(text) == load("task: segmentation")
+
+
+def test_the_keys_on_offer_are_those_for_users(load):
+    with pytest.raises(ConfigError, match=r"Choose from: format, .*, device, compute\.$"):
+        load("zzz: 1")
 
 
 def test_overrides(load):

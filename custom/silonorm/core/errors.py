@@ -6,14 +6,15 @@ from collections.abc import Iterable
 class SilonormError(Exception):
     """A failure with a known cause. The message names the cause and the remedy.
 
-    `shareable` is what a site may tell the server. By default that is the whole message.
+    `shareable` is what a site may tell the server. Unless the class has its own, that is the whole message.
     """
 
     exit_status = 1
+    shareable = ""
 
     def __init__(self, message: str, shareable: str | None = None) -> None:
         super().__init__(message)
-        self.shareable = shareable or message
+        self.shareable = shareable or self.shareable or message
 
 
 class ConfigError(SilonormError):
@@ -30,17 +31,14 @@ class ConfigError(SilonormError):
 class DataError(SilonormError):
     """A problem with a site's own files. The message may name them or patients, so it stays at the site."""
 
-    def __init__(self, message: str, shareable: str = "its data could not be used") -> None:
-        super().__init__(message, shareable)
+    shareable = "its data could not be used"
 
 
 class SiteFileError(DataError):
     """A mistake in a site file: bad configuration, but in words that stay at the site."""
 
     exit_status = 2
-
-    def __init__(self, message: str, shareable: str = "its site file is missing or not valid") -> None:
-        super().__init__(message, shareable)
+    shareable = "its site file is missing or not valid"
 
 
 class RunError(SilonormError):

@@ -4,7 +4,6 @@ import csv
 import errno
 import glob
 import hashlib
-import itertools
 import json
 import os
 import re
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 # A new volume holds this folder, and is empty all the same.
 LOST_AND_FOUND = "lost+found"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+Checksum = Literal["sha256", "crc32"]
 
 
 class StorageError(DataError):
@@ -43,23 +43,27 @@ class InUse(StorageError):
     """Another process holds its lock."""
 
 
-def write_failure(path: Path, error: OSError) -> StorageError:
-    if error.errno in DISK_FULL:
-        return StorageError(
-            f"Could not write {path}: the disk is full. Earlier files are intact; free space, then "
-            "resume or repeat the command.",
-            "its disk is full",
-        )
-    return StorageError(f"Could not write {path}: {error.strerror}.", f"a write failed ({error.strerror})")
-
-
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Report the operating system's errors as a failure to write `path`."""
     try:
         yield
     except OSError as error:
-        raise write_failure(path, error) from error
+        cause, shareable = error.strerror, f"a write failed ({error.strerror})"
+        if error.errno in DISK_FULL:
+            remedy = "Earlier files are intact; free space, then resume or repeat the command"
+            cause, shareable = f"the disk is full. {remedy}", "its disk is full"
+        raise StorageError(f"Could not write {path}: {cause}.", shareable) from error
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise StorageError(f"{path} is missing.", "a stored file is missing") from error
+    except (OSError, ValueError, SafetensorError) as error:
+        raise DamagedFile(f"{path} is damaged: {error}.", "a stored file is damaged") from error
 
 
 @contextmanager
@@ -96,14 +100,10 @@ def locked(path: Path, *, wait: bool = True) -> ExitStack:
     The lock is `.NAME.lock` beside `path`. Unless `wait`, one that is already held raises `InUse`.
     """
     lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=-1 if wait else 0, thread_local=False)
-    with writing(path):
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise InUse(f"Another process is using {path}.", "a stored file is in use") from error
-    held = ExitStack()
-    held.callback(lock.release)
-    return held
+    with writing(path), ExitStack() as held, suppress(Timeout):
+        held.enter_context(lock)
+        return held.pop_all()
+    raise InUse(f"Another process is using {path}.", "a stored file is in use")
 
 
 def copy_file(source: Path | str, target: Path | str) -> None:
@@ -148,7 +148,6 @@ def append_json_line(path: Path, content: Mapping[str, Any]) -> None:
     line = (json.dumps(content, allow_nan=False) + "\n").encode()
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
         _drop_half_line(path)
         try:
             with path.open("ab") as file:
@@ -159,7 +158,7 @@ def append_json_line(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def _drop_half_line(path: Path) -> None:
-    with path.open("r+b") as file:
+    with path.open("a+b") as file:
         file.seek(max(0, path.stat().st_size - 1))
         if file.read(1) not in (b"", b"\n"):
             file.seek(0)
@@ -167,24 +166,24 @@ def _drop_half_line(path: Path) -> None:
 
 
 def read_json(path: Path, newest_format: int) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise _read_failure(path, error) from error
-    return _versioned(path, content, newest_format)
+    with _reading(path):
+        return _versioned(path, json.loads(path.read_text(encoding="utf-8")), newest_format)
 
 
 def write_tensors(
-    path: Path,
-    tensors: Mapping[str, "Tensor"],
-    header: Mapping[str, Any],
-    checksum: Literal["sha256", "crc32"] = "sha256",
+    path: Path, tensors: Mapping[str, "Tensor"], header: Mapping[str, Any], checksum: Checksum = "sha256"
 ) -> None:
     """Store tensors with a JSON header that holds `format`, and a checksum over both.
 
     What is written in every round takes CRC-32: on some processors SHA-256 costs more than the write.
     """
-    stored, text = _unshared(tensors), json.dumps(header, allow_nan=False)
+    stored, seen, text = {}, set(), json.dumps(header, allow_nan=False)
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        # safetensors refuses tensors that share memory, as tied weights do.
+        address = tensor.untyped_storage().data_ptr()
+        stored[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
     with atomic_path(path) as scratch:
         save_safetensors(scratch, stored, {"silonorm": text, checksum: _checksum(checksum, stored, text)})
 
@@ -202,30 +201,13 @@ def save_safetensors(path: Path, tensors: dict[str, "Tensor"], metadata: dict[st
 
 
 def read_tensors(path: Path, newest_format: int) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
-    """The tensors and header that `write_tensors` stored."""
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    with _reading(path), safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         kind = "crc32" if "crc32" in metadata else "sha256"
         if _checksum(kind, tensors, metadata.get("silonorm", "")) != metadata.get(kind):
             raise ValueError("its checksum does not match")
-        header = json.loads(metadata["silonorm"])
-    except (OSError, ValueError, SafetensorError) as error:
-        raise _read_failure(path, error) from error
-    return tensors, _versioned(path, header, newest_format)
-
-
-def _unshared(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
-    """safetensors refuses tensors that share memory, as tied weights do."""
-    seen: set[int] = set()
-    result = {}
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        address = tensor.untyped_storage().data_ptr()
-        result[name] = tensor.clone() if address in seen else tensor
-        seen.add(address)
-    return result
+        return tensors, _versioned(path, json.loads(metadata["silonorm"]), newest_format)
 
 
 def _checksum(kind: str, tensors: Mapping[str, "Tensor"], header: str) -> str:
@@ -244,21 +226,12 @@ def _checksum(kind: str, tensors: Mapping[str, "Tensor"], header: str) -> str:
     return digest.hexdigest()
 
 
-def _read_failure(path: Path, error: Exception) -> StorageError:
-    if isinstance(error, FileNotFoundError):
-        return StorageError(f"{path} is missing.", "a stored file is missing")
-    return DamagedFile(f"{path} is damaged: {error}.", "a stored file is damaged")
-
-
 def _versioned(path: Path, content: object, newest_format: int) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-        raise _read_failure(path, ValueError("it states no format"))
+        raise ValueError("it states no format")
     if content["format"] > newest_format:
-        raise StorageError(
-            f"{path} has format {content['format']}, and this silonorm reads up to {newest_format}. "
-            "Upgrade silonorm.",
-            "a stored file comes from a newer silonorm",
-        )
+        problem = f"{path} has format {content['format']}, and this silonorm reads up to {newest_format}."
+        raise StorageError(f"{problem} Upgrade silonorm.", "a stored file comes from a newer silonorm")
     return content
 
 
@@ -285,8 +258,10 @@ def move_aside(folder: Path) -> Path | None:
 
 
 def _unused(path: Path) -> Path:
-    numbered = (path.with_name(f"{path.name}-{copy}") for copy in itertools.count(2))
-    return next(each for each in itertools.chain([path], numbered) if not each.exists())
+    candidate, copy = path, 2
+    while candidate.exists():
+        candidate, copy = path.with_name(f"{path.name}-{copy}"), copy + 1
+    return candidate
 
 
 def natural_order(name: str) -> list[str | int]:

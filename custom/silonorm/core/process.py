@@ -10,10 +10,6 @@ from collections.abc import Callable
 # Shows one line of progress.
 Say = Callable[[str], None]
 
-# From glibc's malloc.h, each with our value.
-_TRIM_THRESHOLD = (-1, 256 << 20)
-_MMAP_THRESHOLD = (-3, 32 << 20)
-
 
 def available_cores() -> int:
     stated = os.environ.get("OMP_NUM_THREADS", "").strip()
@@ -28,8 +24,8 @@ def keep_freed_memory() -> None:
     This changes the whole process, so only entry points call it.
     """
     if platform.libc_ver()[0] == "glibc":
-        for parameter, value in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(parameter, value)
+        ctypes.CDLL(None).mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
 
 
 def print_progress(line: str) -> None:

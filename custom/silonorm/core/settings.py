@@ -6,7 +6,7 @@ read its policy first.
 
 import difflib
 import importlib
-import io
+import json
 import logging
 import os
 import re
@@ -19,31 +19,27 @@ from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_ori
 
 import ftfy
 import pydantic
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationInfo
+from pydantic import AfterValidator, BaseModel, WrapValidator
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, MappingNode, ScalarNode
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.representer import SafeRepresenter
 
 from silonorm.core.errors import ConfigError
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+PLUGIN_NAME = r"[A-Za-z_][\w.]*:[A-Za-z_]\w*"
 
 _LOG = logging.getLogger(__name__)
 _VARIABLE = re.compile(r"\$[A-Za-z_]\w*|\$\{[^/}]*\}|%[A-Za-z_]\w+%")
-_PLUGIN = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 # Quoted text, or a colon straight before a bracket. YAML 1.2 allows `{benign:[1, 2]}`, and ruamel does not.
 _QUOTED_OR_TIGHT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|:(?=[\[{])""")
-_MISLEADING = re.compile(r"^[-+.]*\d|^[yYnN]$|:[\[{]")
+_PLAIN_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z_][\w./-]*", re.ASCII)
 # YAML 1.2 reads these as text, but people write them for switches.
-_SWITCHES = {
-    case(word): word in ("yes", "on")
-    for word in ("yes", "on", "no", "off")
-    for case in (str.lower, str.title, str.upper)
-}
+_SWITCHES = dict.fromkeys(["yes", "Yes", "YES", "on", "On", "ON"], True)
+_SWITCHES |= dict.fromkeys(["no", "No", "NO", "off", "Off", "OFF"], False)
 
 SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
@@ -71,21 +67,15 @@ class InvalidSettings(ConfigError):
 
 
 def validate(
-    kind: type[SettingsT],
-    content: Mapping[str, Any],
-    base: Path | None,
-    source: str,
-    must_exist: bool = False,
-    variables: Mapping[str, str] | None = None,
+    kind: type[SettingsT], content: Mapping[str, Any], base: Path | None, source: str, **for_paths: Any
 ) -> SettingsT:
     """Build settings, or raise a `ConfigError` with every problem. Relative paths start from `base`.
 
-    Paths may use `variables`. Give none for a study: it comes from the server, which errors go back to.
+    Paths may be told that they `must_exist`, and given `variables` to use. Give none for a study: it comes
+    from the server, which errors go back to.
     """
     try:
-        return kind.model_validate(
-            content, context={"base": base, "must_exist": must_exist, "variables": variables}
-        )
+        return kind.model_validate(content, context={"base": base, **for_paths})
     except pydantic.ValidationError as error:
         problems = dict.fromkeys(f"{source}: {_explain(kind, problem)}" for problem in error.errors())
         keys = [(_locate(kind, e["loc"])[0], e["type"] == "extra_forbidden") for e in error.errors()]
@@ -106,12 +96,10 @@ def _explain(root: type[BaseModel], problem: ErrorDetails) -> str:
     if problem["type"] == "missing":
         return f"{key} is required."
     if problem["type"] == "union_tag_invalid":
-        context = problem["ctx"]
-        valid = [tag.strip(" '") for tag in context["expected_tags"].split(",")]
-        return f"{key}: unknown name {context['tag']!r}. {nearest_name(context['tag'], valid)}"
+        name, valid = problem["ctx"]["tag"], re.findall(r"'(.*?)'", problem["ctx"]["expected_tags"])
+        return f"{key}: unknown name {name!r}. {nearest_name(name, valid)}"
     if problem["type"] == "value_error":
-        message = problem["msg"].removeprefix("Value error, ")
-        return f"{key}: {message}" if key else message
+        return problem["msg"].replace("Value error, ", f"{key}: " if key else "", 1)
     expected = problem["msg"].removeprefix("Input ").split(", unable to")[0]
     if problem["type"] in ("model_type", "model_attributes_type", "dict_type"):
         expected = "should hold `key: value` pairs"
@@ -133,7 +121,7 @@ def _locate(root: type[BaseModel], location: tuple[int | str, ...]) -> tuple[lis
             continue
         keys.append(str(part))
         fields = models[0].model_fields if models else {}
-        siblings = list(fields)
+        siblings = [name for name, field in fields.items() if field.repr]
         choices = _alternatives(fields[part].annotation) if part in fields and isinstance(part, str) else []
     return keys, siblings
 
@@ -163,13 +151,9 @@ def listed(value: object) -> object:
     return one_or_many(value)
 
 
-def _forward_slashes(value: object) -> object:
-    return value.strip().replace("\\", "/") if isinstance(value, str) else value
-
-
-def _from_the_file(path: Path, info: ValidationInfo) -> Path:
+def _from_the_file(typed: object, as_path: Callable[[Any], Path], info: pydantic.ValidationInfo) -> Path:
+    path = as_path(typed.strip().replace("\\", "/") if isinstance(typed, str) else typed)
     context = info.context or {}
-    typed = str(path)
     if context.get("base") is not None:
         base = Path(context["base"]).resolve()
         # Unlike pathlib's, this does not fail for an unknown user, which would tell a server who exists.
@@ -178,14 +162,14 @@ def _from_the_file(path: Path, info: ValidationInfo) -> Path:
             path = _expanded(path, base, context["variables"])
         path = Path(os.path.normpath(base / path))
     if context.get("must_exist") and not path.exists():
-        hint = ", and a study's paths take no variables" if _VARIABLE.search(typed) else ""
+        hint = ", and a study's paths take no variables" if _VARIABLE.search(str(typed)) else ""
         raise ValueError(f"{path} does not exist. Paths are relative to the file that holds them{hint}.")
     return path
 
 
 def _expanded(path: Path, base: Path, variables: Mapping[str, str]) -> Path:
     """Nothing is written to a folder that is called `$HOME` or `D:` by mistake."""
-    exists = os.path.lexists(base / path)
+    exists = os.path.lexists(full := base / path)
     if str(path).startswith("~") and not exists:
         raise ValueError(f"{path.parts[0]} is no user's home folder. Write the path in full.")
     if PureWindowsPath(path).drive.endswith(":") and not path.is_absolute() and not exists:
@@ -194,9 +178,7 @@ def _expanded(path: Path, base: Path, variables: Mapping[str, str]) -> Path:
     def value(match: re.Match[str]) -> str:
         known = variables.get(match[0].strip("${}%"))
         if known and exists:
-            raise ValueError(
-                f"{base / path} exists under that very name. Move it to where {match[0]} points."
-            )
+            raise ValueError(f"{full} exists under that very name. Move it to where {match[0]} points.")
         folder = match.string[: match.end()] + match.string[match.end() :].partition("/")[0]
         if not known and not os.path.lexists(base / folder):
             raise ValueError(f"the variable {match[0]} is not set. Set it, or write the path in full.")
@@ -206,7 +188,7 @@ def _expanded(path: Path, base: Path, variables: Mapping[str, str]) -> Path:
 
 
 # A path as typed in a file: relative to that file.
-FilePath = Annotated[Path, BeforeValidator(_forward_slashes), AfterValidator(_from_the_file)]
+FilePath = Annotated[Path, WrapValidator(_from_the_file)]
 
 
 def _with_types(value: Any) -> Any:
@@ -249,11 +231,11 @@ def or_plugin(kind: type[Settings]) -> tuple[object, object]:
     def write(value: Any, info: Any) -> Any:
         return value.model_dump(mode=info.mode) if isinstance(value, Settings) else value
 
-    return pydantic.WrapValidator(read), pydantic.PlainSerializer(write)
+    return WrapValidator(read), pydantic.PlainSerializer(write)
 
 
 def is_plugin(name: object) -> bool:
-    return isinstance(name, str) and _PLUGIN.fullmatch(name) is not None
+    return isinstance(name, str) and re.fullmatch(PLUGIN_NAME, name) is not None
 
 
 def import_named(path: str, key: str) -> Any:
@@ -268,9 +250,8 @@ def import_named(path: str, key: str) -> Any:
             # The code's own words may hold a site's paths.
             kind = f"{what}: importing it raises {type(error).__name__}"
             raise ConfigError(f"{kind}: {error}", shareable=kind) from error
-        raise ConfigError(
-            f"{what}: no module named {error.name!r}. Install its package or add it to PYTHONPATH."
-        ) from error
+        remedy = "Install its package or add it to PYTHONPATH."
+        raise ConfigError(f"{what}: no module named {error.name!r}. {remedy}") from error
     if found is None:
         raise ConfigError(f"{what}: no {name!r} in {module}.")
     if not callable(found):
@@ -282,7 +263,6 @@ def import_named(path: str, key: str) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A file's content, not yet validated."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
@@ -354,15 +334,23 @@ class _AsTyped(SafeConstructor):
 
 
 def dump_yaml(content: Mapping[str, Any]) -> str:
-    """In the order given, and with quotes on any text that YAML 1.1 or 1.2 would take for something else."""
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.Representer, yaml.default_flow_style, yaml.width = _Quoting, False, MAX_FILE_BYTES
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.dump(content, text)
-    return text.getvalue()
+    """In the order given. ruamel's own writer would take a sixth of a small run's time."""
+    return _as_yaml(content, "").lstrip() + "\n"
 
 
-class _Quoting(SafeRepresenter):
-    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> ScalarNode:
-        could_mislead = tag.endswith(":str") and (value in _SWITCHES or _MISLEADING.search(value))
-        return super().represent_scalar(tag, value, "'" if could_mislead else style, anchor)
+def _as_yaml(value: Any, indent: str) -> str:
+    """What follows a key's colon or an item's dash."""
+    if value and isinstance(value, Mapping):
+        return "".join(f"\n{indent}{_scalar(key)}:{_as_yaml(value[key], indent + '  ')}" for key in value)
+    if value and isinstance(value, list | tuple):
+        return "".join(f"\n{indent}-{_as_yaml(item, indent + '  ')}" for item in value)
+    return f" {_scalar(value)}"
+
+
+def _scalar(value: Any) -> str:
+    """As JSON, but without quotes on a word that neither YAML 1.1 nor 1.2 takes for something else."""
+    if isinstance(value, str) and _PLAIN_TEXT.fullmatch(value):
+        return value
+    text = json.dumps(value, ensure_ascii=False)
+    text = {"Infinity": ".inf", "-Infinity": "-.inf", "NaN": ".nan"}.get(text, text)
+    return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in text)

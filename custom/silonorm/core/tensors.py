@@ -77,10 +77,8 @@ def layout_problem(tensors: Tensors, expected: Tensors) -> str | None:
         if name not in expected:
             return f"it holds the unknown tensor {name[:200]!r}"
         if (tensor.shape, tensor.dtype) != (expected[name].shape, expected[name].dtype):
-            return (
-                f"{name} is {tensor.dtype} of shape {tuple(tensor.shape)}, not "
-                f"{expected[name].dtype} of shape {tuple(expected[name].shape)}"
-            )
+            found, wanted = (f"{t.dtype} of shape {tuple(t.shape)}" for t in (tensor, expected[name]))
+            return f"{name} is {found}, not {wanted}"
     missing = next((name for name in expected if name not in tensors), None)
     return missing and f"it lacks the tensor {missing}"
 

@@ -4,13 +4,5 @@ from silonorm.study.file import ChangedStudy, load_study, resumed, resumed_from,
 from silonorm.study.resolve import ResolvedStudy, resolve
 from silonorm.study.schema import Study
 
-__all__ = [
-    "ChangedStudy",
-    "ResolvedStudy",
-    "Study",
-    "load_study",
-    "resolve",
-    "resumed",
-    "resumed_from",
-    "write_study",
-]
+__all__ = ["ChangedStudy", "ResolvedStudy", "Study"]
+__all__ += ["load_study", "resolve", "resumed", "resumed_from", "write_study"]

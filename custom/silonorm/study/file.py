@@ -4,11 +4,11 @@ A study that an earlier release stored is upgraded as it is read, so that it mea
 """
 
 import copy
+import json
 import os
-import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any
@@ -34,11 +34,7 @@ _OF_THE_MODEL = {"method", "model", "local", "server", "compression", "reasons",
 _ALWAYS_STORED = {"format", "name", "method", "model", "rounds", "local", "seed", "simulate", "sites"}
 _ALWAYS_STORED |= {"dataset", "classes", "images", "federation", "evaluation", "privacy", "device", "compute"}
 # Keys that format 1 lacks, and whose default would change a result, each with the value that does not.
-_NEW_KEYS: dict[str, Any] = {
-    "images.version": 1,
-    "evaluation.split": "by_id",
-    "evaluation.special_views": "all",
-}
+_NEW_KEYS = {"images.version": 1, "evaluation.split": "by_id", "evaluation.special_views": "all"}
 
 Content = dict[str, Any]
 Check = Callable[[ResolvedStudy], None]
@@ -69,7 +65,10 @@ def load_study(
     only score the model in that folder. A baseline takes from `like` whatever it leaves open of the
     optimiser, the normaliser and the number of steps. What `settle` makes of the study is checked.
     """
-    study = _read(path, overrides, None if evaluate else check, like)
+    content = {} if path is None else _upgraded(read_yaml(Path(path)))
+    for override in overrides:
+        _apply(content, override)
+    study = _resolved(content, Path(path or "the default study"), None if evaluate else check, like)
     if evaluate:
         study = evaluating(study, Path(evaluate))
     elif settle:
@@ -79,13 +78,7 @@ def load_study(
     return study
 
 
-def _read(
-    path: Path | str | None, overrides: Iterable[str], check: Check | None, like: ResolvedStudy | None
-) -> ResolvedStudy:
-    content = {} if path is None else _upgraded(read_yaml(Path(path)))
-    path = Path(path or "the default study")
-    for override in overrides:
-        _apply(content, override)
+def _resolved(content: Content, path: Path, check: Check | None, like: ResolvedStudy | None) -> ResolvedStudy:
     try:
         study = validate(Study, content, path.parent, str(path), must_exist=check is not None)
     except InvalidSettings as error:
@@ -101,17 +94,16 @@ def _apply(content: Content, override: str) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not all(key.split(".")):
         raise ConfigError(f"--set {override!r} is not KEY=VALUE, as in local.lr=0.1.")
-    value: Any
     if key in _PATH_KEYS and text.lower() not in ("", "null", "imagenet", "true", "false"):
         is_name = key == "model.pretrained" and is_hub_name(text, Path())
-        value = text if is_name else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
+        value: Any = text if is_name else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
     else:
         value = parse_yaml(text, f"--set {key}")
     *parents, last = key.split(".")
     section = content
     for parent in parents:
-        child = section.get(parent)
-        section[parent] = child if isinstance(child, dict) else {} if child is None else {"name": child}
+        if not isinstance(child := section.get(parent), dict):
+            section[parent] = {} if child is None else {"name": child}
         section = section[parent]
     if key == "method.name" and value != section.get("name", DEFAULT_METHOD):
         # One method's settings mean nothing to another.
@@ -133,10 +125,8 @@ def _problems_of_the_rest(content: Content, error: InvalidSettings, path: Path, 
             del reduce(getitem, keys[:-1], rest)[keys[-1]]
     try:
         check(resolve(validate(Study, rest, path.parent, str(path), must_exist=True), imports=True))
-    except InvalidSettings:
-        return []
     except ConfigError as further:
-        return further.problems
+        return [] if isinstance(further, InvalidSettings) else further.problems
     return []
 
 
@@ -145,24 +135,22 @@ def evaluating(study: Study, folder: Path) -> ResolvedStudy:
     description = read_model(folder)[1]
     require_weights(folder, description)
     if description.task != study.task:
-        raise ConfigError(
-            f"The model in {folder} is for task {description.task}, and the study for {study.task}."
-        )
+        tasks = f"task {description.task}, and the study for {study.task}"
+        raise ConfigError(f"The model in {folder} is for {tasks}.")
     # Under another split, the model would be tested on its own training patients.
     split = description.evaluation.split if description.evaluation else "by_id"
-    reads_files = study.has_label_sheets
+    images = description.file_settings() if study.has_label_sheets else description.images
+    weights = (folder / WEIGHTS_FILE).resolve()
     content: Content = study.model_dump(exclude=_OF_THE_MODEL) | {
         "name": f"{study.name[:52]}-evaluation",
         "rounds": 0,
         "method": handing_out(description),
-        "model": description.model.model_dump()
-        | {"pretrained": (folder / WEIGHTS_FILE).resolve(), "freeze": ()},
+        "model": description.model.model_dump() | {"pretrained": weights, "freeze": ()},
         "local": {"batch_size": study.local.batch_size},
         "classes": description.classes,
-        "images": (description.file_settings() if reads_files else description.images).model_dump(),
-        "evaluation": study.evaluation.model_dump()
-        | {"every": 0, "split": split if study.training_sites else "all_test"},
+        "images": images.model_dump(),
     }
+    content["evaluation"] |= {"every": 0, "split": split if study.training_sites else "all_test"}
     content["federation"]["participation"] = 1
     if not study.training_sites:
         content |= {"sites": study.site_names, "test_sites": ()}
@@ -171,16 +159,9 @@ def evaluating(study: Study, folder: Path) -> ResolvedStudy:
 
 def write_study(study: Study, path: Path) -> None:
     """Write every key, defaults too, so that the file means the same to later releases."""
-    folder = path.parent.resolve()
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        return Path(os.path.relpath(value, folder)).as_posix() if isinstance(value, Path) else value
-
-    write_text(path, dump_yaml(plain(study.model_dump())))
+    relative = partial(os.path.relpath, start=path.parent.resolve())
+    # Paths are all that JSON has no type for.
+    write_text(path, dump_yaml(json.loads(json.dumps(study.model_dump(), default=relative))))
 
 
 # Resuming
@@ -192,9 +173,8 @@ def resumed(study: ResolvedStudy, stored: ResolvedStudy) -> ResolvedStudy:
     differences = _differences(stored.identity(), study.identity(), stated)
     # A section that one study has and the other lacks.
     old, new = stored.model_dump(), study.model_dump()
-    for key in stated & {"compression", "simulate"}:
-        if (old[key] is None) != (new[key] is None):
-            differences[key] = (old[key], new[key])
+    lacking = [key for key in stated & {"compression", "simulate"} if None in (old[key], new[key])]
+    differences |= _differences(old, new, lacking)
     if differences:
         raise ChangedStudy(differences)
     kept = [*_OF_THE_MOMENT, *(key for key in (*FREE_KEYS, *_PATH_KEYS) if key in stated)]
@@ -241,8 +221,12 @@ def _upgraded(content: Content) -> Content:
     for key in ("method", "model"):
         if isinstance(study[key], str):
             study[key] = {"name": study[key]}
-    if isinstance(study["model"], dict):
-        _state_the_starting_weights(study)
+    if isinstance(model := study["model"], dict):
+        # timm's models took raw pixels. Only Hugging Face's weights were rescaled, and not under AdamW.
+        is_timm = str(model.get("name")).startswith(("timm.", "timm:"))
+        model.setdefault("standardisation", "none" if is_timm else "auto")
+        has_adamw = isinstance(server := study.get("server"), dict) and server.get("optimizer") == "adamw"
+        model.setdefault("rescale", is_hub_name(str(model.get("pretrained")), Path()) and not has_adamw)
     for path, value in _NEW_KEYS.items():
         section, key = path.split(".")
         if isinstance(study[section], dict):
@@ -251,15 +235,6 @@ def _upgraded(content: Content) -> Content:
         _state_the_optimizer(study)
     _state_privacy(study)
     return study | {"format": STUDY_FORMAT}
-
-
-def _state_the_starting_weights(study: Content) -> None:
-    """timm's models took raw pixels. Only Hugging Face's weights were rescaled, and not under AdamW."""
-    model, server = study["model"], study.get("server")
-    is_timm = re.match(r"timm[.:]", str(model.get("name")))
-    model.setdefault("standardisation", "none" if is_timm else "auto")
-    has_adamw = isinstance(server, dict) and server.get("optimizer") == "adamw"
-    model.setdefault("rescale", is_hub_name(str(model.get("pretrained")), Path()) and not has_adamw)
 
 
 def _state_the_optimizer(study: Content) -> None:

@@ -56,25 +56,22 @@ def initial_network(
     if not study.makes_a_model:
         return _finished_model(study, network, setup)
 
-    method = study.loaded_method
-    problems = [
-        f"method {method.name} {lack}" for need in method.plan().needs if (lack := need(setup, network))
-    ]
-    if method.norm not in (None, study.model.norm):
+    method, model = study.loaded_method, study.model
+    lacks = (need(setup, network) for need in method.plan().needs)
+    problems = [f"method {method.name} {lack}" for lack in lacks if lack]
+    if method.norm not in (None, model.norm):
         problems.append(f"method {method.name} needs model.norm: {method.norm}.")
     if not setup.roles.trainable:
-        problems.append(f"model {study.model.name} has no trainable parameter.")
-    options = {
-        "rescale": study.model.rescale and study.local.optimizer == "sgd",
-        "check_standardisation": study.model.standardisation == "auto",
-    }
+        problems.append(f"model {model.name} has no trainable parameter.")
+    rescale = model.rescale and study.local.optimizer == "sgd"
+    options = {"rescale": rescale, "check_standardisation": model.standardisation == "auto"}
     try:
         pretrained = load_weights(network, architecture, class_names, **options)
     except ConfigError as error:
         problems += error.problems
     if problems := problems or _normaliser_problems(network, setup):
         raise ConfigError(problems)
-    if pretrained and study.model.norm == "reference":
+    if pretrained and model.norm == "reference":
         keep_function(network, setup.reference_inputs(network))
     return Start(network, setup, pretrained)
 
@@ -82,14 +79,12 @@ def initial_network(
 def _normaliser_problems(network: nn.Module, setup: Setup) -> list[str]:
     if not (normaliser := setup.normaliser(network)):
         return []
-    with undisturbed(network):
-        try:
-            with normaliser.over(network.train()):
-                network(setup.example_inputs(network)).sum().backward()
-        except (ConfigError, RuntimeError) as error:
-            return [f"model.norm: {setup.model.norm} cannot train {setup.model.name}: {first_line(error)}."]
-        finally:
-            network.zero_grad()
+    try:
+        with undisturbed(network), normaliser.over(network.train()):
+            network(setup.example_inputs(network)).sum().backward()
+    except (ConfigError, RuntimeError) as error:
+        return [f"model.norm: {setup.model.norm} cannot train {setup.model.name}: {first_line(error)}."]
+    network.zero_grad()
     return []
 
 
@@ -99,9 +94,8 @@ def _finished_model(study: ResolvedStudy, network: nn.Module, setup: Setup) -> S
     tensors, description = read_model(path.parent, path.name)
     require_weights(path.parent, description)
     if (study.method.name, study.classes) != (handing_out(description), description.classes):
-        raise ConfigError(
-            "rounds is 0, but the study does not fit its model. Give --evaluate MODEL_DIR instead."
-        )
+        remedy = "Give --evaluate MODEL_DIR instead."
+        raise ConfigError(f"rounds is 0, but the study does not fit its model. {remedy}")
     load_tensors(network, tensors, description)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,7 @@
 """Find all that is wrong with a study before any training, and what its author should be told."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +17,10 @@ from silonorm.data.sources import load_data_set
 from silonorm.methods.plan import Kind, Setup
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.checks import problems_without_images
-from silonorm.nn.models.zoo import network_input
 from silonorm.privacy.noise import dp_sgd_problem
 from silonorm.privacy.policy import SMALLEST_GROUP
 from silonorm.study.networks import initial_network
-from silonorm.study.resolve import ResolvedStudy, SiteFacts, obstacle_to_masks
+from silonorm.study.resolve import Facts, ResolvedStudy, obstacle_to_masks
 from silonorm.training.settings import ServerSettings
 
 # BN needs two samples to have a variance.
@@ -30,27 +29,23 @@ MIN_TRAINING_SAMPLES = 2
 FOLDER_VARIABLE = "SILONORM_SITE_CONFIGS"
 DEFAULT_FOLDER = "site_configs"
 
-_MUST_AGREE: dict[str, tuple[Callable[[SiteFacts], object], str]] = {
-    "classes": (
-        lambda site: site.classes,
-        "List the classes in the study, and map to them in each site file.",
-    ),
-    "preprocessing": (
-        lambda site: (site.images.model_dump(mode="json"), site.image_shape),
-        "Set images.kind, images.size and images.channels in the study, and for volumes images.window.",
-    ),
-    "model's tensor shapes": (lambda site: site.model_layout, "Install the same model code at every site."),
+# What the sites must have in common, with the remedy. The later subjects follow from the earlier ones.
+_MUST_AGREE = {
+    "classes": "List the classes in the study, and map to them in each site file.",
+    "preprocessing": "Set images.kind, images.size and images.channels in the study, and for volumes "
+    "images.window.",
+    "model's tensor shapes": "Install the same model code at every site.",
 }
 
 
 def check_study(study: ResolvedStudy) -> None:
-    if problems := _task_problems(study):
+    if problems := list(_task_problems(study)):
         raise ConfigError(problems)
     problems, data = settings_problems(study), None
     try:
         if study.simulate:
             data = load_data_set(study.simulate.data, study.data_spec())
-            problems += _partition_problems(study)
+            problems += _partition_problems(study, data.classes)
         if classes := data.classes if data else study.classes:
             study.evaluation.positive_index(classes)
     except (ConfigError, DataError) as error:
@@ -65,14 +60,13 @@ def check_study(study: ResolvedStudy) -> None:
         raise ConfigError(problems)
 
 
-def _partition_problems(study: ResolvedStudy) -> list[str]:
+def _partition_problems(study: ResolvedStudy, classes: Sequence[str]) -> list[str]:
     assert study.simulate
     try:
         sites = simulate_sites(study.simulate, study.data_spec(), study.seed).sites
     except ConfigError as error:
         return error.problems
-    counts = [site.train.class_counts(len(site.classes)) for site in sites.values()]
-    classes = next(iter(sites.values())).classes
+    counts = [site.train.class_counts(len(classes)) for site in sites.values()]
     sizes = {name: len(site.train) for name, site in sites.items()}
     return size_problems(sizes) or prior_problems(study, counts, classes)
 
@@ -85,87 +79,75 @@ def _model_problems(study: ResolvedStudy, classes: int, spec: InputSpec) -> list
     return dp_sgd_problems(study, start.network, start.setup)
 
 
-def _task_problems(study: ResolvedStudy) -> list[str]:
-    task, evaluation, problems = study.task, study.evaluation, []
+def _task_problems(study: ResolvedStudy) -> Iterator[str]:
+    task, evaluation = study.task, study.evaluation
     if evaluation.select_by not in (selectable := study.loaded_task.selectable_metrics):
-        choices = ", ".join(selectable)
-        problems.append(f"evaluation.select_by is {evaluation.select_by}, and task {task} has {choices}.")
+        yield f"evaluation.select_by is {evaluation.select_by}, and task {task} has {', '.join(selectable)}."
     has_shapes = bool(study.simulate and study.simulate.data.kind == "shapes")
     fits = task == "segmentation" and study.images.kind != "volume" and len(study.classes or ()) in (0, 2)
     if has_shapes and not fits:
-        problems.append("simulate.data.kind: shapes is for task segmentation, in 2-D and with two classes.")
-    if task == "classification":
-        return problems
-    if not (study.has_label_sheets or has_shapes):
-        problems.append(
-            f"task {task} needs data with a label sheet: real `sites:`, or simulate.data.kind: sheet."
-        )
-    if evaluation.level != "image" or evaluation.positive_class:
-        problems.append(
-            f"evaluation.level and evaluation.positive_class are for task classification, not {task}."
-        )
+        yield "simulate.data.kind: shapes is for task segmentation, in 2-D and with two classes."
+    if task != "classification" and not (study.has_label_sheets or has_shapes):
+        yield f"task {task} needs data with a label sheet: real `sites:`, or simulate.data.kind: sheet."
+    if task != "classification" and (evaluation.level != "image" or evaluation.positive_class):
+        yield f"evaluation.level and evaluation.positive_class are for task classification, not {task}."
     if task == "segmentation" and study.local.balance == "prior":
-        problems.append("local.balance: prior is for the labels of whole images, not task segmentation.")
+        yield "local.balance: prior is for the labels of whole images, not task segmentation."
     if task == "segmentation" and len(study.classes or ()) > MAX_CLASSES:
-        problems.append(f"task segmentation takes up to {MAX_CLASSES} classes.")
-    return problems
+        yield f"task segmentation takes up to {MAX_CLASSES} classes."
 
 
 def settings_problems(study: ResolvedStudy) -> list[str]:
     """Settings that are each valid but do not go together."""
+    return [*coverage_problems(study), *_task_problems(study), *_conflicts(study)]
+
+
+def _conflicts(study: ResolvedStudy) -> Iterator[str]:
     plan, name = study.loaded_method.plan(), study.method.name
-    problems = coverage_problems(study) + _task_problems(study)
     if not study.training_sites:
-        problems.append("Every site is under test_sites, so none trains. To score a model, give --evaluate.")
+        yield "Every site is under test_sites, so none trains. To score a model, give --evaluate."
     for key in ("level", "subgroups"):
         if not study.has_label_sheets and getattr(study.evaluation, key) != getattr(CaseSettings(), key):
-            problems.append(f"evaluation.{key} needs data with a label sheet. Leave it out.")
+            yield f"evaluation.{key} needs data with a label sheet. Leave it out."
     if plan.first_of(Kind.IMAGES) and not study.simulate:
-        problems.append(f"method {name} pools the sites' images, so it needs `simulate:` and not `sites:`.")
+        yield f"method {name} pools the sites' images, so it needs `simulate:` and not `sites:`."
     if study.server != ServerSettings() and not (plan.sharing.leaves or plan.one_optimizer):
-        problems.append(
-            f"`server:` would have no effect, because method {name} sends no weights. Leave it out."
-        )
+        yield f"`server:` would have no effect, because method {name} sends no weights. Leave it out."
     if plan.one_step and study.local.steps != 1:
         steps = study.rounds * study.local.steps if study.local.steps else "the number of steps"
-        problems.append(
-            f"method {name} takes one step a round. Set local.steps to 1 and rounds to {steps}, and scale "
-            "local.warmup_rounds and evaluation.every alike."
-        )
+        remedy = f"Set local.steps to 1 and rounds to {steps}, and scale local.warmup_rounds"
+        yield f"method {name} takes one step a round. {remedy} and evaluation.every alike."
     if study.compression and not plan.one_step:
-        problems.append(f"`compression:` is for method lockstep, not {name}. Leave it out.")
+        yield f"`compression:` is for method lockstep, not {name}. Leave it out."
     if study.compression and study.sites_per_round < len(study.training_sites):
-        problems.append(
-            "`compression:` needs federation.participation: 1, because a site that sat out a round must be "
-            "sent the whole model and optimiser."
-        )
-    for key, choice in (("local.loss", study.local.loss), ("local.augment", study.local.augment)):
-        if isinstance(choice, Plugin):
+        reason = "a site that sat out a round must be sent the whole model and optimiser"
+        yield f"`compression:` needs federation.participation: 1, because {reason}."
+    for key in ("local.loss", "local.augment"):
+        if isinstance(choice := study.value_of(key), Plugin):
             choice.load(key)
     if (minimum := study.federation.min_sites or 0) > study.sites_per_round:
-        problems.append(
-            f"federation.min_sites is {minimum}, but a round has only {study.sites_per_round} sites."
-        )
-    return problems
+        yield f"federation.min_sites is {minimum}, but a round has only {study.sites_per_round} sites."
 
 
 # What the sites report
 
 
-def require_agreement(facts: Mapping[str, SiteFacts]) -> None:
-    """The later subjects follow from the earlier ones, so only the first that differs is named."""
-    (first_name, first), *others = facts.items()
-    for subject, (value_of, remedy) in _MUST_AGREE.items():
+def require_agreement(facts: Facts) -> None:
+    """Only the first subject that differs is named."""
+    (first_name, first), *others = [
+        (name, (site.classes, (site.images.model_dump(mode="json"), site.image_shape), site.model_layout))
+        for name, site in facts.items()
+    ]
+    for at, (subject, remedy) in enumerate(_MUST_AGREE.items()):
         if problems := [
-            f"{name} and {first_name} differ in their {subject}: "
-            f"{value_of(site)} against {value_of(first)}. {remedy}"
-            for name, site in others
-            if value_of(site) != value_of(first)
+            f"{name} and {first_name} differ in their {subject}: {own[at]} against {first[at]}. {remedy}"
+            for name, own in others
+            if own[at] != first[at]
         ]:
             raise ConfigError(problems)
 
 
-def facts_problems(study: ResolvedStudy, facts: Mapping[str, SiteFacts]) -> list[str]:
+def facts_problems(study: ResolvedStudy, facts: Facts) -> list[str]:
     """Whether sites that agree can carry the study, which has been resolved with their facts."""
     members = {name: site for name, site in facts.items() if name not in study.external}
     classes = next(iter(facts.values())).classes
@@ -177,41 +159,30 @@ def facts_problems(study: ResolvedStudy, facts: Mapping[str, SiteFacts]) -> list
     too_few = study.sums == "masked" and len(members) < SMALLEST_GROUP
     unlisted = [name for name in study.external if name not in study.test_sites]
     if unlisted and (too_few or study.federation.participation < 1):
-        problems.append(
-            f"{', '.join(unlisted)} holds only test data, which leaves fewer sites to a round than the study "
-            "was planned for. List it under test_sites."
-        )
+        cause = "holds only test data, which leaves fewer sites to a round than the study was planned for"
+        problems.append(f"{', '.join(unlisted)} {cause}. List it under test_sites.")
     return problems
 
 
 def size_problems(training_samples: Mapping[str, int]) -> list[str]:
-    small = [
-        f"{name} has {count}" for name, count in training_samples.items() if count < MIN_TRAINING_SAMPLES
-    ]
-    if not small:
-        return []
+    small = [f"{name} has {size}" for name, size in training_samples.items() if size < MIN_TRAINING_SAMPLES]
     listed = ", ".join(small[:10]) + (f", and {len(small) - 10} more sites" if len(small) > 10 else "")
-    return [
-        f"A site needs at least {MIN_TRAINING_SAMPLES} training images: {listed}. "
-        "Use fewer sites or more data."
-    ]
+    need = f"A site needs at least {MIN_TRAINING_SAMPLES} training images"
+    return [f"{need}: {listed}. Use fewer sites or more data."] if small else []
 
 
-def prior_problems(
-    study: ResolvedStudy, training_counts: Sequence[Sequence[int]], classes: Sequence[str]
-) -> list[str]:
+def prior_problems(study: ResolvedStudy, counts: list[list[int]], classes: Sequence[str]) -> list[str]:
     """Under `balance: prior`, only a site that holds two classes teaches the difference between them."""
     if study.local.balance != "prior" or study.task != "classification" or len(study.trainers) < 2:
         return []
-    first, *others = ({name for name, n in zip(classes, own, strict=True) if n} for own in training_counts)
+    first, *others = ({name for name, n in zip(classes, own, strict=True) if n} for own in counts)
     while linked := [held for held in others if held & first]:
         first, others = first.union(*linked), [held for held in others if held not in linked]
     if not (apart := set().union(*others)):
         return []
-    return [
-        f"local.balance: prior cannot learn to tell {min(first)!r} from {min(apart)!r}, because no site "
-        "holds both, and no other class links them. Leave it out."
-    ]
+    pair = f"{min(first)!r} from {min(apart)!r}"
+    reason = "no site holds both, and no other class links them"
+    return [f"local.balance: prior cannot learn to tell {pair}, because {reason}. Leave it out."]
 
 
 # Privacy
@@ -219,60 +190,46 @@ def prior_problems(
 
 def coverage_problems(study: ResolvedStudy) -> list[str]:
     """Whether `privacy:` covers all that the method sends. Each site checks this for itself too."""
-    return _secure_problems(study) + _noise_problems(study)
+    return [*_secure_problems(study), *_noise_problems(study)]
 
 
-def _secure_problems(study: ResolvedStudy) -> list[str]:
+def _secure_problems(study: ResolvedStudy) -> Iterator[str]:
     if study.sums == "plain" or not (study.makes_a_model or (study.privacy and study.privacy.hide_counts)):
-        return []
-    problems, minimum = [], study.federation.min_sites
+        return
     if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):
-        problems.append(
-            f"privacy.secure cannot cover method {study.method.name}, because it sends {sent.what}, and "
-            "no sum. Choose another method."
-        )
+        refusal = f"privacy.secure cannot cover method {study.method.name}"
+        yield f"{refusal}, because it sends {sent.what}, and no sum. Choose another method."
     if study.sites_per_round < SMALLEST_GROUP:
-        problems.append(
-            f"privacy.secure needs {SMALLEST_GROUP} or more sites in a round, and this study has "
-            f"{study.sites_per_round}. Of two sites, each could work out the other's update."
-        )
-    elif minimum and minimum < SMALLEST_GROUP:
-        problems.append(
-            f"privacy.secure needs federation.min_sites of {SMALLEST_GROUP} or more, not {minimum}."
-        )
-    return problems
+        need = f"{SMALLEST_GROUP} or more sites in a round, and this study has {study.sites_per_round}"
+        yield f"privacy.secure needs {need}. Of two sites, each could work out the other's update."
+    elif (minimum := study.federation.min_sites) and minimum < SMALLEST_GROUP:
+        yield f"privacy.secure needs federation.min_sites of {SMALLEST_GROUP} or more, not {minimum}."
 
 
-def _noise_problems(study: ResolvedStudy) -> list[str]:
+def _noise_problems(study: ResolvedStudy) -> Iterator[str]:
     if (privacy := study.noise) is None:
-        return []
+        return
     plan = study.loaded_method.plan()
     covered = {Kind.BOOKKEEPING, Kind.CHANGE} | (set() if privacy.is_dp_sgd else {Kind.MEAN})
     uncovered = [sent for sent in plan.leaving if sent.kind not in covered]
     # Noise goes on the update's tensors alone.
     noiseless = [plan.besides, *(sent for sent in plan.sends.values() if not sent.like)]
     uncovered += [sent for sent in noiseless if sent and sent.kind is not Kind.BOOKKEEPING]
-    if privacy.is_dp_sgd and plan.first_of(Kind.IMAGES):
-        # Pooled DP-SGD is the yardstick. Its guarantee is for the model.
-        uncovered = []
-    problems = [
-        f"privacy.unit: {privacy.unit} cannot cover method {study.method.name}, because it sends "
-        f"{sent.what}. Choose another method, or other settings for it."
-        for sent in uncovered[:1]
-    ]
+    # Pooled DP-SGD is the yardstick. Its guarantee is for the model.
+    if uncovered and not (privacy.is_dp_sgd and plan.first_of(Kind.IMAGES)):
+        refusal = f"privacy.unit: {privacy.unit} cannot cover method {study.method.name}"
+        remedy = "Choose another method, or other settings for it."
+        yield f"{refusal}, because it sends {uncovered[0].what}. {remedy}"
     if privacy.max_epsilon and not privacy.noise_multiplier:
-        problems.append("privacy.max_epsilon cannot be kept without noise. Raise privacy.noise_multiplier.")
+        yield "privacy.max_epsilon cannot be kept without noise. Raise privacy.noise_multiplier."
     if privacy.is_dp_sgd and study.local.balance == "sampling":
-        problems.append(
-            f"privacy.unit: {privacy.unit} draws them all equally often. Use local.balance: weights."
-        )
-    return problems
+        yield f"privacy.unit: {privacy.unit} draws them all equally often. Use local.balance: weights."
 
 
 def dp_sgd_problems(study: ResolvedStudy, network: nn.Module, setup: Setup) -> list[str]:
     if (privacy := study.noise) is None or not privacy.is_dp_sgd:
         return []
-    inputs = network_input(setup.input_spec.examples(3), setup.model).to(next(network.parameters()))
+    inputs = setup.architecture.inputs(network, setup.input_spec.examples(3))
     if problem := dp_sgd_problem(network, inputs, setup.normaliser(network)):
         return [f"privacy.unit: {privacy.unit} (DP-SGD) cannot protect {setup.model.name}: {problem}."]
     return []
@@ -293,16 +250,12 @@ def find_site_file(name: str, folder: Path | None = None) -> Path:
 
 
 def require_site_files(study: ResolvedStudy, folder: Path | None, otherwise: str = "") -> None:
-    problems = []
+    problems, remedy = [], f"Name their folder by --site-configs or {FOLDER_VARIABLE}. {otherwise}".strip()
     for name in () if study.simulate else study.site_names:
-        if not (path := find_site_file(name, folder)).exists():
-            remedy = f"Name their folder by --site-configs or {FOLDER_VARIABLE}. {otherwise}".strip()
-            problems.append(f"{name} has no site file at {path}. {remedy}")
-            continue
         try:
-            read_site_file(path)
+            read_site_file(path := find_site_file(name, folder))
         except SiteFileError as error:
-            problems.append(str(error))
+            problems.append(str(error) if path.exists() else f"{name} has no site file at {path}. {remedy}")
     if problems:
         raise ConfigError(problems)
 
@@ -315,15 +268,11 @@ def opening_remarks(study: ResolvedStudy) -> list[str]:
     if not study.makes_a_model:
         return []
     idle = [f"{key} has no effect: {reason}." for key, reason in _idle(study).items()]
-    return _exposure(study) + idle
-
-
-def _exposure(study: ResolvedStudy) -> list[str]:
     if study.simulate or study.sums == "masked" or not (leaving := study.loaded_method.plan().leaving):
-        return []
+        return idle
     reason = obstacle_to_masks(study, study.loaded_method) or "the study has privacy.secure: false"
-    sent = "; ".join(each.what for each in leaving)
-    return [f"Secure aggregation is off, because {reason}. The server will see each site's update: {sent}."]
+    seen = f"The server will see each site's update: {'; '.join(each.what for each in leaving)}."
+    return [f"Secure aggregation is off, because {reason}. {seen}", *idle]
 
 
 def _idle(study: ResolvedStudy) -> dict[str, str]:

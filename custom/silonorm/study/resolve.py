@@ -8,7 +8,7 @@ No code outside this package tests a task's name, a method's class or `privacy.s
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, Field, NonNegativeInt
@@ -40,6 +40,7 @@ ONE_STEP_ROUNDS = 600
 _OPTIMIZER_KEYS = ("optimizer", "lr", "momentum", "beta1", "weight_decay")
 
 Phase = Literal["train", "calibrate", "export", "test"]
+Facts = Mapping[str, "SiteFacts"]
 Rule = Callable[[Study], Iterable[Choice]]
 
 
@@ -69,18 +70,19 @@ class SiteFacts(BaseModel):
 class ResolvedStudy(Study):
     """A study with nothing left to choose. Only `resolve` makes one."""
 
-    phases: Annotated[tuple[Phase, ...], Field(exclude=True)]
+    phases: tuple[Phase, ...] = Field(exclude=True)
     # How the server adds up what the sites send.
-    sums: Annotated[Literal["plain", "masked"], Field(exclude=True)]
+    sums: Literal["plain", "masked"] = Field(exclude=True)
     # The sites that take the rounds, each with the sites whose data it has.
-    trainers: Annotated[dict[str, tuple[str, ...]], Field(exclude=True)]
+    trainers: dict[str, tuple[str, ...]] = Field(exclude=True)
     # How many of them a round has.
-    trainers_a_round: Annotated[int, Field(exclude=True)]
+    trainers_a_round: int = Field(exclude=True)
+    noise: NoiseSettings | None = Field(exclude=True)
     # Each site adds only a share of DP-SGD's noise.
-    shares_noise: Annotated[bool, Field(exclude=True)]
+    shares_noise: bool = Field(exclude=True)
     # From the sites' facts: each trainer's p_i, and the sites that only test.
-    weights: Annotated[dict[str, float], Field(exclude=True)]
-    external: Annotated[list[str], Field(exclude=True)]
+    weights: dict[str, float] = Field(exclude=True)
+    external: list[str] = Field(exclude=True)
 
     def changed(self, values: Mapping[str, Any]) -> "ResolvedStudy":
         """With other values, by `section.key`. Choices that were already made stay."""
@@ -97,10 +99,6 @@ class ResolvedStudy(Study):
     def loaded_task(self) -> Task:
         own_loss = None if isinstance(self.local.loss, str) else self.local.loss
         return TASKS[self.task](self.evaluation, own_loss, simulated=self.simulate is not None)
-
-    @property
-    def noise(self) -> NoiseSettings | None:
-        return _noise(self)
 
     @property
     def makes_a_model(self) -> bool:
@@ -151,11 +149,7 @@ class ResolvedStudy(Study):
 
 
 def resolve(
-    study: Study,
-    facts: Mapping[str, SiteFacts] | None = None,
-    *,
-    like: ResolvedStudy | None = None,
-    imports: bool = False,
+    study: Study, facts: Facts | None = None, *, like: ResolvedStudy | None = None, imports: bool = False
 ) -> ResolvedStudy:
     """A baseline inherits from `like`. Only with `imports` is a method from another package consulted."""
     if isinstance(study, ResolvedStudy):
@@ -171,7 +165,7 @@ def resolve(
             values = {choice.key: choice.value for choice in choices} | {"reasons": study.reasons | reasons}
             study = _with(study, values).stating(study.stated - reasons.keys())
             settled |= reasons.keys()
-    if problems := _contradictions(study):
+    if problems := list(_contradictions(study)):
         raise ConfigError(problems)
     return _derived(study, facts or {})
 
@@ -195,27 +189,34 @@ def _with(study: Study, values: Mapping[str, Any]) -> Study:
     return validate(Study, content, None, "the study").stating(study.stated)
 
 
-def _derived(study: Study, facts: Mapping[str, SiteFacts]) -> ResolvedStudy:
+def _derived(study: Study, facts: Facts) -> ResolvedStudy:
     """What follows from the choices and the facts, and is therefore not stored."""
     plan, names, noise = _known_method(study).plan(), study.training_sites, _noise(study)
     # Pooled training sends nothing, so it can stand beside secure methods as their baseline.
     is_pooled = bool(plan.first_of(Kind.IMAGES))
     is_masked = bool(study.privacy and study.privacy.secure) and not is_pooled
-    trainers = {name: names if is_pooled else (name,) for name in (names[:1] if is_pooled else names)}
-    external = _external_sites(study, facts)
+    trainers = dict.fromkeys(names[:1], names) if is_pooled else {name: (name,) for name in names}
+    # A real site without training data only tests. If all sites do, they are the study.
+    empty = [name for name, site in facts.items() if not (study.simulate or site.sizes["train"])]
+    testers = [name for name in facts if name in study.test_sites or name in empty]
+    external = [] if len(testers) == len(facts) else testers
     unlisted = [name for name in external if name not in study.test_sites]
     reasons = {f"sites.{name}": "it only tests, since it holds no training data" for name in unlisted}
-    values: dict[str, Any] = {key: getattr(study, key) for key in Study.model_fields}
-    values["reasons"] = study.reasons | reasons
+    by_samples = study.federation.weights == "samples" and study.rounds
+    members = [name for name in trainers if name in facts and name not in external]
+    sizes = {name: facts[name].sizes["train"] if by_samples else 1 for name in members}
+    total = sum(sizes.values()) or 1
+    values = {key: getattr(study, key) for key in Study.model_fields} | {"reasons": study.reasons | reasons}
     return ResolvedStudy.model_construct(
         **values,
         phases=("train", "calibrate", "export", "test") if study.rounds else ("test",),
         sums="masked" if is_masked else "plain",
         trainers=trainers,
         trainers_a_round=min(study.sites_per_round, len(trainers) or 1),
+        noise=noise,
         # Only a single step's gradient is linear in the noise. Later steps would start from too little.
         shares_noise=is_masked and plan.one_step and bool(noise and noise.is_dp_sgd),
-        weights=_weights(study, {name: facts[name] for name in trainers if name in facts.keys() - external}),
+        weights={name: size / total for name, size in sizes.items()},
         external=external,
     ).stating(study.stated)
 
@@ -243,15 +244,14 @@ def _noise(study: Study) -> NoiseSettings | None:
 
 def _with_one_optimizer(study: Study) -> Study:
     """Where there is no second optimiser, a key under `server:` is another name for that key of `local:`."""
-    local = study.local
     moved = {key: getattr(study.server, key) for key in _OPTIMIZER_KEYS if f"server.{key}" in study.stated}
     if not (moved and _known_method(study).plan().one_optimizer):
         return study
-    kind = moved.get("optimizer", local.optimizer)
+    kind = moved.get("optimizer", study.local.optimizer)
     if kind != "sgd" and "momentum" in moved:
         moved["beta1"] = moved.pop("momentum")
     # One optimiser's rate and momentum mean nothing to another, so they are open again.
-    reopened = ("lr", "momentum", "beta1") if kind != local.optimizer else ()
+    reopened = ("lr", "momentum", "beta1") if kind != study.local.optimizer else ()
     defaults = {key: getattr(LocalSettings(), key) for key in reopened}
     values = {f"local.{key}": value for key, value in (defaults | moved).items()}
     overruled = [key for key, value in values.items() if key in study.stated and value != study.value_of(key)]
@@ -265,48 +265,41 @@ def _name_and_data(study: Study) -> Iterator[Choice]:
     is_simulated = not (study.sites or study.test_sites)
     if is_simulated and not study.simulate:
         yield Choice("simulate", {}, "the study names no real sites")
-    for choice in TASKS[study.task].defaults:
-        if is_simulated or not choice.key.startswith("simulate."):
-            yield choice
+    yield from (each for each in TASKS[study.task].defaults if is_simulated or "simulate." not in each.key)
 
 
 def _inherited(like: ResolvedStudy | None, study: Study) -> list[Choice]:
     """Keys that belong together are inherited together, unless the study states what they go with."""
     if like is None:
         return []
-    stated, local = study.stated, study.local
-    keys = ["rounds", "local.warmup_rounds", "evaluation.every"]
+    stated, optimizer = _given_keys(study), [f"local.{key}" for key in _OPTIMIZER_KEYS]
+    keys = ["rounds", "local.warmup_rounds", "local.clip", "evaluation.every"]
     if not stated & {"local.steps", "local.epochs"}:
         keys += ["local.steps", "local.epochs"]
     if "model.norm" not in stated or study.model.norm == like.model.norm:
         keys += ["model.norm", "model.groups", "model.alpha", "model.reference_images"]
-    if not stated & {"local.optimizer", "local.momentum"} or local.optimizer == like.local.optimizer:
-        keys += [f"local.{key}" for key in _OPTIMIZER_KEYS]
-    values = {key: like.value_of(key) for key in [*keys, "local.clip"]}
+    if not stated & {"local.optimizer", "local.momentum"} or study.local.optimizer == like.local.optimizer:
+        keys += optimizer
+    values = {key: like.value_of(key) for key in keys}
     # The server's AdamW is the optimiser whose state lasts, unless the baseline's was set apart.
-    is_set_apart = any(
-        f"local.{key}" in stated and getattr(local, key) != getattr(like.local, key)
-        for key in _OPTIMIZER_KEYS
-    )
+    is_set_apart = any(study.value_of(key) != like.value_of(key) for key in stated.intersection(optimizer))
     if like.server.optimizer == "adamw" and _known_method(study).plan().one_optimizer and not is_set_apart:
         server = like.server
         lasting = ("adamw", server.lr, 0.0, server.momentum, server.weight_decay or like.local.weight_decay)
-        values |= {f"local.{key}": value for key, value in zip(_OPTIMIZER_KEYS, lasting, strict=True)}
+        values |= dict(zip(optimizer, lasting, strict=True))
     return [Choice(key, value, f"it is compared with {like.method.name}") for key, value in values.items()]
 
 
 def _noise_unit(study: Study) -> Iterator[Choice]:
-    if not _noise(study):
-        return
+    has_batch_norm = "model.norm" in study.stated and study.model.has_batch_statistics
     obstacles = {
-        "its BN layers tie an image to its batch": "model.norm" in study.stated
-        and study.model.has_batch_statistics,
+        "its BN layers tie an image to its batch": has_batch_norm,
         "balanced sampling draws some patients more often": study.local.balance == "sampling",
     }
     if "method" in study.stated and not isinstance(method := study.method, OutsideMethod):
         obstacles["the method needs batch statistics"] = _needs_batch_statistics(method)
         obstacles["the method sends means over images"] = bool(method.plan().first_of(Kind.MEAN))
-    if obstacle := next((what for what, holds in obstacles.items() if holds), None):
+    if _noise(study) and (obstacle := next(filter(obstacles.get, obstacles), None)):
         yield Choice("privacy.unit", "site", f"DP-SGD cannot protect this study: {obstacle}")
 
 
@@ -327,12 +320,12 @@ def _needs_batch_statistics(method: Method) -> bool:
 
 
 def _length(study: Study) -> Iterator[Choice]:
-    is_one_step = _known_method(study).plan().one_step
-    if is_one_step:
-        yield Choice("rounds", ONE_STEP_ROUNDS, "a round is one step")
+    steps, reason = DEFAULT_STEPS, "it is the usual number"
+    if _known_method(study).plan().one_step:
+        steps, reason = 1, "a round is one step"
+        yield Choice("rounds", ONE_STEP_ROUNDS, reason)
     if not study.local.epochs:
-        reason = "a round is one step" if is_one_step else "it is the usual number"
-        yield Choice("local.steps", 1 if is_one_step else DEFAULT_STEPS, reason)
+        yield Choice("local.steps", steps, reason)
 
 
 def _for_the_method(study: Study) -> Iterator[Choice]:
@@ -385,39 +378,15 @@ def obstacle_to_masks(study: Study, method: Method) -> str | None:
     return None
 
 
-def _contradictions(study: Study) -> list[str]:
+def _contradictions(study: Study) -> Iterator[str]:
     """Those that show only once the choices are made."""
-    problems, model, own_norm = [], study.model, _known_method(study).norm
+    model, privacy, own_norm = study.model, study.privacy, _known_method(study).norm
     if own_norm and model.norm != own_norm:
-        problems.append(
-            f"the method turns BN layers into norm: {own_norm}, but model.norm is {model.norm}. "
-            "Leave model.norm out."
-        )
+        converts = f"the method turns BN layers into norm: {own_norm}"
+        yield f"{converts}, but model.norm is {model.norm}. Leave model.norm out."
     elif model.alpha != "auto" and model.norm != "mix":
-        problems.append(f"model: alpha goes with norm: mix, not {model.norm}.")
-    if study.privacy and study.privacy.hide_counts and not study.privacy.secure:
-        problems.append("privacy: hide_counts needs `secure: true`.")
-    elif study.privacy and not (_noise(study) or "privacy.secure" in {*study.stated, *study.reasons}):
-        problems.append("privacy: noise_multiplier is required, unless `secure: true` is given.")
-    return problems
-
-
-# Choices that follow from the sites' facts
-
-
-def _external_sites(study: Study, facts: Mapping[str, SiteFacts]) -> list[str]:
-    """Those that only test: the study says so, or they hold nothing else."""
-    external = [
-        name
-        for name, site in facts.items()
-        if name in study.test_sites or not (study.simulate or site.sizes["train"])
-    ]
-    # With nobody to set them apart from, they are the study.
-    return [] if len(external) == len(facts) else external
-
-
-def _weights(study: Study, trainers: Mapping[str, SiteFacts]) -> dict[str, float]:
-    by_samples = study.federation.weights == "samples" and study.rounds
-    sizes = {name: site.sizes["train"] if by_samples else 1 for name, site in trainers.items()}
-    total = sum(sizes.values())
-    return {name: size / (total or 1) for name, size in sizes.items()}
+        yield f"model: alpha goes with norm: mix, not {model.norm}."
+    if privacy and privacy.hide_counts and not privacy.secure:
+        yield "privacy: hide_counts needs `secure: true`."
+    elif privacy and not (_noise(study) or "privacy.secure" in {*study.stated, *study.reasons}):
+        yield "privacy: noise_multiplier is required, unless `secure: true` is given."

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator, model_validator
 
-from silonorm.core.settings import Settings, is_plugin, listed, or_plugin
+from silonorm.core.settings import PLUGIN_NAME, Settings, is_plugin, listed, or_plugin
 from silonorm.data.case import TaskName
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.simulation import MAX_SITES, SimulateSettings
@@ -29,48 +29,38 @@ STUDY_FORMAT = 2
 DEFAULT_METHOD = "bn_scaffold"
 
 # Keys that may differ between a run and its resumption, or between the server's study and a site's.
-FREE_KEYS = (
-    "format",
-    "name",
-    "rounds",
-    "device",
-    "compute.threads",
-    "compute.workers",
-    "federation.round_timeout",
-    "federation.min_sites",
-    "federation.allow_changed_data",
-    "simulate.checkpoint_seconds",
-    "evaluation.subgroups",
-    "evaluation.age_bands",
-)
+FREE_KEYS = {"format", "name", "rounds", "device", "compute.threads", "compute.workers"}
+FREE_KEYS |= {"federation.round_timeout", "federation.min_sites", "federation.allow_changed_data"}
+FREE_KEYS |= {"simulate.checkpoint_seconds", "evaluation.subgroups", "evaluation.age_bands"}
+
+_FOLDER_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+_FOLDER_RULE = "also names a folder, so use up to 63 letters, digits, '-' and '_'."
+_UNRESERVED = r"(?i)(?!(server|cross_site)$).*"
 
 if TYPE_CHECKING:
     AnyMethod = Method | OutsideMethod
 else:
-    AnyMethod = Annotated[
-        reduce(operator.or_, METHODS.values()), Field(discriminator="name"), *or_plugin(OutsideMethod)
-    ]
+    _BuiltIn = reduce(operator.or_, METHODS.values())
+    AnyMethod = Annotated[_BuiltIn, Field(discriminator="name"), *or_plugin(OutsideMethod)]
 
 
-def _plain_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}", name):
-        raise ValueError(f"{name!r} also names a folder, so use up to 63 letters, digits, '-' and '_'.")
-    return name
+def _matching(pattern: str, complaint: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} {complaint}")
+        return text
 
-
-def _not_reserved(name: str) -> str:
-    if name.lower() in ("server", "cross_site"):
-        raise ValueError(f"{name!r} is reserved. Give the site another name.")
-    return name
+    return AfterValidator(check)
 
 
 def _task_name(name: object) -> object:
     return re.sub(r"[\s_-]", "", name).lower() if isinstance(name, str) else name
 
 
-Name = Annotated[str, AfterValidator(_plain_name)]
-SiteName = Annotated[Name, AfterValidator(_not_reserved)]
-DataSetName = Annotated[str, AfterValidator(lambda name: name if is_plugin(name) else _plain_name(name))]
+Name = Annotated[str, _matching(_FOLDER_NAME, _FOLDER_RULE)]
+SiteName = Annotated[Name, _matching(_UNRESERVED, "is reserved. Give the site another name.")]
+DataSetName = Annotated[str, _matching(f"{_FOLDER_NAME}|{PLUGIN_NAME}", _FOLDER_RULE)]
+Device = Annotated[str, _matching(r"auto|cpu|mps|cuda(:\d+)?", "is not auto, cpu, cuda, cuda:N or mps.")]
 
 
 class FederationSettings(Settings):
@@ -108,12 +98,12 @@ class Study(Settings):
     federation: FederationSettings = FederationSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     privacy: PrivacySettings | None = None
-    device: str = "auto"
+    device: Device = "auto"
     compute: ComputeSettings = ComputeSettings()
     # In a stored study: why `resolve` chose each value that it did, by `section.key`.
-    reasons: dict[str, str] = Field(default_factory=dict)
+    reasons: dict[str, str] = Field(default_factory=dict, repr=False)
     # And the keys of `local:` for which the author named another value under `server:`.
-    overruled: tuple[str, ...] = Field((), exclude_if=operator.not_)
+    overruled: tuple[str, ...] = Field((), exclude_if=operator.not_, repr=False)
 
     _stated: frozenset[str] = pydantic.PrivateAttr(frozenset())
 
@@ -129,10 +119,7 @@ class Study(Settings):
 
     def value_of(self, key: str) -> Any:
         """Of `section.key`. None if the study has no such section."""
-        value: Any = self
-        for name in key.split("."):
-            value = getattr(value, name, None)
-        return value
+        return reduce(lambda section, name: getattr(section, name, None), key.split("."), self)
 
     def __eq__(self, other: object) -> bool:
         """Whether a value was stated or chosen makes no difference."""
@@ -159,11 +146,9 @@ class Study(Settings):
     def identity(self) -> dict[str, Any]:
         """The keys that decide the result, as `a.b: value`. Paths count as equal, since files move."""
         values = self._values() | {"privacy": (self.privacy or PrivacySettings()).model_dump()}
-        return {
-            key: "a file" if isinstance(value, Path) else value
-            for key, value in _entries(values)
-            if key not in FREE_KEYS and not isinstance(value, dict)
-        }
+        deciding = {key: value for key, value in _entries(values) if not isinstance(value, dict)}
+        files = {key: "a file" for key, value in deciding.items() if isinstance(value, Path)}
+        return {key: value for key, value in (deciding | files).items() if key not in FREE_KEYS}
 
     def fingerprint(self, keys: Container[str] | None = None) -> str:
         """Of all that decides the result, or of those among `keys`."""
@@ -183,16 +168,15 @@ class Study(Settings):
     def _noting_what_is_stated(cls, content: Any, checked: Callable[[Any], Self]) -> Self:
         if not isinstance(content, dict):
             return checked(content)
-        content = _without_idle_nulls(content, cls.model_construct())
+        every_section = cls.model_construct(privacy=PrivacySettings(), simulate=SimulateSettings())
+        content = _without_idle_nulls(content, every_section)
         for key in ("method", "model"):
             if isinstance(content.get(key), str):
                 content[key] = {"name": content[key]}
-        stated = frozenset(key for key, _ in _entries(content))
+        stated = dict(_entries(content))
         if isinstance(method := content.get("method"), dict):
             content["method"] = {"name": DEFAULT_METHOD} | method
-        study = checked(content)
-        study._stated = stated
-        return study
+        return checked(content).stating(stated)
 
     @field_validator("format")
     @classmethod
@@ -216,13 +200,6 @@ class Study(Settings):
             raise ValueError(f"{next(name for name in names if names.count(name) > 1)!r} is listed twice.")
         return names
 
-    @field_validator("device")
-    @classmethod
-    def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
-            raise ValueError(f"{device!r} is not auto, cpu, cuda, cuda:N or mps.")
-        return device
-
     @field_validator("classes")
     @classmethod
     def _enough_classes(cls, names: tuple[str, ...] | None, info: pydantic.ValidationInfo) -> Any:
@@ -233,16 +210,14 @@ class Study(Settings):
     @model_validator(mode="after")
     def _simulated_or_real(self) -> Self:
         if self.simulate and self.sites:
-            raise ValueError(
-                "give `simulate` or `sites`, not both. The number of simulated sites is simulate.sites."
-            )
+            remedy = "The number of simulated sites is simulate.sites."
+            raise ValueError(f"give `simulate` or `sites`, not both. {remedy}")
         if self.simulate and self.test_sites:
             raise ValueError("test_sites are real sites, so the study needs `sites` and not `simulate`.")
         only_hands_out = self.method.name in ("fedavg", "silobn") and isinstance(self.model.pretrained, Path)
         if not self.rounds and not only_hands_out:
-            raise ValueError(
-                "rounds is 0. Give 1 or more, or score a finished model with --evaluate MODEL_DIR."
-            )
+            remedy = "Give 1 or more, or score a finished model with --evaluate MODEL_DIR."
+            raise ValueError(f"rounds is 0. {remedy}")
         return self
 
 
