@@ -73,6 +73,7 @@ class ResolvedStudy(Study):
     phases: tuple[Phase, ...] = Field(exclude=True)
     # How the server adds up what the sites send.
     sums: Literal["plain", "masked"] = Field(exclude=True)
+    sites_per_round: int = Field(exclude=True)
     # The sites that take the rounds, each with the sites whose data it has.
     trainers: dict[str, tuple[str, ...]] = Field(exclude=True)
     # How many of them a round has.
@@ -195,7 +196,7 @@ def _derived(study: Study, facts: Facts) -> ResolvedStudy:
     # Pooled training sends nothing, so it can stand beside secure methods as their baseline.
     is_pooled = bool(plan.first_of(Kind.IMAGES))
     is_masked = bool(study.privacy and study.privacy.secure) and not is_pooled
-    trainers = dict.fromkeys(names[:1], names) if is_pooled else {name: (name,) for name in names}
+    trainers = {name: names if is_pooled else (name,) for name in (names[:1] if is_pooled else names)}
     # A real site without training data only tests. If all sites do, they are the study.
     empty = [name for name, site in facts.items() if not (study.simulate or site.sizes["train"])]
     testers = [name for name in facts if name in study.test_sites or name in empty]
@@ -206,13 +207,14 @@ def _derived(study: Study, facts: Facts) -> ResolvedStudy:
     members = [name for name in trainers if name in facts and name not in external]
     sizes = {name: facts[name].sizes["train"] if by_samples else 1 for name in members}
     total = sum(sizes.values()) or 1
-    values = {key: getattr(study, key) for key in Study.model_fields} | {"reasons": study.reasons | reasons}
+    values: dict[str, Any] = vars(study) | {"reasons": study.reasons | reasons}
     return ResolvedStudy.model_construct(
-        **values,
+        **{key: values[key] for key in Study.model_fields},
         phases=("train", "calibrate", "export", "test") if study.rounds else ("test",),
         sums="masked" if is_masked else "plain",
+        sites_per_round=_sites_per_round(study),
         trainers=trainers,
-        trainers_a_round=min(study.sites_per_round, len(trainers) or 1),
+        trainers_a_round=min(_sites_per_round(study), len(trainers) or 1),
         noise=noise,
         # Only a single step's gradient is linear in the noise. Later steps would start from too little.
         shares_noise=is_masked and plan.one_step and bool(noise and noise.is_dp_sgd),
@@ -232,6 +234,10 @@ def _loaded_method(study: Study) -> Method:
 def _known_method(study: Study) -> Method:
     """Reading a study imports no plug-in, so FedAvg stands in for one."""
     return Method() if isinstance(study.method, OutsideMethod) else _loaded_method(study)
+
+
+def _sites_per_round(study: Study) -> int:
+    return max(1, round(study.federation.participation * len(study.training_sites)))
 
 
 def _noise(study: Study) -> NoiseSettings | None:
@@ -371,8 +377,8 @@ def obstacle_to_masks(study: Study, method: Method) -> str | None:
         return f"what method {name} sends is no sum"
     if plan.has_own_parts:
         return f"the sites of method {name} can each fill another part of the sum"
-    if study.sites_per_round < SMALLEST_GROUP:
-        return f"it needs {SMALLEST_GROUP} sites in a round, and the study has {study.sites_per_round}"
+    if (count := _sites_per_round(study)) < SMALLEST_GROUP:
+        return f"it needs {SMALLEST_GROUP} sites in a round, and the study has {count}"
     if fewest and fewest < SMALLEST_GROUP:
         return f"it needs {SMALLEST_GROUP} sites, and federation.min_sites is {fewest}"
     return None

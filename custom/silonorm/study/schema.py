@@ -136,10 +136,6 @@ class Study(Settings):
         return tuple(name for name in self.site_names if name not in self.test_sites)
 
     @property
-    def sites_per_round(self) -> int:
-        return max(1, round(self.federation.participation * len(self.training_sites)))
-
-    @property
     def has_label_sheets(self) -> bool:
         return self.simulate.data.kind == "sheet" if self.simulate else not is_plugin(self.dataset or "")
 
