@@ -85,8 +85,7 @@ def layout_problem(tensors: Tensors, expected: Tensors) -> str | None:
 
 def derive_seed(*names: int | str) -> int:
     """A 63-bit seed from, say, (study seed, "batches", site, round), which no restart changes."""
-    digest = hashlib.sha256(json.dumps(names).encode()).digest()
-    return int.from_bytes(digest[:8]) >> 1
+    return int.from_bytes(hashlib.sha256(json.dumps(names).encode()).digest()[:8]) >> 1
 
 
 def random_stream(*names: int | str) -> np.random.Generator:

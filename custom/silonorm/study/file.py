@@ -3,7 +3,6 @@
 A study that an earlier release stored is upgraded as it is read, so that it means what it meant then.
 """
 
-import copy
 import json
 import os
 from collections.abc import Callable, Iterable
@@ -116,15 +115,14 @@ def _apply(content: Content, override: str) -> None:
 
 
 def _problems_of_the_rest(content: Content, error: InvalidSettings, path: Path, check: Check) -> list[str]:
-    """Check the study as it would be without its faulty keys."""
-    rest = copy.deepcopy(content)
+    """Take the faulty keys out of `content`, and check what is left."""
     for keys, unknown in error.keys:
         if not keys or (not unknown and keys[0] in _DEFINING_KEYS):
             return []
         with suppress(KeyError, TypeError):
-            del reduce(getitem, keys[:-1], rest)[keys[-1]]
+            del reduce(getitem, keys[:-1], content)[keys[-1]]
     try:
-        check(resolve(validate(Study, rest, path.parent, str(path), must_exist=True), imports=True))
+        check(resolve(validate(Study, content, path.parent, str(path), must_exist=True), imports=True))
     except ConfigError as further:
         return [] if isinstance(further, InvalidSettings) else further.problems
     return []
@@ -164,9 +162,6 @@ def write_study(study: Study, path: Path) -> None:
     write_text(path, dump_yaml(json.loads(json.dumps(study.model_dump(), default=relative))))
 
 
-# Resuming
-
-
 def resumed(study: ResolvedStudy, stored: ResolvedStudy) -> ResolvedStudy:
     """The stored study, with what `study` may change. What it leaves to the defaults stays as it was."""
     stated = study.stated
@@ -183,10 +178,9 @@ def resumed(study: ResolvedStudy, stored: ResolvedStudy) -> ResolvedStudy:
 
 def resumed_from(path: Path, study: ResolvedStudy, strict: bool = True) -> ResolvedStudy:
     """As `resumed`, if a study is stored at `path`. Unless `strict`, that may be another run's."""
-    if not path.is_file():
-        return study
-    with nullcontext() if strict else suppress(ConfigError):
-        return resumed(study, load_study(path))
+    if path.is_file():
+        with nullcontext() if strict else suppress(ConfigError):
+            return resumed(study, load_study(path))
     return study
 
 
@@ -209,11 +203,8 @@ def _differences(before: Content, now: Content, keys: Iterable[str]) -> dict[str
     return {key: (before.get(key), now.get(key)) for key in keys if before.get(key) != now.get(key)}
 
 
-# Format 1
-
-
 def _upgraded(content: Content) -> Content:
-    """`content` is a study file's, with numbers as text, or a checkpoint's. It is not changed."""
+    """From format 1. `content` is a file's, with numbers as text, or a checkpoint's. It is not changed."""
     if str(content.get("format")) != "1" or not content.keys() >= _ALWAYS_STORED:
         return content
     study = {key: dict(value) if isinstance(value, dict) else value for key, value in content.items()}

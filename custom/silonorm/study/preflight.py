@@ -129,11 +129,8 @@ def _conflicts(study: ResolvedStudy) -> Iterator[str]:
         yield f"federation.min_sites is {minimum}, but a round has only {study.sites_per_round} sites."
 
 
-# What the sites report
-
-
 def require_agreement(facts: Facts) -> None:
-    """Only the first subject that differs is named."""
+    """Among the sites. Only the first subject in which they differ is named."""
     (first_name, first), *others = [
         (name, (site.classes, (site.images.model_dump(mode="json"), site.image_shape), site.model_layout))
         for name, site in facts.items()
@@ -185,9 +182,6 @@ def prior_problems(study: ResolvedStudy, counts: list[list[int]], classes: Seque
     return [f"local.balance: prior cannot learn to tell {pair}, because {reason}. Leave it out."]
 
 
-# Privacy
-
-
 def coverage_problems(study: ResolvedStudy) -> list[str]:
     """Whether `privacy:` covers all that the method sends. Each site checks this for itself too."""
     return [*_secure_problems(study), *_noise_problems(study)]
@@ -235,18 +229,14 @@ def dp_sgd_problems(study: ResolvedStudy, network: nn.Module, setup: Setup) -> l
     return []
 
 
-# Site files
-
-
 def site_configs_folder(given: Path | None = None) -> Path:
     return (given or Path(os.environ.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)).absolute()
 
 
 def find_site_file(name: str, folder: Path | None = None) -> Path:
     """`<folder>/<name>.yaml`, whether or not it exists: reading it gives the error."""
-    folder = site_configs_folder(folder)
-    short = folder / f"{name}.yml"
-    return short if short.is_file() else folder / f"{name}.yaml"
+    short = site_configs_folder(folder) / f"{name}.yml"
+    return short if short.is_file() else short.with_suffix(".yaml")
 
 
 def require_site_files(study: ResolvedStudy, folder: Path | None, otherwise: str = "") -> None:
@@ -258,9 +248,6 @@ def require_site_files(study: ResolvedStudy, folder: Path | None, otherwise: str
             problems.append(str(error) if path.exists() else f"{name} has no site file at {path}. {remedy}")
     if problems:
         raise ConfigError(problems)
-
-
-# Remarks
 
 
 def opening_remarks(study: ResolvedStudy) -> list[str]:

@@ -361,13 +361,12 @@ def _rates(study: Study) -> Iterator[Choice]:
 
 
 def _secure_sums(imports: bool, study: Study) -> Iterator[Choice]:
-    if study.simulate:
-        if _noise(study):
-            yield Choice("privacy.secure", False, "simulated sites have nothing to hide from the server")
-    elif obstacle := obstacle_to_masks(study, _loaded_method(study) if imports else _known_method(study)):
-        yield Choice("privacy.secure", False, obstacle)
-    else:
-        yield Choice("privacy.secure", True, f"a round has {SMALLEST_GROUP} or more real sites")
+    if not study.simulate:
+        obstacle = obstacle_to_masks(study, _loaded_method(study) if imports else _known_method(study))
+        reason = obstacle or f"a round has {SMALLEST_GROUP} or more real sites"
+        yield Choice("privacy.secure", not obstacle, reason)
+    elif _noise(study):
+        yield Choice("privacy.secure", False, "simulated sites have nothing to hide from the server")
 
 
 def obstacle_to_masks(study: Study, method: Method) -> str | None:

@@ -119,7 +119,10 @@ class Study(Settings):
 
     def value_of(self, key: str) -> Any:
         """Of `section.key`. None if the study has no such section."""
-        return reduce(lambda section, name: getattr(section, name, None), key.split("."), self)
+        value: Any = self
+        for name in key.split("."):
+            value = getattr(value, name, None)
+        return value
 
     def __eq__(self, other: object) -> bool:
         """Whether a value was stated or chosen makes no difference."""
