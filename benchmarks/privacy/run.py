@@ -21,7 +21,6 @@ from silonorm.data.dataset import SiteData
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.site_file import read_site_file
 from silonorm.data.sources import DataSettings, load_data_set
-from silonorm.nn.models.zoo import network_input
 from silonorm.study import load_study
 from silonorm.study.networks import initial_network
 
@@ -137,14 +136,14 @@ def store_features(bench: Bench, data: SiteData, path: Path) -> None:
     study = load_study(
         None, ["method=lockstep", f"model={{name: resnet18, norm: frozen, pretrained: {weights}}}"]
     )
-    network = initial_network(study, len(data.classes), data.input_spec).network
+    network, setup, *_ = initial_network(study, len(data.classes), data.input_spec)
     network.fc = nn.Identity()
     network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
     stored = {}
     for name in ("train", "validation", "test"):
         split = getattr(data, name)
         batches = np.array_split(np.arange(len(split)), len(split) // 16 + 1)
-        outputs = [network(network_input(split.batch(rows)[0], study.model)) for rows in batches]
+        outputs = [network(setup.architecture.inputs(network, split.batch(rows)[0])) for rows in batches]
         stored[f"{name}/features"] = torch.cat(outputs)
         stored[f"{name}/labels"] = torch.tensor(split.labels)
         stored[f"{name}/patients"] = torch.tensor(split.patients)

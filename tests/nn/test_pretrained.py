@@ -21,7 +21,7 @@ from silonorm.core.files import write_tensors
 from silonorm.federation.local import run_locally
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.pretrained import WeightsFile, load_weights
-from silonorm.nn.models.zoo import Architecture, network_input
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import load_model
 from silonorm.study.file import evaluating
@@ -256,8 +256,9 @@ IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 def scaling_of(study, shape=(3, 8, 8)):
     """The mean and the deviation by which the study's network gets its pixels."""
-    model = new_network(study, 10, InputSpec.of(shape))[1].model
-    black, white = (network_input(torch.full((1, *shape), each), model)[0, :, 0, 0] for each in (0.0, 1.0))
+    network, setup = new_network(study, 10, InputSpec.of(shape))
+    images = torch.stack([torch.zeros(shape), torch.ones(shape)])
+    black, white = setup.architecture.inputs(network, images)[:, :, 0, 0]
     std = 1 / (white - black)
     return {"mean": pytest.approx((-black * std).tolist()), "std": pytest.approx(std.tolist())}
 

@@ -199,6 +199,16 @@ def test_a_method_with_local_steps_learns_to_segment(method, sites, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["segmentation", "multilabel"])
+@pytest.mark.parametrize("method", ["fedbps", "fedtan", "fedadp", "hybrid_bn", "centralized"])
+def test_a_method_with_passes_of_its_own_takes_other_targets(method, task, sites, tmp_path):
+    own = {"fedbps": {"samples": 2}, "fedadp": {"memory_mb": [1, 9]}}.get(method, {})
+    simulate = {"sites": 2, "data": {"kind": "sheet", "path": sites / "a.yaml"}}
+    keys = {"rounds": 1, "sites": None, "simulate": simulate, "local": {"steps": 1, "batch_size": 4}}
+    metrics = run_locally(study_of(task, {"name": method, **own}, **keys), tmp_path)["metrics"]
+    assert 0 <= metrics["dice" if task == "segmentation" else "brier"]["value"] < 1
+
+
+@pytest.mark.parametrize("task", ["segmentation", "multilabel"])
 def test_a_method_for_one_class_an_image_is_refused_by_name(task, sites):
     simulate = {"sites": 2, "data": {"kind": "sheet", "path": sites / "a.yaml"}}
     with pytest.raises(ConfigError, match=f"fedgkt.*{task}"):

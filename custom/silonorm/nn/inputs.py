@@ -7,7 +7,6 @@ from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 _DISCS = 24
 # Radii, as shares of a side.
@@ -39,11 +38,11 @@ class InputSpec:
     def __str__(self) -> str:
         return " × ".join(map(str, self.shape))
 
-    def examples(self, count: int, generator: torch.Generator | None = None) -> Tensor:
+    def examples(self, count: int, generator: torch.Generator | None = None) -> torch.Tensor:
         """Uniform noise. Without a generator, it is always the same."""
         return torch.rand(count, *self.shape, generator=generator or torch.Generator().manual_seed(0))
 
-    def references(self, count: int, seed: int) -> Tensor:
+    def references(self, count: int, seed: int) -> torch.Tensor:
         """Synthetic images that every site makes alike.
 
         They are "dead leaves" (Matheron 1975): discs of many sizes that cover one another, which gives the
@@ -51,27 +50,23 @@ class InputSpec:
         """
         # Uniform draws from NumPy are the same on every machine and in every release.
         random = np.random.default_rng(seed)
-        images = [_leaves(self, random) + _TEXTURE * _pink_noise(self, random) for _ in range(count)]
+        images = [self._leaves(random) + _TEXTURE * self._pink_noise(random) for _ in range(count)]
         return torch.from_numpy(np.stack(images).clip(0, 1).astype(np.float32))
 
+    def _leaves(self, random: np.random.Generator) -> np.ndarray:
+        places = np.ix_(*((np.arange(side) + 0.5) / side for side in self.sides))
+        radii = np.sort(_SMALLEST * (_LARGEST / _SMALLEST) ** random.random(_DISCS))[::-1]
+        greys, colours = random.random(_DISCS), random.random((self.channels, _DISCS))
+        on_top = np.zeros(self.sides, int)
+        for disc, radius in enumerate(radii):
+            on_top[sum((place - random.random()) ** 2 for place in places) < radius**2] = disc
+        return (_GREY_SHARE * greys + (1 - _GREY_SHARE) * colours)[:, on_top]
 
-def _leaves(spec: InputSpec, random: np.random.Generator) -> np.ndarray:
-    places = np.ix_(*((np.arange(side) + 0.5) / side for side in spec.sides))
-    radii = np.sort(_SMALLEST * (_LARGEST / _SMALLEST) ** random.random(_DISCS))[::-1]
-    shades = _GREY_SHARE * random.random(_DISCS) + (1 - _GREY_SHARE) * random.random((spec.channels, _DISCS))
-    on_top = np.zeros(spec.sides, int)
-    for disc, radius in enumerate(radii):
-        on_top[sum((place - random.random()) ** 2 for place in places) < radius**2] = disc
-    return shades[:, on_top]
-
-
-def _pink_noise(spec: InputSpec, random: np.random.Generator) -> np.ndarray:
-    white = random.random(spec.shape) - 0.5
-    if math.prod(spec.sides) == 1:
-        return white
-    axes = range(1, white.ndim)
-    frequencies = np.sqrt(sum(axis**2 for axis in np.ix_(*map(np.fft.fftfreq, spec.sides))))
-    noise = np.fft.ifftn(
-        np.fft.fftn(white, axes=axes) / frequencies.clip(1 / max(spec.sides)), axes=axes
-    ).real
-    return noise / noise.std()
+    def _pink_noise(self, random: np.random.Generator) -> np.ndarray:
+        white, axes = random.random(self.shape) - 0.5, range(1, len(self.shape))
+        if math.prod(self.sides) == 1:
+            return white
+        frequencies = np.sqrt(sum(axis**2 for axis in np.ix_(*map(np.fft.fftfreq, self.sides))))
+        spectrum = np.fft.fftn(white, axes=axes) / frequencies.clip(1 / max(self.sides))
+        noise = np.fft.ifftn(spectrum, axes=axes).real
+        return noise / noise.std()

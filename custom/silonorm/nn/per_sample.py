@@ -1,17 +1,16 @@
 """What each sample gives and costs: its own gradient, the Fisher information, and its memory in a step."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from silonorm.core.tensors import Tensors
 from silonorm.nn.roles import trainable_weights
 
-# The mean loss of logits and labels.
+# The mean over a batch, from the network's outputs and the targets.
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 MIB = 1 << 20
@@ -59,8 +58,7 @@ def _in_standard_layout(tensor: Tensor) -> Tensor:
     return tensor.flatten().view(tensor.shape)
 
 
-@dataclass(frozen=True)
-class MemoryNeed:
+class MemoryNeed(NamedTuple):
     """Of a training step, in bytes. It is measured on the network itself, and the same on every device."""
 
     # All parameters and buffers.
@@ -85,12 +83,10 @@ def measure_memory(network: nn.Module, inputs: Tensor) -> MemoryNeed:
         network(saved[0])
     activations = [size for address, size in _storages(saved).items() if address not in own]
     saved.clear()
-    return MemoryNeed(
-        state=sum(own.values()),
-        trainable=sum(tensor.nbytes for tensor in network.parameters() if tensor.requires_grad),
-        workspace=2 * max(tensor.nbytes for tensor in network.parameters()),
-        per_sample=(sum(activations) + _MAPS_IN_FLIGHT * max(activations)) // len(inputs),
-    )
+    trainable = sum(tensor.nbytes for tensor in trainable_weights(network).values())
+    workspace = 2 * max(tensor.nbytes for tensor in network.parameters())
+    per_sample = (sum(activations) + _MAPS_IN_FLIGHT * max(activations)) // len(inputs)
+    return MemoryNeed(sum(own.values()), trainable, workspace, per_sample)
 
 
 def _storages(tensors: list[Tensor]) -> dict[int, int]:
@@ -98,7 +94,7 @@ def _storages(tensors: list[Tensor]) -> dict[int, int]:
 
 
 def diagonal_fisher(
-    network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], loss: Loss = functional.cross_entropy
+    network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], loss: Loss = nn.functional.cross_entropy
 ) -> Tensors:
     """F = (1/n)·Σ_j (∇_w log p(y_j | x_j, w))² by trainable parameter, on the CPU, with `loss` as −log p.
 
@@ -111,23 +107,16 @@ def diagonal_fisher(
     seen = at_once = 0
     for first in samples:
         # Groups that fill the budget, whatever the batches' size, since each call of vmap has a fixed cost.
-        at_once = at_once or _samples_at_once(network, first[0][None])
+        if not at_once:
+            need = measure_memory(network, first[0][None])
+            at_once = min(max(1, MEMORY_BUDGET // (2 * need.trainable + need.per_sample)), _MOST_AT_ONCE)
         inputs, labels = map(torch.stack, zip(first, *islice(samples, at_once - 1), strict=True))
-        _add_squares(totals, per_sample_gradients(network, inputs, labels, loss))
         seen += len(labels)
+        for name, per_sample in per_sample_gradients(network, inputs, labels, loss).items():
+            if len(labels) > _FEW:
+                totals[name] += per_sample.square().sum(dim=0)
+                continue
+            # A model of which so few samples fit is large, and this makes no copy of its gradients.
+            for gradient in per_sample:
+                totals[name].addcmul_(gradient, gradient)
     return {name: total.div_(max(seen, 1)).cpu() for name, total in totals.items()}
-
-
-def _samples_at_once(network: nn.Module, inputs: Tensor) -> int:
-    need = measure_memory(network, inputs)
-    return min(max(1, MEMORY_BUDGET // (2 * need.trainable + need.per_sample)), _MOST_AT_ONCE)
-
-
-def _add_squares(totals: Tensors, gradients: Tensors) -> None:
-    for name, per_sample in gradients.items():
-        if len(per_sample) > _FEW:
-            totals[name] += per_sample.square().sum(dim=0)
-            continue
-        # A model of which so few samples fit is large, and this makes no copy of its gradients.
-        for gradient in per_sample:
-            totals[name].addcmul_(gradient, gradient)

@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from silonorm.core.tensors import Tensors, plain_copy
 
-Layer = TypeVar("Layer", bound=nn.Module)
 Forward = Callable[[Tensor], Tensor]
+Named = Iterable[tuple[str, nn.Module]]
 
 
 class Role(Enum):
@@ -75,8 +74,7 @@ class MixedNorm(nn.Module):
 
     def __init__(self, batch: BatchNorm, group: nn.GroupNorm) -> None:
         super().__init__()
-        self.batch = batch
-        self.group = group
+        self.batch, self.group = batch, group
 
 
 def batch_norm_layers(network: nn.Module) -> dict[str, BatchNorm]:
@@ -107,12 +105,11 @@ def find_roles(network: nn.Module) -> Roles:
         else:
             learned = tensor.is_floating_point() and not isinstance(modules.get(owner), MixedNorm)
             by_name[name] = Role.BUFFER if learned else Role.CONSTANT
+    parameters = network.named_parameters(remove_duplicate=False)
     return Roles(
         by_name=by_name,
         trainable=tuple(trainable_weights(network)),
-        frozen=frozenset(
-            name for name, each in network.named_parameters(remove_duplicate=False) if not each.requires_grad
-        ),
+        frozen=frozenset(name for name, each in parameters if not each.requires_grad),
         batch_norms={name: layer.num_features for name, layer in batch_norm_layers(network).items()},
         mixed_norms=tuple(name for name, layer in modules.items() if isinstance(layer, MixedNorm)),
         aliases=aliases,
@@ -126,11 +123,9 @@ def copy_tensors(network: nn.Module, names: Iterable[str] | None = None) -> Tens
     return {name: plain_copy(state[name]) for name in (state if names is None else names)}
 
 
-# Parts of a network that are known by when they run. The order of definition says nothing of that.
-
-
 def find_head(network: nn.Module, inputs: Tensor) -> frozenset[str]:
     """The tensors of the last linear or convolutional layer before the logits, and of all that follows it."""
+    # Found by when they run. The order of definition says nothing of that.
     tensors = network.state_dict(keep_vars=True)
     own = set(map(id, tensors.values()))
     # For each operation: the network's tensors that it takes, and whether autograd saw it.
@@ -161,8 +156,7 @@ def find_head(network: nn.Module, inputs: Tensor) -> frozenset[str]:
     return frozenset(name for name, tensor in tensors.items() if id(tensor) in used)
 
 
-@dataclass(frozen=True)
-class FirstBlock:
+class FirstBlock(NamedTuple):
     """The first convolution, and the normalisation, activation and pooling that follow it."""
 
     layers: tuple[str, ...]
@@ -214,11 +208,11 @@ def _opening_chain(network: nn.Module, inputs: Tensor) -> tuple[list[str], Tenso
             chained, flowing = chained + 1, output
         calls.append(name)
 
-    logits = observe(network, inputs, _layers(network, ""), record)
+    logits = observe(network, inputs, record, _layers(network, ""))
     return list(takewhile(lambda name: calls.count(name) == 1, calls[:chained])), logits
 
 
-def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def _layers(module: nn.Module, prefix: str) -> Named:
     for name, child in module.named_children():
         if isinstance(child, MixedNorm) or not list(child.children()):
             yield prefix + name, child
@@ -226,22 +220,17 @@ def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
             yield from _layers(child, f"{prefix}{name}.")
 
 
-# Ways to look at a running network, or to change it for a while.
-
-
 @torch.no_grad()
-def observe(
-    network: nn.Module, inputs: Tensor, modules: Iterable[tuple[str, nn.Module]], record: Callable[..., None]
-) -> Any:
-    """Run in evaluation mode, with `record(name, module, arguments, output)` after each of these modules."""
+def observe(network: nn.Module, inputs: Tensor, record: Callable[..., None], only: Named = ()) -> Any:
+    """Run in evaluation mode, with `record(name, module, arguments, output)` after each module."""
     with ExitStack() as hooks:
-        for name, module in modules:
+        for name, module in only or network.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_hook(partial(record, name)))
         return network.eval()(inputs)
 
 
-class Intercept(TorchFunctionMode):
+class Intercept(torch.overrides.TorchFunctionMode):
     """Meanwhile, `handle(function, args, kwargs)` stands in for each of torch's functions."""
 
     def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
@@ -253,7 +242,7 @@ class Intercept(TorchFunctionMode):
 
 
 @contextmanager
-def forwards_replaced(forwards: Mapping[Layer, Forward]) -> Iterator[None]:
+def forwards_replaced(forwards: Mapping[Any, Forward]) -> Iterator[None]:
     before = {layer: vars(layer).get("forward") for layer in forwards}
     for layer, forward in forwards.items():
         vars(layer)["forward"] = forward
@@ -267,21 +256,24 @@ def forwards_replaced(forwards: Mapping[Layer, Forward]) -> Iterator[None]:
 
 
 @contextmanager
+def restoring(attribute: str, owners: Iterable[object]) -> Iterator[None]:
+    """Afterwards this attribute of each owner is what it was before."""
+    before = [(owner, getattr(owner, attribute)) for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, value in before:
+            setattr(owner, attribute, value)
+
+
+@contextmanager
 def undisturbed(network: nn.Module) -> Iterator[None]:
     """Afterwards the network has the tensors and modes that it had, and the CPU its random stream."""
-    tensors = copy_tensors(network)
-    modes = {module: module.training for module in network.modules()}
-    # A class may freeze layers in its own `train`.
-    trainable = {parameter: parameter.requires_grad for parameter in network.parameters()}
-    try:
-        with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), ExitStack() as afterwards:
+        afterwards.callback(network.load_state_dict, copy_tensors(network))
+        # A class may freeze layers in its own `train`.
+        with restoring("training", network.modules()), restoring("requires_grad", network.parameters()):
             yield
-    finally:
-        network.load_state_dict(tensors)
-        for module, training in modes.items():
-            module.training = training
-        for parameter, requires_grad in trainable.items():
-            parameter.requires_grad_(requires_grad)
 
 
 @contextmanager

@@ -2,26 +2,23 @@
 
 import json
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-import pydantic
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 from safetensors import SafetensorError, safe_open
 
 from silonorm.core.settings import Arguments, FilePath, Settings, nearest_name, one_or_many
 
 TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
 BUILT_IN_MODELS = ("small_cnn", *TORCHVISION_MODELS, "unet")
-# Its functions are in lower case, and its classes are not.
-_TORCHVISION_FUNCTION = re.compile(r"torchvision\.models[\w.]*:([a-z]\w*)")
 _CLASS_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
+_FILE: TypeAdapter[Path] = TypeAdapter(FilePath)
 # The arguments by which a library loads weights as it builds a model.
-WEIGHTS_ARGUMENTS = {
+_WEIGHTS_ARGUMENTS = {
     "monai": ("pretrained", "pretrained_url", "weights"),
     "timm": ("pretrained", "checkpoint_path"),
     "torchvision": ("pretrained", "pretrained_backbone", "weights", "weights_backbone"),
@@ -32,23 +29,6 @@ def is_hub_name(text: str, base: Path) -> bool:
     """`owner/model[@revision]`, unless it is a file. A job keeps its copy of a file under `pretrained/`."""
     looks_like_a_file = text.lower().endswith(_WEIGHTS_SUFFIXES) or text.startswith("pretrained/")
     return bool(_HUB_NAME.fullmatch(text)) and not looks_like_a_file and not (base / text).is_file()
-
-
-def _name_or_file(value: Any, as_file: Callable[[Any], Path], info: ValidationInfo) -> Any:
-    word = str(value).lower()
-    if word in ("imagenet", "true", "yes"):
-        return "imagenet"
-    if isinstance(value, str) and is_hub_name(value.strip(), Path((info.context or {}).get("base") or "")):
-        return value.strip()
-    return None if word in ("false", "no") else as_file(value)
-
-
-if TYPE_CHECKING:
-    Pretrained = Path | str
-else:
-    Pretrained = Annotated[
-        FilePath, pydantic.WrapValidator(_name_or_file), pydantic.PlainSerializer(lambda x: x)
-    ]
 
 
 class Standardisation(Settings):
@@ -77,25 +57,18 @@ def stored_description(weights: Path) -> dict[str, Any]:
     return {}
 
 
-def stated_standardisation(weights: Path, library: str) -> Standardisation | Literal["auto", "none"]:
+def stated_standardisation(weights: Path, model_name: str) -> Standardisation | Literal["auto", "none"]:
     """What the weights were trained with, by our own description or by the config.json of timm's folders."""
+    is_timm = model_name.startswith(("timm.", "timm:"))
     if model := stored_description(weights).get("model"):
-        stated = model.get("standardisation", "auto")
-        if stated == "auto":
-            return "none" if library == "timm" else "auto"
+        if (stated := model.get("standardisation", "auto")) == "auto":
+            return "none" if is_timm else "auto"
         return "none" if stated == "none" else Standardisation(**stated)
-    if library == "timm" and weights.name in ("model.safetensors", "pytorch_model.bin"):
+    if is_timm and weights.name in ("model.safetensors", "pytorch_model.bin"):
         with suppress(OSError, KeyError, ValueError):
             config = json.loads(weights.with_name("config.json").read_bytes())
             return Standardisation.of_timm(config.get("pretrained_cfg", config))
     return "auto"
-
-
-def _library(name: str) -> str:
-    return re.split("[.:]", name)[0]
-
-
-_IMAGENET = Standardisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 class ModelSettings(Settings):
@@ -108,7 +81,7 @@ class ModelSettings(Settings):
     alpha: tuple[float, float] | Literal["auto", "learn"] = "auto"
     stem: Literal["standard", "small"] = "standard"
     # A file, a model's name on Hugging Face, or `imagenet` for torchvision's. Only the server reads it.
-    pretrained: Pretrained | None = None
+    pretrained: Path | str | None = None
     # auto: ImageNet's for torchvision's functions, and their own for pretrained timm models.
     standardisation: Standardisation | Literal["auto", "none"] = Field("auto", validate_default=True)
     # Under SGD, weights from elsewhere get the norm of fresh ones: see `silonorm.nn.models.pretrained`.
@@ -125,28 +98,11 @@ class ModelSettings(Settings):
     @property
     def library(self) -> str:
         """The top package of a `package.module:Name`."""
-        return _library(self.name)
-
-    @property
-    def import_path(self) -> str:
-        return f"torchvision.models:{self.name}" if self.name in TORCHVISION_MODELS else self.name
-
-    @property
-    def torchvision_function(self) -> str | None:
-        """The name of the function in `torchvision.models` that builds this model, if one does."""
-        found = _TORCHVISION_FUNCTION.fullmatch(self.import_path)
-        return found[1] if found else None
-
-    @property
-    def scaling(self) -> Standardisation | None:
-        """The standardisation in force."""
-        if isinstance(self.standardisation, Standardisation):
-            return self.standardisation
-        return _IMAGENET if self.standardisation == "auto" and self.torchvision_function else None
+        return re.split("[.:]", self.name)[0]
 
     @property
     def weights_arguments(self) -> tuple[str, ...]:
-        return WEIGHTS_ARGUMENTS.get("torchvision" if self.is_built_in else self.library, ())
+        return _WEIGHTS_ARGUMENTS.get("torchvision" if self.is_built_in else self.library, ())
 
     @property
     def is_pretrained(self) -> bool:
@@ -165,11 +121,21 @@ class ModelSettings(Settings):
     @classmethod
     def _known_or_importable(cls, name: str) -> str:
         if name not in BUILT_IN_MODELS and not _CLASS_PATH.fullmatch(name):
-            raise ValueError(
-                f"unknown model {name!r}. {nearest_name(name, list(BUILT_IN_MODELS))} "
-                "Name your own as package.module:Name."
-            )
+            offer = nearest_name(name, BUILT_IN_MODELS)
+            raise ValueError(f"unknown model {name!r}. {offer} Name your own as package.module:Name.")
         return name
+
+    @field_validator("pretrained", mode="wrap")
+    @classmethod
+    def _name_or_file(cls, value: Any, _: object, info: ValidationInfo) -> Path | str | None:
+        if value is None or str(value).lower() in ("false", "no"):
+            return None
+        if str(value).lower() in ("imagenet", "true", "yes"):
+            return "imagenet"
+        base = Path((info.context or {}).get("base") or "")
+        if isinstance(value, str) and is_hub_name(value.strip(), base):
+            return value.strip()
+        return _FILE.validate_python(value, context=info.context)
 
     @field_validator("standardisation", mode="wrap")
     @classmethod
@@ -180,7 +146,7 @@ class ModelSettings(Settings):
         if value not in ("auto", "none"):
             raise ValueError(f"{value!r} is not auto, none, or values such as {{mean: 0.5, std: 0.25}}.")
         if value == "auto" and isinstance(weights := info.data.get("pretrained"), Path) and weights.is_file():
-            return stated_standardisation(weights, _library(info.data.get("name", "")))
+            return stated_standardisation(weights, info.data.get("name", ""))
         return str(value)
 
     @field_validator("alpha", mode="before")

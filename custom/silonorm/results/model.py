@@ -26,6 +26,8 @@ from silonorm.version import VERSION
 MODEL_FORMAT = 2
 WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "model.json"
+# The upgrade: a key that formats 1 and 2 may lack gets the value that held before there was a choice.
+_BEFORE: dict[str, Any] = {"images": {"version": 1}, "evaluation": {"split": "by_id", "special_views": "all"}}
 
 
 class ModelDescription(BaseModel):
@@ -96,10 +98,7 @@ class TrainedModel:
 
     def risks(self, logits: Tensor) -> Tensor:
         """The calibrated probabilities, from `network`'s outputs."""
-        calibration = self.description.calibration
-        return TASKS[self.description.task].probabilities(
-            calibration.apply(logits) if calibration else logits
-        )
+        return self.description.loaded_task.risks(logits)
 
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
@@ -136,14 +135,10 @@ def read_model(folder: Path, name: str = WEIGHTS_FILE) -> tuple[Tensors, ModelDe
     if not (folder / name).is_file():
         raise ConfigError(f"{folder} holds no {name}. Give the folder of a finished run, or of a site.")
     tensors, header = read_tensors(folder / name, MODEL_FORMAT)
-    return tensors, ModelDescription.model_validate(_upgraded(header))
-
-
-def _upgraded(header: dict[str, Any]) -> dict[str, Any]:
-    """A key that formats 1 and 2 may lack gets the value that held before there was a choice."""
-    before = {"images": {"version": 1}, "evaluation": {"split": "by_id", "special_views": "all"}}
-    stated = [key for key in before if isinstance(header.get(key), dict)]
-    return header | {key: before[key] | header[key] for key in stated}
+    for key, before in _BEFORE.items():
+        if isinstance(header.get(key), dict):
+            header[key] = before | header[key]
+    return tensors, ModelDescription.model_validate(header)
 
 
 def load_tensors(network: nn.Module, tensors: Tensors, description: ModelDescription) -> None:
@@ -151,28 +146,22 @@ def load_tensors(network: nn.Module, tensors: Tensors, description: ModelDescrip
         network.load_state_dict(tensors)
     except RuntimeError as error:
         detail = str(error).splitlines()[-1].strip()[:200]
-        raise ConfigError(
-            f"The stored model no longer fits the class {description.model.name}: {detail}"
-        ) from error
+        name = description.model.name
+        raise ConfigError(f"The stored model no longer fits the class {name}: {detail}") from error
 
 
 def require_weights(folder: Path, description: ModelDescription) -> None:
     if description.lacks == "weights":
-        raise ConfigError(
-            f"{description.method} keeps some weights at the sites, so {folder} has no whole model. "
-            f"{_give_a_site(folder)}."
-        )
+        require_whole(folder, description)
 
 
 def require_whole(folder: Path, description: ModelDescription) -> None:
-    require_weights(folder, description)
-    if description.lacks:
-        raise ConfigError(
-            f"{description.method} keeps the BN statistics at the sites, so the model in {folder} has none. "
-            f"{_give_a_site(folder)}, or estimate them with predict's --adapt on a folder of your own images."
-        )
-
-
-def _give_a_site(folder: Path) -> str:
+    if not description.lacks:
+        return
     sites = sorted(path.parent for path in folder.glob(f"sites/*/{WEIGHTS_FILE}"))
-    return f"Give a site's folder{f', such as {sites[0]}' if sites else ''}"
+    remedy = f"Give a site's folder, such as {sites[0]}" if sites else "Give a site's folder"
+    problem = f"keeps some weights at the sites, so {folder} has no whole model"
+    if description.lacks == "bn_statistics":
+        problem = f"keeps the BN statistics at the sites, so the model in {folder} has none"
+        remedy += ", or estimate them with predict's --adapt on a folder of your own images"
+    raise ConfigError(f"{description.method} {problem}. {remedy}.")

@@ -6,21 +6,18 @@
 A case is positive if any of its images is. Otherwise it has the last class, in the study's order, of any.
 """
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
 from silonorm.tasks import metrics, operating_point
-from silonorm.tasks.metrics import WITHIN_SITE, Metrics
-from silonorm.tasks.operating_point import Calibration, Finding, OperatingPoint, Recount, TrainingSet
+from silonorm.tasks.metrics import WITHIN_SITE, Metrics, cautioned
+from silonorm.tasks.operating_point import FEWEST_TO_CALIBRATE, Finding, OperatingPoint, Recount, TrainingSets
 from silonorm.tasks.tally import Codec, tally, within_support
-from silonorm.tasks.task import Loss, Task
+from silonorm.tasks.task import Loss, Names, Task
 
 
 class Classification(Task):
@@ -28,79 +25,62 @@ class Classification(Task):
     has_one_class = True
     loss_in_words = "cross-entropy"
 
-    def loss(self, class_weights: Tensor | None = None) -> Loss:
-        if self.own_loss or class_weights is None:
-            return super().loss(class_weights)
+    def _weighted(self, loss: Loss, class_weights: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.own_loss:
+            return super()._weighted(loss, class_weights, logits, targets)
         # PyTorch's own mean divides by the batch's weights, which undoes them in a batch without positives.
-        total = partial(functional.cross_entropy, weight=class_weights, reduction="sum")
-        return lambda logits, labels: total(logits, labels) / len(labels)
+        return nn.functional.cross_entropy(logits, targets, class_weights, reduction="sum") / len(targets)
 
-    def _mean_loss(self, own: Loss | None) -> Loss:
-        return own or functional.cross_entropy
-
-    def support(self, validation: Tensors, classes: Sequence[str]) -> float:
+    def support(self, validation: Tensors, classes: Names) -> float:
         """Those outside the commonest class."""
         by_class = validation["patients"][1:].long().numpy()
         if self.evaluation.select_by in WITHIN_SITE and (paired := within_support(validation)[0]).any():
             by_class = paired
         return round(float(by_class.sum() - by_class.max()))
 
-    def positive_index(self, classes: Sequence[str]) -> int | None:
+    def positive_index(self, classes: Names) -> int | None:
         return self.evaluation.positive_index(classes)
 
-    def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
+    def findings(self, counts: Tensors, classes: Names) -> list[Finding]:
         positive = self.positive_index(classes)
         return [] if positive is None else [_finding(counts, classes, positive)]
 
     def fix_point(
-        self,
-        validation: Tensors | None,
-        classes: Sequence[str],
-        balance: str,
-        trained_on: Sequence[TrainingSet],
-        recount: Recount,
+        self, counts: Tensors | None, classes: Names, balance: str, trained_on: TrainingSets, recount: Recount
     ) -> OperatingPoint:
-        point = self._fit(validation, classes, _prior_shift(balance, trained_on))
+        point = self._fit(counts, classes, _prior_shift(balance, trained_on))
         calibration, keeps_order = point.calibration, len(classes) == 2 and self.evaluation.level == "image"
         if keeps_order or not (calibration and point.thresholds):
             return point
         # A mean over images, or a share among several classes, does not move as one image's log odds do. So
         # the fit is corrected on the scores that it gives, and the threshold is fixed on the final ones.
-        if calibration.fitted and (again := recount(OperatingPoint(calibration=calibration))):
-            calibration = calibration.then(self._fit(again, classes, np.zeros(len(classes))).calibration)
+        again = recount(OperatingPoint(calibration=calibration)) if calibration.fitted else None
+        if correction := self._fit(again, classes, np.zeros(len(classes))).calibration:
+            calibration = calibration.then(correction)
         if not (final := recount(OperatingPoint(calibration=calibration))):
             return point
-        [finding] = self.findings(final, classes)
-        threshold = finding.threshold(self.evaluation)
-        thresholds = {finding.output: threshold} if threshold else {}
-        return OperatingPoint(calibration=calibration, thresholds=thresholds)
+        thresholds = {each.output: each.threshold(self.evaluation) for each in self.findings(final, classes)}
+        return OperatingPoint.of(calibration.scale, calibration.shift, calibration.fitted, thresholds)
 
-    def _fit(self, validation: Tensors | None, classes: Sequence[str], prior: np.ndarray) -> OperatingPoint:
-        count, ones = len(classes), np.ones(len(classes))
-        if not validation:
-            return OperatingPoint(calibration=Calibration.of(ones, prior, fitted=False))
+    def _fit(self, counts: Tensors | None, classes: Names, prior: np.ndarray) -> OperatingPoint:
+        count = len(classes)
+        if not counts:
+            return OperatingPoint.of([1] * count, prior, False, {})
         # By class, what the prior adds to its log odds.
         offsets = prior - np.log((np.exp(prior).sum() - np.exp(prior)) / (count - 1))
-        if not (findings := self.findings(validation, classes)):
+        findings = [_finding(counts, classes, index) for index in range(count)]
+        if (positive := self.positive_index(classes)) is None:
             # One temperature, which leaves the likeliest class alone (Guo et al. 2017).
-            fitted = (
-                sum(sorted(validation["patients"][1:].tolist())[:-1]) >= operating_point.FEWEST_TO_CALIBRATE
-            )
-            each = [_finding(validation, classes, index) for index in range(count)]
-            slope = operating_point.platt(each, offsets.tolist())[0] if fitted else 1.0
-            return OperatingPoint(calibration=Calibration.of(slope * ones, prior, fitted))
-        [finding] = findings
-        positive = finding.positive
-        fit = finding.fit(offsets[positive], self.evaluation)
+            fitted = sum(sorted(counts["patients"][1:].tolist())[:-1]) >= FEWEST_TO_CALIBRATE
+            slope = operating_point.platt(findings, offsets.tolist())[0] if fitted else 1.0
+            return OperatingPoint.of([slope] * count, prior, fitted, {})
+        slope, intercept, fitted, threshold = findings[positive].fit(offsets[positive], self.evaluation)
         shift = prior - prior[positive] + offsets[positive]
         # The scale leaves equal logits, whose log odds are −log(classes − 1), where they are.
-        shift[positive] = fit.intercept + (1 - fit.slope) * np.log(count - 1)
-        return OperatingPoint(
-            calibration=Calibration.of(fit.slope * ones, shift, fit.fitted),
-            thresholds={positive: fit.threshold} if fit.threshold else {},
-        )
+        shift[positive] = intercept + (1 - slope) * np.log(count - 1)
+        return OperatingPoint.of([slope] * count, shift, fitted, {positive: threshold})
 
-    def verdicts(self, scores: np.ndarray, classes: Sequence[str]) -> list[str]:
+    def verdicts(self, scores: np.ndarray, classes: Names) -> list[str]:
         return [classes[index] for index in self._decide(scores)]
 
     def _decide(self, scores: np.ndarray) -> np.ndarray:
@@ -117,49 +97,48 @@ class Classification(Task):
             assert split.catalogue
             breasts, cases = (split.catalogue.cases(each)[split.rows] for each in ("breast", level))
             positive = self.positive_index(split.catalogue.classes) or 0
-            scores, labels = (
-                case_scores(scores, breasts, cases, positive),
-                case_labels(labels, cases, positive),
-            )
+            scores = case_scores(scores, breasts, cases, positive)
+            labels = case_labels(labels, cases, positive)
             patients = patients[np.unique(cases, return_index=True)[1]]
-        keys = self._patient_keys(patients, np.asarray(labels, np.int64), seed)
-        return tally(
-            scores, labels, patients, replicates=replicates, keys=keys, verdicts=self._decide(scores)
-        )
+        keys, verdicts = self._patient_keys(patients, labels.astype(np.int64), seed), self._decide(scores)
+        return tally(scores, labels, patients, replicates=replicates, keys=keys, verdicts=verdicts)
 
     def codec(self, classes: int, replicates: int) -> Codec:
         return Codec(replicates, tallies={"": classes})
 
-    def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
+    def resampled(self, counts: Tensors, classes: Names) -> dict[str, np.ndarray]:
         images = counts["confusion"].sum(dim=1).numpy()
         return metrics.resampled_metrics(counts, classes, self.evaluation) | {"images": images}
 
-    def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+    def metrics(self, counts: Tensors, classes: Names) -> Metrics:
         return metrics.summarise(counts, classes, self.evaluation)
 
-    def test_metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
-        positive = self.positive_index(classes)
-        found = self.metrics(counts, classes) | metrics.precision_and_brier(counts, classes, positive)
+    def test_metrics(self, counts: Tensors, classes: Names) -> Metrics:
+        found, positive = self.metrics(counts, classes), self.positive_index(classes)
+        precisions, briers = metrics.precision_and_brier(counts, len(classes), positive).values()
+        patients, *by_class = counts["patients"].tolist()
+        which = metrics.rarest_of(by_class) if positive is None else positive
+        found["average_precision"] = cautioned(precisions, by_class[which], f"of class {classes[which]}")
+        found["brier"] = cautioned(briers, patients, is_share=positive is not None)
         for index in self.point.thresholds:
-            finding = _finding(counts, classes, index if positive is None else positive)
-            found |= finding.figures(finding.decided())
+            found |= _finding(counts, classes, index if positive is None else positive).figures(None)
         return found
 
-    def at_thresholds(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+    def at_thresholds(self, counts: Tensors, classes: Names) -> Metrics:
         for finding in self.findings(counts, classes):
             if threshold := self.point.thresholds.get(finding.output):
-                return finding.figures(finding.above(threshold))
+                return finding.figures(threshold)
         return {}
 
-    def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any]:
+    def calibration(self, counts: Tensors, classes: Names) -> dict[str, Any]:
         return metrics.calibration(counts, classes, self.positive_index(classes))
 
 
-def _finding(counts: Tensors, classes: Sequence[str], index: int) -> Finding:
+def _finding(counts: Tensors, classes: Names, index: int) -> Finding:
     return Finding(classes[index], index, counts, len(classes), index)
 
 
-def _prior_shift(balance: str, trained_on: Sequence[TrainingSet]) -> np.ndarray:
+def _prior_shift(balance: str, trained_on: TrainingSets) -> np.ndarray:
     """log(a class's share of the training images / the share that training gave it)"""
     counts = np.array([each.class_counts for each in trained_on])
     if balance == "none":
@@ -173,13 +152,11 @@ def _prior_shift(balance: str, trained_on: Sequence[TrainingSet]) -> np.ndarray:
     return np.log(shares / np.where(given > 0, given, shares))
 
 
-def case_scores(
-    probabilities: np.ndarray, breasts: np.ndarray, cases: np.ndarray, positive: int
-) -> np.ndarray:
+def case_scores(scores: np.ndarray, breasts: np.ndarray, cases: np.ndarray, positive: int) -> np.ndarray:
     """From N × C and each image's breast and case: a row for each case, in the order of their numbers."""
     _, first, owners, sizes = np.unique(breasts, return_index=True, return_inverse=True, return_counts=True)
-    means = np.zeros((len(first), probabilities.shape[1]))
-    np.add.at(means, owners, probabilities / sizes[owners, None])
+    means = np.zeros((len(first), scores.shape[1]))
+    np.add.at(means, owners, scores / sizes[owners, None])
     # Scores that have rounded to 1 keep their order in the other classes' sum.
     others = np.delete(means, positive, axis=1).sum(axis=1)
     return means[_first_of_each(cases[first], others, -means[:, positive])]

@@ -41,12 +41,11 @@ METRIC_NAMES = {
     "threshold_recall_rate": "recall rate at the threshold",
 }
 METRIC_NAMES |= {form: f"{METRIC_NAMES[name]} (within sites)" for name, form in WITHIN_SITE.items()}
-MAX_REPLICATES = 5000
 
 _FINDINGS = {"malignant", "cancer", "positive", "abnormal", "disease", "tumor", "tumour", "yes", "true", "1"}
 _NO_FINDINGS = {"benign", "normal", "negative", "healthy", "control", "no", "false", "0"}
 
-# The results page on intervals shows them on both sides of these three limits.
+# Beyond these three limits a figure gets a caution. docs/results/accuracy.md has the intervals' coverage.
 FEW_PATIENTS = 20
 _FEW_FALSE_POSITIVES = 10
 _TOLERATED_TIES = 0.05
@@ -65,7 +64,7 @@ class EvaluationSettings(CaseSettings):
     specificity: float = Field(0.9, gt=0, lt=1)
     positive_class: str | None = None
     # Resamples of the test patients; 0 gives no intervals.
-    replicates: int = Field(500, ge=0, le=MAX_REPLICATES)
+    replicates: int = Field(500, ge=0, le=5000)
 
     @field_validator("select_by")
     @classmethod
@@ -88,22 +87,19 @@ class EvaluationSettings(CaseSettings):
 
     def positive_index(self, classes: Sequence[str]) -> int | None:
         """The class whose sensitivity is reported, or None for the mean over classes."""
-        names = list(classes)
-        if self.positive_class is not None:
-            if self.positive_class not in names:
-                raise ConfigError(
-                    f"evaluation.positive_class is {self.positive_class!r}, which is not a class of these "
-                    f"data. {nearest_name(self.positive_class, names)}"
-                )
-            return names.index(self.positive_class)
-        if len(names) != 2 and self.level != "image":
+        if (name := self.positive_class) is not None:
+            if name not in classes:
+                problem = f"evaluation.positive_class is {name!r}, which is not a class of these data."
+                raise ConfigError(f"{problem} {nearest_name(name, classes)}")
+            return classes.index(name)
+        if len(classes) != 2 and self.level != "image":
             raise ConfigError(
                 f"evaluation.level: {self.level} needs evaluation.positive_class where there are more than "
                 "two classes, to say which finding decides a case."
             )
-        if len(names) != 2:
+        if len(classes) != 2:
             return None
-        first, second = (name.casefold() for name in names)
+        first, second = (name.casefold() for name in classes)
         is_first = first in _FINDINGS or first.endswith("+") or second in _NO_FINDINGS or second.endswith("-")
         return 0 if is_first else 1
 
@@ -122,9 +118,6 @@ def _value(metrics: Mapping[str, Any], name: str) -> float | None:
     """summary.json holds a record for each metric, and rounds.jsonl the bare value."""
     entry = metrics.get(name)
     return entry["value"] if isinstance(entry, Mapping) else entry
-
-
-# Intervals and cautions
 
 
 def estimate(rows: np.ndarray, patients: Sequence[float] | None = None) -> dict[str, Any]:
@@ -153,9 +146,7 @@ def cautioned(rows: np.ndarray, patients: int, who: str = "", is_share: bool = T
     if found["value"] is None:
         reason = f"all cases are{who}" if patients else f"there are no cases{who}"
         return found | {"caution": f"Undefined: {reason}."}
-    if patients < FEW_PATIENTS:
-        return found | {"caution": _rests_on(patients, who)}
-    return found
+    return found | {"caution": _rests_on(patients, who)} if patients < FEW_PATIENTS else found
 
 
 def _rests_on(patients: int, who: str) -> str:
@@ -177,9 +168,6 @@ def _wilson(share: float, variance: float, groups: np.ndarray) -> tuple[float, f
     return (share + pull / 2 - margin) / (1 + pull), (share + pull / 2 + margin) / (1 + pull)
 
 
-# How well the classes are told apart
-
-
 def resampled_metrics(
     tally: Tally, classes: Sequence[str], settings: EvaluationSettings
 ) -> dict[str, np.ndarray]:
@@ -199,9 +187,8 @@ def resampled_metrics(
         "sensitivity": mean_of_defined(sensitivities),
         "ties": mean_of_defined(ties),
     }
-    within = (
-        tallies.within_metrics(tally, positive, settings.specificity) if tallies.is_sum(tally) else pooled
-    )
+    is_sum = tallies.is_sum(tally)
+    within = tallies.within_metrics(tally, positive, settings.specificity) if is_sum else pooled
     return pooled | {f"within_site_{name}": within[name] for name in (*WITHIN_SITE, "ties")}
 
 
@@ -229,10 +216,8 @@ def summarise(tally: Tally, classes: Sequence[str], settings: EvaluationSettings
 
     summed = tallies.is_sum(tally)
     effective = tallies.within_support(tally)[0].tolist() if summed else by_class
-    summary = {
-        name: entry(name, name, by_class, [_NO_PAIRS] if name in WITHIN_SITE and not any(effective) else [])
-        for name in METRICS
-    }
+    unpaired = () if any(effective) else WITHIN_SITE
+    summary = {name: entry(name, name, by_class, [_NO_PAIRS] if name in unpaired else []) for name in METRICS}
     for name, form in WITHIN_SITE.items():
         cautions = [*_small_sites(name, tally, positive, settings.specificity)] if summed else []
         summary[form] = entry(name, form, effective, cautions)
@@ -268,7 +253,7 @@ def _small_sites(metric: str, tally: Tally, positive: int | None, specificity: f
 # at the middle of its bin, so they ask nothing more of a site.
 
 
-def precision_and_brier_rows(tally: Tally, classes: int, positive: int | None) -> dict[str, np.ndarray]:
+def precision_and_brier(tally: Tally, classes: int, positive: int | None) -> dict[str, np.ndarray]:
     """AP = Σ ΔR·P over the thresholds. Brier = mean (p − y)², summed over classes if none is positive."""
     precisions, squares = [], []
     for index in range(classes) if positive is None else [positive]:
@@ -282,16 +267,6 @@ def precision_and_brier_rows(tally: Tally, classes: int, positive: int | None) -
     return {"average_precision": mean_of_defined(np.array(precisions)), "brier": np.sum(squares, axis=0)}
 
 
-def precision_and_brier(tally: Tally, classes: Sequence[str], positive: int | None) -> Metrics:
-    precisions, briers = precision_and_brier_rows(tally, len(classes), positive).values()
-    patients, *by_class = tally["patients"].tolist()
-    decisive = rarest_of(by_class) if positive is None else positive
-    return {
-        "average_precision": cautioned(precisions, by_class[decisive], f"of class {classes[decisive]}"),
-        "brier": cautioned(briers, patients, is_share=positive is not None),
-    }
-
-
 def rarest_of(patients: Sequence[int]) -> int:
     """The place of the smallest group that is not empty."""
     return min(range(len(patients)), key=lambda index: patients[index] or np.inf)
@@ -302,9 +277,9 @@ def calibration(tally: Tally, classes: Sequence[str], positive: int | None) -> d
     count, (patients, *by_class) = len(classes), tally["patients"].tolist()
     if positive is None:
         parts = zip(*(histogram(tally, count, index) for index in range(count)), strict=True)
-        scores = Histogram(*(np.concatenate(part, axis=-1) for part in parts))
+        bins, negatives, positives = (np.concatenate(part, axis=-1) for part in parts)
         # Most of these probabilities are near 0, so quantiles would show nothing else.
-        return {"curve": _curve(scores, count, patients, by_quantile=False)}
+        return {"curve": _curve((bins, negatives, positives), count, patients, by_quantile=False)}
     bins, negatives, positives = scores = histogram(tally, count, positive)
     expected = (negatives + positives) @ probability_at(bins + 0.5, count)
     slopes = _slopes(tallies.log_odds_at(bins + 0.5, count), negatives, positives)
@@ -312,33 +287,26 @@ def calibration(tally: Tally, classes: Sequence[str], positive: int | None) -> d
     slope = cautioned(slopes, *ill, is_share=False)
     if np.isnan(slopes).mean() > 0.025:
         slope |= {"ci95": None, "caution": "The classes' scores overlap too little to fit a slope."}
-    return {
-        "observed_over_expected": cautioned(ratio(positives.sum(axis=1), expected), *ill, is_share=False),
-        "slope": slope,
-        "curve": _curve(scores, count, patients, by_quantile=True),
-    }
+    observed = cautioned(ratio(positives.sum(axis=1), expected), *ill, is_share=False)
+    curve = _curve(scores, count, patients, by_quantile=True)
+    return {"observed_over_expected": observed, "slope": slope, "curve": curve}
 
 
 def _curve(scores: Histogram, classes: int, patients: int, by_quantile: bool) -> list[dict[str, Any]]:
     """A point for each tenth of the cases, or else of the range of probabilities."""
     places = risks = probability_at(np.arange(tallies.score_bins(classes)) + 0.5, classes)
-    all_cases = scores.negatives + scores.positives
+    bins, negatives, positives = scores
     if by_quantile:
-        by_bin = np.bincount(scores.bins, all_cases[0], len(risks))
+        by_bin = np.bincount(bins, negatives[0] + positives[0], len(risks))
         places = (by_bin.cumsum() - by_bin / 2) / max(by_bin.sum(), 1)
     groups, points = np.minimum(places * _CURVE_POINTS, _CURVE_POINTS - 1).astype(int), []
-    for group in np.unique(groups[scores.bins]).tolist():
-        inside, span = groups[scores.bins] == group, np.flatnonzero(groups == group)
-        cases = all_cases[:, inside]
-        size = int(cases[0].sum())
-        observed = ratio(scores.positives[:, inside].sum(axis=1), cases.sum(axis=1))
-        point = {
-            "range": probability_at([span[0], span[-1] + 1], classes).tolist(),
-            "cases": size,
-            "predicted": float(cases[0] @ risks[scores.bins[inside]] / size),
-            "observed": estimate(observed, [min(size, patients)]),
-        }
-        points.append(point)
+    for group in np.unique(groups[bins]).tolist():
+        inside, span = groups[bins] == group, np.flatnonzero(groups == group)
+        cases = (negatives + positives)[:, inside]
+        edges, size = probability_at([span[0], span[-1] + 1], classes).tolist(), int(cases[0].sum())
+        predicted = float(cases[0] @ risks[bins[inside]] / size)
+        observed = estimate(ratio(positives[:, inside].sum(axis=1), cases.sum(axis=1)), [min(size, patients)])
+        points.append({"range": edges, "cases": size, "predicted": predicted, "observed": observed})
     return points
 
 

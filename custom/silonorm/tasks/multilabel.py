@@ -6,23 +6,21 @@ Each label is counted as a classification of the images for which it is known, u
 the same resamples of the patients, so a mean over labels has an interval too.
 """
 
-from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
 from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
-from silonorm.tasks import metrics, operating_point
-from silonorm.tasks.metrics import ALL_METRICS, Metrics, cautioned
-from silonorm.tasks.operating_point import Calibration, Finding, OperatingPoint, Recount, TrainingSet
-from silonorm.tasks.tally import Codec, mean_of_defined, ratio, resampled_sums, tally, under, with_prefix
-from silonorm.tasks.task import Loss, Task
+from silonorm.tasks.classification import Classification
+from silonorm.tasks.metrics import ALL_METRICS, Metrics, cautioned, precision_and_brier
+from silonorm.tasks.operating_point import Finding, OperatingPoint, Recount, Threshold, TrainingSets
+from silonorm.tasks.tally import Codec, mean_of_defined, ratio, resampled_sums, tally, under
+from silonorm.tasks.task import Loss, Names, Task
 
 _ANSWERS = ("no", "yes")
 _OVER_LABELS = "with the rarer answer, over all labels"
@@ -37,17 +35,14 @@ class Multilabel(Task):
     output_in_words = "the probabilities of {classes} each on its own"
 
     def _mean_loss(self, own: Loss | None) -> Loss:
-        def of_own(logits: Tensor, targets: Tensor) -> Tensor:
-            assert own
-            known = ~targets.isnan()
-            return own(logits[known], targets[known].to(logits)) * known.float().mean()
-
-        def binary(logits: Tensor, targets: Tensor) -> Tensor:
+        def loss(logits: Tensor, targets: Tensor) -> Tensor:
             answers, known = targets.nan_to_num().to(logits), ~targets.isnan()
-            losses = functional.binary_cross_entropy_with_logits(logits, answers, reduction="none")
+            if own:
+                return own(logits[known], answers[known]) * known.float().mean()
+            losses = nn.functional.binary_cross_entropy_with_logits(logits, answers, reduction="none")
             return (losses * known).mean()
 
-        return of_own if own else binary
+        return loss
 
     def _labels_of(self, targets: Tensor) -> Tensor:
         return (targets == 1).any(dim=1).long()
@@ -60,43 +55,31 @@ class Multilabel(Task):
         yes, no = ((_answers(split) == answer).sum(axis=0) + 1 for answer in (1, 0))
         return torch.from_numpy(np.log(yes / no))
 
-    @staticmethod
-    def probabilities(outputs: Tensor) -> Tensor:
-        return outputs.sigmoid()
+    def risks(self, logits: Tensor) -> Tensor:
+        return self.point.calibrated(logits).sigmoid()
 
-    def support(self, validation: Tensors, classes: Sequence[str]) -> float:
+    def support(self, validation: Tensors, classes: Names) -> float:
         """Those with the rarer answer, over all labels."""
         return sum(min(finding.patients) for finding in self.findings(validation, classes))
 
-    def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
+    def findings(self, counts: Tensors, classes: Names) -> list[Finding]:
         return [Finding(name, place, under(counts, f"{place}:"), 2, 1) for place, name in enumerate(classes)]
 
     def fix_point(
-        self,
-        validation: Tensors | None,
-        classes: Sequence[str],
-        balance: str,
-        trained_on: Sequence[TrainingSet],
-        recount: Recount,
+        self, counts: Tensors | None, classes: Names, balance: str, trained_on: TrainingSets, recount: Recount
     ) -> OperatingPoint:
         prior = _prior_shift(balance, trained_on).tolist()
-        if validation:
-            fits = [
-                each.fit(prior[each.output], self.evaluation) for each in self.findings(validation, classes)
-            ]
-        else:
-            fits = [operating_point.Fit(1.0, shift, False, None) for shift in prior]
+        if not counts:
+            return OperatingPoint.of([1] * len(classes), prior, False, {})
+        fits = [each.fit(prior[each.output], self.evaluation) for each in self.findings(counts, classes)]
         slopes, intercepts, fitted, thresholds = zip(*fits, strict=True)
-        return OperatingPoint(
-            calibration=Calibration.of(np.array(slopes), np.array(intercepts), any(fitted)),
-            thresholds={place: each for place, each in enumerate(thresholds) if each},
-        )
+        return OperatingPoint.of(slopes, intercepts, any(fitted), dict(enumerate(thresholds)))
 
     def stored_thresholds(self) -> dict[str, Any]:
         by_label = {each.positive_class: each.model_dump() for each in self.point.thresholds.values()}
         return {"threshold": None, "thresholds": by_label}
 
-    def verdicts(self, scores: np.ndarray, classes: Sequence[str]) -> list[str]:
+    def verdicts(self, scores: np.ndarray, classes: Names) -> list[str]:
         return ["; ".join(compress(classes, row)) for row in self._decide(scores)]
 
     def _decide(self, scores: np.ndarray) -> np.ndarray:
@@ -105,20 +88,18 @@ class Multilabel(Task):
             found[:, place] = threshold.recalls(_no_and_yes(scores[:, place]), 1)
         return found
 
-    def label_texts(self, split: Split, classes: Sequence[str]) -> list[str]:
+    def label_texts(self, split: Split, classes: Names) -> list[str]:
         rows = (zip(classes, row, strict=True) for row in _answers(split))
         return ["; ".join(f"{name}={each:.0f}" for name, each in row if each in (0, 1)) for row in rows]
 
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
-        answers = _answers(split)
-        keys = self._patient_keys(split.patients, answers, seed)
-        risks = self.scores(predictions)
-        verdicts = self._decide(risks)
+        answers, risks = _answers(split), self.scores(predictions)
+        keys, verdicts = self._patient_keys(split.patients, answers, seed), self._decide(risks)
         counts: Tensors = {}
         for place, known in enumerate(~np.isnan(answers.T)):
             rows = _no_and_yes(risks[known, place]), answers[known, place], split.patients[known]
             own = tally(*rows, replicates=replicates, keys=keys, verdicts=verdicts[known, place])
-            counts |= with_prefix(own, f"{place}:")
+            counts |= {f"{place}:{name}": each for name, each in own.items()}
         images = resampled_sums(np.ones((len(split), 1), np.int64), split.patients, keys, replicates)
         return counts | {"images": torch.tensor(images[:, 0]), "patients": torch.tensor([len(keys)])}
 
@@ -126,24 +107,18 @@ class Multilabel(Task):
         tallies = {f"{place}:": len(_ANSWERS) for place in range(classes)}
         return Codec(replicates, tallies, sums={"images": (1 + replicates,), "patients": (1,)})
 
-    def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
-        by_label = [
-            metrics.resampled_metrics(each.tally, _ANSWERS, self.evaluation)
-            | metrics.precision_and_brier_rows(each.tally, 2, 1)
-            for each in self.findings(counts, classes)
-        ]
+    def resampled(self, counts: Tensors, classes: Names) -> dict[str, np.ndarray]:
+        binary, tallies = Classification(self.evaluation), [f.tally for f in self.findings(counts, classes)]
+        by_label = [binary.resampled(each, _ANSWERS) | precision_and_brier(each, 2, 1) for each in tallies]
         names = (*ALL_METRICS, "average_precision", "brier")
         means = {name: mean_of_defined(np.array([each[name] for each in by_label])) for name in names}
         return means | {"images": counts["images"].numpy()}
 
-    def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+    def metrics(self, counts: Tensors, classes: Names) -> Metrics:
         """The mean over the labels for which a metric is defined, with each label's own under `by_class`."""
         findings, rows, found = self.findings(counts, classes), self.resampled(counts, classes), {}
-        by_label = {
-            each.name: metrics.summarise(each.tally, _ANSWERS, self.evaluation)
-            | metrics.precision_and_brier(each.tally, _ANSWERS, 1)
-            for each in findings
-        }
+        binary = Classification(self.evaluation)
+        by_label = {each.name: binary.test_metrics(each.tally, _ANSWERS) for each in findings}
         for metric in by_label[classes[0]]:
             entries = {name: each[metric] for name, each in by_label.items()}
             defined = [min(each.patients) for each in findings if entries[each.name]["value"] is not None]
@@ -155,27 +130,27 @@ class Multilabel(Task):
             found[form] |= {"specificity": self.evaluation.specificity, "positive_class": None}
         return found
 
-    def test_metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+    def test_metrics(self, counts: Tensors, classes: Names) -> Metrics:
         decided = _mean_figures(self.findings(counts, classes), {}) if self.point.thresholds else {}
         return self.metrics(counts, classes) | decided
 
-    def at_thresholds(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+    def at_thresholds(self, counts: Tensors, classes: Names) -> Metrics:
         return _mean_figures(self.findings(counts, classes), self.point.thresholds)
 
 
-def _mean_figures(findings: Sequence[Finding], thresholds: dict[int, operating_point.Threshold]) -> Metrics:
+def _mean_figures(findings: list[Finding], thresholds: dict[int, Threshold]) -> Metrics:
     """At these thresholds. A label without one counts as the sites decided it."""
-    outcomes = [f.above(thresholds[f.output]) if f.output in thresholds else f.decided() for f in findings]
-    by_label = {finding.name: finding.figures(each) for finding, each in zip(findings, outcomes, strict=True)}
+    shares = [finding.shares(thresholds.get(finding.output)) for finding in findings]
+    by_label = {finding.name: finding.figures(thresholds.get(finding.output)) for finding in findings}
     patients, found = max(sum(min(finding.patients) for finding in findings), 1), {}
-    for metric in outcomes[0].shares():
-        rows = mean_of_defined(np.array([ratio(*each.shares()[metric]) for each in outcomes]))
+    for metric in shares[0]:
+        rows = mean_of_defined(np.array([ratio(*each[metric]) for each in shares]))
         entries = {name: each[metric] for name, each in by_label.items()}
         found[metric] = cautioned(rows, patients, _OVER_LABELS) | {"by_class": entries}
     return found
 
 
-def _prior_shift(balance: str, trained_on: Sequence[TrainingSet]) -> np.ndarray:
+def _prior_shift(balance: str, trained_on: TrainingSets) -> np.ndarray:
     """For each label, its log odds in the training images less those that training gave it."""
     from scipy.special import logit
 

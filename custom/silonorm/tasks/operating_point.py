@@ -9,11 +9,11 @@ undoes `local.balance`: log(a class's true share / its share in training), after
 A threshold lies on an edge between two bins, so the histograms count exactly the cases at or above it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PositiveFloat
+from pydantic import BaseModel, PositiveFloat
 from torch import Tensor
 
 from silonorm.core.tensors import Tensors
@@ -27,33 +27,20 @@ FEWEST_TO_CALIBRATE = 5
 _SIGNIFICANCE = 0.1
 
 
-class Calibration(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
+class Calibration(BaseModel, frozen=True, allow_inf_nan=False):
     # By class.
     scale: tuple[PositiveFloat, ...]
     shift: tuple[float, ...]
     # On validation data. Otherwise only the prior is corrected.
     fitted: bool
 
-    @classmethod
-    def of(cls, scale: np.ndarray, shift: np.ndarray, fitted: bool) -> "Calibration | None":
-        changes = fitted or shift.any()
-        return cls(scale=scale.tolist(), shift=shift.tolist(), fitted=fitted) if changes else None
-
-    def apply(self, logits: Tensor) -> Tensor:
-        return logits * logits.new_tensor(self.scale) + logits.new_tensor(self.shift)
-
-    def then(self, later: "Calibration | None") -> "Calibration | None":
-        if later is None:
-            return self
+    def then(self, later: Self) -> Self:
         scale = np.array(later.scale)
-        return self.of(scale * self.scale, scale * self.shift + later.shift, self.fitted or later.fitted)
+        shift = scale * self.shift + later.shift
+        return type(self)(scale=(scale * self.scale).tolist(), shift=shift.tolist(), fitted=self.fitted)
 
 
-class Threshold(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
+class Threshold(BaseModel, frozen=True, allow_inf_nan=False):
     positive_class: str
     level: Level
     # A case is recalled if its probability of that class is this or more.
@@ -68,22 +55,27 @@ class Threshold(BaseModel):
         return tallies.log_odds_of(probabilities)[:, positive] >= self.log_odds
 
 
-class OperatingPoint(BaseModel):
+class OperatingPoint(BaseModel, frozen=True):
     """Where there is no threshold, the verdict is the network's own, which no calibration changes."""
-
-    model_config = ConfigDict(frozen=True)
 
     calibration: Calibration | None = None
     # On the calibrated scale, by the place of their class.
     thresholds: dict[int, Threshold] = {}
 
+    @classmethod
+    def of(cls, scale: Any, shift: Any, fitted: bool, thresholds: Mapping[int, Threshold | None]) -> Self:
+        """Leaves out a calibration that changes nothing, and the thresholds that are None."""
+        calibration = Calibration(scale=scale, shift=shift, fitted=fitted) if fitted or any(shift) else None
+        return cls(calibration=calibration, thresholds={at: each for at, each in thresholds.items() if each})
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        if not self.calibration:
+            return logits
+        return logits * logits.new_tensor(self.calibration.scale) + logits.new_tensor(self.calibration.shift)
+
     @property
     def shift(self) -> np.ndarray:
         return np.array(self.calibration.shift if self.calibration else 0.0)
-
-
-# Counts the validation data at a point. None if that cannot be done now.
-Recount = Callable[[OperatingPoint], Tensors | None]
 
 
 class TrainingSet(NamedTuple):
@@ -94,32 +86,11 @@ class TrainingSet(NamedTuple):
     images: int
 
 
-class Fit(NamedTuple):
-    """The calibrated log odds are slope · log odds + intercept."""
-
-    slope: float
-    intercept: float
-    fitted: bool
-    threshold: Threshold | None
-
-
-class Outcomes(NamedTuple):
-    """Cases in the data, and then in each resample."""
-
-    true_positives: np.ndarray
-    false_positives: np.ndarray
-    positives: np.ndarray
-    negatives: np.ndarray
-
-    def shares(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Each figure's part and whole."""
-        true, false, ill, well = self
-        return {
-            "threshold_sensitivity": (true, ill),
-            "threshold_specificity": (well - false, well),
-            "threshold_ppv": (true, true + false),
-            "threshold_recall_rate": (true + false, ill + well),
-        }
+TrainingSets = Sequence[TrainingSet]
+# Counts the validation data at a point. None if that cannot be done now.
+Recount = Callable[[OperatingPoint], Tensors | None]
+# By figure, its part and its whole: cases in the data, and then in each resample.
+Shares = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 class Finding(NamedTuple):
@@ -128,7 +99,7 @@ class Finding(NamedTuple):
     name: str
     # Its place among the network's outputs.
     output: int
-    tally: tallies.Tally
+    tally: Tensors
     # The tally's number of classes, and the place of this one.
     classes: int
     positive: int
@@ -149,22 +120,19 @@ class Finding(NamedTuple):
         if not (total := int(negatives[0].sum())):
             return None
         too_many = negatives[0].cumsum() > round((1 - settings.specificity) * total, 6)
-        return Threshold(
-            positive_class=self.name,
-            level=settings.level,
-            specificity=settings.specificity,
-            negatives=total,
-            **self._on_edge(bins[too_many.argmax()] + 1),
-        )
+        edge = self._on_edge(bins[too_many.argmax()] + 1)
+        stated = settings.model_dump(include={"level", "specificity"})
+        return Threshold(positive_class=self.name, negatives=total, **edge, **stated)
 
-    def fit(self, prior_shift: float, settings: EvaluationSettings) -> Fit:
+    def fit(self, shift: float, settings: EvaluationSettings) -> tuple[float, float, bool, Threshold | None]:
+        """The slope and the intercept for the log odds, whether the data gave them, and the threshold."""
         fitted = min(self.patients) >= FEWEST_TO_CALIBRATE
-        slope, intercept = platt([self], [0.0]) if fitted else (1.0, prior_shift)
+        slope, intercept = platt([self], [0.0]) if fitted else (1.0, shift)
         if not (raw := self.threshold(settings)):
-            return Fit(slope, intercept, fitted, None)
+            return slope, intercept, fitted, None
         # The intercept gives way by up to half a bin, so that the threshold lands on an edge again.
         moved = raw.model_copy(update=self._on_edge(self._nearest_edge(slope * raw.log_odds + intercept)))
-        return Fit(slope, moved.log_odds - slope * raw.log_odds, fitted, moved)
+        return slope, moved.log_odds - slope * raw.log_odds, fitted, moved
 
     def refutes(self, threshold: Threshold) -> bool:
         """Whether these cases show that the threshold misses its specificity, and suffice to fix another."""
@@ -174,27 +142,31 @@ class Finding(NamedTuple):
         if well < FEW_PATIENTS or round(allowed * well, 6) < 1:
             return False
         # In patients, since one patient's cases are alike.
-        found = self.above(threshold)
-        recalled = round(well * found.false_positives[0] / found.negatives[0])
+        cleared, negatives = self.shares(threshold)["threshold_specificity"]
+        recalled = round(well * (negatives[0] - cleared[0]) / negatives[0])
         return bool(binomtest(recalled, well, allowed).pvalue < _SIGNIFICANCE)
 
-    def above(self, threshold: Threshold) -> Outcomes:
-        """What this threshold would have decided."""
-        bins, negatives, positives = self.scores
-        above = bins >= self._nearest_edge(threshold.log_odds)
-        parts = positives[:, above], negatives[:, above], positives, negatives
-        return Outcomes(*(each.sum(axis=1) for each in parts))
+    def shares(self, threshold: Threshold | None) -> Shares:
+        """What this threshold would have decided. Without one, what the sites did, each at its own."""
+        if threshold:
+            bins, negatives, positives = self.scores
+            above = bins >= self._nearest_edge(threshold.log_odds)
+            parts = [positives[:, above], negatives[:, above], positives, negatives]
+        else:
+            cells, counts = tallies.table(self.tally, "confusion")
+            has_it, called = (each == self.positive for each in np.divmod(cells, self.classes))
+            parts = [counts[:, each] for each in (has_it & called, ~has_it & called, has_it, ~has_it)]
+        true, false, ill, well = (each.sum(axis=1, dtype=float) for each in parts)
+        return {
+            "threshold_sensitivity": (true, ill),
+            "threshold_specificity": (well - false, well),
+            "threshold_ppv": (true, true + false),
+            "threshold_recall_rate": (true + false, ill + well),
+        }
 
-    def decided(self) -> Outcomes:
-        """What the sites did decide, each at the threshold that it uses."""
-        cells, counts = tallies.table(self.tally, "confusion")
-        ill, called = (each == self.positive for each in np.divmod(cells, self.classes))
-        parts = ill & called, ~ill & called, ill, ~ill
-        return Outcomes(*(counts[:, each].sum(axis=1, dtype=float) for each in parts))
-
-    def figures(self, outcomes: Outcomes) -> Metrics:
-        (ill, well), patients = self.patients, int(self.tally["patients"][0])
-        recalled = int(outcomes.true_positives[0] + outcomes.false_positives[0])
+    def figures(self, threshold: Threshold | None) -> Metrics:
+        shares, (ill, well), patients = self.shares(threshold), self.patients, int(self.tally["patients"][0])
+        recalled = int(shares["threshold_recall_rate"][0][0])
         supports = [
             (ill, f"of class {self.name}"),
             (well, f"of another class than {self.name}"),
@@ -203,18 +175,15 @@ class Finding(NamedTuple):
         ]
         return {
             name: cautioned(tallies.ratio(part, whole), *support) | {"cases": [int(part[0]), int(whole[0])]}
-            for (name, (part, whole)), support in zip(outcomes.shares().items(), supports, strict=True)
+            for (name, (part, whole)), support in zip(shares.items(), supports, strict=True)
         }
 
     def _nearest_edge(self, log_odds: float) -> int:
         return round(float(tallies.place_of(log_odds, self.classes)))
 
     def _on_edge(self, edge: int) -> dict[str, Any]:
-        probability, log_odds = (
-            tallies.probability_at(edge, self.classes),
-            tallies.log_odds_at(edge, self.classes),
-        )
-        return {"probability": float(probability), "log_odds": float(log_odds)}
+        probability = float(tallies.probability_at(edge, self.classes))
+        return {"probability": probability, "log_odds": float(tallies.log_odds_at(edge, self.classes))}
 
 
 def platt(findings: Sequence[Finding], offsets: Sequence[float]) -> tuple[float, float]:

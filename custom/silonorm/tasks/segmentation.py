@@ -4,8 +4,7 @@
 
 Each is a structure's mean over the images whose true mask T holds it, and then the mean over structures. A
 missed one has a Dice of 0, and the image's diagonal as its distance. The other images count as false alarms
-if the predicted mask P holds it. An ignored pixel is in neither P nor T. A site sends
-sums of whole numbers:
+if the predicted mask P holds it. An ignored pixel is in neither P nor T. A site sends sums of whole numbers:
 
     sums      (1 + R) × structures × 6   in the data and in each resample; see `_SUMS`
     images    1 + R
@@ -24,9 +23,10 @@ from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
 from silonorm.data.masks import IGNORED
+from silonorm.nn.roles import Forward
 from silonorm.tasks.metrics import SEGMENTATION_METRICS, Metrics, cautioned, rarest_of
 from silonorm.tasks.tally import Codec, mean_of_defined, ratio, resampled_sums
-from silonorm.tasks.task import OVERLAP, Augment, Loss, Network, Task
+from silonorm.tasks.task import OVERLAP, Augment, Loss, Names, Spacing, Task
 
 _SUMS = ("present", "dice", "iou", "measured", "hd95", "false_alarm")
 _SCORES = ("true_size", "predicted_size", "dice", "iou", "hd95")
@@ -69,10 +69,10 @@ class Segmentation(Task):
     def augmented(self, images: Tensor, targets: Tensor, augment: Augment) -> tuple[Tensor, Tensor]:
         return augment(images, targets)
 
-    def support(self, validation: Tensors, classes: Sequence[str]) -> float:
+    def support(self, validation: Tensors, classes: Names) -> float:
         return float(validation["patients"][0])
 
-    def over_windows(self, network: Network, volume: Tensor, patch: Sequence[int]) -> Tensor:
+    def over_windows(self, network: Forward, volume: Tensor, patch: Sequence[int]) -> Tensor:
         """Logits for each voxel, blended towards each window's centre."""
         from monai.inferers import sliding_window_inference
 
@@ -80,9 +80,7 @@ class Segmentation(Task):
             volume, patch, _WINDOWS_AT_ONCE, lambda windows: network(windows).cpu(), OVERLAP, "gaussian"
         )
 
-    def predictions(
-        self, outputs: Tensor, targets: Tensor, spacing: Sequence[float] | None, final: bool
-    ) -> Tensor:
+    def predictions(self, outputs: Tensor, targets: Tensor, spacing: Spacing, final: bool) -> Tensor:
         """For each structure: its size in truth and as predicted, Dice, IoU, and the distance or else −1."""
         found, truth = outputs.argmax(dim=1).cpu(), targets[:, 0].cpu()
         found = found.masked_fill(truth == IGNORED, 0)
@@ -96,7 +94,7 @@ class Segmentation(Task):
     def scores(self, predictions: np.ndarray) -> np.ndarray:
         return predictions
 
-    def prediction_names(self, classes: Sequence[str]) -> list[str]:
+    def prediction_names(self, classes: Names) -> list[str]:
         return [f"{kind}_{name}" for name in classes[1:] for kind in _SCORES]
 
     def counts(self, predictions: np.ndarray, split: Split, replicates: int, seed: int) -> Tensors:
@@ -110,36 +108,28 @@ class Segmentation(Task):
         keys = self._patient_keys(split.patients, true, seed)
         sums = resampled_sums(np.c_[np.ones(len(split), np.int64), values], split.patients, keys, replicates)
         patients = [len(set(split.patients[rows])) for rows in (slice(None), *present, *~present)]
-        return {
-            "sums": torch.from_numpy(sums[:, 1:].reshape(len(sums), -1, len(_SUMS)).copy()),
-            "images": torch.from_numpy(sums[:, 0].copy()),
-            "patients": torch.tensor(patients),
-        }
+        counts = {"sums": sums[:, 1:].reshape(len(sums), -1, len(_SUMS)), "images": sums[:, 0]}
+        return {name: torch.tensor(each.copy()) for name, each in (counts | {"patients": patients}).items()}
 
     def codec(self, classes: int, replicates: int) -> Codec:
-        shapes = {
-            "sums": (1 + replicates, classes - 1, len(_SUMS)),
-            "images": (1 + replicates,),
-            "patients": (2 * classes - 1,),
-        }
+        rows, structures = 1 + replicates, classes - 1
+        shapes = {"sums": (rows, structures, len(_SUMS)), "images": (rows,), "patients": (2 * classes - 1,)}
         return Codec(replicates, sums=shapes, sums_agree=_sums_agree)
 
-    def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
+    def resampled(self, counts: Tensors, classes: Names) -> dict[str, np.ndarray]:
         means = {name: mean_of_defined(rows) for name, rows in _by_structure(counts).items()}
         return means | {"images": counts["images"].numpy()}
 
-    def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+    def metrics(self, counts: Tensors, classes: Names) -> Metrics:
         (patients, *groups), names, found = counts["patients"].tolist(), classes[1:], {}
         holding, lacking = groups[: len(names)], groups[len(names) :]
         for metric, rows in _by_structure(counts).items():
             who, sizes = ("without", lacking) if metric == "false_alarms" else ("with", holding)
             is_share, rarest = metric != "hd95", rarest_of(sizes)
             mean = cautioned(mean_of_defined(rows), sizes[rarest], f"{who} {names[rarest]}", is_share)
-            entries = {
-                name: cautioned(each, size, f"{who} {name}", is_share)
-                for each, size, name in zip(rows, sizes, names, strict=True)
-            }
-            found[metric] = mean | {"by_class": entries}
+            structures = zip(names, rows, sizes, strict=True)
+            own = {name: cautioned(each, size, f"{who} {name}", is_share) for name, each, size in structures}
+            found[metric] = mean | {"by_class": own}
         if not counts["sums"][0, :, _SUMS.index("measured")].any() and any(holding):
             # Validation measures no distances.
             del found["hd95"]
@@ -158,7 +148,7 @@ def _counted(logits: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
     return logits * ~ignored + certain.to(logits) * ignored, masks.masked_fill(ignored, 0).long()
 
 
-def _scores(found: Tensor, truth: Tensor, spacing: Sequence[float] | None, final: bool) -> list[float]:
+def _scores(found: Tensor, truth: Tensor, spacing: Spacing, final: bool) -> list[float]:
     true, predicted, common = int(truth.sum()), int(found.sum()), int((found & truth).sum())
     distance = -1.0
     if final and true and predicted:

@@ -21,7 +21,7 @@ Site i has wᵢ = n⁺ᵢ·n⁻ᵢ pairs of an image of a class and one of anoth
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,9 +30,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from silonorm.core.errors import RunError
-from silonorm.core.tensors import Tensors, layout_problem
+from silonorm.core.tensors import Tensors, layout_problem, pick
 
 Tally = Mapping[str, Tensor]
+# The occupied bins, from the highest score down, and rows of their negatives and of their positives.
+Histogram = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 # Counts are added without knowing the study's specificity, so they hold a whole ROC curve.
 FALSE_POSITIVE_RATES = np.array(sorted([*range(21), 0.1, 0.5, 2.5, 25, *range(30, 101, 10)])) / 100
@@ -67,14 +69,13 @@ def tally(
     """
     from scipy.sparse import csr_array
 
-    probabilities = np.asarray(probabilities, dtype=np.float64)
+    probabilities, labels = np.asarray(probabilities, np.float64), np.asarray(labels, np.int64)
     if not np.isfinite(probabilities).all():
         raise RunError("The model's scores are not finite. Training has diverged; lower the learning rate.")
-    labels = np.asarray(labels, dtype=np.int64)
     classes = probabilities.shape[1]
     scored = np.array(_scored_classes(classes))
-    score_cells = (scored * score_bins(classes) + _bins_of(probabilities)[:, scored]) * 2
-    score_cells += labels[:, None] == scored
+    bins = place_of(log_odds_of(probabilities), classes).clip(0, score_bins(classes) - 1).astype(np.int64)
+    score_cells = (scored * score_bins(classes) + bins[:, scored]) * 2 + (labels[:, None] == scored)
     confusion_cells = labels * classes + (probabilities.argmax(axis=1) if verdicts is None else verdicts)
 
     # Numbering the score cells after the confusion cells lets one pass count both.
@@ -85,16 +86,13 @@ def tally(
     keys = keys or patient_keys(patients, labels, seed, simulated)
     counts = resampled_sums(by_image, patients, keys, replicates)
 
-    first_score = np.searchsorted(cells, classes**2)
+    split = np.searchsorted(cells, classes**2)
     names, owners = np.unique(patients, return_inverse=True)
     patients_by_class = np.bincount(np.unique(owners * classes + labels) % classes, minlength=classes)
-    return {
-        "confusion_cells": _narrow(cells[:first_score]),
-        "confusion": _narrow(counts[:, :first_score]),
-        "score_cells": _narrow(cells[first_score:] - classes**2),
-        "scores": _narrow(counts[:, first_score:]),
-        "patients": _narrow(np.array([len(names), *patients_by_class])),
-    }
+    found = {"confusion_cells": cells[:split], "confusion": counts[:, :split]}
+    found |= {"score_cells": cells[split:] - classes**2, "scores": counts[:, split:]}
+    found |= {"patients": np.array([len(names), *patients_by_class])}
+    return {name: _narrow(each) for name, each in found.items()}
 
 
 def _scored_classes(classes: int) -> range:
@@ -108,11 +106,8 @@ def _narrow(counts: np.ndarray) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(counts)).to(dtype)
 
 
-# The Poisson bootstrap. Each patient's draws follow from a key of their own.
-
-
 def patient_keys(patients: np.ndarray, labels: np.ndarray, seed: int, simulated: bool) -> dict[int, bytes]:
-    """By patient. If `simulated`, it depends on the seed and their number alone, at whichever site."""
+    """What each patient's draws follow from. If `simulated`, it is the same at whichever site."""
     names, owners = np.unique(patients, return_inverse=True)
     # The server knows the seed. With the seed alone it could solve for each patient's place in the sheet.
     secret = "" if simulated else hashlib.sha256(owners.tobytes() + labels.tobytes()).hexdigest()
@@ -171,25 +166,12 @@ def place_of(log_odds: np.ndarray | float, classes: int) -> np.ndarray:
     return (np.arcsinh(2 * z) / _REACH + 1) / 2 * score_bins(classes)
 
 
-def _bins_of(probabilities: np.ndarray) -> np.ndarray:
-    classes = probabilities.shape[1]
-    return np.clip(place_of(log_odds_of(probabilities), classes), 0, score_bins(classes) - 1).astype(np.int64)
-
-
 # Reading a tally. Arrays hold row 0 (the data), then each resample.
 
 
 def table(counts: Tally, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The cells of "confusion" or "scores", and their rows of counts."""
     return counts[_TABLES[name]].numpy().astype(np.int64), counts[name].numpy()
-
-
-class Histogram(NamedTuple):
-    """One class against the rest: its occupied bins, from the highest score down, and rows of counts."""
-
-    bins: np.ndarray
-    negatives: np.ndarray
-    positives: np.ndarray
 
 
 def histogram(tally: Tally, classes: int, positive: int) -> Histogram:
@@ -201,9 +183,9 @@ def histogram(tally: Tally, classes: int, positive: int) -> Histogram:
     if scored != positive:
         bins, is_positive = score_bins(classes) - 1 - bins, 1 - is_positive
     falling, ranks = np.unique(-bins, return_inverse=True)
-    histograms = np.zeros((2, len(counts), len(falling)))
-    histograms[is_positive, :, ranks] = counts.T
-    return Histogram(-falling, *histograms)
+    by_answer = np.zeros((2, len(counts), len(falling)))
+    by_answer[is_positive, :, ranks] = counts.T
+    return -falling, by_answer[0], by_answer[1]
 
 
 class Roc(NamedTuple):
@@ -266,9 +248,6 @@ def mean_of_defined(values: np.ndarray, axis: int = 0) -> np.ndarray:
     return ratio(np.nansum(values, axis=axis), (~np.isnan(values)).sum(axis=axis))
 
 
-# Figures within sites
-
-
 def is_sum(tally: Tally) -> bool:
     """One site's tally leaves the within-site counts out, since they follow from its tables."""
     return "within" in tally
@@ -318,45 +297,51 @@ def _within_counts(tally: Tally) -> dict[str, np.ndarray]:
     return {"within": within, "within_patients": (own * rest)[:, None] * np.c_[np.ones_like(own), own, rest]}
 
 
-# A task's counts on the wire: tallies, each under a prefix of its own, and plain sums of a fixed shape.
-
-
 @dataclass(frozen=True)
 class Codec:
     """Checks counts, and gives them a dense form, whose shape says nothing and which sites add blindly."""
 
     replicates: int
-    # By prefix, each tally's number of classes.
+    # A task's counts are tallies, here by prefix with their number of classes, and sums of a fixed shape.
     tallies: Mapping[str, int] = field(default_factory=dict)
     sums: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     sums_agree: Callable[[Tensors], bool] = lambda sums: True
 
     def layout(self) -> Tensors:
         """Of the dense form."""
-        layout = {}
+        layout, empty = {}, partial(torch.empty, dtype=torch.int64, device="meta")
         for prefix, classes in self.tallies.items():
             for name, cells in _all_cells(classes).items():
-                layout[prefix + name] = _empty((1 + self.replicates, len(cells)), torch.int32)
-            shapes = {"patients": (1 + classes,)} | _within_shapes(classes, self.replicates)
-            layout |= {prefix + name: _empty(shape) for name, shape in shapes.items()}
-        return layout | {name: _empty(shape) for name, shape in self.sums.items()}
+                layout[prefix + name] = empty((1 + self.replicates, len(cells)), dtype=torch.int32)
+            layout[prefix + "patients"] = empty(1 + classes)
+            layout[prefix + "within"] = empty((1 + self.replicates, classes, _WITHIN_FIGURES))
+            layout[prefix + "within_patients"] = empty((classes, 3))
+        return layout | {name: empty(shape) for name, shape in self.sums.items()}
 
     def to_dense(self, counts: Tensors) -> Tensors:
-        return self._converted(counts, _to_dense)
+        dense = {}
+        for prefix, classes in self.tallies.items():
+            tally = under(counts, prefix)
+            dense[prefix + "patients"] = tally["patients"].long()
+            for name, cells in _all_cells(classes).items():
+                dense[prefix + name] = torch.zeros(len(tally[name]), len(cells), dtype=torch.int32)
+                dense[prefix + name][:, tally[_TABLES[name]].long() - cells.start] = tally[name].int()
+            dense |= {prefix + name: torch.from_numpy(each) for name, each in _within_counts(tally).items()}
+        return dense | pick(counts, self.sums)
 
     def from_dense(self, total: Tensors) -> Tensors:
-        return self._converted(total, _from_dense)
-
-    def _converted(self, counts: Tensors, convert: Callable[[Tensors, int], Tensors]) -> Tensors:
-        converted: Tensors = {}
+        counts = dict(total)
         for prefix, classes in self.tallies.items():
-            converted |= with_prefix(convert(under(counts, prefix), classes), prefix)
-        return converted | {name: counts[name] for name in self.sums}
+            for name, cells in _all_cells(classes).items():
+                occupied = total[prefix + name][0].nonzero().flatten()
+                counts[prefix + _TABLES[name]] = occupied + cells.start
+                counts[prefix + name] = total[prefix + name][:, occupied]
+        return {name: each if name in self.sums else _narrow(each.numpy()) for name, each in counts.items()}
 
     def problem(self, counts: Tensors) -> str | None:
         """Why no site can have counted this, or None if one can."""
         sums = {name: each for name, each in counts.items() if not name.startswith(tuple(self.tallies))}
-        if problem := layout_problem(sums, {name: _empty(shape) for name, shape in self.sums.items()}):
+        if problem := layout_problem(sums, pick(self.layout(), self.sums)):
             return problem
         if not all(_are_counts(each, _MAX_SUM) for each in sums.values()):
             return "it holds values that are not counts"
@@ -370,30 +355,25 @@ def under(counts: Tally, prefix: str) -> Tensors:
     return {name.removeprefix(prefix): each for name, each in counts.items() if name.startswith(prefix)}
 
 
-def with_prefix(tally: Tally, prefix: str) -> Tensors:
-    return {prefix + name: each for name, each in tally.items()}
-
-
-def add_counts(a: Tally, b: Tally) -> Tensors:
+def add_tallies(a: Tally, b: Tally) -> Tensors:
+    """Also adds counts that hold several tallies, and plain sums."""
     prefixes = tuple(name.removesuffix("score_cells") for name in a if name.endswith("score_cells"))
     total: Tensors = {}
     for prefix in prefixes:
-        total |= with_prefix(add_tallies(under(a, prefix), under(b, prefix)), prefix)
+        left, right = under(a, prefix), under(b, prefix)
+        added = {"patients": (left["patients"].long() + right["patients"].long()).numpy()}
+        for name, cells_name in _TABLES.items():
+            (cells_a, counts_a), (cells_b, counts_b) = table(left, name), table(right, name)
+            cells = np.union1d(cells_a, cells_b)
+            # Cells first, so that each addition runs along memory.
+            counts = np.zeros((len(cells), len(counts_a)), dtype=np.int64)
+            counts[np.searchsorted(cells, cells_a)] = counts_a.T
+            counts[np.searchsorted(cells, cells_b)] += counts_b.T
+            added |= {cells_name: cells, name: counts.T}
+        within_a, within_b = _within_counts(left), _within_counts(right)
+        added |= {name: within_a[name] + within_b[name] for name in _WITHIN}
+        total |= {prefix + name: _narrow(each) for name, each in added.items()}
     return total | {name: a[name] + b[name] for name in a if not name.startswith(prefixes)}
-
-
-def add_tallies(a: Tally, b: Tally) -> Tensors:
-    total = {"patients": _narrow((a["patients"].long() + b["patients"].long()).numpy())}
-    for name, cells_name in _TABLES.items():
-        (cells_a, counts_a), (cells_b, counts_b) = table(a, name), table(b, name)
-        cells = np.union1d(cells_a, cells_b)
-        # Cells first, so that each addition runs along memory.
-        counts = np.zeros((len(cells), len(counts_a)), dtype=np.int64)
-        counts[np.searchsorted(cells, cells_a)] = counts_a.T
-        counts[np.searchsorted(cells, cells_b)] += counts_b.T
-        total |= {cells_name: _narrow(cells), name: _narrow(counts.T)}
-    within_a, within_b = _within_counts(a), _within_counts(b)
-    return total | {name: _narrow(within_a[name] + within_b[name]) for name in _WITHIN}
 
 
 def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:
@@ -419,10 +399,9 @@ def tally_problem(tally: Tally, classes: int, replicates: int) -> str | None:
         return "its counts of patients and of images disagree"
     if not is_sum(tally):
         return None
-    if any(tally[name].shape != shape for name, shape in _within_shapes(classes, replicates).items()):
-        return (
-            f"its within-site counts do not have the shape for {classes} classes and {replicates} resamples"
-        )
+    if any(tally[name].shape != Codec(replicates, {"": classes}).layout()[name].shape for name in _WITHIN):
+        wanted = f"{classes} classes and {replicates} resamples"
+        return f"its within-site counts do not have the shape for {wanted}"
     within, pairs = _within_counts(tally).values()
     if (within > within[..., :1]).any() or ((pairs > 0) != (within[0, :, :1] > 0)).any():
         return "its within-site counts disagree with its pairs"
@@ -435,30 +414,6 @@ def _are_counts(tensor: Tensor, largest: int) -> bool:
     return tensor.numpy().min(initial=0) >= 0 and int(tensor.numpy().max(initial=0)) <= largest
 
 
-def _to_dense(tally: Tensors, classes: int) -> Tensors:
-    dense = {"patients": tally["patients"].long()}
-    for name, cells in _all_cells(classes).items():
-        dense[name] = torch.zeros(len(tally[name]), len(cells), dtype=torch.int32)
-        dense[name][:, tally[_TABLES[name]].long() - cells.start] = tally[name].int()
-    return dense | {name: torch.from_numpy(each) for name, each in _within_counts(tally).items()}
-
-
-def _from_dense(total: Tensors, classes: int) -> Tensors:
-    tally = dict(total)
-    for name, cells in _all_cells(classes).items():
-        occupied = total[name][0].nonzero().flatten()
-        tally |= {_TABLES[name]: occupied + cells.start, name: total[name][:, occupied]}
-    return {name: _narrow(each.numpy()) for name, each in tally.items()}
-
-
 def _all_cells(classes: int) -> dict[str, range]:
     scored, each = _scored_classes(classes), 2 * score_bins(classes)
     return {"confusion": range(classes**2), "scores": range(scored.start * each, scored.stop * each)}
-
-
-def _within_shapes(classes: int, replicates: int) -> dict[str, tuple[int, ...]]:
-    return {"within": (1 + replicates, classes, _WITHIN_FIGURES), "within_patients": (classes, 3)}
-
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")

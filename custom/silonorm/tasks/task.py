@@ -13,19 +13,20 @@ from torch import Tensor, nn
 from silonorm.core.settings import Choice, Plugin
 from silonorm.core.tensors import Tensors
 from silonorm.data.dataset import Split
+from silonorm.nn.per_sample import Loss
+from silonorm.nn.roles import Forward
 from silonorm.tasks.metrics import ALL_METRICS, METRICS, EvaluationSettings, Metrics
-from silonorm.tasks.operating_point import Finding, OperatingPoint, Recount, TrainingSet
-from silonorm.tasks.tally import Codec, add_counts, patient_keys
+from silonorm.tasks.operating_point import Finding, OperatingPoint, Recount, TrainingSets
+from silonorm.tasks.tally import Codec, add_tallies, patient_keys
 
 # The share of a patch's side that the next window over a volume sees again.
 OVERLAP = 0.5
 
-# The mean over a batch, from the network's outputs and the targets.
-Loss = Callable[[Tensor, Tensor], Tensor]
+Names = Sequence[str]
 # Changes a batch of images, and moves their masks with them. The masks have one channel or none.
 Augment = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-# A network's logits for a batch of a volume's patches.
-Network = Callable[[Tensor], Tensor]
+# Of a volume's voxels, along each axis.
+Spacing = Sequence[float] | None
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ class Task(ABC):
         loss = self._mean_loss(own)
         return loss if class_weights is None else partial(self._weighted, loss, class_weights)
 
-    @abstractmethod
-    def _mean_loss(self, own: Loss | None) -> Loss: ...
+    def _mean_loss(self, own: Loss | None) -> Loss:
+        return own or nn.functional.cross_entropy
 
     def _labels_of(self, targets: Tensor) -> Tensor:
         """As `Split.labels` sorts the samples."""
@@ -80,10 +81,8 @@ class Task(ABC):
     def _weighted(self, loss: Loss, class_weights: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
         """A loss gives only its mean, so it is weighted one class at a time."""
         labels = self._labels_of(targets)
-        members = {label: labels == label for label in labels.unique().tolist()}
-        terms = [
-            class_weights[c] * rows.sum() * loss(logits[rows], targets[rows]) for c, rows in members.items()
-        ]
+        members = [(class_weights[label], labels == label) for label in labels.unique().tolist()]
+        terms = [weight * rows.sum() * loss(logits[rows], targets[rows]) for weight, rows in members]
         return torch.stack(terms).sum() / len(labels)
 
     def augmented(self, images: Tensor, targets: Tensor, augment: Augment) -> tuple[Tensor, Tensor]:
@@ -103,29 +102,24 @@ class Task(ABC):
         return replace(self, point=point)
 
     @abstractmethod
-    def support(self, validation: Tensors, classes: Sequence[str]) -> float:
+    def support(self, validation: Tensors, classes: Names) -> float:
         """The number of patients on whom a choice between models would rest."""
 
-    def positive_index(self, classes: Sequence[str]) -> int | None:
+    def positive_index(self, classes: Names) -> int | None:
         """The one class that is sought, if there is one."""
         return None
 
-    def findings(self, counts: Tensors, classes: Sequence[str]) -> list[Finding]:
+    def findings(self, counts: Tensors, classes: Names) -> list[Finding]:
         """What gets a threshold."""
         return []
 
     def fix_point(
-        self,
-        validation: Tensors | None,
-        classes: Sequence[str],
-        balance: str,
-        trained_on: Sequence[TrainingSet],
-        recount: Recount,
+        self, counts: Tensors | None, classes: Names, balance: str, trained_on: TrainingSets, recount: Recount
     ) -> OperatingPoint:
-        """From the counts of the network's own scores."""
+        """From the validation counts of the network's own scores."""
         return OperatingPoint()
 
-    def own_point(self, validation: Tensors, classes: Sequence[str]) -> OperatingPoint:
+    def own_point(self, validation: Tensors, classes: Names) -> OperatingPoint:
         """From a site's counts at `point`: that point, with the site's threshold wherever it needs one."""
         shared = self.point.thresholds
         own = {
@@ -142,7 +136,7 @@ class Task(ABC):
 
     # Scoring at a site
 
-    def over_windows(self, network: Network, volume: Tensor, patch: Sequence[int]) -> Tensor:
+    def over_windows(self, network: Forward, volume: Tensor, patch: Sequence[int]) -> Tensor:
         """The logits of a whole volume, 1 × C × X × Y × Z: the mean of its windows' logits.
 
         The volume and the result stay on the CPU, wherever the network is.
@@ -155,29 +149,26 @@ class Task(ABC):
         windows = dense_patch_slices(padded.shape[1:], patch, steps)
         return torch.stack([network(padded[None, :, *window]).cpu() for window in windows]).mean(dim=0)
 
-    @staticmethod
-    def probabilities(outputs: Tensor) -> Tensor:
-        return outputs.softmax(dim=1)
+    def risks(self, logits: Tensor) -> Tensor:
+        """The calibrated probabilities."""
+        return self.point.calibrated(logits).softmax(dim=1)
 
-    def predictions(
-        self, outputs: Tensor, targets: Tensor, spacing: Sequence[float] | None, final: bool
-    ) -> Tensor:
+    def predictions(self, outputs: Tensor, targets: Tensor, spacing: Spacing, final: bool) -> Tensor:
         """A few numbers for each image, from which `counts` follow. Costly ones wait for the `final` test."""
         return outputs.cpu().double()
 
     def scores(self, predictions: np.ndarray) -> np.ndarray:
         """The numbers that `prediction_names` names."""
-        logits, calibration = torch.from_numpy(predictions), self.point.calibration
-        return self.probabilities(calibration.apply(logits) if calibration else logits).numpy()
+        return self.risks(torch.from_numpy(predictions)).numpy()
 
-    def verdicts(self, scores: np.ndarray, classes: Sequence[str]) -> list[str]:
+    def verdicts(self, scores: np.ndarray, classes: Names) -> list[str]:
         """What the model says of each image or case, if the task `has_operating_point`."""
         return []
 
-    def prediction_names(self, classes: Sequence[str]) -> list[str]:
+    def prediction_names(self, classes: Names) -> list[str]:
         return [f"p_{name}" for name in classes]
 
-    def label_texts(self, split: Split, classes: Sequence[str]) -> list[str]:
+    def label_texts(self, split: Split, classes: Names) -> list[str]:
         return [classes[label] for label in split.labels]
 
     # Counting
@@ -187,35 +178,34 @@ class Task(ABC):
         """All that leaves a site of its predictions. Counts add up across sites."""
 
     @abstractmethod
-    def codec(self, classes: int, replicates: int) -> Codec:
-        """What `counts` consist of."""
+    def codec(self, classes: int, replicates: int) -> Codec: ...
 
     def _patient_keys(self, patients: np.ndarray, labels: np.ndarray, seed: int) -> dict[int, bytes]:
         # Without the site's seed, a patient keeps their draws at any site, so runs pair across partitions.
         return patient_keys(patients, labels, 0 if self.simulated else seed, self.simulated)
 
     def total(self, counts: Iterable[Tensors]) -> Tensors:
-        return reduce(add_counts, counts)
+        return reduce(add_tallies, counts)
 
     # Figures
 
     @abstractmethod
-    def resampled(self, counts: Tensors, classes: Sequence[str]) -> dict[str, np.ndarray]:
+    def resampled(self, counts: Tensors, classes: Names) -> dict[str, np.ndarray]:
         """Each metric, and the number of `images`, in the data and then in each resample."""
 
     @abstractmethod
-    def metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+    def metrics(self, counts: Tensors, classes: Names) -> Metrics:
         """The first also holds the numbers of `images` and `patients`."""
 
-    def test_metrics(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+    def test_metrics(self, counts: Tensors, classes: Names) -> Metrics:
         """`metrics`, and those that only the final test needs."""
         return self.metrics(counts, classes)
 
-    def at_thresholds(self, counts: Tensors, classes: Sequence[str]) -> Metrics:
+    def at_thresholds(self, counts: Tensors, classes: Names) -> Metrics:
         """What `point` would have decided, whichever thresholds the sites used."""
         return {}
 
-    def calibration(self, counts: Tensors, classes: Sequence[str]) -> dict[str, Any] | None:
+    def calibration(self, counts: Tensors, classes: Names) -> dict[str, Any] | None:
         return None
 
 

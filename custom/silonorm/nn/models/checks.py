@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,18 +26,22 @@ _VALUES_COMPARED = 4096
 
 def network_problem(network: nn.Module, architecture: Architecture, is_dense: bool = False) -> str | None:
     """Why the network cannot be trained and scored. It and the random stream stay as they were."""
+    model = f"model {architecture.settings.name}"
+    for name, layer in batch_norm_layers(network).items():
+        if layer.running_mean is None:
+            return (
+                f"{model} has a BN layer, {name}, that keeps no running statistics, so an image's score "
+                "would depend on the images scored with it. Give it track_running_stats=True."
+            )
     shape = (2, architecture.classes, *(architecture.spec.sides if is_dense else ()))
     with undisturbed(network):
         try:
-            found = (
-                _statistics_problem(network)
-                or _logits_problem(network, architecture.inputs(network), shape)
-                or _batch_problem(network, architecture)
-            )
+            found = _logits_problem(network, architecture.inputs(network), shape)
+            found = found or _batch_problem(network, architecture)
         # A user's code may raise anything.
         except Exception as error:
             return architecture.failure(network, error)
-    return found and f"model {architecture.settings.name} {found}"
+    return found and f"{model} {found}"
 
 
 def problems_without_images(
@@ -75,24 +78,14 @@ def _width_of_output(architecture: Architecture) -> int | None:
     return None
 
 
-def _statistics_problem(network: nn.Module) -> str | None:
-    for name, layer in batch_norm_layers(network).items():
-        if layer.running_mean is None:
-            return (
-                f"has a BN layer, {name}, that keeps no running statistics, so an image's score would depend "
-                "on the images scored with it. Give it track_running_stats=True."
-            )
-    return None
-
-
 def _logits_problem(network: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> str | None:
     head = find_head(network, inputs.clone())
     fed_by = {}
     for mode, training in (("evaluation", False), ("training", True)):
         with graph_only():
             logits = network.train(training)(inputs.clone())
-        if not isinstance(logits, Tensor) or logits.shape != shape:
-            found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        if found != shape:
             return f"returns {found} for 2 images in {mode}; it must return logits of shape {shape}."
         if function := _bounding_function(logits):
             return (
@@ -145,12 +138,12 @@ def _outputs_for(position: int, network: nn.Module, inputs: Tensor) -> dict[str,
     """What each module, in the order in which they finish, makes of the image at `position`."""
     outputs: dict[str, Tensor] = {}
 
-    def record(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
+    def record(name: str, module: nn.Module, arguments: object, output: object) -> None:
         if isinstance(output, Tensor) and output.is_floating_point() and output.shape[:1] == inputs.shape[:1]:
             values = output[position].flatten()
             if len(values):
                 outputs.setdefault(name, values[:: 1 + len(values) // _VALUES_COMPARED].clone())
 
     # A scripted network takes no hook of its own.
-    record("", network, (), observe(network, inputs, network.named_modules(), record))
+    record("", network, (), observe(network, inputs, record))
     return outputs

@@ -1,4 +1,4 @@
-"""Start a network from weights trained elsewhere: fetch them, read them, and fit them to the network."""
+"""Start a network from weights trained elsewhere. Only the server fetches them, into the library's cache."""
 
 import hashlib
 import math
@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd as Convolution
 
 from silonorm.core.errors import ConfigError
@@ -72,11 +71,10 @@ def load_weights(
     if settings.pretrained is None:
         (source, record), ours = _from_library(architecture, own), {}
     else:
-        path = _file_of(settings)
+        if not isinstance(path := settings.pretrained, Path):
+            path = _from_hub(path, settings.library) if settings.hub_name else _from_torchvision(architecture)
         source, ours = _read_weights(path, own), stored_description(path)
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        record = WeightsFile(settings.hub_name or path.name, digest)
+        record = WeightsFile(settings.hub_name or path.name, hashlib.sha256(path.read_bytes()).hexdigest())
         if check_standardisation:
             _require_stated_standardisation(path, architecture)
     head, trained_classes = roles.find_head(network, inputs), ours.get("classes", [])
@@ -86,14 +84,11 @@ def load_weights(
     same_names = sorted(wanted) == sorted(trained_classes)
     network.load_state_dict(own | {name: fitting[name] for name in fitting if same_names or name not in head})
     if same_names and wanted != trained_classes:
-        _reorder_head(network, head, inputs, trained_classes, wanted)
+        _reorder_head(network, inputs, trained_classes, wanted)
     # A study that goes on from one of our models keeps the norms that its training reached.
     if rescale and not ours:
         rescale_convolutions(network, inputs)
     return record
-
-
-# Fetching. Only the server does, into the library's own cache.
 
 
 def _from_library(architecture: Architecture, own: Tensors) -> tuple[Tensors, WeightsFile]:
@@ -106,14 +101,6 @@ def _from_library(architecture: Architecture, own: Tensors) -> tuple[Tensors, We
     # What the library left random follows the study's seed.
     source = {name: own.get(name, tensor) for name, tensor in fresh.items()} | loaded
     return source, WeightsFile(model, hashlib.sha256(save(loaded)).hexdigest())
-
-
-def _file_of(settings: ModelSettings) -> Path:
-    if isinstance(settings.pretrained, Path):
-        return settings.pretrained
-    return (
-        _from_hub(settings.hub_name, settings.library) if settings.hub_name else _from_torchvision(settings)
-    )
 
 
 def _from_hub(name: str, library: str) -> Path:
@@ -140,29 +127,27 @@ def _from_hub(name: str, library: str) -> Path:
     return path
 
 
-def _from_torchvision(settings: ModelSettings) -> Path:
-    if not (name := settings.torchvision_function):
-        raise ConfigError(
-            f"model.pretrained: torchvision has no weights for {settings.name}. Give a weights file."
-        )
+def _from_torchvision(architecture: Architecture) -> Path:
+    name, model = architecture.torchvision_function, architecture.settings.name
+    if not name:
+        raise ConfigError(f"model.pretrained: torchvision has no weights for {model}. Give a weights file.")
     from torchvision.models import get_model_weights
 
     try:
         weights = get_model_weights(name).DEFAULT
         weights.get_state_dict(check_hash=True, weights_only=True)
     except (OSError, RuntimeError, ValueError) as error:
-        raise ConfigError(
-            f"model.pretrained: could not download torchvision's {name} weights ({error}). {_OFFLINE}"
-        ) from error
+        problem = f"could not download torchvision's {name} weights ({error})"
+        raise ConfigError(f"model.pretrained: {problem}. {_OFFLINE}") from error
     return Path(torch.hub.get_dir(), "checkpoints", Path(weights.url).name)
 
 
 def _require_stated_standardisation(path: Path, architecture: Architecture) -> None:
     """The sites have worked theirs out already, and cannot see what came with a download."""
     settings = architecture.settings
-    stated = stated_standardisation(path, settings.library)
+    stated = stated_standardisation(path, settings.name)
     wanted = architecture.for_channels(stated) if isinstance(stated, Standardisation) else None
-    if stated != "auto" and wanted != settings.scaling:
+    if stated != "auto" and wanted != architecture.scaling:
         values = f"{{mean: {list(wanted.mean)}, std: {list(wanted.std)}}}" if wanted else "none"
         raise ConfigError(
             f"model.pretrained: {settings.pretrained} was trained on pixels scaled otherwise than this model "
@@ -170,11 +155,8 @@ def _require_stated_standardisation(path: Path, architecture: Architecture) -> N
         )
 
 
-# Reading a file as people save them: bare, from a wrapped model, or in a training checkpoint.
-
-
 def _read_weights(path: Path, wanted: Tensors) -> Tensors:
-    """The tensors of the model in the file that is most like `wanted`."""
+    """The file's model that is most like `wanted`: bare, wrapped, or in a training checkpoint."""
     if not path.is_file():
         raise ConfigError(f"model.pretrained: {path} is not a file.")
     try:
@@ -222,9 +204,6 @@ def _prefix(path: Path, tensors: Tensors, wanted: Tensors) -> str:
             f"{best[1][:-1]!r}. Save the one to start from in a file of its own."
         )
     return best[0]
-
-
-# Placing the tensors in the network
 
 
 def _fitting_tensors(
@@ -278,22 +257,17 @@ def _within_body(unplaced: list[str], own: Tensors, head: frozenset[str]) -> lis
 
     body = {part(name) for name in own if name not in head}
     in_head = tuple(f"{name.rpartition('.')[0]}." for name in head)
-    return [
-        name
-        for name in unplaced
-        if name.endswith((".weight", ".bias")) and part(name) in body and not name.startswith(in_head)
-    ]
+    weights = [name for name in unplaced if name.endswith((".weight", ".bias"))]
+    return [name for name in weights if part(name) in body and not name.startswith(in_head)]
 
 
 @torch.no_grad()
-def _reorder_head(
-    network: nn.Module, head: frozenset[str], inputs: Tensor, trained: list[str], classes: Sequence[str]
-) -> None:
+def _reorder_head(network: nn.Module, inputs: Tensor, trained: list[str], classes: Sequence[str]) -> None:
     order = torch.tensor([trained.index(name) for name in classes])
     with roles.undisturbed(network):
         expected = network.eval()(inputs)[:, order]
     own = network.state_dict()
-    for name in head:
+    for name in roles.find_head(network, inputs):
         if len(order) in own[name].shape:
             own[name] = own[name].index_select(own[name].shape.index(len(order)), order)
     network.load_state_dict(own)
@@ -305,11 +279,8 @@ def _reorder_head(
             )
 
 
-# Fitting weights to images of other channels or another size than they were trained on
-
-
 def _resized(source: Tensors, network: nn.Module, inputs: Tensor, old_shape: list[int] | None) -> Tensors:
-    """`source` with what can be adapted. Without an `old_shape`, its images are taken to be square."""
+    """`source`, fitted to other channels or sides. Without an `old_shape`, its images count as square."""
     own, result = network.state_dict(), dict(source)
     for name in own.keys() & source.keys():
         tensor, shape = source[name], own[name].shape
@@ -318,17 +289,25 @@ def _resized(source: Tensors, network: nn.Module, inputs: Tensor, old_shape: lis
         if _POSITIONS.search(name) and len(shape) == 3:
             # A grid of patches can change its sides and keep its count.
             if tensor.shape != shape or old_shape:
-                result[name] = _resampled(tensor, shape[1], *_grids(network, inputs, old_shape))
+                result[name] = _resampled(tensor, shape[1], network, inputs, old_shape)
         elif shape[1] == inputs.shape[1] != tensor.shape[1] <= _MOST_CHANNELS:
             # A grey image, in any number of copies, then gives what it gave before.
             result[name] = tensor.float().sum(dim=1, keepdim=True).repeat_interleave(shape[1], 1) / shape[1]
-    return result | _adapted_by_timm(result, network)
+    # Each of timm's families resizes its further tables, such as Swin's and BEiT's relative positions.
+    misfits = [name for name in own.keys() & result.keys() if result[name].shape != own[name].shape]
+    if misfits and (module := type(network).__module__).startswith("timm."):
+        # Weights of another model make it raise anything. They are refused later, by the tensor's name.
+        with suppress(Exception):
+            adapted = sys.modules[module].checkpoint_filter_fn(dict(result), network)
+            result |= {name: adapted[name] for name in misfits if name in adapted}
+    return result
 
 
-def _grids(
-    network: nn.Module, inputs: Tensor, old_shape: list[int] | None
-) -> tuple[list[int], list[int] | None]:
-    """The sides of the grid of patches, which strided convolutions make: now, and before."""
+def _resampled(
+    embedding: Tensor, tokens: int, network: nn.Module, inputs: Tensor, old_shape: list[int] | None
+) -> Tensor:
+    """1 × tokens × features, interpolated as by timm. Tokens before the patches, as for the class, stay."""
+    # The sides of the grid of patches, which strided convolutions make.
     grid = list(inputs.shape[2:])
 
     def record(name: str, layer: nn.Module, arguments: Any, output: Tensor) -> None:
@@ -336,39 +315,21 @@ def _grids(
             grid[:] = map(min, grid, output.shape[2:])
 
     with roles.undisturbed(network):
-        roles.observe(network, inputs, network.named_modules(), record)
-    if not old_shape:
-        return grid, None
-    sides = zip(old_shape[1:], inputs.shape[2:], grid, strict=True)
-    return grid, [before // (now // patches) for before, now, patches in sides]
-
-
-def _resampled(embedding: Tensor, tokens: int, grid: list[int], old: list[int] | None) -> Tensor:
-    """1 × tokens × features, interpolated as by timm. Tokens before the patches, as for the class, stay."""
+        roles.observe(network, inputs, record)
     leading = tokens - math.prod(grid)
     patches = embedding.shape[1] - leading
     if not 0 <= leading <= _MOST_LEADING_TOKENS or patches < 1:
         return embedding
-    old = old or [round(patches ** (1 / len(grid)))] * len(grid)
+    old = [round(patches ** (1 / len(grid)))] * len(grid)
+    if old_shape:
+        sides = zip(old_shape[1:], inputs.shape[2:], grid, strict=True)
+        old = [before // (now // count) for before, now, count in sides]
     if math.prod(old) != patches or old == grid:
         return embedding
     maps = embedding[:, leading:].float().mT.unflatten(2, old)
     mode = {1: "linear", 2: "bicubic", 3: "trilinear"}[len(grid)]
-    maps = functional.interpolate(maps, grid, mode=mode, antialias=mode == "bicubic")
+    maps = nn.functional.interpolate(maps, grid, mode=mode, antialias=mode == "bicubic")
     return torch.cat([embedding[:, :leading].float(), maps.flatten(2).mT], dim=1)
-
-
-def _adapted_by_timm(source: Tensors, network: nn.Module) -> Tensors:
-    """Each of timm's families resizes its further tables, such as Swin's and BEiT's relative positions."""
-    own, module = network.state_dict(), type(network).__module__
-    adapt = module.startswith("timm.") and getattr(sys.modules[module], "checkpoint_filter_fn", None)
-    misfits = [name for name in own if name in source and source[name].shape != own[name].shape]
-    if adapt and misfits:
-        # Weights of another model make it raise anything. They are refused later, by the tensor's name.
-        with suppress(Exception):
-            adapted = adapt(dict(source), network)
-            return {name: adapted[name] for name in misfits if name in adapted}
-    return {}
 
 
 @torch.no_grad()
@@ -390,7 +351,7 @@ def rescale_convolutions(network: nn.Module, inputs: Tensor) -> None:
             pairs[latest[0]] = module
 
     before = roles.copy_tensors(network)
-    logits = roles.observe(network, inputs, network.named_modules(), record)
+    logits = roles.observe(network, inputs, record)
     for convolution, norm in pairs.items():
         if not (convolution.weight.requires_grad and convolution.weight.any() and norm.weight is not None):
             continue

@@ -5,14 +5,12 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache, partial
 from statistics import fmean
 from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import import_named, nearest_name
@@ -24,22 +22,24 @@ from silonorm.nn.settings import TORCHVISION_MODELS, ModelSettings, Standardisat
 
 Builder = Callable[..., Any]
 
+# Its functions are in lower case, and its classes are not.
+_TORCHVISION_FUNCTION = re.compile(r"torchvision\.models[\w.]*:([a-z]\w*)")
+_IMAGENET = Standardisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 _UNET_HALVINGS = 3
 _BOTTLENECK_WIDTH = 64
-_LAYERS_BY_DIMENSIONS = {
-    1: (nn.Conv1d, nn.BatchNorm1d),
-    2: (nn.Conv2d, nn.BatchNorm2d),
-    3: (nn.Conv3d, nn.BatchNorm3d),
-}
 
 
-@dataclass(frozen=True)
 class Architecture:
     """A study's model for its data: all that decides a network's layers."""
 
-    settings: ModelSettings
-    classes: int
-    spec: InputSpec
+    def __init__(self, settings: ModelSettings, classes: int, spec: InputSpec) -> None:
+        self.settings, self.classes, self.spec = settings, classes, spec
+        self.has_batch_statistics, name = settings.has_batch_statistics, settings.name
+        self._path = f"torchvision.models:{name}" if name in TORCHVISION_MODELS else name
+        found = _TORCHVISION_FUNCTION.fullmatch(self._path)
+        self.torchvision_function = found[1] if found else None
+        values = _IMAGENET if found and settings.standardisation == "auto" else settings.standardisation
+        self.scaling = values if isinstance(values, Standardisation) else None
 
     def build(self, seed: int) -> nn.Module:
         """A plain module with random weights that depend on `seed` alone."""
@@ -47,7 +47,10 @@ class Architecture:
             network = self._construct()
             if not self.settings.is_built_in:
                 self._size_lazy_layers(network)
-                _accept_bare_tensors(network)
+                try:
+                    network.load_state_dict(dict(network.state_dict()))
+                except ValueError:
+                    vars(network)["load_state_dict"] = partial(_load_with_versions, network)
                 self._hide_further_outputs(network)
             convert_normalisation(network, self.settings)
         for name in self.settings.freeze:
@@ -59,7 +62,14 @@ class Architecture:
     def inputs(self, network: nn.Module, images: Tensor | None = None) -> Tensor:
         """Images in [0, 1] as `network` takes them. Without any, two of noise that are always the same."""
         images = self.spec.examples(2) if images is None else images
-        return network_input(images, self.settings).to(next(network.parameters(), images))
+        # torchvision's networks keep their three input channels, so that weights load into the plain class.
+        if self._path.startswith("torchvision.models") and images.dim() == 4:
+            images = images.expand(-1, 3, -1, -1)
+        # Values that differ between the colours also repeat a grey image.
+        if self.scaling:
+            mean, std = _statistics(self.scaling, images.device, images.dtype, images.dim() - 2)
+            images = (images - mean) / std
+        return images.to(next(network.parameters(), images))
 
     def failure(self, network: nn.Module, error: Exception) -> str:
         """What to tell the user of an error in the network's forward pass."""
@@ -110,11 +120,11 @@ class Architecture:
             return dict(getattr(self._construct(), "pretrained_cfg", {}))
 
     def _construct(self, loads: bool = False) -> nn.Module:
-        name, build = self.settings.name, builder_of(self.settings)
-        if len(self.spec.sides) == 3 and self.settings.torchvision_function:
-            raise ConfigError(
-                f"model {name} takes 2-D images. For volumes, use small_cnn, unet or one of MONAI's."
-            )
+        name = self.settings.name
+        build = _OWN_MODELS.get(name) or import_named(self._path, "model.name")
+        if len(self.spec.sides) == 3 and self.torchvision_function:
+            remedy = "For volumes, use small_cnn, unet or one of MONAI's."
+            raise ConfigError(f"model {name} takes 2-D images. {remedy}")
         try:
             network = build(**self._arguments(build, loads))
         except Exception as error:
@@ -134,7 +144,7 @@ class Architecture:
     def _arguments(self, build: Builder, loads: bool) -> dict[str, Any]:
         """A library loads weights only if `loads` and the study asks. Some of its models would by default."""
         stated, of_weights = self.settings.arguments, self.settings.weights_arguments
-        if loads and self.settings.torchvision_function and any(map(stated.get, ("weights", "pretrained"))):
+        if loads and self.torchvision_function and any(map(stated.get, ("weights", "pretrained"))):
             # torchvision loads them only with the head that they came with.
             return {name: value for name, value in stated.items() if name != "num_classes"}
         arguments = self._data_arguments(build)
@@ -146,14 +156,14 @@ class Architecture:
     def _data_arguments(self, build: Builder) -> dict[str, Any]:
         """What `build` must be told of the data, in its own library's words."""
         classes, channels, sides = self.classes, self.spec.channels, list(self.spec.sides)
-        if channels == 1 and self.settings.scaling:
-            channels = len(self.settings.scaling.mean)
+        if channels == 1 and self.scaling:
+            channels = len(self.scaling.mean)
         offered: dict[str, Any] = {"num_classes": classes, "in_channels": channels}
         parameters = inspect.signature(build).parameters
         accepted = set(parameters)
         passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         if self.settings.name in _OWN_MODELS:
-            offered |= {"side": min(sides), "sides": sides, "is_3d": len(sides) == 3}
+            offered["sides"] = sides
         elif self.settings.library == "timm":
             offered["in_chans"] = channels
             accepted |= {"num_classes", "in_chans"} if passes_on else set()
@@ -193,23 +203,8 @@ class Architecture:
                     return
 
 
-def builder_of(settings: ModelSettings) -> Builder:
-    """The one place where a model's name gives the class or function that builds it."""
-    return _OWN_MODELS.get(settings.name) or import_named(settings.import_path, "model.name")
-
-
-def network_input(images: Tensor, settings: ModelSettings) -> Tensor:
-    """Turn a batch in [0, 1] into what the network takes.
-
-    torchvision's networks keep their three input channels, so that their weights load into the plain class.
-    A grey image is repeated for them, and for a standardisation that differs between the colours.
-    """
-    if settings.import_path.startswith("torchvision.models") and images.dim() == 4:
-        images = images.expand(-1, 3, -1, -1)
-    if not (values := settings.scaling):
-        return images
-    mean, std = _statistics(values, images.device, images.dtype, images.dim() - 2)
-    return (images - mean) / std
+def network_input(images: Tensor, settings: ModelSettings) -> Tensor:  # ALIAS
+    return Architecture(settings, 0, InputSpec.of(images.shape[1:])).inputs(nn.Identity(), images)
 
 
 def module_problem(network: nn.Module, name: str) -> str | None:
@@ -257,18 +252,11 @@ def _shrink_stem(network: nn.Module, name: str) -> None:
 
 
 def _lazy_tensors(network: nn.Module) -> list[str]:
-    return [name for name, tensor in network.state_dict(keep_vars=True).items() if is_lazy(tensor)]
-
-
-def _accept_bare_tensors(network: nn.Module) -> None:
-    """Some classes, such as MNASNet, refuse tensors without the versions that `state_dict` attaches."""
-    try:
-        network.load_state_dict(dict(network.state_dict()))
-    except ValueError:
-        vars(network)["load_state_dict"] = partial(_load_with_versions, network)
+    return [name for name, each in network.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]
 
 
 def _load_with_versions(network: nn.Module, tensors: Mapping[str, Tensor], **options: bool) -> Any:
+    """Some classes, such as MNASNet, refuse tensors without the versions that `state_dict` attaches."""
     versioned = OrderedDict(tensors)
     vars(versioned).update(vars(network.state_dict()))
     return type(network).load_state_dict(network, versioned, **options)
@@ -285,24 +273,15 @@ def _logits_among(classes: int, network: nn.Module, inputs: tuple[Tensor, ...], 
     return next((each for shape in shapes for each in tensors if each.shape[1:] == shape), outputs)
 
 
-# Our own networks
-
-
 class SmallCNN(nn.Module):
     """Four convolutions with BN, which train in seconds on a CPU."""
 
     def __init__(
-        self,
-        num_classes: int = 10,
-        in_channels: int = 1,
-        width: int = 16,
-        side: int = 28,
-        is_3d: bool = False,
+        self, num_classes: int = 10, in_channels: int = 1, width: int = 16, sides: Sequence[int] = (28, 28)
     ) -> None:
-        """`side` is the images' shorter side, which decides how often the maps are halved."""
         super().__init__()
         channels = [in_channels, width, 2 * width, 2 * width, 4 * width]
-        strides = [2 if side > 16 else 1, 2, 1, 2 if side > 8 else 1]
+        strides, is_3d = [2 if min(sides) > 16 else 1, 2, 1, 2 if min(sides) > 8 else 1], len(sides) == 3
         layers: list[nn.Module] = []
         for inputs, outputs, stride in zip(channels, channels[1:], strides, strict=False):
             layers += [*_convolution(3 if is_3d else 2, inputs, outputs, 3, stride), nn.ReLU(inplace=True)]
@@ -312,13 +291,11 @@ class SmallCNN(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         maps = self.features(images)
-        if maps.shape[2:] != (4, 4):
-            maps = self.pool(maps)
-        return self.classifier(maps.flatten(1))
+        pooled = maps if maps.shape[2:] == (4, 4) else self.pool(maps)
+        return self.classifier(pooled.flatten(1))
 
 
 def unet(num_classes: int, in_channels: int, sides: Sequence[int], width: int = 16) -> nn.Module:
-    """MONAI's residual U-Net of four levels, with BN."""
     from monai.networks.nets import UNet
 
     if any(side % 2**_UNET_HALVINGS for side in sides):
@@ -348,13 +325,8 @@ class _Bottleneck(nn.Module):
     def __init__(self, dimensions: int, inputs: int) -> None:
         super().__init__()
         layers, narrow, wide = partial(_convolution, dimensions), _BOTTLENECK_WIDTH // 4, _BOTTLENECK_WIDTH
-        self.residual = nn.Sequential(
-            *layers(inputs, narrow, 1),
-            nn.ReLU(inplace=True),
-            *layers(narrow, narrow, 3),
-            nn.ReLU(inplace=True),
-            *layers(narrow, wide, 1),
-        )
+        first, second = layers(inputs, narrow, 1), layers(narrow, narrow, 3)
+        self.residual = nn.Sequential(*first, nn.ReLU(True), *second, nn.ReLU(True), *layers(narrow, wide, 1))
         self.shortcut = nn.Identity() if inputs == wide else nn.Sequential(*layers(inputs, wide, 1))
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -362,5 +334,5 @@ class _Bottleneck(nn.Module):
 
 
 def _convolution(dimensions: int, inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
-    convolution, norm = _LAYERS_BY_DIMENSIONS[dimensions]
+    convolution, norm = getattr(nn, f"Conv{dimensions}d"), getattr(nn, f"BatchNorm{dimensions}d")
     return [convolution(inputs, outputs, size, stride, padding=size // 2, bias=False), norm(outputs)]

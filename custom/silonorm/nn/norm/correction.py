@@ -22,16 +22,15 @@ rounds. Since they lag, dx is `share` of this and the rest of the renormalised f
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn import functional
 
-from silonorm.nn.norm.normaliser import Statistics as Statistics
-from silonorm.nn.roles import BatchNorm
+from silonorm.nn.norm.normaliser import Statistics
+from silonorm.nn.roles import BatchNorm, restoring
 
 # Recorded batches are folded into the averages this often, so long rounds need no more memory.
 _FOLD_EVERY = 32
@@ -50,7 +49,7 @@ class Correction:
     def normalise(self, x: Tensor, layer: BatchNorm, mean: Tensor, unbiased_var: Tensor) -> Tensor:
         """Also writes the batch's statistics over the zeros in `mean` and `unbiased_var`."""
         # With momentum 1 the native kernel does that at no extra cost.
-        return functional.batch_norm(x, mean, unbiased_var, *self.affine(layer), True, 1.0, layer.eps)
+        return nn.functional.batch_norm(x, mean, unbiased_var, *self.affine(layer), True, 1.0, layer.eps)
 
 
 class Renormalised(Correction):
@@ -81,9 +80,8 @@ class Additive(Correction):
         self.variance_floor = variance_floor
 
     def corrected(self, batch: Statistics) -> Statistics:
-        return Statistics(
-            batch.mean + self.offset.mean, (batch.var + self.offset.var).clamp_min(self.variance_floor)
-        )
+        var = (batch.var + self.offset.var).clamp_min(self.variance_floor)
+        return Statistics(batch.mean + self.offset.mean, var)
 
     def normalise(self, x: Tensor, layer: BatchNorm, mean: Tensor, unbiased_var: Tensor) -> Tensor:
         corrected = self.corrected(_measure(x, mean, unbiased_var))
@@ -97,18 +95,14 @@ class Additive(Correction):
 
 class Pooled(Correction):
     def __init__(self, forward: Renormalised, of_gamma: Tensor, of_beta: Tensor, share: float) -> None:
-        self._forward = forward
-        self._of_gamma, self._of_beta = of_gamma, of_beta
-        self._share = share
+        self._forward, self._of_gamma, self._of_beta, self._share = forward, of_gamma, of_beta, share
 
     def corrected(self, batch: Statistics) -> Statistics:
         return self._forward.corrected(batch)
 
     def normalise(self, x: Tensor, layer: BatchNorm, mean: Tensor, unbiased_var: Tensor) -> Tensor:
-        corrected = self.corrected(_measure(x, mean, unbiased_var))
-        return _NormaliseWith.apply(
-            x, layer.weight, layer.bias, *corrected, corrected.mean, self._sums, layer.eps
-        )
+        centre, var = self.corrected(_measure(x, mean, unbiased_var))
+        return _NormaliseWith.apply(x, layer.weight, layer.bias, centre, var, centre, self._sums, layer.eps)
 
     def _sums(self, d_gamma: Tensor, d_beta: Tensor) -> tuple[Tensor, Tensor]:
         # The sums that would give the renormalised form's own dx, since x̂ = (x̃ − d)/r.
@@ -134,26 +128,24 @@ class _NormaliseWith(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *constants: Any) -> Tensor:
-        corrected_mean, corrected_var, centre, ctx.sums, ctx.eps = constants
-        ctx.save_for_backward(x, weight, corrected_mean, corrected_var, centre)
-        return functional.batch_norm(x, corrected_mean, corrected_var, weight, bias, False, 0.0, ctx.eps)
+        mean, var, centre, ctx.sums, ctx.eps = constants
+        ctx.save_for_backward(x, weight, mean, var, centre)
+        return nn.functional.batch_norm(x, mean, var, weight, bias, False, 0.0, ctx.eps)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, corrected_mean, corrected_var, centre = ctx.saved_tensors
-        inverse = (corrected_var + ctx.eps).rsqrt()
+        x, weight, mean, var, centre = ctx.saved_tensors
+        inverse = (var + ctx.eps).rsqrt()
         gamma = torch.ones_like(inverse) if weight is None else weight
         _, d_gamma, d_beta = torch.ops.aten.native_batch_norm_backward(
-            g, x, gamma, None, None, corrected_mean, inverse, True, ctx.eps, [False, True, True]
+            g, x, gamma, None, None, mean, inverse, True, ctx.eps, [False, True, True]
         )
         scale = gamma * inverse
         share = scale / -(x.numel() // x.shape[1])
         of_gamma, of_beta = ctx.sums(d_gamma, d_beta)
         # In evaluation mode the kernel is an affine map, which gives both terms in one pass.
-        dx = functional.batch_norm(
-            x, centre, corrected_var, share * of_gamma, share * of_beta, False, 0.0, ctx.eps
-        )
+        dx = nn.functional.batch_norm(x, centre, var, share * of_gamma, share * of_beta, False, 0.0, ctx.eps)
         dx.addcmul_(g, scale.to(g.dtype).view(-1, *[1] * (x.dim() - 2)))
         needed = ctx.needs_input_grad
         return dx, d_gamma if needed[1] else None, d_beta if needed[2] else None, *[None] * 5
@@ -236,9 +228,6 @@ def affines_folded(network: nn.Module, corrections: Mapping[BatchNorm, Correctio
         if isinstance(correction, Renormalised)
         and all(tensor is not None and tensor.requires_grad for tensor in (layer.weight, layer.bias))
     }
-    if not chosen:
-        yield
-        return
     parameters = [layer.weight for layer in chosen] + [layer.bias for layer in chosen]
     r, d = [each.r for each in chosen.values()], [each.d for each in chosen.values()]
 
@@ -247,12 +236,9 @@ def affines_folded(network: nn.Module, corrections: Mapping[BatchNorm, Correctio
         for position, correction in enumerate(chosen.values()):
             correction.folded = folded[position], folded[len(chosen) + position]
 
-    try:
-        with network.register_forward_pre_hook(fold):
-            yield
-    finally:
-        for correction in chosen.values():
-            correction.folded = None
+    hook = network.register_forward_pre_hook(fold) if chosen else nullcontext()
+    with hook, restoring("folded", chosen.values()):
+        yield
 
 
 class _Fold(torch.autograd.Function):

@@ -5,7 +5,6 @@ mix      α_b·BN(x) + α_g·GN(x)         (FedMix: Marcellino, Villani and Bone
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,17 +20,15 @@ DEFAULT_MIX = (0.1, 0.9)
 class FixedMix(MixedNorm):
     """A branch whose α is zero does not run, so it costs nothing and its tensors do not change."""
 
-    alpha: Tensor
-
     def __init__(self, batch: BatchNorm, group: nn.GroupNorm, alpha: tuple[float, float]) -> None:
         super().__init__(batch, group)
         self.register_buffer("alpha", torch.tensor(alpha, dtype=torch.float64).to(_dtype_of(batch)))
         self._read_alpha()
         self.register_load_state_dict_post_hook(FixedMix._read_alpha)
 
-    def _read_alpha(self, *_: Any) -> None:
+    def _read_alpha(self, *_: object) -> None:
         # Reading the buffer in each forward pass would make a GPU wait.
-        self._of_batch, self._of_group = self.alpha.tolist()
+        self._of_batch, self._of_group = self.get_buffer("alpha").tolist()
 
     def forward(self, x: Tensor) -> Tensor:
         if not self._of_group:
@@ -58,9 +55,8 @@ def convert_normalisation(network: nn.Module, settings: ModelSettings) -> None:
     modules = network.named_modules(remove_duplicate=False)
     places = [(name, layer) for name, layer in modules if isinstance(layer, BatchNorm)]
     if not places and settings.norm == "mix":
-        raise ConfigError(
-            f"norm: mix replaces BN layers, and {settings.name} has none. Choose a model with BN layers."
-        )
+        remedy = "Choose a model with BN layers."
+        raise ConfigError(f"norm: mix replaces BN layers, and {settings.name} has none. {remedy}")
     # A layer that is used in two places stays one layer.
     replacements = {layer: _replacement(name, layer, settings) for name, layer in places}
     for name, layer in places:
@@ -77,7 +73,7 @@ def unmixed_names(network: nn.Module) -> dict[str, str | None]:
     }
 
 
-def _replacement(name: str, layer: Any, settings: ModelSettings) -> nn.Module:
+def _replacement(name: str, layer: BatchNorm, settings: ModelSettings) -> nn.Module:
     if has_own_forward(layer):
         raise ConfigError(
             f"norm: {settings.norm} replaces BN layers, but {name} is a {type(layer).__name__} with a "

@@ -7,18 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
-from silonorm.nn.roles import (
-    BatchNorm,
-    Forward,
-    Intercept,
-    batch_norm_layers,
-    forwards_replaced,
-    has_own_forward,
-)
+from silonorm.nn import roles
+from silonorm.nn.roles import BatchNorm
 
 
 class Statistics(NamedTuple):
@@ -34,9 +27,9 @@ class Normaliser:
     @contextmanager
     def over(self, network: nn.Module) -> Iterator[None]:
         """Subclasses prepare before this, and afterwards leave the running statistics of a plain network."""
-        layers = batch_norm_layers(network)
+        layers = roles.batch_norm_layers(network)
         forwards = {layer: partial(self._run, name, layer, layer.forward) for name, layer in layers.items()}
-        with forwards_replaced(forwards):
+        with roles.forwards_replaced(forwards):
             yield
 
     def begin_step(self, step: int) -> None:
@@ -49,29 +42,26 @@ class Normaliser:
         """γ·x̂ + β, without any activation that is fused into the layer."""
         raise NotImplementedError
 
-    def _run(self, name: str, layer: BatchNorm, otherwise: Forward, x: Tensor) -> Tensor:
+    def _run(self, name: str, layer: BatchNorm, otherwise: roles.Forward, x: Tensor) -> Tensor:
         if not self.takes(layer):
             return otherwise(x)
-        if not has_own_forward(layer):
+        if not roles.has_own_forward(layer):
             return self.forward(name, layer, x)
         # The layer does more, as timm's BatchNormAct2d does, so only the normalisation inside it is replaced.
         replaced = False
 
         def stand_in(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             nonlocal replaced
-            is_norm = function is functional.batch_norm
+            is_norm = function is nn.functional.batch_norm
             if not (is_norm and kwargs["weight"] is layer.weight and kwargs["bias"] is layer.bias):
                 return function(*args, **kwargs)
             replaced = True
             return self.forward(name, layer, args[0])
 
-        # Told not to track, the layer leaves its batch counter to the normaliser.
-        tracks, layer.track_running_stats = layer.track_running_stats, False
-        try:
-            with Intercept(stand_in):
-                output = type(layer).forward(layer, x)
-        finally:
-            layer.track_running_stats = tracks
+        with roles.restoring("track_running_stats", [layer]), roles.Intercept(stand_in):
+            # Told not to track, the layer leaves its batch counter to the normaliser.
+            layer.track_running_stats = False
+            output = type(layer).forward(layer, x)
         if not replaced:
             raise ConfigError(
                 f"{name} is a {type(layer).__name__}, whose forward pass does not hand its weight and bias "
@@ -87,7 +77,7 @@ class Frozen(Normaliser):
 
     def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
         mean, var = self.statistics.get(layer) or (layer.running_mean, layer.running_var)
-        return functional.batch_norm(x, mean, var, layer.weight, layer.bias, eps=layer.eps)
+        return nn.functional.batch_norm(x, mean, var, layer.weight, layer.bias, eps=layer.eps)
 
     @contextmanager
     def held(self, network: nn.Module) -> Iterator[Callable[[Tensors], Tensors]]:
@@ -119,7 +109,7 @@ def override_problem(network: nn.Module, inputs: Tensor) -> str | None:
 
 class _Probe(Frozen):
     def takes(self, layer: BatchNorm) -> bool:
-        return has_own_forward(layer)
+        return roles.has_own_forward(layer)
 
 
 @torch.no_grad()
@@ -128,18 +118,14 @@ def reestimate_statistics(network: nn.Module, batches: Iterable[Tensor]) -> None
 
     Batches should be drawn at random and hold at least two images. No weight changes.
     """
-    layers = batch_norm_layers(network).values()
+    layers = roles.batch_norm_layers(network).values()
     if not layers:
         raise ConfigError("This model has no BN layer, so it has no statistics to re-estimate.")
-    momenta = [layer.momentum for layer in layers]
     network.eval()
     seen = 0
-    try:
+    with roles.restoring("momentum", layers), roles.restoring("training", network.modules()):
         for batch in batches:
             seen += len(batch)
             for layer in layers:
                 layer.train().momentum = len(batch) / seen
             network(batch)
-    finally:
-        for layer, momentum in zip(layers, momenta, strict=True):
-            layer.eval().momentum = momentum

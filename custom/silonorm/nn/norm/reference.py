@@ -13,16 +13,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors, add
 from silonorm.nn.norm.normaliser import Frozen, Normaliser, Statistics, scale_and_shift
-from silonorm.nn.roles import BatchNorm, batch_norm_layers, observe, trainable_weights
+from silonorm.nn.roles import BatchNorm, observe, restoring, trainable_weights
 
 # R has enough images to give each channel this many values, within the limits below.
 WANTED_VALUES = 256
@@ -37,7 +35,6 @@ class Reference(Frozen):
     def __init__(self, inputs: Tensor) -> None:
         """`inputs` are R, as the network takes them."""
         self._inputs = inputs
-        self._is_measuring = False
 
     @contextmanager
     def over(self, network: nn.Module) -> Iterator[None]:
@@ -53,13 +50,9 @@ class Reference(Frozen):
             yield partial(_through_statistics, network, measured)
 
     def _before_batch(self, network: nn.Module, _: object) -> None:
-        if self._is_measuring:
-            return
-        self._is_measuring = True
-        try:
+        # R itself passes in evaluation mode.
+        if network.training:
             self.statistics = _measure(network, self._inputs)
-        finally:
-            self._is_measuring = False
 
     def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
         if layer not in self.statistics:
@@ -69,7 +62,7 @@ class Reference(Frozen):
         scale, shift = scale_and_shift(layer, var)
         weight = scale * (var.detach() + layer.eps).sqrt()
         bias = shift - scale * (mean - mean.detach())
-        return functional.batch_norm(x, mean.detach(), var.detach(), weight, bias, eps=layer.eps)
+        return nn.functional.batch_norm(x, mean.detach(), var.detach(), weight, bias, eps=layer.eps)
 
 
 def _through_statistics(network: nn.Module, measured: Measured, gradient: Tensors) -> Tensors:
@@ -126,10 +119,11 @@ def images_needed(network: nn.Module, inputs: Tensor) -> int:
     """BN also pools over space, so large maps need few images, and a 1 × 1 map needs the most."""
     positions = [math.inf]
 
-    def record(name: str, layer: BatchNorm, arguments: tuple[Tensor, ...], output: Any) -> None:
-        positions.append(arguments[0][0, 0].numel())
+    def record(name: str, layer: nn.Module, arguments: tuple[Tensor, ...], output: object) -> None:
+        if isinstance(layer, BatchNorm):
+            positions.append(arguments[0][0, 0].numel())
 
-    observe(network, inputs, batch_norm_layers(network).items(), record)
+    observe(network, inputs, record)
     return min(max(math.ceil(WANTED_VALUES / min(positions)), FEWEST_IMAGES), MOST_IMAGES)
 
 
@@ -139,21 +133,13 @@ def _measure(network: nn.Module, inputs: Tensor, then: Callable[..., None] | Non
     `then(layer, statistics)` may change a layer before it normalises R.
     """
     training = [module for module in network.modules() if module.training]
-    layers = {
-        layer
-        for layer in training
-        if isinstance(layer, BatchNorm) and all(tensor.requires_grad for tensor in layer.parameters())
-    }
-    measuring = _Measuring(layers, then)
-    try:
+    norms = [module for module in training if isinstance(module, BatchNorm)]
+    layers = {layer for layer in norms if all(tensor.requires_grad for tensor in layer.parameters())}
+    with restoring("training", training), (measuring := _Measuring(layers, then)).over(network):
         for module in training:
             module.training = False
         if layers:
-            with measuring.over(network):
-                network(inputs)
-    finally:
-        for module in training:
-            module.training = True
+            network(inputs)
     return measuring.measured
 
 
