@@ -11,6 +11,7 @@ from silonorm.federation.local import run_locally
 from silonorm.federation.site import train
 from silonorm.methods import low_rank
 from silonorm.nn.inputs import InputSpec
+from silonorm.privacy.noise import Outgoing
 from silonorm.study.networks import initial_network
 from support import final_model, largest_gap, make_study
 from toys import absent, run_meddled
@@ -143,7 +144,9 @@ def test_a_float32_models_factors_travel_in_16_bits_and_still_add_up(tmp_path):
 
 
 def test_what_16_bits_cannot_hold_stays_in_the_residual():
-    gradient = {"w": torch.tensor([[1e6, 1.0], [1e-9, 2.0], [1 / 3, 3.0]])}
-    factors, residual = low_rank.compress(gradient, {}, {"w": torch.eye(2, 1).half()}, left=True)
-    assert factors["w"].flatten().tolist() == [65504, 0, 1365 / 4096]
-    assert torch.equal(residual["w"][:, :1] + factors["w"], gradient["w"][:, :1])
+    gradient = torch.tensor([[1e6, 1.0], [1e-9, 2.0], [1 / 3, 3.0]])
+    update = Outgoing({"gradient/w": gradient}, {}, {})
+    sent = low_rank.compress({"w": torch.eye(2, 1).half()}, left=True, remembers=True, update=update)
+    assert list(sent.wire) == ["left_factor/w"]
+    assert sent.wire["left_factor/w"].flatten().tolist() == [65504, 0, 1365 / 4096]
+    assert torch.equal(sent.memory["w"][:, :1] + sent.wire["left_factor/w"], gradient[:, :1])

@@ -6,7 +6,6 @@ The steps here are FedAvg's (McMahan et al. 2017) over whatever does not stay at
     server   w ← w + Σ p_i·Δ_i / Σ p_i        over the sites that replied
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, dataclass_transform
@@ -17,7 +16,7 @@ from torch import nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import Arguments, Choice, Settings, import_named, validate
-from silonorm.core.tensors import Tensors, as_group, in_group, weighted_sum
+from silonorm.core.tensors import Tensors, as_group, in_group, pick, weighted_sum
 from silonorm.methods.plan import Plan, Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.correction import Correction
@@ -81,6 +80,7 @@ class ServerState(Record):
 
 class SiteState(Record):
     personal: Tensors = tensors()
+    optimizer: Tensors = tensors()
 
 
 class Broadcast(Record):
@@ -96,10 +96,7 @@ class Update(Record):
     model_change: Tensors = tensors()
 
     def as_term(self, setup: Setup, site: str) -> Self:
-        """What the update adds to the sum, for a method that needs more than a sum of what was sent.
-
-        Its names and shapes must be the same at every site.
-        """
+        """What it adds to the sum, if that is not just what was sent. All sites' must have one layout."""
         return self
 
 
@@ -111,10 +108,10 @@ class Records(NamedTuple):
 
 
 Up = TypeVar("Up", bound=Update)
+BySite = Mapping[str, Tensors]
 
 
-@dataclass(frozen=True)
-class Total(Generic[Up]):
+class Total(NamedTuple, Generic[Up]):
     """All that a server step learns of a round's updates u_i."""
 
     # Σ p_i·u_i / Σ p_i, over the sites that replied.
@@ -201,20 +198,16 @@ class Method(Settings):
         """Why what a site sent in mid-round, which is finite, cannot be used."""
         return "the method asks no questions"
 
-    def answer(
-        self, current: ServerRound, state: Any, questions: Mapping[str, Tensors]
-    ) -> tuple[ServerState, dict[str, Tensors]]:
+    def answer(self, current: ServerRound, state: Any, questions: BySite) -> tuple[Any, dict[str, Tensors]]:
         """Among the sites that sent the same names: the weighted mean, and of whole numbers the sum."""
-        # A network that skips layers at random can bring sites to different layers.
-        alike: defaultdict[frozenset[str], list[str]] = defaultdict(list)
-        for site, tensors in questions.items():
-            alike[frozenset(tensors)].append(site)
         answers: dict[str, Tensors] = {}
-        for sites in alike.values():
+        # A network that skips layers at random can bring sites to different layers.
+        for names in dict.fromkeys(map(frozenset, questions.values())):
+            sites = [site for site, tensors in questions.items() if tensors.keys() == names]
             present = sum(current.weights[site] for site in sites)
             pooled = weighted_sum((current.weights[site] / present, questions[site]) for site in sites)
             whole = [name for name, tensor in questions[sites[0]].items() if not tensor.is_floating_point()]
-            pooled |= weighted_sum((1, {name: questions[site][name] for name in whole}) for site in sites)
+            pooled |= weighted_sum((1, pick(questions[site], whole)) for site in sites)
             answers |= dict.fromkeys(sites, pooled)
         return state, answers
 

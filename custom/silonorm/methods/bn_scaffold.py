@@ -28,7 +28,7 @@ from silonorm.core.tensors import Tensors, add, difference, pick, weighted_sum
 from silonorm.methods import scaffold
 from silonorm.methods.base import Records, Total, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, needs_replaceable_statistics
-from silonorm.methods.workbench import ServerRound, Workbench
+from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm import correction as forms
 from silonorm.nn.norm.correction import CorrectedForward, Correction, affines_folded
 from silonorm.nn.norm.normaliser import Normaliser, Statistics
@@ -40,8 +40,7 @@ class Server(scaffold.Server):
     statistic_variate: Tensors = tensors()
     # Σ p_i over the sites that have a k_i.
     covered_weight: float = 0.0
-    # G, which stays empty unless the form is pooled.
-    affine_gradients: Tensors = tensors()
+    affine_gradients: Tensors = tensors()  # G
 
 
 class Site(scaffold.Site):
@@ -59,12 +58,11 @@ class Up(scaffold.Up):
     first_variate: float = 0.0
 
 
-class BNScaffold(scaffold.GradientVariates):
-    name: Literal["bn_scaffold"] = "bn_scaffold"
+class BNScaffold(scaffold.Scaffold):
+    name: Literal["bn_scaffold"] = "bn_scaffold"  # type: ignore[assignment]
     correction: Literal["renormalised", "pooled", "additive", "none"] = "renormalised"
     # σ²_th, for the additive form.
     variance_floor: float = Field(0.3, gt=0)
-    # Option II weighs a step's statistics by this to the power of the steps that follow it.
     statistics_decay: float = Field(0.9, ge=0, le=1)
     # ρ, for the pooled form. G is a round old, and without smoothing that delay makes training oscillate.
     gradient_decay: float = Field(0.9, ge=0, lt=1)
@@ -75,24 +73,20 @@ class BNScaffold(scaffold.GradientVariates):
     choose_when = "when classes differ between sites, and links are slow or sites come and go"
 
     def plan(self) -> Plan:
-        change = Sent(
-            "the change in the site's own mean and variance of each BN channel",
-            Kind.MEAN,
-            lambda setup: zero_variate(setup.roles),
-            step_decay=self.statistics_decay if self.option == "II" else None,
-        )
+        what = "the change in the site's own mean and variance of each BN channel"
+        decay = self.statistics_decay if self.option == "II" else None
+        change = Sent(what, Kind.MEAN, lambda setup: zero_variate(setup.roles), step_decay=decay)
         first = Sent("whether those are its first", Kind.BOOKKEEPING, accepts=lambda flag: flag in (0, 1))
         plan = super().plan()
         sends = {**plan.sends, "statistic_variate_change": change, "first_variate": first}
         return replace(plan, sends=sends, needs=(*plan.needs, needs_replaceable_statistics))
 
-    # At a site
-
     def site_step(self, site: Workbench, state: Any, down: Any) -> Site:
         own, offset = state.statistic_variate, self.gradient_offset(state, down)
         corrections = self.corrections(site.network, state, down)
         in_full_pass, in_steps = Corrected(corrections, 1.0), Corrected(corrections, self.statistics_decay)
-        update = self.local_round(site, state, down, offset, in_full_pass, in_steps)
+        steps = Steps(gradient_offset=offset, normaliser=in_steps)
+        update = self.local_round(site, state, down, steps, in_full_pass)
         change = difference((in_full_pass if self.option == "I" else in_steps).variate(site.setup.roles), own)
         update = replace(update, statistic_variate_change=change, first_variate=float(not own))
         sent = site.send(update, _yardsticks(site.setup, own, down.model))
@@ -103,21 +97,16 @@ class BNScaffold(scaffold.GradientVariates):
         if self.correction == "none" or not state.statistic_variate:
             return {}
         corrections: dict[str, Correction] = {}
-        device = next(network.parameters()).device
+        device, share = next(network.parameters()).device, self.pooled_share
         for name, layer in batch_norm_layers(network).items():
             own, pooled = (_statistics(side.statistic_variate, name, device) for side in (state, down))
-            affine = [f"{name}.weight", f"{name}.bias"]
+            of_gamma, of_beta = (down.affine_gradients.get(f"{name}.{part}") for part in ("weight", "bias"))
+            corrections[name] = forward = forms.Renormalised(own, pooled, layer.eps)
             if self.correction == "additive":
                 corrections[name] = forms.Additive(own, pooled, self.variance_floor)
-            elif all(part in down.affine_gradients for part in affine):
-                of_gamma, of_beta = (down.affine_gradients[part].to(device) for part in affine)
-                forward = forms.Renormalised(own, pooled, layer.eps)
-                corrections[name] = forms.Pooled(forward, of_gamma, of_beta, self.pooled_share)
-            else:
-                corrections[name] = forms.Renormalised(own, pooled, layer.eps)
+            elif of_gamma is not None and of_beta is not None:
+                corrections[name] = forms.Pooled(forward, of_gamma.to(device), of_beta.to(device), share)
         return corrections
-
-    # On the server
 
     def broadcast(self, current: ServerRound, state: Any, visit: Visit) -> Down:
         pooled = {name: k / state.covered_weight for name, k in state.statistic_variate.items()}
@@ -125,22 +114,17 @@ class BNScaffold(scaffold.GradientVariates):
         return replace(down, statistic_variate=pooled, affine_gradients=state.affine_gradients)
 
     def server_step(self, current: ServerRound, state: Server, total: Total[Up]) -> Server:
-        stepped = super().server_step(current, state, total)
-        return replace(
-            stepped,
-            statistic_variate=add(state.statistic_variate, total.mean.statistic_variate_change, total.weight),
-            covered_weight=state.covered_weight + total.weight * total.mean.first_variate,
-            affine_gradients=self._affine_gradients(current.setup, state, stepped.gradient_variate),
-        )
-
-    def _affine_gradients(self, setup: Setup, before: Server, global_variate: Tensors) -> Tensors:
-        """A layer that is not trained, or not shared, has none."""
-        if self.correction != "pooled":
-            return {}
-        names = sorted(setup.roles.names(Role.BN_AFFINE) & global_variate.keys())
-        latest = add(pick(global_variate, names), pick(before.model, names), -setup.local.weight_decay)
-        decay = self.gradient_decay
-        return weighted_sum([(decay, before.affine_gradients), (1 - decay, latest)])
+        mean, new = total.mean, super().server_step(current, state, total)
+        if self.correction == "pooled":
+            # A layer that is not trained, or not shared, has no G.
+            names = sorted(current.setup.roles.names(Role.BN_AFFINE) & new.gradient_variate.keys())
+            weights, decay = pick(state.model, names), self.gradient_decay
+            latest = add(pick(new.gradient_variate, names), weights, -current.setup.local.weight_decay)
+            smoothed = weighted_sum([(decay, state.affine_gradients), (1 - decay, latest)])
+            new = replace(new, affine_gradients=smoothed)
+        variate = add(state.statistic_variate, mean.statistic_variate_change, total.weight)
+        covered = state.covered_weight + total.weight * mean.first_variate
+        return replace(new, statistic_variate=variate, covered_weight=covered)
 
 
 def _yardsticks(setup: Setup, own: Tensors, model: Tensors) -> dict[str, Yardstick]:
@@ -181,20 +165,15 @@ class Corrected(Normaliser):
 
     def variate(self, roles: Roles) -> Tensors:
         """A layer that is frozen or never called keeps zeros, and its correction is never applied."""
-        return zero_variate(roles) | {
-            f"{layer}.{part}": tensor.cpu()
-            for layer, seen in self.seen.items()
-            for part, tensor in seen._asdict().items()
-        }
+        variate = zero_variate(roles)
+        for layer, (mean, var) in self.seen.items():
+            variate |= {f"{layer}.mean": mean.cpu(), f"{layer}.var": var.cpu()}
+        return variate
 
 
 def zero_variate(roles: Roles) -> Tensors:
-    dtype = roles.layout[roles.trainable[0]].dtype
-    return {
-        f"{layer}.{part}": torch.zeros(channels, dtype=dtype)
-        for layer, channels in roles.batch_norms.items()
-        for part in Statistics._fields
-    }
+    dtype, layers = roles.layout[roles.trainable[0]].dtype, roles.batch_norms.items()
+    return {f"{name}.{part}": torch.zeros(n, dtype=dtype) for name, n in layers for part in ("mean", "var")}
 
 
 def _statistics(variate: Tensors, layer: str, device: torch.device) -> Statistics:

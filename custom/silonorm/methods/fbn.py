@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors, add, plain_copy
 from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Total, Update, tensors
-from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_replaceable_statistics
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_replaceable_statistics, with_role
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.normaliser import Frozen, Normaliser, scale_and_shift
 from silonorm.nn.roles import BN_STATISTICS, BatchNorm, batch_norm_layers
@@ -37,34 +37,7 @@ class Site(SiteState):
     factors: Tensors = tensors()
 
 
-class PoolingMoments(Method):
-    # ρ
-    statistics_rate: float = Field(0.5, gt=0, le=1)
-
-    def plan(self) -> Plan:
-        moments = Sent(
-            "the mean and mean square of each BN channel",
-            Kind.UNCOVERED,
-            lambda setup: Measuring().moments(setup, setup.roles.layout),
-        )
-        sharing = Sharing("all weights", unsent=lambda setup: setup.roles.names(*BN_STATISTICS))
-        return Plan(sharing, {"moments": moments}, needs=(needs_replaceable_statistics,))
-
-    def server_step(self, current: ServerRound, state: Any, total: Total[Up]) -> ServerState:
-        moments, change = total.mean.moments, dict(total.mean.model_change)
-        for layer in current.setup.roles.batch_norms:
-            first, var = moments[f"{layer}.first"], state.model[f"{layer}.running_var"]
-            pooled_var = moments[f"{layer}.second"] - first.square()
-            change[f"{layer}.running_mean"] = self.statistics_rate * first
-            change[f"{layer}.running_var"] = self.statistics_rate * (pooled_var - var)
-            change[f"{layer}.num_batches_tracked"] = torch.ones(())
-        # A layer may be known under several names, and need not count its batches.
-        change = {name: each for name, each in change.items() if name in state.model}
-        change = current.setup.roles.with_aliases(change)
-        return replace(state, model=current.optimizer.apply(state.model, change))
-
-
-class FBN(PoolingMoments):
+class FBN(Method):
     """Federated BatchNorm (Guerraoui et al. 2024, arXiv 2405.14670). The training batches give the moments.
 
         y = γ·(x − μ)/√(σ² + ε) + β        in training too, with the global μ and σ² as constants
@@ -74,19 +47,38 @@ class FBN(PoolingMoments):
     """
 
     name: Literal["fbn"] = "fbn"
+    statistics_rate: float = Field(0.5, gt=0, le=1)  # ρ
 
     records = Records(up=Up)
     choose_when = "as a rival to compare with, where classes differ between sites"
 
-    def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
+    def plan(self) -> Plan:
+        what = "the mean and mean square of each BN channel"
+        moments = Sent(what, Kind.UNCOVERED, lambda setup: Measuring().moments(setup, setup.roles.layout))
+        sharing = Sharing("all weights", unsent=with_role(*BN_STATISTICS))
+        return Plan(sharing, {"moments": moments}, needs=(needs_replaceable_statistics,))
+
+    def site_step(self, site: Workbench, state: Any, down: Broadcast) -> SiteState:
         site.load(down.model)
         self.train(site, Steps(normaliser=(measuring := Measuring()), clip=POOLED_MOMENTS_CLIP))
         moments = measuring.moments(site.setup, down.model)
         site.send(Up(model_change=site.change_from(down.model), moments=moments))
         return state
 
+    def server_step(self, current: ServerRound, state: Any, total: Total[Up]) -> ServerState:
+        roles, moments, change = current.setup.roles, total.mean.moments, dict(total.mean.model_change)
+        for layer in roles.batch_norms:
+            first, var = moments[f"{layer}.first"], state.model[f"{layer}.running_var"]
+            pooled_var = moments[f"{layer}.second"] - first.square()
+            change[f"{layer}.running_mean"] = self.statistics_rate * first
+            change[f"{layer}.running_var"] = self.statistics_rate * (pooled_var - var)
+            change[f"{layer}.num_batches_tracked"] = torch.ones(())
+        # A layer may be known under several names, and need not count its batches.
+        change = roles.with_aliases({name: each for name, each in change.items() if name in state.model})
+        return replace(state, model=current.optimizer.apply(state.model, change))
 
-class HybridBN(PoolingMoments):
+
+class HybridBN(FBN):
     """Chen et al. 2025, arXiv 2505.21877. A pass with the received model gives the moments. Training then has
 
         s = sigmoid(α)·s_batch + (1 − sigmoid(α))·s_global        for s = μ and s = σ²
@@ -97,10 +89,9 @@ class HybridBN(PoolingMoments):
     Departure: no pass follows the last round, so the statistics are those of the model before it.
     """
 
-    name: Literal["hybrid_bn"] = "hybrid_bn"
+    name: Literal["hybrid_bn"] = "hybrid_bn"  # type: ignore[assignment]
     # Its moments come from one pass of one model, so there is nothing to smooth.
     statistics_rate: float = Field(1.0, gt=0, le=1)
-    # At most this many images, drawn anew each round, measure the moments. None: all.
     samples: int | None = Field(128, ge=2)
 
     records = Records(site=Site, up=Up)

@@ -11,6 +11,7 @@ We derived these from a summary of the paper. `share: auto` and the rule for BN 
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -20,8 +21,9 @@ from pydantic import Field, field_validator
 
 from silonorm.core.tensors import Tensors, pick
 from silonorm.methods import base
+from silonorm.methods import plan as plans
 from silonorm.methods.base import Method, Records, SiteState, Total, Visit, tensors
-from silonorm.methods.plan import ALL_BUT_STATISTICS, Kind, Plan, Sent, Setup, Sharing, needs_ordinary_layers
+from silonorm.methods.plan import Kind, Plan, Sent, Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.per_sample import diagonal_fisher
 from silonorm.nn.roles import BN_STATISTICS, Role, copy_tensors
@@ -32,7 +34,6 @@ FIRST_AUTO_SHARE = 0.5
 
 
 class Server(base.ServerState):
-    # Of the trainable tensors: see `levels`.
     levels: Tensors = tensors()
     share: float = 0.0
     # The rounds in which `share: auto` had losses to choose by.
@@ -52,10 +53,8 @@ class Up(base.Update):
 
 class FedBPS(Method):
     name: Literal["fedbps"] = "fedbps"
-    # The share of the parameters that is personal.
     share: float | Literal["auto"] = 0.7
-    # λ
-    prior_precision: float = Field(1.0, gt=0)
+    prior_precision: float = Field(1.0, gt=0)  # λ
     # At most this many images, drawn anew each round, estimate F_i. None: all.
     samples: int | None = Field(128, ge=2)
     # Where BN's running statistics live. auto: at the site, unless the share is 0.
@@ -69,11 +68,9 @@ class FedBPS(Method):
     def _fraction_or_auto(cls, share: Any) -> Any:
         if str(share).strip().lower() == "auto":
             return "auto"
-        try:
+        with suppress(TypeError, ValueError):
             if 0 <= float(share) <= 1:
                 return float(share)
-        except (TypeError, ValueError):
-            pass
         raise ValueError(f"{share!r} is neither auto nor a number from 0 to 1, such as 0.7 for 70%.")
 
     @property
@@ -84,29 +81,22 @@ class FedBPS(Method):
         variances = "a variance for each weight, computed from single images' gradients"
         sends = {"second_moment": Sent(variances, Kind.UNCOVERED, lambda setup: setup.trainable_layout)}
         if self.share == "auto":
-            losses = {"losses": torch.zeros(len(AUTO_SHARES), dtype=torch.float64)}
+            like = {"losses": torch.zeros(len(AUTO_SHARES), dtype=torch.float64)}
             sends["validation"] = Sent(
-                "the validation loss of each share tried", Kind.UNCOVERED, lambda _: losses
+                "the validation loss of each share tried", Kind.UNCOVERED, lambda _: like
             )
-        sharing = Sharing()
+        sharing = plans.EVERYTHING
         # Once the sites' weights differ, averaged statistics describe nobody's activations.
         if self.statistics == "local" or (self.statistics == "auto" and self.share != 0):
-            sharing = ALL_BUT_STATISTICS._replace(
-                stays=lambda setup: setup.roles.names(*BN_STATISTICS, Role.BUFFER)
-            )
-        return Plan(sharing, sends, needs=(needs_ordinary_layers,), personal_weights=self.share != 0)
-
-    # At a site
+            sharing = plans.ALL_BUT_STATISTICS._replace(stays=plans.with_role(*BN_STATISTICS, Role.BUFFER))
+        return Plan(sharing, sends, needs=(plans.needs_ordinary_layers,), personal_weights=self.share != 0)
 
     def site_model(self, setup: Setup, state: SiteState, down: Down) -> Tensors:
         if not state.personal:
             return down.model
-        level = self.candidates.index(down.share)
-        weights = {
-            name: torch.where(levels <= level, state.personal[name], down.model[name])
-            for name, levels in down.levels.items()
-        }
-        return down.model | pick(state.personal, self.plan().stays(setup)) | setup.roles.with_aliases(weights)
+        level, own = self.candidates.index(down.share), state.personal
+        weights = {name: own[name].where(at <= level, down.model[name]) for name, at in down.levels.items()}
+        return down.model | pick(own, self.plan().stays(setup)) | setup.roles.with_aliases(weights)
 
     def site_step(self, site: Workbench, state: SiteState, down: Down) -> SiteState:
         setup, samples = site.setup, len(site.training_split)
@@ -135,8 +125,6 @@ class FedBPS(Method):
                 losses[position] += loss.item() * len(batch.labels)
                 seen += len(batch.labels)
         return losses / max(seen, 1)
-
-    # On the server
 
     def init(self, setup: Setup, model: Tensors) -> Server:
         return Server(model=model, share=FIRST_AUTO_SHARE if self.share == "auto" else self.share)

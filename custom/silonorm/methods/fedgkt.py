@@ -14,36 +14,50 @@ optimiser's state lasts through all chunks and rounds.
 """
 
 import math
-from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn import functional
 
 from silonorm.core.tensors import Tensors, derive_seed, layout_problem, pick
-from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Update, Visit, tensors
-from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_ordinary_layers
+from silonorm.methods import base
+from silonorm.methods.base import Broadcast, BySite, Method, Records, ServerState, Update, Visit, tensors
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_ordinary_layers, requires
 from silonorm.methods.workbench import Batch, ServerRound, Steps, Workbench
 from silonorm.nn.models.zoo import ResNet8Top
 from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.per_sample import MIB
 from silonorm.nn.roles import FirstBlock, copy_tensors
+from silonorm.tasks.task import Loss
 
 # For the features of one exchange, from all sites together.
 CHUNK_BUDGET = 32 * MIB
 # Samples in one forward pass that keeps no gradients.
 _SCORING_BATCH = 32
 
-FEATURES, LOGITS, LABELS = "features", "logits", "labels"
+_CHUNK = FEATURES, LOGITS, LABELS = "features", "logits", "labels"
+_NEEDS = (
+    requires(lambda setup: setup.task.has_one_class, "is for classification, not task {task.name}."),
+    requires(
+        lambda setup: setup.first_block,
+        "cuts the model after its first layers, which {model.name} does not allow. Its forward pass "
+        "must give the images straight to a layer, and use them nowhere else.",
+    ),
+    needs_ordinary_layers,
+    requires(
+        lambda setup: setup.local.balance != "prior",
+        "trains on all sites' features at once, so it cannot take local.balance: prior. Use sampling.",
+    ),
+)
 
 
 class Server(ServerState):
     optimizer: Tensors = tensors()
 
 
-class Site(SiteState):
+class Site(base.SiteState):
     top: Tensors = tensors()
     # The server's logits for each training sample.
     teacher: Tensors = tensors()
@@ -55,10 +69,8 @@ class Down(Broadcast):
 
 class FedGKT(Method):
     name: Literal["fedgkt"] = "fedgkt"
-    # T and α
-    temperature: float = Field(3.0, gt=0)
-    distillation: float = Field(1.0, ge=0)
-    # The server's passes over each set of chunks.
+    temperature: float = Field(3.0, gt=0)  # T
+    distillation: float = Field(1.0, ge=0)  # α
     server_epochs: int = Field(1, ge=1, le=1000)
 
     records = Records(server=Server, site=Site, down=Down)
@@ -66,38 +78,39 @@ class FedGKT(Method):
 
     def plan(self) -> Plan:
         sent = Sent("each training image's feature map, logits and label", Kind.PER_IMAGE)
-        needs = _one_class_an_image, _a_first_block, needs_ordinary_layers, _no_prior
-        return Plan(Sharing(None, _in_first_block), besides=sent, needs=needs)
+        return Plan(Sharing(None, _in_first_block), besides=sent, needs=_NEEDS)
 
     def distillation_loss(self, logits: Tensor, teacher: Tensor) -> Tensor:
         own, taught = ((each.to(teacher) / self.temperature).log_softmax(dim=1) for each in (logits, teacher))
-        divergence = functional.kl_div(own, taught, reduction="batchmean", log_target=True)
+        divergence = nn.functional.kl_div(own, taught, reduction="batchmean", log_target=True)
         return self.distillation * self.temperature**2 * divergence
 
-    # At a site
+    def loss(self, network: nn.Module, task_loss: Loss, teacher: Tensor | None, batch: Batch) -> Tensor:
+        logits = network(batch.inputs)
+        loss = task_loss(logits, batch.labels)
+        if teacher is None:
+            return loss
+        return loss + self.distillation_loss(logits, teacher[batch.positions].to(logits.device))
 
     def site_step(self, site: Workbench, state: Site, down: Down) -> Site:
-        setup, device = site.setup, site.machine.device
+        setup, device, samples = site.setup, site.machine.device, len(site.training_split)
         site.network.load_state_dict(down.model | state.personal, strict=False)
         block, top = _block(setup).of(site.network), _new_top(setup).to(device)
         if state.top:
             top.load_state_dict(state.top)
-        teacher = state.teacher.get(LOGITS, torch.empty(0))
-
-        def loss(batch: Batch) -> Tensor:
-            logits = top(block(batch.inputs))
-            # There is none in a site's first round, and none that fits if its data have changed since.
-            if len(teacher) != len(site.training_split):
-                return site.loss(logits, batch.labels)
-            taught = teacher[batch.positions].to(device)
-            return site.loss(logits, batch.labels) + self.distillation_loss(logits, taught)
-
-        self.train(site, Steps(loss=loss, network=nn.Sequential(block, top)))
-        server_logits = _upload(site, block.eval(), top.eval(), int(down.chunks))
+        own, taught = nn.Sequential(block, top), state.teacher.get(LOGITS, torch.empty(0))
+        # There is none in a site's first round, and none that fits if its data have changed since.
+        teacher = taught if len(taught) == samples else None
+        self.train(site, Steps(network=own, loss=partial(self.loss, own, site.loss, teacher)))
+        own.eval()
+        answered = torch.empty(samples, setup.classes, dtype=_block(setup).dtype)
+        # Every site takes the same number of exchanges, so the server's batches mix all sites to the end.
+        for batch in site.batches("train", max(2, math.ceil(samples / down.chunks)), drawn=samples):
+            features = _in_parts(block, batch.inputs, device)
+            chunk = {FEATURES: features, LOGITS: _in_parts(top, features, device), LABELS: batch.labels}
+            answered[batch.positions] = site.exchange(chunk)[LOGITS]
         site.send(Update())
-        return Site(personal=site.personal(), top=copy_tensors(top), teacher={LOGITS: server_logits})
-
-    # On the server
+        return Site(personal=site.personal(), top=copy_tensors(top), teacher={LOGITS: answered})
 
     def broadcast(self, current: ServerRound, state: ServerState, visit: Visit) -> Broadcast:
         if not visit.trains:
@@ -120,58 +133,24 @@ class FedGKT(Method):
         }
         if problem := layout_problem(tensors, expected):
             return problem
-        if not 0 <= tensors[LABELS].min() <= tensors[LABELS].max() < classes:
-            return f"its labels are not all among the {classes} classes"
-        return None
+        known = 0 <= tensors[LABELS].min() <= tensors[LABELS].max() < classes
+        return None if known else f"its labels are not all among the {classes} classes"
 
-    def answer(
-        self, current: ServerRound, state: Server, questions: Mapping[str, Tensors]
-    ) -> tuple[Server, dict[str, Tensors]]:
-        trainer, task_loss = current.trainer, current.setup.task.loss()
+    def answer(self, current: ServerRound, state: Any, questions: BySite) -> tuple[Any, dict[str, Tensors]]:
+        trainer, chunks = current.trainer, questions.values()
         network, device = trainer.network, trainer.machine.device
-        features, teacher, labels = (
-            torch.cat([chunk[name] for chunk in questions.values()]) for name in (FEATURES, LOGITS, LABELS)
-        )
+        features, teacher, labels = (torch.cat([chunk[part] for chunk in chunks]) for part in _CHUNK)
         network.load_state_dict(state.model)
-
-        def loss(batch: Batch) -> Tensor:
-            logits = network(batch.inputs)
-            taught = teacher[batch.positions].to(device)
-            return task_loss(logits, batch.labels) + self.distillation_loss(logits, taught)
-
+        loss = partial(self.loss, network, current.setup.task.loss(), teacher)
         with _block(current.setup).skipped(network):
-            optimizer = trainer.train(
-                current.number, features, labels, loss, self.server_epochs, state.optimizer
-            )
-            network.eval()
-            answers = {
-                site: {LOGITS: _in_parts(network, chunk[FEATURES], device)}
-                for site, chunk in questions.items()
-            }
-        return Server(model=copy_tensors(network), optimizer=optimizer), answers
+            after = trainer.train(current.number, features, labels, loss, self.server_epochs, state.optimizer)
+            logits = [_in_parts(network.eval(), chunk[FEATURES], device) for chunk in chunks]
+        answers = {site: {LOGITS: each} for site, each in zip(questions, logits, strict=True)}
+        return Server(model=copy_tensors(network), optimizer=after), answers
 
     def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
         block = _block(setup)
         return {"site_layers": ", ".join(block.layers), "bytes_per_feature_map": _feature_bytes(block)}
-
-
-def _one_class_an_image(setup: Setup, network: nn.Module) -> str | None:
-    return None if setup.task.has_one_class else f"is for classification, not task {setup.task.name}."
-
-
-def _a_first_block(setup: Setup, network: nn.Module) -> str | None:
-    if setup.first_block:
-        return None
-    return (
-        f"cuts the model after its first layers, which {setup.model.name} does not allow. Its forward pass "
-        "must give the images straight to a layer, and use them nowhere else."
-    )
-
-
-def _no_prior(setup: Setup, network: nn.Module) -> str | None:
-    if setup.local.balance != "prior":
-        return None
-    return "trains on all sites' features at once, so it cannot take local.balance: prior. Use sampling."
 
 
 def _in_first_block(setup: Setup) -> frozenset[str]:
@@ -189,18 +168,6 @@ def _new_top(setup: Setup) -> nn.Module:
         top = ResNet8Top(_block(setup).feature_shape, setup.classes).to(_block(setup).dtype)
     convert_normalisation(top, setup.model)
     return top
-
-
-def _upload(site: Workbench, block: nn.Module, top: nn.Module, chunks: int) -> Tensor:
-    """Send every training sample once. Returns the server's logits, in the samples' stored order."""
-    samples, device = len(site.training_split), site.machine.device
-    server_logits = torch.empty(samples, site.setup.classes, dtype=_block(site.setup).dtype)
-    # Every site takes the same number of exchanges, so the server's batches mix all sites to the end.
-    for batch in site.batches("train", max(2, math.ceil(samples / chunks)), drawn=samples):
-        features = _in_parts(block, batch.inputs, device)
-        chunk = {FEATURES: features, LOGITS: _in_parts(top, features, device), LABELS: batch.labels}
-        server_logits[batch.positions] = site.exchange(chunk)[LOGITS]
-    return server_logits
 
 
 @torch.no_grad()

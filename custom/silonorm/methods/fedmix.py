@@ -16,25 +16,26 @@ from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import BeforeValidator, Field
-from torch import nn
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import one_or_many
 from silonorm.core.tensors import Tensors, add, scaled
 from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Total, Update, tensors
-from silonorm.methods.plan import Kind, Plan, Sent, Setup
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, requires
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.per_sample import MIB, measure_memory
 from silonorm.nn.roles import copy_tensors
 
 BATCH_SIZES = (2, 4, 8, 16, 32, 64)
 LARGEST_GROUP_BATCH = 8
-# In the order of α.
-BRANCHES = ("batch", "group")
+# (α_b, α_g) at a site that uses the branch.
+BRANCHES = {"batch": [1.0, 0.0], "group": [0.0, 1.0]}
 
 
-class _Mixed(Method):
+class FedMix(Method):
+    name: Literal["fedmix"] = "fedmix"
     norm = "mix"
+    choose_when = "when classes differ between sites and the model need not stay a plain BN network"
 
     def details(self, setup: Setup, state: Any) -> dict[str, Any]:
         """α_b and α_g, by layer where they are learned."""
@@ -43,11 +44,6 @@ class _Mixed(Method):
             return {"alpha": {branch: round(value, 6) for branch, value in zip(BRANCHES, alpha, strict=True)}}
         learned = {layer: state.model[f"{layer}.alpha_logit"].sigmoid() for layer in setup.roles.mixed_norms}
         return {"alpha_batch": {layer: round(alpha.item(), 6) for layer, alpha in learned.items()}}
-
-
-class FedMix(_Mixed):
-    name: Literal["fedmix"] = "fedmix"
-    choose_when = "when classes differ between sites and the model need not stay a plain BN network"
 
 
 class Server(ServerState):
@@ -65,17 +61,14 @@ class Up(Update):
     def as_term(self, setup: Setup, site: str) -> Self:
         """Without the other branch, whose change is zero or only noise."""
         used, one = branch_for(self.batch_size), torch.tensor(1, dtype=torch.float64)
-        unused = _branch_of(setup, self.model_change, BRANCHES[used == "batch"])
-        return replace(
-            self,
-            model_change=self.model_change | scaled(unused, 0),
-            used={branch: one * (branch == used) for branch in BRANCHES},
-            batch_sizes={name: one * self.batch_size * (name == site) for name in setup.sites},
-        )
+        unused = scaled(_branch_of(setup, self.model_change, "group" if used == "batch" else "batch"), 0)
+        flags = {branch: one * (branch == used) for branch in BRANCHES}
+        sizes = {name: one * self.batch_size * (name == site) for name in setup.sites}
+        return replace(self, model_change=self.model_change | unused, used=flags, batch_sizes=sizes)
 
 
-class FedAdp(_Mixed):
-    name: Literal["fedadp"] = "fedadp"
+class FedAdp(FedMix):
+    name: Literal["fedadp"] = "fedadp"  # type: ignore[assignment]
     # MiB for a training step, dealt out to the sites in turn. A site's own `memory_mb` goes first.
     memory_mb: Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(one_or_many)] = ()
 
@@ -84,11 +77,13 @@ class FedAdp(_Mixed):
 
     def plan(self) -> Plan:
         batch_size = Sent("its batch size", Kind.BOOKKEEPING, accepts=lambda size: size in BATCH_SIZES)
-        return Plan(sends={"batch_size": batch_size}, needs=(_a_fixed_alpha,), has_own_parts=True)
+        learned = "sets α at each site, so model.alpha cannot be learn. Give a pair, or auto."
+        fixed_alpha = requires(lambda setup: setup.model.alpha != "learn", learned)
+        return Plan(sends={"batch_size": batch_size}, needs=(fixed_alpha,), has_own_parts=True)
 
     def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
         batch_size = self.batch_size(site, down.model)
-        site.load(_with_branch(site.setup, down.model, branch_for(batch_size)))
+        site.load(_with_alpha(site.setup, down.model, BRANCHES[branch_for(batch_size)]))
         self.train(site, Steps(batch_size=batch_size))
         site.send(Up(model_change=site.change_from(down.model), batch_size=batch_size))
         return state
@@ -105,13 +100,12 @@ class FedAdp(_Mixed):
         budget = budgets[site.setup.sites.index(site.name) % len(budgets)]
         inputs = next(site.batches("train", 2)).inputs
         needs = {}
-        for branch in BRANCHES:
-            site.load(_with_branch(site.setup, model, branch))
+        for branch, alpha in BRANCHES.items():
+            site.load(_with_alpha(site.setup, model, alpha))
             needs[branch] = measure_memory(site.network.train(), inputs)
         buffers = 2 if site.setup.local.optimizer == "adamw" else int(site.setup.local.momentum > 0)
         mib = {size: needs[branch_for(size)].of_step(size, buffers) / MIB for size in possible}
-        fitting = [size for size in possible if mib[size] <= budget]
-        if not fitting:
+        if not (fitting := [size for size in possible if mib[size] <= budget]):
             raise ConfigError(
                 f"a batch of 2 needs about {mib[2]:,.1f} MiB, but its memory_mb is {budget:g}. Raise that, "
                 "or choose a smaller model or smaller images."
@@ -128,22 +122,14 @@ class FedAdp(_Mixed):
         if setup.model.alpha == "auto":
             shares = [float(trained.get(branch, 0) / sum(trained.values())) for branch in BRANCHES]
             model = _with_alpha(setup, model, shares)
-        sizes = {
-            site: size * total.weight / current.weights[site]
-            for site, size in mean.batch_sizes.items()
-            if size
-        }
+        weighted = mean.batch_sizes.items()
+        sizes = {site: size * total.weight / current.weights[site] for site, size in weighted if size}
         return Server(model=model, trained=trained, batch_sizes=state.batch_sizes | sizes)
 
     def details(self, setup: Setup, state: Server) -> dict[str, Any]:
         known = state.batch_sizes
         sizes = {site: round(float(known[site])) for site in setup.sites if site in known}
         return super().details(setup, state) | {"batch_size": sizes}
-
-
-def _a_fixed_alpha(setup: Setup, network: nn.Module) -> str | None:
-    learned = setup.model.alpha == "learn"
-    return "sets α at each site, so model.alpha cannot be learn. Give a pair, or auto." if learned else None
 
 
 def _branch_of(setup: Setup, tensors: Tensors, branch: str) -> Tensors:
@@ -153,10 +139,6 @@ def _branch_of(setup: Setup, tensors: Tensors, branch: str) -> Tensors:
 
 def branch_for(batch_size: float) -> str:
     return "group" if batch_size <= LARGEST_GROUP_BATCH else "batch"
-
-
-def _with_branch(setup: Setup, model: Tensors, used: str) -> Tensors:
-    return _with_alpha(setup, model, [float(branch == used) for branch in BRANCHES])
 
 
 def _with_alpha(setup: Setup, model: Tensors, alpha: list[float]) -> Tensors:

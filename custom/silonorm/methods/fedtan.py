@@ -75,8 +75,7 @@ def _joinable_layers(setup: Setup, network: nn.Module) -> str | None:
 
 class _Joined(Normaliser):
     def __init__(self, site: Workbench) -> None:
-        self._site = site
-        self._is_first_step = True
+        self._site, self._is_first_step = site, True
 
     def begin_step(self, step: int) -> None:
         self._is_first_step = step == 0
@@ -106,9 +105,7 @@ class _Pooled(torch.autograd.Function):
     """(μ_i, σ_i²) → (μ, σ²), by way of the server in both directions, in float64."""
 
     @staticmethod
-    def forward(
-        context: Any, mean: Tensor, var: Tensor, count: int, site: Workbench, layer: str
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(context: Any, mean: Tensor, var: Tensor, count: int, site: Workbench, layer: str) -> Any:
         own = {"mean": mean.double(), "square": var.double() + mean.double().square()}
         of_all, square, total = _exchange(site, layer, **own, count=torch.tensor(count))
         pooled_mean, total = of_all.to(mean, copy=True), total.to(mean, copy=True)

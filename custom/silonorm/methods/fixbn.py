@@ -6,16 +6,14 @@ Our addition: gradients are then clipped, even with `local.clip: null`. Frozen s
 growth of the weights, and where classes differ they describe no site's images, so steps can overflow.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
-from torch import nn
 
 from silonorm.core.settings import Choice
 from silonorm.methods.base import Method, ServerState, Total, Update
-from silonorm.methods.plan import Plan, Setup, needs_replaceable_statistics
+from silonorm.methods.plan import Plan, Setup, needs_replaceable_statistics, requires
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.roles import BN_STATISTICS
@@ -27,25 +25,21 @@ CLIP = 25.0
 
 class FixBN(Method):
     name: Literal["fixbn"] = "fixbn"
-    # The last round that uses batch statistics. None: half-way. 0 suits a pretrained network.
     switch_round: int | None = Field(None, ge=0)
 
     choose_when = "when classes differ between sites and FedAvg should change as little as possible"
 
-    def defaults(self, rounds: int) -> Iterator[Choice]:
+    def defaults(self, rounds: int) -> list[Choice]:
         """It is stored with the run, so that more rounds later do not undo the switch."""
-        yield Choice("method.switch_round", (rounds + 1) // 2, "it is half-way")
+        return [Choice("method.switch_round", (rounds + 1) // 2, "it is half-way")]
 
     def plan(self) -> Plan:
-        return Plan(needs=(needs_replaceable_statistics, self._a_switch_in_time))
+        too_late = f"has switch_round {self.switch_round}, but the study ends after round {{rounds}}."
+        in_time = requires(lambda setup: self.last_plain_round(setup) <= setup.rounds, too_late)
+        return Plan(needs=(needs_replaceable_statistics, in_time))
 
     def last_plain_round(self, setup: Setup) -> int:
         return (setup.rounds + 1) // 2 if self.switch_round is None else self.switch_round
-
-    def _a_switch_in_time(self, setup: Setup, network: nn.Module) -> str | None:
-        if self.last_plain_round(setup) <= setup.rounds:
-            return None
-        return f"has switch_round {self.switch_round}, but the study ends after round {setup.rounds}."
 
     def train(self, site: Workbench, steps: Steps) -> Training:
         switched = site.round > self.last_plain_round(site.setup)

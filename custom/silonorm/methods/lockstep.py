@@ -16,9 +16,9 @@ from silonorm.methods.base import Method, Records, ServerState, SiteState, Total
 from silonorm.methods.fedtan import JoinedStatistics
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
-from silonorm.nn.roles import BN_STATISTICS, Role, trainable_weights
+from silonorm.nn.roles import BN_STATISTICS, Role
 from silonorm.training.loop import learning_rate
-from silonorm.training.optimizers import GradientOnly, added, local_spec, stepped
+from silonorm.training.optimizers import added, local_spec, stepped
 
 
 class Server(ServerState):
@@ -46,9 +46,9 @@ class Lockstep(Method):
 
     def gradient_at(self, site: Workbench, model: Tensors) -> dict[str, Tensors]:
         site.load(model)
-        taken = GradientOnly(trainable_weights(site.network))
-        self.train(site, Steps(optimizer=taken))
-        return {"gradient": taken.gradient, "model_change": site.change_from(model)}
+        # The optimiser is the server's.
+        self.train(site, Steps(optimizer=lambda rate: None))
+        return {"gradient": site.take_gradient(), "model_change": site.change_from(model)}
 
     def server_step(self, current: ServerRound, state: Any, total: Total[Any]) -> Server:
         model = added(current.setup.roles, state.model, total.mean.model_change)

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 from silonorm.core.errors import RunError
 from silonorm.core.settings import Settings
-from silonorm.core.tensors import Tensors, as_group, in_group, pick, random_stream
+from silonorm.core.tensors import Tensors, pick, random_stream
 from silonorm.methods import lockstep
 from silonorm.methods.base import Broadcast, Records, SiteState, Total, Visit, tensors
 from silonorm.methods.fedtan import JoinedStatistics
@@ -35,11 +35,11 @@ from silonorm.methods.workbench import ServerRound, Workbench
 from silonorm.privacy.noise import Outgoing
 from silonorm.training.optimizers import added, local_spec
 
-# ρ
-RESIDUAL_DECAY = 0.9
+RESIDUAL_DECAY = 0.9  # ρ
 # ‖replica − model‖/‖model‖ on a sample. Rounding on other hardware adds about 1e-7 a step.
 MAX_DRIFT = 1e-4
 _SAMPLED_OF_EACH_TENSOR = 4
+_SENT_AS = {torch.float32: torch.float16}
 
 
 class CompressionSettings(Settings):
@@ -59,7 +59,6 @@ class Server(lockstep.Server):
 
 class Site(SiteState):
     model: Tensors = tensors()
-    optimizer: Tensors = tensors()
     basis: Tensors = tensors()
     round: float = 0.0
 
@@ -105,21 +104,18 @@ class LowRankLockstep(lockstep.Lockstep):
         plan = super().plan()
         return replace(plan, sends=sends, needs=(*plan.needs, _replayable_rules))
 
-    def _is_compressed(self, weight: Tensor) -> bool:
-        """The others, such as biases, are sent whole."""
-        return weight.dim() > 1 and min(_matrix(weight).shape) > self.rank
-
     def _factor_layout(self, left: bool, setup: Setup) -> Tensors:
-        return {
-            name: each.new_empty(len(_matrix(each, left)), self.rank, dtype=_sent_type(each))
-            for name, each in setup.trainable_layout.items()
-            if self._is_compressed(each)
-        }
+        layout = {}
+        for name, weight in setup.trainable_layout.items():
+            # The others, such as biases, are sent whole.
+            if weight.dim() > 1 and min(_matrix(weight).shape) > self.rank:
+                dtype = _SENT_AS.get(weight.dtype, weight.dtype)
+                layout[name] = weight.new_empty(len(_matrix(weight, left)), self.rank, dtype=dtype)
+        return layout
 
     def _sent_whole(self, setup: Setup) -> Tensors:
-        return {name: each for name, each in setup.trainable_layout.items() if not self._is_compressed(each)}
-
-    # At a site
+        factors = self._factor_layout(True, setup)
+        return {name: each for name, each in setup.trainable_layout.items() if name not in factors}
 
     def site_step(self, site: Workbench, state: Site, down: Down) -> Site:
         if down.check:
@@ -130,18 +126,14 @@ class LowRankLockstep(lockstep.Lockstep):
             replica, drift = Site(optimizer=down.optimizer), 0.0
         model = replica.model | down.model
         # A residual from before a gap no longer cancels against the other sites'.
-        stage = partial(_compressed, down.basis, _is_left(site.round), state.round == site.round - 1)
+        stage = partial(compress, down.basis, _is_left(site.round), state.round == site.round - 1)
         site.send(Up(**self.gradient_at(site, model), drift=drift), stages=[stage])
         return replace(replica, model=model, basis=down.basis, round=site.round)
 
-    # On the server
-
     def init(self, setup: Setup, model: Tensors) -> Server:
         random = random_stream(setup.seed, "basis")
-        noise = {
-            name: torch.from_numpy(random.normal(size=like.shape)).to(model[name])
-            for name, like in self._factor_layout(False, setup).items()
-        }
+        shapes = {name: like.shape for name, like in self._factor_layout(False, setup).items()}
+        noise = {name: model[name].new_tensor(random.normal(size=shape)) for name, shape in shapes.items()}
         return Server(model=model, basis=_orthonormalised(noise)[0])
 
     def broadcast(self, current: ServerRound, state: Server, visit: Visit) -> Down:
@@ -149,28 +141,18 @@ class LowRankLockstep(lockstep.Lockstep):
             return Down(model=state.model)
         if visit.last_round != current.number - 1 or state.drift > MAX_DRIFT:
             return Down(model=state.model, optimizer=state.optimizer, basis=state.basis)
-        return Down(
-            model=pick(state.model, self.plan().shared(current.setup)),
-            basis=state.basis,
-            triangles=state.triangles,
-            gradient=state.gradient,
-            check={"sample": _sample(current.setup, state.model)},
-        )
+        summed = Down(basis=state.basis, triangles=state.triangles, gradient=state.gradient)
+        buffers = pick(state.model, self.plan().shared(current.setup))
+        return replace(summed, model=buffers, check={"sample": _sample(current.setup, state.model)})
 
     def server_step(self, current: ServerRound, state: Server, total: Total[Up]) -> Server:
         mean = total.mean
         basis, triangles = _orthonormalised(mean.left_factor | mean.right_factor)
-        summed = Down(basis=basis, triangles=triangles, gradient=mean.gradient)
-        followed = _follow(current.setup, current.number, state, summed)
-        return replace(
-            followed,
-            model=added(current.setup.roles, followed.model, mean.model_change),
-            basis=basis,
-            triangles=triangles,
-            gradient=mean.gradient,
-            drift=mean.drift,
-            resends=state.resends + (state.drift > MAX_DRIFT),
-        )
+        summed = {"basis": basis, "triangles": triangles, "gradient": mean.gradient}
+        followed = _follow(current.setup, current.number, state, Down(**summed))
+        model = added(current.setup.roles, followed.model, mean.model_change)
+        resends = state.resends + (state.drift > MAX_DRIFT)
+        return replace(followed, model=model, drift=mean.drift, resends=resends, **summed)
 
     def details(self, setup: Setup, state: Server) -> dict[str, Any]:
         return {"rank": self.rank, "resends_after_drift": int(state.resends)}
@@ -181,12 +163,12 @@ class JoinedLowRankLockstep(LowRankLockstep, JoinedStatistics):
 
 
 def _replayable_rules(setup: Setup, network: nn.Module) -> str | None:
-    if refused := [group.rule.name for group in local_spec(setup.local).groups if not group.rule.replayable]:
-        return (
-            f"under `compression:` has each site repeat the server's step, which {refused[0]} does not "
-            "allow. Choose another optimizer, or leave `compression:` out."
-        )
-    return None
+    if not (refused := [rule.name for rule, *_ in local_spec(setup.local).groups if not rule.replayable]):
+        return None
+    return (
+        f"under `compression:` has each site repeat the server's step, which {refused[0]} does not "
+        "allow. Choose another optimizer, or leave `compression:` out."
+    )
 
 
 def _follow(setup: Setup, round_number: int, holder: Any, summed: Down) -> Any:
@@ -200,37 +182,28 @@ def _follow(setup: Setup, round_number: int, holder: Any, summed: Down) -> Any:
     return lockstep.take_step(setup, round_number, holder, gradient)
 
 
-def _compressed(basis: Tensors, left: bool, remembers: bool, update: Outgoing) -> Outgoing:
-    gradient = in_group(update.wire, "gradient")
-    factors, residual = compress(gradient, update.memory if remembers else {}, basis, left)
-    replaced = as_group(basis, "gradient")
-    wire = {name: each for name, each in update.wire.items() if name not in replaced}
-    wire |= as_group(factors, "left_factor" if left else "right_factor")
-    return Outgoing(wire, wire, residual)
-
-
-def compress(gradient: Tensors, residual: Tensors, basis: Tensors, left: bool) -> tuple[Tensors, Tensors]:
-    """The F_i, and the new e_i."""
-    factors, rest = {}, {}
+def compress(basis: Tensors, left: bool, remembers: bool, update: Outgoing) -> Outgoing:
+    """The F_i take the place of their g_i. The update's memory is the e_i."""
+    wire, residual, rest = dict(update.wire), update.memory if remembers else {}, {}
     for name, directions in basis.items():
-        own = gradient[name]
+        own = wire.pop(f"gradient/{name}")
         rest[name] = own.add(residual[name], alpha=RESIDUAL_DECAY) if residual else own.clone()
         matrix, directions = _matrix(rest[name], left), directions.to(own.dtype)
         # A shorter one would shrink the noise of DP-SGD until rounding removes it.
         if ((directions.norm(dim=0) - 1).abs() > 0.01).any():
             raise RunError(f"it was sent a basis for {name} whose directions are not of length 1.")
-        factors[name] = _narrowed(matrix @ directions)
-        matrix.addmm_(factors[name].to(own.dtype), directions.T, alpha=-1)
-    return factors, rest
+        wire[f"{'left' if left else 'right'}_factor/{name}"] = factor = _narrowed(matrix @ directions)
+        matrix.addmm_(factor.to(own.dtype), directions.T, alpha=-1)
+    return Outgoing(wire, wire, rest)
 
 
 def _orthonormalised(factors: Tensors) -> tuple[Tensors, Tensors]:
     """Q and T. Only the server does this, because machines may choose other signs."""
-    parts = {name: torch.linalg.qr(factor) for name, factor in factors.items()}
-    return (
-        {name: _narrowed(q).contiguous() for name, (q, _) in parts.items()},
-        {name: t.contiguous() for name, (_, t) in parts.items()},
-    )
+    basis, triangles = {}, {}
+    for name, factor in factors.items():
+        q, t = torch.linalg.qr(factor)
+        basis[name], triangles[name] = _narrowed(q).contiguous(), t.contiguous()
+    return basis, triangles
 
 
 def _is_left(round_number: int) -> bool:
@@ -238,13 +211,9 @@ def _is_left(round_number: int) -> bool:
     return round_number % 2 == 1
 
 
-def _sent_type(values: Tensor) -> torch.dtype:
-    return torch.float16 if values.dtype == torch.float32 else values.dtype
-
-
 def _narrowed(values: Tensor) -> Tensor:
-    limit = torch.finfo(_sent_type(values)).max
-    return values.clamp(-limit, limit).to(_sent_type(values))
+    dtype = _SENT_AS.get(values.dtype, values.dtype)
+    return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
 
 
 def _matrix(weight: Tensor, left: bool = True) -> Tensor:

@@ -14,17 +14,19 @@ import math
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from silonorm.core.errors import ConfigError, RunError
-from silonorm.core.tensors import Tensors, add, as_group, in_group, pick, plain_copy, scaled
+from silonorm.core.tensors import Tensors, add, as_group, in_group, pick, scaled
 from silonorm.methods.bn_scaffold import BNScaffold, Corrected, Down, Site, zero_variate
 from silonorm.methods.scaffold import mean_descent
 from silonorm.nn.roles import Roles, copy_tensors, find_roles
 from silonorm.training.loop import gradient_shift, rate_sum
+
+Form = Literal["renormalised", "additive", "none"]
 
 # One slot that it shares with no other is enough for a site. Of 100 sites, each lacks one once in 200,000.
 _SLOTS, _SLOTS_OF_A_SITE = 8192, 4
@@ -32,6 +34,7 @@ _SLOTS, _SLOTS_OF_A_SITE = 8192, 4
 _NO_SHARE = 1e-6
 # Rounds after which a site counts as gone. One that lost its state has come back with other slots.
 _PATIENCE = 20
+_VARIATES = ("gradient_variate", "statistic_variate")
 _NOT_PLAIN = ("nesterov", "dampening", "maximize", "fused")
 
 
@@ -42,13 +45,11 @@ def add_variates(model: nn.Module, *, absences: bool = True) -> nn.Module:
     """
     if hasattr(model, "variate_attendance"):
         return model
-    layouts = _layouts(find_roles(model))
-    sizes = {buffer: sum(each.numel() for each in like.values()) for buffer, like in layouts.items()}
-    zeros = next(model.parameters()).new_zeros
-    for buffer, size in sizes.items():
-        model.register_buffer(buffer, zeros(size))
+    layout, zeros = _layout(find_roles(model)), next(model.parameters()).new_zeros
+    for name in _VARIATES:
+        model.register_buffer(name, zeros(sum(each.numel() for each in getattr(layout, name).values())))
     # c and k, and then c_i and k_i, as they were before the round.
-    model.register_buffer("variates_before", zeros(2, sum(sizes.values()) if absences else 0))
+    model.register_buffer("variates_before", zeros(2, len(_variates(model)) if absences else 0))
     # For each slot: the marks of the sites that c holds, those of new sites, its weight in c, its last round.
     model.register_buffer("variate_attendance", zeros(4, _SLOTS))
     model.register_load_state_dict_pre_hook(_without_attendance)
@@ -80,10 +81,7 @@ def _settle(model: nn.Module, *_: Any) -> None:
         # A slot that an absent site shares gives too much.
         ratio = (weights[returned] / known[returned]).min()
         total = 1 + ratio * new.sum() / _SLOTS_OF_A_SITE
-        variates = [model.get_buffer("gradient_variate"), model.get_buffer("statistic_variate")]
-        settled = (before[0] + ratio * (torch.cat(variates) - before[1])) / total
-        for variate, part in zip(variates, settled.split([*map(len, variates)]), strict=True):
-            variate.copy_(part)
+        _set_variates(model, (before[0] + ratio * (_variates(model) - before[1])) / total)
         weights.copy_((weights + ratio * new) / total)
     else:
         # c is now the mean of these alone. Any others join again as new sites.
@@ -93,32 +91,33 @@ def _settle(model: nn.Module, *_: Any) -> None:
         spent.zero_()
 
 
-def _layouts(roles: Roles) -> dict[str, Tensors]:
-    return {"gradient_variate": pick(roles.layout, roles.trainable), "statistic_variate": zero_variate(roles)}
+def _variates(model: nn.Module) -> Tensor:
+    return torch.cat([model.get_buffer(name) for name in _VARIATES])
+
+
+def _set_variates(model: nn.Module, joined: Tensor) -> None:
+    gradient, statistic = map(model.get_buffer, _VARIATES)
+    gradient[:], statistic[:] = joined.split([len(gradient), len(statistic)])
+
+
+def _layout(roles: Roles) -> Site:
+    return Site(gradient_variate=pick(roles.layout, roles.trainable), statistic_variate=zero_variate(roles))
 
 
 class BNScaffoldSite:
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        *,
-        correction: Literal["renormalised", "additive", "none"] = "renormalised",
-    ) -> None:
-        if not isinstance(optimizer, torch.optim.SGD):
-            raise ConfigError(
-                f"BN-SCAFFOLD reads its variates off SGD's steps, not {type(optimizer).__name__}."
-            )
+    def __init__(self, model: nn.Module, optimizer: optim.SGD, *, correction: Form = "renormalised") -> None:
+        if not isinstance(optimizer, optim.SGD):
+            kind = type(optimizer).__name__
+            raise ConfigError(f"BN-SCAFFOLD reads its variates off SGD's steps, not {kind}.")
         if any(group[key] for group in optimizer.param_groups for key in _NOT_PLAIN):
-            raise ConfigError(
-                "BN-SCAFFOLD needs plain SGD: leave out nesterov, dampening, maximize and fused."
-            )
-        if correction not in ("renormalised", "additive", "none"):
+            remedy = "leave out nesterov, dampening, maximize and fused"
+            raise ConfigError(f"BN-SCAFFOLD needs plain SGD: {remedy}.")
+        if correction not in get_args(Form):
             raise ConfigError(f"correction is {correction!r}. Choose renormalised, additive or none.")
         self._model, self._optimizer, self._roles = add_variates(model), optimizer, find_roles(model)
-        self._method, self._state = BNScaffold(correction=correction), Site()
+        self._method, self._layout = BNScaffold(correction=correction), _layout(self._roles).flat()
         # The server may drop a reply, so the state before it is kept, with the round that it was for.
-        self._state_before, self._replied_to = Site(), 0
+        self._state, self._state_before, self._replied_to = Site(), Site(), 0
         # Sites often seed their random streams alike.
         self._slots = torch.tensor(secrets.SystemRandom().sample(range(_SLOTS), _SLOTS_OF_A_SITE))
 
@@ -129,7 +128,7 @@ class BNScaffoldSite:
         last_round = self._model.get_buffer("variate_attendance")[3]
         if self._replied_to > last_round[self._slots].min().round():
             self._state = self._state_before
-        down = Down.from_flat({name: plain_copy(place) for name, place in self._places().items()}, {})
+        down = self._received()
         start = copy_tensors(self._model, self._roles.trainable)
         offset = self._method.gradient_offset(self._state, down)
         shift = gradient_shift(self._model, offset)
@@ -166,30 +165,20 @@ class BNScaffoldSite:
         is_known = bool(self._state.gradient_variate) and bool((weights[self._slots] > _NO_SHARE).all())
         (known if is_known else new)[self._slots] = 1
         if (before := self._model.get_buffer("variates_before")).numel():
-            before[0] = self._flat_variates()
+            before[0] = _variates(self._model)
             if is_known:
-                self._write(self._state)
-                before[1] = self._flat_variates()
-        self._write(state)
+                before[1] = self._joined(self._state)
+        _set_variates(self._model, self._joined(state))
         self._state_before, self._state = self._state, state
         self._replied_to = round(float(last_round.max())) + 1
 
-    def _flat_variates(self) -> Tensor:
-        return torch.cat([self._model.get_buffer(buffer) for buffer in _layouts(self._roles)])
+    def _joined(self, state: Site) -> Tensor:
+        return torch.cat([each.flatten() for each in pick(state.flat(), self._layout).values()])
 
-    def _write(self, state: Site) -> None:
-        variates = state.flat()
-        for name, place in self._places().items():
-            place.copy_(variates[name])
-
-    def _places(self) -> Tensors:
-        """Views into the two buffers, under the names that a record's `flat` gives."""
-        places: Tensors = {}
-        for buffer, like in _layouts(self._roles).items():
-            pieces = self._model.get_buffer(buffer).split([each.numel() for each in like.values()])
-            for (name, each), piece in zip(like.items(), pieces, strict=True):
-                places[f"{buffer}/{name}"] = piece.view(each.shape)
-        return places
+    def _received(self) -> Down:
+        pieces = _variates(self._model).cpu().split([each.numel() for each in self._layout.values()])
+        named = zip(self._layout.items(), pieces, strict=True)
+        return Down.from_flat({name: piece.view(like.shape) for (name, like), piece in named}, {})
 
     def _descent(self, start: Tensors, rates: list[list[float]]) -> Tensors:
         """Each of the optimiser's groups has its own A."""

@@ -6,7 +6,7 @@ of what leaves a site, all follow from it. It is stated in terms of the `Setup`,
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
@@ -41,12 +41,11 @@ class Setup:
     def trainable_layout(self) -> Tensors:
         return pick(self.roles.layout, self.roles.trainable)
 
-    @property
+    @cached_property
     def architecture(self) -> Architecture:
         return Architecture(self.model, self.classes, self.input_spec)
 
     def new_network(self) -> nn.Module:
-        """The study's network, for weights to be loaded into."""
         return self.architecture.build(self.seed)
 
     def example_inputs(self, network: nn.Module) -> Tensor:
@@ -74,7 +73,6 @@ class Setup:
 
     @cached_property
     def head(self) -> frozenset[str]:
-        """The tensors of the classifier."""
         return find_head(network := self.new_network(), self.example_inputs(network))
 
     @cached_property
@@ -85,17 +83,12 @@ class Setup:
 class Kind(Enum):
     """How a value depends on a site's images."""
 
-    # Not at all, or only on their number.
-    BOOKKEEPING = auto()
-    # Only through the gradients of the local steps.
-    CHANGE = auto()
-    # A mean over images, which noise on the update can cover and DP-SGD cannot.
-    MEAN = auto()
-    # Neither can cover it.
-    UNCOVERED = auto()
-    # Values of single images.
-    PER_IMAGE = auto()
-    IMAGES = auto()
+    BOOKKEEPING = "not at all, or only on their number"
+    CHANGE = "only through the gradients of the local steps"
+    MEAN = "as a mean over them, which noise on the update can cover and DP-SGD cannot"
+    UNCOVERED = "in a way that neither can cover"
+    PER_IMAGE = "as values of single images"
+    IMAGES = "it is the images"
 
 
 @dataclass(frozen=True)
@@ -123,13 +116,13 @@ class Sharing(NamedTuple):
     unsent: Callable[[Setup], frozenset[str]] = lambda setup: frozenset()
 
 
+def with_role(*roles: Role) -> Callable[[Setup], frozenset[str]]:
+    return lambda setup: setup.roles.names(*roles)
+
+
 EVERYTHING = Sharing()
-ALL_BUT_STATISTICS = Sharing(
-    "all weights, without BN statistics", lambda setup: setup.roles.names(*BN_STATISTICS)
-)
-ALL_BUT_BATCH_NORM = Sharing(
-    "all weights outside BN layers", lambda setup: setup.roles.names(Role.BN_AFFINE, *BN_STATISTICS)
-)
+ALL_BUT_STATISTICS = Sharing("all weights, without BN statistics", with_role(*BN_STATISTICS))
+ALL_BUT_BATCH_NORM = Sharing("all weights outside BN layers", with_role(Role.BN_AFFINE, *BN_STATISTICS))
 ALL_BUT_HEAD = Sharing("all weights and BN statistics outside the classifier head", lambda setup: setup.head)
 NOTHING = Sharing(None, lambda setup: frozenset(setup.roles.by_name))
 
@@ -204,13 +197,15 @@ class Plan:
         return layout_problem(tensors, self.update_layout(setup, round_number))
 
 
-# What several methods need of a study.
+def requires(holds: Callable[[Setup], object], otherwise: str) -> Need:
+    """`otherwise` may name the setup's fields, as in `{model.name}`."""
+    return lambda setup, network: None if holds(setup) else otherwise.format_map(vars(setup))
 
 
-def needs_ordinary_layers(setup: Setup, network: nn.Module) -> str | None:
-    if setup.model.has_batch_statistics or not setup.roles.batch_norms:
-        return None
-    return f"needs BN layers that follow their batch, so it cannot take model.norm: {setup.model.norm}."
+needs_ordinary_layers = requires(
+    lambda setup: setup.model.has_batch_statistics or not setup.roles.batch_norms,
+    "needs BN layers that follow their batch, so it cannot take model.norm: {model.norm}.",
+)
 
 
 def needs_batch_norm(setup: Setup, network: nn.Module) -> str | None:

@@ -21,7 +21,6 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
-from torch import nn
 
 from silonorm.core.tensors import Tensors, add, difference, pick, scaled
 from silonorm.methods import base
@@ -37,6 +36,11 @@ _PERSONAL = {
     "batch_norm": plans.ALL_BUT_BATCH_NORM,
     "head": plans.ALL_BUT_HEAD,
 }
+_NEEDS_SGD = plans.requires(
+    lambda setup: setup.local.optimizer == "sgd",
+    "needs local.optimizer: sgd, because its control variates are read off the change in the weights, "
+    "which only SGD allows.",
+)
 
 
 class Server(base.ServerState):
@@ -81,35 +85,30 @@ def _roman(option: Any) -> str:
     return {"1": "I", "2": "II"}.get(str(option), str(option).upper())
 
 
-class GradientVariates(Method):
-    """SCAFFOLD's steps, which BN-SCAFFOLD extends."""
-
+class Scaffold(Method):
+    name: Literal["scaffold"] = "scaffold"
     option: Annotated[Literal["I", "II"], BeforeValidator(_roman)] = "II"
     server_rate: float = Field(1.0, gt=0)
     # What stays at each site, as under SiloBN, FedBN or FedPer. It has no variate.
     personal: Literal["none", "statistics", "batch_norm", "head"] = "none"
 
     records = Records(Server, Site, Down, Up)
+    choose_when = "when classes differ between sites and the model has no BN"
 
     def plan(self) -> Plan:
         sends = {"rate_sum": Sent("the sum of the learning rates", Kind.BOOKKEEPING, accepts=lambda a: a > 0)}
         if self.option == "I":
-            sends["gradient_variate_change"] = Sent(
-                "the change in the gradient over all training images (option I's extra pass)",
-                Kind.MEAN,
-                lambda setup: pick(setup.roles.layout, self.corrected(setup)),
-            )
-        return Plan(_PERSONAL[self.personal], sends, needs=(_sgd,), has_variates=True)
+            what = "the change in the gradient over all training images (option I's extra pass)"
+            sends["gradient_variate_change"] = Sent(what, Kind.MEAN, self.corrected)
+        return Plan(_PERSONAL[self.personal], sends, needs=(_NEEDS_SGD,), has_variates=True)
 
-    def corrected(self, setup: Setup) -> list[str]:
+    def corrected(self, setup: Setup) -> Tensors:
         stays = _PERSONAL[self.personal].stays(setup)
-        return [name for name in setup.roles.trainable if name not in stays]
-
-    # At a site
+        return {name: like for name, like in setup.trainable_layout.items() if name not in stays}
 
     def site_step(self, site: Workbench, state: Site, down: Down) -> Site:
         offset = self.gradient_offset(state, down)
-        update = self.local_round(site, state, down, offset)
+        update = self.local_round(site, state, down, Steps(gradient_offset=offset))
         return self.settled(site, state, down, offset, site.send(update))
 
     def gradient_offset(self, state: Site, down: Down) -> Tensors:
@@ -119,13 +118,7 @@ class GradientVariates(Method):
         return _less(mean_descent(state.previous_global, down.model, down.rate_sum), state.gradient_variate)
 
     def local_round(
-        self,
-        site: Workbench,
-        state: Site,
-        down: Down,
-        offset: Tensors,
-        in_full_pass: Normaliser | None = None,
-        in_steps: Normaliser | None = None,
+        self, site: Workbench, state: Site, down: Down, steps: Steps, in_full_pass: Normaliser | None = None
     ) -> Any:
         start, variate_change = self.site_model(site.setup, state, down), {}
         if self.option == "I":
@@ -133,7 +126,7 @@ class GradientVariates(Method):
             gradient = pick(site.full_gradient(in_full_pass), self.corrected(site.setup))
             variate_change = difference(gradient, state.gradient_variate)
         site.load(start)
-        training = self.train(site, Steps(gradient_offset=offset, normaliser=in_steps))
+        training = self.train(site, steps)
         update: Any = self.records.up(model_change=site.change_from(down.model))
         return replace(update, gradient_variate_change=variate_change, rate_sum=training.rate_sum)
 
@@ -145,8 +138,6 @@ class GradientVariates(Method):
             variate = _less(sent.own_descent(site.setup), offset)
             previous = pick(down.model, self.corrected(site.setup))
         return replace(state, personal=site.personal(), gradient_variate=variate, previous_global=previous)
-
-    # On the server
 
     def broadcast(self, current: ServerRound, state: Server, visit: Visit) -> Any:
         down: Any = super().broadcast(current, state, visit)
@@ -177,11 +168,6 @@ class GradientVariates(Method):
         return replace(state, model=model, gradient_variate=variate, rate_sum=None)
 
 
-class Scaffold(GradientVariates):
-    name: Literal["scaffold"] = "scaffold"
-    choose_when = "when classes differ between sites and the model has no BN"
-
-
 def mean_descent(old: Tensors, new: Tensors, rate_sum: float) -> Tensors:
     """(w_old − w_new)/A"""
     return {name: (tensor - new[name]).div_(rate_sum) for name, tensor in old.items()}
@@ -192,12 +178,3 @@ def _less(fresh: Tensors, other: Tensors) -> Tensors:
     for name, tensor in other.items():
         fresh[name].sub_(tensor)
     return fresh
-
-
-def _sgd(setup: Setup, network: nn.Module) -> str | None:
-    if setup.local.optimizer == "sgd":
-        return None
-    return (
-        "needs local.optimizer: sgd, because its control variates are read off the change in the weights, "
-        "which only SGD allows."
-    )

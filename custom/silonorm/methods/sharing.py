@@ -1,4 +1,4 @@
-"""Methods that differ only in which tensors stay at the site."""
+"""Methods that differ only in what stays at the site. The two baselines are the extremes."""
 
 from typing import Annotated, Literal
 
@@ -7,9 +7,11 @@ from torch import nn
 
 from silonorm.core.settings import one_or_many
 from silonorm.methods import plan as plans
-from silonorm.methods.base import Method
-from silonorm.methods.plan import Plan, Setup, Sharing, needs_batch_norm
+from silonorm.methods.base import Broadcast, Method, ServerState, SiteState, Total, Update
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_batch_norm
+from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.models.zoo import module_problem
+from silonorm.training.optimizers import added, local_optimizer
 
 
 class FedAvg(Method):
@@ -40,9 +42,6 @@ class FedBN(Method):
 
 
 class _HeadAndFeatures(Method):
-    """The two methods that cut the network into feature layers and a head."""
-
-    # The modules that make the head. None: the last linear layer that runs.
     head: Annotated[tuple[str, ...], BeforeValidator(one_or_many), Field(min_length=1)] | None = None
 
     def head_names(self, setup: Setup) -> frozenset[str]:
@@ -80,7 +79,43 @@ class LGFedAvg(_HeadAndFeatures):
     choose_when = "when sites have plenty of data and messages must be small"
 
     def plan(self) -> Plan:
-        return Plan(Sharing("the classifier head", self._feature_names), needs=(self.a_head_and_more,))
+        def features(setup: Setup) -> frozenset[str]:
+            return frozenset(setup.roles.by_name) - self.head_names(setup)
 
-    def _feature_names(self, setup: Setup) -> frozenset[str]:
-        return frozenset(setup.roles.by_name) - self.head_names(setup)
+        return Plan(Sharing("the classifier head", features), needs=(self.a_head_and_more,))
+
+
+class _PlainLoop(Method):
+    """A plain PyTorch loop that is cut into rounds."""
+
+    def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
+        site.load(self.site_model(site.setup, state, down))
+        optimizer = local_optimizer(site.setup.local, site.network, state.optimizer)
+        self.train(site, Steps(optimizer=optimizer.step))
+        site.send(Update(model_change=site.change_from(down.model)))
+        lasting = optimizer.state() if site.plan.one_optimizer else {}
+        return SiteState(personal=site.personal(), optimizer=lasting)
+
+    def server_step(self, current: ServerRound, state: ServerState, total: Total[Update]) -> ServerState:
+        return ServerState(model=added(current.setup.roles, state.model, total.mean.model_change))
+
+
+class Centralized(_PlainLoop):
+    """The simulation gives one site all the data: see `ResolvedStudy.trainers`."""
+
+    name: Literal["centralized"] = "centralized"
+    choose_when = "as a baseline of what pooling the data reaches"
+
+    def plan(self) -> Plan:
+        images = Sent("the images themselves, which only a simulation can", Kind.IMAGES)
+        return Plan(besides=images, one_optimizer=True)
+
+
+class LocalOnly(_PlainLoop):
+    name: Literal["local_only"] = "local_only"
+    one_optimizer: bool = True
+
+    choose_when = "as a baseline of what each site reaches alone"
+
+    def plan(self) -> Plan:
+        return Plan(plans.NOTHING, one_optimizer=self.one_optimizer)

@@ -1,24 +1,19 @@
-"""What a method is lent for one round.
-
-At a site that is a `Workbench`: the network, the data, the training loop and the way out. On the server it is
-a `ServerRound`.
-"""
+"""What a method is lent for one round: a `Workbench` at a site, and a `ServerRound` on the server."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from silonorm.core.process import available_cores
-from silonorm.core.tensors import Tensors, derive_seed, difference, plain_copy, random_stream
+from silonorm.core.tensors import Tensors, add, derive_seed, difference, plain_copy, random_stream, scaled
 from silonorm.data.dataset import Split
 from silonorm.methods.plan import Plan, Setup
-from silonorm.nn.models.zoo import network_input
 from silonorm.nn.norm.normaliser import Normaliser
 from silonorm.nn.roles import copy_tensors, trainable_weights
 from silonorm.privacy.noise import Stage, Yardstick
@@ -27,12 +22,10 @@ from silonorm.training import loop
 from silonorm.training.augment import augment_with_masks
 from silonorm.training.device import Machine, threads
 from silonorm.training.loop import Training, cut_into_batches, learning_rate, read_ahead, train_locally
-from silonorm.training.optimizers import Optimizer, ServerOptimizer, Stepper, local_spec
+from silonorm.training.optimizers import ServerOptimizer, local_optimizer
 
 # Scoring keeps no activations, so it can take larger batches than training.
 SCORING_BATCH_FACTOR = 4
-
-Up = TypeVar("Up")
 
 
 class Batch(NamedTuple):
@@ -43,32 +36,25 @@ class Batch(NamedTuple):
     positions: Tensor
 
 
+Batches = Iterator[Batch]
 BatchLoss = Callable[[Batch], Tensor]
+# For the BN statistics in an update, by name.
+Yardsticks = Mapping[str, Yardstick]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Steps:
-    """How a round's local steps depart from plain ones."""
+    """How a round's local steps depart from plain ones: see docs/extending.md."""
 
-    # Terms that are added to each step's loss, and depend on no image.
     penalties: tuple[Callable[[], Tensor], ...] = ()
-    # Added to each step's gradient.
     gradient_offset: Tensors = field(default_factory=dict)
     normaliser: Normaliser | None = None
-    # In place of the study's `local` one, which starts anew in each round.
-    optimizer: Stepper | None = None
+    # Takes a step at a rate, in place of the study's `local` one, which starts anew in each round.
+    optimizer: Callable[[float], None] | None = None
     batch_size: int | None = None
-    # The largest norm of a step's gradient, where the study sets none.
     clip: float | None = None
-    # Trained in place of the site's network, and in place of the task's loss on its outputs.
     network: nn.Module | None = None
     loss: BatchLoss | None = None
-
-
-class Outbox(Protocol):
-    def send(self, update: Any, yardsticks: Mapping[str, Yardstick], stages: Sequence[Stage]) -> Any: ...
-
-    def exchange(self, tensors: Tensors) -> Tensors: ...
 
 
 @dataclass
@@ -84,10 +70,10 @@ class Workbench:
     batch_size: int
     # MiB for a training step, if the site's own file states it.
     memory_mb: float | None = None
-    outbox: Outbox = field(init=False)
+    # The site's end of `send` and `exchange`.
+    outbox: Any = field(init=False)
     # For the audit: told the positions, images and labels of each batch that is trained on.
     on_training_batch: Callable[[np.ndarray, Tensor, Tensor], None] | None = None
-    # What `train` last did.
     training: Training | None = None
     # In a secure round at a real site: what it draws by, in place of the study's seed.
     secret: str | None = None
@@ -100,8 +86,6 @@ class Workbench:
         self.secret = secret
         self.machine.seed(derive_seed(self.seed, "network", self.name, self.round))
 
-    # The model
-
     def load(self, tensors: Tensors) -> None:
         self.network.load_state_dict(tensors)
 
@@ -112,26 +96,16 @@ class Workbench:
     def personal(self) -> Tensors:
         return copy_tensors(self.network, sorted(self.plan.stays(self.setup)))
 
-    # The way out
-
-    def send(
-        self, update: Up, yardsticks: Mapping[str, Yardstick] | None = None, stages: Sequence[Stage] = ()
-    ) -> Up:
-        """Returns the update as the server will read it.
-
-        `yardsticks` are for BN statistics in it. `stages` run before those of the study's `privacy:`.
-        """
+    def send(self, update: Any, yardsticks: Yardsticks | None = None, stages: Sequence[Stage] = ()) -> Any:
+        """Returns the update as the server will read it. `stages` run before those of `privacy:`."""
         return self.outbox.send(update, yardsticks or {}, stages)
 
     def exchange(self, tensors: Tensors) -> Tensors:
         """Send tensors in mid-round, and wait for the method's `answer`."""
         return self.outbox.exchange({name: plain_copy(each.detach()) for name, each in tensors.items()})
 
-    # Training
-
     @cached_property
     def loss(self) -> Loss:
-        """What the site trains with."""
         return self._weighted_loss if self.setup.local.balance == "weights" else self.unweighted_loss
 
     @cached_property
@@ -143,13 +117,15 @@ class Workbench:
         task, loss = self.setup.task, self.setup.task.loss()
         if self.setup.local.balance != "prior":
             return loss
-        log_prior = task.log_prior(self.training_split, self.setup.classes).to(self._like)
+        log_prior = task.log_prior(self.training_split, self.setup.classes).to(
+            next(self.network.parameters())
+        )
         return lambda logits, targets: loss(logits + log_prior, targets)
 
     def train(self, steps: Steps) -> Training:
         trained = self.network if steps.network is None else steps.network
         planned = self.planned_batches(steps.batch_size)
-        generator = torch.Generator().manual_seed(derive_seed(self.seed, "augment", self.name, self.round))
+        generator = Generator().manual_seed(derive_seed(self.seed, "augment", self.name, self.round))
 
         def task_loss(batch: Batch) -> Tensor:
             return self.loss(loop.without_tiny_gradients(trained(batch.inputs)), batch.labels)
@@ -191,45 +167,43 @@ class Workbench:
                 with self.machine.mixed_precision():
                     mean = loss(self.network(batch.inputs), batch.labels)
                 (mean * (len(batch.labels) / len(split))).backward()
-        gradient = {}
-        for name, weight in trainable_weights(self.network).items():
-            decay = local.weight_decay * weight.detach()
-            gradient[name] = (decay if weight.grad is None else decay + weight.grad).cpu().contiguous()
+        decay = scaled(copy_tensors(self.network, self.setup.roles.trainable), local.weight_decay)
+        return add(self.take_gradient(), decay)
+
+    def take_gradient(self) -> Tensors:
+        """What the backward passes have left on the weights, which is then cleared."""
+        weights = trainable_weights(self.network).items()
+        gradient = {name: loop.gradient_of(weight).cpu().contiguous() for name, weight in weights}
         self.network.zero_grad()
         return gradient
 
-    @contextmanager
-    def _normalising(self, of_method: Normaliser | None) -> Iterator[None]:
+    def _normalising(self, of_method: Normaliser | None) -> ExitStack:
         with ExitStack() as nested:
             for normaliser in filter(None, (self.setup.normaliser(self.network), of_method)):
                 nested.enter_context(normaliser.over(self.network))
-            yield
+            return nested.pop_all()
 
     @cached_property
     def _weighted_loss(self) -> Loss:
         """By n / (classes held · n_c), so that each class that the site holds counts equally."""
         counts = torch.tensor(self.training_split.class_counts(self.setup.classes))
         weights = counts.sum() / (counts.count_nonzero() * counts.clamp_min(1))
-        return self.setup.task.loss(weights.to(self._like))
+        return self.setup.task.loss(weights.to(next(self.network.parameters())))
 
-    # Data
-
-    def batches(
-        self, split: Literal["train", "validation"], batch_size: int | None = None, drawn: int | None = None
-    ) -> Iterator[Batch]:
+    def batches(self, split: str, batch_size: int | None = None, drawn: int | None = None) -> Batches:
         """Each sample of the split once, not augmented: in stored order, or `drawn` at random.
 
         With a `secret`, they are a resample, so that no two sums hold the same images.
         """
-        chosen = self.training_split if split == "train" else self.validation_split
+        chosen = {"train": self.training_split, "validation": self.validation_split}[split]
         order = np.arange(len(chosen))
         if drawn is not None or self.secret:
             order = self._one_pass(chosen, "drawn", split)
         return self._batches(chosen, cut_into_batches(order[:drawn], batch_size or self.batch_size))
 
-    def batch(self, split: Split, positions: np.ndarray, generator: torch.Generator | None = None) -> Batch:
+    def batch(self, split: Split, positions: np.ndarray, generator: Generator | None = None) -> Batch:
         """With a generator, the batch is augmented."""
-        return self._for_network(positions, self._read(split, positions), generator)
+        return self._for_network(self._read(split, positions), generator)
 
     @torch.no_grad()
     def predictions(self, split: Split, final: bool = False) -> np.ndarray:
@@ -250,34 +224,27 @@ class Workbench:
         random = random_stream(self.seed, *purpose, self.name, self.round)
         return loop.one_pass(len(split), random, resampled=bool(self.secret))
 
-    def _batches(
-        self, split: Split, steps: list[np.ndarray], generator: torch.Generator | None = None
-    ) -> Iterator[Batch]:
-        stored = read_ahead(partial(self._read, split), steps, self.machine.workers)
-        for positions, tensors in zip(steps, stored, strict=True):
-            yield self._for_network(positions, tensors, generator)
+    def _batches(self, split: Split, steps: list[np.ndarray], generator: Generator | None = None) -> Batches:
+        for stored in read_ahead(partial(self._read, split), steps, self.machine.workers):
+            yield self._for_network(stored, generator)
 
-    def _read(self, split: Split, positions: np.ndarray) -> list[Tensor]:
-        tensors = split.batch(positions, (self.seed, self.name, self.round))
-        return [each.pin_memory() if self.machine.device.type == "cuda" else each for each in tensors]
+    def _read(self, split: Split, positions: np.ndarray) -> Batch:
+        images, labels = split.batch(positions, (self.seed, self.name, self.round))
+        if self.machine.device.type == "cuda":
+            images, labels = images.pin_memory(), labels.pin_memory()
+        return Batch(images, labels, torch.from_numpy(positions))
 
-    def _for_network(
-        self, positions: np.ndarray, tensors: list[Tensor], generator: torch.Generator | None
-    ) -> Batch:
-        images, labels = (tensor.to(self.machine.device, non_blocking=True) for tensor in tensors)
+    def _for_network(self, stored: Batch, generator: Generator | None) -> Batch:
+        images, labels = (tensor.to(self.machine.device, non_blocking=True) for tensor in stored[:2])
         if generator is not None and self.setup.local.augment != "none":
             change = partial(augment_with_masks, kind=self.setup.local.augment, generator=generator)
             images, labels = self.setup.task.augmented(images, labels, change)
         if generator is not None and self.on_training_batch:
-            self.on_training_batch(positions, images, labels)
-        return Batch(self._inputs(images), labels, torch.from_numpy(positions))
+            self.on_training_batch(stored.positions.numpy(), images, labels)
+        return Batch(self._inputs(images), labels, stored.positions)
 
     def _inputs(self, images: Tensor) -> Tensor:
-        return self.machine.laid_out(network_input(images, self.setup.model).to(self._like))
-
-    @cached_property
-    def _like(self) -> Tensor:
-        return next(self.network.parameters())
+        return self.machine.laid_out(self.setup.architecture.inputs(self.network, images))
 
 
 class ServerTrainer:
@@ -298,11 +265,8 @@ class ServerTrainer:
     def train(
         self, round_number: int, inputs: Tensor, labels: Tensor, loss: BatchLoss, epochs: int, state: Tensors
     ) -> Tensors:
-        """Shuffled passes over the rows of `inputs`, which a batch's `positions` index.
-
-        It takes the optimiser's last `state`, and returns the new one.
-        """
-        setup, local, machine = self._setup, self._setup.local, self.machine
+        """Shuffled passes over the rows of `inputs`, from the optimiser's last `state` to its new one."""
+        setup, local, machine, network = self._setup, self._setup.local, self.machine, self.network
         self._round, self._calls = round_number, self._calls + 1 if round_number == self._round else 1
         seed = derive_seed(setup.seed, "server", round_number, self._calls)
         # Balanced sampling has the same expected gradient as class weights.
@@ -315,18 +279,17 @@ class ServerTrainer:
             with machine.mixed_precision():
                 return loss(Batch(inputs[rows].to(machine.device), labels[rows].to(machine.device), rows))
 
-        optimizer = Optimizer(local_spec(local), trainable_weights(self.network), state)
+        optimizer = local_optimizer(local, network, state)
         machine.seed(seed)
         # The sites wait meanwhile, so the server need not share the cores.
         with threads(machine.compute.threads or available_cores()):
-            train_locally(self.network, local, map(torch.from_numpy, steps), rates, loss_of, {}, optimizer)
+            train_locally(network, local, map(torch.from_numpy, steps), rates, loss_of, {}, optimizer.step)
         return optimizer.state()
 
 
 @dataclass(frozen=True)
 class ServerRound:
     setup: Setup
-    # Counted from 1.
     number: int
     # p_i of all sites, present or not. They add up to 1.
     weights: dict[str, float]

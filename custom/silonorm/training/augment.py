@@ -33,14 +33,13 @@ def augment_with_masks(images: Tensor, masks: Tensor, kind: Augmentation, genera
         return images, masks
     if isinstance(kind, Plugin):
         return _users_own(images, masks, kind, generator)
-    if kind == "medical" and images.ndim in (4, 5):
-        images, masks = (_warp if images.ndim == 4 else _warp_volumes)(images, masks, generator)
+    sides = images.ndim - 2
+    if kind == "medical" and sides in (2, 3):
+        images, masks = (_warp if sides == 2 else _warp_volumes)(images, masks, generator)
         return _change_tones(images, generator), masks
-    if images.ndim != 4:
-        remedy = "`medical` or `none`" if images.ndim == 5 else "`none`"
-        raise ConfigError(
-            f"Augmentation {kind!r} needs 2-D images, and these are {images.ndim - 2}-D. Use {remedy}."
-        )
+    if sides != 2:
+        remedy = "`medical` or `none`" if sides == 3 else "`none`"
+        raise ConfigError(f"Augmentation {kind!r} needs 2-D images, and these are {sides}-D. Use {remedy}.")
     both = _shift(torch.cat([images, masks.to(images)], dim=1), generator, mirror=kind == "natural")
     return both[:, : images.shape[1]], both[:, images.shape[1] :].to(masks)
 
@@ -61,9 +60,8 @@ def _users_own(images: Tensor, masks: Tensor, plugin: Plugin, generator: Generat
         try:
             return itemgetter("image", "label")(transform({"image": image, "label": mask}))
         except (TypeError, KeyError, AttributeError, IndexError, ValueError) as error:
-            raise ConfigError(
-                f"{subject} must take and return a dictionary of `image` and `label`."
-            ) from error
+            problem = f"{subject} must take and return a dictionary of `image` and `label`."
+            raise ConfigError(problem) from error
 
     pairs = [[torch.as_tensor(each).as_subclass(Tensor) for each in pair] for pair in map(one, images, masks)]
     if any((image.shape, mask.shape) != (images.shape[1:], masks.shape[1:]) for image, mask in pairs):

@@ -3,14 +3,14 @@
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, cuda, nn
 from torch.overrides import TorchFunctionMode
 
 from silonorm.core.errors import ConfigError
@@ -36,7 +36,7 @@ class Machine:
     @property
     def name(self) -> str:
         if self.device.type == "cuda":
-            return f"{torch.cuda.get_device_name(self.device)}, {self.device}"
+            return f"{cuda.get_device_name(self.device)}, {self.device}"
         return self.device.type.upper()
 
     def place(self, network: nn.Module) -> nn.Module:
@@ -97,9 +97,8 @@ def why_no_gpu() -> str | None:
     """None if torch has a GPU to use, or the machine has none."""
     if _usable_gpus():
         return None
-    if torch.cuda.is_available():
-        oldest = torch.cuda.get_device_name(0)
-        return f"torch {torch.__version__} has no code for a GPU as old as its {oldest}"
+    if cuda.is_available():
+        return f"torch {torch.__version__} has no code for a GPU as old as its {cuda.get_device_name(0)}"
     try:
         driver = subprocess.run(_ASK_DRIVER, capture_output=True, text=True, timeout=30)
     except OSError:
@@ -119,13 +118,11 @@ def why_no_gpu() -> str | None:
 
 def _usable_gpus() -> list[int]:
     """Those that are no older than the oldest that torch was built for."""
-    if not torch.cuda.is_available():
+    if not cuda.is_available():
         return []
-    built_for = [divmod(int(n), 10) for n in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    built_for = [divmod(int(n), 10) for n in re.findall(r"sm_(\d+)", " ".join(cuda.get_arch_list()))]
     oldest = min(built_for, default=(0, 0))
-    return [
-        gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.get_device_capability(gpu) >= oldest
-    ]
+    return [gpu for gpu in range(cuda.device_count()) if cuda.get_device_capability(gpu) >= oldest]
 
 
 def take_place(folder: Path) -> tuple[int, ExitStack]:
@@ -158,16 +155,14 @@ class _CheckedConvolutions(TorchFunctionMode):
         if key not in self._sound:
             # On the smallest maps the fault reads stale memory, which can pass by luck.
             is_tiny = weight.dim() == 5 and min(maps.shape[-3:]) < max(3, *weight.shape[-3:])
-            self._sound[key] = not is_tiny and _is_sound(
-                lambda x, w: function(x, w, None, *args[3:], **geometry), like
-            )
+            self._sound[key] = not is_tiny and _is_sound(function, like, None, *args[3:], **geometry)
         if self._sound[key]:
             return function(*args, **kwargs)
         with torch.autocast("cpu", enabled=False):
             return function(maps.float(), *args[1:], **kwargs).bfloat16()
 
 
-def _is_sound(convolve: Callable[[Tensor, Tensor], Tensor], like: tuple[Tensor, Tensor]) -> bool:
+def _is_sound(convolve: Callable[..., Tensor], like: Sequence[Tensor], *args: Any, **kwargs: Any) -> bool:
     """Whether the output and both gradients in bfloat16 are float32's, on noise."""
     results = []
     for dtype in (torch.float32, torch.bfloat16):
@@ -177,10 +172,8 @@ def _is_sound(convolve: Callable[[Tensor, Tensor], Tensor], like: tuple[Tensor, 
         with torch.autocast("cpu", enabled=False), torch.enable_grad(), own_graph:
             operands = [torch.empty_like(each, dtype=torch.float32).normal_(generator=noise) for each in like]
             operands = [each.to(dtype).requires_grad_() for each in operands]
-            output = convolve(*operands)
+            output = convolve(*operands, *args, **kwargs)
             upstream = torch.randn(output.shape, generator=noise).to(dtype)
             results.append([output.detach(), *torch.autograd.grad(output, operands, upstream)])
-    return all(
-        (rounded - exact).norm() <= _BFLOAT16_TOLERANCE * exact.norm()
-        for exact, rounded in zip(*results, strict=True)
-    )
+    pairs = zip(*results, strict=True)
+    return all((rounded - exact).norm() <= _BFLOAT16_TOLERANCE * exact.norm() for exact, rounded in pairs)

@@ -9,13 +9,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
-from torch.nn import functional
 
 from silonorm.core.errors import RunError
-from silonorm.core.tensors import Tensors, random_stream
-from silonorm.nn.roles import trainable_weights
-from silonorm.training.optimizers import Optimizer, Stepper, local_spec
+from silonorm.core.tensors import Tensors, pick, random_stream
+from silonorm.training.optimizers import local_optimizer
 from silonorm.training.settings import LocalSettings
 
 # The cosine ends at this share of the rate. Option II divides by the rates, so they never reach zero.
@@ -46,10 +45,10 @@ def train_locally(
     rates: Sequence[float],
     loss_of: Callable[[Item, int], Tensor],
     gradient_offset: Tensors,
-    optimizer: Stepper | None = None,
+    optimizer: Callable[[float], None] | None = None,
 ) -> Training:
-    """Each step's gradient is ∇loss + offset. Without an `optimizer`, a new one starts with no momentum."""
-    optimizer = optimizer or Optimizer(local_spec(local), trainable_weights(network))
+    """Each step's gradient is ∇loss + offset. `optimizer` steps at a rate; by default a new one does."""
+    optimizer = optimizer or local_optimizer(local, network, {}).step
     shift_gradients = gradient_shift(network, gradient_offset)
     losses = []
     network.train().zero_grad()
@@ -57,7 +56,7 @@ def train_locally(
         loss = loss_of(batch, step)
         loss.backward()
         shift_gradients()
-        optimizer.step(rate)
+        optimizer(rate)
         losses.append(loss.detach())
     return Training(len(rates), float(torch.stack(losses).mean()), rate_sum(rates, local.momentum))
 
@@ -65,27 +64,28 @@ def train_locally(
 def without_tiny_gradients(outputs: Tensor) -> Tensor:
     """Those of an image that is surely right would run back as subnormal numbers, on which a CPU crawls."""
     if outputs.requires_grad:
-        outputs.register_hook(lambda gradient: functional.hardshrink(gradient, _NEGLIGIBLE_GRADIENT))
+        outputs.register_hook(lambda gradient: gradient.hardshrink(_NEGLIGIBLE_GRADIENT))
     return outputs
 
 
 def gradient_shift(network: nn.Module, offset: Tensors) -> Callable[[], None]:
     """A function that adds `offset` to the network's gradients."""
-    by_name = dict(network.named_parameters())
-    # In each parameter's own memory layout, which the multi-tensor kernels need.
-    offsets = [torch.empty_like(by_name[name]).copy_(tensor) for name, tensor in offset.items()]
-
-    def gradient(name: str) -> Tensor:
-        # A parameter that this batch did not use still takes the offset, or option II would be wrong.
-        if (parameter := by_name[name]).grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        return parameter.grad
+    weights = pick(dict(network.named_parameters()), offset)
+    # In each weight's own memory layout, which the multi-tensor kernels need.
+    offsets = [torch.empty_like(weight).copy_(offset[name]) for name, weight in weights.items()]
 
     def shift() -> None:
+        # A weight that this batch did not use still takes the offset, or option II would be wrong.
         if offsets:
-            torch._foreach_add_(list(map(gradient, offset)), offsets)
+            torch._foreach_add_(list(map(gradient_of, weights.values())), offsets)
 
     return shift
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
 
 
 def learning_rate(local: LocalSettings, rounds: int, rounds_done: float) -> float:
@@ -108,45 +108,40 @@ def rate_sum(rates: Iterable[float], momentum: float) -> float:
 
 
 def round_batches(
-    local: LocalSettings,
-    labels: np.ndarray,
-    batch_size: int,
-    round_number: int,
-    *stream: int | str,
-    secret: bool = False,
-) -> list[np.ndarray]:
-    """Each step's positions. A round takes up the site's shuffled epochs where the round before left off.
+    local: LocalSettings, labels: ndarray, size: int, number: int, *stream: int | str, secret: bool = False
+) -> list[ndarray]:
+    """The batches of round `number`, which takes up the shuffled epochs where the round before left off.
 
     A `secret` order hides little if a round takes most of the images, so such a round takes a resample.
     """
-    resampled = secret and (not local.steps or 2 * local.steps * batch_size > len(labels))
+    resampled = secret and (not local.steps or 2 * local.steps * size > len(labels))
 
-    def epoch(number: int) -> np.ndarray:
-        random = random_stream(*stream, number)
+    def epoch(index: int) -> ndarray:
+        random = random_stream(*stream, index)
         if local.balance != "sampling":
             return one_pass(len(labels), random, resampled)
         chances = 1 / np.bincount(labels)[labels]
         return random.choice(len(labels), len(labels), p=chances / chances.sum())
 
     if local.epochs:
-        epochs = range((round_number - 1) * local.epochs, round_number * local.epochs)
-        return [batch for number in epochs for batch in cut_into_batches(epoch(number), batch_size)]
+        epochs = range((number - 1) * local.epochs, number * local.epochs)
+        return [batch for index in epochs for batch in cut_into_batches(epoch(index), size)]
 
     # Steps take only full batches.
     assert local.steps
-    batch_size = min(batch_size, len(labels))
-    per_epoch = len(labels) // batch_size
-    first, taken = divmod((round_number - 1) * local.steps, per_epoch)
-    by_epoch = (epoch(number)[: per_epoch * batch_size].reshape(per_epoch, -1) for number in count(first))
+    size = min(size, len(labels))
+    per_epoch = len(labels) // size
+    first, taken = divmod((number - 1) * local.steps, per_epoch)
+    by_epoch = (epoch(index)[: per_epoch * size].reshape(per_epoch, -1) for index in count(first))
     return list(islice(chain.from_iterable(by_epoch), taken, taken + local.steps))
 
 
-def one_pass(size: int, random: np.random.Generator, resampled: bool) -> np.ndarray:
+def one_pass(size: int, random: np.random.Generator, resampled: bool) -> ndarray:
     """Every position in random order, or as many drawn with replacement."""
     return random.integers(size, size=size) if resampled else random.permutation(size)
 
 
-def cut_into_batches(positions: np.ndarray, batch_size: int) -> list[np.ndarray]:
+def cut_into_batches(positions: ndarray, batch_size: int) -> list[ndarray]:
     """Every position once. A last batch of one joins the batch before it, since BN needs two."""
     ends = list(range(batch_size, len(positions), batch_size))
     if ends and batch_size > 1 and len(positions) - ends[-1] == 1:

@@ -10,15 +10,15 @@ The rules call torch's functions and not its classes, which import its compiler:
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from silonorm.core.tensors import Tensors, pick, plain_copy
-from silonorm.nn.roles import Role, Roles
+from silonorm.core.tensors import Tensors, as_group, pick, plain_copy
+from silonorm.nn.roles import Role, Roles, trainable_weights
 from silonorm.training.settings import LocalSettings, ServerSettings
 
 
@@ -54,13 +54,12 @@ class AdamW(Rule):
     name, replayable = "adamw", True
 
     def step(self, weights: Tensors, gradient: Tensors, state: dict[str, Tensors], rate: float) -> None:
-        for name, weight in weights.items():
-            if not state[name]:
-                state[name]["step"] = torch.zeros((), dtype=torch.float32)
-                state[name] |= {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
-        means, squares, steps = (
-            [state[n][key] for n in weights] for key in ("exp_avg", "exp_avg_sq", "step")
-        )
+        own = [state[name] for name in weights]
+        for entries, weight in zip(own, weights.values(), strict=True):
+            if not entries:
+                entries["step"] = torch.zeros((), dtype=torch.float32)
+                entries |= {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+        means, squares, steps = ([each[key] for each in own] for key in ("exp_avg", "exp_avg_sq", "step"))
         keys: dict[str, Any] = {"lr": rate, "beta1": self.momentum, "beta2": 0.999, "eps": 1e-8}
         keys |= {"weight_decay": self.weight_decay, "amsgrad": False, "maximize": False}
         # The fused kernel is several times faster on a CPU.
@@ -75,7 +74,6 @@ class Group(NamedTuple):
     """The weights of one role, such as the head's or the matrices, and how they are stepped."""
 
     rule: Rule
-    # From a weight's name and tensor: whether it has this role.
     holds: Callable[[str, Tensor], bool] = lambda name, weight: True
     # The group's learning rate over the optimiser's.
     rate_factor: float = 1.0
@@ -103,20 +101,17 @@ def server_spec(server: ServerSettings) -> OptimizerSpec:
     return OptimizerSpec((Group(RULES[server.optimizer](server.momentum, server.weight_decay)),), server.lr)
 
 
-class Stepper(Protocol):
-    def step(self, rate: float) -> None:
-        """Use the weights' gradients, and clear them."""
-
-
 class Optimizer:
-    def __init__(self, spec: OptimizerSpec, weights: Tensors, state: Tensors | None = None) -> None:
+    def __init__(self, spec: OptimizerSpec, weights: Tensors, state: Tensors) -> None:
         """It changes `weights` in place, and copies `state`."""
         self._spec, self._weights = spec, weights
         self._state: dict[str, Tensors] = {name: {} for name in weights}
-        for key, value in (state or {}).items():
+        for key, value in state.items():
             name, _, entry = key.rpartition("/")
-            # As in torch.optim, a count of steps stays on the CPU.
-            self._state[name][entry] = value.clone() if entry == "step" else _beside(weights[name], value)
+            # Fused kernels need a moment to lie in memory as its weight does, and `step` on the CPU.
+            like = weights[name] if value.shape == weights[name].shape else value
+            device = "cpu" if entry == "step" else weights[name].device
+            self._state[name][entry] = torch.empty_like(like, dtype=value.dtype, device=device).copy_(value)
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
@@ -131,30 +126,12 @@ class Optimizer:
 
     def state(self) -> Tensors:
         """As `weight's name/entry`. Take no step after this."""
-        return {
-            f"{name}/{entry}": value.cpu().contiguous()
-            for name, state in self._state.items()
-            for entry, value in state.items()
-        }
+        entries = (entry for name, state in self._state.items() for entry in as_group(state, name).items())
+        return {key: value.cpu().contiguous() for key, value in entries}
 
 
-def _beside(weight: Tensor, value: Tensor) -> Tensor:
-    """A copy on the weight's device. Fused kernels need a moment to lie in memory as its weight does."""
-    like = weight if value.shape == weight.shape else value
-    return torch.empty_like(like, dtype=value.dtype, device=weight.device).copy_(value)
-
-
-class GradientOnly:
-    """Leaves the weights alone and keeps their gradient, for an optimiser that is somewhere else."""
-
-    def __init__(self, weights: Tensors) -> None:
-        self._weights = weights
-        self.gradient: Tensors = {}
-
-    def step(self, rate: float) -> None:
-        for name, weight in self._weights.items():
-            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            self.gradient[name], weight.grad = gradient.cpu().contiguous(), None
+def local_optimizer(local: LocalSettings, network: nn.Module, state: Tensors) -> Optimizer:
+    return Optimizer(local_spec(local), trainable_weights(network), state)
 
 
 def stepped(

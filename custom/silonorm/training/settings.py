@@ -32,7 +32,6 @@ class LocalSettings(Settings):
     batch_size: int = Field(32, ge=1)
     optimizer: OptimizerName = "sgd"
     lr: float = Field(0.05, gt=0)
-    # Of sgd, and of adamw.
     momentum: float = Field(0.0, ge=0, lt=1)
     beta1: float = Field(ADAMW_BETA1, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
@@ -64,10 +63,8 @@ class ServerSettings(Settings):
 
 
 class ComputeSettings(Settings):
-    # None: the machine's cores, shared among the sites of a round.
     threads: int | None = Field(None, ge=1, le=1024)
     precision: Literal["float32", "bfloat16"] = "float32"
-    # None: on for the built-in models.
     channels_last: bool | None = None
     # Threads that read batches ahead. None: 2 with a GPU, where the CPU is free, and otherwise none.
     workers: int | None = Field(None, ge=0, le=64)
