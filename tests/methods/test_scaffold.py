@@ -92,6 +92,12 @@ def test_option_one_takes_the_gradient_of_all_the_data_at_the_received_model():
     torch.testing.assert_close(state.gradient_variate["1.weight"], expected[0])
 
 
+def test_a_site_does_not_take_an_unknown_split_for_the_validation_split():
+    site = workbench(make_study(), Slope(), split_of(np.zeros((2, 1, 1)), [0, 0]))
+    with pytest.raises(KeyError, match="test"):
+        site.batches("test")
+
+
 @pytest.mark.parametrize("option", ["I", "II"])
 def test_the_global_variate_is_divided_by_all_sites(option):
     study = make_study(method={"name": "scaffold", "option": option})
