@@ -1,10 +1,11 @@
 """The methods. To build one in, subclass `Method` and list it here."""
 
-from silonorm.methods import fbn, fedbps, fedgkt, fedmix, fedtan, fixbn, lockstep, scaffold, sharing
+from silonorm.methods import fbn, fedbps, fedgkt, fedmix, fedtan, fixbn, scaffold, sharing
 from silonorm.methods.base import Method
 from silonorm.methods.bn_scaffold import BNScaffold
+from silonorm.methods.lockstep import Lockstep
 
-_BUILT_IN: list[type[Method]] = [lockstep.Lockstep, BNScaffold, scaffold.Scaffold, sharing.FedAvg]
+_BUILT_IN: list[type[Method]] = [Lockstep, BNScaffold, scaffold.Scaffold, sharing.FedAvg]
 # Other ways to treat BN's statistics.
 _BUILT_IN += [sharing.SiloBN, sharing.FedBN, fedtan.FedTAN, fixbn.FixBN, fbn.FBN, fbn.HybridBN]
 # Personal weights, other layers, distillation, and the baselines.
