@@ -203,10 +203,6 @@ class Architecture:
                     return
 
 
-def network_input(images: Tensor, settings: ModelSettings) -> Tensor:  # ALIAS
-    return Architecture(settings, 0, InputSpec.of(images.shape[1:])).inputs(nn.Identity(), images)
-
-
 def module_problem(network: nn.Module, name: str) -> str | None:
     """What is wrong with a name that a user gave for one of the network's modules."""
     known = [path for path, _ in network.named_modules(remove_duplicate=False) if path]
