@@ -27,6 +27,7 @@ def summary_of(folder):
 
 
 def with_header(message, **changes):
+    assert changes.keys() <= type(message.header).model_fields.keys()
     return replace(message, header=message.header.model_copy(update=changes))
 
 

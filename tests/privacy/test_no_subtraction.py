@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from silonorm.core.errors import RunError, SilonormError
+from silonorm.data.check.inspection import load_site_data
+from silonorm.data.dataset import ArrayImages
 from silonorm.federation.messages import Train
 from silonorm.federation.server.run import Run
 from silonorm.federation.site import secure
@@ -129,9 +132,10 @@ class Consortium:
 
 
 def altered(request, group=None, **keys):
-    if group:
-        keys["group"] = request.header.group.model_copy(update=group)
     # pydantic would take any name, and the request would be the same as before.
+    if group:
+        assert group.keys() <= type(request.header.group).model_fields.keys()
+        keys["group"] = request.header.group.model_copy(update=group)
     assert keys.keys() <= type(request.header).model_fields.keys()
     return replace(request, header=request.header.model_copy(update=keys))
 
@@ -227,7 +231,22 @@ EVENTS = st.fixed_dictionaries(
 STOPPED = {"late": {(2, "c"), (2, "d")}}
 
 
+CHECKED = {}
+
+
+def checked_once(site_file, spec, say):
+    """Reading is half the time of a run, and the same sheet always stands for the same images."""
+    key = (site_file.images.with_suffix(".csv").read_text(), repr(spec))
+    if key not in CHECKED:
+        data = load_site_data(site_file, spec, say)
+        images = ArrayImages(data.train.images.take(np.arange(len(SPLITS))).numpy(), 1)
+        in_memory = {name: replace(getattr(data, name), images=images) for name in set(SPLITS)}
+        CHECKED[key] = replace(data, **in_memory)
+    return CHECKED[key]
+
+
 def live_through(folder, patch, method, events):
+    patch.setattr("silonorm.federation.site.policy.load_site_data", checked_once)
     consortium, study = Consortium(folder, patch), None
     for event in events:
         options = {"resume": study is not None and "study" not in event}
@@ -268,7 +287,9 @@ def with_known_histories(test):
 @with_known_histories
 def test_if_anything_differs_at_one_site_every_site_draws_anew(method, events):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        assert not live_through(Path(folder), patch, method, events).subtractable()
+        consortium = live_through(Path(folder), patch, method, events)
+        assert not consortium.subtractable()
+        assert len(consortium.sums) > 1 or (method, events) not in KNOWN
 
 
 @pytest.mark.parametrize(("method", "events"), KNOWN)
@@ -334,17 +355,17 @@ def test_every_field_of_a_request_is_bound_but_for_four(consortium):
     others |= {"version": "0", "fingerprint": "0", "group": {"changes": 1}}
     assert Train.model_fields.keys() - others.keys() == secure.UNBOUND | {"kind"}
     assert len(secure.UNBOUND) == 4
-    for key, value in others.items():
 
-        def at_one_site(requests, key=key, value=value):
-            is_due = requests["a"].header.round == 2
-            return (
-                requests | {"a": altered(requests["a"], **{key: value})} if is_due else {"a": requests["a"]}
-            )
+    def at_one_site(key, value, requests):
+        is_due = requests["a"].header.round == 2
+        return requests | {"a": altered(requests["a"], **{key: value})} if is_due else {"a": requests["a"]}
 
-        consortium.sums.clear()
-        consortium.run(study_of("scaffold"), repeats=[at_one_site])
-        assert len(consortium.sums) == 2, key
+    consortium.run(study_of("scaffold"), repeats=[partial(at_one_site, *each) for each in others.items()])
+    assert len(consortium.sums) == 2
+
+    # A field that is not bound does give a further sum.
+    consortium.run(study_of("scaffold"), repeats=[partial(at_one_site, "request_id", "another")])
+    assert len(consortium.sums) == 2 + 3
 
 
 def test_two_sites_with_one_key_are_refused(consortium):

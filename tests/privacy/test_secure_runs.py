@@ -11,6 +11,7 @@ import silonorm
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.tensors import as_group, in_group
 from silonorm.federation.local import run_locally
+from silonorm.federation.messages import Message, Question
 from silonorm.methods import METHODS
 from silonorm.privacy import fixed_point, masks
 from silonorm.reports.console import closing_table
@@ -60,6 +61,8 @@ def test_every_method_gives_its_plain_model_and_sends_only_masked_values(form, t
     assert logged(secure.folder, "loss") == pytest.approx(logged(plain.folder, "loss"))
     assert secure.summary["details"] == plain.summary["details"]
     assert secure.summary["exchanges"] == plain.summary["exchanges"]
+    assert len(secure.replies("question")) == len(plain.replies("question"))
+    assert len(secure.replies("trained")) >= len(plain.replies("trained")) > 0
     for reply in secure.replies("trained") + secure.replies("question"):
         assert {name.partition("/")[0] for name in reply.tensors} == {"masked"}
         assert not getattr(reply.header, "loss", None) and not getattr(reply.header, "numbers", None)
@@ -117,7 +120,9 @@ def test_a_sum_that_outgrows_its_range_is_taken_again(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("form", ["bn_scaffold", "low rank", "fedtan"])
 def test_a_resume_with_a_new_process_for_each_request_is_exact_and_has_new_masks(form, tmp_path):
-    study = make_study(**{"rounds": 3} | FORMS[form], model={"arguments": {"width": 4}}, privacy=SECURE)
+    # A new process replays all of FedTAN's exchanges so far, and each BN layer adds three.
+    model = SMOOTH if form == "fedtan" else {"arguments": {"width": 4}}
+    study = make_study(**{"rounds": 3} | FORMS[form], model=model, privacy=SECURE)
     whole = Wiretap(study, tmp_path / "whole").run()
 
     def crash(site, request, reply):
@@ -177,6 +182,8 @@ def test_a_site_that_stays_away_costs_one_repeat_and_too_few_sites_stop_the_run(
 
 
 def with_group(request, **changes):
+    # pydantic would take any name, and the request would be the same as before.
+    assert changes.keys() <= type(request.header.group).model_fields.keys()
     group = request.header.group.model_copy(update=changes)
     return replace(request, header=request.header.model_copy(update={"group": group}))
 
@@ -237,6 +244,15 @@ def test_an_answer_is_not_taken_twice(tmp_path):
         run_meddled(make_study(method="fedtan", model=SMOOTH, privacy=SECURE), tmp_path, meddle)
 
 
+def test_a_question_from_a_method_that_asks_none_is_rejected(tmp_path):
+    def meddle(site, request, handle):
+        is_round = request.header.kind == "train"
+        return [Message(Question(**request.echo, exchange=0)) if is_round else handle(request)]
+
+    with pytest.raises(RunError, match="its reply was rejected: it is a question message, not an update"):
+        run_meddled(make_study(model=SMOOTH, privacy=SECURE), tmp_path, meddle)
+
+
 def test_fedadp_refuses_a_branch_that_few_sites_train(tmp_path):
     study = make_study(**FORMS["fedadp"] | {"simulate": UNEQUAL}, model=SMOOTH, privacy=SECURE)
     with pytest.raises(RunError, match="only 2 of the sites would train the group branch"):
@@ -274,6 +290,7 @@ def test_hidden_counts_give_the_same_pooled_figures_and_each_site_its_own(method
     for part in ("metrics", "validation", "cross_site", "selected_round"):
         assert hidden.summary[part] == plain[part]
     assert not any(in_group(reply.tensors, "own") for reply in hidden.replies("scored"))
+    assert len(hidden.replies("collected")) == len(hidden.replies("scored")) > 0
     for reply in hidden.replies("collected"):
         assert (reply.tensors["masked/own/scores"] == 0).float().mean() < 0.01
     for site, results in plain["sites"].items():

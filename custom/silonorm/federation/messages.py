@@ -328,7 +328,6 @@ class Message:
 
     @property
     def echo(self) -> dict[str, Any]:
-        """What a reply repeats of this request."""
         return {"request_id": self.header.request_id, "round": self.header.round}
 
     @property

@@ -133,16 +133,12 @@ def describe(settings: NoiseSettings, spent: float | None, against_a_site: float
 
     `against_a_site` is given where the sites share the noise.
     """
-    is_shared, has_noise = against_a_site is not None, bool(settings.noise_multiplier)
-    return {
-        **settings.model_dump(mode="json", exclude={"max_epsilon", "secure", "hide_counts"}),
-        "epsilon": spent if has_noise else None,
-        "shared_noise": is_shared,
-        "epsilon_against_a_site": (against_a_site if is_shared else spent) if has_noise else None,
-        "accountant": "the tighter of Opacus's PRVAccountant and RDPAccountant",
-        "protects": PROTECTS[settings.unit],
-        "outside": list(OUTSIDE),
-    }
+    stated = settings.model_dump(mode="json", exclude={"max_epsilon", "secure", "hide_counts"})
+    is_shared = against_a_site is not None
+    found = {"epsilon": spent, "epsilon_against_a_site": against_a_site if is_shared else spent}
+    stated |= found if settings.noise_multiplier else dict.fromkeys(found)
+    stated |= {"shared_noise": is_shared, "protects": PROTECTS[settings.unit], "outside": list(OUTSIDE)}
+    return stated | {"accountant": "the tighter of Opacus's PRVAccountant and RDPAccountant"}
 
 
 def format_epsilon(value: float) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, PrivateAttr
 
+from silonorm.core import files
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import DamagedFile, StorageError, read_tensors, write_tensors
 from silonorm.core.settings import nearest_name
 from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.messages import Ready, Scored, Trained
@@ -128,7 +128,7 @@ def save_checkpoint(run_folder: Path, checkpoint: Checkpoint) -> None:
             tensors |= as_group(counts, f"{group}/{site}")
     header = record.model_dump(mode="json", exclude={"rounds_saved"})
     header |= {"format": CHECKPOINT_FORMAT, "scalars": state.numbers()}
-    write_tensors(_path(run_folder, record.round), tensors, header, "crc32")
+    files.write_tensors(_path(run_folder, record.round), tensors, header, "crc32")
     record.rounds_saved = record.round
     wanted = {_path(run_folder, number) for number in (record.round, record.best_round) if number is not None}
     for path in [*_stored(run_folder), *run_folder.glob("checkpoint/.*.tmp")]:
@@ -140,18 +140,17 @@ def load_checkpoint(run_folder: Path, method: Method, round_number: int | None =
     """The latest, unless a round is given."""
     stored = _stored(run_folder)
     if round_number is None and not stored:
-        raise ConfigError(
-            f"Cannot resume: {run_folder} holds no checkpoint. Check --out, or start a new run."
-        )
+        remedy = "Check --out, or start a new run."
+        raise ConfigError(f"Cannot resume: {run_folder} holds no checkpoint. {remedy}")
     path = stored[-1] if round_number is None else _path(run_folder, round_number)
     try:
-        tensors, header = _upgraded(*read_tensors(path, CHECKPOINT_FORMAT), method)
-    except DamagedFile as error:
+        tensors, header = _upgraded(*files.read_tensors(path, CHECKPOINT_FORMAT), method)
+    except files.DamagedFile as error:
         remedy = ", or start a new run."
         # An earlier checkpoint is the best round's, whose states the sites keep too.
         if earlier := [int(each.stem.removeprefix("round-")) for each in stored if each < path]:
             remedy = f". Or move it out of that folder and resume, to go on from round {earlier[-1]}."
-        raise StorageError(f"{error} Restore it from a backup{remedy}", error.shareable) from error
+        raise files.StorageError(f"{error} Restore it from a backup{remedy}", error.shareable) from error
     record = RunRecord.model_validate(header | {"rounds_saved": header["round"]})
 
     def tallies(group: str) -> Tallies:
@@ -188,13 +187,12 @@ def holds_run(run_folder: Path, run_id: str) -> bool:
     """A damaged checkpoint is taken for that run's, so that resuming reports it."""
     try:
         latest = _stored(run_folder)[-1:]
-        return any(read_tensors(path, CHECKPOINT_FORMAT)[1]["run_id"] == run_id for path in latest)
-    except DamagedFile:
+        return any(files.read_tensors(path, CHECKPOINT_FORMAT)[1]["run_id"] == run_id for path in latest)
+    except files.DamagedFile:
         return True
 
 
 def resumable_checkpoint(run_folder: Path, study: ResolvedStudy) -> Checkpoint:
-    """The latest checkpoint, if `study` is the same study."""
     checkpoint = load_checkpoint(run_folder, study.loaded_method)
     require_same_study(study, checkpoint.record.study)
     if study.rounds < (done := checkpoint.record.round):

@@ -17,15 +17,12 @@ from silonorm.federation.server import queries, summary
 from silonorm.federation.server.checkpoint import Checkpoint, Tallies, load_checkpoint, save_checkpoint
 from silonorm.federation.server.progress import Progress
 from silonorm.federation.server.sites import RoundFailed, Sites
-from silonorm.methods.base import Total
-from silonorm.methods.plan import Setup
-from silonorm.methods.workbench import ServerRound, ServerTrainer
+from silonorm.methods import base, plan, workbench
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
 from silonorm.results.model import ModelDescription, write_model
 from silonorm.results.schema import Results
 from silonorm.study import ResolvedStudy
-from silonorm.tasks.metrics import FEW_PATIENTS
-from silonorm.tasks.operating_point import OperatingPoint, TrainingSet
+from silonorm.tasks import metrics, operating_point
 from silonorm.training import device, optimizers
 
 # Between checkpoints, where not every round has one.
@@ -42,36 +39,42 @@ class Model:
 
     # The server's part. Its record names the sites' parts.
     checkpoint: Checkpoint
-    point: OperatingPoint = field(default_factory=OperatingPoint)
+    point: operating_point.OperatingPoint = field(default_factory=operating_point.OperatingPoint)
     # Where it came from, as fields of `Results`.
     origin: dict[str, Any] = field(default_factory=dict)
     results: Results | None = None
 
 
 class Federation:
-    """The sites, and all that a phase needs to ask them."""
-
-    def __init__(self, study: ResolvedStudy, setup: Setup, sites: Sites) -> None:
+    def __init__(self, study: ResolvedStudy, setup: plan.Setup, sites: Sites) -> None:
         self.study, self.method, self.setup, self.sites = study, study.loaded_method, setup, sites
         self.record, self.folder, self.say = sites.record, sites.folder, sites.say
         # The sites with which a round has counted since this process started.
         self.have_frozen: set[str] = set()
-        self._trainer = ServerTrainer(setup, lambda: study.machine(device.choose_device(study.device)))
+        self._trainer = workbench.ServerTrainer(
+            setup, lambda: study.machine(device.choose_device(study.device))
+        )
 
     def downlink(self, checkpoint: Checkpoint, number: int, trainers: Sequence[str] = ()) -> queries.Downlink:
         """Without `trainers`, the sites only score."""
         samples = sum(self.record.sites[site].sizes["train"] for site in trainers)
         optimizer = optimizers.ServerOptimizer(self.study.server, self.setup.roles, checkpoint.optimizer)
-        current = ServerRound(self.setup, number, self.record.weights, optimizer, self._trainer, samples)
+        current = workbench.ServerRound(
+            self.setup, number, self.record.weights, optimizer, self._trainer, samples
+        )
         return queries.Downlink(self.method, current, checkpoint.state, bool(trainers), self.have_frozen)
 
     def scoring(self, checkpoint: Checkpoint, split: SplitName) -> queries.Scoring:
         down = self.downlink(checkpoint, checkpoint.record.round)
         return queries.Scoring(self.sites, down, checkpoint.record.state_ids, split)
 
-    def validate(self, checkpoint: Checkpoint, point: OperatingPoint | None = None) -> Tallies:
+    def validate(
+        self, checkpoint: Checkpoint, point: operating_point.OperatingPoint | None = None
+    ) -> Tallies:
         try:
-            return self.scoring(checkpoint, "validation").at(point or OperatingPoint()).counts()
+            return (
+                self.scoring(checkpoint, "validation").at(point or operating_point.OperatingPoint()).counts()
+            )
         except queries.CountsWithheld as failure:
             self.say(f"{failure} The round goes without validation.")
             return {}
@@ -88,13 +91,10 @@ def train(federation: Federation, model: Model) -> Model:
         while record.round < study.rounds:
             rounds.take_next(progress)
     kept = _kept(federation, checkpoint)
-    origin = {
-        "selected_round": kept.record.round,
-        "kept": "last" if record.best_round is None else "best",
-        "validation": summary.pooled_metrics(study, record, kept.validation.values()),
-        "details": federation.method.details(federation.setup, kept.state),
-    }
-    return Model(kept, origin=origin)
+    origin = {"selected_round": kept.record.round, "kept": "last" if record.best_round is None else "best"}
+    validation = summary.pooled_metrics(study, record, kept.validation.values())
+    details = federation.method.details(federation.setup, kept.state)
+    return Model(kept, origin=origin | {"validation": validation, "details": details})
 
 
 def calibrate(federation: Federation, model: Model) -> Model:
@@ -104,14 +104,16 @@ def calibrate(federation: Federation, model: Model) -> Model:
     def total(tallies: Tallies) -> Tensors | None:
         return task.total(tallies.values()) if tallies else None
 
-    def recount(point: OperatingPoint) -> Tensors | None:
+    def recount(point: operating_point.OperatingPoint) -> Tensors | None:
         return total(federation.validate(model.checkpoint, point))
 
     trained_on = []
     for trainer, weight in record.weights.items():
         sites = [record.sites[name] for name in study.trainers[trainer]]
         counts = np.sum([site.class_counts["train"] for site in sites], axis=0).tolist()
-        trained_on.append(TrainingSet(weight, counts, sum(site.sizes["train"] for site in sites)))
+        trained_on.append(
+            operating_point.TrainingSet(weight, counts, sum(site.sizes["train"] for site in sites))
+        )
     validation, balance = total(model.checkpoint.validation), study.local.balance
     return replace(model, point=task.fix_point(validation, record.classes, balance, trained_on, recount))
 
@@ -180,7 +182,7 @@ class _Rounds:
         competes = bool(tallies) and number % every == 0 and keep != "last"
         if competes and keep == "auto":
             # Among few validation patients, one lucky image can make an early round the best.
-            competes = task.support(task.total(tallies.values()), record.classes) >= FEW_PATIENTS
+            competes = task.support(task.total(tallies.values()), record.classes) >= metrics.FEW_PATIENTS
         if competes and _improves(federation, checkpoint):
             record.best_round, record.best_state_ids = number, dict(record.state_ids)
             checkpoint.best_validation = tallies
@@ -202,7 +204,7 @@ class _Rounds:
         federation.sites.spool.clear()
         mean, loss = from_sum(method.records.up, total)
         weight, everyone = sum(record.weights[site] for site in replies), len(replies) == len(record.weights)
-        state = method.server_step(down.current, query.state, Total(mean, weight, everyone))
+        state = method.server_step(down.current, query.state, base.Total(mean, weight, everyone))
         if name := first_non_finite(state.flat()):
             raise RoundFailed(title, {"server": f"training diverged ({name} overflowed)."}, diverged=True)
 

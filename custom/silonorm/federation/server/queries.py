@@ -13,9 +13,7 @@ from silonorm.federation.messages import Message, Scored, SplitName, Subgroup, T
 from silonorm.federation.server import sites as asking
 from silonorm.federation.server.checkpoint import Tallies
 from silonorm.federation.server.sites import Accepted, LastRounds, Query, RoundFailed, Sites
-from silonorm.methods.base import Method, ServerState, Visit
-from silonorm.methods.plan import Setup
-from silonorm.methods.workbench import ServerRound
+from silonorm.methods import base, plan, workbench
 from silonorm.results.schema import SUMMED
 from silonorm.tasks.operating_point import OperatingPoint
 from silonorm.tasks.tally import Codec
@@ -26,11 +24,9 @@ _ABSENT = "it is absent, and a second sum without it would show its counts. Resu
 
 @dataclass
 class Downlink:
-    """What the method sends down in one round."""
-
-    method: Method
-    current: ServerRound
-    state: ServerState
+    method: base.Method
+    current: workbench.ServerRound
+    state: base.ServerState
     trains: bool
     # The sites that have stored the frozen weights, which are then left out.
     have_frozen: Collection[str]
@@ -39,7 +35,7 @@ class Downlink:
     def to(self, site: str, rounds: LastRounds) -> tuple[dict[str, float], Tensors]:
         """The numbers and tensors of one broadcast that suits sites with any of these last rounds."""
         if rounds not in self._sent:
-            visits = [Visit(last, self.trains) for last in rounds]
+            visits = [base.Visit(last, self.trains) for last in rounds]
             downs = [self.method.broadcast(self.current, self.state, visit) for visit in visits]
             tensors = {name: each for down in downs for name, each in down.flat().items()}
             self._sent[rounds] = downs[0].numbers(), tensors
@@ -51,8 +47,6 @@ class Downlink:
 
 @dataclass
 class TrainingRound(Query):
-    """The sites' updates, and their mean losses."""
-
     down: Downlink
     best_state_ids: Mapping[str, str]
     # Whether a checkpoint will name the sites' new states.
@@ -142,7 +136,7 @@ class HeldCounts(Query):
         return ["own", *map(group_name, range(len(self.subgroups)))]
 
 
-def require_room_for_hidden_counts(setup: Setup, replicates: int, subgroups: int) -> None:
+def require_room_for_hidden_counts(setup: plan.Setup, replicates: int, subgroups: int) -> None:
     one = sum(each.nbytes for each in setup.task.codec(setup.classes, replicates).layout().values())
     if (size := (1 + subgroups) * one) > MAX_HIDDEN_COUNT_BYTES:
         remedy = "Lower evaluation.replicates" + (", or list fewer subgroups" if subgroups else "")
@@ -194,6 +188,8 @@ class Scoring:
         has_own_weights = not self.down.method.plan().stays(setup).isdisjoint(setup.roles.trainable)
         # The sites that have no model yet, where some weights are each site's own to train.
         self.untrained = [site for site in record.sites if has_own_weights and site not in self.state_ids]
+        self._holding = {site for site in record.external if record.sites[site].hides_counts}
+        self._holding.update(record.members if self.sites.hides_counts else ())
         # The masks of hidden counts cancel only if all sites were sent the same.
         self._common_rounds = asking.not_up_to_date(asking.last_rounds(record.sites, self.state_ids))
 
@@ -224,22 +220,18 @@ class Scoring:
         # Sites with nothing to score count as present.
         members = self.sites.needed(len(record.members)) - len(set(record.members) - requests.keys())
         external = 0 if self.sites.study.federation.min_sites else len(requests.keys() & record.external)
-        held = {request.header.request_id for site, request in requests.items() if self._holds(site)}
+        held = {request.header.request_id for site, request in requests.items() if site in self._holding}
         replies = self.sites.ask(requests, partial(self._problem, held), members + external, split)
         accepted = replies.accepted
         if len(accepted) < members + external or len(accepted.keys() & record.members) < members:
             raise RoundFailed(f"The {split} of round {self._round}", replies.causes, replies.diverged)
         return {site: (header, accepted[site].load()) for site, header in replies.headers.items()}
 
-    def _holds(self, site: str) -> bool:
-        is_member = site not in self._record.external
-        return self.sites.hides_counts if is_member else self._record.sites[site].hides_counts
-
     def _request(self, site: str, point: OperatingPoint) -> Message:
         own_rounds = asking.last_rounds([site], self.state_ids)
         numbers, tensors = self.down.to(site, self._common_rounds if self.sites.hides_counts else own_rounds)
         keys = self.sites.keys(site, self._round)
-        keys |= {"state_id": self.state_ids.get(site), "numbers": numbers, "hold": self._holds(site)}
+        keys |= {"state_id": self.state_ids.get(site), "numbers": numbers, "hold": site in self._holding}
         return Message(messages.Evaluate(**keys, split=self.split, point=point), tensors)
 
     def _problem(self, held: Collection[str], reply: Message) -> str | None:

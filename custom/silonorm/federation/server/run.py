@@ -99,11 +99,13 @@ class Run:
         self._say(f"Preparing {counted(len(study.site_names), 'site')} {work}")
         record.sites = self._prepare(everyone=True)
         preflight.require_agreement(record.sites)
+        reasons = study.reasons
         self.study = study = resolve(study, record.sites)
         if problems := preflight.facts_problems(study, record.sites):
             raise ConfigError(problems)
         record.weights, record.external = study.weights, study.external
-        write_study(study, self.folder / "study.yaml")
+        if study.reasons != reasons:
+            write_study(study, self.folder / "study.yaml")
         name, first = next(iter(record.sites.items()))
         start = networks.initial_network(study, len(first.classes), first.input_spec, first.classes)
         if start.setup.roles.layout_digest != first.model_layout:

@@ -121,7 +121,6 @@ class MaskedSites(plain.Sites):
         return {site: query.request(site, self.keys(site, query.round) | told, rounds) for site in sites}
 
     def _group(self, sites: list[str], **keys: Any) -> Group:
-        """For one request."""
         is_known = self._informed.issuperset(sites)
         offers = {} if is_known else {site: present.offer for site, present in self._present.items()}
         weights = {site: self.record.weights[site] for site in sites}

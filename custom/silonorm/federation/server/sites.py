@@ -14,12 +14,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from safetensors.torch import load_file
 
+from silonorm.core import files, process
 from silonorm.core.errors import RunError, SilonormError
-from silonorm.core.files import natural_order, save_safetensors, writing
-from silonorm.core.process import Say
 from silonorm.core.tensors import Tensors, first_non_finite, layout_problem, weighted_sum
 from silonorm.federation import messages
-from silonorm.federation.messages import Message, Question, Reply, Request
+from silonorm.federation.messages import Answer, Message, Question, Reply, Request
 from silonorm.federation.server.checkpoint import Absence, RunRecord
 from silonorm.methods.plan import Kind
 from silonorm.study import ResolvedStudy
@@ -30,7 +29,7 @@ MEMORY_BUDGET = 96 << 20
 MAX_EXCHANGES = 100_000
 NO_QUESTION_DUE = "it is a question message, not an update"
 
-# By site, why it is out.
+# Why each site is out, or why the server gave up.
 Causes = dict[str, str]
 # Why a reply cannot be used, or None.
 Check = Callable[[Message], str | None]
@@ -41,8 +40,6 @@ Answers = tuple[dict[str, Tensors], messages.Group | None]
 
 
 class RoundFailed(RunError):
-    """`causes` are the sites', or the server's own."""
-
     def __init__(self, what: str, causes: Causes, diverged: bool = False, refused: bool = False) -> None:
         by_cause: dict[str, list[str]] = {}
         for site, cause in _by_name(causes.items()):
@@ -69,8 +66,6 @@ class Sum(NamedTuple):
 
 @dataclass
 class Query(ABC):
-    """What the sites are asked to add up."""
-
     # Completes "… failed".
     title: str
     round: int
@@ -122,7 +117,7 @@ class Sites:
     record: RunRecord
     transport: messages.Transport
     folder: Path
-    say: Say
+    say: process.Say
     # Whether the training sites' counts reach the server only as a sum.
     hides_counts: bool = False
 
@@ -136,7 +131,6 @@ class Sites:
         """Called once the sites' weights are known, before any sum."""
 
     def secure_sums(self) -> dict[str, int] | None:
-        """What the results say of secure aggregation."""
         return None
 
     def summable_subgroups(self, sites: Iterable[str]) -> list[messages.Subgroup]:
@@ -171,10 +165,8 @@ class Sites:
             # Answered questions must not pile up on disk, but a finished site's term may be waiting there.
             if not any(each.has_tensors for each in finished.values()):
                 self.spool.clear()
-            answer = partial(messages.Answer, exchange=exchange, group=group)
-            requests = {
-                site: Message(answer(**self.keys(site, query.round)), answers[site]) for site in questions
-            }
+            told = {site: self.keys(site, query.round) | {"exchange": exchange} for site in questions}
+            requests = {site: Message(Answer(**told[site], group=group), answers[site]) for site in told}
         raise RunError(f"{query.title} did not end within {MAX_EXCHANGES:,} exchanges.")
 
     def _requests(self, query: Query, sites: list[str]) -> dict[str, Message]:
@@ -233,16 +225,11 @@ class Sites:
         return min(self.study.federation.min_sites or asked, asked)
 
     def keys(self, site: str, round_number: int) -> dict[str, Any]:
-        return {
-            "request_id": secrets.token_hex(8),
-            "round": round_number,
-            "run_id": self.record.run_id,
-            "version": VERSION,
-            "fingerprint": self._fingerprint,
-            "state_id": self.record.state_ids.get(site),
-            "data": self.record.sites[site].data if site in self.record.sites else None,
-            "variates_since": self.record.variates_since,
-        }
+        record, ready = self.record, self.record.sites.get(site)
+        of_the_run = {"run_id": record.run_id, "version": VERSION, "fingerprint": self._fingerprint}
+        of_the_round = {"round": round_number, "variates_since": record.variates_since}
+        of_the_site = {"state_id": record.state_ids.get(site), "data": ready and ready.data}
+        return {"request_id": secrets.token_hex(8)} | of_the_run | of_the_round | of_the_site
 
 
 class Replies:
@@ -319,23 +306,21 @@ class Spool:
     """Holds tensors until all sites have replied and they can be added up in a fixed order."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._bytes = self._files = 0
+        self._folder, self._bytes = folder, 0
 
     def hold(self, tensors: Tensors) -> Callable[[], Tensors]:
         size = sum(tensor.nbytes for tensor in tensors.values())
         if self._bytes + size <= MEMORY_BUDGET:
             self._bytes += size
             return lambda: tensors
-        self._files += 1
-        path = self._folder / f"{self._files}.safetensors"
-        with writing(path):
+        path = self._folder / f"{secrets.token_hex(8)}.safetensors"
+        with files.writing(path):
             self._folder.mkdir(parents=True, exist_ok=True)
-            save_safetensors(path, {name: tensor.contiguous() for name, tensor in tensors.items()}, None)
+            files.save_safetensors(path, {name: each.contiguous() for name, each in tensors.items()}, None)
         return partial(load_file, path)
 
     def clear(self) -> None:
-        self._bytes = self._files = 0
+        self._bytes = 0
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
@@ -357,4 +342,4 @@ def kind_problem(expected: type[Reply], reply: Message) -> str | None:
 
 
 def _by_name(causes: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    return sorted(causes, key=lambda each: natural_order(each[0]))
+    return sorted(causes, key=lambda each: files.natural_order(each[0]))

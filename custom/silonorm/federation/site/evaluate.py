@@ -61,15 +61,12 @@ def estimate_own_statistics(bench: Workbench, data: SiteData) -> None:
         reestimate_statistics(bench.network, (batch.inputs for batch in batches))
 
 
-def score_validation(bench: Workbench, point: OperatingPoint) -> Counted:
-    split = bench.validation_split
-    predictions = _predictions(bench, split, final=False)
-    return as_group(_count(bench, bench.setup.task.at(point), predictions, split, 0), "own"), point
-
-
-def score_test(bench: Workbench, resources: SiteResources, folder: Path, request: Evaluate) -> Counted:
-    """Also stores the site's scores, and its model unless a simulation's server has the same one."""
+def score(bench: Workbench, resources: SiteResources, folder: Path, request: Evaluate) -> Counted:
+    """The test also stores the site's scores, and its model unless a simulation's server has the same one."""
     study, data, pooled, shared = resources.study, resources.data, resources.pooled, request.point
+    if request.split == "validation":
+        found = _predictions(bench, data.validation, final=False)
+        return as_group(_count(bench, bench.setup.task.at(shared), found, data.validation, 0), "own"), shared
     personal, keeps_scores = bench.plan.is_personal(bench.setup), bool(data.test.catalogue or not pooled)
     validates = study.trains(bench.name) and study.evaluation.every and len(data.train)
     may_differ = validates and (personal or shared.thresholds) and bench.setup.task.has_operating_point
@@ -177,9 +174,9 @@ def _write_scores(folder: Path, task: Task, resources: SiteResources, found: dic
     for name, split in resources.splits.items():
         scores = cells.get(name, [[""] * len(names)] * len(split))
         labels = task.label_texts(split, data.classes)
-        for row, who, label, score in zip(split.rows, _identities(split), labels, scores, strict=True):
+        for row, who, label, figures in zip(split.rows, _identities(split), labels, scores, strict=True):
             groups = (spelling.printable(values[row]) for values in subgroups.values())
-            lines.append([*who, name, label, *score, *groups, SCORES_FORMAT])
+            lines.append([*who, name, label, *figures, *groups, SCORES_FORMAT])
     write_csv(folder / SCORES_FILE, lines, mode=0o600)
 
 
@@ -216,9 +213,8 @@ def measure_drift(bench: Workbench, resources: SiteResources, state: Any, down: 
     everyone = _statistics(bench, resources.pooled.train, {})
     before = _statistics(bench, own, {})
     after = _statistics(bench, own, corrections) if corrections else before
-    drift = {}
-    for name in (name for name in everyone if name in before and name in after):
-        drift[name] = _distance(before[name], everyone[name]), _distance(after[name], everyone[name])
+    layers = {name: each for name, each in everyone.items() if name in before and name in after}
+    drift = {name: (_distance(before[name], of), _distance(after[name], of)) for name, of in layers.items()}
     return {name: pair for name, pair in drift.items() if math.isfinite(sum(pair))}
 
 

@@ -4,7 +4,8 @@ The server names the study, and with it the run's folder, so a real site keeps n
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,14 @@ class Hospital:
     """A site's own settings, which no study can change."""
 
     name: str
-    site_file: Path | SiteFile | None
+    site_file: Path | SiteFile | None = None
     # It runs on the researcher's own machine.
-    simulated: bool
-    # Which of the machine's GPUs it takes.
+    simulated: bool = field(kw_only=True)
+    # Tells the jobs apart that run at once on one machine, so that they take different GPUs.
     place: int = 0
     endorser: masks.Endorser | None = None
+    # Raises if the engine, as it is set up here, would spoil the study.
+    check_engine: Callable[[], None] | None = None
 
     @cached_property
     def file(self) -> SiteFile | None:

@@ -50,8 +50,6 @@ _NOT_SECURE = "it was asked to mask a reply in a study without privacy.secure."
 
 @dataclass
 class PlainRound:
-    """A round whose update leaves as it is."""
-
     kept: Kept
     ask_server: AskServer | None
     share: NoiseShare | None = None
@@ -122,15 +120,10 @@ class MaskedSums(PlainSums):
         resources, key, endorser = self.resources, self._key, self.hospital.endorser
         with resources.workbench(request.round, noisy=False) as bench:
             part = resources.method.own_part(bench)
-        own = Offer(
-            key=key.public,
-            salt=secrets.token_hex(16),
-            images={name: len(split) for name, split in resources.splits.items()},
-            inputs=self._inputs(request),
-            splits={name: key.keyed_digest(each) for name, each in resources.split_digests.items()},
-            part=part,
-            subgroups=resources.test_subgroups,
-        )
+        told: dict[str, Any] = {"part": part, "subgroups": resources.test_subgroups}
+        told["images"] = {name: len(split) for name, split in resources.splits.items()}
+        told["splits"] = {name: key.keyed_digest(each) for name, each in resources.split_digests.items()}
+        own = Offer(key=key.public, salt=secrets.token_hex(16), inputs=self._inputs(request), **told)
         with self._recording() as agreed:
             agreed.offers, agreed.number = {self.name: own}, 0
         endorsement = endorser.endorse(_STATEMENT.format(self.name, key.public)) if endorser else {}
@@ -169,7 +162,7 @@ class MaskedSums(PlainSums):
 
     def hold(self, request: messages.Evaluate, down: Broadcast, counts: Tensors, scored: str) -> list[str]:
         """Keep the counts until they are collected. Returns the group with which it has added up before."""
-        header = self._held(request, origin_of(request.state_id)) | {"format": HELD_FORMAT, "scored": scored}
+        header = self._about(request, origin_of(request.state_id)) | {"format": HELD_FORMAT, "scored": scored}
         header["told"] = masks.digest(request.model_dump(exclude=UNBOUND), down.flat())
         files.write_tensors(self.store.folder / _HELD, counts, header)
         return self._read().counted_with.get(request.split, [])
@@ -179,7 +172,7 @@ class MaskedSums(PlainSums):
         assert request.group
         group, resources, setup, split = request.group, self.resources, self.resources.setup, request.split
         counts, held = files.read_tensors(self.store.folder / _HELD, HELD_FORMAT)
-        if any(held.get(key) != due for key, due in self._held(request, group.states.get(self.name)).items()):
+        if not self._about(request, group.states.get(self.name)).items() <= held.items():
             raise RunError(f"it holds no {split} counts of round {request.round}.")
         offers = self.offers(group)
         states = group.states if resources.method.plan().is_personal(setup) else {}
@@ -193,8 +186,7 @@ class MaskedSums(PlainSums):
             term |= as_group(codec.to_dense(own), group_name(position))
         return self.leaving(request, term, held["told"])
 
-    def _held(self, request: messages.Evaluate | Collect, state: str | None) -> dict[str, Any]:
-        """What held counts must be of."""
+    def _about(self, request: messages.Evaluate | Collect, state: str | None) -> dict[str, Any]:
         data = self.resources.split_digests[request.split]
         return {"round": request.round, "split": request.split, "state": state, "data": data}
 
@@ -306,8 +298,6 @@ class MaskedSums(PlainSums):
 
 
 class MaskedRound(PlainRound):
-    """A round whose questions, update and loss leave only masked."""
-
     def __init__(
         self, sums: MaskedSums, request: Train, down: Broadcast, kept: Kept, ask: AskServer | None
     ) -> None:

@@ -5,9 +5,7 @@ leaves, and `store` keeps the state and the log of all that was sent.
 """
 
 import hashlib
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,55 +14,42 @@ import torch
 
 from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.tensors import Tensors, as_group, in_group
-from silonorm.data.site_file import SiteFile
 from silonorm.federation import messages
 from silonorm.federation.messages import Answer, Evaluate, Message, Prepare, Request, Train
 from silonorm.federation.site import evaluate, exchange, policy, secure, store, train
+from silonorm.federation.site.train import SharedResources
 from silonorm.methods.base import Broadcast
-from silonorm.privacy.masks import Endorser
 from silonorm.study import ResolvedStudy
-from silonorm.training.device import threads, unwanted_cpu
-from silonorm.training.loop import Diverged
+from silonorm.training import device, loop
 from silonorm.version import VERSION
 
 _SUMS: dict[str, type[secure.PlainSums]] = {"plain": secure.PlainSums, "masked": secure.MaskedSums}
 
 
-@dataclass
 class Site:
-    study: ResolvedStudy
-    name: str
-    # A real site's file may name another.
-    folder: Path
-    _: KW_ONLY
-    site_file: Path | SiteFile | None = None
-    # It runs on the researcher's own machine.
-    simulated: bool
-    # Tells the jobs apart that run at once at a real site, so that they take different GPUs.
-    place: int = 0
-    shared: train.SharedResources | None = None
-    check_engine: Callable[[], None] | None = None
-    endorser: Endorser | None = None
-
-    def __post_init__(self) -> None:
-        names = self.study.site_names
-        place = names.index(self.name) if self.simulated and self.name in names else self.place
-        self._hospital = policy.Hospital(self.name, self.site_file, self.simulated, place, self.endorser)
-        self._store = store.SiteStore(self.folder, self.name, remember=self.shared is None)
-        self._fingerprint, self._threads = self.study.fingerprint(), self.study.threads
+    def __init__(
+        self, study: ResolvedStudy, name: str, folder: Path, shared: SharedResources | None = None, **own: Any
+    ) -> None:
+        """`own` holds the fields of `Hospital`. A real site's file may name another `folder`."""
+        self._study, self._name, self._hospital = study, name, policy.Hospital(name, **own)
+        if self._hospital.simulated and name in study.site_names:
+            self._hospital.place = study.site_names.index(name)
+        self._store = store.SiteStore(folder, name, remember=shared is None)
+        self._shared = shared or SharedResources(study)
+        self._fingerprint, self._threads = study.fingerprint(), study.threads
         # Only for a method that puts questions to the server in mid-round.
         self._exchanges: exchange.Exchanges | None = None
 
     def handle(self, request: Message) -> Message:
         """Never raises: an error is written to the site's own log, and the reply says what may be shared."""
         try:
-            with threads(self._threads):
+            with device.threads(self._threads):
                 reply = self._dispatch(request)
             self._store.log_sent(reply)
         except Exception as error:
             self.abandon_round()
             self._store.log_error(error)
-            cause, diverged = self._shareable_cause(error), isinstance(error, Diverged)
+            cause, diverged = self._shareable_cause(error), isinstance(error, loop.Diverged)
             reply = Message(messages.Failed(**request.echo, cause=cause, diverged=diverged))
             with suppress(SilonormError):
                 self._store.log_sent(reply)
@@ -104,19 +89,19 @@ class Site:
                     return self._take_part(request, header)
 
     def _require_same_study(self, request: Request) -> None:
-        if (file := self._hospital.file) and file.output and not self.simulated:
-            self._store.folder = file.output / self.study.name
+        if (file := self._hospital.file) and file.output and not self._hospital.simulated:
+            self._store.folder = file.output / self._study.name
         if request.version != VERSION:
             raise RunError(f"it runs silonorm {VERSION} and the server {request.version}. Install the same.")
         if request.fingerprint != self._fingerprint:
             raise RunError("its copy of the study differs from the server's. Write the job again.")
-        if self.name not in self.study.site_names:
-            raise RunError(f"the study has no site named {self.name}.")
+        if self._name not in self._study.site_names:
+            raise RunError(f"the study has no site named {self._name}.")
 
     def _prepare(self, request: Message, header: Prepare) -> Message:
-        study, resources, data = self.study, self._resources, self._resources.data
-        if self.check_engine:
-            self.check_engine()
+        study, resources, data = self._study, self._resources, self._resources.data
+        if self._hospital.check_engine:
+            self._hospital.check_engine()
         self._store.join(header)
         self._store.load(header, resources.method)
         task, splits, classes = resources.setup.task, resources.splits, list(data.classes)
@@ -138,15 +123,15 @@ class Site:
             hides_counts=self._sums.hides_counts,
             min_cell=resources.min_cell,
             device=resources.machine.name,
-            gpu_problem=unwanted_cpu(self._hospital.wanted_device(study)),
+            gpu_problem=device.unwanted_cpu(self._hospital.wanted_device(study)),
         )
         return Message(ready)
 
     def _rehearse(self, request: Message, header: messages.Rehearse) -> Message:
         """Each part is reported even if another fails."""
-        study, hospital = self.study, self._hospital
+        study, hospital = self._study, self._hospital
         told: dict[str, Any] = {"version": VERSION, "torch": str(torch.__version__)}
-        told["gpu_problem"] = unwanted_cpu(hospital.wanted_device(study))
+        told["gpu_problem"] = device.unwanted_cpu(hospital.wanted_device(study))
         try:
             hospital.require_permission(study)
         except ConfigError as error:
@@ -163,25 +148,25 @@ class Site:
 
     def _shake_hands(self, request: Message, header: messages.Handshake) -> Message:
         told: dict[str, Any] = {"offer": self._sums.masked.offer(header)}
-        share = train.NoiseShare.of(self.study, header.weight, self.study.sites_per_round)
+        share = train.NoiseShare.of(self._study, header.weight, self._study.sites_per_round)
         told["affordable_rounds"] = self._affordable_rounds(header, header.rounds_done, share)
         return Message(messages.Present(**request.echo, **told, hides_counts=self._sums.hides_counts))
 
     def _affordable_rounds(self, request: Request, done: int, share: train.NoiseShare | None) -> int | None:
-        budget = self._hospital.budget(self.study, self._store.folder, request)
-        if not (budget and self.study.trains(self.name) and len(self._resources.data.train)):
+        budget = self._hospital.budget(self._study, self._store.folder, request)
+        if not (budget and self._study.trains(self._name) and len(self._resources.data.train)):
             return None
         with self._resources.workbench(done + 1, share=share) as bench:
             charge = train.round_charge(budget.settings, bench)
-        return budget.affordable_rounds(charge, self.study.rounds - done)
+        return budget.affordable_rounds(charge, self._study.rounds - done)
 
     def _spent(self, request: Request, tight: bool = False) -> dict[str, Any]:
-        budget = self._hospital.budget(self.study, self._store.folder, request)
+        budget = self._hospital.budget(self._study, self._store.folder, request)
         own, fellow = budget.spent(tight) if budget else (None, None)
         return {"epsilon": own, "fellow_epsilon": fellow}
 
     def _take_part(self, request: Message, header: Train | Answer) -> Message:
-        if not self.study.trains(self.name):
+        if not self._study.trains(self._name):
             raise RunError("it was asked to train, and the study has it only test.")
         if isinstance(header, Train) and not self._resources.method.plan().exchanges:
             return self._train(request)
@@ -189,21 +174,23 @@ class Site:
         return self._exchanges.take(request, header)
 
     def _train(self, request: Message, ask_server: train.AskServer | None = None) -> Message:
-        header, method, noise = request.header, self._resources.method, self.study.noise
+        header, method, noise = request.header, self._resources.method, self._study.noise
         assert isinstance(header, Train)
         kept = self._store.load(header, method)
         self._store.prune(header)
         down = self._received(request, header)
         term = self._sums.round(header, down, kept, ask_server)
         with self._resources.workbench(header.round, share=term.share, secret=term.secret) as bench:
-            if budget := self._hospital.budget(self.study, self._store.folder, header):
-                rounds_left = max(self.study.rounds - header.round, 0) + 1
+            if budget := self._hospital.budget(self._study, self._store.folder, header):
+                rounds_left = max(self._study.rounds - header.round, 0) + 1
                 budget.spend(train.round_charge(budget.settings, bench), rounds_left)
             step = train.SiteStep(method, bench, noise, term.kept, down, term.ask_server)
             kept = step.take()
         assert bench.training
         if step.diverged:
-            self._store.log_error(Diverged(f"round {header.round}'s result, which was kept from the server,"))
+            self._store.log_error(
+                loop.Diverged(f"round {header.round}'s result, which was kept from the server,")
+            )
         tensors, numbers, loss = term.leaving(step, None if noise else bench.training.mean_loss)
         told = self._spent(header) | {"steps": bench.training.steps, "loss": loss, "numbers": numbers}
         state_id = self._store.save(header, kept._replace(lineage=term.lineage))
@@ -220,10 +207,8 @@ class Site:
             if header.state_id is None:
                 evaluate.estimate_own_statistics(bench, resources.data)
             bench.setup.finalise(bench.network)
-            if header.split == "validation":
-                counts, point = evaluate.score_validation(bench, header.point)
-            else:
-                counts, point = evaluate.score_test(bench, resources, folder, header)
+            counts, point = evaluate.score(bench, resources, folder, header)
+            if header.split == "test":
                 told = self._spent(header, tight=True)
                 told["drift"] = evaluate.measure_drift(bench, resources, state, down)
                 if not header.hold:
@@ -234,8 +219,8 @@ class Site:
                 scored = evaluate.scored_name(bench, header)
                 told["counted_with"] = self._sums.masked.hold(header, down, counts, scored)
                 counts = as_group(in_group(counts, "cross_site"), "cross_site")
-            elif not self.simulated:
-                policy.release_counts(folder, self.name, evaluate.scored_name(bench, header), {})
+            elif not self._hospital.simulated:
+                policy.release_counts(folder, self._name, evaluate.scored_name(bench, header), {})
         return Message(messages.Scored(**request.echo, **told), counts)
 
     def _term(self, request: messages.Collect) -> Tensors:
@@ -252,17 +237,15 @@ class Site:
 
     @cached_property
     def _resources(self) -> train.SiteResources:
-        return policy.gather_resources(
-            self.study, self._hospital, self.shared or train.SharedResources(self.study)
-        )
+        return policy.gather_resources(self._study, self._hospital, self._shared)
 
     @cached_property
     def _sums(self) -> secure.PlainSums:
-        return _SUMS[self.study.sums](self._hospital, self._resources, self._store)
+        return _SUMS[self._study.sums](self._hospital, self._resources, self._store)
 
     def _shareable_cause(self, error: Exception) -> str:
         """Only our own messages are known to name no patient or file. A simulation has nothing to hide."""
-        private = not (self.simulated and self.study.simulate)
+        private = not (self._hospital.simulated and self._study.simulate)
         where = "The details are in errors.log in the site's folder."
         # torch has no error type of its own for the CPU's memory.
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):

@@ -180,10 +180,8 @@ class DPSGDWorkbench(Workbench):
             terms = [(parameters[name] * each).sum() for name, each in gradient.items()]
             return sum((penalty() for penalty in steps.penalties), torch.stack(terms).sum())
 
-        rates, local = self.rates(charge.steps), self.setup.local
-        self.training = train_locally(
-            self.network, local, samples, rates, stand_in_loss, steps.gradient_offset, steps.optimizer
-        )
+        loop = partial(train_locally, self.network, self.setup.local, samples, self.rates(charge.steps))
+        self.training = loop(stand_in_loss, steps.gradient_offset, steps.optimizer)
         return self.training
 
     def full_gradient(self, *arguments: Any, **keywords: Any) -> NoReturn:
