@@ -22,7 +22,8 @@ from silonorm.nn.roles import BN_STATISTICS, copy_tensors
 from silonorm.results.model import ModelDescription, write_model
 from silonorm.results.schema import Results
 from silonorm.study import ResolvedStudy
-from silonorm.tasks import metrics, operating_point
+from silonorm.tasks.metrics import FEW_PATIENTS
+from silonorm.tasks.operating_point import OperatingPoint, TrainingSet
 from silonorm.training import device, optimizers
 
 # Between checkpoints, where not every round has one.
@@ -39,7 +40,7 @@ class Model:
 
     # The server's part. Its record names the sites' parts.
     checkpoint: Checkpoint
-    point: operating_point.OperatingPoint = field(default_factory=operating_point.OperatingPoint)
+    point: OperatingPoint = field(default_factory=OperatingPoint)
     # Where it came from, as fields of `Results`.
     origin: dict[str, Any] = field(default_factory=dict)
     results: Results | None = None
@@ -68,13 +69,9 @@ class Federation:
         down = self.downlink(checkpoint, checkpoint.record.round)
         return queries.Scoring(self.sites, down, checkpoint.record.state_ids, split)
 
-    def validate(
-        self, checkpoint: Checkpoint, point: operating_point.OperatingPoint | None = None
-    ) -> Tallies:
+    def validate(self, checkpoint: Checkpoint, point: OperatingPoint | None = None) -> Tallies:
         try:
-            return (
-                self.scoring(checkpoint, "validation").at(point or operating_point.OperatingPoint()).counts()
-            )
+            return self.scoring(checkpoint, "validation").at(point or OperatingPoint()).counts()
         except queries.CountsWithheld as failure:
             self.say(f"{failure} The round goes without validation.")
             return {}
@@ -104,16 +101,14 @@ def calibrate(federation: Federation, model: Model) -> Model:
     def total(tallies: Tallies) -> Tensors | None:
         return task.total(tallies.values()) if tallies else None
 
-    def recount(point: operating_point.OperatingPoint) -> Tensors | None:
+    def recount(point: OperatingPoint) -> Tensors | None:
         return total(federation.validate(model.checkpoint, point))
 
     trained_on = []
     for trainer, weight in record.weights.items():
         sites = [record.sites[name] for name in study.trainers[trainer]]
         counts = np.sum([site.class_counts["train"] for site in sites], axis=0).tolist()
-        trained_on.append(
-            operating_point.TrainingSet(weight, counts, sum(site.sizes["train"] for site in sites))
-        )
+        trained_on.append(TrainingSet(weight, counts, sum(site.sizes["train"] for site in sites)))
     validation, balance = total(model.checkpoint.validation), study.local.balance
     return replace(model, point=task.fix_point(validation, record.classes, balance, trained_on, recount))
 
@@ -182,7 +177,7 @@ class _Rounds:
         competes = bool(tallies) and number % every == 0 and keep != "last"
         if competes and keep == "auto":
             # Among few validation patients, one lucky image can make an early round the best.
-            competes = task.support(task.total(tallies.values()), record.classes) >= metrics.FEW_PATIENTS
+            competes = task.support(task.total(tallies.values()), record.classes) >= FEW_PATIENTS
         if competes and _improves(federation, checkpoint):
             record.best_round, record.best_state_ids = number, dict(record.state_ids)
             checkpoint.best_validation = tallies
