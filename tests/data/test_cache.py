@@ -3,6 +3,8 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -173,3 +175,30 @@ def test_the_default_cache_is_private_and_outside_the_export(export, tmp_path, m
     folder = export.inspect().images.cache.folder
     assert folder.parent == tmp_path and folder.stat().st_mode & 0o077 == 0
     assert set(export.folder.rglob("*")) == before
+
+
+def test_opening_the_cache_removes_an_older_format_and_nothing_else(export):
+    export.fill(2)
+    cache = export.folder / "cache"
+    old, newer, foreign = (cache / name / "images" / "ab.npz" for name in ("format-1", "format-3", "notes"))
+    for path in (old, newer, foreign):
+        write_text(path, "pixels")
+    assert len(export.inspect().cases) == 4
+    assert {path.name for path in cache.iterdir()} == {"format-2", "format-3", "notes"}
+    assert newer.exists() and foreign.exists()
+
+
+def test_a_check_imports_only_what_its_files_need_and_may_do_so_on_several_threads(export):
+    def imported():
+        script = (
+            "import sys, silonorm.data.images.reader as reader, silonorm; reader.SETTLED_NS = 0;"
+            "assert silonorm.check(sys.argv[1])['images'] == 8; print(*sys.modules)"
+        )
+        command, threaded = [sys.executable, "-c", script, export.site_path], {"OMP_NUM_THREADS": "4"}
+        modules = subprocess.check_output(command, text=True, env=os.environ | threaded).split()
+        return {"torch", "pydicom", "scipy", "nibabel", "monai"}.intersection(modules)
+
+    for seed, row in enumerate(export.fill(4)):
+        export.add(row[0], dicom(breast(seed=seed)))
+    assert imported() == {"torch", "pydicom", "scipy"}
+    assert imported() == set()

@@ -302,7 +302,7 @@ def test_a_tiffs_thumbnails_are_passed_over(steps, marked):
             Image.fromarray(breast()[::step, ::step]).save(pages, "TIFF", tiffinfo=kind)
             pages.newFrame()
         content = file.getvalue()
-    assert read_header(content).height == 300
+    assert read_header(io.BytesIO(content)).height == 300
     np.testing.assert_allclose(shades(content), breast() / 2000, atol=1e-6)
 
 
@@ -394,7 +394,7 @@ def test_several_frames_are_never_cut_to_one():
     pages = raster(noise(0), "TIFF", save_all=True, append_images=[Image.fromarray(noise(1))])
     for content in (encoded(stack), pages):
         with pytest.raises(ImageError, match=r"multi-frame \(2 frames"):
-            read_header(content)
+            read_header(io.BytesIO(content))
     del stack.NumberOfFrames
     frame = imagecodecs.jpegls_encode(breast())
     for undeclared in (encoded(stack), with_frames(stack, uid.JPEGLSLossless, frame, frame)):
@@ -428,10 +428,10 @@ def test_an_absurd_size_is_refused_before_any_decoding(monkeypatch):
 def test_a_deflated_file_may_not_inflate_past_the_limit(monkeypatch):
     source = dataset(breast())
     source.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
-    assert read_header(encoded(source)).height == 300
+    assert read_header(io.BytesIO(encoded(source))).height == 300
     monkeypatch.setattr(limits, "MAX_FILE_BYTES", 100_000)
     with pytest.raises(ImageError, match="inflates"):
-        read_header(encoded(source))
+        read_header(io.BytesIO(encoded(source)))
 
 
 @pytest.mark.parametrize("kind", ["plain", "volume"])

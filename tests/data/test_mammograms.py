@@ -87,7 +87,7 @@ def test_an_image_without_a_breast_is_kept_whole_and_reported():
     patch = noise(0, 128)
     prepared = prepare(raster(patch), MAMMOGRAM)
     assert prepared.flaws == ["no_breast"]
-    np.testing.assert_array_equal(prepared.pixels[0], patch.astype(np.uint16) * 257)
+    np.testing.assert_array_equal(prepared.array[0], patch.astype(np.uint16) * 257)
     assert not prepare(dicom(breast()), MAMMOGRAM).flaws
 
 

@@ -1,25 +1,26 @@
 """What every reader returns, and all that training knows of data."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from silonorm.core.seeds import random_stream
 from silonorm.data.case import Catalogue
 from silonorm.data.images.reader import Patches
 from silonorm.data.images.settings import ImageSettings
-from silonorm.nn.inputs import InputSpec
+from silonorm.data.lazy import torch
+
+if TYPE_CHECKING:
+    from silonorm.nn.inputs import InputSpec
 
 
 class Images(Protocol):
     """Preprocessed images of one shape, in memory or on disk."""
 
-    def take(self, rows: np.ndarray) -> Tensor:
+    def take(self, rows: np.ndarray, /) -> "torch.Tensor":
         """These rows as a new float32 tensor, N × C × H × W, scaled to [0, 1]."""
 
 
@@ -30,8 +31,15 @@ class ArrayImages:
     pixels: np.ndarray
     white: float
 
-    def take(self, rows: np.ndarray) -> Tensor:
+    def take(self, rows: np.ndarray) -> "torch.Tensor":
         return torch.from_numpy(self.pixels[rows].astype(np.float32)).div_(self.white)
+
+
+@dataclass(frozen=True)
+class ComputedImages:
+    """Each batch is made as it is taken."""
+
+    take: Callable[[np.ndarray], "torch.Tensor"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class Split:
             self, rows=self.rows[positions], labels=self.labels[positions], patients=self.patients[positions]
         )
 
-    def batch(self, positions: np.ndarray, stream: Sequence[int | str] = ()) -> tuple[Tensor, Tensor]:
+    def batch(self, positions: np.ndarray, stream: Sequence[int | str] = ()) -> "tuple[torch.Tensor, ...]":
         """Images and their targets. Given the name of a random `stream`, volumes give a patch each."""
         rows = self.rows[positions]
         if not (self.patches and stream):
@@ -65,7 +73,7 @@ class Split:
         images, masks = self.patches.cut(rows, random_stream("patches", *stream, *positions.tolist()))
         return images, self.targets_at(positions) if masks is None else masks
 
-    def targets_at(self, positions: np.ndarray) -> Tensor:
+    def targets_at(self, positions: np.ndarray) -> "torch.Tensor":
         if self.targets is None:
             return torch.from_numpy(self.labels[positions]).long()
         return self.targets.take(self.rows[positions])
@@ -75,12 +83,12 @@ class Split:
 
     def sample_digests(self) -> list[bytes]:
         """Of each labelled image, in stored order."""
-
-        def of_sample(position: int, label: int) -> bytes:
+        digests = []
+        for position, label in enumerate(self.labels):
             image, target = (each.numpy().tobytes() for each in self.batch(np.array([position])))
-            return hashlib.sha256(image + (b"%d" % label if self.targets is None else target)).digest()
-
-        return list(map(of_sample, range(len(self)), self.labels))
+            target = b"%d" % label if self.targets is None else target
+            digests.append(hashlib.sha256(image + target).digest())
+        return digests
 
     def class_counts(self, classes: int) -> list[int]:
         return np.bincount(self.labels, minlength=classes).tolist()
@@ -99,7 +107,7 @@ class SiteData:
     validation: Split
     test: Split
     classes: tuple[str, ...]
-    input_spec: InputSpec
+    input_spec: "InputSpec"
     # How the images were made from files, with nothing left to choose; None for arrays.
     preprocessing: ImageSettings | None = None
     # What the labels index, where that is not `classes`.

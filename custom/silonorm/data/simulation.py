@@ -4,8 +4,8 @@ A patient's samples stay together. Every partition but `column` is a table of sh
 applies to all three splits alike.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.seeds import random_stream
 from silonorm.core.settings import Settings
 from silonorm.data.case import DataSpec
-from silonorm.data.dataset import Images, SiteData, Split
+from silonorm.data.dataset import ComputedImages, SiteData, Split
 from silonorm.data.sources import DataSettings, limited, load_data_set
 from silonorm.data.spelling import fold
 
@@ -89,17 +89,14 @@ class SimulateSettings(Settings):
 
     @model_validator(mode="after")
     def _partition_is_possible(self) -> Self:
-        if len(self.relative_sizes) != self.sites:
-            raise ValueError(
-                f"partition.sizes has {len(self.relative_sizes)} entries for {self.sites} sites."
-            )
+        if (entries := len(self.relative_sizes)) != self.sites:
+            raise ValueError(f"partition.sizes has {entries} entries for {self.sites} sites.")
         if self.partition.kind == "column" and self.data.kind != "sheet":
             raise ValueError(f"a partition by column needs data of kind sheet, not {self.data.kind}.")
         return self
 
 
-@dataclass(frozen=True)
-class SimulatedSites:
+class SimulatedSites(NamedTuple):
     sites: dict[str, SiteData]
     # The samples of all sites together.
     pooled: SiteData
@@ -120,7 +117,11 @@ def simulate_sites(settings: SimulateSettings, spec: DataSpec, seed: int) -> Sim
         shares = _class_shares(settings, np.array(counts), seed)
         site_of = [sites_by_shares(split, shares, seed) for split in splits]
         if settings.partition.sizes != "equal" and (np.count_nonzero(shares, axis=1) == 1).all():
-            site_of[0] = _thinned(site_of[0], np.array(settings.relative_sizes), seed)
+            # Sites with disjoint classes can differ in size only by leaving training samples out.
+            held, sizes = np.bincount(site_of[0], minlength=settings.sites), np.array(settings.relative_sizes)
+            for site, count in enumerate(sizes * (held / sizes).min()):
+                members = random_stream(seed, "thin", site).permutation(np.flatnonzero(site_of[0] == site))
+                site_of[0][members[round(count) :]] = _NOBODY
     if settings.appearance != AppearanceSettings():
         splits = [_shifted(split, own, settings) for split, own in zip(splits, site_of, strict=True)]
 
@@ -136,13 +137,12 @@ def simulate_sites(settings: SimulateSettings, spec: DataSpec, seed: int) -> Sim
 def _class_shares(settings: SimulateSettings, class_counts: np.ndarray, seed: int) -> np.ndarray:
     """shares[c, s] of class c goes to site s. Each row adds up to 1."""
     partition, classes = settings.partition, len(class_counts)
+    affinity = np.ones((classes, settings.sites))
     if partition.kind == "labels":
         affinity = _held_classes(settings, classes, seed)
     elif partition.kind == "dirichlet":
         mixes = random_stream(seed, "dirichlet").dirichlet([partition.alpha] * classes, settings.sites)
         affinity = mixes.T + 1e-9
-    else:
-        affinity = np.ones((classes, settings.sites))
     # Sinkhorn scaling: use every sample, and come as near to the sites' sizes as their classes allow.
     counts, sizes = np.maximum(class_counts, 1), np.array(settings.relative_sizes)
     for _ in range(200):
@@ -187,15 +187,6 @@ def sites_by_shares(split: Split, shares: np.ndarray, seed: int) -> np.ndarray:
     return patient_site[patient_of].clip(max=shares.shape[1] - 1)
 
 
-def _thinned(site_of: np.ndarray, sizes: np.ndarray, seed: int) -> np.ndarray:
-    """Sites with disjoint classes can differ in size only by leaving samples out."""
-    held, site_of = np.bincount(site_of, minlength=len(sizes)), site_of.copy()
-    for site, count in enumerate(sizes * (held / sizes).min()):
-        members = random_stream(seed, "thin", site).permutation(np.flatnonzero(site_of == site))
-        site_of[members[round(count) :]] = _NOBODY
-    return site_of
-
-
 def _sites_by_column(settings: SimulateSettings, values: list[str]) -> np.ndarray:
     found = sorted(set(values))
     groups = settings.partition.groups or tuple((value,) for value in found)
@@ -221,28 +212,18 @@ def _commonest(patients: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _shifted(split: Split, site_of: np.ndarray, settings: SimulateSettings) -> Split:
-    strength = np.zeros(split.rows.max(initial=0) + 1)
-    strength[split.rows] = site_of / max(settings.sites - 1, 1)
-    images = ShiftedImages(split.images, settings.appearance, strength)
-    patches = split.patches and replace(split.patches, change=images.shifted)
-    return replace(split, images=images, patches=patches)
+    # For each row, from 0 (unchanged) to 1 (the full effect).
+    strengths, appearance = np.zeros(split.rows.max(initial=0) + 1), settings.appearance
+    strengths[split.rows] = site_of / max(settings.sites - 1, 1)
 
-
-@dataclass(frozen=True)
-class ShiftedImages:
-    original: Images
-    settings: AppearanceSettings
-    # For each row, from 0 (unchanged) to 1 (the settings' full effect).
-    strength: np.ndarray
-
-    def take(self, rows: np.ndarray) -> Tensor:
-        return self.shifted(self.original.take(rows), rows)
-
-    def shifted(self, images: Tensor, rows: np.ndarray) -> Tensor:
-        strength = torch.from_numpy(self.strength[rows]).float().view(-1, *[1] * (images.dim() - 1))
-        images = torch.lerp(images, torch.tensor(0.5), strength * self.settings.contrast)
-        if self.settings.noise:
+    def shift(images: Tensor, rows: np.ndarray) -> Tensor:
+        strength = torch.from_numpy(strengths[rows]).float().view(-1, *[1] * (images.dim() - 1))
+        images = torch.lerp(images, torch.tensor(0.5), strength * appearance.contrast)
+        if appearance.noise:
             # Seeded by row: an image has one noise pattern, as a real one does.
             noise = [np.random.default_rng(row).standard_normal(images.shape[1:], np.float32) for row in rows]
-            images += torch.from_numpy(np.stack(noise)) * strength * self.settings.noise
+            images += torch.from_numpy(np.stack(noise)) * strength * appearance.noise
         return images.clamp_(0, 1)
+
+    shifted = ComputedImages(lambda rows: shift(split.images.take(rows), rows))
+    return replace(split, images=shifted, patches=split.patches and replace(split.patches, change=shift))

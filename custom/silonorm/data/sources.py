@@ -6,8 +6,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -24,12 +23,11 @@ from silonorm.core.settings import FilePath, Plugin, Settings, import_named, or_
 from silonorm.data.case import DataSpec
 from silonorm.data.check.inspection import load_site_data
 from silonorm.data.check.problems import MAX_CLASSES
-from silonorm.data.dataset import ArrayImages, Images, SiteData, Split
-from silonorm.data.images.picture import WHITE, ImageError
-from silonorm.data.images.preprocessing import prepare_arrays
-from silonorm.data.images.reader import PICTURES
+from silonorm.data.dataset import ArrayImages, ComputedImages, Images, SiteData, Split
+from silonorm.data.images import picture, preprocessing, reader
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import SUFFIXES, ImageFile, ImageStore
+from silonorm.data.lazy import monai
 from silonorm.data.masks import DEFAULT_CLASSES
 from silonorm.data.site_file import read_site_file
 from silonorm.data.splits import SPLITS, named_split
@@ -101,28 +99,30 @@ def _load_in_memory(
     settings: DataSettings, images: ImageSettings, classes: tuple[str, ...] | None, stamp: int
 ) -> SiteData:
     name = str(settings.path or settings.name or settings.kind)
-    source = _open(settings, name)
+    source: _ArraySet | _ClassFolders
+    if settings.name is not None:
+        source = _ArraySet(_read_torchvision(settings.name, settings.path), name)
+    elif settings.path is None:
+        source = _ArraySet(read_digits(), name, white=16)
+    elif not settings.path.exists():
+        raise ConfigError(f"simulate.data.path: {settings.path} does not exist.")
+    elif settings.kind == "folder":
+        source = _ClassFolders(settings.path)
+    else:
+        source = _ArraySet((_read_npz if settings.kind == "npz" else read_idx)(settings.path), name)
     classes, labels = _index_classes(source.labels, classes, name)
-    rows = {split: np.flatnonzero(source.splits == split) for split in SPLITS}
-    for split in ("test", "validation"):
-        if not len(rows[split]):
-            rows["train"], rows[split] = _hold_out(rows["train"], labels, getattr(settings, split), split)
-    kept = [rows[split][limited(len(rows[split]), settings.limit)] for split in SPLITS]
+    splits = source.splits.astype(object)
+    # A split that the set lacks takes its share of each class from the training samples.
+    for split in [split for split in ("test", "validation") if split not in splits]:
+        for label in np.unique(labels).tolist():
+            members = np.flatnonzero((splits == "train") & (labels == label))
+            held = round(getattr(settings, split) * len(members))
+            splits[random_stream(split, label).permutation(members)[:held]] = split
+    rows = (np.flatnonzero(splits == split) for split in SPLITS)
+    kept = [part[limited(len(part), settings.limit)] for part in rows]
     stored, shape, settled = source.images(np.sort(np.concatenate(kept)), images)
     train, validation, test = (Split(stored, part, labels[part], patients=part) for part in kept)
     return SiteData(train, validation, test, classes, InputSpec.of(shape), settled)
-
-
-def _open(settings: DataSettings, name: str) -> "_ClassFolders | _ArraySet":
-    if settings.name is not None:
-        return _ArraySet(_read_torchvision(settings.name, settings.path), name)
-    if settings.path is None:
-        return _ArraySet(read_digits(), name, white=16)
-    if not settings.path.exists():
-        raise ConfigError(f"simulate.data.path: {settings.path} does not exist.")
-    if settings.kind == "folder":
-        return _ClassFolders(settings.path)
-    return _ArraySet((_read_npz if settings.kind == "npz" else read_idx)(settings.path), name)
 
 
 def _index_classes(
@@ -133,31 +133,18 @@ def _index_classes(
         labels = labels.astype(np.int64)
     values, indices = np.unique(labels, return_inverse=True)
     found = tuple(values.astype(str).tolist())
-    if not 2 <= len(found) <= MAX_CLASSES:
-        raise ConfigError(
-            f"{source} has {len(found)} distinct labels; a study takes 2 to {MAX_CLASSES} classes."
-        )
-    if wanted is None:
-        return found, indices
+    if not 2 <= (count := len(found)) <= MAX_CLASSES:
+        raise ConfigError(f"{source} has {count} distinct labels; a study takes 2 to {MAX_CLASSES} classes.")
+    wanted = found if wanted is None else wanted
     if sorted(wanted) == sorted(found):
         return wanted, np.array([wanted.index(name) for name in found])[indices]
-    if values.dtype.kind in "ui" and len(wanted) == len(found):
+    if values.dtype.kind in "ui" and len(wanted) == count:
         return wanted, indices
     raise ConfigError(f"classes lists {', '.join(wanted)}, but {source} has {', '.join(found[:20])}.")
 
 
-def _hold_out(rows: np.ndarray, labels: np.ndarray, share: float, purpose: str) -> tuple[np.ndarray, ...]:
-    """The rest of these rows, and `share` of each class."""
-    held = np.zeros(len(rows), bool)
-    for label in np.unique(labels[rows]).tolist():
-        members = random_stream(purpose, label).permutation(np.flatnonzero(labels[rows] == label))
-        held[members[: round(share * len(members))]] = True
-    return rows[~held], rows[held]
-
-
 def _check_size(path: Path, size: int, remedy: str = "Use") -> None:
-    most = min(MAX_BYTES, psutil.virtual_memory().total)
-    if size > most:
+    if size > (most := min(MAX_BYTES, psutil.virtual_memory().total)):
         raise ConfigError(
             f"{path} would take {size / 2**30:,.1f} GiB of memory, and the limit on this machine is "
             f"{most / 2**30:.1f} GiB. {remedy} kind sheet, which reads from disk."
@@ -171,11 +158,17 @@ class _ArraySet:
         if problems := [f"{source}: {problem}" for problem in _array_problems(arrays)]:
             raise ConfigError(problems)
         self._source, training = source, arrays["train"][0]
-        pixels, labels = zip(*arrays.values(), strict=True)
+        parts, labels = zip(*arrays.values(), strict=True)
         if white is None:
             is_8_bit = training.dtype == np.uint8
             white = 255 if is_8_bit else max(float(training.max()), -float(training.min()), 1)
-        self._stored = ArrayImages(_channels_first(np.concatenate(pixels)), white)
+        pixels = np.concatenate(parts)
+        # The channels come first or last, if there are any.
+        if pixels.ndim < 4 or not {pixels.shape[1], pixels.shape[-1]} & {1, 3}:
+            pixels = pixels[:, None]
+        elif pixels.shape[1] not in (1, 3):
+            pixels = np.ascontiguousarray(np.moveaxis(pixels, -1, 1))
+        self._stored = ArrayImages(pixels, white)
         self.splits = np.repeat(list(arrays), list(map(len, labels)))
         self.labels = np.concatenate([part.reshape(-1) for part in labels])
 
@@ -189,21 +182,14 @@ class _ArraySet:
         kind = "plain" if wanted.kind == "auto" else wanted.kind
         keys = {"kind": kind, "size": shape[1:] if flat else None, "channels": shape[0]}
         settled = ImageSettings.model_validate(keys | {"version": wanted.version})
-        as_stored = shape == stored_shape and kind == "plain"
-        images = self._stored if as_stored else _PreparedArrays(self._stored, settled)
+
+        def take(rows: np.ndarray) -> Tensor:
+            """A batch at a time, so that a larger `images.size` needs no more memory for the set."""
+            batch, stretched = self._stored.take(rows).numpy(), self._stored.pixels.dtype != np.uint8
+            return torch.from_numpy(preprocessing.prepare_arrays(batch, settled, stretched))
+
+        images = self._stored if shape == stored_shape and kind == "plain" else ComputedImages(take)
         return images, shape, settled if flat else None
-
-
-@dataclass(frozen=True)
-class _PreparedArrays:
-    """Prepares each batch as it is taken, so a larger `images.size` needs no more memory for the set."""
-
-    stored: ArrayImages
-    settled: ImageSettings
-
-    def take(self, rows: np.ndarray) -> Tensor:
-        stretched = self.stored.pixels.dtype != np.uint8
-        return torch.from_numpy(prepare_arrays(self.stored.take(rows).numpy(), self.settled, stretched))
 
 
 def _array_problems(arrays: Arrays) -> Iterator[str]:
@@ -217,14 +203,6 @@ def _array_problems(arrays: Arrays) -> Iterator[str]:
             yield f"{len(pixels)} {split} images need one label each, not shape {labels.shape}."
         elif any(array.dtype.kind == "f" and not np.isfinite(array).all() for array in (pixels, labels)):
             yield f"the {split} images or labels hold NaN or infinite values."
-
-
-def _channels_first(pixels: np.ndarray) -> np.ndarray:
-    if pixels.ndim >= 4 and pixels.shape[1] in (1, 3):
-        return pixels
-    if pixels.ndim >= 4 and pixels.shape[-1] in (1, 3):
-        return np.ascontiguousarray(np.moveaxis(pixels, -1, 1))
-    return pixels[:, None]
 
 
 def read_digits() -> Arrays:
@@ -245,8 +223,7 @@ def _read_npz(path: Path) -> Arrays:
             splits = {}
             for split, prefix in _NPZ_PREFIXES.items():
                 keys = [f"{prefix}_images", f"{prefix}_labels"]
-                missing = [key for key in keys if key not in arrays]
-                if not missing:
+                if not (missing := [key for key in keys if key not in arrays]):
                     splits[split] = (arrays[keys[0]], arrays[keys[1]])
                 elif split == "train" or len(missing) == 1:
                     raise ConfigError(f"{path} lacks {' and '.join(missing)}. It holds: {', '.join(arrays)}.")
@@ -300,10 +277,8 @@ def _read_torchvision(name: str, folder: Path | None) -> Arrays:
                 loaded = getattr(datasets, name)(folder, train=split == "train", download=True)
                 splits[split] = (np.asarray(loaded.data), np.asarray(loaded.targets))
     except (OSError, RuntimeError, StorageError) as error:
-        reason = str(error).splitlines()[0]
-        raise ConfigError(
-            f"Could not download {name} into {folder}: {reason} Offline, use kind npz or idx."
-        ) from error
+        problem = f"Could not download {name} into {folder}: {str(error).splitlines()[0]}"
+        raise ConfigError(f"{problem} Offline, use kind npz or idx.") from error
     return splits
 
 
@@ -317,30 +292,42 @@ class _ClassFolders:
         except DataError as error:
             raise ConfigError(str(error).replace("images:", "simulate.data.path:", 1)) from error
         names = [PurePosixPath(file.name) for file in self._files]
-        self.splits, self.labels = _splits_of(path, names), np.array([name.parent.name for name in names])
+        if not names or any(len(name.parts) < 2 or named_split(name.parent.name) for name in names):
+            raise ConfigError(f"{path} must hold images as <class>/<image> or <split>/<class>/<image>.")
+        # An image's class is its own folder's name, and its split that of any folder above.
+        splits = [next(filter(None, map(named_split, name.parts[:-2])), "") for name in names]
+        if not any(splits):
+            splits = ["train"] * len(names)
+        if "" in splits:
+            stray = names[splits.index("")]
+            raise ConfigError(f"{path}: {stray} is in none of the train, val and test folders.")
+        if "train" not in splits:
+            raise ConfigError(f"{path} has no train folder.")
+        self.splits, self.labels = np.array(splits), np.array([name.parent.name for name in names])
 
     def images(self, rows: np.ndarray, wanted: ImageSettings) -> _Prepared:
-        """Only these rows are read, but the settings are settled for the whole set."""
+        """Only these rows, which rise, are read, but the settings are settled for the whole set."""
         headers, unusable = [], {}
         for file in self._files:
             try:
-                headers.append(PICTURES.header([file]))
-            except ImageError as error:
+                headers.append(reader.PICTURES.header([file]))
+            except picture.ImageError as error:
                 unusable[file.name] = str(error)
-        settled = PICTURES.settle(wanted, headers)
+        settled = reader.PICTURES.settle(wanted, headers)
         assert settled.channels and settled.shape
         shape, remedy = (settled.channels, *settled.shape), "Lower images.size or set data.limit, or use"
         _check_size(self._path, 2 * len(rows) * math.prod(shape), remedy)
         pixels = np.empty((len(rows), *shape), np.uint16)
         for place, row in enumerate(rows):
             try:
-                pixels[place] = PICTURES.prepare([self._files[row]], settled).pixels
-            except ImageError as error:
+                pixels[place] = reader.PICTURES.prepare([self._files[row]], settled).array
+            except picture.ImageError as error:
                 unusable[self._files[row].name] = str(error)
         if problems := [f"{self._path}: {name} cannot be used: {why}." for name, why in unusable.items()]:
             more = [f"{self._path}: and {len(problems) - 20} more images."] if len(problems) > 20 else []
             raise ConfigError(problems[:20] + more)
-        return _KeptImages(ArrayImages(pixels, WHITE), rows), shape, settled
+        kept = ArrayImages(pixels, picture.WHITE)
+        return ComputedImages(lambda asked: kept.take(np.searchsorted(rows, asked))), shape, settled
 
 
 def _files(path: Path, prefix: str = "") -> Iterator[ImageFile]:
@@ -353,41 +340,15 @@ def _files(path: Path, prefix: str = "") -> Iterator[ImageFile]:
             yield from _files(path / name, f"{name[:-4]}/")
 
 
-def _splits_of(path: Path, names: list[PurePosixPath]) -> np.ndarray:
-    """An image's class is its own folder's name, and its split that of any folder above."""
-    if not names or any(len(name.parts) < 2 or named_split(name.parent.name) for name in names):
-        raise ConfigError(f"{path} must hold images as <class>/<image> or <split>/<class>/<image>.")
-    splits = [next(filter(None, map(named_split, name.parts[:-2])), "") for name in names]
-    if not any(splits):
-        splits = ["train"] * len(names)
-    if "" in splits:
-        raise ConfigError(f"{path}: {names[splits.index('')]} is in none of the train, val and test folders.")
-    if "train" not in splits:
-        raise ConfigError(f"{path} has no train folder.")
-    return np.array(splits)
-
-
-@dataclass(frozen=True)
-class _KeptImages:
-    """Holds the images of `rows` only, which rise."""
-
-    images: ArrayImages
-    rows: np.ndarray
-
-    def take(self, rows: np.ndarray) -> Tensor:
-        return self.images.take(np.searchsorted(self.rows, rows))
-
-
 @cache
 def _make_shapes(settings: DataSettings, images: ImageSettings, classes: tuple[str, ...] | None) -> SiteData:
     """For segmentation: discs on noise, and their masks. Every eighth image is empty."""
-    from monai.data import create_test_image_2d
-
     shape, random, rows = images.shape or _SHAPES_SIZE, np.random.RandomState(0), np.arange(_SHAPES)
-    sizes = {"num_objs": 2, "rad_min": max(min(shape) // 12, 1), "rad_max": min(shape) // 5 + 1}
+    discs = {"num_objs": 2, "rad_min": max(min(shape) // 12, 1), "rad_max": min(shape) // 5 + 1}
+    draw = partial(monai.data.create_test_image_2d, random_state=random)
     masks = np.zeros((_SHAPES, 1, *shape), np.uint8)
     for row in np.flatnonzero(rows % 8):
-        masks[row, 0] = create_test_image_2d(*shape, **sizes, num_seg_classes=1, random_state=random)[1]
+        masks[row, 0] = draw(*shape, **discs, num_seg_classes=1)[1]
     pixels = (0.35 + 0.25 * masks + random.normal(0, 0.15, masks.shape)).clip(0, 1).astype(np.float32)
     labels = masks.max(axis=(1, 2, 3)).astype(np.int64)
     whole = Split(ArrayImages(pixels, 1), rows, labels, patients=rows, targets=ArrayImages(masks, 1))
@@ -418,26 +379,20 @@ def load_outside(plugin: Plugin, key: str, root: Path | None, classes: tuple[str
                 raise refuse(f"has one patient in both {split} and {name}")
             if isinstance(label, str) or label != int(label) or not 0 <= label < most:
                 raise refuse("gives a label that is not the position of a class, counted from 0")
-            if not torch.as_tensor(image).is_floating_point() or not _plain(image).isfinite().all():
+            image = torch.as_tensor(image).as_subclass(Tensor)
+            if not image.is_floating_point() or not image.float().isfinite().all():
                 raise refuse("gives an image that is not of finite floating-point values")
-            shapes.add(tuple(_plain(image).shape))
+            shapes.add(tuple(image.shape))
             labels.append(int(label))
             patients.append(number)
         columns = np.array([range(len(labels)), labels, patients], np.int64)
-        splits.append(Split(_OutsideImages(dataset), *columns))
+        splits.append(Split(ComputedImages(partial(_take, dataset)), *columns))
     if len(shapes) != 1:
         raise refuse(f"gives images of {len(shapes)} shapes, and must give all in one")
     numbered = tuple(map(str, range(max(split.labels.max(initial=1) for split in splits) + 1)))
     return SiteData(splits[0], splits[1], splits[2], classes or numbered, InputSpec.of(shapes.pop()))
 
 
-@dataclass(frozen=True)
-class _OutsideImages:
-    dataset: Any
-
-    def take(self, rows: np.ndarray) -> Tensor:
-        return torch.stack([_plain(self.dataset[row][0]) for row in rows.tolist()])
-
-
-def _plain(image: Any) -> Tensor:
-    return torch.as_tensor(image, dtype=torch.float32).as_subclass(Tensor)
+def _take(dataset: Any, rows: np.ndarray) -> Tensor:
+    images = (torch.as_tensor(dataset[row][0], dtype=torch.float32) for row in rows.tolist())
+    return torch.stack([image.as_subclass(Tensor) for image in images])

@@ -9,7 +9,7 @@ import json
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +19,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import atomic_path, write_json, write_text, writing
@@ -41,10 +40,11 @@ _LIMITS = (
 _NOT_RISKS = "It was trained with balanced classes, so its scores overstate a rare class, and are not risks."
 
 INPUT, OUTPUT = "images", "probabilities"
+_SIGNATURE: dict = {"input_names": [INPUT], "output_names": [OUTPUT], "dynamic_shapes": ({0: "batch"},)}
 TOLERANCE = 1e-4
 _POOLS: dict[Any, Callable[[Tensor, int], Tensor]] = {
-    functional.adaptive_avg_pool3d: torch.mean,
-    functional.adaptive_max_pool3d: torch.amax,
+    nn.functional.adaptive_avg_pool3d: torch.mean,
+    nn.functional.adaptive_max_pool3d: torch.amax,
 }
 
 _SCHEMA = (
@@ -117,12 +117,9 @@ def export(model: Path | str, out: Path | str, *, format: Literal["onnx", "bundl
     folder, path = Path(model), Path(out)
     trained = load_model(folder)
     require_whole(folder, trained.description)
-    card = model_card(folder, trained.description)
-    (write_onnx if format == "onnx" else write_bundle)(trained, card, path)
+    write = write_onnx if format == "onnx" else write_bundle
+    write(trained, model_card(folder, trained.description), path)
     return path
-
-
-# The card, as Markdown and as plain values
 
 
 def facts(description: ModelDescription) -> dict[str, Any]:
@@ -149,20 +146,17 @@ def model_card(folder: Path, description: ModelDescription) -> str:
         if run.balance != "none" and not description.calibration:
             limits.append(_NOT_RISKS)
         limits += map(_text, run.remarks)
-    about = [f"# Model card: {_text(name)}", "## The model", _bullets(_about(description))]
-    return "\n\n".join([*about, *training, "## Test", *test, "## Limits", _bullets(limits)]) + "\n"
+    about, listed = ("\n".join(f"- {line}" for line in lines) for lines in (_about(description), limits))
+    parts = [f"# Model card: {_text(name)}", "## The model", about, *training, "## Test", *test]
+    return "\n\n".join([*parts, "## Limits", listed]) + "\n"
 
 
 def _about(description: ModelDescription) -> Iterator[str]:
     owner = f", as {description.site} has it" if description.site else ""
-    yield _text(
-        f"{description.model.name}, from round {description.round} of {description.method} in silonorm "
-        f"{description.silonorm}{owner}."
-    )
-    yield (
-        f"Input: N × {description.input_spec} values of float32 from 0 to 1. "
-        "Any standardisation is part of the model."
-    )
+    origin = f"from round {description.round} of {description.method} in silonorm {description.silonorm}"
+    yield _text(f"{description.model.name}, {origin}{owner}.")
+    inputs = f"N × {description.input_spec} values of float32 from 0 to 1"
+    yield f"Input: {inputs}. Any standardisation is part of the model."
     if settings := _preprocessing(description):
         keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
         yield f"Preprocessing: `silonorm.preprocess(file, {keywords})` makes one input from an image file."
@@ -176,19 +170,14 @@ def _about(description: ModelDescription) -> Iterator[str]:
         yield "The probabilities are calibrated on validation data."
     elif description.calibration:
         yield "The probabilities are corrected for the balancing of classes."
-    thresholds = description.point.thresholds.values()
-    for threshold in thresholds:
+    for threshold in description.point.thresholds.values():
         yield _text(
             f"Threshold: {threshold.level}s are recalled at a probability of {threshold.positive_class} of "
             f"{threshold.probability!r} or more. That gave at least {100 * threshold.specificity:g}% "
             f"specificity on the validation {threshold.level}s."
         )
-    if not thresholds:
+    if not description.point.thresholds:
         yield "Threshold: none was fixed."
-
-
-def _bullets(lines: Iterable[str]) -> str:
-    return "\n".join(f"- {line}" for line in lines)
 
 
 def _markdown(table: Table) -> str:
@@ -200,9 +189,6 @@ def _markdown(table: Table) -> str:
 
 def _text(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|#&~]|(?<!\w)_|_(?!\w))", r"\\\1", printable(text))
-
-
-# ONNX
 
 
 class Scorer(nn.Module):
@@ -262,19 +248,11 @@ def _as_onnx(model: TrainedModel, card: str, example: Tensor) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                _Exportable(model).eval(),
-                (example,),
-                input_names=[INPUT],
-                output_names=[OUTPUT],
-                dynamic_shapes=({0: "batch"},),
-                verbose=False,
-            )
+            program = torch.onnx.export(_Exportable(model).eval(), (example,), verbose=False, **_SIGNATURE)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
-        raise RunError(
-            f"{model.description.model.name} cannot be written as ONNX ({cause}). Use --format bundle."
-        ) from error
+        name = model.description.model.name
+        raise RunError(f"{name} cannot be written as ONNX ({cause}). Use --format bundle.") from error
     assert program
     graph: Any = program.model_proto
     # Each node's notes hold a stack trace, with this machine's paths.
@@ -286,13 +264,8 @@ def _as_onnx(model: TrainedModel, card: str, example: Tensor) -> bytes:
     return graph.SerializeToString()
 
 
-# MONAI bundles
-
-
 def write_bundle(model: TrainedModel, card: str, folder: Path) -> None:
-    inference = dict(_INFERENCE)
-    if model.description.file_settings().kind == "volume":
-        inference |= _FOR_VOLUMES
+    inference = _INFERENCE | (_FOR_VOLUMES if model.description.file_settings().kind == "volume" else {})
     if model.description.loaded_task.is_dense:
         inference |= _FOR_MASKS
     with writing(folder):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.files import writing
@@ -18,15 +18,13 @@ from silonorm.core.process import Say
 from silonorm.core.seeds import random_stream
 from silonorm.core.settings import validate
 from silonorm.data.case import Case, Level, grouped, missing_views
-from silonorm.data.check.preview import as_image, save_png
-from silonorm.data.check.problems import Findings
-from silonorm.data.check.reading import remarks
-from silonorm.data.check.rows import standard_images
-from silonorm.data.images import dicom, preprocessing
+from silonorm.data.check import preview, problems, reading, rows
+from silonorm.data.images import preprocessing
 from silonorm.data.images.picture import Header, ImageError
 from silonorm.data.images.reader import READERS, Files, Listing, LoadedImage, load, load_image
 from silonorm.data.images.settings import ImageSettings
 from silonorm.data.images.store import ImageFile, ImageStore, open_file
+from silonorm.data.lazy import dicom, monai
 from silonorm.nn.norm.normaliser import reestimate_statistics
 from silonorm.results import model as model_files
 from silonorm.results.model import ModelDescription, TrainedModel
@@ -78,14 +76,24 @@ def predict(
 ) -> Iterator[Prediction]:
     """One result for each file, in order, or for each case. A folder or zip stands for the images in it."""
     description, paths, settled = model.description, list(paths), model.description.file_settings()
-    _require_fitting_options(description, level, bool(explain), bool(out))
+    task, reader = description.loaded_task, READERS[settled.kind]
+    if level not in get_args(Level):
+        raise ConfigError(f"level is {level!r}; choose image, breast or exam.")
+    if out and not task.is_dense:
+        raise ConfigError("--out is for a segmentation's masks.")
+    if task.is_dense and not out:
+        raise ConfigError("This model segments. Give --out a folder for its masks.")
+    if (explain or level != "image") and (reader.in_patches or not task.has_one_class):
+        raise ConfigError("--explain and --level are for a classification of 2-D images.")
+    if level == "exam" and description.positive_index() is None:
+        raise ConfigError("This model has no positive class, so no breast can decide an exam. Score breasts.")
+
     found = [source for path in paths for source in _sources(path, settled)]
-    if out:
-        masks = _OutputFolder(out, "--out", paths, found)
-        return (prediction for prediction, _ in _outcomes(model, found, 1, partial(_mask, model, masks)))
-    maps = _OutputFolder(explain, "--explain", paths, found) if explain else None
-    at_once = 1 if READERS[settled.kind].in_patches else BATCH
-    scored = _outcomes(model, found, at_once, partial(_scores, model, maps))
+    files = {}
+    if folder := out or explain:
+        flag, ending = ("--out", reader.mask_suffix) if out else ("--explain", ".saliency.png")
+        files = _output_files(folder, flag, ending, paths, found)
+    scored = _scored(model, found, 1 if out or reader.in_patches else BATCH, files)
     results = (each for each, _ in scored) if level == "image" else _by_case(list(scored), description, level)
     return map(partial(_with_verdict, description), results)
 
@@ -106,11 +114,10 @@ def preprocess(
     keys = {key: value for key, value in (given | {"version": version}).items() if value}
     if model and keys:
         raise ConfigError(f"A model has its own image settings. Give it or {min(keys)}, not both.")
-    if model:
-        description = (
-            model.description if isinstance(model, TrainedModel) else model_files.read_model(Path(model))[1]
-        )
-        settings = description.file_settings()
+    if isinstance(model, TrainedModel):
+        settings = model.description.file_settings()
+    elif model:
+        settings = model_files.read_model(Path(model))[1].file_settings()
     else:
         settings = validate(ImageSettings, keys, None, "preprocess")
     if settings.kind != "volume":
@@ -140,8 +147,7 @@ def load_for_prediction(
         )
     batches = _adaptation_batches(adapt, description.file_settings(), say)
     reestimate_statistics(model.network, map(model.inputs, batches))
-    adapted = {"lacks": None, "site": "adapted"}
-    return TrainedModel(model.network, description.model_copy(update=adapted))
+    return TrainedModel(model.network, description.model_copy(update={"lacks": None, "site": "adapted"}))
 
 
 def keep_model(model: TrainedModel, folder: Path) -> None:
@@ -180,42 +186,22 @@ def _sources(path: Path, settled: ImageSettings) -> list[_Source]:
     return [_Source(str(path / name), partial(listing.files, name), settled) for name in names]
 
 
-class _OutputFolder:
+def _output_files(
+    folder: Path, flag: str, ending: str, given: Sequence[Path], found: Sequence[_Source]
+) -> dict[str, Path]:
     """Gives each source a file whose path is the source's own, below what all of them share."""
-
-    def __init__(self, folder: Path, flag: str, given: Sequence[Path], found: Sequence[_Source]) -> None:
-        if inside := next((path for path in given if folder.resolve().is_relative_to(path.resolve())), None):
-            raise ConfigError(f"{flag} {folder} lies in {inside}, where its files would be scored next time.")
-        with writing(folder):
-            # Its files show patients.
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._folder = folder
-        parents = [os.path.normpath(Path(source.name, "..").absolute()) for source in found]
-        self._root = os.path.commonpath(parents or ["/"])
-
-    def path(self, name: str, ending: str) -> Path:
-        return self._folder / f"{os.path.relpath(name, self._root)}{ending}"
+    if inside := next((path for path in given if folder.resolve().is_relative_to(path.resolve())), None):
+        raise ConfigError(f"{flag} {folder} lies in {inside}, where its files would be scored next time.")
+    with writing(folder):
+        # Its files show patients.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    parents = [os.path.normpath(Path(source.name, "..").absolute()) for source in found]
+    root = os.path.commonpath(parents or ["/"])
+    return {source.name: folder / f"{os.path.relpath(source.name, root)}{ending}" for source in found}
 
 
-def _require_fitting_options(description: ModelDescription, level: str, explain: bool, out: bool) -> None:
-    task, reader = description.loaded_task, READERS[description.images.kind]
-    if level not in get_args(Level):
-        raise ConfigError(f"level is {level!r}; choose image, breast or exam.")
-    if out and not task.is_dense:
-        raise ConfigError("--out is for a segmentation's masks.")
-    if task.is_dense and not out:
-        raise ConfigError("This model segments. Give --out a folder for its masks.")
-    if (explain or level != "image") and (reader.in_patches or not task.has_one_class):
-        raise ConfigError("--explain and --level are for a classification of 2-D images.")
-    if level == "exam" and description.positive_index() is None:
-        raise ConfigError("This model has no positive class, so no breast can decide an exam. Score breasts.")
-
-
-def _outcomes(
-    model: TrainedModel,
-    found: Sequence[_Source],
-    at_once: int,
-    result: Callable[[str, LoadedImage, np.ndarray], Prediction],
+def _scored(
+    model: TrainedModel, found: Sequence[_Source], at_once: int, files: dict[str, Path]
 ) -> Iterator[Scored]:
     for start in range(0, len(found), at_once):
         batch = [(source.name, source.load()) for source in found[start : start + at_once]]
@@ -227,34 +213,29 @@ def _outcomes(
             elif not np.isfinite(probabilities := next(outputs)).all():
                 yield Prediction(name, {}, "the model's output is not finite"), None
             else:
-                yield result(name, image, probabilities), image.header
+                yield _result(model, name, image, probabilities, files.get(name)), image.header
 
 
-def _mask(
-    model: TrainedModel, masks: _OutputFolder, name: str, image: LoadedImage, probabilities: np.ndarray
+def _result(
+    model: TrainedModel, name: str, image: LoadedImage, scores: np.ndarray, path: Path | None
 ) -> Prediction:
-    path, classes = masks.path(name, READERS[image.settled.kind].mask_suffix), model.description.classes
-    mask = image.prepared.placement.write_mask(probabilities, path)
-    sizes = np.bincount(mask.ravel(), minlength=len(classes)).tolist()
-    return Prediction(name, {}, remarks(image), mask=str(path), sizes=dict(zip(classes, sizes, strict=True)))
-
-
-def _scores(
-    model: TrainedModel, maps: _OutputFolder | None, name: str, image: LoadedImage, scores: np.ndarray
-) -> Prediction:
-    if maps:
-        _draw_saliency(model, image, scores, maps.path(name, ".saliency.png"))
-    exam = None
+    """`path` is for a segmentation's mask, or else for a saliency map."""
+    classes, remark, exam = model.description.classes, reading.remarks(image), None
+    if path and model.description.loaded_task.is_dense:
+        mask = image.prepared.placement.write_mask(scores, path)
+        sizes = np.bincount(mask.ravel(), minlength=len(classes)).tolist()
+        return Prediction(name, {}, remark, mask=str(path), sizes=dict(zip(classes, sizes, strict=True)))
+    if path:
+        _draw_saliency(model, image, scores, path)
     if image.header.exam:
         with image.files[0].open() as file:
             exam = dicom.exam_of(dicom.read_tags(file))
-    by_class = dict(zip(model.description.classes, scores.tolist(), strict=True))
-    return Prediction(name, by_class, remarks(image), exam)
+    return Prediction(name, dict(zip(classes, scores.tolist(), strict=True)), remark, exam)
 
 
 def _by_case(files: Sequence[Scored], description: ModelDescription, level: Level) -> Iterator[Prediction]:
     """First the files that belong to no breast or exam, and then those, as the DICOM headers group them."""
-    headers, scored = {}, {}
+    headers, scored, positive = {}, {}, description.positive_index() or 0
     for prediction, header in files:
         if not header:
             yield prediction
@@ -262,7 +243,7 @@ def _by_case(files: Sequence[Scored], description: ModelDescription, level: Leve
             yield Prediction(prediction.image, {}, f"its header names no {'side' if header.exam else 'exam'}")
         else:
             headers[prediction.image], scored[prediction.image] = header, prediction
-    usable = standard_images(headers, headers, Findings(skip_unusable=False))
+    usable = rows.standard_images(headers, headers, problems.Findings(skip_unusable=False))
     for group in grouped(map(Case.from_header, headers, headers.values()), level):
         if not (cases := [case for case in group if case.name in usable]):
             yield Prediction(group[0].name, {}, "its modality is not MG")
@@ -274,9 +255,7 @@ def _by_case(files: Sequence[Scored], description: ModelDescription, level: Leve
             said.append(f"it lacks {', '.join(missing)}")
         probabilities = np.array([[*each.probabilities.values()] for each in members])
         breasts = np.array([case.side or case.name for case in cases])
-        [scores] = case_scores(
-            probabilities, breasts, np.zeros(len(cases)), description.positive_index() or 0
-        )
+        [scores] = case_scores(probabilities, breasts, np.zeros(len(cases)), positive)
         by_class = dict(zip(description.classes, scores.tolist(), strict=True))
         side = cases[0].side if level == "breast" else None
         yield Prediction(cases[0].name, by_class, "; ".join(said) or None, members[0].exam, side, len(cases))
@@ -294,10 +273,8 @@ def _with_verdict(description: ModelDescription, prediction: Prediction) -> Pred
 
 def _adaptation_batches(path: Path, settled: ImageSettings, say: Say) -> Iterator[Tensor]:
     """Shuffled, because neighbouring files share a patient, and a batch of them understates the variance."""
-    from monai.transforms import ResizeWithPadOrCrop
-
     # Of a volume, the middle patch.
-    files, to_size = _sources(path, settled), ResizeWithPadOrCrop(settled.shape)
+    files, to_size = _sources(path, settled), monai.transforms.ResizeWithPadOrCrop(settled.shape)
     batch: list[np.ndarray] = []
     used = 0
     for position in random_stream("adapt").permutation(len(files)):
@@ -326,7 +303,7 @@ def _draw_saliency(model: TrainedModel, image: LoadedImage, scores: np.ndarray, 
     evidence = saliency(model.network, inputs, int(scores.argmax()) if positive is None else positive)
     cover = _OPACITY * placement.on_original(evidence.numpy())
     stored = preprocessing.read_picture(image.files[0].read(), image.settled.version)
-    save_png(as_image((1 - cover) * stored.pixels + cover * _COLOUR), path)
+    preview.save_png(preview.as_image((1 - cover) * stored.pixels + cover * _COLOUR), path)
 
 
 def saliency(network: nn.Module, inputs: Tensor, target: int) -> Tensor:
@@ -337,51 +314,41 @@ def saliency(network: nn.Module, inputs: Tensor, target: int) -> Tensor:
     A is the last feature map, and s the class's log odds. Before global pooling and one linear layer, that is
     Grad-CAM. MONAI's needs the layer's name, and draws a strided network's map half a cell out of place.
     """
-    last = _LastMap(inputs)
-    layers = (layer for layer in network.modules() if not [*layer.children()])
-    hooks = [layer.register_forward_hook(last) for layer in layers if not isinstance(layer, _POOLS)]
-    try:
-        with torch.enable_grad():
-            logits = network.eval()(inputs.detach().requires_grad_())[0]
-            if last.values is None:
-                raise ConfigError("This model has no feature map, so --explain has nothing to draw.")
-            others = torch.cat([logits[:target], logits[target + 1 :]])
-            [gradient] = torch.autograd.grad(logits[target] - others.logsumexp(0), last.values)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    evidence = (gradient * last.values.detach()).sum(dim=1, keepdim=True).cpu()
-    scale = evidence.abs().max().clamp_min(torch.finfo(evidence.dtype).tiny)
-    return last.on_input(evidence.relu() / scale, inputs.shape[2:])
+    maps: list[tuple[nn.Module, Tensor]] = []
 
-
-class _LastMap:
-    """A forward hook. Cell i of the map is centred on the input's pixel `start + i·step`, on each axis."""
-
-    def __init__(self, inputs: Tensor) -> None:
-        self.values: Tensor | None = None
-        self.size, self.start, self.step = np.array(inputs.shape[2:]), np.zeros(2), np.ones(2)
-
-    def __call__(self, layer: nn.Module, arguments: tuple[Tensor, ...], output: object) -> Tensor | None:
+    def keep(layer: nn.Module, arguments: object, output: object) -> Tensor | None:
         if not (isinstance(output, Tensor) and output.dim() == 4 and min(output.shape[2:]) > 1):
             return None
-        size = np.array(output.shape[2:])
-        if (size != self.size).any():
-            # A layer of another kind is taken to pool evenly.
-            kernel = stride = self.size / size
-            padding = np.zeros(2)
-            if isinstance(layer, _STRIDED) and not isinstance(layer.padding, str):
-                kernel, stride, padding = map(np.array, (layer.kernel_size, layer.stride, layer.padding))
-            self.start = self.start + self.step * ((kernel - 1) / 2 - padding)
-            self.size, self.step = size, self.step * stride
-        self.values = output
+        maps.append((layer, output))
         # The next layer may work in place.
         return output.clone()
 
-    def on_input(self, values: Tensor, shape: torch.Size) -> Tensor:
-        rows, columns = (
-            torch.from_numpy(2 * (np.arange(side) - start) / step / (size - 1) - 1)
-            for side, start, step, size in zip(shape, self.start, self.step, self.size, strict=True)
-        )
-        grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)[None].to(values)
-        return functional.grid_sample(values, grid, padding_mode="border", align_corners=True)[0, 0]
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in network.modules():
+            if not [*layer.children()] and not isinstance(layer, _POOLS):
+                hooks.enter_context(layer.register_forward_hook(keep))
+        logits = network.eval()(inputs.detach().requires_grad_())[0]
+        if not maps:
+            raise ConfigError("This model has no feature map, so --explain has nothing to draw.")
+        last, others = maps[-1][1], torch.cat([logits[:target], logits[target + 1 :]])
+        [gradient] = torch.autograd.grad(logits[target] - others.logsumexp(0), last)
+    evidence = (gradient * last.detach()).sum(dim=1, keepdim=True).cpu()
+    scale = evidence.abs().max().clamp_min(torch.finfo(evidence.dtype).tiny)
+    return _on_input(evidence.relu() / scale, maps, inputs.shape[2:])
+
+
+def _on_input(values: Tensor, maps: Sequence[tuple[nn.Module, Tensor]], shape: torch.Size) -> Tensor:
+    """Cell i of the last map is centred on the input's pixel `start + i·step`, on each axis."""
+    size, start, step = np.array(shape), np.zeros(2), np.ones(2)
+    for layer, output in maps:
+        if (size != output.shape[2:]).any():
+            # A layer of another kind is taken to pool evenly.
+            kernel, stride, padding = size / output.shape[2:], size / output.shape[2:], np.zeros(2)
+            if isinstance(layer, _STRIDED) and not isinstance(layer.padding, str):
+                kernel, stride, padding = map(np.array, (layer.kernel_size, layer.stride, layer.padding))
+            start += step * ((kernel - 1) / 2 - padding)
+            size, step = np.array(output.shape[2:]), step * stride
+    # For each pixel, its place on the map from -1 to 1, the column first.
+    pixels = np.moveaxis(np.indices(shape), 0, -1)
+    grid = torch.from_numpy(2 * (pixels - start) / step / (size - 1) - 1).flip(-1)[None].to(values)
+    return nn.functional.grid_sample(values, grid, padding_mode="border", align_corners=True)[0, 0]

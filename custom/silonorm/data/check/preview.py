@@ -1,6 +1,5 @@
 """Pictures of what the model sees."""
 
-from collections import defaultdict
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from silonorm.core.files import atomic_path
 from silonorm.core.seeds import random_stream
 from silonorm.data.check.inspection import Inspection
 from silonorm.data.check.reading import FLAWS
-from silonorm.data.images.reader import Entry
 from silonorm.data.masks import IGNORED, PALETTE, Masks
 from silonorm.data.spelling import printable
 
@@ -37,8 +35,10 @@ def save_png(image: Image.Image, path: Path) -> None:
 def contact_sheet(inspection: Inspection) -> Image.Image:
     images = inspection.images
     assert images is not None
-    rows = _choose(inspection)
-    tiles = [_tile(inspection, row) for row in rows]
+    captions = [(FLAWS[flaw].caption for flaw in entry.flaws) for entry in images.entries]
+    flaws = [next(filter(None, each), None) for each in captions]
+    rows = _choose([-1 if flaw else case.label for case, flaw in zip(inspection.cases, flaws, strict=True)])
+    tiles = [_tile(images.image(row), inspection.targets, row) for row in rows]
     height, width = max(tile.height for tile in tiles), max(tile.width for tile in tiles)
     scale = _TILE / width if height <= 2 * width else 2 * _TILE / height
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
@@ -50,7 +50,7 @@ def contact_sheet(inspection: Inspection) -> Image.Image:
         left, top = _GAP + place % _COLUMNS * across, _GAP + place // _COLUMNS * down
         resampling = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS
         sheet.paste(ImageOps.contain(tile, size, resampling), (left, top))
-        case, flaw = inspection.cases[row], _visible_flaw(images.entries[row])
+        case, flaw = inspection.cases[row], flaws[row]
         facts = ", ".join(filter(None, [inspection.label_names[case.label], case.split, flaw]))
         for line, text in enumerate([case.name, facts]):
             text = printable(text[-80:])
@@ -60,10 +60,8 @@ def contact_sheet(inspection: Inspection) -> Image.Image:
     return sheet
 
 
-def _tile(inspection: Inspection, row: int) -> Image.Image:
+def _tile(shades: np.ndarray, masks: object, row: int) -> Image.Image:
     """With any mask laid over it. Of a volume, the axial slice with most of its mask, or the middle one."""
-    assert inspection.images is not None
-    shades, masks = inspection.images.image(row), inspection.targets
     mask = masks.classes_in(row)[0] if isinstance(masks, Masks) else np.zeros(shades.shape[1:], np.uint8)
     if mask.ndim == 3:
         marked = np.count_nonzero((mask > 0) & (mask != IGNORED), axis=(0, 1))
@@ -76,16 +74,9 @@ def _tile(inspection: Inspection, row: int) -> Image.Image:
     return as_image(shades)
 
 
-def _visible_flaw(entry: Entry) -> str | None:
-    return next(filter(None, (FLAWS[flaw].caption for flaw in entry.flaws)), None)
-
-
-def _choose(inspection: Inspection) -> list[int]:
-    """Every class in turn, and images with flaws as one more, each drawn from all over the export."""
-    assert inspection.images is not None
-    groups: dict[int, list[int]] = defaultdict(list)
-    for row, case in enumerate(inspection.cases):
-        groups[-1 if _visible_flaw(inspection.images.entries[row]) else case.label].append(row)
-    spread = [random_stream("preview").permutation(rows).tolist() for rows in groups.values()]
-    chosen = set([row for row in chain.from_iterable(zip_longest(*spread)) if row is not None][:MOST_TILES])
-    return [row for group in sorted(groups) for row in groups[group] if row in chosen]
+def _choose(groups: list[int]) -> list[int]:
+    """Rows of every group in turn, each drawn from all over the export. Images with flaws are one group."""
+    members = (np.flatnonzero(np.equal(groups, group)) for group in dict.fromkeys(groups))
+    spread = [random_stream("preview").permutation(rows).tolist() for rows in members]
+    chosen = [row for row in chain.from_iterable(zip_longest(*spread)) if row is not None][:MOST_TILES]
+    return sorted(chosen, key=lambda row: (groups[row], row))

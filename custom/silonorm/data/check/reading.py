@@ -8,17 +8,11 @@ from typing import NamedTuple, TypeVar
 from silonorm.core.process import Say, available_cores
 from silonorm.data.case import Case, CaseSettings, headings_of
 from silonorm.data.check import problems
-from silonorm.data.check.problems import Fault, Findings
+from silonorm.data.check.problems import UNREADABLE, Fault, Findings
+from silonorm.data.images import settings
 from silonorm.data.images.picture import ConstantImageError, Header, ImageError, SliceGap
 from silonorm.data.images.reader import CachedImages, Entry, ImageCache, Listing, LoadedImage, Reader
-from silonorm.data.images.settings import (
-    SCREENING_KINDS,
-    SPECIAL_KINDS,
-    SPECIAL_VIEWS,
-    ImageSettings,
-    is_standard_view,
-    named_kinds,
-)
+from silonorm.data.images.settings import SCREENING_KINDS, SPECIAL_KINDS, SPECIAL_VIEWS, ImageSettings
 from silonorm.data.images.store import ImageStore
 from silonorm.data.site_file import SiteFile
 
@@ -39,9 +33,8 @@ class Flaw(NamedTuple):
 
 def _shades(look: str) -> Flaw:
     remedy = f"{_LOOK}, and check the export's window, VOI table and bit depth"
-    return Flaw(
-        problems.warning(f"image{{s}} that came out {look}", remedy), f"it came out {look}", "poor shades"
-    )
+    warning = problems.warning(f"image{{s}} that came out {look}", remedy)
+    return Flaw(warning, f"it came out {look}", "poor shades")
 
 
 def _orientation(fault: str, reading: str) -> Flaw:
@@ -73,8 +66,7 @@ class ExportReader:
         self, store: ImageStore, cache: Path | None, reader: Reader, findings: Findings, say: Say
     ) -> None:
         self.listing = Listing(store, reader)
-        self.cache, self._reader = ImageCache(self.listing, cache), reader
-        self._findings, self._say = findings, say
+        self.cache, self._findings, self._say = ImageCache(self.listing, cache), findings, say
         self._headers: dict[str, Header] = {}
 
     def all_headers(self, spare: Collection[str]) -> dict[str, Header]:
@@ -92,7 +84,7 @@ class ExportReader:
         return {name: self._headers[name] for name in names if name in self._headers}
 
     def settle(self, images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
-        return self._reader.for_site(self._reader.settle(images, headers), self.cache, sorted(self._headers))
+        return self.cache.settle(images, headers, sorted(self._headers))
 
     def fill(self, names: list[str], settled: ImageSettings) -> dict[str, Entry]:
         """Puts the images into the cache. `headers` must have seen them."""
@@ -108,11 +100,7 @@ class ExportReader:
         return CachedImages(self.cache, entries, settled)
 
     def each(
-        self,
-        work: Callable[[str], Result | None],
-        names: list[str],
-        what: str,
-        fault: Fault = problems.UNREADABLE,
+        self, work: Callable[[str], Result | None], names: list[str], what: str, fault: Fault = UNREADABLE
     ) -> dict[str, Result]:
         def attempt(name: str) -> Result | ImageError | None:
             try:
@@ -121,7 +109,7 @@ class ExportReader:
                 # A new error, as the old one's traceback would keep the file's pixels in memory.
                 return type(error)(str(error))
 
-        results, pool = {}, ThreadPoolExecutor(min(available_cores(), self._reader.most_threads))
+        results, pool = {}, ThreadPoolExecutor(min(available_cores(), self.listing.reader.most_threads))
         try:
             for done, (name, result) in enumerate(zip(names, pool.map(attempt, names), strict=True), 1):
                 self._say(f"Read {done:,} of {len(names):,} {what}.")
@@ -140,7 +128,7 @@ def remarks(image: LoadedImage) -> str | None:
     header = image.header
     said = [flaw.remark for flaw in _flaws(header, image.prepared.flaws, image.settled)]
     if image.settled.kind == "mammogram":
-        kinds = sorted({*header.special, *named_kinds(header.view or "")})
+        kinds = sorted({*header.special, *settings.named_kinds(header.view or "")})
         said += [f"it is a {SPECIAL_VIEWS[kind].noun.format(s='')}" for kind in kinds]
     return "; ".join(said) or None
 
@@ -168,13 +156,13 @@ def wanted_views(
     columns = () if by_headers else view_columns(site_file, evaluation)
     views = [[headers[c.name].view or "", *(c.row.cells.get(name, "") for name in columns)] for c in cases]
     # A knee has a lateral view too, and an angiogram a subtraction.
-    of_breasts = images.kind == "mammogram" or any(map(is_standard_view, set().union(*views)))
+    of_breasts = images.kind == "mammogram" or any(map(settings.is_standard_view, set().union(*views)))
     kept = []
     for case, names in zip(cases, views, strict=True):
         header = headers[case.name]
         is_mammogram, kinds = of_breasts or header.is_mammogram, set(header.special)
         if is_mammogram and not _takes_every_view(evaluation):
-            kinds.update(*map(named_kinds, names))
+            kinds.update(*map(settings.named_kinds, names))
         unasked = kinds - {*SCREENING_KINDS, *evaluation.special_views} if is_mammogram else set()
         if unwanted := kinds.intersection(site_file.leave_out) or unasked:
             kind = min(unwanted, key=SPECIAL_KINDS.index)

@@ -13,11 +13,8 @@ from typing import IO
 
 import imagecodecs
 import numpy as np
-import pydicom
-from pydicom import Dataset, uid
-from pydicom.encaps import generate_frames
-from pydicom.filereader import _read_file_meta_info, read_preamble
-from pydicom.pixels import apply_color_lut, get_decoder, pixel_array
+from pydicom import Dataset, encaps, filereader, uid
+from pydicom.pixels import apply_color_lut, get_decoder, pixel_array, utils
 from pydicom.pixels.decoders.base import DecodeRunner
 
 from silonorm.data.images import picture
@@ -28,7 +25,7 @@ _GREY = ("MONOCHROME1", "MONOCHROME2")
 _EXAM_IDS = ("StudyInstanceUID", "AccessionNumber")
 # Deflate packs at most about 1,000 bytes into one, so a chunk this small unpacks to 64 MiB at most.
 _DEFLATED_CHUNK = 1 << 16
-_END_OF_IMAGE = b"\xff\xd9"
+_FILL, _END_OF_IMAGE = 0xFF, b"\xff\xd9"
 _J2K_START = b"\xff\x4f\xff\x51"
 # JPEG's start-of-frame markers, and that of JPEG-LS.
 _FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
@@ -38,39 +35,30 @@ _NO_WARNINGS = ("ignore", None, Warning, re.compile("pydicom"), 0)
 
 # This module is pydicom's plugin for these syntaxes, as pylibjpeg-libjpeg is GPL, and GDCM refuses 12-bit
 # JPEG and can abort the whole process on a damaged file. pydicom looks for this name and `is_available`.
-DECODER_DEPENDENCIES = dict.fromkeys(
-    [uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1, *uid.JPEGLSTransferSyntaxes],
-    ("imagecodecs",),
-)
+_OWN_SYNTAXES = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1, *uid.JPEGLSTransferSyntaxes)
+DECODER_DEPENDENCIES = dict.fromkeys(_OWN_SYNTAXES, ("imagecodecs",))
+# pydicom has no decoder for JPEG 2000 Part 2.
+_J2K_SYNTAXES = set(uid.JPEG2000TransferSyntaxes) - {uid.JPEG2000MC, uid.JPEG2000MCLossless}
 # One decoder to a syntax, whatever else is installed, so that all sites get the same pixels from lossy files.
 # Syntax: (pydicom plugin, package to install).
 DECODERS = {
     uid.RLELossless: ("pydicom", "pydicom"),
     uid.JPEGBaseline8Bit: ("pillow", "pillow"),
-    **dict.fromkeys(uid.JPEG2000TransferSyntaxes, ("pylibjpeg", "pylibjpeg pylibjpeg-openjpeg")),
+    **dict.fromkeys(_J2K_SYNTAXES, ("pylibjpeg", "pylibjpeg pylibjpeg-openjpeg")),
     **dict.fromkeys(DECODER_DEPENDENCIES, ("silonorm", "imagecodecs")),
 }
 
 # PS3.16 CID 4014 and 4015: each SNOMED CT code, and the SRT code of older files.
 _VIEW_CODES = {
-    "spot": {"399055006", "R-102D7"},
-    "magnification": {"399163009", "R-102D6"},
-    "rolled": {
-        "399197002",
-        "R-102D3",
-        "399226006",
-        "R-102D4",
-        "414493004",
-        "R-102CA",
-        "415670009",
-        "R-102C9",
-    },
-    "tangential": {"399110001", "R-102C2"},
-    "cleavage": {"399161006", "R-102D2"},
-    "axillary": {"399011000", "R-102D1", "442580003", "R-40AB2"},
-    "lateral": {"399260004", "R-10224", "399352003", "R-10228"},
-    "specimen": {"127457009", "G-8310"},
-    "implant": {"399209000", "R-102D5"},
+    "spot": "399055006 R-102D7",
+    "magnification": "399163009 R-102D6",
+    "rolled": "399197002 R-102D3 399226006 R-102D4 414493004 R-102CA 415670009 R-102C9",
+    "tangential": "399110001 R-102C2",
+    "cleavage": "399161006 R-102D2",
+    "axillary": "399011000 R-102D1 442580003 R-40AB2",
+    "lateral": "399260004 R-10224 399352003 R-10228",
+    "specimen": "127457009 G-8310",
+    "implant": "399209000 R-102D5",
 }
 _STANDARD_VIEWS = {"399162004": "CC", "R-10242": "CC", "399368009": "MLO", "R-10226": "MLO"}
 # Image Type's third and later values, PS3.3 C.8.11.7.1.4 and C.8.21.6.1.1.
@@ -103,8 +91,8 @@ def read_picture(file: IO[bytes], version: int) -> Picture:
         shades = stretch(stored, 0, 2 ** (8 * stored.itemsize) - 1)
     else:
         shades = stretch(stored, 0, 2**dataset.BitsStored - 1)
-    turns = _quarter_turns(dataset)
-    return Picture(picture.channels_first(shades), stretched, picture.digest_pixels(stored), turns)
+    shades = np.atleast_3d(shades).transpose(2, 0, 1)
+    return Picture(shades, stretched, picture.digest_pixels(stored), _quarter_turns(dataset))
 
 
 def read_dataset(file: IO[bytes]) -> Dataset:
@@ -114,7 +102,7 @@ def read_dataset(file: IO[bytes]) -> Dataset:
         raise ImageError("its pixel data are missing or truncated")
     header_of(dataset)
     if dataset.file_meta.TransferSyntaxUID in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
-        found, needed = len(dataset.PixelData or b""), pydicom.pixels.utils.get_expected_length(dataset)
+        found, needed = len(dataset.PixelData or b""), utils.get_expected_length(dataset)
         if found < needed:
             raise ImageError(f"its pixel data are truncated: {found:,} of {needed:,} bytes")
     return dataset
@@ -127,11 +115,17 @@ def read_tags(file: IO[bytes], with_pixels: bool = False) -> Dataset:
     if warnings.filters[:1] != [_NO_WARNINGS]:
         # Only where it is needed: renewing a filter lifts it for a moment, in every thread.
         warnings.filterwarnings("ignore", module="pydicom")
-    read_preamble(file, force=True)  # type: ignore[arg-type]
-    if _read_file_meta_info(file).get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:  # type: ignore[arg-type]
-        _check_inflated_size(file)
+    filereader.read_preamble(file, force=True)  # type: ignore[arg-type]
+    meta = filereader._read_file_meta_info(file)  # type: ignore[arg-type]
+    if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+        # pydicom inflates the whole file before it reads one tag.
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while not inflater.eof and (chunk := file.read(_DEFLATED_CHUNK)):
+            size += len(inflater.decompress(chunk))
+            if size > picture.MAX_FILE_BYTES:
+                raise ImageError(f"it inflates to more than the limit of {picture.MAX_FILE_BYTES >> 20} MiB")
     file.seek(0)
-    dataset = pydicom.dcmread(file, stop_before_pixels=not with_pixels, force=True)
+    dataset = filereader.dcmread(file, stop_before_pixels=not with_pixels, force=True)
     if not dataset.file_meta.get("TransferSyntaxUID"):
         implicit, little_endian = dataset.original_encoding
         explicit_syntax = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
@@ -139,27 +133,16 @@ def read_tags(file: IO[bytes], with_pixels: bool = False) -> Dataset:
     return dataset
 
 
-def _check_inflated_size(file: IO[bytes]) -> None:
-    """pydicom inflates the whole file before it reads one tag."""
-    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-    while not inflater.eof and (chunk := file.read(_DEFLATED_CHUNK)):
-        size += len(inflater.decompress(chunk))
-        if size > picture.MAX_FILE_BYTES:
-            raise ImageError(f"it inflates to more than the limit of {picture.MAX_FILE_BYTES >> 20} MiB")
-
-
-# The header. An empty tag, which anonymisers leave, counts as an absent one.
-
-
 def header_of(dataset: Dataset) -> Header:
+    """An empty tag, which anonymisers leave, counts as an absent one."""
     if dataset.get("Rows") is None or dataset.get("Columns") is None:
         kind = dataset.get("SOPClassUID")
         raise ImageError(f"it has no pixel data ({kind.name})" if kind else "it has no pixel data")
-    frames = int(dataset.get("NumberOfFrames") or 1)
-    if frames > 1:
+    if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
         raise picture.multi_frame_error(frames)
     if dataset.get("SamplesPerPixel") not in (1, 3):
         raise ImageError(f"its header claims {dataset.get('SamplesPerPixel')} samples per pixel")
+    ids = [id_digest(text(dataset, keyword)) for keyword in (*_EXAM_IDS, "StudyID")]
     return Header(
         dataset.Rows,
         dataset.Columns,
@@ -170,8 +153,8 @@ def header_of(dataset: Dataset) -> Header:
         other_modality=dataset.get("Modality") not in ("MG", "OT", "", None),
         special=_special_kinds(dataset),
         patient=id_digest(text(dataset, "PatientID")),
-        examination=_digests(dataset, *_EXAM_IDS, "StudyID"),
-        exam_ids=_digests(dataset, *_EXAM_IDS),
+        examination=list(filter(None, ids)),
+        exam_ids=list(filter(None, ids[:-1])),
         tags=_tags(dataset),
     )
 
@@ -194,23 +177,21 @@ def text(dataset: Dataset, keyword: str) -> str:
 
 def numbers(dataset: Dataset, keyword: str) -> list[float]:
     """NaN stands for a value that is no number. Some writers follow their locale and use a decimal comma."""
-
-    def number(value: str) -> float:
+    found = []
+    for value in texts(dataset, keyword):
         try:
-            return float(value.replace(",", "."))
+            found.append(float(value.replace(",", ".")))
         except ValueError:
-            return math.nan
-
-    return list(map(number, texts(dataset, keyword)))
-
-
-def _digests(dataset: Dataset, *keywords: str) -> list[str]:
-    return [digest for keyword in keywords if (digest := id_digest(text(dataset, keyword)))]
+            found.append(math.nan)
+    return found
 
 
 def _tags(dataset: Dataset) -> dict[str, str]:
     tags = {keyword: text(dataset, keyword) for keyword in picture.SUBGROUP_TAGS}
-    tags |= {"ImageLaterality": _laterality(dataset), "ViewPosition": _view_position(dataset)}
+    tags["ImageLaterality"] = _laterality(dataset)
+    # Only the view's code is required, and only the two standard views are read from it.
+    codes = (text(item, "CodeValue") for item in dataset.get("ViewCodeSequence") or ())
+    tags["ViewPosition"] = next(filter(None, map(_STANDARD_VIEWS.get, codes)), tags["ViewPosition"])
     with suppress(ValueError):
         born, seen = (date.fromisoformat(text(dataset, key)) for key in ("PatientBirthDate", "StudyDate"))
         age = seen.year - born.year - ((seen.month, seen.day) < (born.month, born.day))
@@ -225,7 +206,7 @@ def _special_kinds(dataset: Dataset) -> list[str]:
     modifiers = [item for each in (dataset, *views) for item in each.get("ViewModifierCodeSequence") or ()]
     codes = {text(item, "CodeValue") for item in views + modifiers}
     image_type = texts(dataset, "ImageType")[2:]
-    kinds = {kind for kind, known in _VIEW_CODES.items() if codes & known}
+    kinds = {kind for kind, known in _VIEW_CODES.items() if codes.intersection(known.split())}
     kinds |= {kind for kind, words in _IMAGE_TYPES.items() if any(re.fullmatch(words, v) for v in image_type)}
     kinds |= {kind for (keyword, value), kind in _TELLING_VALUES.items() if text(dataset, keyword) == value}
     # Each of these says more exactly what the image is.
@@ -242,12 +223,6 @@ def _laterality(dataset: Dataset) -> str:
     return {"LEFT": "L", "RIGHT": "R"}.get(side, side)
 
 
-def _view_position(dataset: Dataset) -> str:
-    """Only the code is required, and only the two standard views are read from it."""
-    codes = (text(item, "CodeValue") for item in dataset.get("ViewCodeSequence") or ())
-    return next(filter(None, map(_STANDARD_VIEWS.get, codes)), text(dataset, "ViewPosition"))
-
-
 def _quarter_turns(dataset: Dataset) -> int:
     """Anticlockwise turns that put the head, or in a view from above the armpit, at the top.
 
@@ -257,22 +232,23 @@ def _quarter_turns(dataset: Dataset) -> int:
     match = _ORIENTATION.fullmatch(text(dataset, "PatientOrientation"))
     if match is None:
         return 0
-    along_chest = match[1] or match[2]
-    side = _laterality(dataset)
+    along_chest, side = match[1] or match[2], _laterality(dataset)
     # Upright, the chest wall runs towards the feet, or else towards the other breast.
     backwards = "H" in along_chest or ("F" not in along_chest and along_chest[0] == side)
     return (0 if match[1] else 3) + (2 if backwards else 0)
 
 
-# The stored pixel values.
-
-
 def stored_pixels(dataset: Dataset) -> np.ndarray:
     """H × W, or H × W × 3 in RGB."""
-    syntax = dataset.file_meta.TransferSyntaxUID
-    plugin = "" if syntax in uid.UncompressedTransferSyntaxes else _plugin(syntax)
-    if plugin and syntax != uid.RLELossless:
-        _check_codestream(dataset)
+    syntax, plugin = dataset.file_meta.TransferSyntaxUID, ""
+    if syntax not in uid.UncompressedTransferSyntaxes:
+        if syntax not in DECODERS:
+            raise ImageError(f"its transfer syntax, {syntax.name}, is not supported; export it uncompressed")
+        plugin, package = DECODERS[syntax]
+        if plugin not in get_decoder(syntax).available_plugins:
+            raise ImageError(f"its transfer syntax, {syntax.name}, needs a decoder: pip install {package}")
+        if syntax != uid.RLELossless:
+            _check_codestream(dataset)
     pixels = pixel_array(dataset, decoding_plugin=plugin)
     # pydicom returns every frame that it finds, also when the header admits to one.
     if pixels.ndim > (2 if dataset.SamplesPerPixel == 1 else 3):
@@ -280,45 +256,24 @@ def stored_pixels(dataset: Dataset) -> np.ndarray:
     return pixels
 
 
-def _plugin(syntax: uid.UID) -> str:
-    try:
-        plugin, package = DECODERS[syntax]
-        available = get_decoder(syntax).available_plugins
-    except (KeyError, NotImplementedError):
-        raise ImageError(
-            f"its transfer syntax, {syntax.name}, is not supported; export it uncompressed"
-        ) from None
-    if plugin not in available:
-        raise ImageError(f"its transfer syntax, {syntax.name}, needs a decoder: pip install {package}")
-    return plugin
-
-
 def _check_codestream(dataset: Dataset) -> None:
     """Decoders fill a cut-off stream with grey, and allocate whatever size the stream claims."""
-    frame, *others = generate_frames(dataset.PixelData, number_of_frames=1)
+    frame, *others = encaps.generate_frames(dataset.PixelData, number_of_frames=1)
     if others:
         raise picture.multi_frame_error(1 + len(others))
     if _END_OF_IMAGE not in frame.rstrip(b"\0\xff")[-16:]:
         raise ImageError("its compressed pixel data are truncated")
-    expected = (dataset.Rows, dataset.Columns, dataset.SamplesPerPixel)
-    is_j2k = dataset.file_meta.TransferSyntaxUID in uid.JPEG2000TransferSyntaxes
-    found = _j2k_size(frame) if is_j2k else _jpeg_size(frame)
-    if found != expected:
-        sizes = [" × ".join(f"{side:,}" for side in size) for size in (found, expected)]
-        raise ImageError(f"its compressed pixel data claim {sizes[0]} values, but its header {sizes[1]}")
-
-
-def _j2k_size(frame: bytes) -> tuple[int, ...]:
-    right, bottom, left, top, samples = struct.unpack_from(">4I16xH", frame, frame.index(_J2K_START) + 8)
-    return bottom - top, right - left, samples
-
-
-def _jpeg_size(frame: bytes) -> tuple[int, ...]:
-    offset = 2
-    while frame[offset + 1] not in _FRAME_MARKERS:
-        is_fill = frame[offset + 1] == 0xFF
-        offset += 1 if is_fill else 2 + int.from_bytes(frame[offset + 2 : offset + 4])
-    return struct.unpack_from(">HHB", frame, offset + 5)
+    if dataset.file_meta.TransferSyntaxUID in _J2K_SYNTAXES:
+        right, bottom, left, top, samples = struct.unpack_from(">4I16xH", frame, frame.index(_J2K_START) + 8)
+        found = bottom - top, right - left, samples
+    else:
+        offset = 2
+        while (marker := frame[offset + 1]) not in _FRAME_MARKERS:
+            offset += 1 if marker == _FILL else 2 + int.from_bytes(frame[offset + 2 : offset + 4])
+        found = struct.unpack_from(">HHB", frame, offset + 5)
+    if found != (expected := (dataset.Rows, dataset.Columns, dataset.SamplesPerPixel)):
+        claimed, stated = map(picture.shown_size, (found, expected))
+        raise ImageError(f"its compressed pixel data claim {claimed} values, but its header {stated}")
 
 
 def is_available(syntax: str) -> bool:
@@ -339,9 +294,6 @@ def decode_frame(src: bytes, runner: DecodeRunner) -> bytes:
 
 for _syntax in DECODER_DEPENDENCIES:
     get_decoder(_syntax).add_plugin("silonorm", (__name__, "decode_frame"))
-
-
-# From stored values to shades of grey, in the order of DICOM PS3.3 C.11: modality, VOI, presentation.
 
 
 def _grey_levels(stored: np.ndarray, dataset: Dataset, version: int) -> tuple[np.ndarray, bool]:
@@ -365,8 +317,8 @@ def _grey_levels(stored: np.ndarray, dataset: Dataset, version: int) -> tuple[np
 
 
 def _transform(stored: np.ndarray, dataset: Dataset, version: int) -> tuple[np.ndarray, bool]:
-    values = modality_values(stored, dataset)
-    shades, stretched = None, False
+    """In the order of DICOM PS3.3 C.11: modality, VOI, presentation."""
+    values, shades, stretched = modality_values(stored, dataset), None, False
     for shades in _stated_shades(values, dataset):
         if shades.min() < shades.max():
             break
@@ -393,8 +345,7 @@ def is_ct(dataset: Dataset) -> bool:
 
 def modality_values(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
     if items := dataset.get("ModalityLUTSequence"):
-        table = _table(items[0], dataset)
-        if table is None:
+        if (table := _table(items[0], dataset)) is None:
             raise ImageError("its Modality LUT Sequence is incomplete")
         return _look_up(stored, table, items[0])
     slope, intercept = numbers(dataset, "RescaleSlope") or [1], numbers(dataset, "RescaleIntercept") or [0]
@@ -446,14 +397,11 @@ def _look_up(values: np.ndarray, table: np.ndarray, item: Dataset) -> np.ndarray
 
 
 def padding_of(stored: np.ndarray, dataset: Dataset) -> np.ndarray | None:
-    first = dataset.get("PixelPaddingValue")
+    first, last = dataset.get("PixelPaddingValue"), dataset.get("PixelPaddingRangeLimit")
     if first is None:
         return None
-    last = dataset.get("PixelPaddingRangeLimit")
-    # Writers often store a negative value under the unsigned VR.
-    signed = stored.dtype == np.int16
-    low, high = sorted(
-        value - 2**16 if signed and value >= 2**15 else value
-        for value in (first, first if last is None else last)
-    )
-    return (stored >= low) & (stored <= high)
+    ends = [first, first if last is None else last]
+    if stored.dtype == np.int16:
+        # Writers often store a negative value under the unsigned VR.
+        ends = [value - 2**16 if value >= 2**15 else value for value in ends]
+    return (stored >= min(ends)) & (stored <= max(ends))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import imagecodecs
 import numpy as np
@@ -23,17 +23,9 @@ MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 512 << 20
 # The only tags that a study can ask for. None names a person, a place or a date.
 SUBGROUP_TAGS = (
-    "PatientAge",
-    "PatientSex",
-    "EthnicGroup",
-    "Manufacturer",
-    "ManufacturerModelName",
-    "SoftwareVersions",
-    "DetectorType",
-    "Modality",
-    "ImageLaterality",
-    "ViewPosition",
-    "BreastImplantPresent",
+    *("PatientAge", "PatientSex", "EthnicGroup"),
+    *("Manufacturer", "ManufacturerModelName", "SoftwareVersions", "DetectorType", "Modality"),
+    *("ImageLaterality", "ViewPosition", "BreastImplantPresent"),
 )
 # Of prepared pixels.
 WHITE = 65535
@@ -54,6 +46,8 @@ _WHITE_IS_ZERO, _PLANES_APART = 0, 2
 # Bits of NewSubfileType.
 _REDUCED_OR_MASK = 0b101
 _PNG_DEPTH_OFFSET = 24
+
+Array = TypeVar("Array")
 
 
 class ImageError(DataError):
@@ -108,13 +102,11 @@ class Header:
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1 or self.height * self.width > MAX_PIXELS:
-            raise ImageError(
-                f"its header claims {self.height:,} × {self.width:,} pixels, and the limit is {MAX_PIXELS:,}"
-            )
+            size = shown_size((self.height, self.width))
+            raise ImageError(f"its header claims {size} pixels, and the limit is {MAX_PIXELS:,}")
 
 
-@dataclass(frozen=True)
-class Picture:
+class Picture(NamedTuple):
     """An image as a viewer shows it: float32, C × H × W, from 0 (black) to 1 (white)."""
 
     pixels: np.ndarray
@@ -126,11 +118,11 @@ class Picture:
     quarter_turns: int = 0
 
 
-class Prepared(NamedTuple):
-    """An image or a volume as the cache holds it."""
+class Prepared(NamedTuple, Generic[Array]):
+    """An image or a volume, in memory or in the cache."""
 
     # uint16, C × sides. Grey images have one channel, however many the model takes.
-    pixels: np.ndarray
+    array: Array
     stored_digest: str
     # Why it may mislead a model, as keys of `check.reading.FLAWS`.
     flaws: Sequence[str]
@@ -165,6 +157,10 @@ def named_cause() -> Iterator[None]:
         raise ImageError(f"it is damaged ({detail})") from error
 
 
+def shown_size(sides: Sequence[float] | np.ndarray, form: str = ",.0f") -> str:
+    return " × ".join(format(side, form) for side in sides)
+
+
 def multi_frame_error(frames: int) -> ImageError:
     return ImageError(f"it is multi-frame ({frames:,} frames, as in tomosynthesis); export the 2-D images")
 
@@ -178,8 +174,7 @@ def id_digest(text: str) -> str | None:
 
 
 def digest_pixels(stored: np.ndarray) -> str:
-    values = np.ascontiguousarray(stored, dtype=np.float32)
-    return hashlib.sha256(values.data).hexdigest()[:32]
+    return hashlib.sha256(np.ascontiguousarray(stored, np.float32).data).hexdigest()[:32]
 
 
 def stretch(values: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -188,10 +183,6 @@ def stretch(values: np.ndarray, low: float, high: float) -> np.ndarray:
     if low == high:
         raise ConstantImageError
     return ((values.astype(np.float32) - float(low)) / (float(high) - float(low))).clip(0, 1)
-
-
-def channels_first(pixels: np.ndarray) -> np.ndarray:
-    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
 
 
 def shade_flaws(shades: np.ndarray) -> list[str]:
@@ -222,17 +213,17 @@ def read_raster(file: IO[bytes]) -> Picture:
         stored = _deep_channels(file, image)
     else:
         ImageOps.exif_transpose(image, in_place=True)
-        stored = np.asarray(
-            image if image.mode[0] in "IF" else image.convert("RGB" if header.colour else "L")
-        )
+        mode = "RGB" if header.colour else "L"
+        stored = np.asarray(image if image.mode[0] in "IF" else image.convert(mode))
     if (stored == stored[0, 0]).all():
         raise ConstantImageError
     # Nothing says how many of 16 bits are in use, so such an image is stretched to its own range.
     deep = stored.dtype != np.uint8
     shades = stretch(stored, stored.min(), stored.max()) if deep else stretch(stored, 0, 255)
     # Pillow inverts such a TIFF only at 8 bits.
-    inverted = deep and tags.get(_TAG.PhotometricInterpretation) == _WHITE_IS_ZERO
-    return Picture(channels_first(1 - shades if inverted else shades), deep, digest_pixels(stored))
+    if deep and tags.get(_TAG.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        shades = 1 - shades
+    return Picture(np.atleast_3d(shades).transpose(2, 0, 1), deep, digest_pixels(stored))
 
 
 def open_raster(file: IO[bytes]) -> tuple[Image.Image, Header]:
@@ -240,24 +231,20 @@ def open_raster(file: IO[bytes]) -> tuple[Image.Image, Header]:
     image = Image.open(file, formats=("PNG", "JPEG", "TIFF"))
     frames = getattr(image, "n_frames", 1)
     if image.format == "TIFF" and frames > 1:
-        pages = _full_pages(image)
+        # Thumbnails are pages that are marked as such, or have at most a quarter of the largest's side.
+        sides = {
+            page.tell(): max(page.size)
+            for page in ImageSequence.Iterator(image)
+            if not page.getexif().get(_TAG.NewSubfileType, 0) & _REDUCED_OR_MASK
+        }
+        largest = max(sides.values(), default=0)
+        pages = [page for page, side in sides.items() if 4 * side > largest] or [0]
         frames = len(pages)
         image.seek(pages[0])
     # The further frames of a camera's JPEG are its thumbnails.
     if frames > 1 and image.format != "MPO":
         raise multi_frame_error(frames)
     return image, Header(image.height, image.width, colour=Image.getmodebase(image.mode) != "L")
-
-
-def _full_pages(tiff: Image.Image) -> list[int]:
-    """Without thumbnails: pages that are marked as such, or have at most a quarter of the largest's side."""
-    sides = {
-        page.tell(): max(page.size)
-        for page in ImageSequence.Iterator(tiff)
-        if not page.getexif().get(_TAG.NewSubfileType, 0) & _REDUCED_OR_MASK
-    }
-    largest = max(sides.values(), default=0)
-    return [page for page, side in sides.items() if 4 * side > largest] or [0]
 
 
 def _deep_channels(file: IO[bytes], image: Image.Image) -> np.ndarray:

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
-from scipy import ndimage
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import atomic_path
-from silonorm.data.images import dicom, picture
+from silonorm.data.images import picture
 from silonorm.data.images.picture import WHITE, Header, ImageError, Picture, Prepared, named_cause
 from silonorm.data.images.settings import LATEST, MAMMOGRAM_SHAPE, MAX_NATIVE_SIDE, PLAIN_SHAPE, ImageSettings
+from silonorm.data.lazy import dicom, ndimage, torch
 from silonorm.data.masks import PALETTE
 
 Window = tuple[slice, slice]
@@ -33,9 +32,8 @@ _THIN, _REACH, _MARGIN = 0.045, 0.035, 0.01
 _LEAST_BACKGROUND, _LEAST_BREAST = 0.06, 0.02
 
 
-def read_header(source: IO[bytes] | bytes) -> Header:
+def read_header(file: IO[bytes]) -> Header:
     """Refuses what is too large or has several frames, without decoding a pixel."""
-    file = io.BytesIO(source) if isinstance(source, bytes) else source
     with named_cause():
         return dicom.header_of(dicom.read_tags(file)) if _is_dicom(file) else picture.open_raster(file)[1]
 
@@ -59,20 +57,15 @@ def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
         raise ConfigError("images.kind: volume is for NIfTI files and DICOM series that a label sheet names.")
     if kind == "auto":
         kind = "mammogram" if 2 * sum(header.is_mammogram for header in headers) > len(headers) else "plain"
-    if kind == "mammogram":
-        size = images.shape or MAMMOGRAM_SHAPE
-        return ImageSettings(kind=kind, size=size, channels=images.channels or 1, version=images.version)
-    shapes: set[tuple[int, ...]] = {(header.height, header.width) for header in headers}
-    native = shapes.pop() if len(shapes) == 1 else PLAIN_SHAPE
-    return ImageSettings(
-        kind=kind,
-        size=images.shape or (native if max(native) <= MAX_NATIVE_SIDE else PLAIN_SHAPE),
-        channels=images.channels or (3 if any(header.colour for header in headers) else 1),
-        version=images.version,
-    )
+    size: tuple[int, ...] = MAMMOGRAM_SHAPE
+    if kind == "plain":
+        shapes = [*{(header.height, header.width) for header in headers}]
+        size = shapes[0] if len(shapes) == 1 and max(shapes[0]) <= MAX_NATIVE_SIDE else PLAIN_SHAPE
+    channels = images.channels or (3 if kind == "plain" and any(header.colour for header in headers) else 1)
+    return ImageSettings(kind=kind, size=images.shape or size, channels=channels, version=images.version)
 
 
-def prepare(content: bytes, settled: ImageSettings) -> Prepared:
+def prepare(content: bytes, settled: ImageSettings) -> Prepared[np.ndarray]:
     stored, is_breast = read_picture(content, settled.version), settled.kind == "mammogram"
     turns = stored.quarter_turns if is_breast else 0
     cutout = _cut_out(np.rot90(stored.pixels, turns, (1, 2)), settled, stored.stretched)
@@ -80,7 +73,7 @@ def prepare(content: bytes, settled: ImageSettings) -> Prepared:
     target = _fitted(cutout.shades, pixels.shape[1:]) if is_breast else WHOLE
     placement = Placement(stored.pixels.shape[1:], turns, cutout.mirrored, cutout.window, target)
     flaws, side = picture.shade_flaws(cutout.shades), None
-    if not cutout.found:
+    if is_breast and cutout.window == WHOLE:
         flaws.append("no_breast")
     elif is_breast:
         side = "R" if cutout.mirrored else "L"
@@ -109,10 +102,6 @@ class Placement(NamedTuple):
     mirrored: bool
     source: Window
     target: Window
-
-    def as_json(self) -> list[Any]:
-        windows = ([[axis.start, axis.stop] for axis in window] for window in (self.source, self.target))
-        return [self.stored_shape, self.quarter_turns, self.mirrored, *windows]
 
     @classmethod
     def from_json(cls, content: list[Any]) -> "Placement":
@@ -148,17 +137,15 @@ class Placement(NamedTuple):
 
 
 def _paste(values: np.ndarray, into: np.ndarray, resampling: Image.Resampling) -> None:
-    image = Image.fromarray(np.ascontiguousarray(values))
-    into[:] = np.asarray(image.resize((into.shape[1], into.shape[0]), resampling))
+    into[:] = Image.fromarray(np.ascontiguousarray(values)).resize(into.shape[::-1], resampling)
 
 
 class Cutout(NamedTuple):
     """The part of an upright image that the model is to see."""
 
     shades: np.ndarray
-    # False if a breast was looked for in vain.
-    found: bool = True
     mirrored: bool = False
+    # WHOLE only where no breast was cut out.
     window: Window = WHOLE
 
 
@@ -174,8 +161,7 @@ def _cut_out(pixels: np.ndarray, settled: ImageSettings, stretched: bool) -> Cut
 
 
 def _to_size(pixels: np.ndarray, settled: ImageSettings) -> np.ndarray:
-    if (shape := settled.shape) is None:
-        return pixels
+    shape = settled.shape or pixels.shape[1:]
     if settled.kind != "mammogram":
         return _resize(pixels, shape)
     rows, columns = _fitted(pixels, shape)
@@ -208,30 +194,29 @@ def _isolate_breast(shades: np.ndarray) -> Cutout:
     as a patch or a negative, comes back whole.
     """
     cell = -(-max(shades.shape) // _GRID)
-    outline = _outline(_coarse(shades, cell))
-    mirrored = outline is not None and bool(
-        ndimage.center_of_mass(outline)[1] + 0.5 > shades.shape[1] / cell / 2
-    )
+    outline = _outline(shades, cell)
+    middle = shades.shape[1] / cell / 2
+    mirrored = outline is not None and bool(ndimage.center_of_mass(outline)[1] + 0.5 > middle)
     if mirrored:
         # The grid starts at the left edge. Starting again gives a mirror image exactly the same outline.
         shades = shades[:, ::-1]
-        outline = _outline(_coarse(shades, cell))
+        outline = _outline(shades, cell)
     if outline is None:
-        return Cutout(shades, False, mirrored)
+        return Cutout(shades, mirrored)
     rows, columns = ndimage.find_objects(outline.astype(np.int8))[0]
     window = slice(rows.start * cell, rows.stop * cell), slice(columns.start * cell, columns.stop * cell)
     crop = shades[window]
     inside = outline[rows, columns].repeat(cell, 0).repeat(cell, 1)
-    return Cutout(crop * inside[: crop.shape[0], : crop.shape[1]], True, mirrored, window)
+    return Cutout(crop * inside[: crop.shape[0], : crop.shape[1]], mirrored, window)
 
 
-def _coarse(shades: np.ndarray, cell: int) -> np.ndarray:
+def _outline(shades: np.ndarray, cell: int) -> np.ndarray | None:
     padded = np.pad(shades, [(0, -side % cell) for side in shades.shape], mode="edge")
-    return padded.reshape(-1, cell, padded.shape[1]).mean(1).reshape(len(padded) // cell, -1, cell).mean(2)
-
-
-def _outline(grid: np.ndarray) -> np.ndarray | None:
-    background = _commonest(grid[grid <= (grid.min() + grid.mean()) / 2])
+    grid = padded.reshape(-1, cell, padded.shape[1]).mean(1).reshape(len(padded) // cell, -1, cell).mean(2)
+    # The background is the commonest dark shade and not the darkest: a black frame may surround a grey one.
+    dark = grid[grid <= (grid.min() + grid.mean()) / 2]
+    bins = np.rint(dark * 255).astype(np.int64)
+    background = float(np.median(dark[bins == np.bincount(bins).argmax()]))
     breast = grid > grid.mean()
     # Labels brighten the first guess. Each pass measures only the breast, until they no longer count.
     for _ in range(4):
@@ -239,34 +224,24 @@ def _outline(grid: np.ndarray) -> np.ndarray | None:
         if contrast <= 0:
             return None
         level = (grid - background) / contrast
-        breast = _largest(_thick(level > _TISSUE))
+        breast = _largest_thick_region(level > _TISSUE)
     if breast.mean() < _LEAST_BREAST or (abs(level) < _FAINT).mean() < _LEAST_BACKGROUND:
         return None
     regions, _ = ndimage.label(level > _TISSUE)
     labels = np.setdiff1d(regions[level > _LABEL], regions[breast])
     detached = ndimage.binary_dilation(np.isin(regions, labels), iterations=2) & ~breast
-    with_skin = ndimage.binary_propagation(
-        breast, mask=_around(breast, _REACH) & (level > _FAINT) & ~detached
-    )
+    near = _around(breast, _REACH) & (level > _FAINT) & ~detached
+    with_skin = ndimage.binary_propagation(breast, mask=near)
     return ndimage.binary_fill_holes(_around(with_skin, _MARGIN) & ~detached)
-
-
-def _commonest(shades: np.ndarray) -> float:
-    """Not the darkest: a black frame may surround a grey background."""
-    bins = np.rint(shades * 255).astype(np.int64)
-    return float(np.median(shades[bins == np.bincount(bins).argmax()]))
 
 
 def _around(mask: np.ndarray, share: float) -> np.ndarray:
     return ndimage.distance_transform_edt(~mask) <= max(1, share * max(mask.shape))
 
 
-def _thick(mask: np.ndarray) -> np.ndarray:
-    """A morphological opening. Beyond the image is background, so a strip along an edge is thin too."""
+def _largest_thick_region(mask: np.ndarray) -> np.ndarray:
+    """After a morphological opening. Beyond the image is background, so a strip along an edge is thin too."""
     size = int(_THIN * max(mask.shape)) | 1
-    return ndimage.maximum_filter(ndimage.minimum_filter(mask, size, mode="constant"), size)
-
-
-def _largest(mask: np.ndarray) -> np.ndarray:
-    regions, count = ndimage.label(mask)
-    return regions == 1 + np.bincount(regions[mask])[1:].argmax() if count else mask
+    thick = ndimage.maximum_filter(ndimage.minimum_filter(mask, size, mode="constant"), size)
+    regions, count = ndimage.label(thick)
+    return regions == 1 + np.bincount(regions[thick])[1:].argmax() if count else thick

@@ -12,6 +12,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import tempfile
 import time
 import zlib
@@ -25,18 +26,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from silonorm.core.errors import DataError
 from silonorm.core.files import atomic_path, writing
 from silonorm.data.images import preprocessing, volume
-from silonorm.data.images.picture import WHITE, Header, ImageError, Prepared, file_format, named_cause
-from silonorm.data.images.preprocessing import Placement
-from silonorm.data.images.settings import ImageSettings
+from silonorm.data.images.picture import WHITE, Header, ImageError, Prepared
+from silonorm.data.images.settings import CT_WINDOW, ImageSettings
 from silonorm.data.images.store import SUFFIXES, ImageFile, ImageStore, is_nifti, open_file
-from silonorm.data.images.volume import VolumePlacement
+from silonorm.data.lazy import torch
 from silonorm.data.masks import Masks
 
 # Raise this with any change to the pixels or the header that a file gives.
@@ -46,7 +43,7 @@ SETTLED_NS = 2_000_000_000
 # The share of patches that lie on a structure, which would otherwise be rare in a large volume.
 ON_A_STRUCTURE = 0.5
 _VOLUMES_TO_TELL = 5
-_MISSING_OR_DAMAGED = (OSError, ValueError, KeyError, TypeError, SafetensorError)
+_MISSING_OR_DAMAGED = (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError)
 
 Files = Sequence[ImageFile]
 # An array, and notes on it that JSON can hold.
@@ -58,34 +55,26 @@ class Reader:
 
     takes = "DICOM, PNG, JPEG or TIFF file"
     mask_suffix = ".mask.png"
-    placement: type[Placement | VolumePlacement] = Placement
+    placement: type[preprocessing.Placement | volume.VolumePlacement] = preprocessing.Placement
     # Whether the inputs differ in size, and the network sees them a patch at a time.
     in_patches = False
     # Each holds a full-size image several times over, about 400 MB for a large one.
     most_threads = 8
+    settle = staticmethod(preprocessing.settle)
 
     def image_of(self, file_name: str) -> str:
         return file_name
 
     def can_read(self, file: ImageFile) -> bool:
-        if file.name.lower().endswith(SUFFIXES):
-            return True
-        with suppress(ImageError), named_cause(), file.open() as stream:
-            return file_format(stream) is not None
+        with suppress(ImageError):
+            return file.name.lower().endswith(SUFFIXES) or file.format() is not None
         return False
 
     def header(self, files: Files) -> Header:
         with files[0].open() as stream:
             return preprocessing.read_header(stream)
 
-    def settle(self, images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
-        return preprocessing.settle(images, headers)
-
-    def for_site(self, settled: ImageSettings, cache: "ImageCache", names: Sequence[str]) -> ImageSettings:
-        """With what only the pixels of a site's images can decide."""
-        return settled
-
-    def prepare(self, files: Files, settled: ImageSettings) -> Prepared:
+    def prepare(self, files: Files, settled: ImageSettings) -> Prepared[np.ndarray]:
         return preprocessing.prepare(files[0].read(), settled)
 
 
@@ -94,43 +83,21 @@ class VolumeReader(Reader):
 
     takes = "NIfTI file or DICOM series"
     mask_suffix = ".mask.nii.gz"
-    placement = VolumePlacement
+    placement = volume.VolumePlacement
     in_patches = True
     most_threads = 2
+    header = staticmethod(volume.read_header)
+    prepare = staticmethod(volume.prepare)
 
     def image_of(self, file_name: str) -> str:
         return file_name if is_nifti(file_name) else file_name.rpartition("/")[0] or "."
 
     def can_read(self, file: ImageFile) -> bool:
-        if is_nifti(file.name):
-            return True
-        with named_cause(), file.open() as stream:
-            return file_format(stream) == "dicom"
+        return is_nifti(file.name) or file.format() == "dicom"
 
-    def header(self, files: Files) -> Header:
-        return volume.read_header(files)
-
-    def settle(self, images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
+    @staticmethod
+    def settle(images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
         return images.for_volumes()
-
-    def for_site(self, settled: ImageSettings, cache: "ImageCache", names: Sequence[str]) -> ImageSettings:
-        """One window serves all of a site's volumes, so that a crop without air is CT like the others."""
-
-        def vote(files: Files) -> Made:
-            return np.array([volume.in_hounsfield_units(volume.read_volume(files, settled))]), {}
-
-        def is_ct() -> bool:
-            votes = []
-            for name in names[:: max(1, len(names) // _VOLUMES_TO_TELL)][:_VOLUMES_TO_TELL]:
-                # The check names what cannot be read.
-                with suppress(ImageError):
-                    votes.append(cache.array(cache.listing.files(name), "is CT", vote).read().item())
-            return 2 * sum(votes) > len(votes)
-
-        return volume.with_window(settled, is_ct)
-
-    def prepare(self, files: Files, settled: ImageSettings) -> Prepared:
-        return volume.prepare(volume.read_volume(files, settled), settled)
 
 
 PICTURES, VOLUMES = Reader(), VolumeReader()
@@ -163,11 +130,11 @@ class LoadedImage(NamedTuple):
     files: Files
     header: Header
     settled: ImageSettings
-    prepared: Prepared
+    prepared: Prepared[np.ndarray]
 
     @property
     def pixels(self) -> np.ndarray:
-        return model_input(self.prepared.pixels, self.settled)
+        return model_input(self.prepared.array, self.settled)
 
 
 def load(reader: Reader, files: Files, images: ImageSettings) -> LoadedImage:
@@ -198,7 +165,7 @@ class CachedArray:
     path: Path
     shape: tuple[int, ...]
     notes: dict[str, Any]
-    restore: Callable[[], None]
+    restore: Callable[[], object]
     # The file's time of change when its values last passed their test.
     tested_ns: int = 0
 
@@ -210,28 +177,18 @@ class CachedArray:
         return self._read(window)
 
     def _read(self, window: Any) -> np.ndarray:
-        if (changed_ns := self.path.stat().st_ctime_ns) != self.tested_ns:
-            with self.path.open("rb") as file:
-                # The file opens with the length of its header.
-                file.seek(8 + int.from_bytes(file.read(8), "little"))
-                checksum = 0
-                while chunk := file.read(1 << 16):
-                    checksum = zlib.crc32(chunk, checksum)
-            if checksum != _record(self.path)["checksum"]:
-                raise ValueError("its checksum does not match")
-            self.tested_ns = changed_ns
-        with safe_open(self.path, "np") as file:
+        changed_ns = self.path.stat().st_ctime_ns
+        with safetensors.safe_open(self.path, "np") as file:
+            if changed_ns != self.tested_ns:
+                record = _unsealed(file.metadata()["record"])
+                # The values end the file.
+                if zlib.crc32(np.memmap(self.path, mode="r")[-record["bytes"] :].data) != record["checksum"]:
+                    raise ValueError("its checksum does not match")
+                self.tested_ns = changed_ns
             return file.get_slice("values")[window]
 
 
-class Entry(NamedTuple):
-    """A `Prepared` image whose pixels are in the cache."""
-
-    array: CachedArray
-    stored_digest: str
-    flaws: Sequence[str]
-    placement: Placement | VolumePlacement
-    side: str | None
+Entry = Prepared[CachedArray]
 
 
 class ImageCache:
@@ -240,29 +197,47 @@ class ImageCache:
         self.folder = folder or _default_folder()
         with writing(self.folder):
             _private(self.folder)
+        # Nothing reads them again, and they hold patients' images.
+        for older in range(1, FORMAT):
+            shutil.rmtree(self.folder / f"format-{older}", ignore_errors=True)
 
     def header(self, name: str) -> Header:
         files = self.listing.files(name)
-        kind = f"header of {self.reader.takes}"
-        return Header(**self._remembered(files, kind, lambda: asdict(self.reader.header(files))))
+        return Header(**self._remembered(files, self.reader.takes, lambda: asdict(self.reader.header(files))))
+
+    def settle(self, images: ImageSettings, headers: Sequence[Header], names: Sequence[str]) -> ImageSettings:
+        """One window serves all of a site's volumes, so that a crop without air is CT like the others."""
+        settled, votes = self.reader.settle(images, headers), []
+        if not self.reader.in_patches or settled.window or settled.version == 1:
+            return settled
+
+        def vote(files: Files) -> Made:
+            return np.array([volume.in_hounsfield_units(volume.read_volume(files, settled))]), {}
+
+        for name in names[:: max(1, len(names) // _VOLUMES_TO_TELL)][:_VOLUMES_TO_TELL]:
+            # The check names what cannot be read.
+            with suppress(ImageError):
+                votes.append(self.array(self.listing.files(name), "is CT", vote).read().item())
+        is_ct = 2 * sum(votes) > len(votes)
+        return settled.model_copy(update={"window": CT_WINDOW if is_ct else "percentiles"})
 
     def entry(self, name: str, settled: ImageSettings) -> Entry:
         """Makes sure that this image is in the cache. Raises `ImageError` if it cannot be used."""
 
         def make(files: Files) -> Made:
-            pixels, digest, flaws, placement, side = self.reader.prepare(files, settled)
-            return pixels, {"digest": digest, "flaws": flaws, "placement": placement.as_json(), "side": side}
+            notes = self.reader.prepare(files, settled)._asdict()
+            return notes.pop("array"), notes
 
         settings = settled.model_dump_json(exclude={"size"} if self.reader.in_patches else None)
-        array = self.array(self.listing.files(name), settings, make)
+        array = self.array(self.listing.files(name), f"image {settings}", make)
         placement = self.reader.placement.from_json(array.notes["placement"])
-        return Entry(array, array.notes["digest"], array.notes["flaws"], placement, array.notes["side"])
+        return Prepared(array, **array.notes)._replace(placement=placement)
 
     def array(self, files: Files, settings: str, make: Callable[[Files], Made]) -> CachedArray:
         """What `make` makes of these files. `settings` names all else that the result depends on."""
 
         def locate() -> Path:
-            digests = self._remembered(files, "content", lambda: list(map(_digest, files)))
+            digests = self._remembered(files, "content", lambda: [file.digest() for file in files])
             return self._path("arrays", f"{settings} {digests}")
 
         def require_unchanged() -> None:
@@ -274,24 +249,24 @@ class ImageCache:
                 "an image changed during the study",
             )
 
-        def store() -> None:
-            values, notes = make(files)
-            require_unchanged()
+        def store() -> str:
+            try:
+                values, notes = make(files)
+            finally:
+                require_unchanged()
             values = np.ascontiguousarray(values)
-            record = _sealed({"shape": values.shape, "notes": notes, "checksum": zlib.crc32(values.data)})
+            checked = {"bytes": values.nbytes, "checksum": zlib.crc32(values.data)}
+            record = _sealed({"shape": values.shape, "notes": notes, **checked})
             self._write(path, safetensors.numpy.save({"values": values}, {"record": record}))
-
-        def restore() -> None:
-            require_unchanged()
-            store()
+            return record
 
         path = locate()
         try:
-            record = _record(path)
+            with safetensors.safe_open(path, "np") as file:
+                record = _unsealed(file.metadata()["record"])
         except _MISSING_OR_DAMAGED:
-            store()
-            record = _record(path)
-        return CachedArray(path, tuple(record["shape"]), record["notes"], restore)
+            record = _unsealed(store())
+        return CachedArray(path, tuple(record["shape"]), record["notes"], store)
 
     def _remembered(self, files: Files, kind: str, read: Callable[[], Any]) -> Any:
         """What `read` says of these files, which are opened again only if they may have changed."""
@@ -339,19 +314,9 @@ def _private(folder: Path) -> Path:
     return folder
 
 
-def _digest(file: ImageFile) -> str:
-    with file.open() as stream, named_cause():
-        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
-
-
-def _record(path: Path) -> dict[str, Any]:
-    with safe_open(path, "np") as file:
-        return _unsealed(file.metadata()["record"])
-
-
 def _sealed(content: Any) -> str:
-    """As JSON, after its checksum."""
-    text = json.dumps(content)
+    """As JSON, after its checksum. A placement's slices and arrays become lists."""
+    text = json.dumps(content, default=lambda x: [x.start, x.stop] if isinstance(x, slice) else x.tolist())
     return f"{zlib.crc32(text.encode())} {text}"
 
 
@@ -379,7 +344,7 @@ class CachedImages:
     def image(self, row: int) -> np.ndarray:
         return model_input(self.entries[row].array.read(), self.settled)
 
-    def take(self, rows: np.ndarray) -> Tensor:
+    def take(self, rows: np.ndarray) -> "torch.Tensor":
         """Volumes differ in size, so they are taken one at a time."""
         sides = self.entries[rows[0]].array.shape[1:] if len(rows) else self.shape[1:]
         batch = np.empty((len(rows), self.shape[0], *sides), np.float32)
@@ -388,13 +353,9 @@ class CachedImages:
         return torch.from_numpy(batch)
 
     def patches(self, targets: object) -> "Patches | None":
-        if not self.cache.reader.in_patches:
-            return None
-        volumes, masks = (
-            [entry.array for entry in self.entries],
-            targets if isinstance(targets, Masks) else None,
-        )
-        return Patches(self.shape[1:], self.settled.spacing or (), volumes, masks)
+        volumes = [entry.array for entry in self.entries]
+        masks, spacing = targets if isinstance(targets, Masks) else None, self.settled.spacing
+        return Patches(self.shape[1:], spacing, volumes, masks) if spacing else None
 
 
 @dataclass(frozen=True)
@@ -407,15 +368,22 @@ class Patches:
     volumes: Sequence[CachedArray]
     masks: Masks | None = None
     # What a simulation does to the images of these rows.
-    change: Callable[[Tensor, np.ndarray], Tensor] = lambda images, rows: images
+    change: "Callable[[torch.Tensor, np.ndarray], torch.Tensor]" = lambda images, rows: images
 
-    def cut(self, rows: np.ndarray, random: np.random.Generator) -> tuple[Tensor, Tensor | None]:
+    def cut(
+        self, rows: np.ndarray, random: np.random.Generator
+    ) -> "tuple[torch.Tensor, torch.Tensor | None]":
         """A patch of each row's volume, and the same of its mask. A small volume is centred on black."""
         images = np.zeros((len(rows), 1, *self.size), np.float32)
         masks = np.zeros(images.shape, np.uint8)
         for place, row in enumerate(rows):
             shape = np.array(self.volumes[row].shape[1:])
-            corner, taken = self._corner(row, shape, random), np.minimum(shape, self.size)
+            last, taken = np.maximum(shape - self.size, 0), np.minimum(shape, self.size)
+            points = self.masks.arrays[row].notes["points"] if self.masks else []
+            if points and random.random() < ON_A_STRUCTURE:
+                corner = np.clip(points[random.integers(len(points))] - random.integers(self.size), 0, last)
+            else:
+                corner = random.integers(last + 1)
             margin = (self.size - taken) // 2
             source, target = ((slice(None), *map(slice, start, start + taken)) for start in (corner, margin))
             images[place][target] = self.volumes[row].read(source)
@@ -423,10 +391,3 @@ class Patches:
                 masks[place][target] = self.masks.classes_in(row, source)
         shades = self.change(torch.from_numpy(images).div_(WHITE), rows)
         return shades, torch.from_numpy(masks) if self.masks else None
-
-    def _corner(self, row: int, shape: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        last = np.maximum(shape - self.size, 0)
-        points = self.masks.arrays[row].notes["points"] if self.masks else []
-        if points and random.random() < ON_A_STRUCTURE:
-            return np.clip(points[random.integers(len(points))] - random.integers(self.size), 0, last)
-        return random.integers(last + 1)

@@ -28,9 +28,7 @@ def _parts(value: object) -> list[str]:
     return [str(part).strip() for part in parts]
 
 
-def _size(value: object) -> int | tuple[int, ...] | None:
-    if value is None:
-        return None
+def _size(value: object) -> int | tuple[int, ...]:
     texts = _parts(value)
     if not 1 <= len(texts) <= 3 or not all(text.isdecimal() and 1 <= int(text) <= MAX_SIDE for text in texts):
         raise ValueError(
@@ -41,8 +39,6 @@ def _size(value: object) -> int | tuple[int, ...] | None:
 
 
 def _spacing(value: object) -> object:
-    if value is None:
-        return None
     texts = [text.removesuffix("mm").strip() for text in _parts(value)]
     if len(texts) not in (1, 3):
         raise ValueError(
@@ -52,7 +48,7 @@ def _spacing(value: object) -> object:
 
 
 def _window(value: object) -> object:
-    if value is None or value == "percentiles":
+    if value == "percentiles":
         return value
     try:
         black, white = map(float, _parts(value))
@@ -73,14 +69,14 @@ class ImageSettings(Settings):
     # auto: `mammogram` for DICOM of modality MG, `volume` for NIfTI and folders of slices, else `plain`.
     kind: Literal["auto", "plain", "mammogram", "volume"] = "auto"
     # For volumes, of a patch.
-    size: Annotated[int | tuple[int, ...] | None, BeforeValidator(_size)] = None
+    size: Annotated[int | tuple[int, ...], BeforeValidator(_size)] | None = None
     # None: 3 if any image has colour, else 1. Mammograms are grey.
     channels: Annotated[Literal[1, 3] | None, BeforeValidator(_number)] = None
 
     # Volumes only. Millimetres towards the right, the front and the head.
-    spacing: Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(_spacing)] = None
+    spacing: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_spacing)] | None = None
     # The values that become black and white, or each volume's own. None: CT_WINDOW for CT, else the latter.
-    window: Annotated[tuple[float, float] | Literal["percentiles"] | None, BeforeValidator(_window)] = None
+    window: Annotated[tuple[float, float] | Literal["percentiles"], BeforeValidator(_window)] | None = None
 
     # A stored run or model keeps the rules that it was trained with.
     version: Annotated[Literal[1, 2], BeforeValidator(_number)] = LATEST
@@ -95,14 +91,12 @@ class ImageSettings(Settings):
 
     @model_validator(mode="after")
     def _keys_suit_the_kind(self) -> Self:
-        sides = len(self.size) if isinstance(self.size, tuple) else None
-        if self.kind != "volume" and (self.spacing or self.window or sides == 3):
-            raise ValueError(
-                f"spacing, window and a size of three sides are for kind: volume, not {self.kind}."
-            )
-        if self.kind == "volume" and (sides == 2 or self.channels == 3):
+        kind, sides = self.kind, len(self.size) if isinstance(self.size, tuple) else None
+        if kind != "volume" and (self.spacing or self.window or sides == 3):
+            raise ValueError(f"spacing, window and a size of three sides are for kind: volume, not {kind}.")
+        if kind == "volume" and (sides == 2 or self.channels == 3):
             raise ValueError("a volume has one channel, and the size of its patches is one number or three.")
-        if self.kind == "volume" and self.version > 1 and math.prod(self.shape or ()) > MAX_PATCH_VOXELS:
+        if kind == "volume" and self.version > 1 and math.prod(self.shape or ()) > MAX_PATCH_VOXELS:
             raise ValueError(
                 f"size is a patch of {' × '.join(map(str, self.shape or ()))} voxels, and the limit is "
                 "256 × 256 × 256 in all. A volume is cut into patches, so one need not hold all of it."
@@ -111,12 +105,8 @@ class ImageSettings(Settings):
 
     def for_volumes(self) -> "ImageSettings":
         """With nothing left to choose."""
-        keys = self.model_dump() | {
-            "kind": "volume",
-            "channels": 1,
-            "spacing": self.spacing or DEFAULT_SPACING,
-        }
-        volumes = validate(ImageSettings, keys, None, "images")
+        keys = {"kind": "volume", "channels": 1, "spacing": self.spacing or DEFAULT_SPACING}
+        volumes = validate(ImageSettings, self.model_dump() | keys, None, "images")
         return volumes.model_copy(update={"size": volumes.shape})
 
     @property
@@ -147,6 +137,7 @@ class SpecialView(NamedTuple):
 
 
 _NOT_STANDARD = "Such images differ from standard views"
+_TELLING = "It may name the patient or mark the finding"
 SPECIAL_VIEWS = {
     "spot": SpecialView("spot compression view{s}", r"spot\w*|coned?"),
     "magnification": SpecialView("magnification view{s}", r"(spot)?mag|magni\w+"),
@@ -165,9 +156,7 @@ SPECIAL_VIEWS = {
     "projection": SpecialView("tomosynthesis projection{s}", None, _NOT_STANDARD),
     "implant": SpecialView("view{s} of a breast with an implant", r"id|implant", _NOT_STANDARD),
     "synthetic": SpecialView("synthetic 2-D image{s}", r"synth\w*|c ?view", _NOT_STANDARD),
-    "annotated": SpecialView(
-        "picture{s} with burnt-in annotation", None, "It may name the patient or mark the finding"
-    ),
+    "annotated": SpecialView("picture{s} with burnt-in annotation", None, _TELLING),
 }
 SPECIAL_KINDS = tuple(SPECIAL_VIEWS)
 # These are taken at screening too, so they are used unless a site leaves them out.
@@ -196,9 +185,8 @@ SpecialKinds = Annotated[tuple[str, ...], BeforeValidator(_kinds)]
 def named_kinds(view: str) -> frozenset[str]:
     """Those that a sheet's cell or View Position names, such as `LMCC` or `CC spot`."""
     text = _spelled_out(view)
-    kinds = {
-        kind for kind, (_, words, _) in SPECIAL_VIEWS.items() if words and re.search(rf"\b({words})\b", text)
-    }
+    named = {kind: each.words for kind, each in SPECIAL_VIEWS.items() if each.words}
+    kinds = {kind for kind, words in named.items() if re.search(rf"\b({words})\b", text)}
     return frozenset(kinds - {"slice"} if "synthetic" in kinds else kinds)
 
 

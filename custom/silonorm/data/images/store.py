@@ -1,5 +1,7 @@
 """A site's files in a folder or a zip, and how the names in a sheet find them."""
 
+import hashlib
+import io
 import os
 import re
 import zipfile
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from silonorm.core.errors import DataError
-from silonorm.data.images.picture import MAX_FILE_BYTES, ImageError, named_cause
+from silonorm.data.images.picture import MAX_FILE_BYTES, ImageError, file_format, named_cause
 from silonorm.data.spelling import decode_text, tidy, without_decimals, without_leading_zeros
 
 SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
@@ -30,13 +32,20 @@ class ImageFile(NamedTuple):
     open: Callable[[], IO[bytes]]
 
     def read(self) -> bytes:
+        content = io.BytesIO()
         with self.open() as file, named_cause():
-            chunks: list[bytes] = []
-            while chunk := file.read(1 << 20):
-                chunks.append(chunk)
-                if len(chunks) > MAX_FILE_BYTES >> 20:
+            while content.write(file.read(1 << 20)):
+                if content.tell() > MAX_FILE_BYTES:
                     raise ImageError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-            return b"".join(chunks)
+        return content.getvalue()
+
+    def format(self) -> str | None:
+        with self.open() as file, named_cause():
+            return file_format(file)
+
+    def digest(self) -> str:
+        with self.open() as file, named_cause():
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 class ImageStore:
@@ -47,14 +56,13 @@ class ImageStore:
         try:
             self._zip = None if path.is_dir() else zipfile.ZipFile(path)
             self._members = dict(_members(self._zip)) if self._zip else {}
-            self.names = sorted(self._members if self._zip else _walk(path, set(map(str, skip))))
+            self.names = sorted(self._members if self._zip else _walk(path.resolve(), skip))
         except OSError as error:
             cause = f"cannot read {error.filename or path}: {error.strerror}"
             raise DataError(f"images: {cause}.", _NO_IMAGES) from error
         except zipfile.BadZipFile as error:
-            raise DataError(
-                f"images: {path} is neither a folder nor a whole zip file.", _NO_IMAGES
-            ) from error
+            cause = f"{path} is neither a folder nor a whole zip file"
+            raise DataError(f"images: {cause}.", _NO_IMAGES) from error
 
     def file(self, name: str) -> ImageFile:
         return ImageFile(name, partial(self.open, name))
@@ -63,9 +71,8 @@ class ImageStore:
         try:
             return self._zip.open(self._members[name]) if self._zip else open_file(self.path / name)
         except (OSError, zipfile.BadZipFile, RuntimeError) as error:
-            raise ImageError(
-                "it cannot be unpacked: the zip is damaged, encrypted or of a rare kind"
-            ) from error
+            cause = "the zip is damaged, encrypted or of a rare kind"
+            raise ImageError(f"it cannot be unpacked: {cause}") from error
 
     def status(self, name: str) -> os.stat_result:
         """Of the file, or of the zip that holds it."""
@@ -98,22 +105,15 @@ def _members(archive: zipfile.ZipFile) -> Iterator[tuple[str, zipfile.ZipInfo]]:
             yield name, member
 
 
-def _walk(root: Path, skip: set[str]) -> Iterator[str]:
+def _walk(folder: Path, skip: Collection[Path], prefix: str = "") -> Iterator[str]:
     """Follows links, but never back into a folder that it is already in."""
-    pending: list[tuple[str, frozenset[Path]]] = [("", frozenset())]
-    while pending:
-        prefix, above = pending.pop()
-        folder = (root / prefix).resolve()
-        if folder in above or (prefix and str(folder) in skip):
+    for entry in list(os.scandir(folder)):
+        if _is_clutter(entry.name) or entry.name == "lost+found":
             continue
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if _is_clutter(entry.name) or entry.name == "lost+found":
-                    continue
-                if entry.is_dir():
-                    pending.append((f"{prefix}{entry.name}/", above | {folder}))
-                elif entry.is_file():
-                    yield prefix + entry.name
+        if entry.is_file():
+            yield prefix + entry.name
+        elif entry.is_dir() and (below := Path(entry).resolve()) not in (*skip, folder):
+            yield from _walk(below, (*skip, folder), f"{prefix}{entry.name}/")
 
 
 def _is_clutter(name: str) -> bool:
@@ -142,9 +142,16 @@ class FileIndex:
     """
 
     def __init__(self, names: Sequence[str], wanted: Iterable[str]) -> None:
-        self._names = names
-        self._exact = set(names)
-        self._by_anchor = self._index_anchors({_anchor(name) for name in wanted if _OPEN_PART.search(name)})
+        self._names, self._exact = names, set(names)
+        # Every pattern on every file would be quadratic. Each needs only the files that hold its text.
+        anchors = {_anchor(name) for name in wanted if _OPEN_PART.search(name)}
+        lengths = set(map(len, anchors))
+        self._by_anchor: dict[str, list[str]] = defaultdict(list)
+        for name in names if anchors else ():
+            key = "/" + _key(name)
+            pieces = {key[at : at + length] for length in lengths for at in range(len(key) - length + 1)}
+            for anchor in pieces & anchors:
+                self._by_anchor[anchor].append(name)
 
     def find(self, wanted: str) -> list[str]:
         """The files that fit best. More than one means that the name is ambiguous."""
@@ -166,8 +173,10 @@ class FileIndex:
         whole: dict[str, list[str]] = {}
         endings: dict[str, list[str]] = {}
         keys = [_key(name) for name in self._names]
+        stems = ((_stem(key), key) for key in keys)
+        unpadded = ["/".join(map(without_leading_zeros, s.split("/"))) + key[len(s) :] for s, key in stems]
         # Where both 7.png and 007.png exist, `7` means the first.
-        for spellings in ([_unpadded(key) for key in keys], keys):
+        for spellings in (unpadded, keys):
             wholes, tails = defaultdict(list), defaultdict(list)
             for name, key in zip(self._names, spellings, strict=True):
                 for form in {key, _stem(key)}:
@@ -177,19 +186,6 @@ class FileIndex:
             whole |= wholes
             endings |= tails
         return whole, endings
-
-    def _index_anchors(self, anchors: set[str]) -> dict[str, list[str]]:
-        """Every pattern on every file would be quadratic. Each needs only the files that hold its text."""
-        index = defaultdict(list)
-        lengths = {len(anchor) for anchor in anchors}
-        for name in self._names if anchors else ():
-            key = "/" + _key(name)
-            pieces = {
-                key[start : start + length] for length in lengths for start in range(len(key) - length + 1)
-            }
-            for anchor in pieces & anchors:
-                index[anchor].append(name)
-        return index
 
 
 def shown(wanted: str) -> str:
@@ -215,11 +211,6 @@ def _key(name: str) -> str:
 
 def _stem(key: str) -> str:
     return key.removesuffix(".gz").rpartition(".")[0] if key.endswith(_SUFFIXES) else key
-
-
-def _unpadded(key: str) -> str:
-    stem = _stem(key)
-    return "/".join(map(without_leading_zeros, stem.split("/"))) + key[len(stem) :]
 
 
 def _tails(key: str) -> list[str]:

@@ -8,31 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-import nibabel
 import numpy as np
 import psutil
-import torch
-from nibabel.orientations import aff2axcodes, inv_ornt_aff, io_orientation
-from pydicom import Dataset
-from scipy import ndimage
 
 from silonorm.core.files import atomic_path
-from silonorm.data.images import dicom, picture
-from silonorm.data.images.picture import (
-    ConstantImageError,
-    Header,
-    ImageError,
-    Prepared,
-    named_cause,
-    stretch,
-)
+from silonorm.data.images import picture
+from silonorm.data.images.picture import Header, ImageError, Prepared, named_cause, shown_size, stretch
 from silonorm.data.images.settings import CT_WINDOW, ImageSettings
 from silonorm.data.images.store import ImageFile, is_nifti
-
-if TYPE_CHECKING:
-    from monai.data import MetaTensor
+from silonorm.data.lazy import dicom, monai, ndimage, nibabel, torch
 
 # 512 × 512 × 2,048, which takes 2 GiB as float32.
 MAX_VOXELS = 1 << 29
@@ -66,19 +52,15 @@ class Geometry(NamedTuple):
 
     def upright(self) -> "Geometry":
         """The same voxels, with the axes in the order right, front, head."""
-        turn = io_orientation(self.affine)
+        turn = nibabel.io_orientation(self.affine)
         shape = tuple(self.shape[axis] for axis in np.argsort(turn[:, 0]))
-        return Geometry(shape, self.affine @ inv_ornt_aff(turn, self.shape))
+        return Geometry(shape, self.affine @ nibabel.orientations.inv_ornt_aff(turn, self.shape))
 
     def coincides(self, other: "Geometry") -> bool:
         """To within a fifth of a voxel along each axis, at every corner."""
         corners = np.c_[np.indices((2, 2, 2)).reshape(3, -1).T * self.shape, np.ones(8)].T
         apart = np.linalg.solve(self.affine, other.affine @ corners) - corners
         return self.shape == other.shape and bool(np.abs(apart).max() < 0.2)
-
-
-# Sees the geometry before a voxel is unpacked, and raises an ImageError to refuse it.
-Admit = Callable[[Geometry], None]
 
 
 class Volume(NamedTuple):
@@ -104,14 +86,11 @@ class VolumePlacement(NamedTuple):
     stored_slices: Sequence[int]
     nifti_fields: dict[str, Any] | None
 
-    def as_json(self) -> list[Any]:
-        geometries = [(shape, affine.tolist()) for shape, affine in (self.prepared, *self.stored)]
-        return [geometries, self.stored_slices, self.nifti_fields]
-
     @classmethod
     def from_json(cls, content: list[Any]) -> "VolumePlacement":
-        prepared, *stored = (Geometry(tuple(shape), np.array(affine)) for shape, affine in content[0])
-        return cls(prepared, stored, *content[1:])
+        prepared, stored, slices, fields = content
+        first, *others = (Geometry(tuple(shape), np.array(affine)) for shape, affine in (prepared, *stored))
+        return cls(first, others, slices, fields)
 
     def write_mask(self, probabilities: np.ndarray, path: Path) -> np.ndarray:
         """Writes and returns each stored voxel's likeliest class, with both forms, as viewers read either."""
@@ -147,33 +126,25 @@ def read_header(files: Sequence[ImageFile]) -> Header:
 
 def read_volume(files: Sequence[ImageFile], settled: ImageSettings) -> Volume:
     """Refuses by the headers alone what could not be prepared."""
-    admit = partial(_require_preparable, settled)
-    if is_nifti(files[0].name):
-        with files[0].open() as stream:
-            return read_nifti(stream, settled.version, admit)
     with named_cause():
-        return _read_series(files, settled.version, admit)
+        if not is_nifti(files[0].name):
+            return _read_series(files, settled)
+        with files[0].open() as stream:
+            return read_nifti(stream, settled.version, partial(_require_preparable, settled))
 
 
-def prepare(stored: Volume, settled: ImageSettings) -> Prepared:
+def prepare(files: Sequence[ImageFile], settled: ImageSettings) -> Prepared[np.ndarray]:
     """Upright, at the study's spacing."""
+    stored = read_volume(files, settled)
     with _large_work():
-        from monai.transforms import Orientation, Spacing
-
-        shades = _shades(stored, with_window(settled, lambda: in_hounsfield_units(stored)))[None]
+        shades = _shades(stored, settled)[None]
         flaws = [*stored.flaws, *picture.shade_flaws(shades)]
-        turned = Orientation("RAS", labels=None)(_placed(shades, stored.geometries[0]))
-        result = Spacing(settled.spacing, mode="bilinear", dtype=np.float32)(turned)
+        turned = monai.transforms.Orientation("RAS", labels=None)(_placed(shades, stored.geometries[0]))
+        result = monai.transforms.Spacing(settled.spacing, mode="bilinear", dtype=np.float32)(turned)
         pixels = np.rint(result.numpy() * picture.WHITE).astype(np.uint16)
     geometry = Geometry(pixels.shape[1:], result.affine.numpy())
     placement = VolumePlacement(geometry, stored.geometries, stored.stored_slices, stored.nifti_fields)
     return Prepared(pixels, picture.digest_pixels(stored.voxels), flaws, placement)
-
-
-def with_window(settled: ImageSettings, is_ct: Callable[[], bool]) -> ImageSettings:
-    if settled.window or settled.version == 1:
-        return settled
-    return settled.model_copy(update={"window": CT_WINDOW if is_ct() else "percentiles"})
 
 
 def in_hounsfield_units(volume: Volume) -> bool:
@@ -189,12 +160,15 @@ def _shades(stored: Volume, settled: ImageSettings) -> np.ndarray:
     padding = np.isnan(stored.voxels)
     content = stored.voxels[~padding] if padding.any() else stored.voxels
     if not content.size or (least := content.min()) == (most := content.max()):
-        raise ConstantImageError
+        raise picture.ConstantImageError
     if not np.isfinite([least, most]).all():
         raise ImageError("some of its voxels are infinite")
-    low, high = settled.window if isinstance(settled.window, tuple) else np.percentile(content, _PERCENTILES)
-    if settled.version > 1 and isinstance(settled.window, tuple) and (most <= low or least >= high):
-        raise ConstantImageError(
+    window = settled.window
+    if not window and settled.version > 1 and in_hounsfield_units(stored):
+        window = CT_WINDOW
+    low, high = window if isinstance(window, tuple) else np.percentile(content, _PERCENTILES)
+    if settled.version > 1 and isinstance(window, tuple) and (most <= low or least >= high):
+        raise picture.ConstantImageError(
             f"its values, {least:g} to {most:g}, lie outside images.window, {low:g} to {high:g}"
         )
     # A nearly empty volume has one value at both percentiles.
@@ -208,16 +182,12 @@ def _shades(stored: Volume, settled: ImageSettings) -> np.ndarray:
 def resampled(values: np.ndarray, source: Geometry, target: Geometry, mode: str) -> np.ndarray:
     """C × X × Y × Z values, at the voxels of another geometry."""
     with _large_work():
-        from monai.transforms import SpatialResample
-
-        resample = SpatialResample(mode, dtype=np.float32)
+        resample = monai.transforms.SpatialResample(mode, dtype=np.float32)
         return resample(_placed(values, source), torch.as_tensor(target.affine), target.shape).numpy()
 
 
-def _placed(values: np.ndarray, geometry: Geometry) -> "MetaTensor":
-    from monai.data import MetaTensor
-
-    return MetaTensor(np.ascontiguousarray(values, np.float32), torch.as_tensor(geometry.affine))
+def _placed(values: np.ndarray, geometry: Geometry) -> "monai.data.MetaTensor":
+    return monai.data.MetaTensor(np.ascontiguousarray(values, np.float32), torch.as_tensor(geometry.affine))
 
 
 @contextmanager
@@ -243,7 +213,13 @@ def _require_preparable(settled: ImageSettings, stored: Geometry) -> None:
             f"{shown_size(shape)} of them; check the units in its header"
         )
     _require_size(shape.tolist(), "at images.spacing it would have")
-    needed, usable = _BYTES_STORED * math.prod(stored.shape) + _BYTES_RESAMPLED * shape.prod(), _memory()
+    needed = _BYTES_STORED * math.prod(stored.shape) + _BYTES_RESAMPLED * shape.prod()
+    # The machine, its container and the process may each have a limit.
+    usable = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        usable = min(usable, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        usable = min(usable, own)
     if needed > usable:
         raise ImageError(
             f"at images.spacing it would have {shown_size(shape)} voxels, which takes about "
@@ -256,21 +232,8 @@ def _require_size(shape: Sequence[float], what: str = "it has") -> None:
         raise ImageError(f"{what} {shown_size(shape)} voxels, and the limit is {MAX_VOXELS:,}")
 
 
-def _memory() -> int:
-    """The machine's, its container's or the process's, in bytes."""
-    limits = [psutil.virtual_memory().total]
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(own)
-    return min(limits)
-
-
-def shown_size(sides: Sequence[float] | np.ndarray, form: str = ",.0f") -> str:
-    return " × ".join(format(side, form) for side in sides)
-
-
-def read_nifti(file: IO[bytes], version: int, admit: Admit) -> Volume:
+def read_nifti(file: IO[bytes], version: int, admit: Callable[[Geometry], None]) -> Volume:
+    """`admit` sees the geometry before a voxel is unpacked, and raises an `ImageError` to refuse it."""
     with named_cause():
         is_packed = file.read(2) == b"\x1f\x8b"
         file.seek(0)
@@ -296,13 +259,11 @@ def read_nifti(file: IO[bytes], version: int, admit: Admit) -> Volume:
 
 def _affines(header: Any) -> tuple[list[np.ndarray], list[str]]:
     """The one to trust first: the sform, unless pixdim contradicts it, as in MONAI and ITK."""
-    sform, sizes = header.get_sform(coded=True)[0], np.array(header.get_zooms()[:3])
-    try:
-        qform = header.get_qform(coded=True)[0]
-    except ValueError:
-        # Its quaternion is no rotation.
-        qform = None
-    forms = [form for form in (sform, qform) if form is not None and _has_size(form)]
+    stated, sizes = [header.get_sform(coded=True)[0]], np.array(header.get_zooms()[:3])
+    # A qform's quaternion may be no rotation.
+    with suppress(ValueError):
+        stated.append(header.get_qform(coded=True)[0])
+    forms = [form for form in stated if form is not None and _has_size(form)]
     if not forms:
         return [header.get_best_affine()], ["no_orientation"]
     first, last = forms[0], forms[-1]
@@ -313,7 +274,7 @@ def _affines(header: Any) -> tuple[list[np.ndarray], list[str]]:
     is_unset = len(forms) == 1 and (sizes == 1).all()
     if not (np.allclose(lengths, sizes, 1e-3, 0) or is_tilted or is_unset):
         return [last if len(forms) > 1 else first * [*(sizes / lengths), 1], first], ["stale_sform"]
-    return forms, ["two_orientations"] if aff2axcodes(first) != aff2axcodes(last) else []
+    return forms, ["two_orientations"] if nibabel.aff2axcodes(first) != nibabel.aff2axcodes(last) else []
 
 
 def _has_size(affine: np.ndarray) -> bool:
@@ -342,19 +303,16 @@ def _look(file: ImageFile) -> _SeriesFile:
     parts = [dicom.numbers(tags, keyword) for keyword in keywords]
     pose = np.concatenate(parts)
     is_placed = list(map(len, parts)) == [3, 6, 2] and np.isfinite(pose).all() and "Rows" in tags
-    return _SeriesFile(
-        file,
-        dicom.text(tags, "SeriesInstanceUID"),
-        dicom.text(tags, "SOPClassUID") or dicom.text(tags.file_meta, "MediaStorageSOPClassUID"),
-        "LOCALIZER" in dicom.texts(tags, "ImageType") or dicom.text(tags, "Modality") in ("RTDOSE", "SEG"),
-        pose if is_placed else None,
-        tuple(tags.get(key) or 0 for key in ("Columns", "Rows", "SamplesPerPixel")),
-    )
+    series, modality = dicom.text(tags, "SeriesInstanceUID"), dicom.text(tags, "Modality")
+    kind = dicom.text(tags, "SOPClassUID") or dicom.text(tags.file_meta, "MediaStorageSOPClassUID")
+    is_extra = "LOCALIZER" in dicom.texts(tags, "ImageType") or modality in ("RTDOSE", "SEG")
+    layout = tuple(tags.get(key) or 0 for key in ("Columns", "Rows", "SamplesPerPixel"))
+    return _SeriesFile(file, series, kind, is_extra, pose if is_placed else None, layout)
 
 
-def _read_series(files: Sequence[ImageFile], version: int, admit: Admit) -> Volume:
+def _read_series(files: Sequence[ImageFile], settled: ImageSettings) -> Volume:
     """Indexed by column, row and slice. Positions order the slices: names and numbers count for nothing."""
-    slices = _slices(list(map(_look, files)))
+    slices, version = _slices(list(map(_look, files))), settled.version
     poses = np.array([each.pose for each in slices])
     across, down, spacing = np.split(poses[-1, 3:], [3, 6])
     normal = np.cross(across, down)
@@ -376,14 +334,17 @@ def _read_series(files: Sequence[ImageFile], version: int, admit: Admit) -> Volu
     count = len(slices) if places is None else len(places)
     stacked = geometry(count, span / (count - 1))
     _require_size(stacked.shape)
-    admit(stacked)
+    _require_preparable(settled, stacked)
 
     voxels = np.empty((*stacked.shape[:2], len(slices)), np.float32, "F")
     inversions = set()
     for place, index in enumerate(order):
         with slices[index].file.open() as stream:
             dataset = dicom.read_dataset(stream)
-        voxels[..., place] = _values(dataset, version).T
+        stored = dicom.stored_pixels(dataset)
+        voxels[..., place] = dicom.modality_values(stored, dataset).T
+        if version > 1 and (padding := dicom.padding_of(stored, dataset)) is not None:
+            voxels[padding.T, place] = np.nan
         inversions.add(version > 1 and dicom.is_inverted(dataset))
     if len(inversions) > 1:
         raise ImageError("only some of its slices are inverted (MONOCHROME1)")
@@ -393,8 +354,12 @@ def _read_series(files: Sequence[ImageFile], version: int, admit: Admit) -> Volu
     # Converters that assume even steps take the mean one or the first.
     steps = span / (len(slices) - 1), positions[1] - positions[0]
     geometries = [stacked, *(geometry(len(slices), step) for step in steps)]
+    even = np.empty(stacked.shape, np.float32, "F")
+    for index, at in enumerate(places):
+        below, above = voxels[..., int(at)], voxels[..., math.ceil(at)]
+        even[..., index] = below + at % 1 * (above - below)
     nearest = np.rint(places).astype(int).tolist()
-    return volume._replace(voxels=_between(voxels, places), geometries=geometries, stored_slices=nearest)
+    return volume._replace(voxels=even, geometries=geometries, stored_slices=nearest)
 
 
 def _slices(files: list[_SeriesFile]) -> list[_SeriesFile]:
@@ -419,24 +384,14 @@ def _slices(files: list[_SeriesFile]) -> list[_SeriesFile]:
     return slices
 
 
-def _values(dataset: Dataset, version: int) -> np.ndarray:
-    stored = dicom.stored_pixels(dataset)
-    values = dicom.modality_values(stored, dataset).astype(np.float32)
-    if version > 1 and (padding := dicom.padding_of(stored, dataset)) is not None:
-        values[padding] = np.nan
-    return values
-
-
 def _require_whole(steps: np.ndarray) -> None:
     """A scan may change its step for a stretch of three or more. A shorter stretch of long ones is a gap."""
     if steps.min() <= max(0.1 * np.quantile(steps, 0.5, method="lower"), 1e-3):
         raise ImageError("two of its slices lie at one position, as with a copy or several phases")
     usual = ndimage.grey_opening(np.pad(steps, 2, "minimum"), size=3)[2:-2]
     if (odd := np.flatnonzero(steps > _GAP * usual)).size:
-        at = odd[0]
-        raise picture.SliceGap(
-            f"after slice {at + 1} comes a step of {steps[at]:.3g} mm, where {usual[at]:.3g} mm is usual"
-        )
+        step = f"a step of {steps[odd[0]]:.3g} mm, where {usual[odd[0]]:.3g} mm is usual"
+        raise picture.SliceGap(f"after slice {odd[0] + 1} comes {step}")
 
 
 def _even_places(heights: np.ndarray, version: int) -> np.ndarray | None:
@@ -449,12 +404,3 @@ def _even_places(heights: np.ndarray, version: int) -> np.ndarray | None:
         return None
     count = round(heights[-1] / np.quantile(steps, 0.1, method="lower")) + 1
     return np.interp(np.linspace(0, heights[-1], count), heights, np.arange(len(heights)))
-
-
-def _between(voxels: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Linearly, along the last axis."""
-    result = np.empty((*voxels.shape[:2], len(places)), np.float32, "F")
-    for index, place in enumerate(places):
-        below, above = voxels[..., int(place)], voxels[..., int(np.ceil(place))]
-        result[..., index] = below + place % 1 * (above - below)
-    return result
