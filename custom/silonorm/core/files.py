@@ -217,7 +217,8 @@ def _checksum(kind: str, tensors: Mapping[str, "Tensor"], header: str) -> str:
     for name, tensor in sorted(tensors.items()):
         parts.append(name.encode())
         if tensor.numel():
-            parts.append(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            # A tensor of one value counts as contiguous with any stride.
+            parts.append(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data)
     if kind == "crc32":
         return f"{reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0):08x}"
     digest = hashlib.sha256()

@@ -6,7 +6,7 @@ read its policy first.
 
 import difflib
 import importlib
-import json
+import io
 import logging
 import os
 import re
@@ -24,6 +24,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, MappingNode, ScalarNode
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.representer import SafeRepresenter
 
 from silonorm.core.errors import ConfigError
 
@@ -36,7 +37,7 @@ _LOG = logging.getLogger(__name__)
 _VARIABLE = re.compile(r"\$[A-Za-z_]\w*|\$\{[^/}]*\}|%[A-Za-z_]\w+%")
 # Quoted text, or a colon straight before a bracket. YAML 1.2 allows `{benign:[1, 2]}`, and ruamel does not.
 _QUOTED_OR_TIGHT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|:(?=[\[{])""")
-_PLAIN_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z_][\w./-]*", re.ASCII)
+_MISLEADING = re.compile(r"^[-+.]*\d|^[yYnN]$|:[\[{]")
 # YAML 1.2 reads these as text, but people write them for switches.
 _SWITCHES = dict.fromkeys(["yes", "Yes", "YES", "on", "On", "ON"], True)
 _SWITCHES |= dict.fromkeys(["no", "No", "NO", "off", "Off", "OFF"], False)
@@ -334,23 +335,15 @@ class _AsTyped(SafeConstructor):
 
 
 def dump_yaml(content: Mapping[str, Any]) -> str:
-    """In the order given. ruamel's own writer would take a sixth of a small run's time."""
-    return _as_yaml(content, "").lstrip() + "\n"
+    """In the order given, and with quotes on any text that YAML 1.1 or 1.2 would take for something else."""
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer, yaml.default_flow_style, yaml.width = _Quoting, False, MAX_FILE_BYTES
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.dump(content, text)
+    return text.getvalue()
 
 
-def _as_yaml(value: Any, indent: str) -> str:
-    """What follows a key's colon or an item's dash."""
-    if value and isinstance(value, Mapping):
-        return "".join(f"\n{indent}{_scalar(key)}:{_as_yaml(value[key], indent + '  ')}" for key in value)
-    if value and isinstance(value, list | tuple):
-        return "".join(f"\n{indent}-{_as_yaml(item, indent + '  ')}" for item in value)
-    return f" {_scalar(value)}"
-
-
-def _scalar(value: Any) -> str:
-    """As JSON, but without quotes on a word that neither YAML 1.1 nor 1.2 takes for something else."""
-    if isinstance(value, str) and _PLAIN_TEXT.fullmatch(value):
-        return value
-    text = json.dumps(value, ensure_ascii=False)
-    text = {"Infinity": ".inf", "-Infinity": "-.inf", "NaN": ".nan"}.get(text, text)
-    return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in text)
+class _Quoting(SafeRepresenter):
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> ScalarNode:
+        could_mislead = tag.endswith(":str") and (value in _SWITCHES or _MISLEADING.search(value))
+        return super().represent_scalar(tag, value, "'" if could_mislead else style, anchor)
