@@ -158,9 +158,7 @@ def test_a_point_of_the_models_input_goes_back_to_its_place_in_the_stored_image(
     def centre(values):
         return np.argwhere(values > 0.8 * values.max()).mean(axis=0)
 
-    assert centre(prepared.placement.on_original(prepared.array[0])) == pytest.approx(
-        centre(stored), abs=0.7
-    )
+    assert centre(prepared.placement.on_original(prepared.array[0])) == pytest.approx(centre(stored), abs=0.7)
 
 
 def test_saliency_is_monais_grad_cam_where_the_two_coincide():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from silonorm.core.seeds import random_stream
+from silonorm.core.tensors import random_stream
 from silonorm.data.case import Catalogue
 from silonorm.data.images.reader import Patches
 from silonorm.data.images.settings import ImageSettings

@@ -13,8 +13,8 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.seeds import random_stream
 from silonorm.core.settings import Settings
+from silonorm.core.tensors import random_stream
 from silonorm.data.case import DataSpec
 from silonorm.data.dataset import ComputedImages, SiteData, Split
 from silonorm.data.sources import DataSettings, limited, load_data_set

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.files import StorageError, locked
-from silonorm.core.seeds import random_stream
 from silonorm.core.settings import FilePath, Plugin, Settings, import_named, or_plugin
+from silonorm.core.tensors import random_stream
 from silonorm.data.case import DataSpec
 from silonorm.data.check.inspection import load_site_data
 from silonorm.data.check.problems import MAX_CLASSES

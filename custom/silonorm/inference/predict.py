@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.files import writing
 from silonorm.core.process import Say
-from silonorm.core.seeds import random_stream
 from silonorm.core.settings import validate
+from silonorm.core.tensors import random_stream
 from silonorm.data.case import Case, Level, grouped, missing_views
 from silonorm.data.check import preview, problems, reading, rows
 from silonorm.data.images import preprocessing

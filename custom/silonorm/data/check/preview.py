@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from silonorm.core.files import atomic_path
-from silonorm.core.seeds import random_stream
+from silonorm.core.tensors import random_stream
 from silonorm.data.check.inspection import Inspection
 from silonorm.data.check.reading import FLAWS
 from silonorm.data.masks import IGNORED, PALETTE, Masks

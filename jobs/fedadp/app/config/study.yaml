@@ -4,9 +4,9 @@ task: classification
 method:
   name: fedadp
   memory_mb:
-    - 0.9
-    - 1.3
-    - 2.0
+  - 0.9
+  - 1.3
+  - 2.0
 model:
   name: small_cnn
   norm: mix
@@ -80,10 +80,10 @@ evaluation:
   level: image
   subgroups: []
   age_bands:
-    - 40
-    - 50
-    - 60
-    - 70
+  - 40
+  - 50
+  - 60
+  - 70
   split: by_class
   special_views: []
   every: 5
@@ -100,6 +100,6 @@ compute:
   channels_last: null
   workers: null
 reasons:
-  name: "it is the method's"
-  local.clip: "unclipped steps blow up on real images"
-  model.norm: "fedadp turns BN layers into these"
+  name: it is the method's
+  local.clip: unclipped steps blow up on real images
+  model.norm: fedadp turns BN layers into these

@@ -79,10 +79,10 @@ evaluation:
   level: image
   subgroups: []
   age_bands:
-    - 40
-    - 50
-    - 60
-    - 70
+  - 40
+  - 50
+  - 60
+  - 70
   split: by_class
   special_views: []
   every: 5
@@ -99,5 +99,5 @@ compute:
   channels_last: null
   workers: null
 reasons:
-  name: "it is the method's"
-  local.clip: "unclipped steps blow up on real images"
+  name: it is the method's
+  local.clip: unclipped steps blow up on real images

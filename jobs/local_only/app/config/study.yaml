@@ -77,10 +77,10 @@ evaluation:
   level: image
   subgroups: []
   age_bands:
-    - 40
-    - 50
-    - 60
-    - 70
+  - 40
+  - 50
+  - 60
+  - 70
   split: by_class
   special_views: []
   every: 5
@@ -97,8 +97,8 @@ compute:
   channels_last: null
   workers: null
 reasons:
-  name: "it is the method's"
-  local.clip: "unclipped steps blow up on real images"
-  model.norm: "an image's loss then depends on no other image"
-  local.optimizer: "the optimiser's state lasts from round to round"
-  local.lr: "AdamW starts from random weights"
+  name: it is the method's
+  local.clip: unclipped steps blow up on real images
+  model.norm: an image's loss then depends on no other image
+  local.optimizer: the optimiser's state lasts from round to round
+  local.lr: AdamW starts from random weights

@@ -37,19 +37,19 @@ compression:
 seed: 0
 simulate: null
 sites:
-  - hospital-a
-  - hospital-b
-  - hospital-c
+- hospital-a
+- hospital-b
+- hospital-c
 test_sites: []
 dataset: null
 classes:
-  - benign
-  - malignant
+- benign
+- malignant
 images:
   kind: mammogram
   size:
-    - 1024
-    - 640
+  - 1024
+  - 640
   channels: null
   spacing: null
   window: null
@@ -64,10 +64,10 @@ evaluation:
   level: image
   subgroups: []
   age_bands:
-    - 40
-    - 50
-    - 60
-    - 70
+  - 40
+  - 50
+  - 60
+  - 70
   split: by_class
   special_views: []
   every: 250
@@ -93,11 +93,11 @@ compute:
   channels_last: null
   workers: null
 reasons:
-  local.clip: "unclipped steps blow up on real images"
-  local.steps: "a round is one step"
-  local.warmup_rounds: "it is a twentieth of the rounds, and at least 5"
-  evaluation.every: "it is a twentieth of the rounds, and at least 5"
-  model.norm: "an image's loss then depends on no other image"
-  local.optimizer: "the optimiser's state lasts from round to round"
-  local.lr: "it is AdamW's usual rate"
-  privacy.secure: "a round has 3 or more real sites"
+  local.clip: unclipped steps blow up on real images
+  local.steps: a round is one step
+  local.warmup_rounds: it is a twentieth of the rounds, and at least 5
+  evaluation.every: it is a twentieth of the rounds, and at least 5
+  model.norm: an image's loss then depends on no other image
+  local.optimizer: the optimiser's state lasts from round to round
+  local.lr: it is AdamW's usual rate
+  privacy.secure: a round has 3 or more real sites

@@ -77,10 +77,10 @@ evaluation:
   level: image
   subgroups: []
   age_bands:
-    - 40
-    - 50
-    - 60
-    - 70
+  - 40
+  - 50
+  - 60
+  - 70
   split: by_class
   special_views: []
   every: 7
@@ -97,11 +97,11 @@ compute:
   channels_last: null
   workers: null
 reasons:
-  evaluation.select_by: "it is a segmentation's usual figure"
-  simulate.data.kind: "the digits have no masks"
-  simulate.partition: "a mask is no class to deal by"
-  local.clip: "unclipped steps blow up on real images"
-  local.steps: "a round is one step"
-  local.warmup_rounds: "it is a twentieth of the rounds, and at least 5"
-  evaluation.every: "it is a twentieth of the rounds, and at least 5"
-  model.norm: "an image's loss then depends on no other image"
+  evaluation.select_by: it is a segmentation's usual figure
+  simulate.data.kind: the digits have no masks
+  simulate.partition: a mask is no class to deal by
+  local.clip: unclipped steps blow up on real images
+  local.steps: a round is one step
+  local.warmup_rounds: it is a twentieth of the rounds, and at least 5
+  evaluation.every: it is a twentieth of the rounds, and at least 5
+  model.norm: an image's loss then depends on no other image

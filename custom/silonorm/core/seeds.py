@@ -1,1 +1,0 @@
-from silonorm.core.tensors import derive_seed, random_stream  # noqa: F401  # ALIAS
