@@ -4,18 +4,22 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-Tensors = dict[str, torch.Tensor]
+# `silonorm check` needs the random streams, and starts seconds sooner without torch.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Tensors = dict[str, "Tensor"]
 
 
 def pick(tensors: Tensors, names: Iterable[str]) -> Tensors:
     return {name: tensors[name] for name in names}
 
 
-def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+def plain_copy(tensor: "Tensor") -> "Tensor":
     """On the CPU, in the standard memory layout."""
     return tensor.new_empty(tensor.shape, device="cpu").copy_(tensor)
 
@@ -24,7 +28,7 @@ def add(left: Tensors, right: Tensors, scale: float = 1.0) -> Tensors:
     """left + scale·right, where a name that one side lacks counts as zero."""
     result = dict(left)
     for name, tensor in right.items():
-        result[name] = torch.add(left[name], tensor, alpha=scale) if name in left else tensor * scale
+        result[name] = left[name].add(tensor, alpha=scale) if name in left else tensor * scale
     return result
 
 
@@ -41,8 +45,8 @@ def weighted_sum(terms: Iterable[tuple[float, Tensors]]) -> Tensors:
     total: Tensors = {}
     for weight, tensors in terms:
         for name, tensor in tensors.items():
-            at_least = torch.float32 if tensor.is_floating_point() else torch.float64
-            term = tensor.to(torch.promote_types(tensor.dtype, at_least))
+            is_narrow = tensor.is_floating_point() and tensor.itemsize <= 4
+            term = tensor.float() if is_narrow else tensor.double()
             if name in total:
                 total[name].add_(term, alpha=weight)
             else:
