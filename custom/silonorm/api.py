@@ -17,6 +17,7 @@ from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.process import Say, throttled
 from silonorm.flare.layout import JOB_STUDY, MAX_RESUMES, STUDY_FILE, kept_folder, results_folder
 from silonorm.flare.simulator import SimulatorProcess, run_in_simulator
+from silonorm.results.folders import check_folder
 
 if TYPE_CHECKING:
     from silonorm.data.case import DataSpec, Level
@@ -27,19 +28,20 @@ if TYPE_CHECKING:
     from silonorm.study import ResolvedStudy
 
 AnyPath = Path | str
+MaybePath = AnyPath | None
 
 
 def run(
-    study: AnyPath | None = None,
+    study: MaybePath = None,
     *,
     overrides: Iterable[str] = (),
     engine: Literal["flare", "local"] = "flare",
-    out: AnyPath | None = None,
+    out: MaybePath = None,
     resume: bool = False,
     readmit: Iterable[str] = (),
-    site_configs: AnyPath | None = None,
-    evaluate: AnyPath | None = None,
-    kit: AnyPath | None = None,
+    site_configs: MaybePath = None,
+    evaluate: MaybePath = None,
+    kit: MaybePath = None,
     max_resumes: int = MAX_RESUMES,
     progress: Say | None = None,
 ) -> dict[str, Any]:
@@ -81,9 +83,9 @@ def run(
 
 
 def _checked_study(
-    path: AnyPath | None,
+    path: MaybePath,
     overrides: Iterable[str],
-    evaluate: AnyPath | None = None,
+    evaluate: MaybePath = None,
     stored: Sequence[Callable[[str], Path]] = (),
     strict: bool = True,
     check: Callable[["ResolvedStudy"], None] | None = None,
@@ -119,11 +121,10 @@ def _check_on_this_machine(
 
 
 def _checked_folder(
-    study: "ResolvedStudy", out: AnyPath | None, resume: bool = False, readmit: Sequence[str] = ()
+    study: "ResolvedStudy", out: MaybePath, resume: bool = False, readmit: Sequence[str] = ()
 ) -> Path:
     """Where the results go. This needs no checkpoint, which for real sites is on their server."""
     from silonorm.federation.server.checkpoint import readmission_problems
-    from silonorm.results.folders import check_folder
 
     folder = results_folder(study.name, out)
     if problems := readmission_problems(study, resume, readmit):
@@ -141,7 +142,7 @@ def job(
     overrides: Iterable[str] = (),
     resume: bool = False,
     readmit: Sequence[str] = (),
-    evaluate: AnyPath | None = None,
+    evaluate: MaybePath = None,
 ) -> None:
     """Write a study as a FLARE job folder."""
     from silonorm.flare.job import write_job
@@ -189,9 +190,9 @@ def cohort(
     study: AnyPath,
     *,
     overrides: Iterable[str] = (),
-    site_configs: AnyPath | None = None,
-    kit: AnyPath | None = None,
-    out: AnyPath | None = None,
+    site_configs: MaybePath = None,
+    kit: MaybePath = None,
+    out: MaybePath = None,
     progress: Say | None = None,
 ) -> dict[str, Any]:
     """Describe the sites' patients. Returns cohort.json's content, and its `folder`."""
@@ -205,7 +206,7 @@ def cohort(
     model = loaded.model.model_copy(update={"pretrained": None})
     evaluation = loaded.evaluation.model_copy(update={"subgroups": tuple(names[:MAX_SUBGROUPS])})
     loaded = loaded.model_copy(update={"model": model, "evaluation": evaluation})
-    found = _inquire("cohort", loaded, site_configs, kit, out, progress)
+    found = _inquire("cohort", loaded, _path(site_configs), kit, out, progress or _silent)
     report(found["folder"])
     return found
 
@@ -214,33 +215,28 @@ def rehearse(
     study: AnyPath,
     *,
     overrides: Iterable[str] = (),
-    site_configs: AnyPath | None = None,
-    kit: AnyPath | None = None,
-    out: AnyPath | None = None,
+    site_configs: MaybePath = None,
+    kit: MaybePath = None,
+    out: MaybePath = None,
     progress: Say | None = None,
 ) -> dict[str, Any]:
     """Ask the sites whether they can run a study. Returns rehearsal.json's content, and its `folder`."""
-    return _inquire("rehearsal", _checked_study(study, overrides), site_configs, kit, out, progress)
+    loaded = _checked_study(study, overrides)
+    return _inquire("rehearsal", loaded, _path(site_configs), kit, out, progress or _silent)
 
 
 def _inquire(
-    inquiry: "Inquiry",
-    study: "ResolvedStudy",
-    site_configs: AnyPath | None,
-    kit: AnyPath | None,
-    out: AnyPath | None,
-    progress: Say | None,
+    inquiry: "Inquiry", study: "ResolvedStudy", configs: Path | None, kit: MaybePath, out: MaybePath, say: Say
 ) -> dict[str, Any]:
     import torch
 
     from silonorm.federation.local import LocalTransport
     from silonorm.federation.server.inquiries import INQUIRIES
-    from silonorm.results.folders import check_folder
     from silonorm.study.preflight import require_site_files
 
     # Under a name of its own, it leaves the study's folders at the sites alone.
     study = study.model_copy(update={"name": f"{study.name[: 62 - len(inquiry)]}-{inquiry}"})
-    folder, configs, say = results_folder(study.name, out), _path(site_configs), progress or _silent
+    folder = results_folder(study.name, out)
     check_folder(folder, inquiry)
     if kit:
         from silonorm.flare.supervisor import checked_kit, inquire
@@ -257,9 +253,9 @@ def evaluate(
     model: AnyPath,
     site_file: AnyPath,
     *,
-    out: AnyPath | None = None,
+    out: MaybePath = None,
     split: Literal["all", "test"] | None = None,
-    against: AnyPath | None = None,
+    against: MaybePath = None,
     overrides: Iterable[str] = (),
     progress: Say | None = None,
 ) -> dict[str, Any]:
@@ -293,23 +289,20 @@ def evaluate(
     return summary | {"folder": str(folder)}
 
 
-def _scoring_studies(
-    models: list[Path], site: str, split: str, overrides: Iterable[str]
-) -> list["ResolvedStudy"]:
+def _scoring_studies(models: list[Path], site: str, split: str, keys: Iterable[str]) -> list["ResolvedStudy"]:
     """One for each model, all with the first one's `evaluation:`."""
     from silonorm.results.model import read_model
 
     stored = read_model(models[0])[1]
     settings = json.dumps(stored.evaluation.model_dump(mode="json") if stored.evaluation else {})
-    keys = [f"name={site}", f"sites=[{site}]", f"task={stored.task}", f"evaluation={settings}", *overrides]
-    studies = [_checked_study(None, keys, each) for each in models]
+    overrides = [f"name={site}", f"sites=[{site}]", f"task={stored.task}", f"evaluation={settings}", *keys]
+    studies = [_checked_study(None, overrides, each) for each in models]
     if studies[0].classes != studies[-1].classes:
         raise ConfigError("--against needs a model with the same classes, in the same order.")
     if split == "test" and studies[0].evaluation.split != studies[-1].evaluation.split:
-        raise ConfigError(
-            "These models were trained on different splits of the patients, so no test split suits both. "
-            "Compare them at a site that trained neither, with --split all."
-        )
+        cause = "These models were trained on different splits of the patients"
+        remedy = "Compare them at a site that trained neither, with --split all."
+        raise ConfigError(f"{cause}, so no test split suits both. {remedy}")
     return studies
 
 
@@ -340,19 +333,19 @@ def _images_seen(site: "SiteFile", study: "ResolvedStudy", models: list[Path], s
     return seen_images(data.test, set().union(*map(trained_on, records)))
 
 
-def check(site_file: AnyPath, *, study: AnyPath | None = None) -> dict[str, Any]:
+def check(site_file: AnyPath, *, study: MaybePath = None) -> dict[str, Any]:
     """Check a hospital's images and label sheet. Returns what `silonorm check --json --all` prints."""
     return inspect(Path(site_file), study).as_json(None)
 
 
-def inspect(site_file: Path, study: AnyPath | None, progress: Say | None = None) -> "Inspection":
+def inspect(site_file: Path, study: MaybePath, progress: Say | None = None) -> "Inspection":
     from silonorm.data.check.inspection import check_site
     from silonorm.data.site_file import read_site_file
 
     return check_site(read_site_file(site_file), data_spec(study, site_file.stem), progress, record=False)
 
 
-def data_spec(study: AnyPath | None, site: str = "") -> "DataSpec":
+def data_spec(study: MaybePath, site: str = "") -> "DataSpec":
     """What a study asks of a site's data. Only reading a study needs torch."""
     from silonorm.data.case import DataSpec
 
@@ -367,11 +360,11 @@ def predict(
     model: AnyPath,
     images: Iterable[AnyPath],
     *,
-    adapt: AnyPath | None = None,
+    adapt: MaybePath = None,
     device: str = "auto",
     level: "Level" = "image",
-    explain: AnyPath | None = None,
-    out: AnyPath | None = None,
+    explain: MaybePath = None,
+    out: MaybePath = None,
 ) -> Iterator["Prediction"]:
     """Score new images: one result for each file, in order, or for each breast or exam."""
     from silonorm.inference import predict as inference
@@ -388,7 +381,7 @@ def report(folder: AnyPath) -> Path:
     return write_report(Path(folder))
 
 
-def _path(given: AnyPath | None) -> Path | None:
+def _path(given: MaybePath) -> Path | None:
     return Path(given) if given else None
 
 

@@ -200,8 +200,7 @@ def _invert(matcher: Matcher, images: Tensor, iterations: int, seconds: float) -
         smoothing = torch.autograd.grad(matcher.smoothing * total_variation, images)[0]
         images.grad = (derivative.nan_to_num() + smoothing).sign()
         optimizer.step()
-        with torch.no_grad():
-            images.clamp_(0, 1)
+        images.detach().clamp_(0, 1)
         done += 1
         spent = max(done / iterations, (time.monotonic() - began) / seconds)
         yield distance

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from silonorm.auditing.attack import Pairing
 from silonorm.core.files import write_json
+from silonorm.data.check.preview import as_image
 from silonorm.privacy.accounting import format_epsilon
 from silonorm.reports.charts import Page
 from silonorm.reports.figures import Table
@@ -161,7 +161,6 @@ def _gallery(finding: Finding) -> list[tuple[Reconstruction, int]]:
 
 
 def _data_url(image: Tensor) -> str:
-    pixels = image.clamp(0, 1).mul(255).round().byte().numpy()
     buffer = io.BytesIO()
-    Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels[0]).save(buffer, "PNG")
+    as_image(image.detach().clamp(0, 1).numpy()).save(buffer, "PNG")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -112,11 +112,10 @@ def _choose_site(study: ResolvedStudy, name: str | None, file: Path | None) -> t
     if not study.loaded_task.has_one_class:
         raise ConfigError(f"The audit is for task classification, not {study.task}.")
     names = study.training_sites or study.site_names
-    if name is None and file and file.stem in names:
-        name = file.stem
-    if name is not None and name not in names:
+    if name is None:
+        name = file.stem if file and file.stem in names else names[0]
+    elif name not in names:
         raise ConfigError(f"--site: the study has no site {name!r}. It has {', '.join(names[:20])}.")
-    name = name or names[0]
     if study.simulate:
         if file:
             raise ConfigError("--site-file goes with a study that has `sites:`; this one simulates its own.")
@@ -189,10 +188,8 @@ def _usual_comparisons(study: ResolvedStudy) -> Iterator[dict[str, list[str]]]:
 
 def _prepare(study: ResolvedStudy, site: Hospital, weights: Path | None) -> tuple[SiteResources, Tensors]:
     if study.compression:
-        raise ConfigError(
-            "The attack does not model `compression:`, and would understate the leak. Audit with --set "
-            "compression=null: factors follow from the whole gradients."
-        )
+        fix = "Audit with --set compression=null: factors follow from the whole gradients."
+        raise ConfigError(f"The attack does not model `compression:`, and would understate the leak. {fix}")
     resources = gather_resources(study, site, SharedResources(study))
     setup = resources.setup
     if len(setup.input_spec.sides) != 2:
@@ -282,10 +279,8 @@ def _scored(real: PlayedRound, found: Attack, baseline: Attack, classes: Sequenc
 def _notes(resources: SiteResources, real: PlayedRound, found: Attack) -> Iterator[str]:
     setup, plan, privacy = resources.setup, resources.method.plan(), resources.study.noise
     if not privacy and (distance := Matcher(real.seen, real.labels).distance(real.images)) > INEXACT_DISTANCE:
-        yield (
-            "The attack only approximates this training (through Adam, dropout or rounding, say), so it "
-            f"understates the risk: even the true images lie at a distance of {distance:.2f}."
-        )
+        why = "The attack only approximates this training (through Adam, dropout or rounding, say)"
+        yield f"{why}, so it understates the risk: even the true images lie at a distance of {distance:.2f}."
     if found.labels_guessed:
         yield "The labels could not be read off a linear classifier, so they were guessed."
     others = [sent for field, sent in plan.sends.items() if field != "gradient" and sent.step_decay is None]

@@ -67,11 +67,10 @@ def compare(**flags: Any) -> int:
 
 def job(out: Path, **flags: Any) -> None:
     """Write a study as a FLARE job folder."""
-    from silonorm.study import load_study
-    from silonorm.study.preflight import opening_remarks
+    from silonorm.study import load_study, preflight
 
     api.job(out=out, **flags)
-    for line in opening_remarks(load_study(out / JOB_STUDY)):
+    for line in preflight.opening_remarks(load_study(out / JOB_STUDY)):
         print_progress(line)
     print(out)
 
@@ -185,8 +184,7 @@ def preview(source: Path, out: Path, study: Path | None) -> None:
     from silonorm.data.check.inspection import passed
     from silonorm.data.check.preview import as_image, contact_sheet, save_png
     from silonorm.data.check.reading import remarks
-    from silonorm.data.images.reader import load_image
-    from silonorm.data.images.store import is_nifti
+    from silonorm.data.images import reader, store
 
     if not source.is_file():
         raise ConfigError(f"{source} is not a file. Name one image or a site file.")
@@ -194,7 +192,7 @@ def preview(source: Path, out: Path, study: Path | None) -> None:
         raise ConfigError(f"--out {out} must end in .png.")
     if out.exists() and out.samefile(source):
         raise ConfigError(f"--out {out} would overwrite the image itself. Choose another name.")
-    if is_nifti(source.name):
+    if store.is_nifti(source.name):
         raise ConfigError("To see volumes, give the site file that names them.")
     if source.suffix.lower() in (".yaml", ".yml"):
         inspection = api.inspect(source, study, throttled())
@@ -205,7 +203,7 @@ def preview(source: Path, out: Path, study: Path | None) -> None:
         assert inspection.images is not None
         picture, settled = contact_sheet(inspection), inspection.images.settled
     else:
-        image = load_image(source, api.data_spec(study).images)
+        image = reader.load_image(source, api.data_spec(study).images)
         if remark := remarks(image):
             print_progress(f"{remark[0].upper()}{remark[1:]}.")
         picture, settled = as_image(image.pixels), image.settled
@@ -265,7 +263,5 @@ def _write_row(cells: list[str]) -> None:
         # Left open, it would fail once more when Python exits.
         with suppress(OSError):
             sys.stdout.close()
-        raise StorageError(
-            f"Could not write the scores: {error.strerror}. The table is incomplete, so free some space "
-            "or send it elsewhere, and run the command again."
-        ) from error
+        remedy = "The table is incomplete, so free some space or send it elsewhere, and run the command again"
+        raise StorageError(f"Could not write the scores: {error.strerror}. {remedy}.") from error

@@ -21,12 +21,10 @@ _CAUSES = {
 
 
 class ReplyAggregator(Aggregator):
-    def __init__(self) -> None:
-        super().__init__()
-        self._accepted: set[str] = set()
+    _accepted: frozenset[str] = frozenset()
 
     def reset(self, fl_ctx: FLContext) -> None:
-        self._accepted = set()
+        self._accepted = frozenset()
 
     def accept(self, shareable: Shareable, fl_ctx: FLContext) -> bool:
         inbox: Inbox = fl_ctx.get_prop(INBOX)
@@ -41,7 +39,7 @@ class ReplyAggregator(Aggregator):
             inbox.fail(site, f"its reply could not be read: {error}")
             return False
         if is_accepted := inbox.accept(site, reply):
-            self._accepted.add(site)
+            self._accepted |= {site}
         return is_accepted
 
     def aggregate(self, fl_ctx: FLContext) -> Shareable:

@@ -20,12 +20,10 @@ from silonorm.core.process import print_progress
 from silonorm.federation.server.inquiries import INQUIRIES
 from silonorm.federation.server.run import Run
 from silonorm.federation.server.sites import RoundFailed
-from silonorm.flare import layout
-from silonorm.flare.internals import adjust_calling_simulator
+from silonorm.flare import internals, layout, wire
 from silonorm.flare.job import fewest_sites, write_study_with_weights
 from silonorm.flare.simulator import Simulation
 from silonorm.flare.transport import FlareTransport
-from silonorm.flare.wire import TRANSFERS_AT_ONCE, TransferSlots
 from silonorm.reports.console import closing_table
 from silonorm.reports.pages import write_report
 from silonorm.study import ChangedStudy, ResolvedStudy, load_study
@@ -39,15 +37,15 @@ class StudyController(Controller):
         aggregator_id: str,
         resume: bool = False,
         readmit: Sequence[str] = (),
-        transfers_at_once: int = TRANSFERS_AT_ONCE,
+        transfers_at_once: int = wire.TRANSFERS_AT_ONCE,
         run_id: str | None = None,
         inquiry: str | None = None,
     ) -> None:
         super().__init__()
         self._aggregator_id, self._inquiry = aggregator_id, inquiry
         self._run_options: dict[str, Any] = {"resume": resume, "readmit": readmit, "run_id": run_id}
-        self._slots = TransferSlots(max(1, transfers_at_once))
-        simulator = adjust_calling_simulator()
+        self._slots = wire.TransferSlots(max(1, transfers_at_once))
+        simulator = internals.adjust_calling_simulator()
         self._simulation = Simulation.begin(*simulator) if simulator else None
         self._transport: FlareTransport | None = None
         self._current: Run | None = None
@@ -69,10 +67,9 @@ class StudyController(Controller):
         outcome_folder = simulation.job if simulation and simulation.results else self._workspace
         try:
             study, folder = self._study_and_folder(fl_ctx)
-            aggregator = fl_ctx.get_engine().get_component(self._aggregator_id)
-            transport = FlareTransport(
-                self, aggregator, abort_signal, fl_ctx, fewest_sites(study), self._slots, simulation
-            )
+            aggregator, slots = fl_ctx.get_engine().get_component(self._aggregator_id), self._slots
+            min_sites = fewest_sites(study)
+            transport = FlareTransport(self, aggregator, abort_signal, fl_ctx, min_sites, slots, simulation)
             with closing(transport) as self._transport:
                 summary = self._run(study, folder, transport)
             layout.Outcome(summary=summary).write(outcome_folder)

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
-from cryptography.x509.verification import VerificationError
 from nvflare.apis.dxo import DXO, DataKind, from_shareable
 from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
@@ -29,8 +28,7 @@ from silonorm.core.errors import ConfigError, SilonormError
 from silonorm.core.process import keep_freed_memory
 from silonorm.federation.messages import Failed, Message, Prepare, Request
 from silonorm.federation.site.site import Site
-from silonorm.flare import layout, wire
-from silonorm.flare.internals import set_patience
+from silonorm.flare import internals, layout, wire
 from silonorm.flare.simulator import Simulation
 from silonorm.study import ResolvedStudy, load_study
 from silonorm.study.preflight import DEFAULT_FOLDER, FOLDER_VARIABLE, find_site_file
@@ -79,7 +77,8 @@ class SiteExecutor(Executor):
             self._expect_losses(fl_ctx)
         elif event_type == EventType.AFTER_PULL_TASK and self._holds_slot:
             self._holds_slot = False
-            wire.free_slot(fl_ctx)
+            # The server itself frees a slot for sending, once it has dealt with the reply.
+            wire.send_aside(["server"], wire.FREE_SLOT, Shareable(), 0, fl_ctx)
         elif event_type == EventType.END_RUN and self._site:
             self._worker.submit(self._site.abandon_round)
 
@@ -110,7 +109,7 @@ class SiteExecutor(Executor):
         if self._kit:
             fetched = min(self._word.get(wire.TASK_BYTES, PIECE_BYTES), PIECE_BYTES)
             fetch, submit = (LOST_SECONDS + size / SLOWEST_BYTES_A_SECOND for size in (fetched, reply_bytes))
-            set_patience(fl_ctx, fetch=fetch, check=LOST_SECONDS, submit=submit)
+            internals.set_patience(fl_ctx, fetch=fetch, check=LOST_SECONDS, submit=submit)
 
     def _reply_to(self, request: Message, fl_ctx: FLContext) -> Message:
         """A request comes twice if the answer to its direct call was slow or lost."""
@@ -210,6 +209,6 @@ class KitEndorser:
             own, *issuers = x509.load_pem_x509_certificates(endorsement["certificates"].encode())
             utils.verify_cert_chain(own, issuers, root)
             utils.verify_content(statement, endorsement["signature"], own.public_key())
-        except (KeyError, TypeError, ValueError, InvalidSignature, VerificationError):
+        except (KeyError, TypeError, ValueError, InvalidSignature, x509.verification.VerificationError):
             return False
         return [name.value for name in own.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)] == [site]

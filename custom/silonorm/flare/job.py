@@ -62,7 +62,12 @@ def write_job(
     """
     sites, config = list(study.site_names), folder / JOB_STUDY.parent
     with writing(folder):
-        if problems := readmission_problems(study, resume, readmit) + _folder_problems(folder):
+        problems = readmission_problems(study, resume, readmit)
+        # A job whose first write failed has left folders, but no file.
+        has_files = folder.is_file() or not all(p.is_dir() or p.match(".*.tmp") for p in folder.rglob("*"))
+        if has_files and not (folder / JOB_STUDY).exists():
+            problems.append(f"{folder} holds something other than a silonorm job. Choose another folder.")
+        if problems:
             raise ConfigError(problems)
         # FLARE runs no job without meta.json, which comes last. The study marks the folder, and comes first.
         (folder / "meta.json").unlink(missing_ok=True)
@@ -112,11 +117,3 @@ def write_study_with_weights(study: ResolvedStudy, folder: Path) -> ResolvedStud
         study = study.model_copy(update={"model": study.model.model_copy(update={"pretrained": copy})})
     write_study(study, folder / STUDY_FILE)
     return study
-
-
-def _folder_problems(folder: Path) -> list[str]:
-    # A job whose first write failed has left folders, but no file.
-    has_files = folder.is_file() or not all(p.is_dir() or p.match(".*.tmp") for p in folder.rglob("*"))
-    if has_files and not (folder / JOB_STUDY).exists():
-        return [f"{folder} holds something other than a silonorm job. Choose another folder."]
-    return []

@@ -19,7 +19,7 @@ _SERVER_COMPONENTS = [
     {"id": "memory_sweeper", "path": "silonorm.flare.resources.MemorySweeper", "args": {}},
 ]
 # FLARE keeps a finished job RUNNING until every site has reported, by default for 15 minutes.
-_SECONDS_FOR_LAST_REPORTS = 20
+_WAIT_FOR_LAST_REPORTS = "client_outcome_wait_timeout=20"
 
 
 class KitBuilder(Builder):
@@ -34,10 +34,9 @@ class KitBuilder(Builder):
             shutil.copy(TEMPLATES / "silonorm.service", ctx.get_local_dir(participant))
         local_names = [name for name in (server.name, server.get_default_host()) if _is_loopback(name)]
         if local_names and ctx.get_provision_mode() != ProvisionMode.POC:
-            ctx.warning(
-                f"The server is named {local_names[0]!r}, so sites on other machines will not reach it. "
-                "Name it by the full host name that the hospitals resolve, such as fl.example.org."
-            )
+            fault = f"The server is named {local_names[0]!r}, so sites on other machines will not reach it."
+            remedy = "Name it by the full host name that the hospitals resolve, such as fl.example.org."
+            ctx.warning(f"{fault} {remedy}")
 
 
 def _fit_server(local: Path, startup: Path) -> None:
@@ -56,8 +55,7 @@ def _fit_server(local: Path, startup: Path) -> None:
     write_json(local / "authorization.json", policy)
 
     script = startup / "sub_start.sh"
-    setting = f"client_outcome_wait_timeout={_SECONDS_FOR_LAST_REPORTS}"
-    script.write_text(script.read_text().replace("--set ", f"--set {setting} "))
+    script.write_text(script.read_text().replace("--set ", f"--set {_WAIT_FOR_LAST_REPORTS} "))
 
 
 def _is_loopback(host: str) -> bool:

@@ -47,8 +47,6 @@ def kept_folder(kit: Path, study_name: str = "") -> Path:
 
 
 class Status(BaseModel):
-    """Of a running job."""
-
     # The newest progress lines, and how many there have been.
     lines: list[str] = []
     lines_said: int = 0

@@ -162,7 +162,6 @@ class Poc:
             raise ConfigError(problems)
 
     def _require_free(self, port: int) -> None:
-        """The workspace, and then the port."""
         if self.processes():
             remedy = "Stop it first, with the stop step."
             raise ConfigError(f"The system in {self._workspace} is running. {remedy}")

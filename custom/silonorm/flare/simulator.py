@@ -35,12 +35,11 @@ _VARIABLE = "SILONORM_SIMULATION"
 # What `silonorm run` adds to its job folder: some fields of `Simulation`, and its word to stop in order.
 _LAUNCH_FILE, _STOP_FILE = "launch.json", "stop"
 _LOG = "log.txt"
-# Starts each record of the log.
-_RECORD = "\x1e"
+_RECORD_START = "\x1e"
 _LOG_CONFIG = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": f"{_RECORD}%(levelname)s %(message)s"}},
+    "formatters": {"plain": {"format": f"{_RECORD_START}%(levelname)s %(message)s"}},
     "handlers": {"file": {"class": "logging.FileHandler", "filename": _LOG, "formatter": "plain"}},
     "root": {"level": "WARNING", "handlers": ["file"]},
 }
@@ -86,7 +85,7 @@ def _first_error(workspace: Path) -> str:
     """The first error that FLARE logged, the server's before the sites'. A traceback ends with its cause."""
     for log in (workspace / "server" / _LOG, *sorted(workspace.glob(f"*/{_LOG}"))):
         text = log.read_text(errors="replace") if log.exists() else ""
-        for record in text.split(_RECORD):
+        for record in text.split(_RECORD_START):
             if record.startswith("ERROR "):
                 return f" It said: {record.removeprefix('ERROR ').strip().splitlines()[-1]}"
     return ""

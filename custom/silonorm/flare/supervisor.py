@@ -136,15 +136,11 @@ class Supervisor:
     def _begin(self, earlier: Submission | None, resume: bool, readmit: Sequence[str], patient: bool) -> None:
         study = self.study
         if earlier and earlier.job and (job_id := self._admin.running_job(earlier.name)):
-            raise ConfigError(
-                f"Job {job_id} still runs the study as it was before you changed it. Restore the study to "
-                "follow that job, or abort it with `nvflare job abort`."
-            )
+            remedy = "Restore the study to follow that job, or abort it with `nvflare job abort`."
+            raise ConfigError(f"Job {job_id} still runs the study as it was before you changed it. {remedy}")
         if (job_id := self._admin.running_job(study.name)) and (readmit or not resume):
-            raise ConfigError(
-                f"Job {job_id} is running a study named {study.name}. Follow it with --resume alone, or "
-                "abort it with `nvflare job abort`."
-            )
+            remedy = "Follow it with --resume alone, or abort it with `nvflare job abort`."
+            raise ConfigError(f"Job {job_id} is running a study named {study.name}. {remedy}")
         self._submission = Submission(
             name=study.name,
             fingerprint=study.fingerprint(study.stated),
@@ -332,7 +328,6 @@ class Supervisor:
 
 
 def _sites_line(sites: Sequence[str], status: Status, offline: set[str], left_out: set[str]) -> str:
-    """Sites that are alike stand together."""
     states = {site: "working" for site, seconds in status.awaited.items() if seconds > BUSY_SECONDS}
     states |= dict.fromkeys(offline, "offline") | dict.fromkeys(left_out, "online, but not in this job")
     alike = defaultdict(list)

@@ -24,9 +24,8 @@ from nvflare.fuel.utils.memory_utils import cleanup_memory
 from silonorm.core.errors import RunError
 from silonorm.core.files import natural_order
 from silonorm.federation.messages import Inbox, Message, Request
-from silonorm.flare import wire
+from silonorm.flare import internals, wire
 from silonorm.flare.aggregator import INBOX, SITE, ReplyAggregator
-from silonorm.flare.internals import forget_resends, simulated_sites_running
 from silonorm.flare.simulator import Simulation
 
 # How often a quiet server looks for an abort, and for sites that are gone.
@@ -97,9 +96,7 @@ class FlareTransport:
                         tasks[site] = self._send(site, requests[site], results)
                         self.wake([site], False, largest)
                         continue
-                    if _is_small(result) and time.monotonic() - start < CALL_SECONDS / 2:
-                        self._quick.add((site, requests[site].header.kind))
-                    self._take(site, result)
+                    self._take(site, result, requests[site].header.kind, time.monotonic() - start)
                 if may_close_early:
                     self._give_up_on_offline_sites(inbox)
             # Later requests do not wait for a site that has let the time run out, unless it fetches them.
@@ -153,7 +150,7 @@ class FlareTransport:
             self._silent_since.pop(site, None)
 
         def received(client_task: ClientTask, fl_ctx: FLContext) -> None:
-            forget_resends(client_task.task)
+            internals.forget_resends(client_task.task)
             results.put((site, client_task.result))
             client_task.result = None
 
@@ -164,7 +161,11 @@ class FlareTransport:
         self.controller.send(task, self.fl_ctx, targets=[site])
         return task
 
-    def _take(self, site: str, result: Shareable) -> None:
+    def _take(self, site: str, result: Shareable, kind: str, seconds: float) -> None:
+        arrays = result.get("DXO", {}).get("data") or {}
+        is_small = sum(getattr(array, "nbytes", 0) for array in arrays.values()) <= wire.LARGE_BYTES
+        if is_small and seconds < CALL_SECONDS / 2:
+            self._quick.add((site, kind))
         self._asked_since.pop(site, None)
         self.fl_ctx.set_prop(SITE, site, private=True, sticky=False)
         self.aggregator.accept(result, self.fl_ctx)
@@ -175,7 +176,7 @@ class FlareTransport:
 
     def _withdraw(self, task: Task) -> None:
         with task.cb_lock:
-            forget_resends(task)
+            internals.forget_resends(task)
             if task.completion_status is None:
                 self.controller.cancel_task(task)
             # A task is part of a reference cycle, and would hold its model until the next collection.
@@ -191,7 +192,7 @@ class FlareTransport:
 
     def _give_up_on_dead_processes(self, inbox: Inbox) -> None:
         if self.simulation:
-            for site in sorted(set(self._listening(inbox.waiting_for)) - simulated_sites_running()):
+            for site in sorted(set(self._listening(inbox.waiting_for)) - internals.simulated_sites_running()):
                 inbox.fail(site, "its process ended. It may have run out of memory")
 
     def _give_up_on_offline_sites(self, inbox: Inbox) -> None:
@@ -202,11 +203,6 @@ class FlareTransport:
         if enough and all(now - sign > OFFLINE_SECONDS for sign in last_signs):
             for site in waiting:
                 inbox.fail(site, "it did not fetch its task: it is offline, or busy with an earlier one")
-
-
-def _is_small(result: Shareable) -> bool:
-    arrays = result.get("DXO", {}).get("data") or {}
-    return sum(getattr(array, "nbytes", 0) for array in arrays.values()) <= wire.LARGE_BYTES
 
 
 def _must_arrive(request: Message) -> bool:

@@ -43,7 +43,7 @@ TASK_BYTES, NEEDS_SLOT = "task_bytes", "needs_slot"
 
 TRANSFERS_AT_ONCE = 3
 _SLOT_SECONDS = 10.0
-_TAKE_SLOT, _FREE_SLOT, _ASK_AGAIN_IN = "silonorm.take_slot", "silonorm.free_slot", "ask_again_in"
+_TAKE_SLOT, FREE_SLOT, _ASK_AGAIN_IN = "silonorm.take_slot", "silonorm.free_slot", "ask_again_in"
 # The server answers a request for a slot by then, so that a waiting site notices an abort.
 _ANSWER_SECONDS = 3.0
 # A waiting site holds one of the 64 threads on which FLARE also receives the replies.
@@ -112,7 +112,7 @@ class TransferSlots:
         self._seats = threading.Semaphore(_MAX_WAITING)
 
     def serve(self, fl_ctx: FLContext) -> None:
-        for topic in (_TAKE_SLOT, _FREE_SLOT):
+        for topic in (_TAKE_SLOT, FREE_SLOT):
             fl_ctx.get_engine().register_aux_message_handler(topic, self._hear)
 
     def take(self, site: str, patience: float) -> bool:
@@ -133,7 +133,7 @@ class TransferSlots:
 
     def _hear(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         site, reply = fl_ctx.get_peer_context().get_identity_name(), make_reply(ReturnCode.OK)
-        if topic == _FREE_SLOT:
+        if topic == FREE_SLOT:
             self.free(site)
             return reply
         self.asked[site] = time.monotonic()
@@ -152,11 +152,6 @@ def await_slot(fl_ctx: FLContext, abort_signal: Signal) -> None:
         if reply is None or _ASK_AGAIN_IN not in reply:
             return
         time.sleep(reply[_ASK_AGAIN_IN])
-
-
-def free_slot(fl_ctx: FLContext) -> None:
-    """After a fetch. The server itself frees a slot for sending, once it has dealt with the reply."""
-    send_aside(["server"], _FREE_SLOT, Shareable(), 0, fl_ctx)
 
 
 def send_aside(

@@ -16,7 +16,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -47,9 +46,7 @@ _POOLS: dict[Any, Callable[[Tensor, int], Tensor]] = {
     nn.functional.adaptive_max_pool3d: torch.amax,
 }
 
-_SCHEMA = (
-    "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
-)
+_SCHEMAS = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1"
 _USE = """
 ## Use
 
@@ -236,7 +233,7 @@ def write_onnx(model: TrainedModel, card: str, path: Path) -> None:
     expected = model.probabilities(images).numpy()
     content = _as_onnx(model, card, images[:2])
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    gap = np.abs(session.run([OUTPUT], {INPUT: images.numpy()})[0] - expected).max()
+    gap = abs(session.run([OUTPUT], {INPUT: images.numpy()})[0] - expected).max()
     if not gap <= TOLERANCE:
         raise RunError(f"In ONNX the model's probabilities are off by {gap:.2g}. Use --format bundle.")
     write_text(card_path, card)
@@ -269,7 +266,7 @@ def write_bundle(model: TrainedModel, card: str, folder: Path) -> None:
     if model.description.loaded_task.is_dense:
         inference |= _FOR_MASKS
     with writing(folder):
-        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ConfigError(f"{folder} exists. Give --out a new or empty folder.")
         folder = folder.resolve()
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -291,18 +288,16 @@ def _metadata(description: ModelDescription) -> dict[str, Any]:
     image |= {"channel_def": dict(enumerate(["grey"] if channels == 1 else ["red", "green", "blue"]))}
     scores = {"type": "probabilities", "format": "classes", "num_channels": len(description.classes)}
     scores |= {"spatial_shape": [], "channel_def": dict(enumerate(description.classes))}
-    purpose = "Image classification"
-    if description.loaded_task.is_dense:
-        purpose = "Image segmentation"
+    if is_dense := description.loaded_task.is_dense:
         scores |= {"type": "image", "format": "segmentation", "spatial_shape": sides}
     return {
-        "schema": _SCHEMA,
+        "schema": f"{_SCHEMAS}/meta_schema_20240725.json",
         "version": "1.0.0",
         "monai_version": version("monai"),
         "pytorch_version": version("torch"),
         "numpy_version": version("numpy"),
         "required_packages_version": {"silonorm": VERSION},
-        "task": purpose,
+        "task": "Image segmentation" if is_dense else "Image classification",
         "description": f"{description.model.name}, trained by {description.method}. See docs/README.md.",
         "authors": "The sites of the study",
         "copyright": "Held by the sites of the study",

@@ -37,9 +37,8 @@ FEWEST_TO_ADAPT = 16
 MOST_TO_ADAPT = 1024
 _POOLS = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
 _STRIDED = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
-# Of a saliency map.
-_COLOUR = np.array([1, 0.25, 0], np.float32)[:, None, None]
-_OPACITY = 0.55
+_SALIENCY_COLOUR = np.array([1, 0.25, 0], np.float32)[:, None, None]
+_SALIENCY_OPACITY = 0.55
 
 
 @dataclass(frozen=True)
@@ -140,11 +139,9 @@ def load_for_prediction(
     model.network.to(choose_device(device))
     if adapt is None:
         return model
-    if description.model.norm in ("reference", "frozen"):
-        raise ConfigError(
-            f"--adapt would spoil this model: it was trained with model.norm: {description.model.norm}, "
-            "so its BN statistics are not those of any images. Leave --adapt out."
-        )
+    if (norm := description.model.norm) in ("reference", "frozen"):
+        cause = f"it was trained with model.norm: {norm}, so its BN statistics are not those of any images"
+        raise ConfigError(f"--adapt would spoil this model: {cause}. Leave --adapt out.")
     batches = _adaptation_batches(adapt, description.file_settings(), say)
     reestimate_statistics(model.network, map(model.inputs, batches))
     return TrainedModel(model.network, description.model_copy(update={"lacks": None, "site": "adapted"}))
@@ -170,7 +167,6 @@ class _Source(NamedTuple):
 
 
 def _sources(path: Path, settled: ImageSettings) -> list[_Source]:
-    """A folder or a zip stands for all that is in it."""
     reader = READERS[settled.kind]
 
     def one_file() -> Files:
@@ -200,11 +196,9 @@ def _output_files(
     return {source.name: folder / f"{os.path.relpath(source.name, root)}{ending}" for source in found}
 
 
-def _scored(
-    model: TrainedModel, found: Sequence[_Source], at_once: int, files: dict[str, Path]
-) -> Iterator[Scored]:
-    for start in range(0, len(found), at_once):
-        batch = [(source.name, source.load()) for source in found[start : start + at_once]]
+def _scored(model: TrainedModel, found: list[_Source], size: int, files: dict[str, Path]) -> Iterator[Scored]:
+    for start in range(0, len(found), size):
+        batch = [(source.name, source.load()) for source in found[start : start + size]]
         usable = [image.pixels for _, image in batch if not isinstance(image, str)]
         outputs = iter(model.probabilities(torch.from_numpy(np.stack(usable))).numpy() if usable else ())
         for name, image in batch:
@@ -301,9 +295,9 @@ def _draw_saliency(model: TrainedModel, image: LoadedImage, scores: np.ndarray, 
     assert isinstance(placement, preprocessing.Placement)
     inputs = model.inputs(torch.from_numpy(image.pixels[None]))
     evidence = saliency(model.network, inputs, int(scores.argmax()) if positive is None else positive)
-    cover = _OPACITY * placement.on_original(evidence.numpy())
+    cover = _SALIENCY_OPACITY * placement.on_original(evidence.numpy())
     stored = preprocessing.read_picture(image.files[0].read(), image.settled.version)
-    preview.save_png(preview.as_image((1 - cover) * stored.pixels + cover * _COLOUR), path)
+    preview.save_png(preview.as_image((1 - cover) * stored.pixels + cover * _SALIENCY_COLOUR), path)
 
 
 def saliency(network: nn.Module, inputs: Tensor, target: int) -> Tensor:
