@@ -13,22 +13,20 @@ from typing import NamedTuple
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import nearest_name, read_yaml
-from silonorm.data import simulation, sources
+from silonorm.data import simulation, sources, splits
 from silonorm.data.check.inspection import load_site_data
 from silonorm.data.site_file import read_site_file
-from silonorm.data.splits import SPLITS
 from silonorm.results.comparison import Arm, Outcome, Tried, merits
-from silonorm.study import ChangedStudy, ResolvedStudy, load_study, resumed
+from silonorm.study import ChangedStudy, ResolvedStudy, load_study, resumed, schema
 from silonorm.study.file import stored_study
 from silonorm.study.preflight import check_study, find_site_file
-from silonorm.study.schema import DEFAULT_METHOD
 
 MAX_RUNS = 2000
 _NAME = re.compile(r"\w[\w+-]{0,39}")
 _ASSIGNMENT = re.compile(r"(?:(?P<name>[^:=]+):)?(?P<key>[^:=]+)=(?P<value>.*)", re.DOTALL)
 # Between two messages of a site that trains alone, so that a round stays well within its timeout.
 _MOST_STEPS = 50
-_splits = attrgetter(*SPLITS)
+_splits = attrgetter(*splits.SPLITS)
 # Their defaults differ between releases. A row that is added later must be like the stored ones in these.
 _OF_ALL_ROWS = ["evaluation.select_by", "evaluation.split", "evaluation.special_views"]
 _OF_ALL_ROWS += ["images.version", "local.clip"]
@@ -244,7 +242,8 @@ def _blame(problem: str, labels: list[str], arms: int) -> str:
 
 
 def _overrides(settings: dict[str, str], method: str | None = None) -> list[str]:
-    return ["=".join(each) for each in ({"method.name": method} | settings if method else settings).items()]
+    named = {"method.name": method} if method else {}
+    return [f"{key}={value}" for key, value in (named | settings).items()]
 
 
 def _leader(path: Path, baseline: Arm, arms: list[Candidate]) -> ResolvedStudy | None:
@@ -252,8 +251,8 @@ def _leader(path: Path, baseline: Arm, arms: list[Candidate]) -> ResolvedStudy |
     rivals = [arm for arm in arms if not arm.role]
     if not baseline.role or not rivals:
         return None
-    method = read_yaml(path).get("method") or DEFAULT_METHOD
-    own = method.get("name", DEFAULT_METHOD) if isinstance(method, dict) else method
+    method = read_yaml(path).get("method") or schema.DEFAULT_METHOD
+    own = method.get("name", schema.DEFAULT_METHOD) if isinstance(method, dict) else method
     leader = min(rivals, key=lambda arm: (arm.method != own, arm.name != own))
     varied = leader.swept | leader.tuned
     in_common = {key: value for key, value in (baseline.swept | baseline.tuned).items() if key in varied}

@@ -15,19 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from silonorm.comparing.plan import Design, Inputs, PlannedRun, plan_comparison
+from silonorm.core import files, process, wording
 from silonorm.core.errors import ConfigError, RunError, SilonormError
-from silonorm.core.files import copy_file, write_json
-from silonorm.core.process import Say, available_cores, keep_freed_memory
-from silonorm.core.wording import duration
 from silonorm.federation.local import run_locally
 from silonorm.federation.server.checkpoint import has_checkpoint
 from silonorm.reports.comparison import write_tables
 from silonorm.reports.figures import with_unit
 from silonorm.reports.pages import write_report
-from silonorm.results import comparison
+from silonorm.results import comparison, folders, schema
 from silonorm.results.comparison import FILE_NAME, Arm, Comparison, Outcome, Tried
-from silonorm.results.folders import COMPARISON_TABLES, claim
-from silonorm.results.schema import ROUNDS_FILE
 from silonorm.study import ResolvedStudy, load_study
 from silonorm.study.preflight import opening_remarks, require_site_files
 from silonorm.tasks.metrics import METRIC_NAMES
@@ -57,7 +53,7 @@ def compare(
     resume: bool = False,
     site_configs: Path | str | None = None,
     kit: Path | str | None = None,
-    progress: Say | None = None,
+    progress: process.Say | None = None,
     advanced: Callable[[float], None] | None = None,
 ) -> dict[str, Any]:
     """As `silonorm compare`. Returns comparison.json's content, and its `folder`.
@@ -71,7 +67,7 @@ def compare(
     folder = Path(out or Path("results") / f"compare-{design.name}").resolve()
     say, advanced = progress or (lambda line: None), advanced or (lambda share: None)
     configs = Path(site_configs).absolute() if site_configs else None
-    workers = workers or max(1, available_cores() // max(run.study.threads for run in design.runs))
+    workers = workers or max(1, process.available_cores() // max(run.study.threads for run in design.runs))
     engine: Engine = partial(_run_here, workers, configs)
     if kit:
         from silonorm.flare.supervisor import checked_kit, run_at_sites
@@ -83,7 +79,7 @@ def compare(
     remarks = (f"{run.arm.name}: {line}" for run in design.runs for line in opening_remarks(run.study))
     for line in dict.fromkeys(remarks):
         say(line)
-    with claim(folder, resume, say, "comparison"):
+    with folders.claim(folder, resume, say, "comparison"):
         runner = _Runner(design.as_stored(folder), folder, engine, workers, say, advanced)
         return runner.carry_out(Inputs(configs, remote=bool(kit))) | {"folder": str(folder)}
 
@@ -94,7 +90,7 @@ class _Runner:
     folder: Path
     engine: Engine
     workers: int
-    say: Say
+    say: process.Say
     advanced: Callable[[float], None]
     # By run's folder: a digest of what it reads, and once it has ended here, its error.
     digests: dict[str, str] = field(default_factory=dict)
@@ -149,25 +145,24 @@ class _Runner:
                 with suppress(SilonormError, OSError):
                     before = inputs.digest(load_study(path))
             if before not in (None, self.digests[run.folder]):
-                raise ConfigError(
-                    f"Cannot resume: {run.arm.label} was run on other data, splits or pretrained weights "
-                    "than the study's files now hold. Restore them, or leave out --resume."
-                )
+                other = "other data, splits or pretrained weights than the study's files now hold"
+                remedy = "Restore them, or leave out --resume."
+                raise ConfigError(f"Cannot resume: {run.arm.label} was run on {other}. {remedy}")
         if unrecorded:
             self.say(f"{unrecorded} earlier runs recorded no digest. Their data are taken as unchanged.")
         # A run that is left out now may be asked for again.
         self.digests = earlier.inputs | self.digests
         if {run.folder for run in earlier.runs} - {run.folder for run in self.design.runs}:
             stamp = time.strftime("%Y%m%d-%H%M%S")
-            for path in filter(Path.exists, (self.folder / name for name in COMPARISON_TABLES)):
-                copy_file(path, path.with_stem(f"{path.stem}.{stamp}"))
+            for path in filter(Path.exists, (self.folder / name for name in folders.COMPARISON_TABLES)):
+                files.copy_file(path, path.with_stem(f"{path.stem}.{stamp}"))
             copies = f"{self.folder}/*.{stamp}.*"
             self.say(f"Some earlier runs are left out now. Their tables are kept as {copies}")
 
     def _run(self, runs: list[PlannedRun], done: int, total: int) -> None:
         def tick() -> None:
             running = [run for run in runs if run.folder not in self.errors][: self.workers]
-            logs = ((self.folder / run.folder / ROUNDS_FILE, run.study.rounds) for run in running)
+            logs = ((self.folder / run.folder / schema.ROUNDS_FILE, run.study.rounds) for run in running)
             partly = sum(log.read_bytes().count(b"\n") / rounds for log, rounds in logs if log.exists())
             self.advanced((done + partly) / total)
 
@@ -180,7 +175,7 @@ class _Runner:
     def _ending(self, run: PlannedRun) -> str:
         if (outcome := self._outcome(run)).status != "finished":
             return f"{outcome.status}: {outcome.error}"
-        text = f"finished in {duration(outcome.seconds)}"
+        text = f"finished in {wording.duration(outcome.seconds)}"
         metric = comparison.form_in(self.design.metric, "validation", [outcome])
         if entry := outcome.validation.get(metric):
             text += f", validation {METRIC_NAMES[metric]} {with_unit(metric, entry['value'])}"
@@ -194,7 +189,7 @@ class _Runner:
         given = {key: getattr(design, key) for key in ("name", "metric", "baseline", "seeds", "tuning_seeds")}
         joining = comparison.site_differences(folder, rows)
         found = Comparison(**given, inputs=self.digests, arms=rows, joining=joining)
-        write_json(folder / FILE_NAME, content := found.as_json())
+        files.write_json(folder / FILE_NAME, content := found.as_json())
         write_tables(folder, found)
         write_report(folder)
         return content
@@ -227,7 +222,7 @@ def _run_here(workers: int, configs: Path | None, jobs: Sequence[Job], tick: Cal
         lifeline.close()
 
 
-def _attempt(job: Job, configs: Path | None, say: Say | None = None) -> str | None:
+def _attempt(job: Job, configs: Path | None, say: process.Say | None = None) -> str | None:
     study, folder = job
     try:
         resume = has_checkpoint(folder)
@@ -245,5 +240,5 @@ def _start_worker(lifeline: Connection) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    keep_freed_memory()
+    process.keep_freed_memory()
     threading.Thread(target=end_with_the_parent, daemon=True).start()

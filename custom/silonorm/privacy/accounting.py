@@ -175,10 +175,9 @@ class Budget:
     def require_record(self) -> None:
         """For a site that is known to have trained in this run."""
         if not self._of_this_run(self._read()):
-            raise StorageError(
-                f"The privacy ledger {self.path} lacks the rounds that this run has trained. Restore it.",
-                "its privacy ledger lacks the rounds that it has trained, and must be restored",
-            )
+            problem = f"The privacy ledger {self.path} lacks the rounds that this run has trained."
+            shareable = "its privacy ledger lacks the rounds that it has trained, and must be restored"
+            raise StorageError(f"{problem} Restore it.", shareable)
 
     def affordable_rounds(self, per_round: Charge, wanted: int) -> int | None:
         """How many further rounds the limits allow, if that is fewer than `wanted`."""
@@ -200,10 +199,8 @@ class Budget:
         with lock:
             entries = self._read()
             if excess := self._excess(entries, charge.times(rounds_left)) and self._excess(entries, charge):
-                raise RunError(
-                    f"its privacy budget is spent: this round would bring {excess}. To finish with the "
-                    "rounds that are done, resume with `rounds` set to their number."
-                )
+                remedy = "To finish with the rounds that are done, resume with `rounds` set to their number."
+                raise RunError(f"its privacy budget is spent: this round would bring {excess}. {remedy}")
             own = _merged([*self._of_this_run(entries), charge])
             entries = [entry for entry in entries if entry.run_id != self.run_id]
             entries += [_Entry(study=self.study, run_id=self.run_id, charge=each) for each in own]

@@ -96,10 +96,9 @@ def require_fine_grids(tensors: Tensors, share: float, grids: Mapping[str, Grid]
         kind = torch.finfo(tensor.dtype)
         step = max(2.0 ** _grid(name, tensor, grids).exponent / share, kind.smallest_normal * kind.eps)
         if 2 * step > deviation:
-            raise RunError(
-                f"{name} would be rounded in steps of {step:.1e}, which could remove its share of the noise "
-                f"({deviation:.1e}). Raise privacy.noise_multiplier or privacy.clip."
-            )
+            danger = f"could remove its share of the noise ({deviation:.1e})"
+            remedy = "Raise privacy.noise_multiplier or privacy.clip."
+            raise RunError(f"{name} would be rounded in steps of {step:.1e}, which {danger}. {remedy}")
 
 
 def coded_layout(layout: Tensors, grids: Mapping[str, Grid]) -> Tensors:

@@ -204,10 +204,9 @@ def dp_sgd_problem(network: nn.Module, inputs: Tensor, normaliser: Frozen | None
     """Why DP-SGD cannot protect this network. `inputs` are three made-up images."""
     layers = batch_norm_layers(network)
     if layers and not normaliser:
-        return (
-            f"its BN layer {next(iter(layers))} mixes the images of a batch, so no image's share of the "
-            "gradient can be bounded. Use model.norm: group, reference or frozen, or privacy.unit: site"
-        )
+        fault = "mixes the images of a batch, so no image's share of the gradient can be bounded"
+        remedy = "Use model.norm: group, reference or frozen, or privacy.unit: site"
+        return f"its BN layer {next(iter(layers))} {fault}. {remedy}"
     stored = network.state_dict()
     for name, buffer in network.named_buffers():
         if name in stored and buffer.is_floating_point() and name.rpartition(".")[0] not in layers:

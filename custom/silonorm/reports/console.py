@@ -9,10 +9,8 @@ from typing import Any
 from silonorm.core.files import natural_order
 from silonorm.core.wording import MISSING, duration, size
 from silonorm.data.spelling import printable
-from silonorm.reports import figures, tables
+from silonorm.reports import figures, methods_text, tables
 from silonorm.reports.comparison import comparison_answer, comparison_tables
-from silonorm.reports.figures import Footnotes, Table
-from silonorm.reports.methods_text import privacy_lines
 from silonorm.reports.published import Published, published
 from silonorm.results.comparison import Comparison
 from silonorm.results.schema import Estimate, Metrics, Results
@@ -47,7 +45,7 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
         printable(tables.threshold_sentence(results)),
         *others,
         "\n".join(remarks),
-        "\n".join(privacy_lines(results)),
+        "\n".join(methods_text.privacy_lines(results)),
         f"Results: {folder}",
     )
 
@@ -75,7 +73,7 @@ def rehearsal_text(found: dict[str, Any]) -> str:
     remarks += [f"warning: {name} computes on its CPU: {cause}." for name, cause in on_cpu.items()]
     remarks += [f"warning: {text}." for text in found["warnings"]]
     return _paragraphs(
-        Table("", ["", *_REHEARSED], [[name, *_rehearsed(site)] for name, site in sites]).text(),
+        figures.Table("", ["", *_REHEARSED], [[name, *_rehearsed(site)] for name, site in sites]).text(),
         "\n".join(printable(line) for remark in remarks for line in remark.splitlines()),
         "\n".join(_forecast(found["forecast"], found["ok"])) if found["forecast"] else "",
         "Ready to run." if found["ok"] else "Not ready: correct the problems, and rehearse again.",
@@ -98,7 +96,7 @@ def _scores(results: Published) -> tuple[str, str]:
         together.reverse()
     if results.cross_site and any(site.cross_site for site in sites.values()):
         together += _both_forms("cross-site", "  within sites", results.cross_site)
-    footnotes = Footnotes()
+    footnotes = figures.Footnotes()
     for entry in (metrics.get(name, {}) for _, metrics in together for name in names):
         footnotes.mark(entry)
 
@@ -112,7 +110,7 @@ def _scores(results: Published) -> tuple[str, str]:
         rows.append(row(f"{name} (external)" if site.external else name, site.metrics, site.metrics))
     more = len(listed) - MAX_SITE_ROWS
     header = ["", f"test {results.level}s", *(METRIC_NAMES[name] for name in names)]
-    table = Table("", header, rows, [f"and {more} more sites in summary.json"] if more > 0 else [])
+    table = figures.Table("", header, rows, [f"and {more} more sites in summary.json"] if more > 0 else [])
 
     notes = [warning] if warning else []
     if len(listed) < len(sites):
@@ -128,7 +126,7 @@ def _both_forms(pooled: str, within: str, metrics: Metrics) -> list[tuple[str, M
     return [(pooled, metrics), (within, forms | {"accuracy": {}})] if forms else [(pooled, metrics)]
 
 
-def _cell(name: str, entry: Estimate | None, footnotes: Footnotes) -> str:
+def _cell(name: str, entry: Estimate | None, footnotes: figures.Footnotes) -> str:
     if not entry:
         return "absent" if entry is None else MISSING
     text = figures.stated(name, entry) + (f" ({figures.bounds(name, entry)})" if entry["ci95"] else "")

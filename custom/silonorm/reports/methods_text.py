@@ -18,8 +18,7 @@ from silonorm.reports.figures import Table
 from silonorm.reports.published import Published
 from silonorm.reports.tables import threshold_sentence
 from silonorm.results.schema import Conditions, RunSettings, SiteResults
-from silonorm.tasks import TASKS
-from silonorm.tasks.metrics import METRIC_NAMES, ranking_form
+from silonorm.tasks import TASKS, metrics
 
 NORMS = {
     "batch": "batch normalisation",
@@ -62,6 +61,7 @@ _PERSONAL = {
     "batch_norm": "the batch normalisation layers stayed at each site, as in FedBN",
     "head": "the classifier stayed at each site, as in FedPer",
 }
+_NO_FEDAVG_PHASE = "there was no preliminary phase of FedAvg"
 _CLIPPED = "each gradient was clipped to a norm of {:g}"
 # The guarantee bounds a ratio of probabilities by e^ε.
 _MEANINGLESS_EPSILON = 50
@@ -177,7 +177,7 @@ def _training(results: Published, setup: RunSettings) -> Iterator[str]:
         bound = f"ε = {_rounded_up(privacy['epsilon']):g} and δ = {privacy['delta']:g}"
         yield f"The training messages were differentially private for {privacy['protects']}, with {bound}."
     if results.kept == "best" and results.validation:
-        name = METRIC_NAMES[ranking_form(results.select_by, [results.validation])]
+        name = metrics.METRIC_NAMES[metrics.ranking_form(results.select_by, [results.validation])]
         yield f"The model of round {results.selected_round} had the best validation {name}, and was kept."
     else:
         yield "The model of the last round was kept."
@@ -366,9 +366,7 @@ _METHODS = {
     "silobn": _Credit("SiloBN (Andreux et al. 2020)"),
     "fedbn": _Credit("FedBN (Li et al. 2021)"),
     "fedper": _Credit("FedPer (Arivazhagan et al. 2019)"),
-    "lg_fedavg": _Credit(
-        "LG-FedAvg (Liang et al. 2020)", lambda *_: ["there was no preliminary phase of FedAvg"]
-    ),
+    "lg_fedavg": _Credit("LG-FedAvg (Liang et al. 2020)", lambda *_: [_NO_FEDAVG_PHASE]),
     "fedbps": _Credit("FedBPS (arXiv 2402.16091)", _fedbps, is_our_reading=True),
     "fedgkt": _Credit(
         "FedGKT (He et al. 2020)",

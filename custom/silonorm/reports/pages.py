@@ -12,7 +12,6 @@ from silonorm.privacy.small_cells import total
 from silonorm.reports import charts, figures, tables
 from silonorm.reports.charts import INK, Forest, ForestRow, Line, Page, Plot, Section
 from silonorm.reports.comparison import comparison_page, is_personal, traffic
-from silonorm.reports.figures import Table
 from silonorm.reports.methods_text import methods_paragraph, privacy_lines, settings_table
 from silonorm.reports.published import Published, PublishedRun
 from silonorm.results import comparison
@@ -69,7 +68,7 @@ def _templates() -> Any:
 class CardParts(NamedTuple):
     name: str
     methods: str
-    tables: list[Table]
+    tables: list[figures.Table]
     remarks: list[str]
     balance: str
 
@@ -232,7 +231,7 @@ def _site_forest(results: Published, view: str, metric: str) -> Forest:
     return Forest(title, rows + external, figures.scale(metric), rule)
 
 
-def _subgroup_blocks(results: Published) -> Iterator[Forest | Table]:
+def _subgroup_blocks(results: Published) -> Iterator[Forest | figures.Table]:
     for title, found in tables.tested_sets(results).items():
         if not (table := tables.subgroup_table(title, found, results.level)):
             continue
@@ -279,16 +278,16 @@ def _drift(run: PublishedRun) -> Section:
     return Section("BN drift", blocks, charts.DRIFT_HELP + remark)
 
 
-def _details(results: Published) -> list[Table]:
+def _details(results: Published) -> list[figures.Table]:
     absences = []
     for each in results.absences:
         more = f", and {each['repeats']:,} more until {each['last_round']}" if "repeats" in each else ""
         absences.append([f"{each['round']}{more}", each["site"], each["cause"]])
     settings, details = [*_flattened(results.settings)], [*_flattened(results.details)]
     return [
-        Table(f"Settings of {results.method}", ["Key", "Value"], settings, style="words"),
-        Table("What the method found", ["Quantity", "Value"], details, style="words"),
-        Table("Absences", ["Round", "Site", "Cause"], absences, style="words"),
+        figures.Table(f"Settings of {results.method}", ["Key", "Value"], settings, style="words"),
+        figures.Table("What the method found", ["Quantity", "Value"], details, style="words"),
+        figures.Table("Absences", ["Round", "Site", "Cause"], absences, style="words"),
     ]
 
 

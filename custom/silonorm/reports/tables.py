@@ -13,8 +13,7 @@ from silonorm.privacy.small_cells import Cell, shown, total
 from silonorm.reports import figures
 from silonorm.reports.figures import Footnotes, Table
 from silonorm.reports.published import Published, Rule
-from silonorm.results import schema
-from silonorm.results.comparison import verdict
+from silonorm.results import comparison, schema
 from silonorm.results.schema import AT_THRESHOLD, Estimate, Figures, Metrics, SiteDifference, SiteResults
 from silonorm.tasks import TASKS
 from silonorm.tasks.metrics import METRIC_NAMES, SEGMENTATION_METRICS
@@ -143,7 +142,7 @@ def gain_table(differences: Sequence[SiteDifference], metric: str) -> Table:
         row = [record.site, record.label, *(figures.stated(metric, each, False) for each in (joined, alone))]
         row.append(figures.with_interval(metric, difference, signed=True))
         row.append(figures.interval(metric, difference["seed_ci95"], signed=True))
-        rows.append([*row, _HELPED[verdict(difference)] + footnotes.mark(difference)])
+        rows.append([*row, _HELPED[comparison.verdict(difference)] + footnotes.mark(difference)])
     title = f"Did joining help? Each site's test {figures.name_and_unit(metric)}"
     header = ["Site", "Method", "Joined", "Alone", "Difference (95%, patients)", "95%, seeds", "Helped"]
     return Table(title, header, rows, footnotes.notes())

@@ -6,9 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+from silonorm.core import files, process
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import LOST_AND_FOUND, InUse, copy_file, locked, move_aside
-from silonorm.core.process import Say
 
 Contents = Literal["run", "comparison", "audit", "cohort", "rehearsal"]
 COMPARISON_TABLES = ("comparison.json", "comparison.csv", "runs.csv", "report.html")
@@ -17,12 +16,12 @@ _SITE_RESULTS = ("sites/*/model.*", "sites/*/scores.csv")
 
 
 @contextmanager
-def claim(folder: Path, resume: bool, say: Say, kind: Contents = "run") -> Iterator[None]:
+def claim(folder: Path, resume: bool, say: process.Say, kind: Contents = "run") -> Iterator[None]:
     """Hold the folder against others. Unless `resume`, earlier results are first moved aside."""
     check_folder(folder, kind, resume)
     if not resume and _is_ours(folder, kind):
         with _held(folder, kind):
-            say(f"Moved the earlier results to {move_aside(folder)}")
+            say(f"Moved the earlier results to {files.move_aside(folder)}")
     with _held(folder, kind):
         yield
 
@@ -46,11 +45,11 @@ def keep_finished_results(folder: Path, rounds: int) -> None:
         if json.loads((folder / "summary.json").read_text(encoding="utf-8")).get("status") != "finished":
             return
     for path in [path for pattern in _RUN_RESULTS + _SITE_RESULTS for path in folder.glob(pattern)]:
-        copy_file(path, folder / "earlier" / f"round-{rounds}" / path.relative_to(folder))
+        files.copy_file(path, folder / "earlier" / f"round-{rounds}" / path.relative_to(folder))
 
 
 def _names(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir()} - {LOST_AND_FOUND} if folder.exists() else set()
+    return {path.name for path in folder.iterdir()} - {files.LOST_AND_FOUND} if folder.exists() else set()
 
 
 def _is_ours(folder: Path, kind: Contents) -> bool:
@@ -72,8 +71,8 @@ def _held(folder: Path, kind: Contents) -> ExitStack:
             # Its report shows patients' images.
             folder.chmod(0o700)
         (folder / f".silonorm-{kind}").touch()
-        return locked(folder / f"silonorm-{kind}", wait=False)
-    except InUse as error:
+        return files.locked(folder / f"silonorm-{kind}", wait=False)
+    except files.InUse as error:
         remedy = "Wait for it, or give another folder."
         raise ConfigError(f"Another {kind} is using {folder}. {remedy}") from error
     except OSError as error:

@@ -8,22 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from silonorm.core import files, process
 from silonorm.core.errors import ConfigError
-from silonorm.core.files import write_json
-from silonorm.core.process import Say
 from silonorm.federation import messages
 from silonorm.federation.messages import MAX_PROBE_BYTES, Ready, StepTimings, Transport
 from silonorm.federation.server.checkpoint import RunRecord
 from silonorm.federation.server.progress import budget_warnings
 from silonorm.federation.server.sites import RoundFailed, Sites
-from silonorm.methods import BNScaffold, Lockstep, Method
-from silonorm.methods.low_rank import CompressionSettings, LowRankLockstep
+from silonorm.methods import BNScaffold, Lockstep, Method, low_rank
 from silonorm.methods.plan import Setup
 from silonorm.privacy.small_cells import guessed
-from silonorm.results.folders import claim
-from silonorm.results.schema import COHORT_FILE, FORMAT, HARMLESS_AUC, site_only_auc
-from silonorm.study import ResolvedStudy, preflight, resolve
-from silonorm.study.networks import initial_network
+from silonorm.results import folders, schema
+from silonorm.study import ResolvedStudy, networks, preflight, resolve
 from silonorm.training.settings import DEFAULT_STEPS
 from silonorm.version import VERSION
 
@@ -51,9 +47,9 @@ class SiteTimings(NamedTuple):
     images: Mapping[str, int]
 
 
-def survey(study: ResolvedStudy, folder: Path, transport: Transport, say: Say) -> dict[str, Any]:
+def survey(study: ResolvedStudy, folder: Path, transport: Transport, say: process.Say) -> dict[str, Any]:
     """Each site's column of a paper's first table. Writes cohort.json, and returns its content."""
-    with claim(folder, False, say, "cohort"):
+    with folders.claim(folder, False, say, "cohort"):
         say(f"Asking {len(study.site_names)} sites to describe their patients")
         sites = Sites(study, RunRecord(run_id=secrets.token_hex(8), study={}), transport, folder, say)
         replies = sites.inquire(messages.Describe, messages.Described, study.site_names)
@@ -65,25 +61,24 @@ def survey(study: ResolvedStudy, folder: Path, transport: Transport, say: Say) -
             raise ConfigError(f"The sites differ in their classes. {remedy}")
         characteristics, warnings = list(study.evaluation.subgroups), []
         mixes = [guessed(of.classes, of.exams or of.patients, of.min_cell) for of in columns.values()]
-        if (auc := site_only_auc(np.array(mixes))) > HARMLESS_AUC:
-            warnings.append(
-                f"The site predicts the label: recognising the site alone would earn a pooled AUC of about "
-                f"{auc:.2f}. Judge models by their figures within sites."
-            )
+        if (auc := schema.site_only_auc(np.array(mixes))) > schema.HARMLESS_AUC:
+            evidence = f"recognising the site alone would earn a pooled AUC of about {auc:.2f}"
+            remedy = "Judge models by their figures within sites."
+            warnings.append(f"The site predicts the label: {evidence}. {remedy}")
         for name in characteristics:
             if lacking := [site for site, column in columns.items() if name not in column.characteristics]:
                 warnings.append(f"There is no {name} from {', '.join(lacking)}.")
         dumped = {site: column.model_dump(mode="json") for site, column in columns.items()}
         content = {"characteristics": characteristics, "sites": dumped, "warnings": warnings}
-        return _write(folder / COHORT_FILE, study, content)
+        return _write(folder / schema.COHORT_FILE, study, content)
 
 
-def rehearse(study: ResolvedStudy, folder: Path, transport: Transport, say: Say) -> dict[str, Any]:
+def rehearse(study: ResolvedStudy, folder: Path, transport: Transport, say: process.Say) -> dict[str, Any]:
     """Whether each site could take part, and how fast. Writes rehearsal.json, and returns its content.
 
     A site's problem is reported there, not raised.
     """
-    with claim(folder, False, say, "rehearsal"):
+    with folders.claim(folder, False, say, "rehearsal"):
         record = RunRecord(run_id=secrets.token_hex(8), study={})
         sites = Sites(study, record, transport, folder, say)
         prepared = sites.inquire(messages.Prepare, Ready, study.site_names)
@@ -107,8 +102,8 @@ INQUIRIES = {"cohort": survey, "rehearsal": rehearse}
 
 
 def _write(path: Path, study: ResolvedStudy, content: dict[str, Any]) -> dict[str, Any]:
-    content = {"format": FORMAT, "silonorm": VERSION, "name": study.name} | content
-    write_json(path, content)
+    content = {"format": schema.FORMAT, "silonorm": VERSION, "name": study.name} | content
+    files.write_json(path, content)
     return content
 
 
@@ -154,7 +149,7 @@ def _agreed_setup(study: ResolvedStudy, record: RunRecord) -> Setup:
     if problems := preflight.facts_problems(resolve(study, record.sites), record.sites):
         raise ConfigError(problems)
     first = next(iter(record.sites.values()))
-    return initial_network(study, len(first.classes), first.input_spec, first.classes).setup
+    return networks.initial_network(study, len(first.classes), first.input_spec, first.classes).setup
 
 
 def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimings]) -> dict[str, Any] | None:
@@ -192,10 +187,10 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     # The alternatives take as many steps as the study does.
     steps = study.rounds * max(each.steps.steps_a_round for each in trainers.values())
     local_steps = study.local.steps if study.local.steps and study.local.steps > 1 else DEFAULT_STEPS
-    rank = (study.compression or CompressionSettings()).rank
+    rank = (study.compression or low_rank.CompressionSettings()).rank
     ways = {
         "lockstep": (Lockstep(), 1),
-        "compressed_lockstep": (LowRankLockstep(rank=rank), 1),
+        "compressed_lockstep": (low_rank.LowRankLockstep(rank=rank), 1),
         "local_steps": (BNScaffold(), local_steps),
     }
     seconds = {way: steps / k * max(rounds(of, k).values()) + evaluation for way, (of, k) in ways.items()}

@@ -17,7 +17,8 @@ from silonorm.federation.server import queries, summary
 from silonorm.federation.server.checkpoint import Checkpoint, Tallies, load_checkpoint, save_checkpoint
 from silonorm.federation.server.progress import Progress
 from silonorm.federation.server.sites import RoundFailed, Sites
-from silonorm.methods import base, plan, workbench
+from silonorm.methods import base, plan
+from silonorm.methods.workbench import ServerRound, ServerTrainer
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
 from silonorm.results.model import ModelDescription, write_model
 from silonorm.results.schema import Results
@@ -52,17 +53,13 @@ class Federation:
         self.record, self.folder, self.say = sites.record, sites.folder, sites.say
         # The sites with which a round has counted since this process started.
         self.have_frozen: set[str] = set()
-        self._trainer = workbench.ServerTrainer(
-            setup, lambda: study.machine(device.choose_device(study.device))
-        )
+        self._trainer = ServerTrainer(setup, lambda: study.machine(device.choose_device(study.device)))
 
     def downlink(self, checkpoint: Checkpoint, number: int, trainers: Sequence[str] = ()) -> queries.Downlink:
         """Without `trainers`, the sites only score."""
         samples = sum(self.record.sites[site].sizes["train"] for site in trainers)
         optimizer = optimizers.ServerOptimizer(self.study.server, self.setup.roles, checkpoint.optimizer)
-        current = workbench.ServerRound(
-            self.setup, number, self.record.weights, optimizer, self._trainer, samples
-        )
+        current = ServerRound(self.setup, number, self.record.weights, optimizer, self._trainer, samples)
         return queries.Downlink(self.method, current, checkpoint.state, bool(trainers), self.have_frozen)
 
     def scoring(self, checkpoint: Checkpoint, split: SplitName) -> queries.Scoring:

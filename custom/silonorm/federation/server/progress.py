@@ -4,15 +4,13 @@ import operator
 import statistics
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from silonorm.core.files import append_json_line, write_text, writing
-from silonorm.core.process import Say
-from silonorm.core.wording import counted, duration
+from silonorm.core import files, process, wording
 from silonorm.data.spelling import printable
 from silonorm.federation.messages import Trained
 from silonorm.federation.server.checkpoint import RunRecord, Tallies
@@ -32,12 +30,12 @@ Replies = Mapping[str, Trained]
 
 
 class Progress:
-    def __init__(self, study: ResolvedStudy, folder: Path, rounds_done: int, say: Say) -> None:
+    def __init__(self, study: ResolvedStudy, folder: Path, rounds_done: int, say: process.Say) -> None:
         """Drops what a crash left behind of rounds after `rounds_done`."""
         self._study, self._say = study, say
         self._path, self._board = folder / ROUNDS_FILE, folder / "tensorboard"
         logged = self._path.read_text(encoding="utf-8") if self._path.exists() else ""
-        write_text(self._path, "".join(logged.splitlines(keepends=True)[:rounds_done]))
+        files.write_text(self._path, "".join(logged.splitlines(keepends=True)[:rounds_done]))
         self._began = self._last_said = time.monotonic()
         # The seconds of recent rounds, without validation and with it.
         self._recent: tuple[deque[float], deque[float]] = deque(maxlen=101), deque(maxlen=5)
@@ -49,7 +47,7 @@ class Progress:
             return
         from torch.utils.tensorboard import SummaryWriter
 
-        with writing(self._board):
+        with files.writing(self._board):
             self._events = SummaryWriter(self._board, purge_step=rounds_done + 1)
 
     def begin_round(self, record: RunRecord) -> None:
@@ -82,7 +80,7 @@ class Progress:
         }
         if validation:
             line["validation"] = values(list(validation))
-        append_json_line(self._path, {"format": FORMAT, **line})
+        files.append_json_line(self._path, {"format": FORMAT, **line})
         self._add_events(line)
         return line
 
@@ -128,7 +126,7 @@ class Progress:
         if line["absent"]:
             parts.append(f"without {', '.join(line['absent'])}")
         if seconds := self.seconds_left(line["round"]):
-            parts.append(f"{duration(seconds)} left")
+            parts.append(f"{wording.duration(seconds)} left")
         return "  ".join(parts)
 
     def _add_events(self, line: Line) -> None:
@@ -138,7 +136,7 @@ class Progress:
         scalars |= {f"validation/{name}": value for name, value in line.get("validation", {}).items()}
         for site, values in line["by_site"].items():
             scalars |= {f"{name}/{site}": value for name, value in values.items()}
-        with writing(self._board):
+        with files.writing(self._board):
             for tag, value in scalars.items():
                 if value is not None:
                     self._events.add_scalar(tag, value, line["round"])
@@ -154,19 +152,16 @@ def budget_warnings(study: ResolvedStudy, record: RunRecord) -> list[str]:
     ]
 
 
-def site_warnings(record: RunRecord) -> list[str]:
-    lines = []
+def site_warnings(record: RunRecord) -> Iterator[str]:
     for name, site in record.sites.items():
         if name in record.external:
             tested = small_cells.suppress(site.patients, site.patients, site.min_cell).get("test")
-            size = f", on {counted(site.sizes['test'], 'image')}" if isinstance(tested, int) else ""
-            lines.append(f"{name} only tests the final model{size}")
+            size = f", on {wording.counted(site.sizes['test'], 'image')}" if isinstance(tested, int) else ""
+            yield f"{name} only tests the final model{size}"
         if site.gpu_problem:
-            lines.append(f"{name} computes on its CPU: {printable(site.gpu_problem)}")
+            yield f"{name} computes on its CPU: {printable(site.gpu_problem)}"
         if site.lacks_subgroups:
-            lacking = " or ".join(site.lacks_subgroups)
-            lines.append(f"{name} gives no {lacking}; `silonorm check` there says why")
-    return lines
+            yield f"{name} gives no {' or '.join(site.lacks_subgroups)}; `silonorm check` there says why"
 
 
 def _costs(record: RunRecord) -> tuple[float, ...]:

@@ -11,9 +11,8 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
+from silonorm.core import process, wording
 from silonorm.core.errors import ConfigError, RunError, SilonormError
-from silonorm.core.process import Say
-from silonorm.core.wording import counted
 from silonorm.federation.messages import Prepare, Ready, Transport
 from silonorm.federation.server import checkpoint as stored
 from silonorm.federation.server import progress, queries, secure, summary
@@ -22,8 +21,7 @@ from silonorm.federation.server.phases import PHASES, Federation, Model
 from silonorm.federation.server.sites import RoundFailed, Sites
 from silonorm.methods.plan import Setup
 from silonorm.nn.roles import copy_tensors
-from silonorm.results import folders
-from silonorm.results.schema import Results, write_summary
+from silonorm.results import folders, schema
 from silonorm.study import ResolvedStudy, networks, preflight, resolve, write_study
 
 _SITES: dict[str, type[Sites]] = {"plain": Sites, "masked": secure.MaskedSites}
@@ -40,7 +38,7 @@ class Run:
     readmit: Sequence[str] = ()
     # Only this run is resumed, and it is started if the folder does not hold it.
     run_id: str | None = None
-    progress: Say | None = None
+    progress: process.Say | None = None
     # Gets the folder once the summary is in it, after a failure too.
     report: Callable[[Path], object] | None = None
 
@@ -72,7 +70,7 @@ class Run:
                 self._sites.spool.clear()
             return self._store(results)
 
-    def _take_through_phases(self, resumed: tuple[Setup, Model] | None) -> Results:
+    def _take_through_phases(self, resumed: tuple[Setup, Model] | None) -> schema.Results:
         write_study(self.study, self.folder / "study.yaml")
         if problems := preflight.settings_problems(self.study):
             raise ConfigError(problems)
@@ -96,7 +94,7 @@ class Run:
         study, record = self.study, self.record
         work = f"for {study.rounds} rounds of {study.method.name}"
         work = work if study.makes_a_model else "to score the model"
-        self._say(f"Preparing {counted(len(study.site_names), 'site')} {work}")
+        self._say(f"Preparing {wording.counted(len(study.site_names), 'site')} {work}")
         record.sites = self._prepare(everyone=True)
         preflight.require_agreement(record.sites)
         reasons = study.reasons
@@ -182,16 +180,16 @@ class Run:
             checkpoint.forget_best_round()
         self._say(f"Readmitted {', '.join(self.readmit)}; any control variates restart from zero")
 
-    def _failure(self, error: BaseException) -> Results:
+    def _failure(self, error: BaseException) -> schema.Results:
         cause = str(error) if isinstance(error, SilonormError) else f"{type(error).__name__}: {error}"
         found: dict[str, Any] = {"error": "Interrupted." if isinstance(error, KeyboardInterrupt) else cause}
         found["exit_status"] = getattr(error, "exit_status", RunError.exit_status)
         found["diverged"] = isinstance(error, RoundFailed) and error.diverged
         return summary.results_of(self.study, self.record, status="failed", **found)
 
-    def _store(self, results: Results) -> dict[str, Any]:
+    def _store(self, results: schema.Results) -> dict[str, Any]:
         results.secure = self._sites.secure_sums()
-        written = write_summary(self.folder, results)
+        written = schema.write_summary(self.folder, results)
         if self.report:
             self.report(self.folder)
         return written

@@ -135,10 +135,8 @@ class MaskedSites(plain.Sites):
 
     def _answers(self, query: Query, questions: Mapping[str, Accepted], sites: list[str]) -> plain.Answers:
         if len(questions) < len(sites) or len({frozenset(each.load()) for each in questions.values()}) > 1:
-            raise RunError(
-                f"In round {query.round} the sites reached different layers, whose values no secure sum "
-                "can hold. Use a network that skips no layer at random."
-            )
+            cause = "the sites reached different layers, whose values no secure sum can hold"
+            raise RunError(f"In round {query.round} {cause}. Use a network that skips no layer at random.")
         first = sites[0]
         pooled = _unmasked_sum(questions, _question_layout(query, questions[first].load()), {})
         if problem := query.question_problem(0, pooled):
@@ -162,7 +160,6 @@ def _unmasked_sum(replies: Mapping[str, Accepted], layout: Tensors, grids: Mappi
     try:
         return fixed_point.decode(total, layout, grids)
     except MasksRemain:
-        raise RunError(
-            f"The masks of {', '.join(replies)} do not cancel: the sites were not told the same, or "
-            "a filter changed a message. Nothing of that sum was used."
-        ) from None
+        problem = f"The masks of {', '.join(replies)} do not cancel"
+        cause = "the sites were not told the same, or a filter changed a message"
+        raise RunError(f"{problem}: {cause}. Nothing of that sum was used.") from None
