@@ -58,7 +58,6 @@ class Record:
         return {name: float(value) for name, value in vars(self).items() if isinstance(value, int | float)}
 
     def whole(self) -> Tensors:
-        """`flat`, with each number as a tensor."""
         numbers = {name: torch.tensor(n, dtype=torch.float64) for name, n in self.numbers().items()}
         return self.flat() | numbers
 

@@ -30,7 +30,6 @@ from silonorm.methods.base import Records, Total, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, needs_replaceable_statistics
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm import correction as forms
-from silonorm.nn.norm.correction import CorrectedForward, Correction, affines_folded
 from silonorm.nn.norm.normaliser import Normaliser, Statistics
 from silonorm.nn.roles import BatchNorm, Role, Roles, batch_norm_layers
 from silonorm.privacy.noise import Yardstick
@@ -93,10 +92,10 @@ class BNScaffold(scaffold.Scaffold):
         settled = self.settled(site, state, down, offset, sent)
         return replace(settled, statistic_variate=add(own, sent.statistic_variate_change))
 
-    def corrections(self, network: nn.Module, state: Site, down: Down) -> dict[str, Correction]:
+    def corrections(self, network: nn.Module, state: Site, down: Down) -> dict[str, forms.Correction]:
         if self.correction == "none" or not state.statistic_variate:
             return {}
-        corrections: dict[str, Correction] = {}
+        corrections: dict[str, forms.Correction] = {}
         device, share = next(network.parameters()).device, self.pooled_share
         for name, layer in batch_norm_layers(network).items():
             own, pooled = (_statistics(side.statistic_variate, name, device) for side in (state, down))
@@ -143,7 +142,7 @@ def _yardsticks(setup: Setup, own: Tensors, model: Tensors) -> dict[str, Yardsti
 class Corrected(Normaliser):
     """Corrects each layer's batch statistics, and afterwards has their uncorrected mean in `seen`."""
 
-    def __init__(self, corrections: Mapping[str, Correction], decay: float) -> None:
+    def __init__(self, corrections: Mapping[str, forms.Correction], decay: float) -> None:
         """A step's statistics weigh `decay` to the power of the steps that follow it."""
         self._corrections, self._decay = corrections, decay
         self.seen: dict[str, Statistics] = {}
@@ -152,11 +151,11 @@ class Corrected(Normaliser):
     def over(self, network: nn.Module) -> Iterator[None]:
         layers = batch_norm_layers(network)
         self._forwards = {
-            name: CorrectedForward(layer, self._corrections.get(name, Correction()), self._decay)
+            name: forms.CorrectedForward(layer, self._corrections.get(name, forms.Correction()), self._decay)
             for name, layer in layers.items()
         }
         by_layer = {layers[name]: each for name, each in self._corrections.items()}
-        with super().over(network), affines_folded(network, by_layer):
+        with super().over(network), forms.affines_folded(network, by_layer):
             yield
         self.seen = {name: seen for name, forward in self._forwards.items() if (seen := forward.finish())}
 

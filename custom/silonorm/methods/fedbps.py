@@ -82,9 +82,8 @@ class FedBPS(Method):
         sends = {"second_moment": Sent(variances, Kind.UNCOVERED, lambda setup: setup.trainable_layout)}
         if self.share == "auto":
             like = {"losses": torch.zeros(len(AUTO_SHARES), dtype=torch.float64)}
-            sends["validation"] = Sent(
-                "the validation loss of each share tried", Kind.UNCOVERED, lambda _: like
-            )
+            what = "the validation loss of each share tried"
+            sends["validation"] = Sent(what, Kind.UNCOVERED, lambda _: like)
         sharing = plans.EVERYTHING
         # Once the sites' weights differ, averaged statistics describe nobody's activations.
         if self.statistics == "local" or (self.statistics == "auto" and self.share != 0):

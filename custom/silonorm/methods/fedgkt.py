@@ -26,7 +26,7 @@ from silonorm.methods import base
 from silonorm.methods.base import Broadcast, BySite, Method, Records, ServerState, Update, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_ordinary_layers, requires
 from silonorm.methods.workbench import Batch, ServerRound, Steps, Workbench
-from silonorm.nn.models.zoo import ResNet8Top
+from silonorm.nn.models.zoo import ResNet8Top, seeded
 from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.per_sample import MIB
 from silonorm.nn.roles import FirstBlock, copy_tensors
@@ -163,8 +163,7 @@ def _block(setup: Setup) -> FirstBlock:
 
 
 def _new_top(setup: Setup) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(setup.seed, "site model"))
+    with seeded(derive_seed(setup.seed, "site model")):
         top = ResNet8Top(_block(setup).feature_shape, setup.classes).to(_block(setup).dtype)
     convert_normalisation(top, setup.model)
     return top

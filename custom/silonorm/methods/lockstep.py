@@ -68,5 +68,5 @@ def take_step(setup: Setup, round_number: int, holder: Any, gradient: Tensors) -
 
 
 def _stepped_or_unchanged(setup: Setup) -> frozenset[str]:
-    unchanged = () if setup.architecture.has_batch_statistics else BN_STATISTICS
+    unchanged = () if setup.model.has_batch_statistics else BN_STATISTICS
     return setup.roles.names(Role.WEIGHT, Role.BN_AFFINE, *unchanged)

@@ -117,9 +117,8 @@ class Workbench:
         task, loss = self.setup.task, self.setup.task.loss()
         if self.setup.local.balance != "prior":
             return loss
-        log_prior = task.log_prior(self.training_split, self.setup.classes).to(
-            next(self.network.parameters())
-        )
+        like = next(self.network.parameters())
+        log_prior = task.log_prior(self.training_split, self.setup.classes).to(like)
         return lambda logits, targets: loss(logits + log_prior, targets)
 
     def train(self, steps: Steps) -> Training:
@@ -140,9 +139,8 @@ class Workbench:
         batches, rates = self._batches(self.training_split, planned, generator), self.rates(len(planned))
         local = self.setup.local.model_copy(update={"clip": self.setup.local.clip or steps.clip})
         with self._normalising(steps.normaliser):
-            self.training = train_locally(
-                trained, local, batches, rates, loss_of, steps.gradient_offset, steps.optimizer
-            )
+            offset = steps.gradient_offset
+            self.training = train_locally(trained, local, batches, rates, loss_of, offset, steps.optimizer)
         return self.training
 
     def planned_batches(self, batch_size: int | None = None) -> list[np.ndarray]:
@@ -267,7 +265,8 @@ class ServerTrainer:
     ) -> Tensors:
         """Shuffled passes over the rows of `inputs`, from the optimiser's last `state` to its new one."""
         setup, local, machine, network = self._setup, self._setup.local, self.machine, self.network
-        self._round, self._calls = round_number, self._calls + 1 if round_number == self._round else 1
+        self._calls = self._calls + 1 if round_number == self._round else 1
+        self._round = round_number
         seed = derive_seed(setup.seed, "server", round_number, self._calls)
         # Balanced sampling has the same expected gradient as class weights.
         balance = "none" if local.balance == "none" else "sampling"

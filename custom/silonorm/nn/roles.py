@@ -257,7 +257,6 @@ def forwards_replaced(forwards: Mapping[Any, Forward]) -> Iterator[None]:
 
 @contextmanager
 def restoring(attribute: str, owners: Iterable[object]) -> Iterator[None]:
-    """Afterwards this attribute of each owner is what it was before."""
     before = [(owner, getattr(owner, attribute)) for owner in owners]
     try:
         yield

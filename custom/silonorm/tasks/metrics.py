@@ -268,7 +268,6 @@ def precision_and_brier(tally: Tally, classes: int, positive: int | None) -> dic
 
 
 def rarest_of(patients: Sequence[int]) -> int:
-    """The place of the smallest group that is not empty."""
     return min(range(len(patients)), key=lambda index: patients[index] or np.inf)
 
 

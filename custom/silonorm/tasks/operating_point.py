@@ -64,7 +64,6 @@ class OperatingPoint(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, scale: Any, shift: Any, fitted: bool, thresholds: Mapping[int, Threshold | None]) -> Self:
-        """Leaves out a calibration that changes nothing, and the thresholds that are None."""
         calibration = Calibration(scale=scale, shift=shift, fitted=fitted) if fitted or any(shift) else None
         return cls(calibration=calibration, thresholds={at: each for at, each in thresholds.items() if each})
 

@@ -150,7 +150,6 @@ class Task(ABC):
         return torch.stack([network(padded[None, :, *window]).cpu() for window in windows]).mean(dim=0)
 
     def risks(self, logits: Tensor) -> Tensor:
-        """The calibrated probabilities."""
         return self.point.calibrated(logits).softmax(dim=1)
 
     def predictions(self, outputs: Tensor, targets: Tensor, spacing: Spacing, final: bool) -> Tensor:

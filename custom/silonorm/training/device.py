@@ -117,7 +117,6 @@ def why_no_gpu() -> str | None:
 
 
 def _usable_gpus() -> list[int]:
-    """Those that are no older than the oldest that torch was built for."""
     if not cuda.is_available():
         return []
     built_for = [divmod(int(n), 10) for n in re.findall(r"sm_(\d+)", " ".join(cuda.get_arch_list()))]

@@ -69,7 +69,6 @@ def without_tiny_gradients(outputs: Tensor) -> Tensor:
 
 
 def gradient_shift(network: nn.Module, offset: Tensors) -> Callable[[], None]:
-    """A function that adds `offset` to the network's gradients."""
     weights = pick(dict(network.named_parameters()), offset)
     # In each weight's own memory layout, which the multi-tensor kernels need.
     offsets = [torch.empty_like(weight).copy_(offset[name]) for name, weight in weights.items()]
@@ -137,7 +136,6 @@ def round_batches(
 
 
 def one_pass(size: int, random: np.random.Generator, resampled: bool) -> ndarray:
-    """Every position in random order, or as many drawn with replacement."""
     return random.integers(size, size=size) if resampled else random.permutation(size)
 
 

@@ -11,7 +11,6 @@ from silonorm.data import case as subgroups
 from silonorm.data import spelling
 from silonorm.data.case import Case, CaseSettings, Catalogue, grouped, missing_views
 from silonorm.data.check import problems
-from silonorm.data.check.problems import Findings
 from silonorm.data.images.picture import Header, id_digest
 from silonorm.data.site_file import Columns, SiteFile
 from silonorm.data.spelling import SIDE_NAMES, SIDES, group_by
@@ -37,7 +36,7 @@ class ExamCheck:
     columns: Columns
     settings: CaseSettings
     headers: Mapping[str, Header]
-    findings: Findings
+    findings: problems.Findings
 
     def described(self, cases: list[Case], variables: Mapping[str, Sequence[str]]) -> list[Case]:
         """With their views, exam, side and variables, but for those that their header contradicts."""

@@ -103,7 +103,7 @@ def check_site(
     # From rows to cases.
     has_volumes = spec.images.kind == "auto" and _names_volumes(sheet, columns.image or "", store)
     form = VOLUMES if has_volumes else READERS[spec.images.kind]
-    reader = ExportReader(store, site_file.cache, form, findings, progress or (lambda line: None))
+    reader = ExportReader(Listing(store, form), site_file.cache, findings, progress or (lambda line: None))
     spare = targets.own_files(sheet, store.names)
     if sheet.by_headers:
         sheet.join_by_headers(reader.all_headers(spare))
@@ -121,7 +121,7 @@ def check_site(
     headers = reader.headers([case.name for case in listed])
     exam_check = exams.ExamCheck(columns, settings, headers, findings)
     listed = [case for case in listed if case.name in headers]
-    listed = wanted_views(listed, headers, site_file, spec.images, settings, sheet.by_headers, findings)
+    listed = wanted_views(listed, headers, site_file, spec, sheet.by_headers, findings)
     cases = exam_check.described(listed, variables)
     settled = reader.settle(spec.images, [headers[case.name] for case in listed])
     entries = reader.fill([case.name for case in cases], settled)
@@ -152,7 +152,7 @@ def check_site(
     found = findings.problems()
     if "train" not in filled and filled != ["test"] and not findings.has_errors():
         found.insert(0, Problem("error", "no usable image to train on", [], "Add some, or lower `shares`."))
-    images = reader.images([entries[case.name] for case in cases], settled)
+    images = CachedImages(reader.cache, [entries[case.name] for case in cases], settled)
     names, shown = targets.label_names, targets.shown
     return Inspection(found, classes, cases, images, catalogue, targets.targets(cases), names, shown)
 

@@ -11,7 +11,6 @@ from typing import Any
 from silonorm.data import spelling
 from silonorm.data.case import Case
 from silonorm.data.check import problems
-from silonorm.data.check.problems import Findings
 from silonorm.data.check.rows import LabelSheet, fill_blanks
 from silonorm.data.sheets import Row
 from silonorm.data.site_file import SiteFile
@@ -38,7 +37,7 @@ class TargetReader:
     site_file: SiteFile
     # The study's, if it lists any, until `cases` has settled them.
     classes: tuple[str, ...]
-    findings: Findings
+    findings: problems.Findings
 
     def columns(self) -> tuple[list[str], list[str]]:
         """Those that the sheet must have, and those that it may."""

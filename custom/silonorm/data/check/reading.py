@@ -1,19 +1,19 @@
 """Reads an export's images into the cache, and says what is wrong with each, for a site or for one image."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from silonorm.core.process import Say, available_cores
-from silonorm.data.case import Case, CaseSettings, headings_of
+from silonorm.data.case import Case, CaseSettings, DataSpec, headings_of
 from silonorm.data.check import problems
 from silonorm.data.check.problems import UNREADABLE, Fault, Findings
+from silonorm.data.check.rows import Headers
 from silonorm.data.images import settings
 from silonorm.data.images.picture import ConstantImageError, Header, ImageError, SliceGap
-from silonorm.data.images.reader import CachedImages, Entry, ImageCache, Listing, LoadedImage, Reader
+from silonorm.data.images.reader import Entry, ImageCache, Listing, LoadedImage
 from silonorm.data.images.settings import SCREENING_KINDS, SPECIAL_KINDS, SPECIAL_VIEWS, ImageSettings
-from silonorm.data.images.store import ImageStore
 from silonorm.data.site_file import SiteFile
 
 Result = TypeVar("Result")
@@ -62,11 +62,9 @@ FLAWS = {
 class ExportReader:
     """Reads on several threads. What cannot be read goes into the findings, and not into the results."""
 
-    def __init__(
-        self, store: ImageStore, cache: Path | None, reader: Reader, findings: Findings, say: Say
-    ) -> None:
-        self.listing = Listing(store, reader)
-        self.cache, self._findings, self._say = ImageCache(self.listing, cache), findings, say
+    def __init__(self, listing: Listing, cache: Path | None, findings: Findings, say: Say) -> None:
+        self.listing, self.cache = listing, ImageCache(listing, cache)
+        self._findings, self._say = findings, say
         self._headers: dict[str, Header] = {}
 
     def all_headers(self, spare: Collection[str]) -> dict[str, Header]:
@@ -95,9 +93,6 @@ class ExportReader:
             if self._headers[name].is_mammogram and settled.kind == "plain":
                 self._findings.add(problems.UNCROPPED, name)
         return entries
-
-    def images(self, entries: Sequence[Entry], settled: ImageSettings) -> CachedImages:
-        return CachedImages(self.cache, entries, settled)
 
     def each(
         self, work: Callable[[str], Result | None], names: list[str], what: str, fault: Fault = UNREADABLE
@@ -143,32 +138,26 @@ def _flaws(header: Header, of_pixels: Sequence[str], settled: ImageSettings) -> 
 
 
 def wanted_views(
-    cases: Sequence[Case],
-    headers: Mapping[str, Header],
-    site_file: SiteFile,
-    images: ImageSettings,
-    evaluation: CaseSettings,
-    by_headers: bool,
-    findings: Findings,
+    cases: list[Case], headers: Headers, site: SiteFile, spec: DataSpec, by_headers: bool, findings: Findings
 ) -> list[Case]:
     """Without the special views that the site leaves out, or that the study has not asked for."""
     # A row that finds its files by their headers stands for several views.
-    columns = () if by_headers else view_columns(site_file, evaluation)
+    columns = () if by_headers else view_columns(site, spec.evaluation)
     views = [[headers[c.name].view or "", *(c.row.cells.get(name, "") for name in columns)] for c in cases]
     # A knee has a lateral view too, and an angiogram a subtraction.
-    of_breasts = images.kind == "mammogram" or any(map(settings.is_standard_view, set().union(*views)))
+    of_breasts = spec.images.kind == "mammogram" or any(map(settings.is_standard_view, set().union(*views)))
     kept = []
     for case, names in zip(cases, views, strict=True):
         header = headers[case.name]
         is_mammogram, kinds = of_breasts or header.is_mammogram, set(header.special)
-        if is_mammogram and not _takes_every_view(evaluation):
+        if is_mammogram and not _takes_every_view(spec.evaluation):
             kinds.update(*map(settings.named_kinds, names))
-        unasked = kinds - {*SCREENING_KINDS, *evaluation.special_views} if is_mammogram else set()
-        if unwanted := kinds.intersection(site_file.leave_out) or unasked:
+        unasked = kinds - {*SCREENING_KINDS, *spec.evaluation.special_views} if is_mammogram else set()
+        if unwanted := kinds.intersection(site.leave_out) or unasked:
             kind = min(unwanted, key=SPECIAL_KINDS.index)
             noun, _, reason = SPECIAL_VIEWS[kind]
             why = f"{reason}. A study uses them if `evaluation.special_views` lists `{kind}`"
-            remedy = f"`leave_out` lists `{kind}`" if kind in site_file.leave_out else why
+            remedy = f"`leave_out` lists `{kind}`" if kind in site.leave_out else why
             findings.add(problems.warning(f"{noun}, left out", remedy), case.name)
             continue
         kept.append(case)

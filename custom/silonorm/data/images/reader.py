@@ -119,7 +119,6 @@ class Listing:
         return any(map(self.reader.can_read, map(self.store.file, self._members[name])))
 
     def files(self, name: str) -> Files:
-        """The file of this name, or those of a folder that the reader can read."""
         files = map(self.store.file, self._members[name])
         return [file for file in files if file.name == name or self.reader.can_read(file)]
 
@@ -301,9 +300,8 @@ def _default_folder() -> Path:
         folder = _private(Path(tempfile.gettempdir()) / f"silonorm-cache-{os.getuid()}")
         if folder.lstat().st_uid == os.getuid():
             return folder
-    raise DataError(
-        "No folder for the image cache is writable. Set `cache` in the site file.", "it has no cache folder"
-    )
+    message = "No folder for the image cache is writable. Set `cache` in the site file."
+    raise DataError(message, "it has no cache folder")
 
 
 def _private(folder: Path) -> Path:

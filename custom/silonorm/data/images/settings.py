@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
@@ -41,24 +42,21 @@ def _size(value: object) -> int | tuple[int, ...]:
 def _spacing(value: object) -> object:
     texts = [text.removesuffix("mm").strip() for text in _parts(value)]
     if len(texts) not in (1, 3):
-        raise ValueError(
-            f"{value!r} is not a spacing. Give one number of millimetres or three, as in [0.8, 0.8, 3]."
-        )
+        remedy = "Give one number of millimetres or three, as in [0.8, 0.8, 3]."
+        raise ValueError(f"{value!r} is not a spacing. {remedy}")
     return texts * (3 // len(texts))
 
 
 def _window(value: object) -> object:
     if value == "percentiles":
         return value
-    try:
+    with suppress(ValueError):
         black, white = map(float, _parts(value))
-    except ValueError:
-        black = white = math.nan
-    if not -math.inf < black < white < math.inf:
-        raise ValueError(
-            "give `percentiles`, or the values for black and for white, as in [-160, 240]: the lower first."
-        )
-    return black, white
+        if -math.inf < black < white < math.inf:
+            return black, white
+    raise ValueError(
+        "give `percentiles`, or the values for black and for white, as in [-160, 240]: the lower first."
+    )
 
 
 def _number(value: object) -> object:
@@ -168,7 +166,6 @@ _STANDARD = re.compile(r"\b(cc|cranio ?caudal|mlo|medio ?lateral obl\w*)\b")
 
 
 def _kinds(value: object) -> list[str]:
-    """A list, or names with commas between them, in any case."""
     entries = value if isinstance(value, list | tuple) else [value or ""]
     names = [name for entry in entries for name in str(entry).replace(",", " ").lower().split()]
     if names == ["all"]:

@@ -75,7 +75,6 @@ class ImageStore:
             raise ImageError(f"it cannot be unpacked: {cause}") from error
 
     def status(self, name: str) -> os.stat_result:
-        """Of the file, or of the zip that holds it."""
         try:
             return (self.path if self._zip else self.path / name).stat()
         except OSError as error:

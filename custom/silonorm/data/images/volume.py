@@ -168,9 +168,8 @@ def _shades(stored: Volume, settled: ImageSettings) -> np.ndarray:
         window = CT_WINDOW
     low, high = window if isinstance(window, tuple) else np.percentile(content, _PERCENTILES)
     if settled.version > 1 and isinstance(window, tuple) and (most <= low or least >= high):
-        raise picture.ConstantImageError(
-            f"its values, {least:g} to {most:g}, lie outside images.window, {low:g} to {high:g}"
-        )
+        cause = f"its values, {least:g} to {most:g}, lie outside images.window, {low:g} to {high:g}"
+        raise picture.ConstantImageError(cause)
     # A nearly empty volume has one value at both percentiles.
     shades = stretch(stored.voxels, low, high) if low < high else stretch(stored.voxels, least, most)
     if stored.inverted:

@@ -34,7 +34,7 @@ class Architecture:
 
     def __init__(self, settings: ModelSettings, classes: int, spec: InputSpec) -> None:
         self.settings, self.classes, self.spec = settings, classes, spec
-        self.has_batch_statistics, name = settings.has_batch_statistics, settings.name
+        name = settings.name
         self._path = f"torchvision.models:{name}" if name in TORCHVISION_MODELS else name
         found = _TORCHVISION_FUNCTION.fullmatch(self._path)
         self.torchvision_function = found[1] if found else None
@@ -43,7 +43,7 @@ class Architecture:
 
     def build(self, seed: int) -> nn.Module:
         """A plain module with random weights that depend on `seed` alone."""
-        with _seeded(seed):
+        with seeded(seed):
             network = self._construct()
             if not self.settings.is_built_in:
                 self._size_lazy_layers(network)
@@ -82,9 +82,9 @@ class Architecture:
 
     def library_weights(self) -> tuple[Tensors, Tensors]:
         """The tensors that the model's own library loads as `model.arguments` asks, and a fresh model's."""
-        with _seeded(0):
+        with seeded(0):
             asked = self._construct(loads=True).state_dict()
-        with _seeded(0):
+        with seeded(0):
             fresh = self._construct().state_dict()
         changed = [name for name in asked if name not in fresh or not torch.equal(asked[name], fresh[name])]
         return {name: plain_copy(asked[name]) for name in changed}, fresh
@@ -116,7 +116,7 @@ class Architecture:
             with suppress(RuntimeError):
                 if named := get_pretrained_cfg(re.split("[/@]", hub_name)[1]):
                     return named.to_dict() | (self.settings.arguments.get("pretrained_cfg_overlay") or {})
-        with _seeded(0):
+        with seeded(0):
             return dict(getattr(self._construct(), "pretrained_cfg", {}))
 
     def _construct(self, loads: bool = False) -> nn.Module:
@@ -204,7 +204,6 @@ class Architecture:
 
 
 def module_problem(network: nn.Module, name: str) -> str | None:
-    """What is wrong with a name that a user gave for one of the network's modules."""
     known = [path for path, _ in network.named_modules(remove_duplicate=False) if path]
     if name in known:
         return None
@@ -224,7 +223,7 @@ def _statistics(values: Standardisation, device: torch.device, dtype: torch.dtyp
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

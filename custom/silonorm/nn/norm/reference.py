@@ -75,9 +75,8 @@ def _through_statistics(network: nn.Module, measured: Measured, gradient: Tensor
     terms = []
     for layer, (mean, var) in measured.items():
         if layer.weight is None or layer.bias is None:
-            raise ConfigError(
-                "DP-SGD with model.norm: reference needs a weight and a bias in every BN layer."
-            )
+            problem = "DP-SGD with model.norm: reference needs a weight and a bias in every BN layer."
+            raise ConfigError(problem)
         gamma, spread = layer.weight.detach(), var.detach() + layer.eps
         by_mean, by_var = of[layer.bias] / spread.sqrt(), of[layer.weight] / (2 * spread)
         terms.append(-(gamma * (by_mean * mean + by_var * var)).sum())
