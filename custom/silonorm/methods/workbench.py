@@ -44,7 +44,7 @@ Yardsticks = Mapping[str, Yardstick]
 
 @dataclass(frozen=True, kw_only=True)
 class Steps:
-    """How a round's local steps depart from plain ones: see docs/extending.md."""
+    """How a round's local steps depart from plain ones: see docs/guide/extending.md."""
 
     penalties: tuple[Callable[[], Tensor], ...] = ()
     gradient_offset: Tensors = field(default_factory=dict)
