@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from silonorm.cli import commands
 from silonorm.cli.main import COMMANDS
 from silonorm.methods import METHODS, Method
 
@@ -14,8 +13,8 @@ WRITTEN = re.compile(r"(?<=<!-- written by make docs -->\n).*(?=<!-- end -->)", 
 
 
 def command_lines() -> Iterator[str]:
-    for name, flags in COMMANDS.items():
-        yield from (f"## `{name}`", "", getattr(commands, name).__doc__, "")
+    for name, (function, flags) in COMMANDS.items():
+        yield from (f"## `{name}`", "", function.__doc__, "")
         for flag, options in flags:
             value = options.get("metavar") or "|".join(options.get("choices", ()))
             usage = f"{flag} {value}".strip() if flag.startswith("-") else value or flag.upper()

@@ -11,11 +11,12 @@ from silonorm.core.errors import ConfigError, DataError, RunError, SilonormError
 from silonorm.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from silonorm.api import check, cohort, evaluate, job, predict, rehearse, report, run
+    from silonorm.api import check, report, run
+    from silonorm.api.studies import cohort, evaluate, job, rehearse
     from silonorm.auditing.run import audit
     from silonorm.comparing.runner import compare
     from silonorm.inference.export import Scorer, export
-    from silonorm.inference.predict import preprocess
+    from silonorm.inference.predict import predict, preprocess
     from silonorm.methods.own_loop import BNScaffoldSite, add_variates
     from silonorm.results.model import load_model
 
@@ -26,23 +27,23 @@ __all__ += ["report", "run"]
 # For a trained model, and for a training loop of the user's own.
 __all__ += ["BNScaffoldSite", "Scorer", "add_variates", "load_model", "preprocess"]
 
-# Of the names that are not in `api`.
 _MODULES = {
-    "BNScaffoldSite": "methods.own_loop",
-    "Scorer": "inference.export",
-    "add_variates": "methods.own_loop",
-    "audit": "auditing.run",
-    "compare": "comparing.runner",
-    "export": "inference.export",
-    "load_model": "results.model",
-    "preprocess": "inference.predict",
+    "api": ("check", "report", "run"),
+    "api.studies": ("cohort", "evaluate", "job", "rehearse"),
+    "auditing.run": ("audit",),
+    "comparing.runner": ("compare",),
+    "inference.export": ("Scorer", "export"),
+    "inference.predict": ("predict", "preprocess"),
+    "methods.own_loop": ("BNScaffoldSite", "add_variates"),
+    "results.model": ("load_model",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'silonorm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"silonorm.{_MODULES.get(name, 'api')}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"silonorm.{module}"), name)
+    raise AttributeError(f"module 'silonorm' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

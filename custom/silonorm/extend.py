@@ -7,22 +7,8 @@ from silonorm.methods.scaffold import Scaffold
 from silonorm.methods.sharing import FedBN, SiloBN
 from silonorm.methods.workbench import Steps
 
-__all__ = [
-    "BNScaffold",
-    "Broadcast",
-    "FedBN",
-    "Kind",
-    "Method",
-    "Plan",
-    "Records",
-    "Scaffold",
-    "Sent",
-    "ServerState",
-    "Sharing",
-    "SiloBN",
-    "SiteState",
-    "Steps",
-    "Update",
-    "Visit",
-    "tensors",
-]
+# To inherit from.
+__all__ = ["BNScaffold", "FedBN", "Method", "Scaffold", "SiloBN"]
+# To say what a method sends, and to write its steps.
+__all__ += ["Kind", "Plan", "Sent", "Sharing"]
+__all__ += ["Broadcast", "Records", "ServerState", "SiteState", "Steps", "Update", "Visit", "tensors"]

@@ -32,6 +32,10 @@ def print_progress(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
+def silent(line: str) -> None:
+    pass
+
+
 def throttled(say: Say = print_progress, seconds: float = 5) -> Say:
     """`say`, without the lines that come within `seconds` of the start or of the last one shown."""
     last_shown = time.monotonic()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.files import writing
-from silonorm.core.process import Say
+from silonorm.core.process import Say, silent
 from silonorm.core.settings import validate
 from silonorm.core.tensors import random_stream
 from silonorm.data.case import Case, Level, grouped, missing_views
@@ -67,14 +67,22 @@ Scored = tuple[Prediction, Header | None]
 
 
 def predict(
-    model: TrainedModel,
-    paths: Iterable[Path],
+    model: TrainedModel | Path | str,
+    images: Iterable[Path | str],
+    *,
+    adapt: Path | str | None = None,
+    device: str = "auto",
     level: Level = "image",
-    explain: Path | None = None,
-    out: Path | None = None,
+    explain: Path | str | None = None,
+    out: Path | str | None = None,
 ) -> Iterator[Prediction]:
     """One result for each file, in order, or for each case. A folder or zip stands for the images in it."""
-    description, paths, settled = model.description, list(paths), model.description.file_settings()
+    if not isinstance(model, TrainedModel):
+        model = load_for_prediction(Path(model), Path(adapt) if adapt else None, device)
+    elif adapt or device != "auto":
+        raise ConfigError("adapt and device say how to load a model, so give its folder.")
+    paths = [Path(images)] if isinstance(images, Path | str) else list(map(Path, images))
+    description, settled = model.description, model.description.file_settings()
     task, reader = description.loaded_task, READERS[settled.kind]
     if level not in get_args(Level):
         raise ConfigError(f"level is {level!r}; choose image, breast or exam.")
@@ -91,7 +99,7 @@ def predict(
     files = {}
     if folder := out or explain:
         flag, ending = ("--out", reader.mask_suffix) if out else ("--explain", ".saliency.png")
-        files = _output_files(folder, flag, ending, paths, found)
+        files = _output_files(Path(folder), flag, ending, paths, found)
     scored = _scored(model, found, 1 if out or reader.in_patches else BATCH, files)
     results = (each for each, _ in scored) if level == "image" else _by_case(list(scored), description, level)
     return map(partial(_with_verdict, description), results)
@@ -129,9 +137,7 @@ def preprocess(
     return volume.pixels
 
 
-def load_for_prediction(
-    folder: Path, *, adapt: Path | None = None, device: str = "auto", say: Say = lambda _: None
-) -> TrainedModel:
+def load_for_prediction(folder: Path, adapt: Path | None, device: str, say: Say = silent) -> TrainedModel:
     """A whole model. `adapt` is a folder or zip of unlabelled images for re-estimating BN statistics."""
     model = model_files.load_model(folder)
     description = model.description

@@ -1,113 +1,58 @@
-"""The functions of the Python API that join several packages. Each does what the command of its name does.
-
-They import what they need when they are called: `check` then needs no torch, and `run` starts the simulator's
-process before it loads torch itself.
-"""
+"""The part of the Python API that needs torch from its first line, because it reads a study."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import torch
+
+from silonorm.api import AnyPath, MaybePath, report
 from silonorm.core.errors import ConfigError, DataError
-from silonorm.core.process import Say, throttled
-from silonorm.flare.layout import JOB_STUDY, MAX_RESUMES, STUDY_FILE, kept_folder, results_folder
-from silonorm.flare.simulator import SimulatorProcess, run_in_simulator
+from silonorm.core.process import Say, silent, throttled
+from silonorm.data.case import AGE, DENSITY, MAX_SUBGROUPS, VENDOR, kind_of
+from silonorm.data.check.inspection import load_site_data
+from silonorm.data.site_file import Shares, SiteFile, read_site_file
+from silonorm.federation.local import LocalTransport, run_locally
+from silonorm.federation.server.checkpoint import readmission_problems
+from silonorm.federation.server.inquiries import INQUIRIES
+from silonorm.federation.site.evaluate import SCORES_FILE, seen_images, trained_on
+from silonorm.flare.job import Inquiry, write_job
+from silonorm.flare.layout import JOB_STUDY, STUDY_FILE, kept_folder, results_folder
+from silonorm.flare.simulator import SimulatorProcess
+from silonorm.nn.settings import TORCHVISION_MODELS
+from silonorm.results.comparison import site_difference
 from silonorm.results.folders import check_folder
-
-if TYPE_CHECKING:
-    from silonorm.data.case import DataSpec, Level
-    from silonorm.data.check.inspection import Inspection
-    from silonorm.data.site_file import SiteFile
-    from silonorm.flare.job import Inquiry
-    from silonorm.inference.predict import Prediction
-    from silonorm.study import ResolvedStudy
-
-AnyPath = Path | str
-MaybePath = AnyPath | None
+from silonorm.results.model import read_model
+from silonorm.results.schema import RunFolder, write_summary
+from silonorm.study import ResolvedStudy, load_study, resumed_from
+from silonorm.study.preflight import check_study, require_site_files, site_configs_folder
+from silonorm.training.device import choose_device
 
 
-def run(
-    study: MaybePath = None,
-    *,
-    overrides: Iterable[str] = (),
-    engine: Literal["flare", "local"] = "flare",
-    out: MaybePath = None,
-    resume: bool = False,
-    readmit: Iterable[str] = (),
-    site_configs: MaybePath = None,
-    evaluate: MaybePath = None,
-    kit: MaybePath = None,
-    max_resumes: int = MAX_RESUMES,
-    progress: Say | None = None,
-) -> dict[str, Any]:
-    """Train a study. Returns summary.json's content, and the results' `folder`."""
-    if engine not in ("flare", "local"):
-        raise ConfigError(f"engine is {engine!r}; choose flare or local.")
-    if kit and engine == "local":
-        raise ConfigError("--kit reaches real sites through FLARE. Leave out --engine local.")
-    if kit and max_resumes < 0:
-        raise ConfigError(f"--max-resumes is {max_resumes}, but it should be 0 or more.")
-    configs, readmit = _path(site_configs), tuple(readmit)
-    with closing(SimulatorProcess()) if engine == "flare" and not kit else nullcontext() as simulator:
-        from silonorm.federation.local import run_locally
-        from silonorm.federation.server.checkpoint import resumable_checkpoint
-
-        # At real sites the server has the last word. Results that were fetched save asking it.
-        stored = [partial(results_folder, out=out)] if resume else []
-        check = None if kit else partial(_check_on_this_machine, configs, simulator)
-        loaded = _checked_study(study, overrides, evaluate, stored, strict=not kit, check=check)
-        folder = _checked_folder(loaded, out, resume, readmit)
-        options: dict[str, Any] = {"resume": resume, "readmit": readmit, "site_configs": configs}
-        if resume and not kit:
-            resumable_checkpoint(folder, loaded)
-        if kit:
-            from silonorm.flare.supervisor import Supervisor, checked_kit
-
-            kit, say = checked_kit(kit, loaded, configs), progress or _silent
-            try:
-                summary = Supervisor(kit, loaded, folder, say, max_resumes).run(resume, readmit)
-            except KeyboardInterrupt:
-                advice = "Repeat the command to follow it, and to have it resumed"
-                say(f"A job that was submitted goes on. {advice}")
-                raise
-        elif simulator:
-            summary = run_in_simulator(loaded, folder, process=simulator, **options)
-        else:
-            summary = run_locally(loaded, folder, progress=progress, report=report, **options)
-    return summary | {"folder": str(folder)}
-
-
-def _checked_study(
+def checked_study(
     path: MaybePath,
     overrides: Iterable[str],
     evaluate: MaybePath = None,
     stored: Sequence[Callable[[str], Path]] = (),
     strict: bool = True,
-    check: Callable[["ResolvedStudy"], None] | None = None,
-) -> "ResolvedStudy":
+    check: Callable[[ResolvedStudy], None] | None = None,
+) -> ResolvedStudy:
     """To resume, `stored` gives the folders that may hold the run's own study, from the study's name."""
-    from silonorm.study import load_study, resumed_from
-    from silonorm.study.preflight import check_study
 
-    def as_stored(asked: "ResolvedStudy") -> "ResolvedStudy":
+    def as_stored(asked: ResolvedStudy) -> ResolvedStudy:
         found = (resumed_from(folder(asked.name) / STUDY_FILE, asked, strict) for folder in stored)
         return next((each for each in found if each is not asked), asked)
 
     return load_study(path, overrides, check=check or check_study, evaluate=evaluate, settle=as_stored)
 
 
-def _check_on_this_machine(
-    site_configs: Path | None, simulator: SimulatorProcess | None, study: "ResolvedStudy"
+def check_on_this_machine(
+    site_configs: Path | None, simulator: SimulatorProcess | None, study: ResolvedStudy
 ) -> None:
-    from silonorm.nn.settings import TORCHVISION_MODELS
-    from silonorm.study.preflight import check_study, require_site_files
-    from silonorm.training.device import choose_device
-
     if simulator and study.model.name in TORCHVISION_MODELS:
         simulator.order(preload="torchvision")
     has_site_files, problems = partial(require_site_files, study, site_configs), []
@@ -120,12 +65,10 @@ def _check_on_this_machine(
         raise ConfigError(problems)
 
 
-def _checked_folder(
-    study: "ResolvedStudy", out: MaybePath, resume: bool = False, readmit: Sequence[str] = ()
+def checked_folder(
+    study: ResolvedStudy, out: MaybePath, resume: bool = False, readmit: Sequence[str] = ()
 ) -> Path:
     """Where the results go. This needs no checkpoint, which for real sites is on their server."""
-    from silonorm.federation.server.checkpoint import readmission_problems
-
     folder = results_folder(study.name, out)
     if problems := readmission_problems(study, resume, readmit):
         raise ConfigError(problems)
@@ -145,18 +88,15 @@ def job(
     evaluate: MaybePath = None,
 ) -> None:
     """Write a study as a FLARE job folder."""
-    from silonorm.flare.job import write_job
-
     # The run's study is in the job that this one replaces, or among its fetched results.
     stored = [lambda name: out / JOB_STUDY.parent, lambda name: results_folder(name, None)] if resume else []
-    loaded = _checked_study(study, overrides, evaluate, stored, strict=False)
+    loaded = checked_study(study, overrides, evaluate, stored, strict=False)
     write_job(loaded, Path(out), resume=resume, readmit=readmit)
 
 
 def poc(step: str | None, workspace: Path, out: Path | None, say: Say, **flags: Any) -> dict[str, Any] | None:
     """One step of POC mode, or all. Only the command offers this. Returns what `run` does, if it fetched."""
     from silonorm.flare.poc import DEMO_KEYS, SERVER, Poc
-    from silonorm.study.preflight import site_configs_folder
 
     system = Poc(workspace, say)
     if step in ("start", "follow", "stop"):
@@ -166,12 +106,12 @@ def poc(step: str | None, workspace: Path, out: Path | None, say: Say, **flags: 
     study, given, resume, readmit = flags["study"], flags["site_configs"], flags["resume"], flags["readmit"]
     keys = flags["overrides"] if study else [*DEMO_KEYS, *flags["overrides"]]
     stored = [partial(kept_folder, system.kits / SERVER)] if resume else []
-    loaded = _checked_study(study, keys, flags["evaluate"], stored)
+    loaded = checked_study(study, keys, flags["evaluate"], stored)
     if step == "submit":
         system.submit(loaded, resume=resume, readmit=readmit)
         return None
     if step is None:
-        _checked_folder(loaded, out, resume, readmit)
+        checked_folder(loaded, out, resume, readmit)
     # Digits stand in only for the demonstration, never for the data of a user's study.
     configs = site_configs_folder(given) if given or (study and loaded.sites) else None
     system.prepare(loaded.site_names, flags["port"], configs)
@@ -196,9 +136,6 @@ def cohort(
     progress: Say | None = None,
 ) -> dict[str, Any]:
     """Describe the sites' patients. Returns cohort.json's content, and its `folder`."""
-    from silonorm.data.case import AGE, DENSITY, MAX_SUBGROUPS, VENDOR, kind_of
-    from silonorm.study import load_study
-
     loaded = load_study(study, overrides)
     usual = (AGE, DENSITY, VENDOR) if loaded.has_label_sheets else ()
     names = [*usual, *(name for name in loaded.evaluation.subgroups if kind_of(name) not in usual)]
@@ -206,7 +143,7 @@ def cohort(
     model = loaded.model.model_copy(update={"pretrained": None})
     evaluation = loaded.evaluation.model_copy(update={"subgroups": tuple(names[:MAX_SUBGROUPS])})
     loaded = loaded.model_copy(update={"model": model, "evaluation": evaluation})
-    found = _inquire("cohort", loaded, _path(site_configs), kit, out, progress or _silent)
+    found = _inquire("cohort", loaded, site_configs, kit, out, progress or silent)
     report(found["folder"])
     return found
 
@@ -221,22 +158,16 @@ def rehearse(
     progress: Say | None = None,
 ) -> dict[str, Any]:
     """Ask the sites whether they can run a study. Returns rehearsal.json's content, and its `folder`."""
-    loaded = _checked_study(study, overrides)
-    return _inquire("rehearsal", loaded, _path(site_configs), kit, out, progress or _silent)
+    loaded = checked_study(study, overrides)
+    return _inquire("rehearsal", loaded, site_configs, kit, out, progress or silent)
 
 
 def _inquire(
-    inquiry: "Inquiry", study: "ResolvedStudy", configs: Path | None, kit: MaybePath, out: MaybePath, say: Say
+    inquiry: Inquiry, study: ResolvedStudy, site_configs: MaybePath, kit: MaybePath, out: MaybePath, say: Say
 ) -> dict[str, Any]:
-    import torch
-
-    from silonorm.federation.local import LocalTransport
-    from silonorm.federation.server.inquiries import INQUIRIES
-    from silonorm.study.preflight import require_site_files
-
     # Under a name of its own, it leaves the study's folders at the sites alone.
     study = study.model_copy(update={"name": f"{study.name[: 62 - len(inquiry)]}-{inquiry}"})
-    folder = results_folder(study.name, out)
+    folder, configs = results_folder(study.name, out), Path(site_configs) if site_configs else None
     check_folder(folder, inquiry)
     if kit:
         from silonorm.flare.supervisor import checked_kit, inquire
@@ -260,10 +191,6 @@ def evaluate(
     progress: Say | None = None,
 ) -> dict[str, Any]:
     """Score a finished model on one site's labelled data, on this machine. Returns what `run` does."""
-    from silonorm.federation.local import run_locally
-    from silonorm.results.comparison import site_difference
-    from silonorm.results.schema import RunFolder, write_summary
-
     if split not in (None, "all", "test"):
         raise ConfigError(f"split is {split!r}; choose all or test.")
     split = split or ("test" if against else "all")
@@ -271,9 +198,9 @@ def evaluate(
     name = "site" if name.lower() in ("", "server", "cross_site", "null") else name
     models = [Path(each) for each in (model, against) if each]
     studies = _scoring_studies(models, name, split, overrides)
-    folder, *_ = [_checked_folder(study, out) for study in studies]
+    folder, *_ = [checked_folder(study, out) for study in studies]
     site = _site_for_scoring(Path(site_file), studies, split)
-    seen = _images_seen(site, studies[0], models, progress or _silent)
+    seen = _images_seen(site, studies[0], models, progress or silent)
 
     run_locally(studies[0], folder, site_configs=site, progress=progress)
     scored = RunFolder(folder)
@@ -289,14 +216,12 @@ def evaluate(
     return summary | {"folder": str(folder)}
 
 
-def _scoring_studies(models: list[Path], site: str, split: str, keys: Iterable[str]) -> list["ResolvedStudy"]:
+def _scoring_studies(models: list[Path], site: str, split: str, keys: Iterable[str]) -> list[ResolvedStudy]:
     """One for each model, all with the first one's `evaluation:`."""
-    from silonorm.results.model import read_model
-
     stored = read_model(models[0])[1]
     settings = json.dumps(stored.evaluation.model_dump(mode="json") if stored.evaluation else {})
     overrides = [f"name={site}", f"sites=[{site}]", f"task={stored.task}", f"evaluation={settings}", *keys]
-    studies = [_checked_study(None, overrides, each) for each in models]
+    studies = [checked_study(None, overrides, each) for each in models]
     if studies[0].classes != studies[-1].classes:
         raise ConfigError("--against needs a model with the same classes, in the same order.")
     if split == "test" and studies[0].evaluation.split != studies[-1].evaluation.split:
@@ -306,10 +231,8 @@ def _scoring_studies(models: list[Path], site: str, split: str, keys: Iterable[s
     return studies
 
 
-def _site_for_scoring(path: Path, studies: list["ResolvedStudy"], split: str) -> "SiteFile":
+def _site_for_scoring(path: Path, studies: list[ResolvedStudy], split: str) -> SiteFile:
     """A site's policy is about what a server may ask of it. Here its own user asks."""
-    from silonorm.data.site_file import Shares, read_site_file
-
     site, models = read_site_file(path), tuple(study.model.name for study in studies)
     policy = site.policy.model_copy(update={"models": models, "privacy": None, "secure": None})
     columns, shares = site.columns.model_copy(update={"split": None}), Shares(validation=0, test=1)
@@ -317,11 +240,8 @@ def _site_for_scoring(path: Path, studies: list["ResolvedStudy"], split: str) ->
     return site.model_copy(update={"policy": policy, **all_as_test})
 
 
-def _images_seen(site: "SiteFile", study: "ResolvedStudy", models: list[Path], say: Say) -> int:
+def _images_seen(site: SiteFile, study: ResolvedStudy, models: list[Path], say: Say) -> int:
     """Those that the models trained on. It also checks the data, whose errors a site would cut to counts."""
-    from silonorm.data.check.inspection import load_site_data
-    from silonorm.federation.site.evaluate import SCORES_FILE, seen_images, trained_on
-
     if not study.has_label_sheets:
         return 0
     data = load_site_data(site, study.data_spec(), throttled(say))
@@ -331,59 +251,3 @@ def _images_seen(site: "SiteFile", study: "ResolvedStudy", models: list[Path], s
     patterns = SCORES_FILE, f"sites/*/{SCORES_FILE}"
     records = (path for folder in models for pattern in patterns for path in folder.glob(pattern))
     return seen_images(data.test, set().union(*map(trained_on, records)))
-
-
-def check(site_file: AnyPath, *, study: MaybePath = None) -> dict[str, Any]:
-    """Check a hospital's images and label sheet. Returns what `silonorm check --json --all` prints."""
-    return inspect(Path(site_file), study).as_json(None)
-
-
-def inspect(site_file: Path, study: MaybePath, progress: Say | None = None) -> "Inspection":
-    from silonorm.data.check.inspection import check_site
-    from silonorm.data.site_file import read_site_file
-
-    return check_site(read_site_file(site_file), data_spec(study, site_file.stem), progress, record=False)
-
-
-def data_spec(study: MaybePath, site: str = "") -> "DataSpec":
-    """What a study asks of a site's data. Only reading a study needs torch."""
-    from silonorm.data.case import DataSpec
-
-    if study is None:
-        return DataSpec()
-    from silonorm.study import load_study
-
-    return replace(load_study(study).data_spec(site), site_column=None)
-
-
-def predict(
-    model: AnyPath,
-    images: Iterable[AnyPath],
-    *,
-    adapt: MaybePath = None,
-    device: str = "auto",
-    level: "Level" = "image",
-    explain: MaybePath = None,
-    out: MaybePath = None,
-) -> Iterator["Prediction"]:
-    """Score new images: one result for each file, in order, or for each breast or exam."""
-    from silonorm.inference import predict as inference
-
-    loaded = inference.load_for_prediction(Path(model), adapt=_path(adapt), device=device)
-    paths = [Path(images)] if isinstance(images, AnyPath) else map(Path, images)
-    return inference.predict(loaded, paths, level, _path(explain), _path(out))
-
-
-def report(folder: AnyPath) -> Path:
-    """Write report.html for a run, a comparison or a cohort. Returns the page's path."""
-    from silonorm.reports.pages import write_report
-
-    return write_report(Path(folder))
-
-
-def _path(given: MaybePath) -> Path | None:
-    return Path(given) if given else None
-
-
-def _silent(line: str) -> None:
-    pass
