@@ -11,11 +11,11 @@ import awkward_models
 from silonorm.core.errors import ConfigError
 from silonorm.federation.local import run_locally
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.checks import network_problem, problems_without_images
 from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.roles import copy_tensors, find_head
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import load_model
+from silonorm.study.networks import network_problem, problems_without_images
 from support import largest_gap, make_study
 
 SHAPE = (1, 8, 8)

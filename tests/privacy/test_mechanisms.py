@@ -13,8 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import Architecture
-from silonorm.nn.norm.normaliser import Frozen
-from silonorm.nn.norm.reference import Reference
+from silonorm.nn.norm.normaliser import Frozen, Reference
 from silonorm.nn.per_sample import per_sample_gradients
 from silonorm.nn.settings import ModelSettings
 from silonorm.privacy import noise

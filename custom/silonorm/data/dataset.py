@@ -61,9 +61,8 @@ class Split:
         return len(self.rows)
 
     def subset(self, positions: np.ndarray) -> "Split":
-        return replace(
-            self, rows=self.rows[positions], labels=self.labels[positions], patients=self.patients[positions]
-        )
+        rows, labels, patients = self.rows[positions], self.labels[positions], self.patients[positions]
+        return replace(self, rows=rows, labels=labels, patients=patients)
 
     def batch(self, positions: np.ndarray, stream: Sequence[int | str] = ()) -> "tuple[torch.Tensor, ...]":
         """Images and their targets. Given the name of a random `stream`, volumes give a patch each."""

@@ -47,9 +47,8 @@ _Prepared = tuple[Images, tuple[int, ...], ImageSettings | None]
 if TYPE_CHECKING:
     DataKind = str | Plugin
 else:
-    DataKind = Annotated[
-        Literal["digits", "shapes", "npz", "idx", "folder", "sheet", "torchvision"], *or_plugin(Plugin)
-    ]
+    _BuiltIn = Literal["digits", "shapes", "npz", "idx", "folder", "sheet", "torchvision"]
+    DataKind = Annotated[_BuiltIn, *or_plugin(Plugin)]
 
 
 class DataSettings(Settings):

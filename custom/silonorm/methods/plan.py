@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from silonorm.core.tensors import Tensors, as_group, derive_seed, layout_problem, pick
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.zoo import Architecture
-from silonorm.nn.norm import reference
-from silonorm.nn.norm.normaliser import Frozen, override_problem
+from silonorm.nn.norm.normaliser import Frozen, Reference, images_needed, override_problem, write_statistics
 from silonorm.nn.roles import BN_STATISTICS, FirstBlock, Role, Roles, find_first_block, find_head
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks.task import Task
@@ -54,13 +53,13 @@ class Setup:
     def normaliser(self, network: nn.Module) -> Frozen | None:
         """How `model.norm` has the BN layers normalise in training, if not by their batch."""
         if self.model.norm == "reference":
-            return reference.Reference(self.reference_inputs(network))
+            return Reference(self.reference_inputs(network))
         return Frozen() if self.model.norm == "frozen" else None
 
     def finalise(self, network: nn.Module) -> None:
         """Give the network the running statistics with which it is scored and exported."""
         if self.model.norm == "reference":
-            reference.write_statistics(network, self.reference_inputs(network))
+            write_statistics(network, self.reference_inputs(network))
 
     def reference_inputs(self, network: nn.Module) -> Tensor:
         return self.architecture.inputs(network, self._reference_images)
@@ -68,7 +67,7 @@ class Setup:
     @cached_property
     def _reference_images(self) -> Tensor:
         count = self.model.reference_images
-        count = count or reference.images_needed(network := self.new_network(), self.example_inputs(network))
+        count = count or images_needed(network := self.new_network(), self.example_inputs(network))
         return self.input_spec.references(count, derive_seed(self.seed, "reference images"))
 
     @cached_property

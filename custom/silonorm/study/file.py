@@ -67,7 +67,17 @@ def load_study(
     content = {} if path is None else _upgraded(read_yaml(Path(path)))
     for override in overrides:
         _apply(content, override)
-    study = _resolved(content, Path(path or "the default study"), None if evaluate else check, like)
+    # An evaluation uses only part of the file, so what else the file names need not exist.
+    source, own_check = Path(path or "the default study"), None if evaluate else check
+    try:
+        written = validate(Study, content, source.parent, str(source), must_exist=own_check is not None)
+    except InvalidSettings as error:
+        further = _problems_of_the_rest(content, error, source, own_check) if own_check else []
+        raise ConfigError(error.problems + further) from error
+    try:
+        study = resolve(written, like=like, imports=own_check is not None)
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {problem}" for problem in error.problems) from error
     if evaluate:
         study = evaluating(study, Path(evaluate))
     elif settle:
@@ -75,18 +85,6 @@ def load_study(
     if check:
         check(study)
     return study
-
-
-def _resolved(content: Content, path: Path, check: Check | None, like: ResolvedStudy | None) -> ResolvedStudy:
-    try:
-        study = validate(Study, content, path.parent, str(path), must_exist=check is not None)
-    except InvalidSettings as error:
-        further = _problems_of_the_rest(content, error, path, check) if check else []
-        raise ConfigError(error.problems + further) from error
-    try:
-        return resolve(study, like=like, imports=check is not None)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {problem}" for problem in error.problems) from error
 
 
 def _apply(content: Content, override: str) -> None:

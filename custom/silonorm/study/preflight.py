@@ -16,10 +16,9 @@ from silonorm.data.site_file import read_site_file
 from silonorm.data.sources import load_data_set
 from silonorm.methods.plan import Kind, Setup
 from silonorm.nn.inputs import InputSpec
-from silonorm.nn.models.checks import problems_without_images
 from silonorm.privacy.noise import dp_sgd_problem
 from silonorm.privacy.policy import SMALLEST_GROUP
-from silonorm.study.networks import initial_network
+from silonorm.study.networks import initial_network, problems_without_images
 from silonorm.study.resolve import Facts, ResolvedStudy, obstacle_to_masks
 from silonorm.training.settings import ServerSettings
 

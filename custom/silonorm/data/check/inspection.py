@@ -12,12 +12,11 @@ import numpy as np
 from silonorm.core.errors import DataError
 from silonorm.core.process import Say
 from silonorm.data.case import Case, Catalogue, DataSpec
-from silonorm.data.check import exams, problems, rows
-from silonorm.data.check.label_columns import LabelColumns
-from silonorm.data.check.labels import ClassLabels, TargetReader
+from silonorm.data.check import problems, rows
+from silonorm.data.check.labels import ClassLabels, LabelColumns, TargetReader
 from silonorm.data.check.mask_files import MaskFiles
 from silonorm.data.check.problems import Findings, Problem
-from silonorm.data.check.reading import ExportReader, view_columns, wanted_views
+from silonorm.data.check.reading import ExportReader
 from silonorm.data.dataset import SiteData, Split
 from silonorm.data.images.reader import READERS, VOLUMES, CachedImages, Entry, Listing
 from silonorm.data.images.store import FileIndex, ImagePattern, ImageStore, is_nifti
@@ -83,10 +82,10 @@ def check_site(
     labelled = LabelColumns if columns.labels else ClassLabels
     implied = MaskFiles if columns.mask else labelled
     targets = _TARGET_READERS.get(spec.task or "", implied)(site_file, spec.classes or (), findings)
-    variables = exams.subgroup_columns(site_file, settings)
+    variables = rows.subgroup_columns(site_file, settings)
     required, optional = targets.columns()
     required += filter(None, [spec.site_column])
-    optional += chain(*variables.values(), view_columns(site_file, settings))
+    optional += chain(*variables.values(), rows.view_columns(site_file, settings))
 
     fatal = []
     try:
@@ -119,9 +118,8 @@ def check_site(
 
     # Their headers, pixels and targets.
     headers = reader.headers([case.name for case in listed])
-    exam_check = exams.ExamCheck(columns, settings, headers, findings)
-    listed = [case for case in listed if case.name in headers]
-    listed = wanted_views(listed, headers, site_file, spec, sheet.by_headers, findings)
+    exam_check = rows.ExamCheck(site_file, settings, headers, sheet.by_headers, findings)
+    listed = exam_check.wanted_views([case for case in listed if case.name in headers], spec.images.kind)
     cases = exam_check.described(listed, variables)
     settled = reader.settle(spec.images, [headers[case.name] for case in listed])
     entries = reader.fill([case.name for case in cases], settled)
@@ -145,7 +143,7 @@ def check_site(
                 findings.add(problems.EMPTY_SPLIT, split)
         if filled == ["test"] and site_file.shares.test < 1:
             findings.add(problems.ONLY_TESTS, None, len(cases))
-        exam_check.check_level(cases, sheet.by_headers)
+        exam_check.check_level(cases)
         if settled.kind == "mammogram":
             exam_check.check_mammograms(cases, {name: entry.side for name, entry in entries.items()})
         catalogue = exam_check.catalogue(cases, classes)

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from silonorm.core.process import Say, available_cores
-from silonorm.data.case import Case, CaseSettings, DataSpec, headings_of
 from silonorm.data.check import problems
 from silonorm.data.check.problems import UNREADABLE, Fault, Findings
-from silonorm.data.check.rows import Headers
-from silonorm.data.images import settings
 from silonorm.data.images.picture import ConstantImageError, Header, ImageError, SliceGap
 from silonorm.data.images.reader import Entry, ImageCache, Listing, LoadedImage
-from silonorm.data.images.settings import SCREENING_KINDS, SPECIAL_KINDS, SPECIAL_VIEWS, ImageSettings
-from silonorm.data.site_file import SiteFile
+from silonorm.data.images.settings import (
+    SPECIAL_VIEWS,
+    ImageSettings,
+    named_kinds,
+)
 
 Result = TypeVar("Result")
 
@@ -123,7 +123,7 @@ def remarks(image: LoadedImage) -> str | None:
     header = image.header
     said = [flaw.remark for flaw in _flaws(header, image.prepared.flaws, image.settled)]
     if image.settled.kind == "mammogram":
-        kinds = sorted({*header.special, *settings.named_kinds(header.view or "")})
+        kinds = sorted({*header.special, *named_kinds(header.view or "")})
         said += [f"it is a {SPECIAL_VIEWS[kind].noun.format(s='')}" for kind in kinds]
     return "; ".join(said) or None
 
@@ -135,43 +135,3 @@ def _flaws(header: Header, of_pixels: Sequence[str], settled: ImageSettings) -> 
     if header.for_processing:
         found.append(Flaw(problems.FOR_PROCESSING, "it is a raw image (FOR PROCESSING)"))
     return found
-
-
-def wanted_views(
-    cases: list[Case], headers: Headers, site: SiteFile, spec: DataSpec, by_headers: bool, findings: Findings
-) -> list[Case]:
-    """Without the special views that the site leaves out, or that the study has not asked for."""
-    # A row that finds its files by their headers stands for several views.
-    columns = () if by_headers else view_columns(site, spec.evaluation)
-    views = [[headers[c.name].view or "", *(c.row.cells.get(name, "") for name in columns)] for c in cases]
-    # A knee has a lateral view too, and an angiogram a subtraction.
-    of_breasts = spec.images.kind == "mammogram" or any(map(settings.is_standard_view, set().union(*views)))
-    kept = []
-    for case, names in zip(cases, views, strict=True):
-        header = headers[case.name]
-        is_mammogram, kinds = of_breasts or header.is_mammogram, set(header.special)
-        if is_mammogram and not _takes_every_view(spec.evaluation):
-            kinds.update(*map(settings.named_kinds, names))
-        unasked = kinds - {*SCREENING_KINDS, *spec.evaluation.special_views} if is_mammogram else set()
-        if unwanted := kinds.intersection(site.leave_out) or unasked:
-            kind = min(unwanted, key=SPECIAL_KINDS.index)
-            noun, _, reason = SPECIAL_VIEWS[kind]
-            why = f"{reason}. A study uses them if `evaluation.special_views` lists `{kind}`"
-            remedy = f"`leave_out` lists `{kind}`" if kind in site.leave_out else why
-            findings.add(problems.warning(f"{noun}, left out", remedy), case.name)
-            continue
-        kept.append(case)
-        for kind in sorted(kinds if is_mammogram else kinds.intersection(SCREENING_KINDS)):
-            noun, _, reason = SPECIAL_VIEWS[kind]
-            remedy = f"{reason}. To leave them out, list `{kind}` under `leave_out`"
-            findings.add(problems.warning(noun, remedy), case.name)
-    return kept
-
-
-def view_columns(site_file: SiteFile, evaluation: CaseSettings) -> Sequence[str]:
-    return () if _takes_every_view(evaluation) else headings_of("view", site_file.columns)
-
-
-def _takes_every_view(evaluation: CaseSettings) -> bool:
-    """Such a study reads no view's name. A site's `leave_out` then goes by the headers' codes alone."""
-    return set(evaluation.special_views) == set(SPECIAL_KINDS)
