@@ -13,9 +13,8 @@ from PIL import Image
 
 from silonorm import run
 from silonorm.auditing.attack import Matcher, pair, recover_labels, ssim
-from silonorm.auditing.report import Finding, Reconstruction
 from silonorm.auditing.round import arranged, play_round, with_other_images
-from silonorm.auditing.run import audit
+from silonorm.auditing.run import Finding, Reconstruction, audit
 from silonorm.cli.main import main
 from silonorm.federation.site.policy import Hospital, gather_resources
 from silonorm.federation.site.train import SharedResources

@@ -394,7 +394,7 @@ def report(folder: Path) -> None:
 )
 def audit(compare: list[str], **flags: Any) -> None:
     """Try to rebuild a site's images from what it would send."""
-    from silonorm.auditing.report import audit_text
+    from silonorm.auditing.run import audit_text
 
     if compare:
         flags["compare"] = [text.split() for text in compare if text.strip() not in ("none", "")]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -314,6 +314,7 @@ def drift_points(run: PublishedRun, corrected: bool) -> Points:
     return list(enumerate(means, 1))
 
 
-def drift_plot(title: str, lines: Sequence[Line], same_scale_as: Sequence[Line] = ()) -> Plot:
-    up = linear_axis("Distance", [0, *(y for line in (*lines, *same_scale_as) for _, y in line.points)])
-    return Plot(title, lines, partial(linear_axis, "BN layer, from the input", whole=True), lambda _: up)
+def drift_plots(by_title: dict[str, list[Line]]) -> list[Plot]:
+    up = linear_axis("Distance", [0, *(y for line in chain(*by_title.values()) for _, y in line.points)])
+    across = partial(linear_axis, "BN layer, from the input", whole=True)
+    return [Plot(title, lines, across, lambda _: up) for title, lines in by_title.items()]

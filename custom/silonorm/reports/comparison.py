@@ -222,28 +222,24 @@ def comparison_page(folder: Path, exact: Comparison) -> Page:
         Section("", scores + differences, _MARKS),
         Section("Swept settings", [sweeps], _SWEPT),
         Section("The figures", [*comparison_tables(exact), *_every_metric(arms)], _PAIRING),
-        *(_from_the_runs(comparison, scored) if scored else []),
-        Section("Runs", [comparison]),
     ]
-    answer = comparison_answer(exact) + [shortcut(each.runs[0].results) for each in scored[:1]]
+    answer = comparison_answer(exact)
+    if scored:
+        *learning, by_bytes = charts.learning_plots(scored, comparison.metric)
+        before = [each.line(partial(charts.drift_points, corrected=False)) for each in scored]
+        after = [each.line(partial(charts.drift_points, corrected=True)) for each in scored]
+        drift = charts.drift_plots({"Before correction": before, "After correction": after})
+        first, means = scored[0], " Means over sites and seeds; each run's report shows every site."
+        answer.append(shortcut(first.runs[0].results))
+        sections += [
+            Section("Learning curves", [learning], "Means over the seeds that finished."),
+            Section("By site", [_by_site(comparison, scored)]),
+            Section("ROC curves, and the cost in bytes", [[_roc(scored), by_bytes]]),
+            charts.class_mix(first.runs[0].results, f"Shown for {first.label}, at its first finished seed."),
+            Section("BN drift", [drift], charts.DRIFT_HELP + means),
+        ]
     subject = f"{comparison.name}: a comparison over {counted(len(comparison.seeds), 'seed')}"
-    return Page(subject, answer, sections)
-
-
-def _from_the_runs(comparison: Comparison, scored: list[Series]) -> list[Section]:
-    *learning, by_bytes = charts.learning_plots(scored, comparison.metric)
-    before = [each.line(partial(charts.drift_points, corrected=False)) for each in scored]
-    after = [each.line(partial(charts.drift_points, corrected=True)) for each in scored]
-    drift = [charts.drift_plot("Before correction", before, after)]
-    drift.append(charts.drift_plot("After correction", after, before))
-    first, means = scored[0], " Means over sites and seeds; each run's report shows every site."
-    return [
-        Section("Learning curves", [learning], "Means over the seeds that finished."),
-        Section("By site", [_by_site(comparison, scored)]),
-        Section("ROC curves, and the cost in bytes", [[_roc(scored), by_bytes]]),
-        charts.class_mix(first.runs[0].results, f"Shown for {first.label}, at its first finished seed."),
-        Section("BN drift", [drift], charts.DRIFT_HELP + means),
-    ]
+    return Page(subject, answer, [*sections, Section("Runs", [comparison])])
 
 
 def _forests(arms: list[Row], metric: str, view: str) -> tuple[Forest, Forest]:

@@ -274,7 +274,7 @@ def _drift(run: PublishedRun) -> Section:
     if after != before:
         maps, remark = [*maps, charts.drift_map(run.results, True)], ""
         lines.append(Line("after correction", after, dots=True))
-    blocks = [[tuple(maps), charts.drift_plot("Mean over sites", lines)]] if before else []
+    blocks = [[tuple(maps), *charts.drift_plots({"Mean over sites": lines})]] if before else []
     return Section("BN drift", blocks, charts.DRIFT_HELP + remark)
 
 

@@ -35,7 +35,7 @@ _WIDE_FOR_SENSITIVITY = "The interval of a difference in sensitivity is up to ab
 # By metric, its value in the data and in each resample. `images` has the size of each.
 Resamples = dict[str, np.ndarray]
 Names = Sequence[str]
-RunPair = tuple[RunFolder, RunFolder]
+RunPairs = Sequence[Sequence[RunFolder]]
 
 
 class Outcome(Scored):
@@ -88,6 +88,9 @@ class Row(Scored, Arm):
     @property
     def finished(self) -> list[Outcome]:
         return [run for run in self.runs if run.status == "finished"]
+
+    def paired(self, other: "Row") -> list[tuple[Outcome, Outcome]]:
+        return [(run, twin) for run in self.finished for twin in other.finished if run.seed == twin.seed]
 
     def as_json(self) -> dict[str, Any]:
         counts = {status: sum(run.status == status for run in self.runs) for status in STATUSES}
@@ -207,7 +210,7 @@ def compare_arms(root: Path, tried: list[Tried], names: Names, metric: str, base
     best = best_arms(tried, metric)
     rows = [_row(arm, runs, arm in best, names) for arm, runs in tried]
     chosen = [row for row in rows if row.chosen]
-    resamples = {row.label: _resamples(root, row) for row in chosen}
+    resamples = {run.folder: _resamples(root, run) for row in chosen for run in row.finished}
     baselines = [row for row in chosen if row.name == baseline]
     for row in chosen:
         # The baseline that agrees in the swept values. A single method is set against its own first row.
@@ -215,15 +218,11 @@ def compare_arms(root: Path, tried: list[Tried], names: Names, metric: str, base
         if (reference := chosen[0] if len(baselines) == len(chosen) else next(alike)) is row:
             continue
         row.versus, row.difference = reference.label, {}
+        seeds = [(resamples[ours.folder], resamples[theirs.folder]) for ours, theirs in row.paired(reference)]
         for view in VIEWS:
-            pairs = _by_seed(resamples[row.label][view], resamples[reference.label][view])
+            pairs = [(ours[view], theirs[view]) for ours, theirs in seeds if view in ours and view in theirs]
             row.difference[view] = {name: paired_difference(pairs, name) for name in names}
     return rows
-
-
-def _by_seed(ours: dict[int, Any], theirs: dict[int, Any]) -> list[tuple[Any, Any]]:
-    """Pairs, for the seeds that both arms finished."""
-    return [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
 
 
 def _row(arm: Arm, runs: list[Outcome], chosen: bool, names: Names) -> Row:
@@ -243,17 +242,13 @@ def _mean(values: list) -> float | None:
     return fmean(values) if values else None
 
 
-def _resamples(root: Path, row: Row) -> dict[str, dict[int, Resamples]]:
-    """By view and seed."""
-    found: dict[str, dict[int, Resamples]] = {view: {} for view in VIEWS}
-    for outcome in row.finished:
-        run = RunFolder(root / outcome.folder)
-        for view, counts in zip(VIEWS, (run.pooled_counts, run.cross_site_counts), strict=True):
-            if counts is not None:
-                stored = {*outcome.part(view), "images"}
-                resampled = run.resampled(counts).items()
-                found[view][outcome.seed] = {name: values for name, values in resampled if name in stored}
-    return found
+def _resamples(root: Path, outcome: Outcome) -> dict[str, Resamples]:
+    run, by_view = RunFolder(root / outcome.folder), {}
+    for view, counts in zip(VIEWS, (run.pooled_counts, run.cross_site_counts), strict=True):
+        if counts is not None:
+            stored = {*outcome.part(view), "images"}
+            by_view[view] = {name: values for name, values in run.resampled(counts).items() if name in stored}
+    return by_view
 
 
 def paired_difference(seeds: Sequence[Sequence[Resamples]], metric: str) -> Estimate:
@@ -284,13 +279,13 @@ def site_differences(root: Path, rows: Sequence[Row]) -> list[SiteDifference]:
         own = next((each for each in alone if each.swept.items() <= row.swept.items()), None)
         if row.role == "alone" or not own:
             continue
-        ours, theirs = ({run.seed: RunFolder(root / run.folder) for run in of.finished} for of in (row, own))
-        if (pairs := _by_seed(ours, theirs)) and len(sites := pairs[0][1].site_counts) <= _MOST_SITES:
+        pairs = [[RunFolder(root / run.folder) for run in pair] for pair in row.paired(own)]
+        if pairs and len(sites := pairs[0][1].site_counts) <= _MOST_SITES:
             found += [site_difference(site, row.label, own.label, pairs) for site in sites]
     return sorted((each for each in found if each.metrics), key=lambda each: natural_order(each.site))
 
 
-def site_difference(site: str, label: str, versus: str, pairs: list[RunPair]) -> SiteDifference:
+def site_difference(site: str, label: str, versus: str, pairs: RunPairs) -> SiteDifference:
     """Both models' figures at one site, and their difference, as means over the pairs of runs."""
     found = SiteDifference(site=site, label=label, versus=versus, metrics={})
     if not (pairs := [pair for pair in pairs if all(site in run.site_counts for run in pair)]):
