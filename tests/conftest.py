@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -12,6 +13,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 _CACHE = tempfile.TemporaryDirectory(prefix="silonorm-cache-")
 os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = _CACHE.name
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+# With all our libraries loaded, each search for garbage is slow.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):

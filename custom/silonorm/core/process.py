@@ -1,6 +1,8 @@
 """This process: its cores, its settings, and its progress lines for people who wait."""
 
 import ctypes
+import gc
+import importlib
 import os
 import platform
 import sys
@@ -26,6 +28,16 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+
+
+def import_quickly(name: str) -> None:
+    """Searching its many new objects for garbage would add a quarter to torch's import, in every process."""
+    restore = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
+    try:
+        importlib.import_module(name)
+    finally:
+        restore()
 
 
 def print_progress(line: str) -> None:

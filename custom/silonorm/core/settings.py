@@ -338,6 +338,8 @@ def dump_yaml(content: Mapping[str, Any]) -> str:
     """In the order given, and with quotes on any text that YAML 1.1 or 1.2 would take for something else."""
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.Representer, yaml.default_flow_style, yaml.width = _Quoting, False, MAX_FILE_BYTES
+    # `read_yaml` takes a bare no-break space for a typed one, so that must be escaped.
+    yaml.allow_unicode = "\\xa0" not in repr(content)
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(content, text)
     return text.getvalue()

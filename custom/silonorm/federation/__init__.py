@@ -1,1 +1,5 @@
-"""What the server and a site do in a study, whichever engine carries their messages."""
+"""The server and a site, and the messages between them. Nothing here knows of FLARE."""
+
+from silonorm.core.process import import_quickly
+
+import_quickly("torch")

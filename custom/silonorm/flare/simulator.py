@@ -4,8 +4,6 @@
 This module therefore imports neither torch nor nvflare until they are needed.
 """
 
-import gc
-import importlib
 import json
 import os
 import subprocess
@@ -22,6 +20,7 @@ from pydantic import BaseModel
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import write_json
+from silonorm.core.process import import_quickly
 from silonorm.flare.layout import Outcome
 
 if TYPE_CHECKING:
@@ -163,17 +162,13 @@ class SimulatorProcess:
 
 
 def _take_orders() -> int:
-    # Searching torch's many new objects for garbage would only slow the import.
-    gc.disable()
     from nvflare import SimulatorRunner
 
-    importlib.import_module("silonorm.flare.controller")
+    import_quickly("silonorm.flare.controller")
     for order in map(json.loads, sys.stdin):
         if "preload" in order:
-            importlib.import_module(order["preload"])
+            import_quickly(order["preload"])
             continue
-        gc.freeze()
-        gc.enable()
         # The command removes this folder, and with it what FLARE has no time to.
         os.environ["TMPDIR"], tempfile.tempdir = order.pop("scratch"), None
         return int(SimulatorRunner(**order).run() or 0)

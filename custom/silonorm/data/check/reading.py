@@ -10,11 +10,7 @@ from silonorm.data.check import problems
 from silonorm.data.check.problems import UNREADABLE, Fault, Findings
 from silonorm.data.images.picture import ConstantImageError, Header, ImageError, SliceGap
 from silonorm.data.images.reader import Entry, ImageCache, Listing, LoadedImage
-from silonorm.data.images.settings import (
-    SPECIAL_VIEWS,
-    ImageSettings,
-    named_kinds,
-)
+from silonorm.data.images.settings import SPECIAL_VIEWS, ImageSettings, named_kinds
 
 Result = TypeVar("Result")
 

@@ -171,8 +171,8 @@ class Reference(Frozen):
             yield partial(_through_statistics, network, measured)
 
     def _before_batch(self, network: nn.Module, _: object) -> None:
-        # R itself passes in evaluation mode.
-        if network.training:
+        # R itself passes with every layer in evaluation mode. The audit trains only the BN layers.
+        if any(module.training for module in network.modules()):
             self.statistics = _measure(network, self._inputs)
 
     def forward(self, name: str, layer: BatchNorm, x: Tensor) -> Tensor:
