@@ -13,9 +13,9 @@ demo: $(INSTALLED)
 
 install: $(INSTALLED)
 
-# FLARE's processes often wait, so three workers keep two cores busy.
+# FLARE's processes often wait, so four workers keep two cores busy.
 test: lint
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .
