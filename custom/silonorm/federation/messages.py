@@ -36,7 +36,7 @@ from silonorm.tasks.operating_point import OperatingPoint
 MAX_PROBE_BYTES = 6 << 20
 # The prefix of every masked tensor.
 MASKED = "masked"
-_LOSS = "mean loss"
+MEAN_LOSS = "mean loss"
 
 # The study's name for a characteristic, and one of its values.
 Subgroup = tuple[str, str]
@@ -211,6 +211,10 @@ class Ready(_Accounted, SiteFacts):
     # Such as "NVIDIA A100 (cuda:1)", and why that is the CPU on a machine with a GPU.
     device: Remark | None = None
     gpu_problem: Remark | None = None
+
+    def has_other_data(self, before: "Ready") -> bool:
+        """A run of the first release has only the class counts to tell by."""
+        return self.class_counts != before.class_counts or before.data not in (None, self.data)
 
 
 class SiteCohort(_Strict):
@@ -403,9 +407,5 @@ def summable(by_site: Sequence[Collection[Subgroup]]) -> list[Subgroup]:
 
 def as_summand(update: Update, setup: Setup, site: str, loss: float | None) -> Tensors:
     """All of it counts by the site's weight, so whole numbers become floating-point."""
-    tensors = update.as_term(setup, site).whole() | {_LOSS: torch.tensor(loss or 0.0, dtype=torch.float64)}
+    tensors = update.as_term(setup, site).whole() | {MEAN_LOSS: torch.tensor(loss or 0, dtype=torch.double)}
     return {name: each if each.is_floating_point() else each.double() for name, each in tensors.items()}
-
-
-def from_sum(kind: type[Update], total: Tensors) -> tuple[Update, float]:
-    return kind.from_whole(total), float(total[_LOSS])

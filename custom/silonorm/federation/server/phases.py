@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from silonorm.core.tensors import Tensors, first_non_finite
-from silonorm.federation.messages import SplitName, Trained, from_sum
+from silonorm.federation.messages import MEAN_LOSS, SplitName
 from silonorm.federation.server import queries, summary
 from silonorm.federation.server.checkpoint import Checkpoint, Tallies, load_checkpoint, save_checkpoint
-from silonorm.federation.server.progress import Progress
+from silonorm.federation.server.progress import Progress, Replies
 from silonorm.federation.server.sites import RoundFailed, Sites
 from silonorm.methods import base, plan
 from silonorm.methods.workbench import ServerRound, ServerTrainer
@@ -73,6 +73,42 @@ class Federation:
             self.say(f"{failure} The round goes without validation.")
             return {}
 
+    def step(self, checkpoint: Checkpoint, asked: list[str], saves: bool) -> tuple[Replies, float | None]:
+        """The sites' steps, and the server's on their sum. Returns their replies and their mean loss."""
+        record, method, number = self.record, self.method, self.record.round + 1
+        down = self.downlink(checkpoint, number, asked)
+        query = queries.TrainingRound(down, record, asked, saves)
+        total, replies = self.sites.sum(query)
+        self.sites.spool.clear()
+        mean, loss = method.records.up.from_whole(total), float(total[MEAN_LOSS])
+        weight, everyone = sum(record.weights[site] for site in replies), len(replies) == len(record.weights)
+        state = method.server_step(down.current, query.state, base.Total(mean, weight, everyone))
+        if name := first_non_finite(state.flat()):
+            cause = f"training diverged ({name} overflowed)."
+            raise RoundFailed(query.title, {"server": cause}, diverged=True)
+
+        checkpoint.state, record.round, record.last_sites = state, number, list(replies)
+        record.state_ids |= {site: reply.state_id for site, reply in replies.items()}
+        record.note_privacy_spent(replies)
+        self.have_frozen.update(replies)
+        return replies, None if self.study.noise else loss
+
+    def may_skip_checkpoint(self, checkpoint: Checkpoint, last_saved: float) -> bool:
+        """Only where repeating a round is free, and a site that misses the saved one loses nothing."""
+        study, seconds = self.study, time.monotonic() - last_saved
+        if study.noise or not self.sites.transport.sites_stay_up:
+            return False
+        is_one_step = self.method.plan().one_step
+        if not study.simulate:
+            return is_one_step and seconds < CHECKPOINT_SECONDS
+        sites = len(study.trainers)
+        needs_all = min(study.sites_per_round, study.federation.min_sites or sites) >= sites
+        held = sites * sum(tensor.nbytes for tensor in checkpoint.state.model.values())
+        pause = study.simulate.checkpoint_seconds
+        if pause is None:
+            pause = max(CHECKPOINT_SECONDS, held / SAVED_BYTES_A_SECOND)
+        return (is_one_step or needs_all) and seconds < pause and held <= MAX_HELD_MODEL_BYTES
+
 
 def train(federation: Federation, model: Model) -> Model:
     """The study's rounds. It gives the model of the best one, or of the last."""
@@ -80,10 +116,35 @@ def train(federation: Federation, model: Model) -> Model:
     if record.phase != "train":
         record.phase = "train"
         save_checkpoint(federation.folder, checkpoint)
+    task, every, keep = federation.setup.task, study.evaluation.every, study.evaluation.keep
+    last_saved, unsaved = time.monotonic(), set[str]()
     with closing(Progress(study, federation.folder, record.round, federation.say)) as progress:
-        rounds = _Rounds(federation, checkpoint)
-        while record.round < study.rounds:
-            rounds.take_next(progress)
+        for number in range(record.round + 1, study.rounds + 1):
+            asked = [site for site in study.planned_sites(number) if site in record.weights]
+            is_last = number == study.rounds
+            validates = bool(every) and (number % every == 0 or is_last)
+            saves = validates or is_last or not federation.may_skip_checkpoint(checkpoint, last_saved)
+            progress.begin_round(record)
+            replies, loss = federation.step(checkpoint, asked, saves)
+            # A checkpoint must name no state that an absent site holds only in memory.
+            for site in unsaved - replies.keys():
+                del record.state_ids[site]
+            unsaved = set() if saves else set(replies)
+            checkpoint.validation = tallies = federation.validate(checkpoint) if validates else {}
+            # An off-schedule last round competes only at the end, so extending a study changes no choice.
+            competes = bool(tallies) and number % every == 0 and keep != "last"
+            if competes and keep == "auto":
+                # Among few validation patients, one lucky image can make an early round the best.
+                competes = task.support(task.total(tallies.values()), record.classes) >= FEW_PATIENTS
+            if competes and _improves(federation, checkpoint):
+                record.best_round, record.best_state_ids = number, dict(record.state_ids)
+                checkpoint.best_validation = tallies
+            record.count_time()
+            line = progress.log_round(record, asked, replies, loss, tallies)
+            if saves:
+                save_checkpoint(federation.folder, checkpoint)
+                last_saved = time.monotonic()
+            progress.announce(line)
     kept = _kept(federation, checkpoint)
     origin = {"selected_round": kept.record.round, "kept": "last" if record.best_round is None else "best"}
     validation = summary.pooled_metrics(study, record, kept.validation.values())
@@ -152,79 +213,6 @@ def test(federation: Federation, model: Model) -> Model:
 
 
 PHASES = {phase.__name__: phase for phase in (train, calibrate, export, test)}
-
-
-class _Rounds:
-    def __init__(self, federation: Federation, checkpoint: Checkpoint) -> None:
-        self._federation, self._checkpoint, self._last_saved = federation, checkpoint, time.monotonic()
-        # The sites whose latest state is only in their memory.
-        self._unsaved: set[str] = set()
-
-    def take_next(self, progress: Progress) -> None:
-        federation, checkpoint = self._federation, self._checkpoint
-        study, record, task = federation.study, federation.record, federation.setup.task
-        number, every, keep = record.round + 1, study.evaluation.every, study.evaluation.keep
-        asked = [site for site in study.planned_sites(number) if site in record.weights]
-        validates = bool(every) and (number % every == 0 or number == study.rounds)
-        saves = validates or number == study.rounds or not self._may_skip_checkpoint()
-        progress.begin_round(record)
-        replies, loss = self._step(number, asked, saves)
-        checkpoint.validation = tallies = federation.validate(checkpoint) if validates else {}
-        # An off-schedule last round competes only at the end, so extending a study changes no choice.
-        competes = bool(tallies) and number % every == 0 and keep != "last"
-        if competes and keep == "auto":
-            # Among few validation patients, one lucky image can make an early round the best.
-            competes = task.support(task.total(tallies.values()), record.classes) >= FEW_PATIENTS
-        if competes and _improves(federation, checkpoint):
-            record.best_round, record.best_state_ids = number, dict(record.state_ids)
-            checkpoint.best_validation = tallies
-        record.count_time()
-        line = progress.log_round(record, asked, replies, loss, tallies)
-        if saves:
-            save_checkpoint(federation.folder, checkpoint)
-            self._last_saved = time.monotonic()
-        progress.announce(line)
-
-    def _step(self, number: int, asked: list[str], saves: bool) -> tuple[dict[str, Trained], float | None]:
-        """The sites' steps, and the server's on their sum. Returns their replies and their mean loss."""
-        federation, checkpoint = self._federation, self._checkpoint
-        record, method = federation.record, federation.method
-        down = federation.downlink(checkpoint, number, asked)
-        title, best = f"Round {number}", record.best_state_ids
-        query = queries.TrainingRound(title, number, "training", asked, record.state_ids, down, best, saves)
-        total, replies = federation.sites.sum(query)
-        federation.sites.spool.clear()
-        mean, loss = from_sum(method.records.up, total)
-        weight, everyone = sum(record.weights[site] for site in replies), len(replies) == len(record.weights)
-        state = method.server_step(down.current, query.state, base.Total(mean, weight, everyone))
-        if name := first_non_finite(state.flat()):
-            raise RoundFailed(title, {"server": f"training diverged ({name} overflowed)."}, diverged=True)
-
-        checkpoint.state, record.round, record.last_sites = state, number, list(replies)
-        record.state_ids |= {site: reply.state_id for site, reply in replies.items()}
-        # A checkpoint must name no state that an absent site holds only in memory.
-        for site in self._unsaved - replies.keys():
-            del record.state_ids[site]
-        self._unsaved = set() if saves else set(replies)
-        record.note_privacy_spent(replies)
-        federation.have_frozen.update(replies)
-        return replies, None if federation.study.noise else loss
-
-    def _may_skip_checkpoint(self) -> bool:
-        """Only where repeating a round is free, and a site that misses the saved one loses nothing."""
-        federation, study = self._federation, self._federation.study
-        if study.noise or not federation.sites.transport.sites_stay_up:
-            return False
-        is_one_step, seconds = federation.method.plan().one_step, time.monotonic() - self._last_saved
-        if not study.simulate:
-            return is_one_step and seconds < CHECKPOINT_SECONDS
-        sites = len(study.trainers)
-        needs_all = min(study.sites_per_round, study.federation.min_sites or sites) >= sites
-        held = sites * sum(tensor.nbytes for tensor in self._checkpoint.state.model.values())
-        pause = study.simulate.checkpoint_seconds
-        if pause is None:
-            pause = max(CHECKPOINT_SECONDS, held / SAVED_BYTES_A_SECOND)
-        return (is_one_step or needs_all) and seconds < pause and held <= MAX_HELD_MODEL_BYTES
 
 
 def _kept(federation: Federation, last: Checkpoint) -> Checkpoint:

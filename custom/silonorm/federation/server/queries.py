@@ -11,7 +11,7 @@ from silonorm.core.tensors import Tensors, in_group
 from silonorm.federation import messages
 from silonorm.federation.messages import Message, Scored, SplitName, Subgroup, Trained, group_name
 from silonorm.federation.server import sites as asking
-from silonorm.federation.server.checkpoint import Tallies
+from silonorm.federation.server.checkpoint import RunRecord, Tallies
 from silonorm.federation.server.sites import Accepted, LastRounds, Query, RoundFailed, Sites
 from silonorm.methods import base, plan, workbench
 from silonorm.results.schema import SUMMED
@@ -45,17 +45,15 @@ class Downlink:
         return numbers, {name: each for name, each in tensors.items() if name not in left_out}
 
 
-@dataclass
 class TrainingRound(Query):
-    down: Downlink
-    best_state_ids: Mapping[str, str]
-    # Whether a checkpoint will name the sites' new states.
-    store: bool
-
-    def __post_init__(self) -> None:
-        self._method, self._current, self._plan = self.down.method, self.down.current, self.down.method.plan()
+    def __init__(self, down: Downlink, record: RunRecord, sites: list[str], store: bool) -> None:
+        """`store` says whether a checkpoint will name the sites' new states."""
+        number = down.current.number
+        super().__init__(f"Round {number}", number, "training", sites, record.state_ids)
+        self.down, self.best_state_ids, self.store = down, record.best_state_ids, store
+        self._method, self._current, self._plan = down.method, down.current, down.method.plan()
         # Answering a question can change it.
-        self.state = self.down.state
+        self.state = down.state
 
     def request(self, site: str, keys: dict[str, Any], last_rounds: LastRounds) -> Message:
         numbers, tensors = self.down.to(site, last_rounds)
@@ -122,17 +120,10 @@ class HeldCounts(Query):
 
     def layout(self) -> Tensors:
         one = self.codec.layout()
-        return {f"{part}/{name}": each for part in self._parts for name, each in one.items()}
-
-    def scores(self) -> tuple[Tallies, dict[Subgroup, Tensors]]:
-        total = self.asker.sum(self).total
-        own, *by_subgroup = parts = [self.codec.from_dense(in_group(total, part)) for part in self._parts]
-        if problem := next(filter(None, map(self.codec.problem, parts)), None):
-            raise RoundFailed(self.title, {"server": f"the sum cannot be used: {problem}."})
-        return {SUMMED: own}, dict(zip(self.subgroups, by_subgroup, strict=True))
+        return {f"{part}/{name}": each for part in self.parts for name, each in one.items()}
 
     @property
-    def _parts(self) -> list[str]:
+    def parts(self) -> list[str]:
         return ["own", *map(group_name, range(len(self.subgroups)))]
 
 
@@ -171,17 +162,12 @@ class CountsWithheld(RoundFailed):
     """The sites have scored a model, but their counts cannot be added up."""
 
 
-@dataclass
 class Scoring:
     """The sites score one model. They first only score, so one that fails is not yet part of a hidden sum."""
 
-    sites: Sites
-    down: Downlink
-    state_ids: Mapping[str, str]
-    split: SplitName
-
-    def __post_init__(self) -> None:
-        setup, record = self.down.current.setup, self.sites.record
+    def __init__(self, sites: Sites, down: Downlink, state_ids: Mapping[str, str], split: SplitName) -> None:
+        self.sites, self.down, self.state_ids, self.split = sites, down, state_ids, split
+        setup, record = down.current.setup, sites.record
         self._record, self._round = record, self.down.current.number
         replicates = self.sites.study.evaluation.replicates if self.split == "test" else 0
         self._codec = setup.task.codec(setup.classes, replicates)
@@ -205,10 +191,13 @@ class Scoring:
             raise CountsWithheld(title, dict.fromkeys(absent, _ABSENT))
         query = HeldCounts(title, self._round, self.split, group, self.state_ids, self.sites, self._codec)
         try:
-            summed, by_subgroup = query.scores()
+            total = self.sites.sum(query).total
         except RoundFailed as failure:
             raise CountsWithheld(title, failure.causes) from failure
-        return Scores(by_site, summed, group, by_subgroup)
+        own, *by_subgroup = parts = [self._codec.from_dense(in_group(total, part)) for part in query.parts]
+        if problem := next(filter(None, map(self._codec.problem, parts)), None):
+            raise CountsWithheld(title, {"server": f"the sum cannot be used: {problem}."})
+        return Scores(by_site, {SUMMED: own}, group, dict(zip(query.subgroups, by_subgroup, strict=True)))
 
     def _ask(self, point: OperatingPoint) -> dict[str, tuple[Scored, Tensors]]:
         """All sites take the test, to get their model."""

@@ -137,7 +137,7 @@ class Run:
             record.best_state_ids.pop(site, None)
         present, before = self._prepare(everyone=False), next(iter(record.sites.values()))
         preflight.require_agreement({"the checkpoint": before} | present)
-        if changed := [site for site, ready in present.items() if _has_changed(record.sites[site], ready)]:
+        if changed := [site for site, ready in present.items() if ready.has_other_data(record.sites[site])]:
             self._accept_changed_data(checkpoint, changed)
         record.sites |= present
         sizes = {site: record.sites[site].sizes["train"] for site in record.members}
@@ -193,8 +193,3 @@ class Run:
         if self.report:
             self.report(self.folder)
         return written
-
-
-def _has_changed(before: Ready, now: Ready) -> bool:
-    """A run of the first release has only the class counts to tell by."""
-    return now.class_counts != before.class_counts or before.data not in (None, now.data)

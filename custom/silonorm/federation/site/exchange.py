@@ -42,13 +42,13 @@ class Exchanges:
         if isinstance(header, Train):
             shutil.rmtree(self._folder, ignore_errors=True)
             self._records = header.store
-            self._record(request, 0)
-            outcome = self._begin(request)
-        else:
-            if not self._is_waiting or self._answers_given != header.exchange:
-                self._replay(header)
-            self._record(request, header.exchange + 1)
-            outcome = self._answer(request.tensors)
+        elif not self._is_waiting or self._answers_given != header.exchange:
+            self._replay(header)
+        if self._records:
+            position = 0 if isinstance(header, Train) else header.exchange + 1
+            record = {"format": RECORD_FORMAT, "header": request.header_json}
+            write_tensors(self._folder / f"{position}.safetensors", request.tensors, record)
+        outcome = self._begin(request) if isinstance(header, Train) else self._answer(request.tensors)
         if not isinstance(outcome, Message):
             return Message(Question(**request.echo, exchange=self._answers_given), outcome)
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -63,8 +63,13 @@ class Exchanges:
         self.abandon()
         # An interruption can leave an answer unread.
         self._answers, self._outcomes, self._answers_given = SimpleQueue(), SimpleQueue(), 0
+        try:
+            tasks = _idle_threads.pop()
+        except IndexError:
+            tasks = SimpleQueue()
+            threading.Thread(target=_serve, args=(tasks,), daemon=True).start()
         step = partial(self._train, request)
-        _in_a_thread(partial(_run, step, self._answers, self._outcomes, torch.get_num_threads()))
+        tasks.put(partial(_run, step, self._answers, self._outcomes, torch.get_num_threads()))
         return self._next()
 
     def _answer(self, tensors: Tensors) -> Tensors | Message:
@@ -90,11 +95,6 @@ class Exchanges:
         if not self._is_waiting:
             raise RunError(f"it was sent answer {header.exchange}, but asked no such question.")
 
-    def _record(self, request: Message, position: int) -> None:
-        if self._records:
-            header = {"format": RECORD_FORMAT, "header": request.header_json}
-            write_tensors(self._folder / f"{position}.safetensors", request.tensors, header)
-
     def _recorded(self, position: int) -> Message:
         tensors, header = read_tensors(self._folder / f"{position}.safetensors", RECORD_FORMAT)
         return Message.from_wire(header["header"], tensors)
@@ -117,15 +117,6 @@ def _run(step: Callable[..., Message], answers: SimpleQueue, outcomes: SimpleQue
             outcomes.put(step(ask))
     except BaseException as error:
         outcomes.put(error)
-
-
-def _in_a_thread(work: Callable[[], None]) -> None:
-    try:
-        tasks = _idle_threads.pop()
-    except IndexError:
-        tasks = SimpleQueue()
-        threading.Thread(target=_serve, args=(tasks,), daemon=True).start()
-    tasks.put(work)
 
 
 def _serve(tasks: SimpleQueue[Callable[[], None]]) -> None:

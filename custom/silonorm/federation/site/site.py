@@ -32,8 +32,7 @@ class Site:
     ) -> None:
         """`own` holds the fields of `Hospital`. A real site's file may name another `folder`."""
         self._study, self._name, self._hospital = study, name, policy.Hospital(name, **own)
-        self._is_in_the_study = name in study.site_names
-        if self._hospital.simulated and self._is_in_the_study:
+        if self._hospital.simulated and name in study.site_names:
             self._hospital.place = study.site_names.index(name)
         self._store = store.SiteStore(folder, name, remember=shared is None)
         self._shared = shared or SharedResources(study)
@@ -64,7 +63,14 @@ class Site:
         header = request.header
         if not isinstance(header, Request):
             raise RunError(f"it was sent a {header.kind} message, which is not a request.")
-        self._require_same_study(header)
+        if (file := self._hospital.file) and file.output and not self._hospital.simulated:
+            self._store.folder = file.output / self._study.name
+        if header.version != VERSION:
+            raise RunError(f"it runs silonorm {VERSION} and the server {header.version}. Install the same.")
+        if header.fingerprint != self._fingerprint:
+            raise RunError("its copy of the study differs from the server's. Write the job again.")
+        if self._name not in self._study.site_names:
+            raise RunError(f"the study has no site named {self._name}.")
         if header.data and not isinstance(header, Prepare) and header.data != self._data_digest(header):
             raise RunError("its data have changed since the study began. Stop the job, and resume it.")
         if not isinstance(header, Answer):
@@ -79,7 +85,10 @@ class Site:
             case messages.Probe():
                 return Message(messages.Probed(**request.echo), messages.padding(header.reply_bytes))
             case messages.Handshake():
-                return self._shake_hands(request, header)
+                told: dict[str, Any] = {"offer": self._sums.masked.offer(header)}
+                share = train.NoiseShare.of(self._study, header.weight, self._study.sites_per_round)
+                told["affordable_rounds"] = self._affordable_rounds(header, header.rounds_done, share)
+                return Message(messages.Present(**request.echo, **told, hides_counts=self._sums.hides_counts))
             case Evaluate():
                 return self._evaluate(request, header)
             case messages.Collect():
@@ -88,16 +97,6 @@ class Site:
             case Train() | Answer():
                 with self._sums.serving(header):
                     return self._take_part(request, header)
-
-    def _require_same_study(self, request: Request) -> None:
-        if (file := self._hospital.file) and file.output and not self._hospital.simulated:
-            self._store.folder = file.output / self._study.name
-        if request.version != VERSION:
-            raise RunError(f"it runs silonorm {VERSION} and the server {request.version}. Install the same.")
-        if request.fingerprint != self._fingerprint:
-            raise RunError("its copy of the study differs from the server's. Write the job again.")
-        if not self._is_in_the_study:
-            raise RunError(f"the study has no site named {self._name}.")
 
     def _prepare(self, request: Message, header: Prepare) -> Message:
         study, resources, data = self._study, self._resources, self._resources.data
@@ -147,12 +146,6 @@ class Site:
             told["trial_problem"] = self._shareable_cause(error)
         return Message(messages.Rehearsed(**request.echo, **told))
 
-    def _shake_hands(self, request: Message, header: messages.Handshake) -> Message:
-        told: dict[str, Any] = {"offer": self._sums.masked.offer(header)}
-        share = train.NoiseShare.of(self._study, header.weight, self._study.sites_per_round)
-        told["affordable_rounds"] = self._affordable_rounds(header, header.rounds_done, share)
-        return Message(messages.Present(**request.echo, **told, hides_counts=self._sums.hides_counts))
-
     def _affordable_rounds(self, request: Request, done: int, share: train.NoiseShare | None) -> int | None:
         budget = self._hospital.budget(self._study, self._store.folder, request)
         if not (budget and self._study.trains(self._name) and len(self._resources.data.train)):
@@ -189,9 +182,8 @@ class Site:
             kept = step.take()
         assert bench.training
         if step.diverged:
-            self._store.log_error(
-                loop.Diverged(f"round {header.round}'s result, which was kept from the server,")
-            )
+            what = f"round {header.round}'s result, which was kept from the server,"
+            self._store.log_error(loop.Diverged(what))
         tensors, numbers, loss = term.leaving(step, None if noise else bench.training.mean_loss)
         told = self._spent(header) | {"steps": bench.training.steps, "loss": loss, "numbers": numbers}
         state_id = self._store.save(header, kept._replace(lineage=term.lineage))
