@@ -77,6 +77,10 @@ class ServerState(Record):
     model: Tensors = tensors()
 
 
+class ServerWithOptimizer(ServerState):
+    optimizer: Tensors = tensors()
+
+
 class SiteState(Record):
     personal: Tensors = tensors()
     optimizer: Tensors = tensors()

@@ -22,7 +22,6 @@ from pydantic import Field, field_validator
 from silonorm.core.tensors import Tensors, pick
 from silonorm.methods import base
 from silonorm.methods import plan as plans
-from silonorm.methods.base import Method, Records, SiteState, Total, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.per_sample import diagonal_fisher
@@ -34,24 +33,24 @@ FIRST_AUTO_SHARE = 0.5
 
 
 class Server(base.ServerState):
-    levels: Tensors = tensors()
+    levels: Tensors = base.tensors()
     share: float = 0.0
     # The rounds in which `share: auto` had losses to choose by.
     validated: float = 0.0
 
 
 class Down(base.Broadcast):
-    levels: Tensors = tensors()
+    levels: Tensors = base.tensors()
     share: float = 0.0
 
 
 class Up(base.Update):
-    second_moment: Tensors = tensors()
+    second_moment: Tensors = base.tensors()
     # With `share: auto`: a loss for each share, all zero if the site could not measure them.
-    validation: Tensors = tensors()
+    validation: Tensors = base.tensors()
 
 
-class FedBPS(Method):
+class FedBPS(base.Method):
     name: Literal["fedbps"] = "fedbps"
     share: float | Literal["auto"] = 0.7
     prior_precision: float = Field(1.0, gt=0)  # λ
@@ -60,7 +59,7 @@ class FedBPS(Method):
     # Where BN's running statistics live. auto: at the site, unless the share is 0.
     statistics: Literal["auto", "local", "shared"] = "auto"
 
-    records = Records(server=Server, down=Down, up=Up)
+    records = base.Records(server=Server, down=Down, up=Up)
     choose_when = "when each site wants its own model and nobody knows which layers should be personal"
 
     @field_validator("share", mode="before")
@@ -90,14 +89,14 @@ class FedBPS(Method):
             sharing = plans.ALL_BUT_STATISTICS._replace(stays=plans.with_role(*BN_STATISTICS, Role.BUFFER))
         return Plan(sharing, sends, needs=(plans.needs_ordinary_layers,), personal_weights=self.share != 0)
 
-    def site_model(self, setup: Setup, state: SiteState, down: Down) -> Tensors:
+    def site_model(self, setup: Setup, state: base.SiteState, down: Down) -> Tensors:
         if not state.personal:
             return down.model
         level, own = self.candidates.index(down.share), state.personal
         weights = {name: own[name].where(at <= level, down.model[name]) for name, at in down.levels.items()}
         return down.model | pick(own, self.plan().stays(setup)) | setup.roles.with_aliases(weights)
 
-    def site_step(self, site: Workbench, state: SiteState, down: Down) -> SiteState:
+    def site_step(self, site: Workbench, state: base.SiteState, down: Down) -> base.SiteState:
         setup, samples = site.setup, len(site.training_split)
         validation = {"losses": self._try_shares(site, state, down)} if self.share == "auto" else {}
         site.load(self.site_model(setup, state, down))
@@ -110,10 +109,10 @@ class FedBPS(Method):
             variance = fisher.mul_(samples).add_(self.prior_precision).reciprocal_()
             second_moment[name] = variance.addcmul_(change[name], change[name])
         site.send(Up(model_change=change, second_moment=second_moment, validation=validation))
-        return SiteState(personal=site.personal() | copy_tensors(site.network, setup.roles.trainable))
+        return base.SiteState(personal=site.personal() | copy_tensors(site.network, setup.roles.trainable))
 
     @torch.no_grad()
-    def _try_shares(self, site: Workbench, state: SiteState, down: Down) -> torch.Tensor:
+    def _try_shares(self, site: Workbench, state: base.SiteState, down: Down) -> torch.Tensor:
         """The validation loss of the model that each share would give this site now."""
         losses, seen = torch.zeros(len(AUTO_SHARES), dtype=torch.float64), 0
         for position, share in enumerate(AUTO_SHARES if state.personal else ()):
@@ -128,11 +127,11 @@ class FedBPS(Method):
     def init(self, setup: Setup, model: Tensors) -> Server:
         return Server(model=model, share=FIRST_AUTO_SHARE if self.share == "auto" else self.share)
 
-    def broadcast(self, current: ServerRound, state: Server, visit: Visit) -> Down:
+    def broadcast(self, current: ServerRound, state: Server, visit: base.Visit) -> Down:
         model = super().broadcast(current, state, visit).model
         return Down(model=model, levels={} if visit.last_round is None else state.levels, share=state.share)
 
-    def server_step(self, current: ServerRound, state: Server, total: Total[Up]) -> Server:
+    def server_step(self, current: ServerRound, state: Server, total: base.Total[Up]) -> Server:
         change, losses = total.mean.model_change, total.mean.validation.get("losses")
         if losses is not None and losses.any():
             state = replace(state, share=AUTO_SHARES[int(losses.argmin())], validated=state.validated + 1)

@@ -53,10 +53,6 @@ _NEEDS = (
 )
 
 
-class Server(ServerState):
-    optimizer: Tensors = tensors()
-
-
 class Site(base.SiteState):
     top: Tensors = tensors()
     # The server's logits for each training sample.
@@ -73,7 +69,7 @@ class FedGKT(Method):
     distillation: float = Field(1.0, ge=0)  # α
     server_epochs: int = Field(1, ge=1, le=1000)
 
-    records = Records(server=Server, site=Site, down=Down)
+    records = Records(server=base.ServerWithOptimizer, site=Site, down=Down)
     choose_when = "when sites cannot train the large model and may release values of single images"
 
     def plan(self) -> Plan:
@@ -95,7 +91,10 @@ class FedGKT(Method):
     def site_step(self, site: Workbench, state: Site, down: Down) -> Site:
         setup, device, samples = site.setup, site.machine.device, len(site.training_split)
         site.network.load_state_dict(down.model | state.personal, strict=False)
-        block, top = _block(setup).of(site.network), _new_top(setup).to(device)
+        with seeded(derive_seed(setup.seed, "site model")):
+            top = ResNet8Top(_block(setup).feature_shape, setup.classes).to(_block(setup).dtype)
+        convert_normalisation(top, setup.model)
+        block, top = _block(setup).of(site.network), top.to(device)
         if state.top:
             top.load_state_dict(state.top)
         own, taught = nn.Sequential(block, top), state.teacher.get(LOGITS, torch.empty(0))
@@ -146,7 +145,7 @@ class FedGKT(Method):
             after = trainer.train(current.number, features, labels, loss, self.server_epochs, state.optimizer)
             logits = [_in_parts(network.eval(), chunk[FEATURES], device) for chunk in chunks]
         answers = {site: {LOGITS: each} for site, each in zip(questions, logits, strict=True)}
-        return Server(model=copy_tensors(network), optimizer=after), answers
+        return base.ServerWithOptimizer(model=copy_tensors(network), optimizer=after), answers
 
     def details(self, setup: Setup, state: ServerState) -> dict[str, Any]:
         block = _block(setup)
@@ -154,19 +153,13 @@ class FedGKT(Method):
 
 
 def _in_first_block(setup: Setup) -> frozenset[str]:
-    return frozenset(filter(_block(setup).holds, setup.roles.by_name))
+    prefixes = tuple(f"{layer}." for layer in _block(setup).layers)
+    return frozenset(name for name in setup.roles.by_name if name.startswith(prefixes))
 
 
 def _block(setup: Setup) -> FirstBlock:
     assert setup.first_block
     return setup.first_block
-
-
-def _new_top(setup: Setup) -> nn.Module:
-    with seeded(derive_seed(setup.seed, "site model")):
-        top = ResNet8Top(_block(setup).feature_shape, setup.classes).to(_block(setup).dtype)
-    convert_normalisation(top, setup.model)
-    return top
 
 
 @torch.no_grad()

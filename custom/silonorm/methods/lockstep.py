@@ -12,17 +12,13 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from silonorm.core.tensors import Tensors, pick
-from silonorm.methods.base import Method, Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.base import Method, Records, ServerWithOptimizer, SiteState, Total, Update, tensors
 from silonorm.methods.fedtan import JoinedStatistics
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.roles import BN_STATISTICS, Role
 from silonorm.training.loop import learning_rate
 from silonorm.training.optimizers import added, local_spec, stepped
-
-
-class Server(ServerState):
-    optimizer: Tensors = tensors()
 
 
 class Up(Update):
@@ -32,7 +28,7 @@ class Up(Update):
 class Lockstep(Method):
     name: Literal["lockstep"] = "lockstep"
 
-    records = Records(server=Server, up=Up)
+    records = Records(server=ServerWithOptimizer, up=Up)
     choose_when = "for the model that pooling would give, where a round trip for each step is affordable"
 
     def plan(self) -> Plan:
@@ -50,7 +46,7 @@ class Lockstep(Method):
         self.train(site, Steps(optimizer=lambda rate: None))
         return {"gradient": site.take_gradient(), "model_change": site.change_from(model)}
 
-    def server_step(self, current: ServerRound, state: Any, total: Total[Any]) -> Server:
+    def server_step(self, current: ServerRound, state: Any, total: Total[Any]) -> ServerWithOptimizer:
         model = added(current.setup.roles, state.model, total.mean.model_change)
         return take_step(current.setup, current.number, replace(state, model=model), total.mean.gradient)
 

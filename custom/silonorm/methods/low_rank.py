@@ -28,7 +28,7 @@ from silonorm.core.errors import RunError
 from silonorm.core.settings import Settings
 from silonorm.core.tensors import Tensors, pick, random_stream
 from silonorm.methods import lockstep
-from silonorm.methods.base import Broadcast, Records, SiteState, Total, Visit, tensors
+from silonorm.methods.base import Broadcast, Records, ServerWithOptimizer, SiteState, Total, Visit, tensors
 from silonorm.methods.fedtan import JoinedStatistics
 from silonorm.methods.plan import Kind, Plan, Sent, Setup
 from silonorm.methods.workbench import ServerRound, Workbench
@@ -48,7 +48,7 @@ class CompressionSettings(Settings):
     rank: int = Field(48, ge=1, le=4096)
 
 
-class Server(lockstep.Server):
+class Server(ServerWithOptimizer):
     basis: Tensors = tensors()
     # Of the last round's sum: T, and what was sent whole.
     triangles: Tensors = tensors()
@@ -163,12 +163,11 @@ class JoinedLowRankLockstep(LowRankLockstep, JoinedStatistics):
 
 
 def _replayable_rules(setup: Setup, network: nn.Module) -> str | None:
-    if not (refused := [rule.name for rule, *_ in local_spec(setup.local).groups if not rule.replayable]):
-        return None
-    return (
-        f"under `compression:` has each site repeat the server's step, which {refused[0]} does not "
-        "allow. Choose another optimizer, or leave `compression:` out."
-    )
+    for rule, *_ in local_spec(setup.local).groups:
+        if not rule.replayable:
+            problem = f"has each site repeat the server's step, which {rule.name} does not allow"
+            return f"under `compression:` {problem}. Choose another optimizer, or leave `compression:` out."
+    return None
 
 
 def _follow(setup: Setup, round_number: int, holder: Any, summed: Down) -> Any:

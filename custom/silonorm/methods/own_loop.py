@@ -128,7 +128,9 @@ class BNScaffoldSite:
         last_round = self._model.get_buffer("variate_attendance")[3]
         if self._replied_to > last_round[self._slots].min().round():
             self._state = self._state_before
-        down = self._received()
+        pieces = _variates(self._model).cpu().split([each.numel() for each in self._layout.values()])
+        named = zip(self._layout.items(), pieces, strict=True)
+        down = Down.from_flat({name: piece.view(like.shape) for (name, like), piece in named}, {})
         start = copy_tensors(self._model, self._roles.trainable)
         offset = self._method.gradient_offset(self._state, down)
         shift = gradient_shift(self._model, offset)
@@ -174,11 +176,6 @@ class BNScaffoldSite:
 
     def _joined(self, state: Site) -> Tensor:
         return torch.cat([each.flatten() for each in pick(state.flat(), self._layout).values()])
-
-    def _received(self) -> Down:
-        pieces = _variates(self._model).cpu().split([each.numel() for each in self._layout.values()])
-        named = zip(self._layout.items(), pieces, strict=True)
-        return Down.from_flat({name: piece.view(like.shape) for (name, like), piece in named}, {})
 
     def _descent(self, start: Tensors, rates: list[list[float]]) -> Tensors:
         """Each of the optimiser's groups has its own A."""

@@ -210,10 +210,8 @@ needs_ordinary_layers = requires(
 def needs_batch_norm(setup: Setup, network: nn.Module) -> str | None:
     if setup.roles.batch_norms:
         return needs_ordinary_layers(setup, network)
-    return (
-        f"works on BN layers, and {setup.model.name} with norm: {setup.model.norm} has none. "
-        "Choose a BN model, or another method."
-    )
+    remedy = "Choose a BN model, or another method."
+    return f"works on BN layers, and {setup.model.name} with norm: {setup.model.norm} has none. {remedy}"
 
 
 def needs_replaceable_statistics(setup: Setup, network: nn.Module) -> str | None:

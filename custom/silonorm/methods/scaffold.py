@@ -25,7 +25,6 @@ from pydantic import BeforeValidator, Field
 from silonorm.core.tensors import Tensors, add, difference, pick, scaled
 from silonorm.methods import base
 from silonorm.methods import plan as plans
-from silonorm.methods.base import Method, Records, Total, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.norm.normaliser import Normaliser
@@ -44,19 +43,19 @@ _NEEDS_SGD = plans.requires(
 
 
 class Server(base.ServerState):
-    gradient_variate: Tensors = tensors()
+    gradient_variate: Tensors = base.tensors()
     # η·A, if the sites of the last round can work out c from it.
     rate_sum: float | None = None
 
 
 class Site(base.SiteState):
-    gradient_variate: Tensors = tensors()
+    gradient_variate: Tensors = base.tensors()
     # The global weights that the site last trained from.
-    previous_global: Tensors = tensors()
+    previous_global: Tensors = base.tensors()
 
 
 class Down(base.Broadcast):
-    gradient_variate: Tensors = tensors()
+    gradient_variate: Tensors = base.tensors()
     rate_sum: float | None = None
 
     @property
@@ -65,10 +64,10 @@ class Down(base.Broadcast):
 
 
 class Up(base.Update):
-    gradient_variate_change: Tensors = tensors()
+    gradient_variate_change: Tensors = base.tensors()
     rate_sum: float = 1.0
     # Only in the sum: −Δ_i/A and 1/A, where A can differ between the sites.
-    descent: Tensors = tensors()
+    descent: Tensors = base.tensors()
     inverse_rate_sum: float | None = None
 
     def as_term(self, setup: Setup, site: str) -> Self:
@@ -85,14 +84,14 @@ def _roman(option: Any) -> str:
     return {"1": "I", "2": "II"}.get(str(option), str(option).upper())
 
 
-class Scaffold(Method):
+class Scaffold(base.Method):
     name: Literal["scaffold"] = "scaffold"
     option: Annotated[Literal["I", "II"], BeforeValidator(_roman)] = "II"
     server_rate: float = Field(1.0, gt=0)
     # What stays at each site, as under SiloBN, FedBN or FedPer. It has no variate.
     personal: Literal["none", "statistics", "batch_norm", "head"] = "none"
 
-    records = Records(Server, Site, Down, Up)
+    records = base.Records(Server, Site, Down, Up)
     choose_when = "when classes differ between sites and the model has no BN"
 
     def plan(self) -> Plan:
@@ -139,7 +138,7 @@ class Scaffold(Method):
             previous = pick(down.model, self.corrected(site.setup))
         return replace(state, personal=site.personal(), gradient_variate=variate, previous_global=previous)
 
-    def broadcast(self, current: ServerRound, state: Server, visit: Visit) -> Any:
+    def broadcast(self, current: ServerRound, state: Server, visit: base.Visit) -> Any:
         down: Any = super().broadcast(current, state, visit)
         if not visit.trains:
             return down
@@ -147,7 +146,7 @@ class Scaffold(Method):
             return replace(down, rate_sum=state.rate_sum)
         return replace(down, gradient_variate=state.gradient_variate)
 
-    def server_step(self, current: ServerRound, state: Any, total: Total[Any]) -> Any:
+    def server_step(self, current: ServerRound, state: Any, total: base.Total[Any]) -> Any:
         setup, mean, corrected = current.setup, total.mean, self.corrected(current.setup)
         change = mean.model_change
         if self.server_rate != 1:

@@ -27,12 +27,10 @@ def per_sample_gradients(network: nn.Module, inputs: Tensor, labels: Tensor, los
     own = trainable_weights(network)
     # Each place once: functional_call does not restore a module that it reaches by two paths.
     first_names = {parameter: name for name, parameter in own.items()}
-    places = {
-        place: first_names[parameter]
-        for path, module in network.named_modules()
-        for place, parameter in module.named_parameters(path, recurse=False, remove_duplicate=False)
-        if parameter.requires_grad
-    }
+    places: dict[str, str] = {}
+    for path, module in network.named_modules():
+        held = module.named_parameters(path, recurse=False, remove_duplicate=False)
+        places |= {place: first_names[parameter] for place, parameter in held if parameter.requires_grad}
 
     def loss_of(weights: Tensors, sample: Tensor, label: Tensor) -> Tensor:
         placed = {place: weights[name] for place, name in places.items()}

@@ -172,9 +172,6 @@ class FirstBlock(NamedTuple):
         """Meanwhile, the network takes the block's features in place of images."""
         return forwards_replaced(dict.fromkeys(self.of(network).children(), lambda features: features))
 
-    def holds(self, tensor_name: str) -> bool:
-        return tensor_name.startswith(tuple(f"{layer}." for layer in self.layers))
-
 
 @torch.no_grad()
 def find_first_block(network: nn.Module, inputs: Tensor) -> FirstBlock | None:
@@ -257,12 +254,10 @@ def forwards_replaced(forwards: Mapping[Any, Forward]) -> Iterator[None]:
 
 @contextmanager
 def restoring(attribute: str, owners: Iterable[object]) -> Iterator[None]:
-    before = [(owner, getattr(owner, attribute)) for owner in owners]
-    try:
+    with ExitStack() as afterwards:
+        for owner in owners:
+            afterwards.callback(setattr, owner, attribute, getattr(owner, attribute))
         yield
-    finally:
-        for owner, value in before:
-            setattr(owner, attribute, value)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from silonorm.tasks import tally as tallies
 from silonorm.tasks.tally import Histogram, Tally, histogram, mean_of_defined, probability_at, ratio
 
 Metrics = dict[str, dict[str, Any]]
+RowsByFigure = dict[str, np.ndarray]
 
 METRICS = ("accuracy", "balanced_accuracy", "auc", "sensitivity")
 # Accuracy compares no two images, so it has one form.
@@ -168,9 +169,7 @@ def _wilson(share: float, variance: float, groups: np.ndarray) -> tuple[float, f
     return (share + pull / 2 - margin) / (1 + pull), (share + pull / 2 + margin) / (1 + pull)
 
 
-def resampled_metrics(
-    tally: Tally, classes: Sequence[str], settings: EvaluationSettings
-) -> dict[str, np.ndarray]:
+def resampled_metrics(tally: Tally, classes: Sequence[str], settings: EvaluationSettings) -> RowsByFigure:
     """Each metric in each row of the tally, and the share of `ties`; NaN where it is undefined."""
     images, correct = tallies.images_by_class(tally, len(classes))
     positive = settings.positive_index(classes)
@@ -253,7 +252,7 @@ def _small_sites(metric: str, tally: Tally, positive: int | None, specificity: f
 # at the middle of its bin, so they ask nothing more of a site.
 
 
-def precision_and_brier(tally: Tally, classes: int, positive: int | None) -> dict[str, np.ndarray]:
+def precision_and_brier(tally: Tally, classes: int, positive: int | None) -> RowsByFigure:
     """AP = Σ ΔR·P over the thresholds. Brier = mean (p − y)², summed over classes if none is positive."""
     precisions, squares = [], []
     for index in range(classes) if positive is None else [positive]:

@@ -121,12 +121,9 @@ class Task(ABC):
 
     def own_point(self, validation: Tensors, classes: Names) -> OperatingPoint:
         """From a site's counts at `point`: that point, with the site's threshold wherever it needs one."""
-        shared = self.point.thresholds
-        own = {
-            finding.output: finding.threshold(self.evaluation)
-            for finding in self.findings(validation, classes)
-            if finding.output in shared and finding.refutes(shared[finding.output])
-        }
+        shared, findings = self.point.thresholds, self.findings(validation, classes)
+        refuting = [each for each in findings if each.output in shared and each.refutes(shared[each.output])]
+        own = {finding.output: finding.threshold(self.evaluation) for finding in refuting}
         return self.point.model_copy(update={"thresholds": shared | own})
 
     def stored_thresholds(self) -> dict[str, Any]:

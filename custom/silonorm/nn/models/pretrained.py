@@ -188,12 +188,11 @@ def _flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[s
 
 def _prefix(path: Path, tensors: Tensors, wanted: Tensors) -> str:
     """What stands before the names of most tensors that fit, such as `state_dict.module.`."""
-    fitting = Counter(
-        name[:start]
-        for name, tensor in tensors.items()
-        for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
-        if name[start:] in wanted and wanted[name[start:]].shape == tensor.shape
-    )
+    shapes = {name: tensor.shape for name, tensor in wanted.items()}
+    fitting: Counter[str] = Counter()
+    for name, tensor in tensors.items():
+        starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+        fitting.update(name[:start] for start in starts if shapes.get(name[start:]) == tensor.shape)
     best = [prefix for prefix, count in fitting.items() if count == max(fitting.values())]
     if not best or "" in best:
         return ""

@@ -221,23 +221,21 @@ def affines_folded(network: nn.Module, corrections: Mapping[BatchNorm, Correctio
 
     Layer by layer they cost seven tiny kernels a step, and launching kernels is most of a GPU's step.
     """
+    renormalised = {layer: each for layer, each in corrections.items() if isinstance(each, Renormalised)}
+    affine = [layer for layer in renormalised if layer.weight is not None and layer.bias is not None]
     # A frozen layer stays out: it would make the backward pass run further than it needs to.
-    chosen = {
-        layer: correction
-        for layer, correction in corrections.items()
-        if isinstance(correction, Renormalised)
-        and all(tensor is not None and tensor.requires_grad for tensor in (layer.weight, layer.bias))
-    }
-    parameters = [layer.weight for layer in chosen] + [layer.bias for layer in chosen]
-    r, d = [each.r for each in chosen.values()], [each.d for each in chosen.values()]
+    layers = [layer for layer in affine if layer.weight.requires_grad and layer.bias.requires_grad]
+    parameters = [layer.weight for layer in layers] + [layer.bias for layer in layers]
+    chosen = [renormalised[layer] for layer in layers]
+    r, d = [each.r for each in chosen], [each.d for each in chosen]
 
     def fold(*_: object) -> None:
         folded = _Fold.apply(r, d, *parameters)
-        for position, correction in enumerate(chosen.values()):
+        for position, correction in enumerate(chosen):
             correction.folded = folded[position], folded[len(chosen) + position]
 
     hook = network.register_forward_pre_hook(fold) if chosen else nullcontext()
-    with hook, restoring("folded", chosen.values()):
+    with hook, restoring("folded", chosen):
         yield
 
 

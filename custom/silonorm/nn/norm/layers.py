@@ -65,12 +65,10 @@ def convert_normalisation(network: nn.Module, settings: ModelSettings) -> None:
 
 def unmixed_names(network: nn.Module) -> dict[str, str | None]:
     """For each tensor of a mixed layer, its name before the conversion. None for the α, which is new."""
-    return {
-        f"{layer}.{name}": f"{layer}.{name.partition('.')[2]}" if "." in name else None
-        for layer, module in network.named_modules(remove_duplicate=False)
-        if isinstance(module, MixedNorm)
-        for name in module.state_dict()
-    }
+    modules = network.named_modules(remove_duplicate=False)
+    mixed = {layer: module for layer, module in modules if isinstance(module, MixedNorm)}
+    places = [(layer, name) for layer, module in mixed.items() for name in module.state_dict()]
+    return {f"{at}.{name}": f"{at}.{name.partition('.')[2]}" if "." in name else None for at, name in places}
 
 
 def _replacement(name: str, layer: BatchNorm, settings: ModelSettings) -> nn.Module:
