@@ -158,8 +158,7 @@ def rehearse(
     progress: Say | None = None,
 ) -> dict[str, Any]:
     """Ask the sites whether they can run a study. Returns rehearsal.json's content, and its `folder`."""
-    loaded = checked_study(study, overrides)
-    return _inquire("rehearsal", loaded, site_configs, kit, out, progress or silent)
+    return _inquire("rehearsal", checked_study(study, overrides), site_configs, kit, out, progress or silent)
 
 
 def _inquire(

@@ -319,11 +319,9 @@ def predict(
         inference.keep_model(loaded, save)
     predictions = inference.predict(loaded, images, level=level, explain=flags["explain"], out=flags["out"])
     naming, classes, has_verdict = NAMING[level], loaded.description.classes, loaded.description.threshold
-    if flags["out"]:
-        _write_row([*naming, "mask", *(f"size_{name}" for name in classes)])
-    else:
-        verdict = ["above_threshold"] if has_verdict else []
-        _write_row([*naming, "prediction", *(f"p_{name}" for name in classes), *verdict])
+    result, prefix = ("mask", "size") if flags["out"] else ("prediction", "p")
+    verdict = ["above_threshold"] if has_verdict and not flags["out"] else []
+    _write_row([*naming, result, *(f"{prefix}_{name}" for name in classes), *verdict])
     status = 0
     for each in predictions:
         if each.probabilities:
@@ -484,9 +482,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"silonorm {silonorm.__version__}")
     parsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (function, flags) in COMMANDS.items():
-        command = parsers.add_parser(
-            name, help=function.__doc__, description=function.__doc__, parents=[common]
-        )
+        purpose = function.__doc__ or ""
+        command = parsers.add_parser(name, help=purpose, description=purpose, parents=[common])
         for flag, options in flags:
             command.add_argument(flag, **options)
     return parser

@@ -129,7 +129,10 @@ class SiteExecutor(Executor):
         name, kit = fl_ctx.get_identity_name(), self._kit
         if kit:
             study, endorser = _deployed_study(fl_ctx), KitEndorser(kit / "startup")
-            folder, site_file = layout.kept_folder(kit, study.name), _site_file(kit, study)
+            folder, of_dataset = layout.kept_folder(kit, study.name), f"local/datasets/{study.dataset}.yaml"
+            has_own_file = study.dataset and (kit / of_dataset).exists()
+            path = (kit / (of_dataset if has_own_file else layout.SITE_FILE)).resolve()
+            site_file = path if path.exists() or not study.simulate else None
         else:
             simulation, endorser = Simulation.inherited(), None
             study = load_study(simulation.job / layout.JOB_STUDY)
@@ -155,13 +158,6 @@ class SiteExecutor(Executor):
                     wire.await_slot(fl_ctx, abort_signal)
                     self._holds_slot = True
                 return
-
-
-def _site_file(kit: Path, study: ResolvedStudy) -> Path | None:
-    """The one for the study's data set if there is one, else the site's only file. Links are followed."""
-    own = kit / "local" / "datasets" / f"{study.dataset}.yaml"
-    path = (own if study.dataset and own.exists() else kit / layout.SITE_FILE).resolve()
-    return path if path.exists() or not study.simulate else None
 
 
 def _deployed_study(fl_ctx: FLContext) -> ResolvedStudy:

@@ -14,10 +14,6 @@ from silonorm.core.files import write_json
 from silonorm.flare.layout import AGGREGATOR, CONTROLLER, TEMPLATES
 
 _STORAGE = "silonorm.flare.resources.KitStorage"
-_SERVER_COMPONENTS = [
-    {"id": "reconnections", "path": "silonorm.flare.resources.Reconnections", "args": {}},
-    {"id": "memory_sweeper", "path": "silonorm.flare.resources.MemorySweeper", "args": {}},
-]
 # FLARE keeps a finished job RUNNING until every site has reported, by default for 15 minutes.
 _WAIT_FOR_LAST_REPORTS = "client_outcome_wait_timeout=20"
 
@@ -46,7 +42,8 @@ def _fit_server(local: Path, startup: Path) -> None:
     components = {component["id"]: component for component in resources["components"]}
     components["job_store"].update(path=_STORAGE, args={"root_dir": "."})
     components["job_manager"]["args"]["uri_root"] = "jobs"
-    resources["components"] += _SERVER_COMPONENTS
+    for name, kind in (("reconnections", "Reconnections"), ("memory_sweeper", "MemorySweeper")):
+        resources["components"].append({"id": name, "path": f"silonorm.flare.resources.{kind}", "args": {}})
     write_json(local / "resources.json.default", resources)
 
     policy = json.loads((TEMPLATES / "hospital" / "authorization.json").read_text())

@@ -79,7 +79,14 @@ class Poc:
         self._require_free(port)
         project = self._new_project(sites, port)
         if not self.kits.is_dir() or self._project() != project:
-            self._provision(project)
+            if earlier := move_aside(self._workspace):
+                self._say(f"Moved the earlier workspace, which had other sites or another port, to {earlier}")
+            write_text(self._project_file, dump_yaml(project))
+            # `prepare` would make this the active system in the user's own ~/.nvflare.
+            home = {"HOME": str(self._workspace), "PYTHONUSERBASE": getuserbase()}
+            self._nvflare_poc("prepare", "-i", str(self._project_file), **home)
+            # It also redirects the server's storage, which the kit's default already keeps inside the kit.
+            (self.kits / SERVER / "local" / "resources.json").unlink()
         if site_configs is None:
             write_digit_sites(self._workspace / "data", sites)
         for name, path in site_files.items():
@@ -173,16 +180,6 @@ class Poc:
         except OSError as error:
             cause, remedy = os.strerror(error.errno or 0), "Choose another with --port or POC_PORT."
             raise ConfigError(f"Port {port} cannot be used: {cause}. {remedy}") from error
-
-    def _provision(self, project: dict[str, Any]) -> None:
-        if earlier := move_aside(self._workspace):
-            self._say(f"Moved the earlier workspace, which had other sites or another port, to {earlier}")
-        write_text(self._project_file, dump_yaml(project))
-        # `prepare` would make this the active system in the user's own ~/.nvflare.
-        home = {"HOME": str(self._workspace), "PYTHONUSERBASE": getuserbase()}
-        self._nvflare_poc("prepare", "-i", str(self._project_file), **home)
-        # It also redirects the server's storage, which the kit's default already keeps inside the kit.
-        (self.kits / SERVER / "local" / "resources.json").unlink()
 
     def _project(self) -> dict[str, Any]:
         if not self.kits.is_dir():

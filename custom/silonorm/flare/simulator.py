@@ -123,11 +123,10 @@ class Simulation(BaseModel):
 
     def is_interrupted(self) -> bool:
         """Also if the user's command was killed. FLARE's processes would train on."""
-        try:
-            is_orphaned = psutil.Process(self.owner_pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-        return is_orphaned or (self.job / _STOP_FILE).exists()
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(self.owner_pid).status() != psutil.STATUS_ZOMBIE:
+                return (self.job / _STOP_FILE).exists()
+        return True
 
 
 class SimulatorProcess:

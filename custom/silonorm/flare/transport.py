@@ -104,7 +104,12 @@ class FlareTransport:
         finally:
             self.fl_ctx.remove_prop(INBOX)
             for task in tasks.values():
-                self._withdraw(task)
+                with task.cb_lock:
+                    internals.forget_resends(task)
+                    if task.completion_status is None:
+                        self.controller.cancel_task(task)
+                    # A task is in a reference cycle, and would hold its model until the next collection.
+                    task.data = Shareable()
 
     def awaited(self) -> dict[str, float]:
         """For how many seconds each site has owed a reply. Any thread may ask."""
@@ -173,14 +178,6 @@ class FlareTransport:
             # FLARE keeps what it downloaded in reference cycles, and malloc keeps what each thread freed.
             cleanup_memory()
             self.slots.free(site)
-
-    def _withdraw(self, task: Task) -> None:
-        with task.cb_lock:
-            internals.forget_resends(task)
-            if task.completion_status is None:
-                self.controller.cancel_task(task)
-            # A task is part of a reference cycle, and would hold its model until the next collection.
-            task.data = Shareable()
 
     def _stop_if_told(self, inbox: Inbox) -> None:
         if self.simulation and self.simulation.is_interrupted():

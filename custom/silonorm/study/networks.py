@@ -83,23 +83,19 @@ def initial_network(
         pretrained = load_weights(network, architecture, class_names, **options)
     except ConfigError as error:
         problems += error.problems
-    if problems := problems or _normaliser_problems(network, setup):
+    if problems:
         raise ConfigError(problems)
+    if normaliser := setup.normaliser(network):
+        try:
+            with roles.undisturbed(network), normaliser.over(network.train()):
+                network(setup.example_inputs(network)).sum().backward()
+        except (ConfigError, RuntimeError) as error:
+            problem = f"model.norm: {setup.model.norm} cannot train {setup.model.name}: {first_line(error)}."
+            raise ConfigError(problem) from error
+        network.zero_grad()
     if pretrained and model.norm == "reference":
         keep_function(network, setup.reference_inputs(network))
     return Start(network, setup, pretrained)
-
-
-def _normaliser_problems(network: nn.Module, setup: Setup) -> list[str]:
-    if not (normaliser := setup.normaliser(network)):
-        return []
-    try:
-        with roles.undisturbed(network), normaliser.over(network.train()):
-            network(setup.example_inputs(network)).sum().backward()
-    except (ConfigError, RuntimeError) as error:
-        return [f"model.norm: {setup.model.norm} cannot train {setup.model.name}: {first_line(error)}."]
-    network.zero_grad()
-    return []
 
 
 def _finished_model(study: ResolvedStudy, network: nn.Module, setup: Setup) -> Start:

@@ -44,7 +44,14 @@ def check_study(study: ResolvedStudy) -> None:
     try:
         if study.simulate:
             data = load_data_set(study.simulate.data, study.data_spec())
-            problems += _partition_problems(study, data.classes)
+            try:
+                sites = simulate_sites(study.simulate, study.data_spec(), study.seed).sites
+            except ConfigError as error:
+                problems += error.problems
+            else:
+                counts = [site.train.class_counts(len(data.classes)) for site in sites.values()]
+                sizes = {name: len(site.train) for name, site in sites.items()}
+                problems += size_problems(sizes) or prior_problems(study, counts, data.classes)
         if classes := data.classes if data else study.classes:
             study.evaluation.positive_index(classes)
     except (ConfigError, DataError) as error:
@@ -57,17 +64,6 @@ def check_study(study: ResolvedStudy) -> None:
         problems += problems_without_images(study.model, count, images.channels, images.shape, check)
     if problems:
         raise ConfigError(problems)
-
-
-def _partition_problems(study: ResolvedStudy, classes: Sequence[str]) -> list[str]:
-    assert study.simulate
-    try:
-        sites = simulate_sites(study.simulate, study.data_spec(), study.seed).sites
-    except ConfigError as error:
-        return error.problems
-    counts = [site.train.class_counts(len(classes)) for site in sites.values()]
-    sizes = {name: len(site.train) for name, site in sites.items()}
-    return size_problems(sizes) or prior_problems(study, counts, classes)
 
 
 def _model_problems(study: ResolvedStudy, classes: int, spec: InputSpec) -> list[str]:
@@ -253,15 +249,6 @@ def opening_remarks(study: ResolvedStudy) -> list[str]:
     """Whether the server sees single sites, and settings that would do nothing."""
     if not study.makes_a_model:
         return []
-    idle = [f"{key} has no effect: {reason}." for key, reason in _idle(study).items()]
-    if study.simulate or study.sums == "masked" or not (leaving := study.loaded_method.plan().leaving):
-        return idle
-    reason = obstacle_to_masks(study, study.loaded_method) or "the study has privacy.secure: false"
-    seen = f"The server will see each site's update: {'; '.join(each.what for each in leaving)}."
-    return [f"Secure aggregation is off, because {reason}. {seen}", *idle]
-
-
-def _idle(study: ResolvedStudy) -> dict[str, str]:
     local, model = study.local, study.model
     idle = dict.fromkeys(study.overruled, f"{study.method.name} has one optimiser, which `server:` states")
     if local.steps == 1 and local.momentum and not study.loaded_method.plan().one_optimizer:
@@ -276,4 +263,9 @@ def _idle(study: ResolvedStudy) -> dict[str, str]:
         idle["BN"] = "model.norm is frozen, and without model.pretrained the statistics stay at 0 and 1"
     if study.privacy and study.privacy.secure and study.sums == "plain":
         idle["privacy.secure"] = f"{study.method.name} trains in one place"
-    return idle
+    remarks = [f"{key} has no effect: {reason}." for key, reason in idle.items()]
+    if study.simulate or study.sums == "masked" or not (leaving := study.loaded_method.plan().leaving):
+        return remarks
+    reason = obstacle_to_masks(study, study.loaded_method) or "the study has privacy.secure: false"
+    seen = f"The server will see each site's update: {'; '.join(each.what for each in leaving)}."
+    return [f"Secure aggregation is off, because {reason}. {seen}", *remarks]

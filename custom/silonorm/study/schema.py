@@ -53,10 +53,6 @@ def _matching(pattern: str, complaint: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _task_name(name: object) -> object:
-    return re.sub(r"[\s_-]", "", name).lower() if isinstance(name, str) else name
-
-
 Name = Annotated[str, _matching(_FOLDER_NAME, _FOLDER_RULE)]
 SiteName = Annotated[Name, _matching(_UNRESERVED, "is reserved. Give the site another name.")]
 DataSetName = Annotated[str, _matching(f"{_FOLDER_NAME}|{PLUGIN_NAME}", _FOLDER_RULE)]
@@ -78,7 +74,7 @@ class FederationSettings(Settings):
 class Study(Settings):
     format: int = STUDY_FORMAT
     name: Name = DEFAULT_METHOD
-    task: Annotated[TaskName, BeforeValidator(_task_name)] = "classification"
+    task: TaskName = "classification"
     method: AnyMethod = METHODS[DEFAULT_METHOD]()
     model: ModelSettings = ModelSettings()
     # 0 in a study that only scores a finished model.
@@ -172,6 +168,8 @@ class Study(Settings):
         for key in ("method", "model"):
             if isinstance(content.get(key), str):
                 content[key] = {"name": content[key]}
+        if isinstance(task := content.get("task"), str):
+            content["task"] = re.sub(r"[\s_-]", "", task).lower()
         stated = dict(_entries(content))
         if isinstance(method := content.get("method"), dict):
             content["method"] = {"name": DEFAULT_METHOD} | method
