@@ -1,6 +1,6 @@
 """A site takes one real round on chosen images. What the server would see is kept apart from the truth."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from torch.func import functional_call
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors, in_group, pick, random_stream, scaled, weighted_sum
-from silonorm.data.dataset import Images, SiteData, Split
+from silonorm.data.dataset import ComputedImages, Images, SiteData, Split
 from silonorm.federation.site.train import Kept, NoiseShare, SiteResources, SiteStep, round_charge
 from silonorm.methods.base import Visit
 from silonorm.methods.plan import Plan
@@ -132,15 +132,6 @@ def _places(resources: SiteResources) -> list[int]:
     return list(dict.fromkeys([*planned_positions(resources), *range(len(resources.data.train))]))
 
 
-class _Substituted(NamedTuple):
-    images: Images
-    stand_ins: Mapping[int, tuple[Images, int]]
-
-    def take(self, rows: np.ndarray) -> Tensor:
-        sources = (self.stand_ins.get(row, (self.images, row)) for row in rows.tolist())
-        return torch.cat([images.take(np.array([row])) for images, row in sources])
-
-
 def with_other_images(split: Split, used: np.ndarray, data: SiteData) -> Split:
     """The control: each image in `used` gives way to another patient's, of its class where there is one."""
     others = split.subset(np.flatnonzero(~np.isin(split.patients, split.patients[used])))
@@ -156,7 +147,12 @@ def with_other_images(split: Split, used: np.ndarray, data: SiteData) -> Split:
         fitting = [image for of, image in pool if of == label] or [image for _, image in pool]
         rows = np.unique(split.rows[used][split.labels[used] == label]).tolist()
         stand_ins |= {row: fitting[place % len(fitting)] for place, row in enumerate(rows)}
-    return replace(split, images=_Substituted(split.images, stand_ins))
+
+    def take(asked: np.ndarray) -> Tensor:
+        sources = (stand_ins.get(row, (split.images, row)) for row in asked.tolist())
+        return torch.cat([images.take(np.array([row])) for images, row in sources])
+
+    return replace(split, images=ComputedImages(take))
 
 
 def play_round(resources: SiteResources, split: Split, weights: Tensors) -> PlayedRound:

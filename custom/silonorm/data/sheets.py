@@ -200,10 +200,9 @@ class _SheetFile:
 def _value(where: str, name: str, cells: list[str], positions: list[int]) -> str:
     value, *others = (cells[position] for position in positions)
     if any(fold(other) != fold(value) for other in others):
-        raise SheetError(
-            f"{where}: several columns are called {name!r}, or nearly, and they differ. "
-            "Spell the right one's heading exactly under `columns`, or rename the others."
-        )
+        cause = f"several columns are called {name!r}, or nearly, and they differ"
+        remedy = "Spell the right one's heading exactly under `columns`, or rename the others."
+        raise SheetError(f"{where}: {cause}. {remedy}")
     if _ROUNDED.fullmatch(value):
         rounded = f"{name} is {value}, a number that a spreadsheet has rounded"
         raise SheetError(f"{where}: {rounded}. Export it as text.")

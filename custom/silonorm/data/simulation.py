@@ -156,17 +156,13 @@ def _held_classes(settings: SimulateSettings, classes: int, seed: int) -> np.nda
     held = np.zeros((classes, sites))
     if each is None:
         if sites > classes:
-            raise ConfigError(
-                f"simulate.partition: {sites} sites cannot hold disjoint classes out of only {classes}. "
-                "Use fewer sites, or set classes_per_site."
-            )
+            cause = f"{sites} sites cannot hold disjoint classes out of only {classes}"
+            raise ConfigError(f"simulate.partition: {cause}. Use fewer sites, or set classes_per_site.")
         held[np.arange(classes), np.arange(classes) * sites // classes] = 1
         return held
     if each > classes or each * sites < classes:
-        raise ConfigError(
-            f"simulate.partition.classes_per_site is {each}, but {sites} sites and {classes} classes need "
-            f"{-(-classes // sites)} to {classes}."
-        )
+        need = f"{sites} sites and {classes} classes need {-(-classes // sites)} to {classes}"
+        raise ConfigError(f"simulate.partition.classes_per_site is {each}, but {need}.")
     random = random_stream(seed, "classes")
     for site in range(sites):
         # The classes held least so far, ties broken at random, so that all are held about equally often.

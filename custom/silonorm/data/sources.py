@@ -144,10 +144,9 @@ def _index_classes(
 
 def _check_size(path: Path, size: int, remedy: str = "Use") -> None:
     if size > (most := min(MAX_BYTES, psutil.virtual_memory().total)):
-        raise ConfigError(
-            f"{path} would take {size / 2**30:,.1f} GiB of memory, and the limit on this machine is "
-            f"{most / 2**30:.1f} GiB. {remedy} kind sheet, which reads from disk."
-        )
+        needed = f"{path} would take {size / 2**30:,.1f} GiB of memory"
+        limit = f"the limit on this machine is {most / 2**30:.1f} GiB"
+        raise ConfigError(f"{needed}, and {limit}. {remedy} kind sheet, which reads from disk.")
 
 
 class _ArraySet:
@@ -242,10 +241,8 @@ def read_idx(folder: Path) -> Arrays:
         if images and labels:
             splits[split] = (_read_idx_file(images[0]), _read_idx_file(labels[0]))
         elif split == "train" or images or labels:
-            raise ConfigError(
-                f"{folder} must be a folder with {prefixes[0]}-images-idx3-ubyte and "
-                f"{prefixes[0]}-labels-idx1-ubyte, gzipped or not."
-            )
+            names = f"{prefixes[0]}-images-idx3-ubyte and {prefixes[0]}-labels-idx1-ubyte"
+            raise ConfigError(f"{folder} must be a folder with {names}, gzipped or not.")
     return splits
 
 

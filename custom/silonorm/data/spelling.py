@@ -5,8 +5,6 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-import ftfy
-
 Key = Callable[[str], str]
 Item = TypeVar("Item")
 Shared = TypeVar("Shared")
@@ -42,11 +40,6 @@ def group_by(items: Iterable[Item], key: Callable[[Item], Shared]) -> dict[Share
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
-
-
-def decode_text(content: bytes) -> str:
-    """For a file's name, where a wrong guess shows as a row without a file."""
-    return ftfy.guess_bytes(content)[0]
 
 
 def tidy(text: str) -> str:

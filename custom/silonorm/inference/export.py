@@ -23,10 +23,11 @@ from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import atomic_path, write_json, write_text, writing
 from silonorm.data.spelling import printable
 from silonorm.nn.roles import Intercept
-from silonorm.reports.figures import Table
-from silonorm.reports.methods_text import CASE_SCORES
-from silonorm.reports.pages import for_model_card
+from silonorm.reports import figures, tables
+from silonorm.reports.methods_text import CASE_SCORES, methods_paragraph
+from silonorm.reports.published import PublishedRun
 from silonorm.results.model import ModelDescription, TrainedModel, load_model, require_whole, write_model
+from silonorm.results.schema import SUMMARY_FILE
 from silonorm.version import VERSION
 
 FORMAT = 1
@@ -134,15 +135,18 @@ def _preprocessing(description: ModelDescription) -> dict[str, Any] | None:
 
 
 def model_card(folder: Path, description: ModelDescription) -> str:
-    run = for_model_card(folder, description.round)
+    run = PublishedRun(folder).results if (folder / SUMMARY_FILE).is_file() else None
     name, training, limits = description.model.name, [], list(_LIMITS)
     test = ["The model's folder held no test figures. The study's coordinator has them."]
-    if run:
-        name, test = run.name or name, [_markdown(table) for table in run.tables]
-        training = ["## Training", _text(run.methods)] if run.methods else []
-        if run.balance != "none" and not description.calibration:
+    # After a failed resume, the results may be those of another round's model.
+    if run and run.selected_round == description.round:
+        found = [*tables.result_tables(run), tables.patients_table(run)]
+        found += [tables.subgroup_table(*each, run.level) for each in tables.tested_sets(run).items()]
+        name, test = run.name or name, [_markdown(table) for table in found if table]
+        training = ["## Training", _text(methods)] if (methods := methods_paragraph(run)) else []
+        if run.setup and run.setup.local["balance"] != "none" and not description.calibration:
             limits.append(_NOT_RISKS)
-        limits += map(_text, run.remarks)
+        limits += map(_text, tables.remarks(run))
     about, listed = ("\n".join(f"- {line}" for line in lines) for lines in (_about(description), limits))
     parts = [f"# Model card: {_text(name)}", "## The model", about, *training, "## Test", *test]
     return "\n\n".join([*parts, "## Limits", listed]) + "\n"
@@ -177,7 +181,7 @@ def _about(description: ModelDescription) -> Iterator[str]:
         yield "Threshold: none was fixed."
 
 
-def _markdown(table: Table) -> str:
+def _markdown(table: figures.Table) -> str:
     title = [f"{_text(table.title)}:"] if table.title else []
     header, *rows = (f"| {' | '.join(map(_text, row))} |" for row in (table.header, *table.rows))
     lines = "\n".join([header, "|---" * len(table.header) + "|", *rows])

@@ -309,10 +309,9 @@ def _scaffold(results: Published, setup: RunSettings) -> Iterator[str]:
         yield _CORRECTIONS[correction]
     rate_varies = setup.local["schedule"] != "constant" or setup.local["warmup_rounds"]
     if settings["option"] == "II" and (setup.optimizer["momentum"] or rate_varies):
-        yield (
-            "the control variates of option II divided the model's change by the distance that a constant "
-            "gradient would have moved a weight, in place of steps times learning rate"
-        )
+        distance = "the distance that a constant gradient would have moved a weight"
+        divided = f"the control variates of option II divided the model's change by {distance}"
+        yield f"{divided}, in place of steps times learning rate"
     if correction != "none" and (results.absences or setup.participation < 1):
         yield "a site used plain batch normalisation until it had taken part in a round"
     if settings.get("personal") in _PERSONAL:

@@ -1,9 +1,9 @@
-"""report.html, one file that opens offline; what it says of a run; and a model card's share of that."""
+"""report.html, one file that opens offline, and what it says of a run or a cohort."""
 
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import StorageError, read_json, write_csv, write_text
@@ -63,26 +63,6 @@ def _templates() -> Any:
     environment.filters["percent"] = lambda share: f"{100 * share:.2f}%"
     environment.tests["filled"] = lambda block: any(block) if isinstance(block, list) else bool(block)
     return environment
-
-
-class CardParts(NamedTuple):
-    name: str
-    methods: str
-    tables: list[figures.Table]
-    remarks: list[str]
-    balance: str
-
-
-def for_model_card(folder: Path, round_: int) -> CardParts | None:
-    """None unless the folder has results for the model of that round, as it may not after a failed resume."""
-    results = PublishedRun(folder).results if (folder / SUMMARY_FILE).is_file() else None
-    if not results or results.selected_round != round_:
-        return None
-    found = [*tables.result_tables(results), tables.patients_table(results)]
-    found += [tables.subgroup_table(*each, results.level) for each in tables.tested_sets(results).items()]
-    balance = results.setup.local["balance"] if results.setup else "none"
-    remarks = list(tables.remarks(results))
-    return CardParts(results.name, methods_paragraph(results), [*filter(None, found)], remarks, balance)
 
 
 def _cohort_page(folder: Path) -> Page:

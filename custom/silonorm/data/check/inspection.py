@@ -121,7 +121,7 @@ def check_site(
     exam_check = rows.ExamCheck(site_file, settings, headers, sheet.by_headers, findings)
     listed = exam_check.wanted_views([case for case in listed if case.name in headers], spec.images.kind)
     cases = exam_check.described(listed, variables)
-    settled = reader.settle(spec.images, [headers[case.name] for case in listed])
+    settled = reader.cache.settle(spec.images, [headers[case.name] for case in listed], sorted(reader.seen))
     entries = reader.fill([case.name for case in cases], settled)
     cases = targets.completed([case for case in cases if case.name in entries], entries, settled, reader)
 

@@ -61,7 +61,7 @@ class ExportReader:
     def __init__(self, listing: Listing, cache: Path | None, findings: Findings, say: Say) -> None:
         self.listing, self.cache = listing, ImageCache(listing, cache)
         self._findings, self._say = findings, say
-        self._headers: dict[str, Header] = {}
+        self.seen: dict[str, Header] = {}
 
     def all_headers(self, spare: Collection[str]) -> dict[str, Header]:
         """No row has asked for these files yet, so one that holds no image is no error."""
@@ -69,24 +69,21 @@ class ExportReader:
         def look(name: str) -> Header | None:
             return self.cache.header(name) if name not in spare and self.listing.holds_image(name) else None
 
-        self._headers |= self.each(look, self.listing.names, "headers", problems.NOT_AN_IMAGE)
-        return dict(self._headers)
+        self.seen |= self.each(look, self.listing.names, "headers", problems.NOT_AN_IMAGE)
+        return dict(self.seen)
 
     def headers(self, names: list[str]) -> dict[str, Header]:
-        unseen = [name for name in names if name not in self._headers]
-        self._headers |= self.each(self.cache.header, unseen, "headers")
-        return {name: self._headers[name] for name in names if name in self._headers}
-
-    def settle(self, images: ImageSettings, headers: Sequence[Header]) -> ImageSettings:
-        return self.cache.settle(images, headers, sorted(self._headers))
+        unseen = [name for name in names if name not in self.seen]
+        self.seen |= self.each(self.cache.header, unseen, "headers")
+        return {name: self.seen[name] for name in names if name in self.seen}
 
     def fill(self, names: list[str], settled: ImageSettings) -> dict[str, Entry]:
         """Puts the images into the cache. `headers` must have seen them."""
         entries = self.each(lambda name: self.cache.entry(name, settled), names, "images")
         for name, entry in entries.items():
-            for flaw in _flaws(self._headers[name], entry.flaws, settled):
+            for flaw in _flaws(self.seen[name], entry.flaws, settled):
                 self._findings.add(flaw.fault, name)
-            if self._headers[name].is_mammogram and settled.kind == "plain":
+            if self.seen[name].is_mammogram and settled.kind == "plain":
                 self._findings.add(problems.UNCROPPED, name)
         return entries
 

@@ -243,10 +243,8 @@ class ImageCache:
             with suppress(ImageError):
                 if locate() == path:
                     return
-            raise DataError(
-                f"{files[0].name} is not in the cache, and has changed since the check. Start again.",
-                "an image changed during the study",
-            )
+            message = f"{files[0].name} is not in the cache, and has changed since the check. Start again."
+            raise DataError(message, "an image changed during the study")
 
         def store() -> str:
             try:

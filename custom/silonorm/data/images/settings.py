@@ -32,10 +32,8 @@ def _parts(value: object) -> list[str]:
 def _size(value: object) -> int | tuple[int, ...]:
     texts = _parts(value)
     if not 1 <= len(texts) <= 3 or not all(text.isdecimal() and 1 <= int(text) <= MAX_SIDE for text in texts):
-        raise ValueError(
-            f"{value!r} is not a size. Give one number, [height, width] or a patch's three sides, from 1 to "
-            f"{MAX_SIDE}."
-        )
+        remedy = f"Give one number, [height, width] or a patch's three sides, from 1 to {MAX_SIDE}."
+        raise ValueError(f"{value!r} is not a size. {remedy}")
     return int(texts[0]) if len(texts) == 1 else tuple(map(int, texts))
 
 
@@ -54,9 +52,8 @@ def _window(value: object) -> object:
         black, white = map(float, _parts(value))
         if -math.inf < black < white < math.inf:
             return black, white
-    raise ValueError(
-        "give `percentiles`, or the values for black and for white, as in [-160, 240]: the lower first."
-    )
+    ends = "the values for black and for white, as in [-160, 240]"
+    raise ValueError(f"give `percentiles`, or {ends}: the lower first.")
 
 
 def _number(value: object) -> object:
@@ -95,10 +92,9 @@ class ImageSettings(Settings):
         if kind == "volume" and (sides == 2 or self.channels == 3):
             raise ValueError("a volume has one channel, and the size of its patches is one number or three.")
         if kind == "volume" and self.version > 1 and math.prod(self.shape or ()) > MAX_PATCH_VOXELS:
-            raise ValueError(
-                f"size is a patch of {' × '.join(map(str, self.shape or ()))} voxels, and the limit is "
-                "256 × 256 × 256 in all. A volume is cut into patches, so one need not hold all of it."
-            )
+            patch = f"size is a patch of {' × '.join(map(str, self.shape or ()))} voxels"
+            remedy = "A volume is cut into patches, so one need not hold all of it."
+            raise ValueError(f"{patch}, and the limit is 256 × 256 × 256 in all. {remedy}")
         return self
 
     def for_volumes(self) -> "ImageSettings":

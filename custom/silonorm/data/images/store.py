@@ -12,9 +12,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import ftfy
+
 from silonorm.core.errors import DataError
 from silonorm.data.images.picture import MAX_FILE_BYTES, ImageError, file_format, named_cause
-from silonorm.data.spelling import decode_text, tidy, without_decimals, without_leading_zeros
+from silonorm.data.spelling import tidy, without_decimals, without_leading_zeros
 
 SUFFIXES = (".dcm", ".dicom", ".dic", ".ima", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
 NIFTI_SUFFIXES = (".nii.gz", ".nii")
@@ -203,8 +205,8 @@ def _components(name: str) -> list[str]:
 
 def _key(name: str) -> str:
     if not name.isascii():
-        # Python escapes the bytes of a file's name that the locale cannot read.
-        name = decode_text(name.encode(errors="surrogateescape"))
+        # Python escapes the bytes that the locale cannot read. A wrong guess shows as a row without a file.
+        name, _ = ftfy.guess_bytes(name.encode(errors="surrogateescape"))
     return "/".join(_components(name)).casefold()
 
 

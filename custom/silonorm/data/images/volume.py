@@ -207,10 +207,9 @@ def _require_preparable(settled: ImageSettings, stored: Geometry) -> None:
     factors = spacing / np.array(settled.spacing)
     shape = ((np.array(upright.shape) - 1) * factors + 1).round()
     if settled.version > 1 and (np.sort(shape)[1] < 2 or factors.min() > _MOST_ENLARGED):
-        raise ImageError(
-            f"its voxels measure {shown_size(spacing, '.3g')} mm, so at images.spacing it would have "
-            f"{shown_size(shape)} of them; check the units in its header"
-        )
+        cause = f"its voxels measure {shown_size(spacing, '.3g')} mm"
+        result = f"at images.spacing it would have {shown_size(shape)} of them"
+        raise ImageError(f"{cause}, so {result}; check the units in its header")
     _require_size(shape.tolist(), "at images.spacing it would have")
     needed = _BYTES_STORED * math.prod(stored.shape) + _BYTES_RESAMPLED * shape.prod()
     # The machine, its container and the process may each have a limit.
@@ -220,10 +219,8 @@ def _require_preparable(settled: ImageSettings, stored: Geometry) -> None:
     if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         usable = min(usable, own)
     if needed > usable:
-        raise ImageError(
-            f"at images.spacing it would have {shown_size(shape)} voxels, which takes about "
-            f"{needed / 2**30:.1f} GiB of memory, and this machine allows {usable / 2**30:.1f}"
-        )
+        memory = f"about {needed / 2**30:.1f} GiB of memory, and this machine allows {usable / 2**30:.1f}"
+        raise ImageError(f"at images.spacing it would have {shown_size(shape)} voxels, which takes {memory}")
 
 
 def _require_size(shape: Sequence[float], what: str = "it has") -> None:
