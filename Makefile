@@ -5,6 +5,8 @@ INSTALLED := $(VENV)/.installed
 DEV_INSTALLED := $(VENV)/.dev-installed
 # Without an NVIDIA driver, torch's build for the CPU saves CUDA's libraries. Empty takes the usual build.
 TORCH_INDEX ?= $(if $(shell command -v nvidia-smi),,https://download.pytorch.org/whl/cpu)
+# Empty adds the slow tests, as CI does.
+MARKS ?= not slow
 
 .PHONY: demo install test lint jobs docs
 
@@ -13,9 +15,9 @@ demo: $(INSTALLED)
 
 install: $(INSTALLED)
 
-# FLARE's processes often wait, so four workers keep two cores busy.
+# FLARE's processes often wait, so three workers keep two cores busy.
 test: lint
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m "$(MARKS)"
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .
