@@ -5,8 +5,6 @@ INSTALLED := $(VENV)/.installed
 DEV_INSTALLED := $(VENV)/.dev-installed
 # Without an NVIDIA driver, torch's build for the CPU saves CUDA's libraries. Empty takes the usual build.
 TORCH_INDEX ?= $(if $(shell command -v nvidia-smi),,https://download.pytorch.org/whl/cpu)
-# Empty adds the slow tests, as CI does.
-MARKS ?= not slow
 
 .PHONY: demo install test lint jobs docs
 
@@ -17,7 +15,7 @@ install: $(INSTALLED)
 
 # FLARE's processes often wait, so three workers keep two cores busy.
 test: lint
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m "$(MARKS)"
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .

@@ -176,7 +176,6 @@ def test_an_optimiser_whose_steps_give_no_variate_is_refused(optimizer, cause):
 
 
 @pytest.mark.flare
-@pytest.mark.slow
 def test_the_example_under_flares_client_api_gives_the_model_of_our_loop(tmp_path, monkeypatch):
     subprocess.run([sys.executable, EXAMPLE / "job.py", tmp_path], check=True, capture_output=True)
     theirs = torch.load(next(tmp_path.rglob("FL_global_model.pt")), weights_only=True)["model"]

@@ -214,7 +214,6 @@ def test_secure_lockstep_takes_one_call_a_round_with_certified_keys_and_hidden_c
     assert not at_a.is_endorsed(B, statement, {})
 
 
-@pytest.mark.slow
 def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):
     study = hospital_study("absence", (A, C), rounds=4, federation={"min_sites": 1, "round_timeout": TIMEOUT})
     system.close_gate(C, study, 2)
@@ -243,7 +242,6 @@ def test_a_round_closes_without_an_offline_site_which_then_rejoins(system):
     assert "it is offline" in validation["cause"]
 
 
-@pytest.mark.slow
 def test_a_site_that_dies_in_mid_exchange_ends_in_a_timeout(system):
     study = hospital_study(
         "exchange", (A, C), method={"name": "fedtan"}, federation={"round_timeout": TIMEOUT}

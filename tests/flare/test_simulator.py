@@ -65,7 +65,6 @@ def test_relative_paths_with_spaces_and_one_cold_cache_for_two_sites(tmp_path):
     assert gap_from_local(study, results, site_configs=start / "site_configs") <= 1e-5
 
 
-@pytest.mark.slow
 def test_one_thread_gives_the_same_model_though_each_task_is_a_new_process(tmp_path):
     """A site's own BN layers, which it is tested with, outlast its processes."""
     study = make_study(simulate=TWO_SITES, method="fedbn", rounds=1)
@@ -95,7 +94,6 @@ def test_a_site_that_raises_in_round_1_fails_the_bare_command(tmp_path):
     assert cause in summary["error"]
 
 
-@pytest.mark.slow
 def test_a_killed_site_is_named_a_killed_command_ends_its_simulator_and_the_study_resumes(tmp_path):
     study, results = make_study(simulate=TWO_SITES, rounds=100_000), tmp_path / "out"
     write_study(study, tmp_path / "study.yaml")

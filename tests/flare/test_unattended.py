@@ -70,7 +70,6 @@ def test_a_cohort_comes_back_from_a_real_site_with_its_page(system, tmp_path):
     assert A in (tmp_path / "out" / "report.html").read_text()
 
 
-@pytest.mark.slow
 def test_a_secure_study_goes_through_faults_to_the_uninterrupted_model(system, capsys):
     """The short form of benchmarks/soak.py."""
     keys = {"method": "lockstep", "privacy": {"secure": True}, "evaluation": {"every": 20, "replicates": 0}}
@@ -101,7 +100,6 @@ def as_the_last_release_wrote(record):
     del record["study"]
 
 
-@pytest.mark.slow
 def test_resuming_is_bounded_an_earlier_releases_record_is_taken_up_and_an_abort_is_obeyed(
     system, capsys, monkeypatch
 ):
@@ -132,7 +130,6 @@ def test_resuming_is_bounded_an_earlier_releases_record_is_taken_up_and_an_abort
     assert system.gap_from_local(study, run.results) == 0
 
 
-@pytest.mark.slow
 def test_a_job_outlasts_an_outage_and_a_late_site_gets_its_test_and_its_model(system):
     study = hospital_study("outage", HOSPITALS, federation={"min_sites": 2, "round_timeout": 300})
     log = system.kit(SERVER) / "console.log"
