@@ -32,7 +32,8 @@ class Site:
     ) -> None:
         """`own` holds the fields of `Hospital`. A real site's file may name another `folder`."""
         self._study, self._name, self._hospital = study, name, policy.Hospital(name, **own)
-        if self._hospital.simulated and name in study.site_names:
+        self._is_in_the_study = name in study.site_names
+        if self._hospital.simulated and self._is_in_the_study:
             self._hospital.place = study.site_names.index(name)
         self._store = store.SiteStore(folder, name, remember=shared is None)
         self._shared = shared or SharedResources(study)
@@ -69,7 +70,7 @@ class Site:
             raise RunError(f"it runs silonorm {VERSION} and the server {header.version}. Install the same.")
         if header.fingerprint != self._fingerprint:
             raise RunError("its copy of the study differs from the server's. Write the job again.")
-        if self._name not in self._study.site_names:
+        if not self._is_in_the_study:
             raise RunError(f"the study has no site named {self._name}.")
         if header.data and not isinstance(header, Prepare) and header.data != self._data_digest(header):
             raise RunError("its data have changed since the study began. Stop the job, and resume it.")
