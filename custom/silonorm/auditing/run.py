@@ -22,7 +22,7 @@ from silonorm.auditing.attack import Attack, Matcher, Pairing, attack, pair
 from silonorm.auditing.round import PlayedRound, arranged, play_round, with_other_images
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import write_json
-from silonorm.core.process import Say, throttled
+from silonorm.core.process import Say, silent, throttled
 from silonorm.core.settings import is_plugin
 from silonorm.core.tensors import Tensors, derive_seed
 from silonorm.data.check.preview import as_image
@@ -169,7 +169,7 @@ def audit(
     amounts = {"iterations": iterations, "restarts": restarts, "trials": trials, "minutes": minutes}
     if problems := [f"--{key} is {n:g}, but must be above 0." for key, n in amounts.items() if not n > 0]:
         raise ConfigError(problems)
-    say = progress or (lambda line: None)
+    say = progress or silent
     examiner = _Examiner(iterations, restarts, trials, tuple(classes), grant_labels, say)
     own, start = load_study(study, overrides := list(overrides)), Path(weights) if weights else None
     name, described = _choose_site(own, site, Path(site_file) if site_file else None)

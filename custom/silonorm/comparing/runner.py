@@ -17,6 +17,7 @@ from typing import Any
 from silonorm.comparing.plan import Design, Inputs, PlannedRun, plan_comparison
 from silonorm.core import files, process, wording
 from silonorm.core.errors import ConfigError, RunError, SilonormError
+from silonorm.core.process import silent
 from silonorm.federation.local import run_locally
 from silonorm.federation.server.checkpoint import has_checkpoint
 from silonorm.reports.comparison import write_tables
@@ -65,7 +66,7 @@ def compare(
     flags = {"--set": overrides, "--sweep": sweeps, "--tune": tunes, "--tune-from": tune_from}
     design = plan_comparison(Path(study), methods, seeds, flags, tune_seeds, baseline)
     folder = Path(out or Path("results") / f"compare-{design.name}").resolve()
-    say, advanced = progress or (lambda line: None), advanced or (lambda share: None)
+    say, advanced = progress or silent, advanced or (lambda share: None)
     configs = Path(site_configs).absolute() if site_configs else None
     workers = workers or max(1, process.available_cores() // max(run.study.threads for run in design.runs))
     engine: Engine = partial(_run_here, workers, configs)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from silonorm.core.errors import DataError
-from silonorm.core.process import Say
+from silonorm.core.process import Say, silent
 from silonorm.data.case import Case, Catalogue, DataSpec
 from silonorm.data.check import problems, rows
 from silonorm.data.check.labels import ClassLabels, LabelColumns, TargetReader
@@ -102,7 +102,7 @@ def check_site(
     # From rows to cases.
     has_volumes = spec.images.kind == "auto" and _names_volumes(sheet, columns.image or "", store)
     form = VOLUMES if has_volumes else READERS[spec.images.kind]
-    reader = ExportReader(Listing(store, form), site_file.cache, findings, progress or (lambda line: None))
+    reader = ExportReader(Listing(store, form), site_file.cache, findings, progress or silent)
     spare = targets.own_files(sheet, store.names)
     if sheet.by_headers:
         sheet.join_by_headers(reader.all_headers(spare))

@@ -43,7 +43,7 @@ class Run:
     report: Callable[[Path], object] | None = None
 
     def __post_init__(self) -> None:
-        self.folder, self._say = self.folder.absolute(), self.progress or (lambda line: None)
+        self.folder, self._say = self.folder.absolute(), self.progress or process.silent
         self.resume = self.resume and (self.run_id is None or stored.holds_run(self.folder, self.run_id))
         run_id = self.run_id or secrets.token_hex(8)
         # Whoever watches from another thread may read this.
