@@ -32,10 +32,14 @@ def keep_freed_memory() -> None:
 
 def import_quickly(name: str) -> None:
     """Searching its many new objects for garbage would add a quarter to torch's import, in every process."""
+    if name in sys.modules:
+        return
     restore = gc.enable if gc.isenabled() else gc.disable
     gc.disable()
     try:
         importlib.import_module(name)
+        # Or the search would only be put off, and then made once in each of the three generations.
+        gc.freeze()
     finally:
         restore()
 
