@@ -11,10 +11,13 @@ _IMPORTING = threading.RLock()
 class _Lazy:
     def __init__(self, name: str) -> None:
         self._name = name
+        self._module: Any = None
 
     def __getattr__(self, attribute: str) -> Any:
-        with _IMPORTING:
-            return getattr(import_module(self._name), attribute)
+        if self._module is None:
+            with _IMPORTING:
+                self._module = import_module(self._name)
+        return getattr(self._module, attribute)
 
 
 __all__ = ["dicom", "monai", "ndimage", "nibabel", "torch"]
