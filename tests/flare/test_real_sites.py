@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 from nvflare.fuel.flare_api.api_spec import AuthorizationError
+from nvflare.fuel.utils.config_service import ConfigService
 
 from flare.real_system import (
     ADMIN,
@@ -117,6 +118,13 @@ def test_the_administrator_cannot_read_a_hospitals_files(system):
             reply = str(error)
     assert "startup" not in reply
     assert "not authorized" in reply.lower()
+
+
+def test_the_administrators_session_does_not_search_the_working_directory(system, tmp_path, monkeypatch):
+    (tmp_path / "comm_config.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    with system.admin():
+        assert ConfigService.load_configuration("comm_config.json") is None
 
 
 def test_a_job_that_brings_code_is_refused(system):

@@ -18,6 +18,7 @@ from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
 from silonorm.core.errors import RunError
 from silonorm.core.files import copy_file, writing
 from silonorm.core.process import Say
+from silonorm.flare.internals import look_for_settings_in
 from silonorm.flare.job import write_job
 from silonorm.flare.layout import PROGRESS, RESULTS, STATUS_GROUP, Outcome, Status
 from silonorm.results.folders import Contents, claim
@@ -47,6 +48,7 @@ class SitesAway(RunError):
 @contextmanager
 def administer(kit: Path, timeout: float = 30) -> Iterator["Administrator"]:
     """Log in with an administrator's kit, which provisioning names after its owner."""
+    look_for_settings_in(kit)
     try:
         with redirect_stdout(io.StringIO()):
             session = new_secure_session(kit.name, str(kit), timeout=timeout, command_timeout=timeout)

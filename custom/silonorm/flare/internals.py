@@ -17,6 +17,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.fuel.f3.mpm import MainProcessMonitor
 from nvflare.fuel.f3.sfm.sfm_conn import SfmConnection
 from nvflare.fuel.f3.sfm.sfm_endpoint import SfmEndpoint
+from nvflare.fuel.utils.config_service import ConfigService
 
 from silonorm.flare.layout import UNSAFE_IN_COMMANDS
 
@@ -60,6 +61,11 @@ def simulated_sites_running() -> set[str]:
             words = child.cmdline()
             names.add(words[words.index("--client") + 1])
     return names
+
+
+def look_for_settings_in(kit: Path) -> None:
+    """An administrator's session would search all below the working directory for `comm_config` files."""
+    ConfigService.initialize({}, [str(kit)])
 
 
 def set_patience(fl_ctx: FLContext, *, fetch: float, check: float, submit: float) -> None:
