@@ -13,13 +13,19 @@ os.environ["OMP_NUM_THREADS"] = "1"
 _CACHE = tempfile.TemporaryDirectory(prefix="silonorm-cache-")
 os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = _CACHE.name
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-# With all our libraries loaded, each search for garbage is slow.
+# With all our libraries loaded, searching for garbage at Python's usual rate adds a twentieth to a small run.
 gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.parent.name not in ("clinical", "flare", "extending"))
+    slow = ("clinical", "extending", "flare", "formats", "privacy", "tasks")
+    items.sort(key=lambda item: item.path.parent.name not in slow)
+
+
+def pytest_collection_finish():
+    """What the test files have imported stays, so no search for garbage need visit it."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,10 @@ from support import final_model, largest_gap, make_study
 from toys import absent, last_checkpoint, run_meddled, with_tensors
 
 BIAS = "model_change/classifier.bias"
+SMALL = {
+    "model": {"arguments": {"width": 4}},
+    "simulate": {"sites": 3, "data": {"limit": 60}, "checkpoint_seconds": 0},
+}
 
 
 def summary_of(folder):
@@ -62,8 +66,8 @@ def spoiling(spoil):
 @pytest.fixture(scope="module")
 def references(tmp_path_factory):
     folder = tmp_path_factory.mktemp("references")
-    run_locally(make_study(rounds=1), folder / "one round")
-    run_meddled(make_study(federation={"min_sites": 2}), folder / "absent", absent({(2, "site-2")}))
+    run_locally(make_study(**SMALL, rounds=1), folder / "one round")
+    run_meddled(make_study(**SMALL, federation={"min_sites": 2}), folder / "absent", absent({(2, "site-2")}))
     return folder
 
 
@@ -71,7 +75,7 @@ def references(tmp_path_factory):
 def test_a_bad_update_is_rejected_by_name_and_never_enters_the_model(tmp_path, references, reason):
     meddle = spoiling(BAD_UPDATES[reason])
     with pytest.raises(RunError, match=f"Round 2 failed. site-2: its reply was rejected.*{reason}"):
-        run_meddled(make_study(), tmp_path / "strict", meddle)
+        run_meddled(make_study(**SMALL), tmp_path / "strict", meddle)
     summary = summary_of(tmp_path / "strict")
     assert (summary["status"], summary["rounds_completed"]) == ("failed", 1)
     assert (
@@ -79,7 +83,7 @@ def test_a_bad_update_is_rejected_by_name_and_never_enters_the_model(tmp_path, r
         == 0
     )
 
-    summary = run_meddled(make_study(federation={"min_sites": 2}), tmp_path / "tolerant", meddle)
+    summary = run_meddled(make_study(**SMALL, federation={"min_sites": 2}), tmp_path / "tolerant", meddle)
     assert [(absence["round"], absence["site"]) for absence in summary["absences"]] == [(2, "site-2")]
     assert largest_gap(final_model(tmp_path / "tolerant"), final_model(references / "absent")) == 0
 

@@ -125,7 +125,7 @@ def test_a_killed_site_is_named_a_killed_command_ends_its_simulator_and_the_stud
 def test_a_protected_run_leaves_no_process_and_neither_leaves_nor_names_a_temporary_file(
     tmp_path, monkeypatch, setting, status
 ):
-    sites, privacy = ["north", "south", "west"], {"noise_multiplier": 5, "unit": "site"}
+    sites, privacy = ["north", "south"], {"noise_multiplier": 5, "unit": "site"}
     write_digit_sites(tmp_path / "site_configs", sites, every=10)
     weights = tmp_path / "weights.safetensors"
     save_file(new_network(make_study(), 10, InputSpec(1, (8, 8)))[0].state_dict(), weights)
