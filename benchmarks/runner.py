@@ -113,7 +113,7 @@ class Bench:
         """Each arm's runs, one for each of `repeats`."""
         repeats = self.sized(repeats, repeats[:1])
         wanted = [keys | repeat for keys in arms.values() for repeat in repeats]
-        runs = iter(self.map(partial(self._run, study), wanted))
+        runs = iter(self.map(partial(self.run, study), wanted))
         return {name: [next(runs) for _ in repeats] for name in arms}
 
     def overrides(self, study: Path, keys: Keys) -> list[str]:
@@ -155,12 +155,12 @@ class Bench:
                 scores[setting] = round(tried["validation"][metric]["value"] or 0, 4)
         return scores
 
-    def _run(self, study: Path, keys: Keys) -> Summary:
+    def run(self, study: Path, keys: Keys) -> Summary:
         overrides = self.overrides(study, keys)
         out = self._place("runs", study, overrides)
         if not _has_ended(read(out / "summary.json")):
             print(self.part, *assignments(keys), file=sys.stderr)
-            options = {"resume": any(out.glob("checkpoint/*")), "site_configs": self._site_configs(keys)}
+            options = {"resume": any(out.glob("**/checkpoint/*")), "site_configs": self._site_configs(keys)}
             try:
                 silonorm.run(study, overrides=overrides, engine="local", out=out, **options)
             except silonorm.RunError as error:

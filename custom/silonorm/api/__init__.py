@@ -57,7 +57,7 @@ def run(
         loaded = checked_study(study, overrides, evaluate, stored, strict=not kit, check=check)
         folder = checked_folder(loaded, out, resume, readmit)
         options: dict[str, Any] = {"resume": resume, "readmit": readmit, "site_configs": configs}
-        if resume and not kit:
+        if resume and not (kit or loaded.runs_folds):
             resumable_checkpoint(folder, loaded)
         if kit:
             from silonorm.flare.supervisor import Supervisor, checked_kit

@@ -270,6 +270,18 @@ def cohort(**flags: Any) -> None:
     print(cohort_text(silonorm.cohort(**flags, progress=print_progress)))
 
 
+@_command(_STUDY, *_SITES, _out("<the study's name>-rehearsal"), _set("budget.hours=8"))
+def plan(**flags: Any) -> int:
+    """Show each choice that a study will make and why, what it will cost, and what the server will see."""
+    from silonorm.reports.console import plan_text
+
+    found = silonorm.rehearse(**flags, progress=print_progress)
+    print(plan_text(found))
+    if not flags["kit"]:
+        print("The sites ran on this machine. At real ones, other machines and links may change the choices.")
+    return 0 if found["ok"] else 1
+
+
 @_command(_STUDY, *_SITES, _out("<the study's name>-rehearsal"), _set("method=lockstep"))
 def rehearse(**flags: Any) -> int:
     """Ask the sites whether they can run a study, and how long it will take."""

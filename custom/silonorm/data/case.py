@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, field_validator, model_validator
 
 from silonorm.core.settings import Settings, listed
 from silonorm.data.images.picture import SUBGROUP_TAGS, Header
@@ -23,9 +23,11 @@ from silonorm.data.spelling import SIDE_NAMES, SIDES, fold, group_by, heading_ke
 Level = Literal["image", "breast", "exam"]
 TaskName = Literal["classification", "multilabel", "segmentation"]
 _Subgroup = Annotated[str, Field(min_length=1, max_length=60)]
+_Lengths = tuple[Annotated[float, Field(ge=1e-3, le=1e6)], ...]
 _Ages = Annotated[tuple[Annotated[int, Field(ge=1, le=90)], ...], Field(min_length=1, max_length=20)]
 
 MAX_SUBGROUPS = 10
+MAX_FOLDS = 20
 AGE, DENSITY, VENDOR = "age", "density", "vendor"
 # A case's images disagree. Too few patients have its value. It has none.
 MIXED, OTHER, UNKNOWN = "mixed", "other", "unknown"
@@ -71,11 +73,20 @@ class CaseSettings(Settings):
     age_bands: Annotated[_Ages, BeforeValidator(listed)] = (40, 50, 60, 70)
     split: Literal["by_class", "by_id", "all_test"] = "by_class"
     special_views: SpecialKinds = ()
+    # Cross-validation: so many runs, each of which tests other patients. With `fold`, only that one.
+    folds: int | None = Field(None, ge=2, le=MAX_FOLDS)
+    fold: int | None = Field(None, ge=1)
 
     def at_site(self, only_tests: bool) -> Self:
         """Under `by_id` a patient's split follows from the id and the site file, at a test site too."""
         is_whole = only_tests and self.split == "by_class"
         return self.model_copy(update={"split": "all_test"}) if is_whole else self
+
+    @model_validator(mode="after")
+    def _fold_is_one_of_them(self) -> Self:
+        if self.fold and self.fold > (self.folds or 0):
+            raise ValueError(f"fold is {self.fold}, so folds must be that or more.")
+        return self
 
     @field_validator("subgroups")
     @classmethod
@@ -105,6 +116,25 @@ class DataSpec:
 
     def site_of(self, case: "Case") -> str:
         return fold(case.row.cells[self.site_column]) if self.site_column else ""
+
+
+class DataProfile(BaseModel, frozen=True, allow_inf_nan=False):
+    """What a site tells of its images before any is prepared. Sizes are rounded means over several."""
+
+    kind: Literal["plain", "mammogram", "volume"]
+    # In pixels, or of volumes in millimetres.
+    sides: _Lengths
+    spacing: _Lengths = (1.0, 1.0, 1.0)
+    colour: bool = False
+    images: int = Field(ge=1)
+    # Empty unless each image has one class.
+    class_counts: dict[str, NonNegativeInt] = {}
+
+    @model_validator(mode="after")
+    def _has_every_axis(self) -> Self:
+        if (len(self.sides), len(self.spacing)) != (3 if self.kind == "volume" else 2, 3):
+            raise ValueError(f"images of kind {self.kind} have other axes.")
+        return self
 
 
 @dataclass(frozen=True, slots=True)

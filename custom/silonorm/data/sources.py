@@ -6,6 +6,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -20,7 +21,7 @@ from silonorm.core.errors import ConfigError, DataError
 from silonorm.core.files import StorageError, locked
 from silonorm.core.settings import FilePath, Plugin, Settings, import_named, or_plugin
 from silonorm.core.tensors import random_stream
-from silonorm.data.case import DataSpec
+from silonorm.data.case import CaseSettings, DataSpec
 from silonorm.data.check.inspection import load_site_data
 from silonorm.data.check.problems import MAX_CLASSES
 from silonorm.data.dataset import ArrayImages, ComputedImages, Images, SiteData, Split
@@ -30,7 +31,7 @@ from silonorm.data.images.store import SUFFIXES, ImageFile, ImageStore
 from silonorm.data.lazy import monai
 from silonorm.data.masks import DEFAULT_CLASSES
 from silonorm.data.site_file import read_site_file
-from silonorm.data.splits import SPLITS, named_split
+from silonorm.data.splits import SPLITS, Fold, named_split
 from silonorm.nn.inputs import InputSpec
 
 MAX_BYTES = 16 << 30
@@ -76,15 +77,36 @@ class DataSettings(Settings):
 def load_data_set(settings: DataSettings, spec: DataSpec) -> SiteData:
     """The splits depend on no seed, so every method and seed is tested on the same samples."""
     path = settings.path
-    if isinstance(settings.kind, Plugin):
-        return load_outside(settings.kind, "simulate.data.kind", path, spec.classes)
     if settings.kind == "sheet" and path:
         return load_site_data(read_site_file(path), spec)
-    if settings.kind == "shapes":
-        return _make_shapes(settings, spec.images, spec.classes)
-    files = [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()] if path else []
-    stamp = hash(tuple((file, file.stat().st_mtime_ns) for file in files))
-    return _load_in_memory(settings, spec.images, spec.classes, stamp)
+    if isinstance(settings.kind, Plugin):
+        data = load_outside(settings.kind, "simulate.data.kind", path, spec.classes)
+    elif settings.kind == "shapes":
+        data = _make_shapes(settings, spec.images, spec.classes)
+    else:
+        files = [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()] if path else []
+        stamp = hash(tuple((file, file.stat().st_mtime_ns) for file in files))
+        data = _load_in_memory(settings, spec.images, spec.classes, stamp)
+    return in_fold(data, spec.evaluation)
+
+
+def in_fold(data: SiteData, settings: CaseSettings) -> SiteData:
+    """For data without a label sheet, in which each image counts as a patient. Classes are dealt evenly."""
+    if not (fold := Fold.of_study(settings)):
+        return data
+    splits = data.train, data.validation, data.test
+    rows, labels, patients = map(
+        np.concatenate, zip(*((s.rows, s.labels, s.patients) for s in splits), strict=True)
+    )
+    if any(split.images is not data.train.images for split in splits) or len(set(patients)) < len(patients):
+        raise ConfigError("evaluation.folds cannot deal out these data again. Give them a label sheet.")
+    whole, places = replace(data.train, rows=rows, labels=labels, patients=patients), np.zeros(len(rows))
+    for label in np.unique(labels).tolist():
+        members = random_stream("folds", label).permutation(np.flatnonzero(labels == label))
+        places[members] = (np.arange(len(members)) + 0.5) / len(members)
+    names = np.array([fold.split_at(place, len(data.validation) / len(rows)) for place in places])
+    train, validation, test = (whole.subset(np.flatnonzero(names == name)) for name in SPLITS)
+    return replace(data, train=train, validation=validation, test=test)
 
 
 def limited(samples: int, limit: int | None) -> np.ndarray:

@@ -11,11 +11,13 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from silonorm.core.files import DamagedFile, locked, read_json, write_json
 from silonorm.core.tensors import derive_seed
+from silonorm.data.case import CaseSettings
 from silonorm.data.site_file import Shares, SiteFile
 from silonorm.data.spelling import group_by, label_key, without_leading_zeros
 
@@ -33,9 +35,25 @@ def named_split(text: str) -> str | None:
     return next((split for split in SPLITS if re.fullmatch(_SPELLINGS[split], label_key(text))), None)
 
 
-def split_of(patient: str, shares: Shares) -> str:
+class Fold(NamedTuple):
+    """Of a cross-validation. It tests its own stretch of the places, and validates on those that follow."""
+
+    number: int
+    of: int
+
+    @classmethod
+    def of_study(cls, settings: CaseSettings) -> "Fold | None":
+        return cls(settings.fold or 1, settings.folds) if settings.folds else None
+
+    def split_at(self, place: float, validation: float) -> str:
+        if int(place * self.of) == self.number - 1:
+            return "test"
+        return "validation" if (place - self.number / self.of) % 1 < validation else "train"
+
+
+def split_of(patient: str, shares: Shares, fold: Fold | None = None) -> str:
     """By the id alone."""
-    return _split_at(_hash(patient) / 2**63, shares)
+    return _split_at(_hash(patient) / 2**63, shares, fold)
 
 
 class SplitRecord:
@@ -50,7 +68,9 @@ class SplitRecord:
             self._paths = [own.with_suffix(".splits.json"), *(folder / name for folder in folders)]
         self.path = next(filter(_is_writable, self._paths), None)
 
-    def deal(self, classes: Mapping[str, Hashable], shares: Shares, record: bool) -> dict[str, str]:
+    def deal(
+        self, classes: Mapping[str, Hashable], shares: Shares, record: bool, fold: Fold | None = None
+    ) -> dict[str, str]:
         """The split of each patient in `classes`. Where no record can be kept, new ones go by their id."""
         hashes = {patient: _hash(patient) for patient in classes}
         # Ids that differ in leading zeros are one patient here.
@@ -62,7 +82,7 @@ class SplitRecord:
                 # Another job may have come first.
                 places = _with_new(class_of, self._read(), shares)
                 write_json(self.path, {"format": RECORD_FORMAT, "places": places})
-        return {patient: _split_at(places.get(key, key / 2**63), shares) for patient, key in hashes.items()}
+        return {who: _split_at(places.get(key, key / 2**63), shares, fold) for who, key in hashes.items()}
 
     def _read(self) -> dict[int, float]:
         """A record in a later folder is this user's own, made while the earlier ones were read-only."""
@@ -82,7 +102,9 @@ def _hash(patient: str) -> int:
     return derive_seed("split", without_leading_zeros(patient))
 
 
-def _split_at(place: float, shares: Shares) -> str:
+def _split_at(place: float, shares: Shares, fold: Fold | None = None) -> str:
+    if fold:
+        return fold.split_at(place, shares.validation)
     if place >= 1 - shares.test:
         return "test"
     return "validation" if place < shares.validation else "train"

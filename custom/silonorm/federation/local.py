@@ -9,7 +9,7 @@ import torch
 
 from silonorm.data.site_file import SiteFile
 from silonorm.federation.messages import Inbox, Message
-from silonorm.federation.server.run import Run
+from silonorm.federation.server.folds import new_run
 from silonorm.federation.site.site import Site
 from silonorm.federation.site.train import SharedResources
 from silonorm.study import ResolvedStudy
@@ -48,4 +48,4 @@ def run_locally(
 ) -> dict[str, Any]:
     """`options` are those of `Run`."""
     with closing(LocalTransport(study, folder, site_configs)) as transport, torch.random.fork_rng(devices=[]):
-        return Run(study, folder, transport, **options).run()
+        return new_run(study, folder, transport, **options).run()

@@ -2,15 +2,16 @@
 
 The server asks and a site replies:
 
+    Survey    → Surveyed            first, if the study leaves choices to the server
     Prepare   → Ready               once, at the start or on resuming
     Handshake → Present             under `privacy.secure`: at the start, and while a site is away
-    Train     → Trained | Question  each round; the tensors are a `Broadcast`, then an `Update`
+    Train     → Trained | Question  each round, and the probe; the tensors are a `Broadcast`, then an `Update`
     Answer    → Trained | Question  only for methods that exchange values in mid-round
     Evaluate  → Scored              validation rounds, and the final test
     Collect   → Collected           after Evaluate, where counts are hidden
     Describe  → Described           alone, for `silonorm cohort`
     Rehearse  → Rehearsed           after Prepare, for `silonorm rehearse`
-    Probe     → Probed              then: random bytes, by which the link is timed
+    Ping      → Pinged              after that or Survey: random bytes, by which the link is timed
 
 A site may reply `Failed` to anything.
 """
@@ -23,13 +24,15 @@ from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, TypeAdapter, ValidationError
 
 from silonorm.core.errors import RunError
 from silonorm.core.tensors import Tensors
+from silonorm.data.case import DataProfile
 from silonorm.methods.base import Update
 from silonorm.methods.plan import Setup
 from silonorm.privacy.policy import MIN_CELL
+from silonorm.study.recipe import Costs
 from silonorm.study.resolve import SiteFacts
 from silonorm.tasks.operating_point import OperatingPoint
 
@@ -112,17 +115,23 @@ class _Request(_Header):
     variates_since: int = 0
     # The site's `Ready.data`, as the server last heard it.
     data: str | None = None
+    # The server's values for the keys that the job's study lists as `open`. The fingerprint covers them.
+    choices: dict[str, JsonValue] = {}
 
     @property
     def must_arrive(self) -> bool:
         """No later request makes up for this one, so it is worth waiting for a site that is offline."""
         is_test = isinstance(self, Evaluate) and self.split == "test"
-        return is_test or isinstance(self, Prepare | Describe | Rehearse)
+        return is_test or isinstance(self, Survey | Prepare | Describe | Rehearse)
 
     @property
     def is_answered_once(self) -> bool:
         """A site uses no mask twice, so a masked reply that is lost cannot be made again."""
         return isinstance(self, _Summed) and self.group is not None
+
+
+class Survey(_Request):
+    kind: Literal["survey"] = "survey"
 
 
 class Prepare(_Request):
@@ -139,7 +148,8 @@ class Rehearse(_Request):
     is_prepared: bool
 
 
-class Probe(_Request):
+class Ping(_Request):
+    # Released job folders list the task under this name.
     kind: Literal["probe"] = "probe"
     reply_bytes: int = Field(ge=0, le=MAX_PROBE_BYTES)
 
@@ -193,6 +203,12 @@ class _Accounted(_Header):
     epsilon: float | None = Field(None, ge=0)
     # The same against another site, which knows its own share of the noise.
     fellow_epsilon: float | None = Field(None, ge=0)
+
+
+class Surveyed(_Header):
+    kind: Literal["surveyed"] = "surveyed"
+    data: DataProfile
+    costs: Costs
 
 
 class Ready(_Accounted, SiteFacts):
@@ -262,7 +278,7 @@ class Rehearsed(_Header):
     trial_problem: Remark | None = None
 
 
-class Probed(_Header):
+class Pinged(_Header):
     kind: Literal["probed"] = "probed"
 
 
@@ -310,8 +326,9 @@ class Failed(_Header):
     diverged: bool = False
 
 
-Request = Prepare | Describe | Rehearse | Probe | Handshake | Train | Answer | Evaluate | Collect
-Reply = Ready | Described | Rehearsed | Probed | Present | Trained | Question | Scored | Collected | Failed
+Request = Survey | Prepare | Describe | Rehearse | Ping | Handshake | Train | Answer | Evaluate | Collect
+_Told = Surveyed | Ready | Described | Rehearsed | Pinged | Present
+Reply = _Told | Trained | Question | Scored | Collected | Failed
 
 _HEADERS: TypeAdapter[Request | Reply] = TypeAdapter(Annotated[Request | Reply, Field(discriminator="kind")])
 

@@ -17,6 +17,7 @@ from nvflare.widgets.info_collector import InfoCollector
 
 from silonorm.core.errors import ConfigError, SilonormError
 from silonorm.core.process import print_progress
+from silonorm.federation.server.folds import new_run
 from silonorm.federation.server.inquiries import INQUIRIES
 from silonorm.federation.server.run import Run
 from silonorm.federation.server.sites import RoundFailed
@@ -97,9 +98,8 @@ class StudyController(Controller):
             self._transport.wake(client.name for client in fl_ctx.get_engine().get_clients())
         elif event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._transport:
             news: dict[str, Any] = {"awaited": self._transport.awaited()}
-            if record := self._current and self._current.record:
-                devices = {name: site.device for name, site in record.sites.items() if site.device}
-                news |= {"round": record.rounds_saved, "devices": devices}
+            if run := self._current:
+                news |= {"round": run.rounds_saved, "devices": run.devices}
             collector = fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR)
             collector.set_info(layout.STATUS_GROUP, self._status.model_dump() | news)
 
@@ -113,7 +113,7 @@ class StudyController(Controller):
     def _run(self, study: ResolvedStudy, folder: Path, transport: FlareTransport) -> dict[str, Any]:
         if self._inquiry:
             return INQUIRIES[self._inquiry](study, self._workspace / layout.RESULTS, transport, self._say)
-        run = Run(study, folder, transport, progress=self._say, report=write_report, **self._run_options)
+        run = new_run(study, folder, transport, progress=self._say, report=write_report, **self._run_options)
         self._current, earlier_summary = run, _modified(folder / "summary.json")
         try:
             return run.run()
@@ -126,7 +126,7 @@ class StudyController(Controller):
             if not self._simulation and _modified(folder / "summary.json") != earlier_summary:
                 with suppress(OSError, SilonormError):
                     # FLARE deletes the job's own copy of any pretrained weights.
-                    write_study_with_weights(study, folder)
+                    write_study_with_weights(run.study, folder)
                     left_out = shutil.ignore_patterns("checkpoint", "earlier", ".*")
                     shutil.copytree(folder, self._workspace / layout.RESULTS, ignore=left_out)
 

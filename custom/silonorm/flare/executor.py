@@ -31,6 +31,7 @@ from silonorm.federation.site.site import Site
 from silonorm.flare import internals, layout, wire
 from silonorm.flare.simulator import Simulation
 from silonorm.study import ResolvedStudy, load_study
+from silonorm.study.file import load_job_study
 from silonorm.study.preflight import DEFAULT_FOLDER, FOLDER_VARIABLE, find_site_file
 from silonorm.training.device import take_place, why_no_gpu
 from silonorm.version import VERSION
@@ -163,7 +164,7 @@ class SiteExecutor(Executor):
 def _deployed_study(fl_ctx: FLContext) -> ResolvedStudy:
     path = fl_ctx.get_prop(FLContextKey.APP_ROOT) / layout.APP_STUDY
     try:
-        return load_study(path)
+        return load_job_study(path)
     except ConfigError as error:
         problem = error.problems[0].replace(str(path), path.name)
         remedy = "Install the server's."

@@ -15,6 +15,7 @@ from silonorm.study import ResolvedStudy, write_study
 Inquiry = Literal["cohort", "rehearsal"]
 
 TASKS = ["prepare", "train", "answer", "evaluate", "roll_call", "collect", "describe", "rehearse", "probe"]
+TASKS += ["survey"]
 _SERVER_FILE = "config_fed_server.json"
 # Large arrays are fetched in chunks of this size, a round trip each. FLARE's default is 2 MiB.
 _COMMON = {"format_version": 2, "np_download_chunk_size": 8 << 20}

@@ -139,14 +139,14 @@ def model_card(folder: Path, description: ModelDescription) -> str:
     name, training, limits = description.model.name, [], list(_LIMITS)
     test = ["The model's folder held no test figures. The study's coordinator has them."]
     # After a failed resume, the results may be those of another round's model.
-    if run and run.selected_round == description.round:
+    if run and (run.selected_round == description.round or len(run.folds) == description.model.members):
         found = [*tables.result_tables(run), tables.patients_table(run)]
         found += [tables.subgroup_table(*each, run.level) for each in tables.tested_sets(run).items()]
         name, test = run.name or name, [_markdown(table) for table in found if table]
         training = ["## Training", _text(methods)] if (methods := methods_paragraph(run)) else []
         if run.setup and run.setup.local["balance"] != "none" and not description.calibration:
             limits.append(_NOT_RISKS)
-        limits += map(_text, tables.remarks(run))
+        limits += map(_text, filter(None, [run.warning, *tables.remarks(run)]))
     about, listed = ("\n".join(f"- {line}" for line in lines) for lines in (_about(description), limits))
     parts = [f"# Model card: {_text(name)}", "## The model", about, *training, "## Test", *test]
     return "\n\n".join([*parts, "## Limits", listed]) + "\n"

@@ -4,8 +4,9 @@ from silonorm.methods import fbn, fedbps, fedgkt, fedmix, fedtan, fixbn, scaffol
 from silonorm.methods.base import Method
 from silonorm.methods.bn_scaffold import BNScaffold
 from silonorm.methods.lockstep import Lockstep
+from silonorm.methods.probe import Probe
 
-_BUILT_IN: list[type[Method]] = [Lockstep, BNScaffold, scaffold.Scaffold, sharing.FedAvg]
+_BUILT_IN: list[type[Method]] = [Lockstep, Probe, BNScaffold, scaffold.Scaffold, sharing.FedAvg]
 # Other ways to treat BN's statistics.
 _BUILT_IN += [sharing.SiloBN, sharing.FedBN, fedtan.FedTAN, fixbn.FixBN, fbn.FBN, fbn.HybridBN]
 # Personal weights, other layers, distillation, and the baselines.

@@ -147,6 +147,8 @@ class Plan:
     one_optimizer: bool = False
     # A round is one step, so few are saved, and a site that misses one can start afresh.
     one_step: bool = False
+    # It takes no steps, and a second round would give the same model.
+    one_round: bool = False
 
     @property
     def leaving(self) -> list[Sent]:

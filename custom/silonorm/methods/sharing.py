@@ -7,6 +7,7 @@ from torch import nn
 
 from silonorm.core.settings import one_or_many
 from silonorm.methods import plan as plans
+from silonorm.methods import probe
 from silonorm.methods.base import Broadcast, Method, ServerState, SiteState, Total, Update
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_batch_norm
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
@@ -119,3 +120,10 @@ class LocalOnly(_PlainLoop):
 
     def plan(self) -> Plan:
         return Plan(plans.NOTHING, one_optimizer=self.one_optimizer)
+
+    def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
+        if site.setup.model.head == "probe" and not state.personal:
+            site.load(down.model)
+            head = probe.fitted_head(site.setup, probe.measure(site), len(site.training_split))
+            state = SiteState(personal=down.model | head)
+        return super().site_step(site, state, down)

@@ -19,13 +19,15 @@ from silonorm.nn.roles import copy_tensors, trainable_weights
 from silonorm.privacy.noise import Stage, Yardstick
 from silonorm.tasks.task import Loss
 from silonorm.training import loop
-from silonorm.training.augment import augment_with_masks
+from silonorm.training.augment import augment_with_masks, disguised
 from silonorm.training.device import Machine, threads
 from silonorm.training.loop import Training, cut_into_batches, learning_rate, read_ahead, train_locally
 from silonorm.training.optimizers import ServerOptimizer, local_optimizer
 
 # Scoring keeps no activations, so it can take larger batches than training.
 SCORING_BATCH_FACTOR = 4
+# A secret weight lies within this of 1.
+_WEIGHT_SPREAD = 0.5
 
 
 class Batch(NamedTuple):
@@ -198,6 +200,20 @@ class Workbench:
         if drawn is not None or self.secret:
             order = self._one_pass(chosen, "drawn", split)
         return self._batches(chosen, cut_into_batches(order[:drawn], batch_size or self.batch_size))
+
+    def disguised_batches(self) -> Iterator[tuple[Batch, Tensor]]:
+        """Each training sample once, with a weight, for a sum from which single samples could be worked out.
+
+        With a `secret`, each is weighted and slightly changed by it, so that no two sums share a term.
+        """
+        split, random = self.training_split, random_stream(self.seed, "disguise", self.name, self.round)
+        steps = cut_into_batches(np.arange(len(split)), SCORING_BATCH_FACTOR * self.setup.local.batch_size)
+        for images, labels, positions in read_ahead(partial(self._read, split), steps, self.machine.workers):
+            weights = torch.ones(len(labels), dtype=torch.float64)
+            if self.secret:
+                weights += torch.from_numpy(random.uniform(-_WEIGHT_SPREAD, _WEIGHT_SPREAD, len(labels)))
+                images = disguised(images, Generator().manual_seed(int(random.integers(1 << 63))))
+            yield self._for_network(Batch(images, labels, positions), None), weights
 
     def batch(self, split: Split, positions: np.ndarray, generator: Generator | None = None) -> Batch:
         """With a generator, the batch is augmented."""

@@ -14,6 +14,7 @@ from silonorm.core.settings import Arguments, FilePath, Settings, nearest_name, 
 TORCHVISION_MODELS = ("resnet18", "resnet50", "densenet121")
 BUILT_IN_MODELS = ("small_cnn", *TORCHVISION_MODELS, "unet")
 _CLASS_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
+_BACKBONE = re.compile(r"timm/(\w[\w.-]*)", re.ASCII)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
 _FILE: TypeAdapter[Path] = TypeAdapter(FilePath)
@@ -29,6 +30,14 @@ def is_hub_name(text: str, base: Path) -> bool:
     """`owner/model[@revision]`, unless it is a file. A job keeps its copy of a file under `pretrained/`."""
     looks_like_a_file = text.lower().endswith(_WEIGHTS_SUFFIXES) or text.startswith("pretrained/")
     return bool(_HUB_NAME.fullmatch(text)) and not looks_like_a_file and not (base / text).is_file()
+
+
+def architecture_named(hub_name: str) -> str | None:
+    """timm's name for it, where the name alone tells."""
+    repository = hub_name.partition("@")[0]
+    if found := re.fullmatch("facebook/dinov2-(small|base|large)", repository):
+        return f"vit_{found[1]}_patch14_dinov2"
+    return found[1] if (found := _BACKBONE.fullmatch(repository)) else None
 
 
 class Standardisation(Settings):
@@ -59,7 +68,7 @@ def stored_description(weights: Path) -> dict[str, Any]:
 
 def stated_standardisation(weights: Path, model_name: str) -> Standardisation | Literal["auto", "none"]:
     """What the weights were trained with, by our own description or by the config.json of timm's folders."""
-    is_timm = model_name.startswith(("timm.", "timm:"))
+    is_timm = model_name.startswith(("timm.", "timm:", "timm/"))
     if model := stored_description(weights).get("model"):
         if (stated := model.get("standardisation", "auto")) == "auto":
             return "none" if is_timm else "auto"
@@ -86,19 +95,29 @@ class ModelSettings(Settings):
     standardisation: Standardisation | Literal["auto", "none"] = Field("auto", validate_default=True)
     # Under SGD, weights from elsewhere get the norm of fresh ones: see `silonorm.nn.models.pretrained`.
     rescale: bool = True
-    # Modules whose parameters are not trained. Their BN statistics still follow the data.
+    # probe: before round 1, the head is fitted in closed form. See `silonorm.methods.probe`.
+    head: Literal["given", "probe"] = "given"
+    # Modules or single weights that are not trained. Their BN statistics still follow the data.
     freeze: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
     # Keyword arguments for the class.
     arguments: Arguments = {}
+    # In the model that a cross-validation hands over: the folds' networks, whose logits are averaged.
+    members: int = Field(1, ge=1, le=20, repr=False)
 
     @property
     def is_built_in(self) -> bool:
-        return self.name in BUILT_IN_MODELS
+        """It needs no code of the user's, so every site allows it."""
+        return self.name in BUILT_IN_MODELS or bool(self.backbone)
+
+    @property
+    def backbone(self) -> str | None:
+        """timm's name for the body of a model that is named as on Hugging Face."""
+        return found[1] if (found := _BACKBONE.fullmatch(self.name)) else None
 
     @property
     def library(self) -> str:
         """The top package of a `package.module:Name`."""
-        return re.split("[.:]", self.name)[0]
+        return re.split("[.:/]", self.name)[0]
 
     @property
     def weights_arguments(self) -> tuple[str, ...]:
@@ -117,12 +136,21 @@ class ModelSettings(Settings):
         """Whether any BN layer ties an image to its batch."""
         return self.norm in ("batch", "mix")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _named_as_on_the_hub(cls, content: Any) -> Any:
+        """Such a name gives the weights too. `silonorm.study.file` looks up the others."""
+        name = str(content.get("name")).strip() if isinstance(content, dict) else ""
+        if architecture := architecture_named(name):
+            return {"pretrained": name} | content | {"name": f"timm/{architecture}"}
+        return content
+
     @field_validator("name")
     @classmethod
     def _known_or_importable(cls, name: str) -> str:
-        if name not in BUILT_IN_MODELS and not _CLASS_PATH.fullmatch(name):
-            offer = nearest_name(name, BUILT_IN_MODELS)
-            raise ValueError(f"unknown model {name!r}. {offer} Name your own as package.module:Name.")
+        if name not in BUILT_IN_MODELS and not (_CLASS_PATH.fullmatch(name) or _BACKBONE.fullmatch(name)):
+            others = "Give a name on Hugging Face or a folder, or name your own as package.module:Name."
+            raise ValueError(f"unknown model {name!r}. {nearest_name(name, BUILT_IN_MODELS)} {others}")
         return name
 
     @field_validator("pretrained", mode="wrap")

@@ -2,7 +2,7 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,12 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
     remarks = [*map(printable, tables.remarks(results))]
     if absent := sorted({absence["site"] for absence in results.absences}, key=natural_order):
         remarks.append(f"Absent at times: {', '.join(absent)}")
+    tested = (
+        f"{len(results.folds)} folds" if results.folds else f"the model of round {results.selected_round}"
+    )
     return _paragraphs(
-        f"{method}: {work}; the model of round {results.selected_round}, with 95% intervals",
+        results.warning or "",
+        f"{method}: {work}; {tested}, with 95% intervals",
         *_scores(results),
         printable(tables.threshold_sentence(results)),
         *others,
@@ -67,17 +71,48 @@ def cohort_text(found: dict[str, Any]) -> str:
 
 def rehearsal_text(found: dict[str, Any]) -> str:
     sites = found["sites"].items()
+    return _paragraphs(
+        figures.Table("", ["", *_REHEARSED], [[name, *_rehearsed(site)] for name, site in sites]).text(),
+        _printable_lines(_problems(found)),
+        "\n".join(_forecast(found["forecast"], found["ok"])) if found["forecast"] else "",
+        "Ready to run." if found["ok"] else "Not ready: correct the problems, and rehearse again.",
+    )
+
+
+def plan_text(found: dict[str, Any]) -> str:
+    """From a rehearsal."""
+    rows = [
+        [key, each["value"], each["reason"] or "the study states it"]
+        for key, each in found["choices"].items()
+    ]
+    width = max(len(f"{key}: {value}") for key, value, _ in rows)
+    choices = (f"{f'{key}: {value}':<{width}}  because {reason}" for key, value, reason in rows)
+    costs = ""
+    if forecast := found["forecast"]:
+        trips, moved = f"{forecast['round_trips']:,} round trips", f"{size(forecast['bytes_a_site'])} a site"
+        costs = f"It will take at least {duration(forecast['seconds'])}, about {trips} and {moved}."
+    return _paragraphs(
+        f"{found['name']}: {', '.join(found['phases'])}",
+        _printable_lines(choices),
+        costs,
+        "\n".join(["The server will see:", *(f"  - {each}" for each in found["server_sees"])]),
+        _printable_lines(_problems(found)),
+        "Ready to run." if found["ok"] else "Not ready: correct the problems, and plan again.",
+    )
+
+
+def _printable_lines(texts: Iterable[str]) -> str:
+    return "\n".join(printable(line) for text in texts for line in text.splitlines())
+
+
+def _problems(found: dict[str, Any]) -> list[str]:
+    sites = found["sites"].items()
     remarks = [f"problem: {name}: {site['problem']}" for name, site in sites if site["problem"]]
     remarks += [f"problem: {text}" for text in found["problems"]]
     on_cpu = {name: site["gpu_problem"] for name, site in sites if site.get("gpu_problem")}
     remarks += [f"warning: {name} computes on its CPU: {cause}." for name, cause in on_cpu.items()]
     remarks += [f"warning: {text}." for text in found["warnings"]]
-    return _paragraphs(
-        figures.Table("", ["", *_REHEARSED], [[name, *_rehearsed(site)] for name, site in sites]).text(),
-        "\n".join(printable(line) for remark in remarks for line in remark.splitlines()),
-        "\n".join(_forecast(found["forecast"], found["ok"])) if found["forecast"] else "",
-        "Ready to run." if found["ok"] else "Not ready: correct the problems, and rehearse again.",
-    )
+    return remarks
 
 
 def _paragraphs(*texts: str) -> str:

@@ -21,6 +21,7 @@ from silonorm.results.schema import Conditions, RunSettings, SiteResults
 from silonorm.tasks import TASKS, metrics
 
 NORMS = {
+    "none": "no batch normalisation",
     "batch": "batch normalisation",
     "reference": "batch normalisation by a fixed reference batch",
     "frozen": "frozen batch normalisation",
@@ -80,7 +81,7 @@ def settings_table(results: Published) -> Table | None:
         local, loss = setup.local, setup.local["loss"]
         rows |= {
             "Starting weights": setup.pretrained["name"] if setup.pretrained else "random",
-            "Frozen": ", ".join(setup.freeze) or "nothing",
+            "Frozen": _listed(setup.freeze) or "nothing",
             "Method": results.method,
             "A round at a site": _round(local),
             "Optimiser": optimisers(setup),
@@ -90,6 +91,9 @@ def settings_table(results: Published) -> Table | None:
             "Class balance": local["balance"],
             "Seed": str(results.seed),
         }
+        if not _described(results).takes_steps:
+            of_steps = ("A round at a site", "Optimiser", "Schedule", "Loss", "Augmentation")
+            rows = {name: value for name, value in rows.items() if name not in of_steps}
     return Table("Model and settings", ["Setting", "Value"], [*map(list, rows.items())], style="words")
 
 
@@ -156,9 +160,13 @@ def _training(results: Published, setup: RunSettings) -> Iterator[str]:
         opening = "It departed from the published method as follows:" if method.is_published else "In it,"
         yield f"{opening} {departures}."
     if setup.freeze:
-        yield f"The weights of {', '.join(setup.freeze)} were frozen."
+        yield f"The weights of {_listed(setup.freeze)} were frozen."
     train, validation, test = (_people(sites, split) for split in SPLITS)
-    yield f"There were {train} for training, {validation} for validation and {test} for testing."
+    if results.folds:
+        yield f"There were {test}, in {len(results.folds)}-fold cross-validation by patient."
+        yield "In each fold, some of the other patients were set aside for validation."
+    else:
+        yield f"There were {train} for training, {validation} for validation and {test} for testing."
     if setup.label_sheets and setup.evaluation["split"] == "by_class":
         stratified = "stratified by class for classes of fewer than 100 patients"
         yield f"Where a site's sheet named no split, its patients were split at random, {stratified}."
@@ -168,15 +176,21 @@ def _training(results: Published, setup: RunSettings) -> Iterator[str]:
         yield f"Views that screening does not take, such as those after a recall, were excluded{but}."
     yield _preprocessing(setup)
     rounds = f"{counted(results.rounds_completed, 'round')} of {_round(local)} at a site"
-    yield f"Training took {rounds}, with {optimisers(setup)} and a {local['schedule']} schedule."
-    if local["augment"] != "none":
+    if setup.head == "probe" and method.takes_steps:
+        yield f"The head was first fitted by {_METHODS['probe'].name}, as in Kumar et al. (2022)."
+    if method.takes_steps:
+        over = " over all folds" if results.folds else ""
+        yield f"Training took {rounds}{over}, with {optimisers(setup)} and a {local['schedule']} schedule."
+    if local["augment"] != "none" and method.takes_steps:
         yield f"Training images were augmented ({_named(local['augment'])})."
     yield _BALANCE.get(local["balance"], "")
     yield _server_view(results)
     if (privacy := results.privacy) and privacy["epsilon"] is not None:
         bound = f"ε = {_rounded_up(privacy['epsilon']):g} and δ = {privacy['delta']:g}"
         yield f"The training messages were differentially private for {privacy['protects']}, with {bound}."
-    if results.kept == "best" and results.validation:
+    if results.folds:
+        yield f"Each fold kept the model of its {results.kept} round."
+    elif results.kept == "best" and results.validation:
         name = metrics.METRIC_NAMES[metrics.ranking_form(results.select_by, [results.validation])]
         yield f"The model of round {results.selected_round} had the best validation {name}, and was kept."
     else:
@@ -212,6 +226,8 @@ def _server_view(results: Published) -> str:
     if not (len(results.sites) > 1 if results.evaluated else method.has_server):
         return ""
     sent = [] if results.evaluated or not method.sends else [method.sends]
+    if sent and method.takes_steps and results.setup and results.setup.head == "probe":
+        sent.insert(0, _METHODS["probe"].sends)
     hides_counts = any(site.counts_hidden for site in results.members.values())
     if not (results.secure and (sent or hides_counts)):
         seen = " and ".join([*sent, own])
@@ -241,6 +257,10 @@ def _round(local: dict[str, Any]) -> str:
     return f"{work} in batches of {local['batch_size']}"
 
 
+def _listed(layers: list[str]) -> str:
+    return ", ".join(layers) if len(layers) < 8 else f"{', '.join(layers[:4])}, … and {layers[-1]}"
+
+
 def _named(choice: str | dict[str, Any]) -> str:
     return choice if isinstance(choice, str) else choice["name"]
 
@@ -265,6 +285,7 @@ class _Credit(NamedTuple):
     clipped: str = _CLIPPED
     clipped_anyway: str = ""
     has_server: bool = True
+    takes_steps: bool = True
     sends: str = "updates"
 
 
@@ -376,6 +397,11 @@ _METHODS = {
         "silonorm's own lockstep method, in which one optimiser steps on the weighted mean of one batch's "
         "gradient from each site",
         _lockstep,
+    ),
+    "probe": _unpublished(
+        "ridge regression on frozen features, from the sites' sums (after Fanì et al. 2024)",
+        takes_steps=False,
+        sends="moments of features",
     ),
     "centralized": _unpublished("training on the pooled images, without federation", has_server=False),
     "local_only": _unpublished("training at each site alone, without federation", sends=""),

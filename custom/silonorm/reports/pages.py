@@ -82,7 +82,8 @@ def _run_page(run: PublishedRun) -> Page:
     answer = [f"{results.method} {ending} after {rounds}.", results.error or ""]
     cards, tested, roc = [], [], None
     if results.status == "finished":
-        answer, cards = [*_answer(results), *tables.remarks(results)], [*_cards(results)]
+        answer = [*filter(None, [results.warning]), *_answer(results), *tables.remarks(results)]
+        cards = [*_cards(results)]
         tested, roc = [*tables.result_tables(results), _risk_plots(run)], _roc(run)
     *learning, by_bytes = charts.learning_plots(series, results.select_by, results.selected_round)
     curves = "ROC curves" if results.evaluated else "ROC curves, and the cost in bytes"
@@ -123,7 +124,7 @@ def _answer(results: Published) -> list[str]:
     images = counted(figures.tested(results.metrics)["images"], f"test {results.level}")
     sites = sum(bool(site.metrics or site.counts_hidden) for site in results.members.values())
     lead = f"The 95% interval is {figures.interval(metric, entry['ci95'])}," if entry["ci95"] else "That is"
-    sentences = [f"{results.method} reaches a test {name} of {value}."]
+    sentences = [f"{results.method} {'has' if results.warning else 'reaches'} a test {name} of {value}."]
     sentences.append(f"{lead} from {images} at {counted(sites, 'site')}.")
     if results.external:
         found = results.external.metrics[pooled_form(metric)]

@@ -149,7 +149,7 @@ def gain_table(differences: Sequence[SiteDifference], metric: str) -> Table:
 
 
 def patients_table(results: Published) -> Table:
-    splits = ("test",) if results.evaluated else SPLITS
+    splits = ("test",) if results.evaluated or results.folds else SPLITS
 
     def cell(sites: list[SiteResults], split: str) -> str:
         patients = [site.patients[split] for site in sites]
@@ -192,6 +192,14 @@ def shortcut(results: Published) -> str:
 def remarks(results: Published) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     sites = results.sites.items()
+    if results.folds:
+        yield f"Each patient was tested in one of {len(results.folds)} folds, by a model new to them."
+    if results.folds and results.external:
+        yield "The external figures are the first fold's. --evaluate scores the folds' joint model."
+    if results.probe and results.selected_round == 0:
+        yield "Fine-tuning did not improve validation, so the model is the probe."
+    if results.stopped:
+        yield f"Training stopped after round {results.rounds_completed}, because {results.stopped}."
     for metric in filter(results.metrics.__contains__, AT_THRESHOLD[:2]):
         # Sites whose whole 95% interval lies below the figure of all sites.
         whole, below = results.metrics[metric], []

@@ -127,6 +127,7 @@ class RunSettings(Conditions):
     model: str
     alpha: str | tuple[float, float] = "auto"
     freeze: list[str]
+    head: str = "given"
     pretrained: dict[str, Any] | None
     images: str
     spacing: list[float] | None
@@ -167,6 +168,13 @@ class SiteDifference(BaseModel):
     metrics: dict[str, Gain]
 
 
+class FoldResults(BaseModel):
+    rounds_completed: int
+    selected_round: int | None
+    # Of the metric that chose its round.
+    validation: float | None
+
+
 class Results(Figures, Scored, Stored):
     """summary.json. Its figures are those of all the sites that trained. Earlier releases lack some keys."""
 
@@ -186,6 +194,14 @@ class Results(Figures, Scored, Stored):
     rounds_completed: int = 0
     selected_round: int | None = None
     kept: str | None = None
+    # Why training ended before its last round.
+    stopped: str | None = None
+    # The validation of the head that training began with, if that was fitted.
+    probe: Metrics | None = None
+    # Of a cross-validation. The figures above are then of each patient's own fold, added up.
+    folds: list[FoldResults] = []
+    # That the model has learnt nothing, and the likely cause.
+    warning: str | None = None
     error: str | None = None
     exit_status: int | None = None
     diverged: bool = False
@@ -229,7 +245,8 @@ def write_summary(folder: Path, results: Results) -> dict[str, Any]:
     # The run has each of its keys but these. Its parts have only the keys that apply to them.
     always = results.model_dump(exclude={"evaluated", "against", "exit_status"})
     content = always | results.model_dump(exclude_unset=True)
-    write_json(folder / SUMMARY_FILE, {key: content[key] for key in ("format", "status", "name")} | content)
+    first = {key: content[key] for key in ("format", "warning", "status", "name")}
+    write_json(folder / SUMMARY_FILE, first | content)
     return read_summary(folder)
 
 

@@ -15,7 +15,8 @@ from typing import Any
 from silonorm.core.errors import ConfigError
 from silonorm.core.files import write_text
 from silonorm.core.settings import InvalidSettings, dump_yaml, parse_yaml, read_yaml, validate
-from silonorm.nn.settings import is_hub_name
+from silonorm.nn.models import backbone
+from silonorm.nn.settings import BUILT_IN_MODELS, architecture_named, is_hub_name, stated_standardisation
 from silonorm.results.model import WEIGHTS_FILE, read_model, require_weights
 from silonorm.study.networks import handing_out
 from silonorm.study.resolve import ResolvedStudy, resolve
@@ -28,7 +29,17 @@ _DEFINING_KEYS = ("method", "model", "simulate", "sites", "images", "classes")
 # A resumed run does not remember these. They are about where it runs, or about this once.
 _OF_THE_MOMENT = ("name", "device", "compute.workers", "federation.allow_changed_data")
 # A study that scores a finished model takes these from the model, or has no use for them.
-_OF_THE_MODEL = {"method", "model", "local", "server", "compression", "reasons", "overruled"}
+_OF_THE_MODEL = {
+    "method",
+    "model",
+    "local",
+    "server",
+    "compression",
+    "reasons",
+    "overruled",
+    "open",
+    "budget",
+}
 # Every stored study has these. A file that lacks one was written by hand, and takes today's defaults.
 _ALWAYS_STORED = {"format", "name", "method", "model", "rounds", "local", "seed", "simulate", "sites"}
 _ALWAYS_STORED |= {"dataset", "classes", "images", "federation", "evaluation", "privacy", "device", "compute"}
@@ -69,6 +80,8 @@ def load_study(
         _apply(content, override)
     # An evaluation uses only part of the file, so what else the file names need not exist.
     source, own_check = Path(path or "the default study"), None if evaluate else check
+    if not evaluate:
+        _look_up_model(content, source.parent)
     try:
         written = validate(Study, content, source.parent, str(source), must_exist=own_check is not None)
     except InvalidSettings as error:
@@ -87,6 +100,28 @@ def load_study(
     return study
 
 
+def load_job_study(path: Path) -> ResolvedStudy:
+    """For a real site, at which no name in a job may cause a download or a look into a folder."""
+    return resolve(validate(Study, _upgraded(read_yaml(path)), path.parent, str(path)))
+
+
+def _look_up_model(content: Content, base: Path) -> None:
+    """A folder, or a name on Hugging Face that tells no architecture, gives way to what its config says."""
+    model = content.get("model")
+    model = model if isinstance(model, dict) else {"name": model}
+    name = str(model.get("name") or "small_cnn").strip()
+    folder = base / os.path.expanduser(name)  # noqa: PTH111
+    if name not in BUILT_IN_MODELS and os.path.isdir(folder):  # noqa: PTH112
+        config, weights = folder / backbone.CONFIG_FILE, str(folder.absolute() / backbone.WEIGHTS_FILE)
+    elif is_hub_name(name, base) and not architecture_named(name):
+        config, weights = backbone.from_hub(name, backbone.CONFIG_FILE), name
+    else:
+        return
+    found = f"timm/{backbone.architecture_in(config, name)}"
+    scaling = stated_standardisation(config.with_name(backbone.WEIGHTS_FILE), found)
+    content["model"] = {"pretrained": weights, "standardisation": scaling} | model | {"name": found}
+
+
 def _apply(content: Content, override: str) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not all(key.split(".")):
@@ -94,6 +129,8 @@ def _apply(content: Content, override: str) -> None:
     if key in _PATH_KEYS and text.lower() not in ("", "null", "imagenet", "true", "false"):
         is_name = key == "model.pretrained" and is_hub_name(text, Path())
         value: Any = text if is_name else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
+    elif key in ("model", "model.name") and "/" in text and os.path.isdir(text):  # noqa: PTH112
+        value = str(Path(text).absolute())
     else:
         value = parse_yaml(text, f"--set {key}")
     *parents, last = key.split(".")
@@ -110,6 +147,8 @@ def _apply(content: Content, override: str) -> None:
     section[last] = value
     if isinstance(reasons := content.get("reasons"), dict):
         reasons.pop(key, None)
+    if isinstance(left_open := content.get("open"), list):
+        content["open"] = [each for each in left_open if not f"{each}.".startswith(f"{key}.")]
 
 
 def _problems_of_the_rest(content: Content, error: InvalidSettings, path: Path, check: Check) -> list[str]:
@@ -141,12 +180,15 @@ def evaluating(study: Study, folder: Path) -> ResolvedStudy:
         "name": f"{study.name[:52]}-evaluation",
         "rounds": 0,
         "method": handing_out(description),
-        "model": description.model.model_dump() | {"pretrained": weights, "freeze": ()},
+        "model": description.model.model_dump() | {"pretrained": weights, "freeze": (), "head": "given"},
         "local": {"batch_size": study.local.batch_size},
         "classes": description.classes,
         "images": images.model_dump(),
     }
     content["evaluation"] |= {"every": 0, "split": split if study.training_sites else "all_test"}
+    # A fold's model is tested on that fold's patients.
+    own = description.evaluation.model_dump() if description.evaluation else {}
+    content["evaluation"] |= {key: own.get(key) if own.get("fold") else None for key in ("folds", "fold")}
     content["federation"]["participation"] = 1
     if not study.training_sites:
         content |= {"sites": study.site_names, "test_sites": ()}
@@ -162,7 +204,7 @@ def write_study(study: Study, path: Path) -> None:
 
 def resumed(study: ResolvedStudy, stored: ResolvedStudy) -> ResolvedStudy:
     """The stored study, with what `study` may change. What it leaves to the defaults stays as it was."""
-    stated = study.stated
+    stated = study.stated - set(study.open)
     differences = _differences(stored.identity(), study.identity(), stated)
     # A section that one study has and the other lacks.
     old, new = stored.model_dump(), study.model_dump()
@@ -170,7 +212,7 @@ def resumed(study: ResolvedStudy, stored: ResolvedStudy) -> ResolvedStudy:
     differences |= _differences(old, new, lacking)
     if differences:
         raise ChangedStudy(differences)
-    kept = [*_OF_THE_MOMENT, *(key for key in (*FREE_KEYS, *_PATH_KEYS) if key in stated)]
+    kept = [*_OF_THE_MOMENT, *(key for key in (*FREE_KEYS, *_PATH_KEYS) if key in stated - {"open"})]
     return stored.stating(stated).changed({key: study.value_of(key) for key in kept})
 
 
@@ -223,7 +265,7 @@ def _upgraded(content: Content) -> Content:
     if isinstance(study["method"], dict) and isinstance(study["local"], dict):
         _state_the_optimizer(study)
     _state_privacy(study)
-    return study | {"format": STUDY_FORMAT}
+    return study | {"format": STUDY_FORMAT, "open": []}
 
 
 def _state_the_optimizer(study: Content) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import derive_seed
 from silonorm.methods.plan import Setup
+from silonorm.methods.probe import needs_linear_head
 from silonorm.nn import roles
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.pretrained import WeightsFile, load_weights
@@ -73,6 +74,8 @@ def initial_network(
     method, model = study.loaded_method, study.model
     lacks = (need(setup, network) for need in method.plan().needs)
     problems = [f"method {method.name} {lack}" for lack in lacks if lack]
+    if model.head == "probe" and (lack := needs_linear_head(setup, network)):
+        problems.append(f"model.head: probe {lack}")
     if method.norm not in (None, model.norm):
         problems.append(f"method {method.name} needs model.norm: {method.norm}.")
     if not setup.roles.trainable:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from pydantic_core import to_jsonable_python
 from torch import nn
 
 from silonorm.core.errors import ConfigError, DataError, SiteFileError
@@ -19,7 +20,8 @@ from silonorm.nn.inputs import InputSpec
 from silonorm.privacy.noise import dp_sgd_problem
 from silonorm.privacy.policy import SMALLEST_GROUP
 from silonorm.study.networks import initial_network, problems_without_images
-from silonorm.study.resolve import Facts, ResolvedStudy, obstacle_to_masks
+from silonorm.study.resolve import FOLD, Facts, ResolvedStudy, obstacle_to_masks
+from silonorm.study.schema import OPEN_KEYS
 from silonorm.training.settings import ServerSettings
 
 # BN needs two samples to have a variance.
@@ -56,7 +58,10 @@ def check_study(study: ResolvedStudy) -> None:
             study.evaluation.positive_index(classes)
     except (ConfigError, DataError) as error:
         problems += getattr(error, "problems", [str(error)])
-    if data:
+    if "model.name" in study.open:
+        # The server checks it, once the sites' reports have chosen it.
+        pass
+    elif data:
         problems += _model_problems(study, len(data.classes), data.input_spec)
     else:
         images, count = study.images, len(study.classes) if study.classes else None
@@ -112,6 +117,8 @@ def _conflicts(study: ResolvedStudy) -> Iterator[str]:
         steps = study.rounds * study.local.steps if study.local.steps else "the number of steps"
         remedy = f"Set local.steps to 1 and rounds to {steps}, and scale local.warmup_rounds"
         yield f"method {name} takes one step a round. {remedy} and evaluation.every alike."
+    if plan.one_round and study.rounds != 1:
+        yield f"method {name} has one round, and rounds is {study.rounds}. Leave that out, or set it to 1."
     if study.compression and not plan.one_step:
         yield f"`compression:` is for method lockstep, not {name}. Leave it out."
     if study.compression and study.sites_per_round < len(study.training_sites):
@@ -245,6 +252,35 @@ def require_site_files(study: ResolvedStudy, folder: Path | None, otherwise: str
         raise ConfigError(problems)
 
 
+def decisive_keys(study: ResolvedStudy) -> list[str]:
+    """Those that were chosen for a reason, and those that would have been had the study not stated them."""
+    stated = [key for key in ("method", *OPEN_KEYS) if key in study.stated - study.choices.keys()]
+    return sorted({*study.reasons, *filter(study.value_of, stated)} - {"name", "simulate"})
+
+
+def server_sees(study: ResolvedStudy) -> Iterator[str]:
+    """All that it learns of the sites, in the order in which it does."""
+    yield "of each site: its numbers of images and patients by split and class, and its device"
+    if study.choices.keys() - {FOLD}:
+        yield "of each site: the kind and typical size of its images, its speed and its memory"
+    is_masked = study.sums == "masked"
+    how = f"only as a sum over {study.fewest_in_a_sum} or more sites" if is_masked else "of each site"
+    methods = [study.method_in(number) for number in range(study.first_round, 2)]
+    noise = ", with noise" if study.noise and study.noise.noise_multiplier else ""
+    yield from (f"{how}{noise}: {sent.what}" for method in methods for sent in method.plan().leaving)
+    scores = how if study.value_of("privacy.hide_counts") else "of each site, unless a policy hides them"
+    yield f"{scores}: histograms of the model's scores"
+
+
+def in_words(study: ResolvedStudy, key: str) -> str:
+    value = to_jsonable_python(study.value_of(key))
+    if isinstance(value, dict):
+        return str(value.get("name") or ", ".join(f"{name} {each}" for name, each in value.items()))
+    if key == "model.freeze":
+        return f"{value[0]} to {value[-1]}" if len(value) > 2 else ", ".join(value) or "nothing"
+    return " × ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
 def opening_remarks(study: ResolvedStudy) -> list[str]:
     """Whether the server sees single sites, and settings that would do nothing."""
     if not study.makes_a_model:
@@ -267,5 +303,6 @@ def opening_remarks(study: ResolvedStudy) -> list[str]:
     if study.simulate or study.sums == "masked" or not (leaving := study.loaded_method.plan().leaving):
         return remarks
     reason = obstacle_to_masks(study, study.loaded_method) or "the study has privacy.secure: false"
+    leaving = [*study.method_in(0).plan().leaving, *leaving] if study.first_round == 0 else leaving
     seen = f"The server will see each site's update: {'; '.join(each.what for each in leaving)}."
     return [f"Secure aggregation is off, because {reason}. {seen}", *remarks]

@@ -6,12 +6,13 @@ No code outside this package tests a task's name, a method's class or `privacy.s
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic_core import to_jsonable_python
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.process import available_cores
@@ -24,9 +25,11 @@ from silonorm.methods.base import Method, OutsideMethod
 from silonorm.methods.lockstep import JoinedLockstep, Lockstep
 from silonorm.methods.low_rank import JoinedLowRankLockstep, LowRankLockstep
 from silonorm.methods.plan import NEEDS_BATCH_STATISTICS, Kind
+from silonorm.methods.probe import Probe
 from silonorm.nn.inputs import InputSpec
 from silonorm.privacy.policy import SMALLEST_GROUP, NoiseSettings
-from silonorm.study.schema import Study
+from silonorm.study import recipe
+from silonorm.study.schema import OPEN_KEYS, Study
 from silonorm.tasks import TASKS
 from silonorm.tasks.task import Task
 from silonorm.training.device import Machine
@@ -39,7 +42,11 @@ ONE_STEP_ROUNDS = 600
 
 _OPTIMIZER_KEYS = ("optimizer", "lr", "momentum", "beta1", "weight_decay")
 
-Phase = Literal["train", "calibrate", "export", "test"]
+FOLD = "evaluation.fold"
+# With one of these, the author has a network of their own in mind.
+_OWN_NETWORK = {f"model.{key}" for key in ("name", "pretrained", "arguments", "stem", "freeze")}
+
+Phase = Literal["probe", "train", "calibrate", "export", "test"]
 Facts = Mapping[str, "SiteFacts"]
 Rule = Callable[[Study], Iterable[Choice]]
 
@@ -84,12 +91,37 @@ class ResolvedStudy(Study):
     # From the sites' facts: each trainer's p_i, and the sites that only test.
     weights: dict[str, float] = Field(exclude=True)
     external: list[str] = Field(exclude=True)
+    # The values for the keys that the job's study left open. Every request brings them to the sites.
+    choices: dict[str, Any] = Field(exclude=True)
+
+    @property
+    def awaits_reports(self) -> bool:
+        return bool(set(self.open) - {FOLD})
+
+    @property
+    def runs_folds(self) -> bool:
+        return FOLD in self.open
+
+    def with_choices(self, choices: Mapping[str, Any]) -> "ResolvedStudy":
+        """A value for a key that is not open is ignored, so a server can change nothing that a job states."""
+        if not (taken := {key: choices[key] for key in self.open if key in choices}):
+            return self
+        study = self.changed(taken | {"open": [key for key in self.open if key not in taken]})
+        return study.model_copy(update={"choices": self.choices | to_jsonable_python(taken)})
+
+    @property
+    def first_round(self) -> int:
+        """Round 0 is the probe's, if the study begins with one."""
+        return 0 if "probe" in self.phases else 1
+
+    def method_in(self, round_number: int) -> Method:
+        return Probe() if round_number == self.first_round == 0 else self.loaded_method
 
     def changed(self, values: Mapping[str, Any]) -> "ResolvedStudy":
         """With other values, by `section.key`. Choices that were already made stay."""
         differing = {key for key, value in values.items() if value != self.value_of(key)}
         reasons = {key: reason for key, reason in self.reasons.items() if key not in differing}
-        return _derived(_with(self, {**values, "reasons": reasons}), {})
+        return _derived(_with(self, {**values, "reasons": reasons}), {}, self.choices)
 
     @property
     def loaded_method(self) -> Method:
@@ -125,6 +157,8 @@ class ResolvedStudy(Study):
 
     def planned_sites(self, round_number: int) -> list[str]:
         sites = list(self.trainers)
+        if not round_number:
+            return sites
         order = random_stream(self.seed, "participation", round_number).permutation(len(sites))
         return [sites[position] for position in sorted(order[: self.trainers_a_round])]
 
@@ -154,26 +188,49 @@ def resolve(
 ) -> ResolvedStudy:
     """A baseline inherits from `like`. Only with `imports` is a method from another package consulted."""
     if isinstance(study, ResolvedStudy):
-        return _derived(study, facts or {})
+        return _derived(study, facts or {}, study.choices)
+    is_untuned = _is_untuned(study)
+    if is_untuned and not {"method", "local.steps", "local.epochs"} & study.stated:
+        reason = "it gives the model that pooling would, however the sites differ"
+        study = _choosing(study, [Choice("method", {"name": "lockstep"}, reason)])
     study = _with_one_optimizer(study)
-    settled = _given_keys(study)
-    rules: list[Rule] = [_name_and_data, partial(_inherited, like), _noise_unit, _dp_sgd, _length]
-    rules += [_for_the_method, _rates, partial(_secure_sums, imports)]
+    settled = _given_keys(study) | ({"method"} if is_untuned else set())
+    rules: list[Rule] = [_name_and_data, _noise_unit, partial(_stand_ins, settled)] if is_untuned else []
+    rules += [_name_and_data, partial(_inherited, like), _noise_unit, _dp_sgd, _length]
+    rules += [_for_the_method, _rates, partial(_secure_sums, imports), _folds]
     # Each rule sees the choices before it, and the first to choose a key settles it.
     for rule in rules:
         if choices := [choice for choice in rule(study) if choice.key not in settled]:
-            reasons = {choice.key: choice.reason for choice in choices}
-            values = {choice.key: choice.value for choice in choices} | {"reasons": study.reasons | reasons}
-            study = _with(study, values).stating(study.stated - reasons.keys())
-            settled |= reasons.keys()
+            study = _choosing(study, choices)
+            settled |= {choice.key for choice in choices} - {"open"}
     if problems := list(_contradictions(study)):
         raise ConfigError(problems)
-    return _derived(study, facts or {})
+    return _derived(study, facts or {}, {})
+
+
+def settle(study: ResolvedStudy, reports: Sequence[recipe.Report]) -> ResolvedStudy:
+    """Choose what the study has left open, from the reports of the sites that train."""
+    found = {choice.key: choice for choice in _recipe(study, reports) if choice.key in study.open}
+    rounds = found["rounds"].value if "rounds" in found else study.rounds
+    found |= {each.key: each for each in _known_method(study).defaults(rounds) if each.key in study.open}
+    # A key that these data have no use for keeps its stand-in.
+    values = {key: found[key].value if key in found else study.value_of(key) for key in study.open}
+    settled = study.with_choices({key: value for key, value in values.items() if key != FOLD})
+    reasons = {key: why for key, why in study.reasons.items() if key not in found}
+    reasons |= {key: choice.reason for key, choice in found.items() if choice.reason}
+    return settled.model_copy(update={"reasons": reasons})
+
+
+def _choosing(study: Study, choices: Sequence[Choice]) -> Study:
+    reasons = study.reasons | {choice.key: choice.reason for choice in choices if choice.reason}
+    values = {choice.key: choice.value for choice in choices}
+    return _with(study, values | {"reasons": reasons}).stating(study.stated - values.keys())
 
 
 def _given_keys(study: Study) -> set[str]:
-    """Those that no rule may change. Null leaves a key open, but turns the clip off."""
-    given = {key for key in study.stated if study.value_of(key) is not None or key == "local.clip"}
+    """Those that no rule may change. Null leaves a key open, unless it turns something off."""
+    switches = ("local.clip", "compression", "evaluation.patience")
+    given = {key for key in study.stated - {"open"} if study.value_of(key) is not None or key in switches}
     # `batch` leaves a network's BN layers in place, for a method that converts them.
     return given - {"model.norm"} if _known_method(study).norm and study.model.norm == "batch" else given
 
@@ -190,7 +247,7 @@ def _with(study: Study, values: Mapping[str, Any]) -> Study:
     return validate(Study, content, None, "the study").stating(study.stated)
 
 
-def _derived(study: Study, facts: Facts) -> ResolvedStudy:
+def _derived(study: Study, facts: Facts, choices: dict[str, Any]) -> ResolvedStudy:
     """What follows from the choices and the facts, and is therefore not stored."""
     plan, names, noise = _known_method(study).plan(), study.training_sites, _noise(study)
     # Pooled training sends nothing, so it can stand beside secure methods as their baseline.
@@ -208,9 +265,13 @@ def _derived(study: Study, facts: Facts) -> ResolvedStudy:
     sizes = {name: facts[name].sizes["train"] if by_samples else 1 for name in members}
     total = sum(sizes.values()) or 1
     values: dict[str, Any] = vars(study) | {"reasons": study.reasons | reasons}
+    # A site that trains alone fits its own head.
+    probes = study.model.head == "probe" and plan.leaving and not plan.one_round
+    making: tuple[Phase, ...] = ("train", "calibrate", "export")
+    making = ("probe", *making) if probes else making
     return ResolvedStudy.model_construct(
         **{key: values[key] for key in Study.model_fields},
-        phases=("train", "calibrate", "export", "test") if study.rounds else ("test",),
+        phases=(*making, "test") if study.rounds else ("test",),
         sums="masked" if is_masked else "plain",
         sites_per_round=_sites_per_round(study),
         trainers=trainers,
@@ -220,6 +281,7 @@ def _derived(study: Study, facts: Facts) -> ResolvedStudy:
         shares_noise=is_masked and plan.one_step and bool(noise and noise.is_dp_sgd),
         weights={name: size / total for name, size in sizes.items()},
         external=external,
+        choices=choices,
     ).stating(study.stated)
 
 
@@ -274,6 +336,41 @@ def _name_and_data(study: Study) -> Iterator[Choice]:
     yield from (each for each in TASKS[study.task].defaults if is_simulated or "simulate." not in each.key)
 
 
+def _is_untuned(study: Study) -> bool:
+    """Whether the recipe fills the study in. A stored study has been through that, or was never meant to."""
+    model, is_real = study.model, bool(study.sites)
+    if "open" in study.stated or not study.rounds:
+        return False
+    if model.backbone:
+        return model.is_pretrained
+    is_usual_unet = model.name == "unet" and not model.is_pretrained
+    return is_real and (is_usual_unet or not _OWN_NETWORK & study.stated)
+
+
+def _stand_ins(settled: set[str], study: Study) -> list[Choice]:
+    """The recipe's keys stay open. Meanwhile they have its values for ordinary data, but for the images."""
+    method = _known_method(study)
+    fixed = settled | ({"model.pretrained"} if "model.name" in settled else set())
+    fixed |= {"model.norm"} if method.norm else set()
+    free = [key for key in OPEN_KEYS if key not in fixed]
+    choices = [*_recipe(study.model_copy(update={"open": free}), [recipe.STAND_IN])]
+    keys = {choice.key for choice in (*choices, *method.defaults(study.rounds))}
+    standing = [each._replace(reason="") for each in choices if each.key in free]
+    left_open = Choice("open", [key for key in free if key in keys], "")
+    return [*(each for each in standing if not each.key.startswith("images.")), left_open]
+
+
+def _recipe(study: Study, reports: Sequence[recipe.Report]) -> Iterator[Choice]:
+    # The study's `model.norm` and `compression` may yet change, and the method's form with them.
+    method = Method() if isinstance(study.method, OutsideMethod) else study.method
+    return recipe.Recipe(study, method.plan(), _needs_batch_statistics(method), reports).choices()
+
+
+def _folds(study: Study) -> Iterator[Choice]:
+    if study.evaluation.folds and not study.evaluation.fold and study.rounds and FOLD not in study.open:
+        yield Choice("open", [*study.open, FOLD], "")
+
+
 def _inherited(like: ResolvedStudy | None, study: Study) -> list[Choice]:
     """Keys that belong together are inherited together, unless the study states what they go with."""
     if like is None:
@@ -293,7 +390,8 @@ def _inherited(like: ResolvedStudy | None, study: Study) -> list[Choice]:
         server = like.server
         lasting = ("adamw", server.lr, 0.0, server.momentum, server.weight_decay or like.local.weight_decay)
         values |= dict(zip(optimizer, lasting, strict=True))
-    return [Choice(key, value, f"it is compared with {like.method.name}") for key, value in values.items()]
+    reason = f"it is compared with {like.method.name}"
+    return [Choice(key, value, reason) for key, value in values.items() if key not in like.open]
 
 
 def _noise_unit(study: Study) -> Iterator[Choice]:
@@ -330,6 +428,9 @@ def _length(study: Study) -> Iterator[Choice]:
     if _known_method(study).plan().one_step:
         steps, reason = 1, "a round is one step"
         yield Choice("rounds", ONE_STEP_ROUNDS, reason)
+    if _known_method(study).plan().one_round:
+        reason = "the method takes no steps"
+        yield Choice("rounds", 1, "a second round would give the same model")
     if not study.local.epochs:
         yield Choice("local.steps", steps, reason)
 
@@ -350,7 +451,11 @@ def _for_the_method(study: Study) -> Iterator[Choice]:
 
 
 def _rates(study: Study) -> Iterator[Choice]:
-    if study.local.optimizer == "adamw":
+    model = study.model
+    described = f"{model.name} {model.arguments.get('model_name')}"
+    if model.is_pretrained and model.library in ("timm", "torchvision") and recipe.is_transformer(described):
+        yield recipe.rate(described, study.local.optimizer)
+    elif study.local.optimizer == "adamw":
         if _known_method(study).plan().one_optimizer and not study.model.is_pretrained:
             yield Choice("local.lr", ADAMW_RATE_FROM_RANDOM_WEIGHTS, "AdamW starts from random weights")
         else:
@@ -391,6 +496,8 @@ def _contradictions(study: Study) -> Iterator[str]:
         yield f"{converts}, but model.norm is {model.norm}. Leave model.norm out."
     elif model.alpha != "auto" and model.norm != "mix":
         yield f"model: alpha goes with norm: mix, not {model.norm}."
+    if model.head == "probe" and _noise(study):
+        yield "model.head: probe sends sums over all images, which no noise covers. Leave it out."
     if privacy and privacy.hide_counts and not privacy.secure:
         yield "privacy: hide_counts needs `secure: true`."
     elif privacy and not (_noise(study) or "privacy.secure" in {*study.stated, *study.reasons}):

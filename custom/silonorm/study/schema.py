@@ -32,6 +32,16 @@ DEFAULT_METHOD = "bn_scaffold"
 FREE_KEYS = {"format", "name", "rounds", "device", "compute.threads", "compute.workers"}
 FREE_KEYS |= {"federation.round_timeout", "federation.min_sites", "federation.allow_changed_data"}
 FREE_KEYS |= {"simulate.checkpoint_seconds", "evaluation.subgroups", "evaluation.age_bands"}
+FREE_KEYS |= {"budget.hours", "evaluation.patience", "open"}
+# Those that a job may leave to the server, which chooses them from what the sites report.
+OPEN_KEYS = (
+    *("images.kind", "images.size", "images.channels", "images.spacing"),
+    *("model.name", "model.pretrained", "model.norm", "model.head", "model.freeze"),
+    *("rounds", "local.steps", "local.batch_size", "local.warmup_rounds", "method.switch_round"),
+    *("local.optimizer", "local.lr", "local.momentum", "local.clip", "local.augment", "local.balance"),
+    *("compression", "evaluation.every", "evaluation.patience", "evaluation.keep", "evaluation.fold"),
+    "federation.round_timeout",
+)
 
 _FOLDER_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
 _FOLDER_RULE = "also names a folder, so use up to 63 letters, digits, '-' and '_'."
@@ -71,6 +81,11 @@ class FederationSettings(Settings):
     allow_changed_data: bool = False
 
 
+class BudgetSettings(Settings):
+    # The choices are made to fit into this, and training stops in time for the test.
+    hours: float | None = Field(None, gt=0, le=10_000)
+
+
 class Study(Settings):
     format: int = STUDY_FORMAT
     name: Name = DEFAULT_METHOD
@@ -93,11 +108,14 @@ class Study(Settings):
     images: ImageSettings = ImageSettings()
     federation: FederationSettings = FederationSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    budget: BudgetSettings = BudgetSettings()
     privacy: PrivacySettings | None = None
     device: Device = "auto"
     compute: ComputeSettings = ComputeSettings()
     # In a stored study: why `resolve` chose each value that it did, by `section.key`.
     reasons: dict[str, str] = Field(default_factory=dict, repr=False)
+    # The keys whose values only stand in, until the sites have reported.
+    open: tuple[Literal[OPEN_KEYS], ...] = Field((), repr=False)  # type: ignore[valid-type]
     # And the keys of `local:` for which the author named another value under `server:`.
     overruled: tuple[str, ...] = Field((), exclude_if=operator.not_, repr=False)
 

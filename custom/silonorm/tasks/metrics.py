@@ -61,6 +61,8 @@ class EvaluationSettings(CaseSettings):
     select_by: str = "auc"
     # `auto` is the best round, or the last where validation is too small to choose.
     keep: Literal["auto", "best", "last"] = "auto"
+    # Training stops after so many validations without a better round.
+    patience: int | None = Field(None, ge=1)
     # The threshold is fixed here on validation data, and the ROC curve's height is read here.
     specificity: float = Field(0.9, gt=0, lt=1)
     positive_class: str | None = None

@@ -88,6 +88,10 @@ class Task(ABC):
     def augmented(self, images: Tensor, targets: Tensor, augment: Augment) -> tuple[Tensor, Tensor]:
         return augment(images, images[:, :0])[0], targets
 
+    def as_rows(self, targets: Tensor, classes: int) -> Tensor:
+        """For each image and output: 1, 0, or NaN if that is not known."""
+        return nn.functional.one_hot(targets, classes).float() if self.has_one_class else targets
+
     def class_counts(self, split: Split, classes: int) -> list[int]:
         return split.class_counts(classes)
 

@@ -22,6 +22,8 @@ _ZOOM = 1.1
 _GAMMA = 1.25
 _CONTRAST = 1.15
 _BRIGHTNESS = 0.05
+# A disguise is this share of `medical`.
+_SLIGHT = 0.3
 
 
 def augment_with_masks(images: Tensor, masks: Tensor, kind: Augmentation, generator: Generator) -> Pair:
@@ -37,11 +39,21 @@ def augment_with_masks(images: Tensor, masks: Tensor, kind: Augmentation, genera
     if kind == "medical" and sides in (2, 3):
         images, masks = (_warp if sides == 2 else _warp_volumes)(images, masks, generator)
         return _change_tones(images, generator), masks
+    if kind == "mirror" and sides == 2:
+        stays = _uniform(images, 1, generator).view(-1, 1, 1, 1) < 0
+        return images.where(stays, images.flip(3)), masks.where(stays, masks.flip(3))
     if sides != 2:
         remedy = "`medical` or `none`" if sides == 3 else "`none`"
         raise ConfigError(f"Augmentation {kind!r} needs 2-D images, and these are {sides}-D. Use {remedy}.")
     both = _shift(torch.cat([images, masks.to(images)], dim=1), generator, mirror=kind == "natural")
     return both[:, : images.shape[1]], both[:, images.shape[1] :].to(masks)
+
+
+def disguised(images: Tensor, generator: Generator) -> Tensor:
+    """Changed too little to harm a model, and by real numbers, so that no image comes out the same twice."""
+    if images.ndim == 4:
+        images = _warp(images, images[:, :0], generator, _SLIGHT, flips=False)[0]
+    return _change_tones(images, generator, _SLIGHT)
 
 
 def _users_own(images: Tensor, masks: Tensor, plugin: Plugin, generator: Generator) -> Pair:
@@ -110,11 +122,11 @@ def _shift(images: Tensor, generator: Generator, mirror: bool) -> Tensor:
     return padded.flatten(2).gather(2, places.expand(-1, channels, -1)).view(images.shape)
 
 
-def _warp(images: Tensor, masks: Tensor, generator: Generator) -> Pair:
+def _warp(images: Tensor, masks: Tensor, generator: Generator, share: float = 1, flips: bool = True) -> Pair:
     """Flips, rotation, zoom and shift in one resampling, so that fine detail is blurred only once."""
-    turn, zoom, across, down, mirror, upend = _uniform(images, 6, generator)
+    turn, zoom, across, down, mirror, upend = share * _uniform(images, 6, generator)
     cos, sin = (turn * _ROTATION).cos() * _ZOOM**zoom, (turn * _ROTATION).sin() * _ZOOM**zoom
-    x_sign, y_sign = torch.where(mirror < 0, -1, 1), torch.where(upend < 0, -1, 1)
+    x_sign, y_sign = (torch.where((each < 0) & flips, -1, 1) for each in (mirror, upend))
     # The grid runs from -1 to 1 on both axes. Without the aspect ratio a rotation would shear.
     aspect = images.shape[2] / images.shape[3]
     to_x = torch.stack([cos * x_sign, -sin * y_sign * aspect, 2 * _MEDICAL_SHIFT * across], 1)
@@ -124,8 +136,8 @@ def _warp(images: Tensor, masks: Tensor, generator: Generator) -> Pair:
     return sample(images), sample(masks.to(images), mode="nearest").to(masks) if masks.numel() else masks
 
 
-def _change_tones(images: Tensor, generator: Generator) -> Tensor:
-    gamma, contrast, brightness = _uniform(images, 3, generator).view(3, -1, *[1] * (images.ndim - 1))
+def _change_tones(images: Tensor, generator: Generator, share: float = 1) -> Tensor:
+    gamma, contrast, brightness = share * _uniform(images, 3, generator).view(3, -1, *[1] * (images.ndim - 1))
     images = images.clamp(min=0) ** (_GAMMA**gamma)
     mean = images.mean(tuple(range(1, images.ndim)), keepdim=True)
     return ((images - mean) * _CONTRAST**contrast + mean + _BRIGHTNESS * brightness).clamp_(0, 1)

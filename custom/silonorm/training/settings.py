@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     Augmentation = str | Plugin
 else:
     LossChoice = Annotated[Literal["cross_entropy"], *or_plugin(Plugin)]
-    Augmentation = Annotated[Literal["none", "shift", "natural", "medical"], *or_plugin(Plugin)]
+    Augmentation = Annotated[Literal["none", "mirror", "shift", "natural", "medical"], *or_plugin(Plugin)]
 
 
 OptimizerName = Annotated[

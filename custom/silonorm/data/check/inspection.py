@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from silonorm.data.images.reader import READERS, VOLUMES, CachedImages, Entry, L
 from silonorm.data.images.store import FileIndex, ImagePattern, ImageStore, is_nifti
 from silonorm.data.site_file import Shares, SiteFile
 from silonorm.data.spelling import group_by
-from silonorm.data.splits import SPLITS, SplitRecord, split_of
+from silonorm.data.splits import SPLITS, Fold, SplitRecord, split_of
 
 _TARGET_READERS = {"classification": ClassLabels, "multilabel": LabelColumns, "segmentation": MaskFiles}
 _ROWS_TO_TELL = 20
@@ -72,10 +72,19 @@ class Inspection:
         }
 
 
-def check_site(
-    site_file: SiteFile, spec: DataSpec, progress: Say | None = None, record: bool = True
-) -> Inspection:
-    """Never raises for a problem in the data. A mere check does not `record` the splits."""
+class Export(NamedTuple):
+    """A site's sheet, joined with its files. No image has been decoded."""
+
+    targets: TargetReader
+    sheet: rows.LabelSheet
+    reader: ExportReader
+    # The columns of each of the study's subgroups.
+    variables: Any
+    listed: list[Case]
+
+
+def open_export(site_file: SiteFile, spec: DataSpec, progress: Say | None = None) -> Export | Inspection:
+    """Or the errors that leave nothing to check."""
     settings, columns, findings = spec.evaluation, site_file.columns, Findings(site_file.skip_unusable)
     if settings.split == "all_test" and not columns.split and "shares" not in site_file.model_fields_set:
         site_file = site_file.model_copy(update={"shares": Shares(validation=0, test=1)})
@@ -99,7 +108,6 @@ def check_site(
     if fatal:
         return Inspection([Problem("error", error.shareable, [str(error)]) for error in fatal])
 
-    # From rows to cases.
     has_volumes = spec.images.kind == "auto" and _names_volumes(sheet, columns.image or "", store)
     form = VOLUMES if has_volumes else READERS[spec.images.kind]
     reader = ExportReader(Listing(store, form), site_file.cache, findings, progress or silent)
@@ -114,9 +122,24 @@ def check_site(
     listed = targets.cases(sheet)
     if 0 < len(sheet.rows) == findings.counts[problems.NO_LABEL] + findings.counts[problems.BLANK_MASK]:
         findings.add(problems.ALL_BLANK, None, len(sheet.rows))
+    if settings.folds and columns.split and any(case.split != "test" for case in listed):
+        cause = "evaluation.folds tests every patient in turn, and its sheet names their splits"
+        remedy = "Leave columns.split out of the site file, and any patient who must never be trained on."
+        return Inspection([Problem("error", cause, [f"The study's {cause}. {remedy}"])])
+    return Export(targets, sheet, reader, variables, listed)
+
+
+def check_site(
+    site_file: SiteFile, spec: DataSpec, progress: Say | None = None, record: bool = True
+) -> Inspection:
+    """Never raises for a problem in the data. A mere check does not `record` the splits."""
+    if isinstance(export := open_export(site_file, spec, progress), Inspection):
+        return export
+    targets, sheet, reader, variables, listed = export
+    site_file, findings, settings = targets.site_file, targets.findings, spec.evaluation
     has_validation = any(case.split == "validation" for case in listed)
 
-    # Their headers, pixels and targets.
+    # The cases' headers, pixels and targets.
     headers = reader.headers([case.name for case in listed])
     exam_check = rows.ExamCheck(site_file, settings, headers, sheet.by_headers, findings)
     listed = exam_check.wanted_views([case for case in listed if case.name in headers], spec.images.kind)
@@ -131,7 +154,8 @@ def check_site(
         listed = [replace(case, split=splits.get(case.patient, case.split)) for case in listed]
         cases = [replace(case, split=splits.get(case.patient, case.split)) for case in cases]
     wrong = exam_check.misattributed(listed)
-    wrong |= _conflicting_copies([case for case in cases if case.name not in wrong], entries, findings)
+    sound = [case for case in cases if case.name not in wrong]
+    wrong |= _conflicting_copies(sound, entries, findings, bool(settings.folds))
     cases = [case for case in cases if case.name not in wrong]
 
     classes, catalogue = targets.classes, None
@@ -206,11 +230,12 @@ def _open_splits(
     if targets.site_file.columns.split:
         # A sheet that names only training and test patients gives some of the former to validation.
         shares = Shares(validation=shares.validation, test=0)
-    by_id = {case.patient: split_of(case.patient, shares) for case in listed if case.split == "train"}
+    fold = Fold.of_study(spec.evaluation) if shares.test < 1 else None
+    by_id = {case.patient: split_of(case.patient, shares, fold) for case in listed if case.split == "train"}
     classes: dict[str, set[tuple[str, int]]] = defaultdict(set)
     for case in (case for case in usable if case.patient in by_id):
         classes[case.patient].update((spec.site_of(case), place) for place in targets.shown(case) or [-1])
-    has_one_split = shares.test == 1 or shares.test == shares.validation == 0
+    has_one_split = shares.test == 1 or (shares.test == shares.validation == 0 and not fold)
     if spec.evaluation.split == "by_id" or has_one_split or not classes:
         return by_id
     sizes = Counter(name for own in classes.values() for name in own)
@@ -219,14 +244,17 @@ def _open_splits(
     if book.path is None:
         targets.findings.add(problems.UNRECORDED, None, len(rarest))
     # Labels that are still to be corrected decide nothing for good.
-    return by_id | book.deal(rarest, shares, record and not targets.findings.has_errors())
+    return by_id | book.deal(rarest, shares, record and not targets.findings.has_errors(), fold)
 
 
-def _conflicting_copies(cases: list[Case], entries: dict[str, Entry], findings: Findings) -> set[str]:
+def _conflicting_copies(
+    cases: list[Case], entries: dict[str, Entry], findings: Findings, has_folds: bool
+) -> set[str]:
+    """Some fold may part any two patients, and a study should not fail only when it gets there."""
     dropped: set[str] = set()
     for copies in group_by(cases, lambda case: entries[case.name].stored_digest).values():
         names = " = ".join(copy.name for copy in copies[:4]) + (" = …" if len(copies) > 4 else "")
-        if len({(copy.split, copy.label) for copy in copies}) > 1:
+        if len({(copy.patient if has_folds else copy.split, copy.label) for copy in copies}) > 1:
             findings.add(problems.CONFLICTING_PIXELS, names)
             dropped.update(copy.name for copy in copies)
         elif len(copies) > 1:

@@ -16,7 +16,7 @@ from silonorm.federation.messages import Ready, Scored, Trained
 from silonorm.methods.base import Method, ServerState, from_format_1
 from silonorm.nn.models.pretrained import WeightsFile
 from silonorm.results.schema import SUMMED
-from silonorm.study.file import require_same_study
+from silonorm.study.file import load_study, require_same_study
 from silonorm.study.resolve import Phase, ResolvedStudy
 
 CHECKPOINT_FORMAT = 3
@@ -58,6 +58,8 @@ class RunRecord(BaseModel):
     state_ids: dict[str, str] = {}
     last_sites: list[str] = []
     variates_since: int = 0
+    # The validation of round 0, if that was a probe.
+    probe: dict[str, Any] = {}
     best_round: int | None = None
     best_state_ids: dict[str, str] = {}
     training_bytes: Traffic = Traffic()
@@ -74,6 +76,8 @@ class RunRecord(BaseModel):
     readmissions: list[tuple[int, str]] = []
     data_changes: list[tuple[int, str]] = []
     pretrained: WeightsFile | None = None
+    # Otherwise `model.norm` means nothing.
+    has_norm_layers: bool = True
     rounds_saved: int = 0
 
     _clock: float = PrivateAttr(default_factory=time.monotonic)
@@ -179,6 +183,10 @@ def _optimizer_group(state: ServerState) -> str:
     return "server_optimizer" if hasattr(state, "optimizer") else "optimizer"
 
 
+def fold_folder(folder: Path, fold: int) -> Path:
+    return folder / f"fold-{fold}"
+
+
 def has_checkpoint(run_folder: Path) -> bool:
     return bool(_stored(run_folder))
 
@@ -192,7 +200,17 @@ def holds_run(run_folder: Path, run_id: str) -> bool:
         return True
 
 
+def as_begun(run_folder: Path, study: ResolvedStudy) -> ResolvedStudy:
+    """A job that leaves keys open goes on with the values that its run chose."""
+    if not (study.awaits_reports and (path := run_folder / "study.yaml").exists()):
+        return study
+    begun = load_study(path)
+    settled = study.with_choices({key: begun.value_of(key) for key in study.open if key not in begun.open})
+    return settled.model_copy(update={"reasons": begun.reasons})
+
+
 def resumable_checkpoint(run_folder: Path, study: ResolvedStudy) -> Checkpoint:
+    """For the study as `as_begun` gives it."""
     checkpoint = load_checkpoint(run_folder, study.loaded_method)
     require_same_study(study, checkpoint.record.study)
     if study.rounds < (done := checkpoint.record.round):

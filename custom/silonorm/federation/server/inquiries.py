@@ -1,7 +1,6 @@
 """The jobs that put questions to the sites, and train nothing: `silonorm cohort` and `silonorm rehearse`."""
 
 import secrets
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from silonorm.federation.messages import MAX_PROBE_BYTES, Ready, StepTimings, Tr
 from silonorm.federation.server.checkpoint import RunRecord
 from silonorm.federation.server.progress import budget_warnings
 from silonorm.federation.server.sites import RoundFailed, Sites
+from silonorm.federation.server.survey import Link, surveyed, time_link
 from silonorm.methods import BNScaffold, Lockstep, Method, low_rank
 from silonorm.methods.plan import Setup
 from silonorm.privacy.small_cells import guessed
@@ -23,21 +23,12 @@ from silonorm.study import ResolvedStudy, networks, preflight, resolve
 from silonorm.training.settings import DEFAULT_STEPS
 from silonorm.version import VERSION
 
-ROUND_TRIPS = 5
-# A probe grows until it takes this long.
-PROBE_SECONDS = 1.0
+# To prepare, to agree on keys, and to test.
+_OTHER_TRIPS = 3
+_PING_BYTES = [MAX_PROBE_BYTES // 4**smaller for smaller in (3, 2, 1, 0)]
 # Lockstep is advised if it takes no longer than this, or than so many times as long as local steps.
 AFFORDABLE_SECONDS = 24 * 3600
 AFFORDABLE_RATIO = 2
-
-
-class Link(NamedTuple):
-    round_trip_seconds: float
-    down_bytes_a_second: float
-    up_bytes_a_second: float
-
-    def seconds(self, down: float, up: float) -> float:
-        return self.round_trip_seconds + down / self.down_bytes_a_second + up / self.up_bytes_a_second
 
 
 class SiteTimings(NamedTuple):
@@ -47,11 +38,12 @@ class SiteTimings(NamedTuple):
     images: Mapping[str, int]
 
 
-def survey(study: ResolvedStudy, folder: Path, transport: Transport, say: process.Say) -> dict[str, Any]:
+def describe(study: ResolvedStudy, folder: Path, transport: Transport, say: process.Say) -> dict[str, Any]:
     """Each site's column of a paper's first table. Writes cohort.json, and returns its content."""
     with folders.claim(folder, False, say, "cohort"):
         say(f"Asking {len(study.site_names)} sites to describe their patients")
         sites = Sites(study, RunRecord(run_id=secrets.token_hex(8), study={}), transport, folder, say)
+        surveyed(sites)
         replies = sites.inquire(messages.Describe, messages.Described, study.site_names)
         if replies.causes:
             raise RoundFailed("Describing the cohort", replies.causes)
@@ -81,6 +73,8 @@ def rehearse(study: ResolvedStudy, folder: Path, transport: Transport, say: proc
     with folders.claim(folder, False, say, "rehearsal"):
         record = RunRecord(run_id=secrets.token_hex(8), study={})
         sites = Sites(study, record, transport, folder, say)
+        # A site that fails the survey fails the preparation too, and is reported for that.
+        study = surveyed(sites, needs_all=False)
         prepared = sites.inquire(messages.Prepare, Ready, study.site_names)
         record.sites, reports, timings = prepared.headers, {}, {}
         # One at a time, so that sites that share a machine or a link do not slow each other.
@@ -90,6 +84,11 @@ def rehearse(study: ResolvedStudy, folder: Path, transport: Transport, say: proc
             if has_answered and (timed := _try_site(sites, site, record.sites.get(site), reports[site])):
                 timings[site] = timed
         found: dict[str, Any] = {"sites": reports, "problems": [], "warnings": budget_warnings(study, record)}
+        found |= {"phases": study.phases, "server_sees": [*preflight.server_sees(study)]}
+        found["choices"] = {
+            key: {"value": preflight.in_words(study, key), "reason": study.reasons.get(key)}
+            for key in preflight.decisive_keys(study)
+        }
         try:
             found["forecast"] = forecast(study, _agreed_setup(study, record), timings) if timings else None
         except ConfigError as error:
@@ -98,7 +97,7 @@ def rehearse(study: ResolvedStudy, folder: Path, transport: Transport, say: proc
         return _write(folder / "rehearsal.json", study, found)
 
 
-INQUIRIES = {"cohort": survey, "rehearsal": rehearse}
+INQUIRIES = {"cohort": describe, "rehearsal": rehearse}
 
 
 def _write(path: Path, study: ResolvedStudy, content: dict[str, Any]) -> dict[str, Any]:
@@ -118,30 +117,12 @@ def _try_site(sites: Sites, site: str, ready: Ready | None, report: dict[str, An
     if ready:
         report |= {"images": ready.sizes, "patients": ready.patients}
     try:
-        link = _time_link(sites, site)
+        link = time_link(sites, site, _PING_BYTES, tries=5)
     except RoundFailed as error:
         report["problem"] = report["problem"] or str(error)
         return None
     report["link"] = link._asdict()
     return SiteTimings(told.trial, link, ready.sizes) if ready and told.trial else None
-
-
-def _time_link(sites: Sites, site: str) -> Link:
-    def seconds(down: int = 0, up: int = 0) -> float:
-        tensors, start = messages.padding(down), time.perf_counter()
-        replies = sites.inquire(messages.Probe, messages.Probed, [site], tensors, reply_bytes=up)
-        if replies.causes:
-            raise RoundFailed("Timing the link", replies.causes)
-        return time.perf_counter() - start
-
-    def speed(direction: str) -> float:
-        size = MAX_PROBE_BYTES // 4**3
-        while (taken := seconds(**{direction: size}) - round_trip) < PROBE_SECONDS and size < MAX_PROBE_BYTES:
-            size *= 4
-        return size / max(taken, 1e-3)
-
-    round_trip = min(seconds() for _ in range(ROUND_TRIPS))
-    return Link(round_trip, speed("down"), speed("up"))
 
 
 def _agreed_setup(study: ResolvedStudy, record: RunRecord) -> Setup:
@@ -162,7 +143,9 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     if not (trainers := {site: each for site, each in timings.items() if each.steps.steps_a_round}):
         return None
     method, every = study.loaded_method, study.evaluation.every
-    model_bytes = sum(tensor.nbytes for tensor in setup.roles.layout.values())
+    layout, folds = setup.roles.layout, (study.evaluation.folds or 1) if study.runs_folds else 1
+    frozen_bytes = sum(layout[name].nbytes for name in setup.roles.frozen)
+    model_bytes = sum(tensor.nbytes for tensor in layout.values()) - frozen_bytes
 
     def update_bytes(of: Method) -> float:
         """The mean of two rounds, since a compressed update alternates between two factors."""
@@ -171,6 +154,10 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
 
     def rounds(of: Method, steps: int | None = None) -> dict[str, float]:
         size = update_bytes(of)
+        if of.plan().one_round:
+            return {
+                site: scoring(each, "train") + each.link.seconds(0, size) for site, each in trainers.items()
+            }
         return {
             site: (steps or timed.steps_a_round) * timed.step_seconds + link.seconds(size, size)
             for site, (timed, link, _) in trainers.items()
@@ -179,9 +166,14 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     def scoring(site: SiteTimings, split: str) -> float:
         return site.link.seconds(model_bytes, 0) + site.images[split] * site.steps.seconds_to_score_an_image
 
-    validations = -(-study.rounds // every) if every else 0
+    probes = [study.method_in(0)] if study.first_round == 0 else []
+    validations = -(-study.rounds // every) + len(probes) if every else 0
     evaluation = validations * max(scoring(each, "validation") for each in trainers.values())
     evaluation += max(scoring(each, "test") for each in timings.values())
+    evaluation += sum(max(rounds(each).values()) for each in probes)
+    evaluation += max(each.link.seconds(frozen_bytes, 0) for each in timings.values())
+    a_round = update_bytes(method) + (model_bytes if method.plan().one_round else update_bytes(method))
+    moved = frozen_bytes + (validations + len(probes) + 2) * model_bytes + sum(map(update_bytes, probes))
     own = rounds(method)
     slowest = max(own, key=own.__getitem__)
     # The alternatives take as many steps as the study does.
@@ -196,7 +188,9 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     seconds = {way: steps / k * max(rounds(of, k).values()) + evaluation for way, (of, k) in ways.items()}
     affordable = max(AFFORDABLE_SECONDS, AFFORDABLE_RATIO * seconds["local_steps"])
     return {
-        "seconds": study.rounds * own[slowest] + evaluation,
+        "seconds": folds * (study.rounds * own[slowest] + evaluation),
+        "round_trips": folds * (study.rounds + len(probes) + validations + _OTHER_TRIPS),
+        "bytes_a_site": folds * (study.rounds * a_round + moved),
         "round_seconds": own[slowest],
         "round_timeout": study.federation.round_timeout,
         "slowest_site": slowest,

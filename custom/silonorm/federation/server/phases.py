@@ -1,6 +1,7 @@
 """The phases of a run. Each takes the sites and a model, and gives a model.
 
-A study is `train`, `calibrate`, `export` and `test`. Scoring a finished model is `test` alone.
+A study is `train`, `calibrate`, `export` and `test`, after any `probe`. Scoring a finished model is `test`
+alone.
 """
 
 import time
@@ -33,6 +34,8 @@ CHECKPOINT_SECONDS = 10
 SAVED_BYTES_A_SECOND = 2e6
 # Simulated sites that go without a checkpoint hold their states in memory, of up to two models each.
 MAX_HELD_MODEL_BYTES = 1 << 30
+# Of `budget.hours`. The rest is for the round under way, and for the test.
+TRAINING_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Model:
     # Where it came from, as fields of `Results`.
     origin: dict[str, Any] = field(default_factory=dict)
     results: Results | None = None
+    scores: queries.Scores | None = None
 
 
 class Federation:
@@ -57,10 +61,12 @@ class Federation:
 
     def downlink(self, checkpoint: Checkpoint, number: int, trainers: Sequence[str] = ()) -> queries.Downlink:
         """Without `trainers`, the sites only score."""
-        samples = sum(self.record.sites[site].sizes["train"] for site in trainers)
+        holders = (site for trainer in trainers for site in self.study.trainers[trainer])
+        samples = sum(self.record.sites[site].sizes["train"] for site in holders)
         optimizer = optimizers.ServerOptimizer(self.study.server, self.setup.roles, checkpoint.optimizer)
         current = ServerRound(self.setup, number, self.record.weights, optimizer, self._trainer, samples)
-        return queries.Downlink(self.method, current, checkpoint.state, bool(trainers), self.have_frozen)
+        method = self.study.method_in(number)
+        return queries.Downlink(method, current, checkpoint.state, bool(trainers), self.have_frozen)
 
     def scoring(self, checkpoint: Checkpoint, split: SplitName) -> queries.Scoring:
         down = self.downlink(checkpoint, checkpoint.record.round)
@@ -73,25 +79,58 @@ class Federation:
             self.say(f"{failure} The round goes without validation.")
             return {}
 
-    def step(self, checkpoint: Checkpoint, asked: list[str], saves: bool) -> tuple[Replies, float | None]:
-        """The sites' steps, and the server's on their sum. Returns their replies and their mean loss."""
-        record, method, number = self.record, self.method, self.record.round + 1
-        down = self.downlink(checkpoint, number, asked)
+    def advance(
+        self, checkpoint: Checkpoint, number: int, asked: list[str], saves: bool
+    ) -> tuple[base.ServerState, Replies, float]:
+        """The sites' steps, and the server's on their sum. Also the sites' replies and their mean loss."""
+        record, down = self.record, self.downlink(checkpoint, number, asked)
         query = queries.TrainingRound(down, record, asked, saves)
         total, replies = self.sites.sum(query)
         self.sites.spool.clear()
-        mean, loss = method.records.up.from_whole(total), float(total[MEAN_LOSS])
+        mean, loss = down.method.records.up.from_whole(total), float(total[MEAN_LOSS])
         weight, everyone = sum(record.weights[site] for site in replies), len(replies) == len(record.weights)
-        state = method.server_step(down.current, query.state, base.Total(mean, weight, everyone))
+        state = down.method.server_step(down.current, query.state, base.Total(mean, weight, everyone))
         if name := first_non_finite(state.flat()):
             cause = f"training diverged ({name} overflowed)."
             raise RoundFailed(query.title, {"server": cause}, diverged=True)
+        self.have_frozen.update(replies)
+        return state, replies, loss
 
+    def step(self, checkpoint: Checkpoint, asked: list[str], saves: bool) -> tuple[Replies, float | None]:
+        """The next round. Returns the sites' replies, and their mean loss if they tell one."""
+        record, number = self.record, self.record.round + 1
+        state, replies, loss = self.advance(checkpoint, number, asked, saves)
         checkpoint.state, record.round, record.last_sites = state, number, list(replies)
         record.state_ids |= {site: reply.state_id for site, reply in replies.items()}
         record.note_privacy_spent(replies)
-        self.have_frozen.update(replies)
-        return replies, None if self.study.noise else loss
+        has_loss = not self.study.noise and any(reply.steps for reply in replies.values())
+        return replies, loss if has_loss else None
+
+    def compete(self, checkpoint: Checkpoint) -> None:
+        """Make this round the best, if its validation is."""
+        record, task, keep = self.record, self.setup.task, self.study.evaluation.keep
+        if not (tallies := checkpoint.validation) or keep == "last":
+            return
+        # Among few validation patients, one lucky image can make an early round the best.
+        if keep == "auto" and task.support(task.total(tallies.values()), record.classes) < FEW_PATIENTS:
+            return
+        if _improves(self, checkpoint):
+            record.best_round, record.best_state_ids = record.round, dict(record.state_ids)
+            checkpoint.best_validation = tallies
+
+    def reason_to_stop(self) -> str | None:
+        """Before the study's last round. It follows from the record, so a resumed run stops there too."""
+        record, evaluation, hours = self.record, self.study.evaluation, self.study.budget.hours
+        waited = 0 if record.best_round is None else record.round - record.best_round
+        if evaluation.patience and waited >= evaluation.patience * evaluation.every > 0:
+            return f"validation had not improved since round {record.best_round}"
+        if (
+            hours
+            and record.round
+            and record.seconds > TRAINING_SHARE * 3600 * hours / (evaluation.folds or 1)
+        ):
+            return f"the budget of {hours:g} hours was nearly spent"
+        return None
 
     def may_skip_checkpoint(self, checkpoint: Checkpoint, last_saved: float) -> bool:
         """Only where repeating a round is free, and a site that misses the saved one loses nothing."""
@@ -110,18 +149,33 @@ class Federation:
         return (is_one_step or needs_all) and seconds < pause and held <= MAX_HELD_MODEL_BYTES
 
 
+def probe(federation: Federation, model: Model) -> Model:
+    """Round 0: the head in closed form. It competes with the rounds that follow, and leaves no state."""
+    study, record, checkpoint = federation.study, federation.record, model.checkpoint
+    federation.say("Fitting the head to the sites' features")
+    fitted = federation.advance(checkpoint, 0, list(record.weights), saves=False)[0]
+    checkpoint.state = federation.method.init(federation.setup, fitted.model)
+    checkpoint.validation = federation.validate(checkpoint) if study.evaluation.every else {}
+    federation.compete(checkpoint)
+    record.probe = summary.pooled_metrics(study, record, checkpoint.validation.values())
+    if (value := study.evaluation.selection_value(record.probe)) is not None:
+        federation.say(f"The probe has a validation {study.evaluation.select_by} of {value:.4f}")
+    return model
+
+
 def train(federation: Federation, model: Model) -> Model:
     """The study's rounds. It gives the model of the best one, or of the last."""
     study, record, checkpoint = federation.study, federation.record, model.checkpoint
     if record.phase != "train":
         record.phase = "train"
         save_checkpoint(federation.folder, checkpoint)
-    task, every, keep = federation.setup.task, study.evaluation.every, study.evaluation.keep
-    last_saved, unsaved = time.monotonic(), set[str]()
+    every, last_saved, unsaved = study.evaluation.every, time.monotonic(), set[str]()
     with closing(Progress(study, federation.folder, record.round, federation.say)) as progress:
         for number in range(record.round + 1, study.rounds + 1):
+            if federation.reason_to_stop() and not unsaved:
+                break
             asked = [site for site in study.planned_sites(number) if site in record.weights]
-            is_last = number == study.rounds
+            is_last = number == study.rounds or bool(federation.reason_to_stop())
             validates = bool(every) and (number % every == 0 or is_last)
             saves = validates or is_last or not federation.may_skip_checkpoint(checkpoint, last_saved)
             progress.begin_round(record)
@@ -132,13 +186,8 @@ def train(federation: Federation, model: Model) -> Model:
             unsaved = set() if saves else set(replies)
             checkpoint.validation = tallies = federation.validate(checkpoint) if validates else {}
             # An off-schedule last round competes only at the end, so extending a study changes no choice.
-            competes = bool(tallies) and number % every == 0 and keep != "last"
-            if competes and keep == "auto":
-                # Among few validation patients, one lucky image can make an early round the best.
-                competes = task.support(task.total(tallies.values()), record.classes) >= FEW_PATIENTS
-            if competes and _improves(federation, checkpoint):
-                record.best_round, record.best_state_ids = number, dict(record.state_ids)
-                checkpoint.best_validation = tallies
+            if every and number % every == 0:
+                federation.compete(checkpoint)
             record.count_time()
             line = progress.log_round(record, asked, replies, loss, tallies)
             if saves:
@@ -146,7 +195,11 @@ def train(federation: Federation, model: Model) -> Model:
                 last_saved = time.monotonic()
             progress.announce(line)
     kept = _kept(federation, checkpoint)
-    origin = {"selected_round": kept.record.round, "kept": "last" if record.best_round is None else "best"}
+    origin: dict[str, Any] = {"selected_round": kept.record.round, "probe": record.probe or None}
+    origin["kept"] = "last" if record.best_round is None else "best"
+    if record.round < study.rounds:
+        origin["stopped"] = federation.reason_to_stop()
+        federation.say(f"Stopped after round {record.round}, because {origin['stopped']}")
     validation = summary.pooled_metrics(study, record, kept.validation.values())
     details = federation.method.details(federation.setup, kept.state)
     return Model(kept, origin=origin | {"validation": validation, "details": details})
@@ -174,7 +227,8 @@ def calibrate(federation: Federation, model: Model) -> Model:
 def export(federation: Federation, model: Model) -> Model:
     """Write the model. That comes before the test, which a site that has left for good could hold up."""
     setup, record, point = federation.setup, federation.record, model.point
-    stays, statistics = federation.method.plan().stays(setup), setup.roles.names(*BN_STATISTICS)
+    plan = federation.study.method_in(model.checkpoint.record.round).plan()
+    stays, statistics = plan.stays(setup), setup.roles.names(*BN_STATISTICS)
     if not setup.model.has_batch_statistics:
         stays -= statistics
     network = setup.new_network()
@@ -205,14 +259,14 @@ def test(federation: Federation, model: Model) -> Model:
     found = summary.pooled_figures(study, record, scores, model.point)
     results = summary.results_of(study, record, status="finished", **model.origin, **found)
     task = study.loaded_task.at(model.point)
-    is_personal = federation.method.plan().is_personal(federation.setup)
+    is_personal = study.method_in(number).plan().is_personal(federation.setup)
     summary.add_site_figures(results, task, scores, federation.folder, is_personal)
     for site in scoring.untrained:
         results.sites[site].untrained = True
-    return replace(model, results=results)
+    return replace(model, results=results, scores=scores)
 
 
-PHASES = {phase.__name__: phase for phase in (train, calibrate, export, test)}
+PHASES = {phase.__name__: phase for phase in (probe, train, calibrate, export, test)}
 
 
 def _kept(federation: Federation, last: Checkpoint) -> Checkpoint:

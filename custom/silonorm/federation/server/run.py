@@ -15,13 +15,14 @@ from silonorm.core import process, wording
 from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.federation.messages import Prepare, Ready, Transport
 from silonorm.federation.server import checkpoint as stored
-from silonorm.federation.server import progress, queries, secure, summary
+from silonorm.federation.server import progress, queries, secure, summary, survey
 from silonorm.federation.server.checkpoint import Checkpoint, RunRecord
 from silonorm.federation.server.phases import PHASES, Federation, Model
 from silonorm.federation.server.sites import RoundFailed, Sites
 from silonorm.methods.plan import Setup
 from silonorm.nn.roles import copy_tensors
 from silonorm.results import folders, schema
+from silonorm.results.diagnosis import learnt_nothing
 from silonorm.study import ResolvedStudy, networks, preflight, resolve, write_study
 
 _SITES: dict[str, type[Sites]] = {"plain": Sites, "masked": secure.MaskedSites}
@@ -44,24 +45,27 @@ class Run:
 
     def __post_init__(self) -> None:
         self.folder, self._say = self.folder.absolute(), self.progress or process.silent
-        self.resume = self.resume and (self.run_id is None or stored.holds_run(self.folder, self.run_id))
+        self.resume = self.resume and (self.run_id is None or self._holds(self.run_id))
+        self.scores: queries.Scores | None = None
         run_id = self.run_id or secrets.token_hex(8)
         # Whoever watches from another thread may read this.
         self.record = RunRecord(run_id=run_id, study=self.study.model_dump(mode="json"))
 
     def run(self) -> dict[str, Any]:
         """Returns the summary. A failure leaves `status: failed` and the last checkpoint, and is raised."""
-        study, folder = self.study, self.folder
+        folder = self.folder
+        self.study = study = stored.as_begun(folder, self.study) if self.resume else self.study
         if problems := stored.readmission_problems(study, self.resume, self.readmit):
             raise ConfigError(problems)
         with folders.claim(folder, self.resume, self._say):
-            checkpoint = stored.resumable_checkpoint(folder, study) if self.resume else None
+            checkpoint = self._resumable() if self.resume else None
             self.record = checkpoint.record if checkpoint else self.record
             self._sites = _SITES[study.sums](study, self.record, self.transport, folder, self._say)
             # A resumption that is refused leaves the folder as it was.
             resumed = self._rejoin(checkpoint) if checkpoint else None
             try:
-                results = self._take_through_phases(resumed)
+                self._settle()
+                results = self._results(resumed)
             except BaseException as error:
                 with suppress(SilonormError):
                     self._store(self._failure(error))
@@ -70,10 +74,28 @@ class Run:
                 self._sites.spool.clear()
             return self._store(results)
 
-    def _take_through_phases(self, resumed: tuple[Setup, Model] | None) -> schema.Results:
+    @property
+    def rounds_saved(self) -> int:
+        return self.record.rounds_saved
+
+    @property
+    def devices(self) -> dict[str, str]:
+        return {name: site.device for name, site in self.record.sites.items() if site.device}
+
+    def _holds(self, run_id: str) -> bool:
+        return stored.holds_run(self.folder, run_id)
+
+    def _resumable(self) -> Checkpoint | None:
+        return stored.resumable_checkpoint(self.folder, self.study)
+
+    def _settle(self) -> None:
         write_study(self.study, self.folder / "study.yaml")
+        if self.study.awaits_reports:
+            self._make_choices()
         if problems := preflight.settings_problems(self.study):
             raise ConfigError(problems)
+
+    def _results(self, resumed: tuple[Setup, Model] | None) -> schema.Results:
         for line in preflight.opening_remarks(self.study):
             self._say(line)
         setup, model = resumed or self._start()
@@ -88,7 +110,16 @@ class Run:
         for phase in phases[phases.index(self.record.phase or phases[0]) :]:
             model = PHASES[phase](federation, model)
         assert model.results, "the last phase is the test"
+        self.scores, model.results.warning = model.scores, learnt_nothing(model.results, self.folder)
         return model.results
+
+    def _make_choices(self) -> None:
+        self.study = survey.surveyed(self._sites)
+        self.record.study = self.study.model_dump(mode="json")
+        write_study(self.study, self.folder / "study.yaml")
+        for key, reason in self.study.reasons.items():
+            if key in self.study.choices:
+                self._say(f"Chose {key}: {preflight.in_words(self.study, key)}, because {reason}")
 
     def _start(self) -> tuple[Setup, Model]:
         study, record = self.study, self.record
@@ -110,6 +141,7 @@ class Run:
             remedy = "Install the same code."
             raise ConfigError(f"{name} and the server differ in their model's tensor shapes. {remedy}")
         record.pretrained = start.pretrained
+        record.has_norm_layers = bool(start.setup.roles.batch_norms) or study.model.norm == "group"
         checkpoint = Checkpoint(record, study.loaded_method.init(start.setup, copy_tensors(start.network)))
         if not ((finished := start.finished) and start.pretrained):
             return start.setup, Model(checkpoint)

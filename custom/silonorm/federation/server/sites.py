@@ -122,10 +122,15 @@ class Sites:
     hides_counts: bool = False
 
     def __post_init__(self) -> None:
-        self.spool, self._fingerprint = Spool(self.folder / ".replies"), self.study.fingerprint()
+        self.spool = Spool(self.folder / ".replies")
+        self.adopt(self.study)
         self._last_causes: dict[str, Causes] = {}
         # Pooled training stands for one machine, where nothing would cross a wire.
         self._is_federated = not self.study.loaded_method.plan().first_of(Kind.IMAGES)
+
+    def adopt(self, study: ResolvedStudy) -> None:
+        """The same study, with choices made that it had left open."""
+        self.study, self._fingerprint = study, study.fingerprint()
 
     def begin(self) -> None:
         """Called once the sites' weights are known, before any sum."""
@@ -226,7 +231,12 @@ class Sites:
 
     def keys(self, site: str, round_number: int) -> dict[str, Any]:
         record, ready = self.record, self.record.sites.get(site)
-        of_the_run = {"run_id": record.run_id, "version": VERSION, "fingerprint": self._fingerprint}
+        of_the_run: dict[str, Any] = {
+            "run_id": record.run_id,
+            "version": VERSION,
+            "fingerprint": self._fingerprint,
+        }
+        of_the_run |= {"choices": self.study.choices}
         of_the_round = {"round": round_number, "variates_since": record.variates_since}
         of_the_site = {"state_id": record.state_ids.get(site), "data": ready and ready.data}
         return {"request_id": secrets.token_hex(8)} | of_the_run | of_the_round | of_the_site

@@ -127,7 +127,8 @@ def _settings(study: ResolvedStudy, record: RunRecord) -> RunSettings | None:
     of_the_optimizer = {"optimizer", "lr", "momentum", "beta1", "weight_decay", "clip"}
     return RunSettings(
         model=study.model.name,
-        **study.model.model_dump(include={"norm", "alpha", "freeze"}),
+        norm=study.model.norm if record.has_norm_layers else "none",
+        **study.model.model_dump(include={"alpha", "freeze", "head"}),
         pretrained=asdict(record.pretrained) if record.pretrained else None,
         images=site.images.kind,
         spacing=site.images.spacing,

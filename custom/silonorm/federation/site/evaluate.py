@@ -1,19 +1,15 @@
-"""What a site tells of its cases: a model's counts on them, the cohort's table, and what a step costs.
+"""What a site tells of its cases: a model's counts on them, and the cohort's table.
 
 Each image's own score stays here, in scores.csv, which names patients.
 """
 
 import csv
 import math
-import resource
-import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from silonorm.core.files import append_json_line, as_cell, write_csv
@@ -24,7 +20,7 @@ from silonorm.federation import messages
 from silonorm.federation.messages import Cell, Drift, Evaluate, Table, group_name
 from silonorm.federation.site.train import SiteResources
 from silonorm.methods import bn_scaffold, plan
-from silonorm.methods.workbench import Steps, Workbench
+from silonorm.methods.workbench import Workbench
 from silonorm.nn.norm.correction import Correction, Statistics
 from silonorm.nn.norm.normaliser import reestimate_statistics
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
@@ -43,9 +39,6 @@ AT_HOME = "at_home"
 DRIFT_BATCHES = 4
 # Beyond this many, drift would cost more than it shows.
 MAX_DRIFT_SITES = 20
-# A rehearsal times steps for about this long.
-TIMED_SECONDS = 2.0
-MOST_TIMED_STEPS = 20
 
 # Counts by part, and the operating point that the site uses.
 Counted = tuple[Tensors, OperatingPoint]
@@ -282,43 +275,3 @@ def cells(values: Sequence[str], patients: np.ndarray, min_cell: int, names: Seq
     members = {name: patients[column == name] for name in names}
     exams = {name: len(each) for name, each in members.items()}
     return small_cells.suppress(exams, {name: len(set(each)) for name, each in members.items()}, min_cell)
-
-
-def time_steps(resources: SiteResources) -> messages.StepTimings:
-    """A few steps on the site's images, of which only the cost leaves."""
-    study, device, steps_a_round, step = resources.study, resources.machine.device, 0, 0.0
-
-    def seconds(work: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter() - start
-
-    def seconds_a_step(steps: int) -> float:
-        """The faster of two tries, since the first also loads kernels and draws the reference images."""
-        local = study.local.model_copy(update={"steps": steps, "epochs": None})
-        setup, tries = replace(resources.setup, local=local), []
-        for _ in range(2):
-            with resources.workbench(1) as bench:
-                bench.setup = setup
-                tries.append(seconds(lambda: bench.train(Steps())))
-        return min(tries) / steps
-
-    if study.trains(resources.name) and len(resources.data.train):
-        with resources.workbench(1) as bench:
-            steps_a_round = len(bench.planned_batches())
-        fitting = round(TIMED_SECONDS / seconds_a_step(1))
-        step = seconds_a_step(max(1, min(fitting, steps_a_round, MOST_TIMED_STEPS)))
-    split = max(resources.splits.values(), key=len)
-    # Volumes are scored whole, one at a time.
-    sample = split.subset(np.arange(min(len(split), 1 if split.patches else study.local.batch_size)))
-    with resources.workbench(1, noisy=False) as bench:
-        scoring = min(seconds(lambda: bench.predictions(sample)) for _ in range(2))
-    if device.type == "cuda":
-        used, memory = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)[1]
-    else:
-        used = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        memory = psutil.virtual_memory().total
-    timings = {"step_seconds": step, "seconds_to_score_an_image": scoring / len(sample)}
-    return messages.StepTimings(**timings, steps_a_round=steps_a_round, memory_used=used, memory=memory)

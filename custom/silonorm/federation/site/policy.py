@@ -13,9 +13,12 @@ from typing import Any
 from silonorm.core import files, process
 from silonorm.core.errors import ConfigError, RunError, SiteFileError
 from silonorm.core.settings import Plugin, is_plugin
+from silonorm.data.case import DataProfile
 from silonorm.data.check.inspection import load_site_data
+from silonorm.data.check.profile import profile_of, profile_site
+from silonorm.data.dataset import SiteData
 from silonorm.data.site_file import SiteFile, key_path, read_site_file
-from silonorm.data.sources import load_outside
+from silonorm.data.sources import in_fold, load_outside
 from silonorm.federation.messages import Request
 from silonorm.federation.site.train import SharedResources, SiteResources
 from silonorm.methods.plan import Kind
@@ -88,20 +91,33 @@ def gather_resources(study: ResolvedStudy, hospital: Hospital, shared: SharedRes
     hospital.require_permission(study)
     name, site_file, machine = hospital.name, hospital.file, hospital.machine(study)
     pooled = shared.simulation.pooled if study.simulate else None
-    if study.simulate:
-        data = shared.simulation.sites[name]
-    elif site_file is None:
-        raise SiteFileError(f"{name} has no site file.", "it has no site file")
-    elif study.dataset and is_plugin(study.dataset):
-        data = load_outside(Plugin(name=study.dataset), "dataset", site_file.images, study.classes)
-    else:
-        say = process.throttled()
-        data = load_site_data(site_file, study.data_spec(name), lambda line: say(f"{name}: {line}"))
+    data = _site_data(study, hospital, shared)
     # Without a label sheet, a simulation has no patients to protect.
     without_file = None, MIN_CELL if study.has_label_sheets else 1
     limits = (site_file.memory_mb, site_file.policy.min_cell) if site_file else without_file
     setup = shared.setup(data, machine)
     return SiteResources(study, study.loaded_method, name, data, pooled, machine, setup, shared, *limits)
+
+
+def profile_data(study: ResolvedStudy, hospital: Hospital, shared: SharedResources) -> DataProfile:
+    """Here too the policy comes first."""
+    hospital.require_permission(study)
+    if hospital.file and study.has_label_sheets and not study.simulate:
+        return profile_site(hospital.file, study.data_spec(hospital.name))
+    return profile_of(_site_data(study, hospital, shared))
+
+
+def _site_data(study: ResolvedStudy, hospital: Hospital, shared: SharedResources) -> SiteData:
+    name, site_file = hospital.name, hospital.file
+    if study.simulate:
+        return shared.simulation.sites[name]
+    if site_file is None:
+        raise SiteFileError(f"{name} has no site file.", "it has no site file")
+    if study.dataset and is_plugin(study.dataset):
+        data = load_outside(Plugin(name=study.dataset), "dataset", site_file.images, study.classes)
+        return in_fold(data, study.evaluation)
+    say = process.throttled()
+    return load_site_data(site_file, study.data_spec(name), lambda line: say(f"{name}: {line}"))
 
 
 def require_permission(study: ResolvedStudy, policy: SitePolicy, site: str = "", *, simulated: bool) -> None:

@@ -272,7 +272,9 @@ class MaskedSums(PlainSums):
 
     def _round_problem(self, number: int, group: Group, images: dict[str, int]) -> str | None:
         study, offers, fewest = self.study, self.offers(group), self._policy.min_sites
-        if not (1 <= number <= study.rounds and set(offers) <= set(study.planned_sites(number))):
+        if not (
+            study.first_round <= number <= study.rounds and set(offers) <= {*study.planned_sites(number)}
+        ):
             return f"the study has no round {number} with these sites, so its policy was not checked for it."
         part = offers[self.name].part
         if (count := sum(offer.part == part for offer in offers.values())) < fewest:

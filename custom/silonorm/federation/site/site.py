@@ -16,7 +16,7 @@ from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation import messages
 from silonorm.federation.messages import Answer, Evaluate, Message, Prepare, Request, Train
-from silonorm.federation.site import evaluate, exchange, policy, secure, store, train
+from silonorm.federation.site import evaluate, exchange, policy, secure, store, survey, train
 from silonorm.federation.site.train import SharedResources
 from silonorm.methods.base import Broadcast
 from silonorm.study import ResolvedStudy
@@ -31,13 +31,13 @@ class Site:
         self, study: ResolvedStudy, name: str, folder: Path, shared: SharedResources | None = None, **own: Any
     ) -> None:
         """`own` holds the fields of `Hospital`. A real site's file may name another `folder`."""
-        self._study, self._name, self._hospital = study, name, policy.Hospital(name, **own)
+        self._job_study, self._name, self._hospital = study, name, policy.Hospital(name, **own)
         self._is_in_the_study = name in study.site_names
         if self._hospital.simulated and self._is_in_the_study:
             self._hospital.place = study.site_names.index(name)
-        self._store = store.SiteStore(folder, name, remember=shared is None)
-        self._shared = shared or SharedResources(study)
-        self._fingerprint, self._threads = study.fingerprint(), study.threads
+        self._folder, self._is_alone, self._shared = folder, shared is None, shared or SharedResources(study)
+        self._choices: dict[str, Any] = {}
+        self._adopt(study)
         # Only for a method that puts questions to the server in mid-round.
         self._exchanges: exchange.Exchanges | None = None
 
@@ -60,12 +60,29 @@ class Site:
         if self._exchanges:
             self._exchanges.abandon()
 
+    def _adopt(self, study: ResolvedStudy) -> None:
+        """Nothing of another study is kept, so the policy is applied to this one as to any."""
+        self._study, self._fingerprint, self._threads = study, study.fingerprint(), study.threads
+        self._store = store.SiteStore(self._folder_of_fold(self._folder), self._name, self._is_alone)
+        self._shared = self._shared.of_study(study)
+        for cached in ("_resources", "_sums"):
+            vars(self).pop(cached, None)
+
+    def _folder_of_fold(self, folder: Path) -> Path:
+        """Beside the study's, since a site's records of what has left it lie beside that too."""
+        fold = self._study.evaluation.fold
+        return folder.with_name(f"{folder.name}.fold-{fold}") if fold else folder
+
     def _dispatch(self, request: Message) -> Message:
         header = request.header
         if not isinstance(header, Request):
             raise RunError(f"it was sent a {header.kind} message, which is not a request.")
+        if header.version == VERSION and header.choices != self._choices:
+            self.abandon_round()
+            self._adopt(self._job_study.with_choices(header.choices))
+            self._choices = header.choices
         if (file := self._hospital.file) and file.output and not self._hospital.simulated:
-            self._store.folder = file.output / self._study.name
+            self._store.folder = self._folder_of_fold(file.output / self._study.name)
         if header.version != VERSION:
             raise RunError(f"it runs silonorm {VERSION} and the server {header.version}. Install the same.")
         if header.fingerprint != self._fingerprint:
@@ -77,14 +94,18 @@ class Site:
         if not isinstance(header, Answer):
             self.abandon_round()
         match header:
+            case messages.Survey():
+                data = policy.profile_data(self._study, self._hospital, self._shared)
+                costs = survey.measure_costs(self._study, data, self._hospital.machine(self._study))
+                return Message(messages.Surveyed(**request.echo, data=data, costs=costs))
             case Prepare():
                 return self._prepare(request, header)
             case messages.Describe():
                 return Message(messages.Described(**request.echo, cohort=evaluate.describe(self._resources)))
             case messages.Rehearse():
                 return self._rehearse(request, header)
-            case messages.Probe():
-                return Message(messages.Probed(**request.echo), messages.padding(header.reply_bytes))
+            case messages.Ping():
+                return Message(messages.Pinged(**request.echo), messages.padding(header.reply_bytes))
             case messages.Handshake():
                 told: dict[str, Any] = {"offer": self._sums.masked.offer(header)}
                 share = train.NoiseShare.of(self._study, header.weight, self._study.sites_per_round)
@@ -141,7 +162,7 @@ class Site:
         with suppress(ConfigError):
             told["device"] = hospital.machine(study).name
         try:
-            told["trial"] = evaluate.time_steps(self._resources) if header.is_prepared else None
+            told["trial"] = survey.time_steps(self._resources) if header.is_prepared else None
         except Exception as error:
             self._store.log_error(error)
             told["trial_problem"] = self._shareable_cause(error)
@@ -163,19 +184,20 @@ class Site:
     def _take_part(self, request: Message, header: Train | Answer) -> Message:
         if not self._study.trains(self._name):
             raise RunError("it was asked to train, and the study has it only test.")
-        if isinstance(header, Train) and not self._resources.method.plan().exchanges:
+        if isinstance(header, Train) and not self._resources.in_round(header.round).method.plan().exchanges:
             return self._train(request)
         self._exchanges = self._exchanges or exchange.Exchanges(self._train, self._store.folder / "round")
         return self._exchanges.take(request, header)
 
     def _train(self, request: Message, ask_server: train.AskServer | None = None) -> Message:
-        header, method, noise = request.header, self._resources.method, self._study.noise
+        header, resources = request.header, self._resources.in_round(request.header.round)
+        method, noise = resources.method, self._study.noise
         assert isinstance(header, Train)
         kept = self._store.load(header, method)
         self._store.prune(header)
         down = self._received(request, header)
         term = self._sums.round(header, down, kept, ask_server)
-        with self._resources.workbench(header.round, share=term.share, secret=term.secret) as bench:
+        with resources.workbench(header.round, share=term.share, secret=term.secret) as bench:
             if budget := self._hospital.budget(self._study, self._store.folder, header):
                 rounds_left = max(self._study.rounds - header.round, 0) + 1
                 budget.spend(train.round_charge(budget.settings, bench), rounds_left)
@@ -191,7 +213,8 @@ class Site:
         return Message(messages.Trained(**request.echo, **told, state_id=state_id), tensors)
 
     def _evaluate(self, request: Message, header: Evaluate) -> Message:
-        resources, method, folder = self._resources, self._resources.method, self._store.folder
+        resources, folder = self._resources.in_round(header.round), self._store.folder
+        method = resources.method
         if self._sums.hides_counts and not header.hold:
             raise RunError("it was asked for its own counts, which it keeps back.")
         state, down = self._store.load(header, method).state, self._received(request, header)
@@ -223,7 +246,7 @@ class Site:
 
     def _received(self, request: Message, header: Train | Evaluate) -> Broadcast:
         tensors = self._store.with_frozen_weights(request, self._resources.setup.roles.frozen)
-        return self._resources.method.records.down.from_flat(tensors, header.numbers)
+        return self._resources.in_round(header.round).method.records.down.from_flat(tensors, header.numbers)
 
     def _data_digest(self, request: Request) -> str:
         text = " ".join([request.run_id, *self._resources.split_digests.values()])

@@ -190,6 +190,8 @@ class DPSGDWorkbench(Workbench):
     def batches(self, *arguments: Any, **keywords: Any) -> NoReturn:
         self._refuse("reads the images outside the noisy steps")
 
+    disguised_batches = batches
+
     def _pieces(self, positions: np.ndarray, units: np.ndarray) -> Iterator[noise.Piece]:
         size = noise.images_at_once(self.network, self.setup.input_spec)
         for start in range(0, len(positions), size):
@@ -227,6 +229,14 @@ class SharedResources:
         self._setups: dict[tuple[int, InputSpec], Setup] = {}
         self.idle_networks: defaultdict[tuple[int, torch.device], list[nn.Module]] = defaultdict(list)
 
+    def of_study(self, study: ResolvedStudy) -> "SharedResources":
+        """Emptied, if they were another study's. All sites of a process change their study together."""
+        if study.fingerprint() != self._study.fingerprint():
+            self._study, self._setups = study, {}
+            self.idle_networks.clear()
+            vars(self).pop("simulation", None)
+        return self
+
     @cached_property
     def simulation(self) -> SimulatedSites:
         assert self._study.simulate
@@ -258,6 +268,10 @@ class SiteResources:
     shared: SharedResources
     memory_mb: float | None
     min_cell: int
+
+    def in_round(self, number: int) -> "SiteResources":
+        """With that round's method."""
+        return self if number else replace(self, method=self.study.method_in(number))
 
     @property
     def splits(self) -> dict[str, Split]:

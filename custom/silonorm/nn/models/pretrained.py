@@ -21,7 +21,8 @@ from torch.nn.modules.conv import _ConvNd as Convolution
 from silonorm.core.errors import ConfigError
 from silonorm.core.tensors import Tensors
 from silonorm.nn import roles
-from silonorm.nn.models.zoo import Architecture, first_line
+from silonorm.nn.models import backbone
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.norm.layers import unmixed_names
 from silonorm.nn.settings import ModelSettings, Standardisation, stated_standardisation, stored_description
 
@@ -67,7 +68,7 @@ def load_weights(
     settings = architecture.settings
     if not settings.is_pretrained:
         return None
-    own, inputs = network.state_dict(), architecture.inputs(network)
+    own = network.state_dict()
     if settings.pretrained is None:
         (source, record), ours = _from_library(architecture, own), {}
     else:
@@ -77,6 +78,21 @@ def load_weights(
         record = WeightsFile(settings.hub_name or path.name, hashlib.sha256(path.read_bytes()).hexdigest())
         if check_standardisation:
             _require_stated_standardisation(path, architecture)
+    if isinstance(network, backbone.Backbone) and not ours:
+        network.load_body(source, record.name)
+    else:
+        _load_what_fits(network, architecture, source, ours, classes)
+    # A study that goes on from one of our models keeps the norms that its training reached.
+    if rescale and not ours:
+        rescale_convolutions(network, architecture.inputs(network))
+    return record
+
+
+def _load_what_fits(
+    network: nn.Module, architecture: Architecture, source: Tensors, ours: dict, classes: Sequence[str] | None
+) -> None:
+    """`ours` is the description in a file that silonorm wrote."""
+    settings, own, inputs = architecture.settings, network.state_dict(), architecture.inputs(network)
     head, trained_classes = roles.find_head(network, inputs), ours.get("classes", [])
     source = _resized(source, network, inputs, ours.get("image_shape"))
     fitting = _fitting_tensors(network, settings, source, head, inputs)
@@ -85,10 +101,6 @@ def load_weights(
     network.load_state_dict(own | {name: fitting[name] for name in fitting if same_names or name not in head})
     if same_names and wanted != trained_classes:
         _reorder_head(network, inputs, trained_classes, wanted)
-    # A study that goes on from one of our models keeps the norms that its training reached.
-    if rescale and not ours:
-        rescale_convolutions(network, inputs)
-    return record
 
 
 def _from_library(architecture: Architecture, own: Tensors) -> tuple[Tensors, WeightsFile]:
@@ -104,26 +116,11 @@ def _from_library(architecture: Architecture, own: Tensors) -> tuple[Tensors, We
 
 
 def _from_hub(name: str, library: str) -> Path:
-    repository, _, revision = name.partition("@")
-    try:
-        from huggingface_hub import hf_hub_download
-
-        path = Path(hf_hub_download(repository, "model.safetensors", revision=revision or None))
-    except ImportError as error:
-        raise ConfigError(
-            f"model.pretrained: {name} is no file, and Hugging Face needs silonorm's `coordinator` extra. "
-            "Install that, or give the path of a weights file."
-        ) from error
-    # Its errors come from several libraries, and have no common base.
-    except Exception as error:
-        raise ConfigError(
-            f"model.pretrained: {name} is no file, and Hugging Face gave no model.safetensors for it "
-            f"({first_line(error)}). {_OFFLINE}"
-        ) from error
+    path = backbone.from_hub(name, backbone.WEIGHTS_FILE)
     if library == "timm":
         # It states the standardisation, and lands beside the weights. Not every model has one.
-        with suppress(Exception):
-            hf_hub_download(repository, "config.json", revision=revision or None)
+        with suppress(ConfigError):
+            backbone.from_hub(name, backbone.CONFIG_FILE)
     return path
 
 

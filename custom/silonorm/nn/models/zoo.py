@@ -16,6 +16,7 @@ from silonorm.core.errors import ConfigError
 from silonorm.core.settings import import_named, nearest_name
 from silonorm.core.tensors import Tensors, plain_copy
 from silonorm.nn.inputs import InputSpec
+from silonorm.nn.models.backbone import Backbone, published_config
 from silonorm.nn.norm.layers import convert_normalisation
 from silonorm.nn.roles import undisturbed
 from silonorm.nn.settings import TORCHVISION_MODELS, ModelSettings, Standardisation
@@ -43,6 +44,9 @@ class Architecture:
 
     def build(self, seed: int) -> nn.Module:
         """A plain module with random weights that depend on `seed` alone."""
+        if self.settings.members > 1:
+            one = Architecture(self.settings.model_copy(update={"members": 1}), self.classes, self.spec)
+            return Ensemble([one.build(seed) for _ in range(self.settings.members)], self.classes)
         with seeded(seed):
             network = self._construct()
             if not self.settings.is_built_in:
@@ -53,10 +57,11 @@ class Architecture:
                     vars(network)["load_state_dict"] = partial(_load_with_versions, network)
                 self._hide_further_outputs(network)
             convert_normalisation(network, self.settings)
+        weights = dict(network.named_parameters())
         for name in self.settings.freeze:
-            if problem := module_problem(network, name):
+            if name not in weights and (problem := module_problem(network, name)):
                 raise ConfigError(f"model.freeze: {self.settings.name} {problem}")
-            network.get_submodule(name).requires_grad_(False)
+            (weights[name] if name in weights else network.get_submodule(name)).requires_grad_(False)
         return network
 
     def inputs(self, network: nn.Module, images: Tensor | None = None) -> Tensor:
@@ -94,7 +99,7 @@ class Architecture:
         values = self.settings.standardisation
         if values == "auto" and self.settings.library == "timm":
             config = self._timm_config() if self.settings.is_pretrained else None
-            values = Standardisation.of_timm(config) if config else "none"
+            values = Standardisation.of_timm(config) if config and "mean" in config else "none"
         if isinstance(values, Standardisation):
             values = self.for_channels(values)
         return self.settings.model_copy(update={"standardisation": values})
@@ -109,6 +114,8 @@ class Architecture:
 
     def _timm_config(self) -> dict[str, Any]:
         """Of the weights that the hub's name tells, or else of those that the model's name and tag do."""
+        if self.settings.backbone:
+            return published_config(self.settings.backbone)
         if (hub_name := self.settings.hub_name or "").startswith("timm/"):
             from timm.models import get_pretrained_cfg
 
@@ -121,10 +128,14 @@ class Architecture:
 
     def _construct(self, loads: bool = False) -> nn.Module:
         name = self.settings.name
-        build = _OWN_MODELS.get(name) or import_named(self._path, "model.name")
-        if len(self.spec.sides) == 3 and self.torchvision_function:
+        if len(self.spec.sides) == 3 and (self.torchvision_function or self.settings.backbone):
             remedy = "For volumes, use small_cnn, unet or one of MONAI's."
             raise ConfigError(f"model {name} takes 2-D images. {remedy}")
+        if self.settings.backbone:
+            if self.settings.arguments or self.settings.stem == "small":
+                raise ConfigError(f"model {name} takes neither model.arguments nor model.stem.")
+            return Backbone(self.settings.backbone, self.classes, self.spec.sides)
+        build = _OWN_MODELS.get(name) or import_named(self._path, "model.name")
         try:
             network = build(**self._arguments(build, loads))
         except Exception as error:
@@ -266,6 +277,25 @@ def _logits_among(classes: int, network: nn.Module, inputs: tuple[Tensor, ...], 
     shapes = (classes,), (classes, *inputs[0].shape[2:])
     tensors = [each for each in candidates if isinstance(each, Tensor)]
     return next((each for shape in shapes for each in tensors if each.shape[1:] == shape), outputs)
+
+
+class Ensemble(nn.Module):
+    """The mean of several networks' logits, each of which is first calibrated."""
+
+    scales: Tensor
+    shifts: Tensor
+
+    def __init__(self, members: Sequence[nn.Module], classes: int) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.register_buffer("scales", torch.ones(len(members), classes))
+        self.register_buffer("shifts", torch.zeros(len(members), classes))
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Members first, and classes last.
+        logits = torch.stack([member(images) for member in self.members]).movedim(2, -1)
+        shape = (len(self.members), *[1] * (logits.dim() - 2), -1)
+        return (logits * self.scales.view(shape) + self.shifts.view(shape)).mean(0).movedim(-1, 1)
 
 
 class SmallCNN(nn.Module):

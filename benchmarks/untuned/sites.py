@@ -1,0 +1,43 @@
+"""The public data sets as hospitals: a site file for each source, and one for all sources pooled."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import runner
+
+Row = dict[str, str]
+# No other column reaches a site's sheet. CBIS-DDSM's `assessment` would give the label away.
+COLUMNS = ("image", "patient_id", "label", "site")
+
+
+def ultrasound(data: Path) -> tuple[list[Row], Path]:
+    """Malignant against benign and normal. Look-alikes whose labels conflict are left out."""
+    rows = runner.read_sheet(data / "breast_ultrasound/labels.csv")
+    rows = [row for row in rows if row["label_conflict"] != "1"]
+    labelled = [row | {"label": "malignant" if row["label"] == "malignant" else "benign"} for row in rows]
+    return labelled, data / "breast_ultrasound/images.zip"
+
+
+def mammograms(data: Path) -> tuple[list[Row], Path]:
+    rows = runner.read_sheet(data / "cbis_whole/labels.csv")
+    return [row for row in rows if row["site"] != "unknown"], data / "cbis_whole/images.zip"
+
+
+def patches(data: Path) -> tuple[list[Row], Path]:
+    """Each at the hospital of its patient's whole mammograms."""
+    site_of = {row["patient_id"]: row["site"] for row in mammograms(data)[0]}
+    rows = runner.read_sheet(data / "cbis_ddsm/labels.csv")
+    placed = [row | {"site": site_of[row["patient_id"]]} for row in rows if row["patient_id"] in site_of]
+    return placed, data / "cbis_ddsm/images.zip"
+
+
+def write_sites(read: Callable[[Path], tuple[list[Row], Path]], data: Path, out: Path) -> list[str]:
+    """Returns the hospitals' names."""
+    rows, images = read(data)
+    rows = [{column: row[column] for column in COLUMNS} for row in rows]
+    sites = sorted({row["site"] for row in rows})
+    for site in (*sites, "pooled"):
+        own = [row for row in rows if site in (row["site"], "pooled")]
+        # Four pairs of identical ultrasound images lie under two patients.
+        runner.write_site(out / f"{site}.yaml", images, own, skip_unusable=True)
+    return sites

@@ -1,0 +1,79 @@
+"""What a site's images are like, from its sheet and a few files, before any is prepared."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from statistics import geometric_mean
+
+import numpy as np
+
+from silonorm.data.case import DataProfile, DataSpec
+from silonorm.data.check.inspection import Export, Inspection, check_site, open_export, passed
+from silonorm.data.check.labels import ClassLabels
+from silonorm.data.dataset import SiteData
+from silonorm.data.images import preprocessing, volume
+from silonorm.data.images.picture import ImageError
+from silonorm.data.images.settings import ImageSettings
+from silonorm.data.site_file import SiteFile
+
+_HEADERS_READ, _VOLUMES_READ = 200, 10
+# So that no volume is refused for the size that it would have at a spacing which is yet to be chosen.
+_COARSE = ImageSettings(kind="volume", spacing=(5, 5, 5))
+
+
+def profile_site(site_file: SiteFile, spec: DataSpec) -> DataProfile:
+    """Raises `DataError` if no image can be read."""
+    export = open_export(site_file, spec)
+    if isinstance(export, Inspection) or not (looks := _looks(export, spec)):
+        # The whole check names the causes.
+        passed(check_site(site_file, spec, record=False))
+        raise ImageError("none of the images that were tried could be read")
+    has_classes = isinstance(export.targets, ClassLabels)
+    counts = Counter(export.targets.classes[case.label] for case in export.listed if has_classes)
+    return DataProfile(**looks, images=len(export.listed), class_counts=counts)
+
+
+def _looks(export: Export, spec: DataSpec) -> dict:
+    listing, names = export.reader.listing, sorted(case.name for case in export.listed)
+    if not listing.reader.in_patches:
+        if not (headers := [*export.reader.headers(_some(names, _HEADERS_READ)).values()]):
+            return {}
+        kind = preprocessing.settle(spec.images, headers).kind
+        sides = _typical((header.height, header.width) for header in headers)
+        return {"kind": kind, "sides": sides, "colour": any(header.colour for header in headers)}
+    shapes, spacings = [], []
+    for name in _some(names, _VOLUMES_READ):
+        with suppress(ImageError):
+            shape, affine = volume.read_volume(listing.files(name), _COARSE).geometries[0].upright()
+            spacings.append(np.linalg.norm(affine[:3, :3], axis=0))
+            shapes.append(shape * spacings[-1])
+    return {"kind": "volume", "sides": _typical(shapes), "spacing": _typical(spacings)} if shapes else {}
+
+
+def profile_of(data: SiteData) -> DataProfile:
+    """Of data that are read already."""
+    splits, sides, settled = (
+        (data.train, data.validation, data.test),
+        data.input_spec.sides,
+        data.preprocessing,
+    )
+    by_class = zip(*(split.class_counts(len(data.classes)) for split in splits), strict=False)
+    counts = {} if data.train.targets else dict(zip(data.classes, map(sum, by_class), strict=False))
+    looks: dict = {
+        "kind": "mammogram" if settled and settled.kind == "mammogram" else "plain",
+        "sides": sides,
+    }
+    if len(sides) == 3:
+        spacing = (settled and settled.spacing) or (1, 1, 1)
+        looks = {"kind": "volume", "sides": np.multiply(sides, spacing).tolist(), "spacing": spacing}
+    images = max(sum(map(len, splits)), 1)
+    return DataProfile(**looks, colour=data.input_spec.channels == 3, images=images, class_counts=counts)
+
+
+def _some(names: list[str], most: int) -> list[str]:
+    return names[:: -(-len(names) // most) or 1]
+
+
+def _typical(rows: Iterable[Sequence[float]]) -> list[float]:
+    """To two digits, so that it is no one image's."""
+    return [float(f"{geometric_mean(axis):.2g}") for axis in zip(*rows, strict=True)]

@@ -1,0 +1,147 @@
+"""The probe: a linear head on frozen features, in closed form (Fed3R, Fanì et al. 2024).
+
+With z an image's features and y its 0/1 targets, a site sends its means of z, z·zᵀ, y and z·yᵀ. Their
+weighted sums are the pooled data's, however those are split, so one round gives the pooled solution:
+
+    x = (z − μ)/(σ + 0.1·mean σ)        w = (Σ x·xᵀ + d·I)⁻¹ Σ x·(y − π)        d features, π = mean y
+
+That is ridge regression, and ŷ = π + w·x is no logit. If ŷ is normal within each class, the log odds are
+
+    (ŷ − π − R²·(½ − π))/e + logit π        R² = 1 − e/(π·(1 − π))
+
+where e is the squared error on new images, estimated by generalised cross-validation (Golub et al. 1979).
+An unknown label counts as π, and w is scaled up by the share that is known.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from silonorm.core.settings import Choice
+from silonorm.core.tensors import Tensors
+from silonorm.methods.base import Method, Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing
+from silonorm.methods.workbench import ServerRound, Workbench
+from silonorm.training.loop import Training
+
+# Their products then take 270 MB.
+MAX_FEATURES = 8192
+DEVIATION_FLOOR = 0.1
+# Products travel in this unit, since a secure sum holds values up to 2²⁶ and features can reach thousands.
+_PRODUCT_UNIT = 256
+# Of π·(1 − π). It bounds the logits where the classes lie apart.
+_LEAST_ERROR = 0.1
+
+
+class Up(Update):
+    moments: Tensors = tensors()
+
+
+class Probe(Method):
+    name: Literal["probe"] = "probe"
+
+    records = Records(up=Up)
+    choose_when = "for a model in one round, from pretrained weights, with nothing to tune"
+
+    def defaults(self, rounds: int) -> Iterable[Choice]:
+        yield Choice("evaluation.every", 1, "there is one round")
+        yield Choice("local.warmup_rounds", 0, "no step is taken")
+
+    def plan(self) -> Plan:
+        what = "the means of its images' features, and of their products with each other and with the labels"
+        sends = {"moments": Sent(what, Kind.UNCOVERED, _layout)}
+        return Plan(Sharing(None), sends, needs=(needs_linear_head,), one_round=True)
+
+    def site_step(self, site: Workbench, state: Any, down: Any) -> SiteState:
+        site.load(down.model)
+        site.send(Up(moments=measure(site)))
+        site.training = Training(steps=0, mean_loss=0, rate_sum=0)
+        return state
+
+    def server_step(self, current: ServerRound, state: Any, total: Total[Up]) -> ServerState:
+        head = fitted_head(current.setup, total.mean.moments, current.samples)
+        return replace(state, model=state.model | head)
+
+
+def needs_linear_head(setup: Setup, network: nn.Module) -> str | None:
+    if setup.task.is_dense:
+        return f"fits a head for whole images, not for task {setup.task.name}."
+    name = _head_name(setup)
+    head = dict(network.named_modules()).get(name)
+    if not (isinstance(head, nn.Linear) and setup.head == {f"{name}.weight", f"{name}.bias"}):
+        return f"needs a model that ends in one linear layer with a bias, which {setup.model.name} does not."
+    if head.in_features > MAX_FEATURES:
+        return f"takes up to {MAX_FEATURES:,} features, and {setup.model.name} has {head.in_features:,}."
+    return None
+
+
+def _head_name(setup: Setup) -> str:
+    return min(setup.head, default="").rpartition(".")[0]
+
+
+def _layout(setup: Setup) -> Tensors:
+    outputs, width = setup.roles.layout[f"{_head_name(setup)}.weight"].shape
+    by_output, upper = [outputs, 1 + width], [width * (width + 1) // 2]
+    shapes = {"features": [width], "products": upper, "known": by_output, "targets": by_output}
+    return {name: torch.empty(shape, dtype=torch.float64, device="meta") for name, shape in shapes.items()}
+
+
+@torch.no_grad()
+def measure(site: Workbench) -> Tensors:
+    """The site's means. `known` and `targets` hold, for each output, the mean of k·(1, z) and of y·(1, z)."""
+    setup, network, seen = site.setup, site.network, []
+    setup.finalise(network)
+    head = network.eval().get_submodule(_head_name(setup))
+    products = by_known = by_target = torch.zeros(())
+    with head.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0])):
+        for batch, weights in site.disguised_batches():
+            network(batch.inputs)
+            rows = nn.functional.pad(seen.pop().cpu().double(), (1, 0), value=1)
+            weighted, targets = weights[:, None] * rows, setup.task.as_rows(batch.labels.cpu(), setup.classes)
+            products = torch.addmm(products.double(), weighted.T, rows)
+            by_known = by_known + targets.isfinite().double().T @ weighted
+            by_target = by_target + targets.nan_to_num().double().T @ weighted
+    count = products[0, 0]
+    upper = products[1:, 1:][_upper(len(products) - 1)] / _PRODUCT_UNIT
+    sums = {"features": products[0, 1:], "products": upper, "known": by_known, "targets": by_target}
+    return {name: each / count for name, each in sums.items()}
+
+
+def _upper(width: int) -> Tensor:
+    return torch.ones(width, width, dtype=torch.bool).triu()
+
+
+def fitted_head(setup: Setup, moments: Tensors, images: int) -> Tensors:
+    """The head's weight and bias, from the means over so many images."""
+    mean, known, targets = moments["features"], moments["known"], moments["targets"]
+    width, rarest = len(mean), 0.5 / images
+    upper = mean.new_zeros(width, width).masked_scatter_(_upper(width), _PRODUCT_UNIT * moments["products"])
+    covariance = upper + upper.triu(1).T - mean.outer(mean)
+    deviation = covariance.diag().clamp_min(0).sqrt()
+    scale = deviation + DEVIATION_FLOOR * (deviation.mean() or 1)
+
+    share_known = known[:, 0].clamp_min(rarest)
+    prevalence = targets[:, 0] / share_known
+    with_target = (targets[:, 1:] - prevalence[:, None] * known[:, 1:]) / scale
+    ridge = width / images
+    system = covariance / scale.outer(scale) + ridge * torch.eye(width)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(system))
+    weights = with_target @ inverse
+
+    prevalence = prevalence.clamp(rarest, 1 - rarest)
+    variance = prevalence * (1 - prevalence)
+    explained = ((weights * with_target).sum(1) + ridge * weights.square().sum(1)) / share_known
+    freedom = width - ridge * inverse.trace()
+    error = ((variance - explained) / (1 - freedom / images) ** 2).clamp(_LEAST_ERROR * variance, variance)
+    weight = weights / scale / (share_known * error)[:, None]
+    bias = -weight @ mean - (1 - error / variance) * (0.5 - prevalence) / error
+    # Balanced training has no prior in its logits, and the calibration puts it back.
+    if setup.local.balance == "none":
+        bias += prevalence.logit()
+    # A softmax takes differences, and of two classes each one's log odds are the other's negative.
+    factor = 1 - 1 / setup.classes if setup.task.has_one_class else 1
+    head = {f"{_head_name(setup)}.{part}": each for part, each in (("weight", weight), ("bias", bias))}
+    return {name: (factor * each).to(setup.roles.layout[name].dtype) for name, each in head.items()}
