@@ -1,51 +1,67 @@
-"""Run a transformer's frozen blocks once for each image, and not again in every fold and arm.
+"""Run DINOv2's untrained blocks once for each image, and not again in every fold and arm.
 
-It changes a result only by rounding, and saves about two thirds of the experiment's time on a CPU.
+It changes a result only by rounding, and saves over half of the experiment's time on a CPU.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
 from timm.models import VisionTransformer
+from torch import Tensor
 
 from silonorm.core.files import atomic_path
+from silonorm.nn.models import backbone
+from silonorm.study.recipe import TRANSFORMER
 
 _AFRESH = VisionTransformer.forward_intermediates
+# The blocks that the head reads, and how many the default study leaves frozen with few images.
+_DEPTHS, _FROZEN = [5, 8, 11], 8
 
 
 @contextmanager
 def kept_in(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
+    published = load_file(backbone.from_hub(TRANSFORMER, backbone.WEIGHTS_FILE))
 
-    def forward_intermediates(body, images, depths, **options):
-        *early, last = depths
-        frozen = body.blocks[: early[-1] + 1]
-        if images.requires_grad or any(weight.requires_grad for weight in frozen.parameters()):
+    def is_untrained(body: VisionTransformer, block: int) -> bool:
+        weight = body.blocks[block].mlp.fc2.weight
+        is_learning = weight.requires_grad and torch.is_grad_enabled()
+        return not is_learning and torch.equal(weight, published[f"blocks.{block}.mlp.fc2.weight"])
+
+    def maps(body: VisionTransformer, images: Tensor) -> Tensor:
+        first, frozen = _remembered(folder, "early", partial(_early_tokens, body), images).unbind(1)
+        second = body.blocks[_FROZEN : _DEPTHS[1] + 1](frozen)
+        tokens = torch.stack([first, second, body.blocks[_DEPTHS[1] + 1 :](second)], 1)
+        return body.norm(tokens)[:, :, 1:].mT.unflatten(3, body.patch_embed.grid_size)
+
+    def forward_intermediates(body: VisionTransformer, images: Tensor, depths: list[int], **options: bool):
+        if depths != _DEPTHS or images.requires_grad or not is_untrained(body, _FROZEN - 1):
             return _AFRESH(body, images, depths, **options)
-        *kept, tokens = _frozen_tokens(folder, body, images, early)
-        final = body.blocks[early[-1] + 1 : last + 1](tokens)
-        grid, patches = body.patch_embed.grid_size, slice(body.num_prefix_tokens, None)
-        return [body.norm(each)[:, patches].mT.unflatten(2, grid) for each in (*kept, tokens, final)]
+        if is_untrained(body, _DEPTHS[-1]):
+            return _remembered(folder, "all", partial(maps, body), images).unbind(1)
+        return maps(body, images).unbind(1)
 
     with patch.object(VisionTransformer, "forward_intermediates", forward_intermediates):
         yield
 
 
+def _early_tokens(body: VisionTransformer, images: Tensor) -> Tensor:
+    options = {"stop_early": True, "output_fmt": "NLC", "return_prefix_tokens": True}
+    found = _AFRESH(body, images, [_DEPTHS[0], _FROZEN - 1], intermediates_only=True, **options)
+    return torch.stack([torch.cat([leading, patches], 1) for patches, leading in found], 1)
+
+
 @torch.no_grad()
-def _frozen_tokens(folder, body, images, depths):
-    """Depths × images × tokens × features."""
-    weights = body.blocks[0].attn.qkv.weight.numpy().tobytes()[:4096]
-    paths = [folder / hashlib.blake2s(weights + each.numpy().tobytes()).hexdigest() for each in images]
+def _remembered(folder: Path, kind: str, compute: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    paths = [folder / f"{kind}-{hashlib.sha256(each.numpy().tobytes()).hexdigest()}" for each in images]
     if new := [place for place, path in enumerate(paths) if not path.exists()]:
-        options = {"stop_early": True, "output_fmt": "NLC", "return_prefix_tokens": True}
-        found = _AFRESH(body, images[new], depths, intermediates_only=True, **options)
-        tokens = torch.stack([torch.cat([leading, patches], 1) for patches, leading in found], 1)
-        for place, own in zip(new, tokens, strict=True):
+        for place, values in zip(new, compute(images[new]), strict=True):
             with atomic_path(paths[place], durable=False) as scratch:
-                save_file({"tokens": own}, scratch)
-    return torch.stack([load_file(path)["tokens"] for path in paths], 1)
+                save_file({"values": values.contiguous()}, scratch)
+    return torch.stack([load_file(path)["values"] for path in paths])

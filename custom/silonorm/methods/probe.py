@@ -13,6 +13,7 @@ where e is the squared error on new images, estimated by generalised cross-valid
 An unknown label counts as π, and w is scaled up by the share that is known.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal
@@ -22,7 +23,17 @@ from torch import Tensor, nn
 
 from silonorm.core.settings import Choice
 from silonorm.core.tensors import Tensors
-from silonorm.methods.base import Method, Records, ServerState, SiteState, Total, Update, tensors
+from silonorm.methods.base import (
+    Broadcast,
+    Method,
+    Records,
+    ServerState,
+    SiteState,
+    Total,
+    Update,
+    Visit,
+    tensors,
+)
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing
 from silonorm.methods.workbench import ServerRound, Workbench
 from silonorm.training.loop import Training
@@ -30,10 +41,13 @@ from silonorm.training.loop import Training
 # Their products then take 270 MB.
 MAX_FEATURES = 8192
 DEVIATION_FLOOR = 0.1
-# Products travel in this unit, since a secure sum holds values up to 2²⁶ and features can reach thousands.
-_PRODUCT_UNIT = 256
 # Of π·(1 − π). It bounds the logits where the classes lie apart.
 _LEAST_ERROR = 0.1
+
+
+class Down(Broadcast):
+    # Sites measure their features in this, because a secure sum has a fixed range and a fixed precision.
+    unit: float = 1.0
 
 
 class Up(Update):
@@ -43,7 +57,7 @@ class Up(Update):
 class Probe(Method):
     name: Literal["probe"] = "probe"
 
-    records = Records(up=Up)
+    records = Records(down=Down, up=Up)
     choose_when = "for a model in one round, from pretrained weights, with nothing to tune"
 
     def defaults(self, rounds: int) -> Iterable[Choice]:
@@ -57,12 +71,15 @@ class Probe(Method):
 
     def site_step(self, site: Workbench, state: Any, down: Any) -> SiteState:
         site.load(down.model)
-        site.send(Up(moments=measure(site)))
+        site.send(Up(moments=measure(site, down.unit)))
         site.training = Training(steps=0, mean_loss=0, rate_sum=0)
         return state
 
+    def broadcast(self, current: ServerRound, state: Any, visit: Visit) -> Down:
+        return Down(model=state.model, unit=_unit(current, state.model) if visit.trains else 1)
+
     def server_step(self, current: ServerRound, state: Any, total: Total[Up]) -> ServerState:
-        head = fitted_head(current.setup, total.mean.moments, current.samples)
+        head = fitted_head(current.setup, total.mean.moments, current.samples, _unit(current, state.model))
         return replace(state, model=state.model | head)
 
 
@@ -90,35 +107,50 @@ def _layout(setup: Setup) -> Tensors:
 
 
 @torch.no_grad()
-def measure(site: Workbench) -> Tensors:
-    """The site's means. `known` and `targets` hold, for each output, the mean of k·(1, z) and of y·(1, z)."""
-    setup, network, seen = site.setup, site.network, []
-    setup.finalise(network)
+def _features(setup: Setup, network: nn.Module, inputs: Tensor) -> Tensor:
+    seen: list[Tensor] = []
     head = network.eval().get_submodule(_head_name(setup))
-    products = by_known = by_target = torch.zeros(())
-    with head.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0])):
-        for batch, weights in site.disguised_batches():
-            network(batch.inputs)
-            rows = nn.functional.pad(seen.pop().cpu().double(), (1, 0), value=1)
-            weighted, targets = weights[:, None] * rows, setup.task.as_rows(batch.labels.cpu(), setup.classes)
-            products = torch.addmm(products.double(), weighted.T, rows)
-            by_known = by_known + targets.isfinite().double().T @ weighted
-            by_target = by_target + targets.nan_to_num().double().T @ weighted
-    count = products[0, 0]
-    upper = products[1:, 1:][_upper(len(products) - 1)] / _PRODUCT_UNIT
-    sums = {"features": products[0, 1:], "products": upper, "known": by_known, "targets": by_target}
-    return {name: each / count for name, each in sums.items()}
+    with head.register_forward_pre_hook(lambda layer, arguments: seen.append(arguments[0])):
+        network(inputs)
+    return seen[-1].cpu().double()
+
+
+def _unit(current: ServerRound, model: Tensors) -> float:
+    """The largest feature of a made-up image. Real ones may be 8,000 times that."""
+    setup, network = current.setup, current.trainer.network
+    network.load_state_dict(model)
+    setup.finalise(network)
+    inputs = setup.architecture.inputs(network, setup.input_spec.references(1, seed=0))
+    # A power of two, so that a device which rounds otherwise at its second try gives the same.
+    return 2.0 ** math.frexp(float(_features(setup, network, inputs).abs().max()))[1]
+
+
+def measure(site: Workbench, unit: float = 1) -> Tensors:
+    """The site's means. `known` and `targets` hold, for each output, the mean of k·(1, z) and of y·(1, z)."""
+    setup = site.setup
+    sums = {name: torch.zeros_like(like, device="cpu") for name, like in _layout(setup).items()}
+    setup.finalise(site.network)
+    width = len(sums["features"])
+    products = torch.zeros(1 + width, 1 + width, dtype=torch.float64)
+    for batch, weights in site.disguised_batches():
+        rows = nn.functional.pad(_features(setup, site.network, batch.inputs) / unit, (1, 0), value=1)
+        weighted, targets = weights[:, None] * rows, setup.task.as_rows(batch.labels.cpu(), setup.classes)
+        products.addmm_(weighted.T, rows)
+        sums["known"] += targets.isfinite().double().T @ weighted
+        sums["targets"] += targets.nan_to_num().double().T @ weighted
+    sums |= {"features": products[0, 1:], "products": products[1:, 1:][_upper(width)]}
+    return {name: each / products[0, 0] for name, each in sums.items()}
 
 
 def _upper(width: int) -> Tensor:
     return torch.ones(width, width, dtype=torch.bool).triu()
 
 
-def fitted_head(setup: Setup, moments: Tensors, images: int) -> Tensors:
+def fitted_head(setup: Setup, moments: Tensors, images: int, unit: float = 1) -> Tensors:
     """The head's weight and bias, from the means over so many images."""
     mean, known, targets = moments["features"], moments["known"], moments["targets"]
     width, rarest = len(mean), 0.5 / images
-    upper = mean.new_zeros(width, width).masked_scatter_(_upper(width), _PRODUCT_UNIT * moments["products"])
+    upper = mean.new_zeros(width, width).masked_scatter_(_upper(width), moments["products"])
     covariance = upper + upper.triu(1).T - mean.outer(mean)
     deviation = covariance.diag().clamp_min(0).sqrt()
     scale = deviation + DEVIATION_FLOOR * (deviation.mean() or 1)
@@ -133,7 +165,7 @@ def fitted_head(setup: Setup, moments: Tensors, images: int) -> Tensors:
 
     prevalence = prevalence.clamp(rarest, 1 - rarest)
     variance = prevalence * (1 - prevalence)
-    explained = ((weights * with_target).sum(1) + ridge * weights.square().sum(1)) / share_known
+    explained = ((weights * with_target).sum(1) + ridge * weights.square().sum(1)) / share_known**2
     freedom = width - ridge * inverse.trace()
     error = ((variance - explained) / (1 - freedom / images) ** 2).clamp(_LEAST_ERROR * variance, variance)
     weight = weights / scale / (share_known * error)[:, None]
@@ -143,5 +175,5 @@ def fitted_head(setup: Setup, moments: Tensors, images: int) -> Tensors:
         bias += prevalence.logit()
     # A softmax takes differences, and of two classes each one's log odds are the other's negative.
     factor = 1 - 1 / setup.classes if setup.task.has_one_class else 1
-    head = {f"{_head_name(setup)}.{part}": each for part, each in (("weight", weight), ("bias", bias))}
+    head = {f"{_head_name(setup)}.{part}": each for part, each in (("weight", weight / unit), ("bias", bias))}
     return {name: (factor * each).to(setup.roles.layout[name].dtype) for name, each in head.items()}

@@ -73,6 +73,7 @@ def threshold_table(results: Published, most_sites: int | None = None) -> Table 
     if AT_THRESHOLD[0] not in results.metrics:
         return None
     rows, footnotes, shared = [], Footnotes(), _threshold(results)
+    usual = "by fold" if results.folds else shared
 
     def add(label: str, threshold: str, metrics: Metrics, at_shared: Metrics | None = None) -> None:
         rows.append([label, threshold, *(_cell(name, metrics[name], footnotes) for name in AT_THRESHOLD)])
@@ -81,13 +82,13 @@ def threshold_table(results: Published, most_sites: int | None = None) -> Table 
 
     sites = {name: site for name, site in results.sites.items() if AT_THRESHOLD[0] in site.metrics}
     if len(results.sites) > 1 or not sites:
-        threshold = "by site" if any(map(_threshold, sites.values())) else shared
+        threshold = "by site" if any(map(_threshold, sites.values())) else usual
         add("All sites", threshold, results.metrics, results.at_shared_threshold)
     for name, site in list(sites.items())[:most_sites]:
         label, own = f"{name}, external" if site.external else name, _threshold(site)
-        add(label, f"{own}, own" if own else shared, site.metrics, site.at_shared_threshold)
+        add(label, f"{own}, own" if own else usual, site.metrics, site.at_shared_threshold)
     if results.external and sum(site.external for site in sites.values()) > 1:
-        add("All external sites", shared, results.external.metrics)
+        add("All external sites", usual, results.external.metrics)
     header = ["", "Threshold", "Sensitivity, %", "Specificity, %", "PPV, %", "Recall rate, %"]
     return Table("Each site at the threshold, with 95% intervals", header, rows, footnotes.notes(), "grouped")
 
@@ -112,6 +113,8 @@ def threshold_sentence(results: Published, verb: str = "is") -> str:
         return ""
     specificity, level = 100 * threshold["specificity"], threshold["level"]
     sentence = f"{subject} the lowest with {specificity:g}% specificity on the validation {level}s."
+    if results.folds:
+        sentence += " Each fold fixed its own, and that is the middle one."
     if own := sum(bool(_threshold(site)) for site in results.sites.values()):
         sentence += f" At {counted(own, 'site')}, the site's own validation data fixed another."
     return sentence

@@ -58,7 +58,7 @@ class Rates(NamedTuple):
 
 
 _TRANSFORMERS = re.compile(r"vit|deit|beit|eva|swin|dino|xcit|hiera")
-_RATES = {"a transformer": Rates(1e-4, 0.003), "a convolutional network": Rates(3e-4, 0.01)}
+_RATES = {"a transformer": Rates(3e-5, 0.001), "a convolutional network": Rates(3e-4, 0.01)}
 
 
 class Costs(BaseModel, allow_inf_nan=False):
@@ -249,10 +249,10 @@ class Recipe:
             return
         yield Choice("model.head", "probe", "fine-tuning from a fitted head keeps the features")
         images = self._training_images
-        depth, part = (0, "half") if images >= _MANY_IMAGES else (1, "quarter")
+        thirds, part = (1, "two thirds") if images >= _MANY_IMAGES else (2, "third")
         # Finding the layers loads timm, which only the final choice needs.
-        frozen = () if self.reports[0] is STAND_IN else early_parts(name.removeprefix("timm/"), depth)
-        yield Choice("model.freeze", frozen, f"about {_rounded(images)} images train the last {part} or so")
+        frozen = () if self.reports[0] is STAND_IN else early_parts(name.removeprefix("timm/"), thirds)
+        yield Choice("model.freeze", frozen, f"about {_rounded(images)} images train the last {part}")
 
     @property
     def _has_noise(self) -> bool:
@@ -306,10 +306,7 @@ class Recipe:
 
     def _batches(self, design: Design) -> Iterator[Choice]:
         yield Choice("local.batch_size", *self._batch_size(design))
-        if self._kind == "plain" and not self._is_dense:
-            yield Choice("local.augment", "natural", "shifts and mirror images keep up and down as they are")
-        else:
-            yield Choice("local.augment", "medical", "such images come turned, flipped and in other shades")
+        yield self._augmentation(design)
         counts: dict[str, int] = {}
         for data, _ in self.reports:
             counts |= {name: counts.get(name, 0) + count for name, count in data.class_counts.items()}
@@ -319,6 +316,14 @@ class Recipe:
             yield Choice("local.balance", "sampling", "most batches would otherwise lack the rarest class")
         else:
             yield Choice("local.balance", "none", "")
+
+    def _augmentation(self, design: Design) -> Choice:
+        if self._kind == "volume" or self._is_dense:
+            return Choice("local.augment", "medical", "such images come turned, zoomed and in other shades")
+        if self._wanted_steps(design)[0] <= _LEAST_STEPS:
+            return Choice("local.augment", "mirror", "stronger changes pay only in longer training")
+        kind = "medical" if self._kind == "mammogram" else "natural"
+        return Choice("local.augment", kind, "the images are seen several times")
 
     # Length
 
@@ -391,8 +396,8 @@ class Recipe:
         yield Choice("local.warmup_rounds", round(rounds / 12), "it is a twelfth of the rounds")
         every = min(max(rounds // _VALIDATIONS, _LEAST_STEPS_BETWEEN // a_round, 1), rounds)
         yield Choice("evaluation.every", every, "more often would only add chances to be lucky")
-        patience = _PATIENCE if self.is_open("rounds") else None
-        yield Choice("evaluation.patience", patience, "it stops once validation has ceased to improve")
+        if self.is_open("rounds"):
+            yield Choice("evaluation.patience", _PATIENCE, "it stops once validation has ceased to improve")
         if _is_pretrained(design) and not self._has_noise:
             yield Choice("evaluation.keep", "best", "it then never ends worse on validation than its probe")
         else:

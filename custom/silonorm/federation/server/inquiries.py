@@ -14,12 +14,13 @@ from silonorm.federation.messages import MAX_PROBE_BYTES, Ready, StepTimings, Tr
 from silonorm.federation.server.checkpoint import RunRecord
 from silonorm.federation.server.progress import budget_warnings
 from silonorm.federation.server.sites import RoundFailed, Sites
-from silonorm.federation.server.survey import Link, surveyed, time_link
+from silonorm.federation.server.survey import LINK_BYTES, SURVEY_TRIPS, Link, surveyed, time_link
 from silonorm.methods import BNScaffold, Lockstep, Method, low_rank
 from silonorm.methods.plan import Setup
 from silonorm.privacy.small_cells import guessed
 from silonorm.results import folders, schema
 from silonorm.study import ResolvedStudy, networks, preflight, resolve
+from silonorm.study.resolve import FOLD
 from silonorm.training.settings import DEFAULT_STEPS
 from silonorm.version import VERSION
 
@@ -174,6 +175,7 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     evaluation += max(each.link.seconds(frozen_bytes, 0) for each in timings.values())
     a_round = update_bytes(method) + (model_bytes if method.plan().one_round else update_bytes(method))
     moved = frozen_bytes + (validations + len(probes) + 2) * model_bytes + sum(map(update_bytes, probes))
+    surveys = SURVEY_TRIPS if study.choices.keys() - {FOLD} else 0
     own = rounds(method)
     slowest = max(own, key=own.__getitem__)
     # The alternatives take as many steps as the study does.
@@ -189,8 +191,8 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     affordable = max(AFFORDABLE_SECONDS, AFFORDABLE_RATIO * seconds["local_steps"])
     return {
         "seconds": folds * (study.rounds * own[slowest] + evaluation),
-        "round_trips": folds * (study.rounds + len(probes) + validations + _OTHER_TRIPS),
-        "bytes_a_site": folds * (study.rounds * a_round + moved),
+        "round_trips": folds * (study.rounds + len(probes) + validations + _OTHER_TRIPS) + surveys,
+        "bytes_a_site": folds * (study.rounds * a_round + moved) + (2 * LINK_BYTES if surveys else 0),
         "round_seconds": own[slowest],
         "round_timeout": study.federation.round_timeout,
         "slowest_site": slowest,

@@ -201,7 +201,7 @@ def train(federation: Federation, model: Model) -> Model:
         origin["stopped"] = federation.reason_to_stop()
         federation.say(f"Stopped after round {record.round}, because {origin['stopped']}")
     validation = summary.pooled_metrics(study, record, kept.validation.values())
-    details = federation.method.details(federation.setup, kept.state)
+    details = study.method_in(kept.record.round).details(federation.setup, kept.state)
     return Model(kept, origin=origin | {"validation": validation, "details": details})
 
 

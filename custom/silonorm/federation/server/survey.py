@@ -11,6 +11,9 @@ from silonorm.study import ResolvedStudy
 from silonorm.study.recipe import Report
 from silonorm.study.resolve import settle
 
+LINK_BYTES = MAX_PROBE_BYTES // 4
+# The question, two empty messages, and one of `LINK_BYTES` each way.
+SURVEY_TRIPS = 5
 # A message grows until it takes this long.
 _TIMED_SECONDS = 1.0
 
@@ -36,7 +39,7 @@ def surveyed(sites: Sites, needs_all: bool = True) -> ResolvedStudy:
     reports = []
     for site, told in replies.headers.items():
         # A simulation's links say nothing of a real study's, and its choices are to follow from its file.
-        link = {} if study.simulate else _link_costs(time_link(sites, site, [MAX_PROBE_BYTES // 4], tries=2))
+        link = {} if study.simulate else _link_costs(time_link(sites, site, [LINK_BYTES], tries=2))
         reports.append(Report(told.data, told.costs.model_copy(update=link)))
     sites.adopt(settle(study, reports) if reports else study)
     return sites.study

@@ -83,7 +83,11 @@ class PlainSums:
         yield
 
     def round(self, request: Train, down: Broadcast, kept: Kept, ask: AskServer | None) -> PlainRound:
-        return PlainRound(kept, ask)
+        # Two sums over all images, from nearly the same data, would differ by just the changed ones.
+        sums_all = self.resources.in_round(request.round).method.plan().one_round
+        return PlainRound(
+            kept, ask, secret=secrets.token_hex(32) if sums_all and not self.hospital.simulated else None
+        )
 
     def leaving(self, request: Collect, term: Tensors, told: str) -> Tensors:
         """A term of any sum outside the rounds. `told` is a digest of what else the server sent for it."""

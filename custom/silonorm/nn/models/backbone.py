@@ -81,10 +81,15 @@ def _body(architecture: str, sides: Sequence[int]) -> tuple[Any, tuple[int, ...]
     if not timm.is_model(base):
         offer = nearest_name(base, timm.list_models()).partition("Choose")[0] or "Install a later timm."
         raise ConfigError(f"model: timm {timm.__version__} has no architecture {base!r}. {offer}")
-    patch = int(found[1]) if (found := re.search(r"patch(\d+)", base)) else 1
-    working = tuple(patch * round(max(side, SHORTEST_SIDE) / patch) for side in sides)
-    size: dict[str, Any] = {"img_size": working} if published_config(architecture)["fixed_input_size"] else {}
-    body = timm.create_model(base, num_classes=0, **size)
+    working = tuple(max(side, SHORTEST_SIDE) for side in sides)
+    if published_config(architecture)["fixed_input_size"]:
+        # A transformer takes whole patches, and has a position for each.
+        with torch.device("meta"):
+            patch = getattr(getattr(timm.create_model(base), "patch_embed", None), "patch_size", (1,))[0]
+        working = tuple(patch * round(side / patch) for side in working)
+        body = timm.create_model(base, num_classes=0, img_size=working)
+    else:
+        body = timm.create_model(base, num_classes=0)
     if not hasattr(body, "forward_intermediates"):
         raise ConfigError(f"model: timm's {base} does not give its inner maps. Choose another architecture.")
     return body, working
@@ -106,14 +111,15 @@ def _depths(body: Any) -> list[int]:
     return list(range(count))[-3:]
 
 
-def early_parts(architecture: str, depth: int) -> list[str]:
-    """The modules and loose weights up to the head's map number `depth`, as `model.freeze` names them."""
+def early_parts(architecture: str, thirds: int) -> list[str]:
+    """The modules and loose weights in so many thirds of the body's stages, as `model.freeze` names them."""
     with torch.device("meta"):
         body = _body(architecture, (224, 224))[0]
-    last, names = body.feature_info[_depths(body)[depth]]["module"], [*dict(body.named_parameters())]
-    end = max(place for place, name in enumerate(names) if name.startswith(f"{last}."))
-    later = {part for name in names[end + 1 :] for part in _containers(name)}
-    largest = (next(part for part in _containers(name) if part not in later) for name in names[: end + 1])
+    stages, names = [each["module"] for each in body.feature_info], [*dict(body.named_parameters())]
+    later_stages = tuple(f"{stage}." for stage in stages[len(stages) * thirds // 3 :])
+    cut = next((place for place, name in enumerate(names) if name.startswith(later_stages)), 0)
+    later = {part for name in names[cut:] for part in _containers(name)}
+    largest = (next(part for part in _containers(name) if part not in later) for name in names[:cut])
     return [f"body.{part}" for part in dict.fromkeys(largest)]
 
 

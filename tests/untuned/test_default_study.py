@@ -1,0 +1,174 @@
+"""Studies that leave their choices open, from the survey to the exported model."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import hubs
+import silonorm
+from silonorm.cli.main import main
+from silonorm.federation.local import LocalTransport
+from silonorm.federation.server.run import Run
+from silonorm.federation.site.site import Site
+from silonorm.reports.console import closing_table
+from silonorm.study import load_study
+from support import final_model, largest_gap
+
+QUICK = {"sites": [*"abc"], "images": {"size": 32}, "rounds": 4, "evaluation": {"every": 2, "replicates": 40}}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, sites, transformer):
+    folder, said = tmp_path_factory.mktemp("default"), []
+    summary = hubs.run(folder, sites, progress=said.append, model=transformer, **QUICK)
+    return folder / "run", summary, said
+
+
+def test_it_probes_fine_tunes_and_stores_each_choice_with_its_reason(finished):
+    folder, summary, said = finished
+    assert (
+        summary["metrics"]["within_site_auc"]["value"] > 0.9 and summary["secure"] and not summary["warning"]
+    )
+    assert summary["validation"]["within_site_auc"]["value"] >= summary["probe"]["within_site_auc"]["value"]
+    stored = load_study(folder / "study.yaml")
+    assert stored.model.freeze and not stored.open
+    assert f"Chose local.batch_size: 11, because {stored.reasons['local.batch_size']}" in said
+    assert "ridge regression on frozen features" in (folder / "report.html").read_text()
+
+
+def test_a_survey_tells_nothing_of_single_images_or_patients(finished):
+    first = json.loads((finished[0] / "sites/a/sent.jsonl").read_text().splitlines()[0])
+    counts = {"benign": 40, "malignant": 40}
+    looks = {"kind": "plain", "sides": [16, 16], "spacing": [1, 1, 1], "colour": False}
+    assert first["header"]["data"] == looks | {"images": 80, "class_counts": counts} and not first["values"]
+
+
+def test_the_model_predicts_explains_and_exports(finished, sites, tmp_path):
+    import onnxruntime
+
+    well, ill = (sites / "a" / f"{image}.png" for image in (0, 2))
+    found = list(silonorm.predict(finished[0], [well, ill], explain=tmp_path / "maps"))
+    risks = [each.probabilities["malignant"] for each in found]
+    assert risks[0] < 0.5 < risks[1] and len([*(tmp_path / "maps").rglob("*.png")]) == 2
+    silonorm.export(finished[0], format="onnx", out=tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    images = np.stack([silonorm.preprocess(each, finished[0]) for each in (well, ill)])
+    exported = session.run(None, {session.get_inputs()[0].name: images.reshape(2, 1, 32, 32)})[0]
+    np.testing.assert_allclose(exported[:, 1], risks, atol=1e-3)
+
+
+def test_a_job_that_leaves_keys_open_resumes_with_its_runs_choices(finished, sites, tmp_path):
+    """Every request finds a new process at the site, as in FLARE's simulator with few threads."""
+    study = load_study(finished[0].parent / "study.yaml", ["simulate=null"])
+
+    class Failing(LocalTransport):
+        sites_stay_up, fails_in = False, 3
+
+        def ask(self, requests, inbox, timeout):
+            for name, request in requests.items():
+                if (request.header.kind, request.header.round) == ("train", self.fails_in):
+                    raise KeyboardInterrupt
+                own = {"site_file": sites / f"{name}.yaml", "simulated": True}
+                if request.header.kind in ("prepare", "evaluate"):
+                    self.sites[name] = Site(study, name, tmp_path / "sites" / name, **own)
+                inbox.accept(name, self.sites[name].handle(request))
+
+    with pytest.raises(KeyboardInterrupt):
+        Run(study, tmp_path, Failing(study, tmp_path, sites)).run()
+    Failing.fails_in = None
+    assert Run(study, tmp_path, Failing(study, tmp_path, sites), resume=True).run()["rounds_completed"] == 4
+    assert largest_gap(final_model(tmp_path), final_model(finished[0])) < 1e-6
+
+
+@pytest.mark.parametrize("method", ["lockstep", "bn_scaffold", "silobn", "fedbps"])
+def test_a_rate_that_ruins_the_network_leaves_the_probe(tmp_path, sites, resnet, method):
+    keys = QUICK | {"model": resnet, "rounds": 2}
+    alone = hubs.run(tmp_path, sites, method="probe", **keys | {"rounds": 1, "evaluation": {}})
+    ruinous = {"lr": 500, "warmup_rounds": 0, "schedule": "constant", "steps": 1}
+    ruined = hubs.run(tmp_path, sites, method=method, local=ruinous, **keys)
+    assert ruined["selected_round"] == 0 and silonorm.load_model(tmp_path / "run").description.lacks is None
+    assert ruined["metrics"]["auc"]["value"] == pytest.approx(alone["metrics"]["auc"]["value"], abs=0.005)
+    assert "so the model is the probe" in closing_table(ruined, tmp_path)
+
+
+def test_a_site_alone_fits_its_own_head(tmp_path, sites, transformer):
+    keys = QUICK | {"rounds": 1, "local": {"steps": 1, "lr": 1e-9}, "evaluation": {"replicates": 0}}
+    hubs.run(tmp_path, sites, model=transformer, method="local_only", **keys | {"sites": ["a", "b"]})
+    own = final_model(tmp_path / "run/sites/b")["head.weight"]
+    hubs.run(tmp_path, sites, model=transformer, method="probe", **keys | {"sites": ["b"]})
+    torch.testing.assert_close(own, final_model(tmp_path / "run")["head.weight"], atol=1e-4, rtol=1e-3)
+
+
+SMALL = {"model": {"name": "small_cnn", "arguments": {"width": 2}}, "method": "lockstep", "sites": ["a"]}
+
+
+def test_it_stops_when_validation_stops_improving_and_stays_stopped(tmp_path, sites):
+    evaluation = {"every": 2, "patience": 2, "keep": "best", "replicates": 0}
+    keys = SMALL | {"model": SMALL["model"] | {"head": "probe"}, "local": {"lr": 5}, "evaluation": evaluation}
+    for resume in (False, True):
+        summary = hubs.run(tmp_path, sites, resume, rounds=50, **keys)
+        assert (summary["rounds_completed"], summary["selected_round"]) == (4, 0)
+        assert summary["stopped"] == "validation had not improved since round 0"
+
+
+def test_a_budget_ends_training_in_time_and_a_larger_one_goes_on(tmp_path, sites):
+    summary = hubs.run(tmp_path, sites, rounds=6, budget={"hours": 1e-9}, **SMALL)
+    assert summary["rounds_completed"] < 3 and "budget" in summary["stopped"] and summary["metrics"]
+    summary = hubs.run(tmp_path, sites, True, rounds=6, budget={"hours": 1}, **SMALL)
+    assert (summary["rounds_completed"], summary["stopped"]) == (6, None)
+
+
+def test_plan_shows_the_choices_costs_and_the_servers_view_and_trains_nothing(
+    finished, sites, tmp_path, capsys
+):
+    folder, summary, _ = finished
+    words = ["plan", folder.parent / "study.yaml", "--site-configs", sites, "--out", tmp_path]
+    assert main(list(map(str, words))) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert (
+        "local.batch_size: 11 because a step" in printed
+        and "rounds: 4 because the study states it" in printed
+    )
+    assert "only as a sum over 3 or more sites: the means of its images' features" in printed
+    forecast = json.loads((tmp_path / "rehearsal.json").read_text())["forecast"]
+    replies = [json.loads(line) for line in (folder / "sites/a/sent.jsonl").read_text().splitlines()]
+    assert forecast["round_trips"] == len(replies)
+    moved = sum(summary[part][way] for part in ("bytes", "other_bytes") for way in ("up", "down"))
+    assert forecast["bytes_a_site"] == pytest.approx(moved / 3, rel=0.2)
+    assert '"trained"' not in (tmp_path / "sites/a/sent.jsonl").read_text()
+
+
+def test_a_site_whose_sheet_is_wrong_stops_the_survey_with_the_cause(tmp_path, sites, transformer):
+    shutil.copytree(sites, tmp_path / "sites")
+    shutil.rmtree(tmp_path / "sites/b")
+    (tmp_path / "sites/b").mkdir()
+    with pytest.raises(
+        silonorm.RunError, match=r"Surveying the sites failed\. b: its data did not pass the check"
+    ):
+        hubs.run(tmp_path, tmp_path / "sites", model=transformer, **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"method": "lockstep", "rounds": 2}, "hardly fell from random weights"),
+        ({"method": "lockstep", "rounds": 5, "local": {"lr": 30}}, "local.lr is probably too high"),
+        (
+            {"method": "lockstep", "rounds": 2, "privacy": {"noise_multiplier": 50}},
+            "noise has probably drowned",
+        ),
+        ({"method": "probe", "model": "pretrained"}, "the data are the likely cause"),
+    ],
+)
+def test_a_run_that_learnt_nothing_says_so_first(tmp_path, transformer, keys, cause):
+    names = hubs.hospitals(tmp_path / "sites", patients=(60,), signal=0, side=8, shares={"test": 0.5})
+    keys = {"images": {"size": 8}} | keys | {"model": transformer if "model" in keys else SMALL["model"]}
+    summary = hubs.run(tmp_path, tmp_path / "sites", sites=names, **keys)
+    warning = summary["warning"]
+    assert warning.startswith("The model has learnt nothing") and cause in warning
+    assert list(summary)[:2] == ["format", "warning"] and closing_table(summary, tmp_path).startswith(warning)
+    page = (tmp_path / "run/report.html").read_text()
+    assert page.index("has learnt nothing") < page.index("has a test") and "reaches" not in page
