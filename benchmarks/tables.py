@@ -46,8 +46,30 @@ def hospitals(part: str) -> list[Column]:
     ]
 
 
+UNTUNED = {"ultrasound": "Ultrasound", "patches": "CBIS-DDSM patches", "mammograms": "Whole mammograms"}
+SOURCES = ("cairo", "ciudad_real", "poland")
 SPEEDS = "step rounds secure link poc"
 TABLES = {
+    "untuned": Table(
+        "untuned",
+        "AUC within sites",
+        [Column(title, part, "within_site_auc", ".3f") for part, title in UNTUNED.items()],
+    ),
+    "untuned_costs": Table(
+        "untuned",
+        "Calibration slope, and a site's costs in a fold",
+        [
+            *(Column(f"Slope, {part}", part, "slope", ".2f") for part in UNTUNED),
+            Column("Round trips", "mammograms", "round_trips", "d"),
+            Column("MB", "mammograms", "megabytes", "d"),
+        ],
+        hidden="Pooled|Each",
+    ),
+    "untuned_left_out": Table(
+        "untuned",
+        "AUC at the source that took no part",
+        [Column(site.replace("_", " ").title(), "left_out", site, ".3f") for site in (*SOURCES, "mean")],
+    ),
     "ten_steps": Table(
         "label_skew",
         "Method",

@@ -27,7 +27,7 @@ def arms_of(bench: Bench, data_set: str) -> dict[str, Keys]:
     hospitals = stated | {"sites": names}
     pooled = {"simulate.data": {"kind": "sheet", "path": str(bench.out / "pooled.yaml")}, "simulate.sites": 3}
     pooled |= {"simulate.partition": {"kind": "column", "column": "site"}, "model": TRANSFORMER}
-    # A site alone takes the steps and batches that it takes in the federation, as under `silonorm compare`.
+    # A site alone takes the steps and batches that it takes in the federation.
     alone = {"method": "local_only", "local.batch_size": math.ceil(IMAGES_A_STEP / len(names))}
     return {
         "The default study": hospitals,
@@ -49,26 +49,17 @@ def folds(bench: Bench) -> Rows:
 
 def _row(summary: Summary) -> Keys:
     """The costs are a site's in one fold. Pooled training and a site alone have none."""
-    auc, count = summary["metrics"]["within_site_auc"], len(summary["folds"])
-    row = {
-        "within_site_auc": {"value": round(auc["value"], 3), "ci95": [round(each, 3) for each in auc["ci95"]]}
-    }
-    row |= {
-        "slope": round(summary["calibration"]["slope"]["value"], 2),
-        "round_trips": None,
-        "megabytes": None,
-    }
+    auc, slope = summary["metrics"]["within_site_auc"], summary["calibration"]["slope"]["value"]
+    row = {"within_site_auc": {"value": round(auc["value"], 3), "interval": [round(x, 3) for x in auc["ci95"]]}}
+    row |= {"slope": round(slope, 2), "round_trips": None, "megabytes": None}
     if summary["secure"]:
+        # A site logs each reply: the survey's in the study's folder, and the others in their fold's.
         site = summary["folder"] / "sites" / next(iter(summary["sites"]))
-        replies = [
-            len(log.read_bytes().splitlines()) for log in sorted(site.parent.glob(f"{site.name}*/sent.jsonl"))
-        ]
-        survey = replies.pop(0) if len(replies) > count else 0
+        logs = [site / "sent.jsonl", *site.parent.glob(f"{site.name}.fold-*/sent.jsonl")]
+        survey, *by_fold = (len(log.read_bytes().splitlines()) for log in logs)
         moved = sum(summary[part][way] for part in ("bytes", "other_bytes") for way in ("up", "down"))
-        row |= {
-            "round_trips": survey + min(replies),
-            "megabytes": round(moved / len(summary["sites"]) / count / 1e6),
-        }
+        row["round_trips"] = survey + max(by_fold)
+        row["megabytes"] = round(moved / len(summary["sites"]) / len(by_fold) / 1e6)
     return row | {"selected_rounds": [fold["selected_round"] for fold in summary["folds"]]}
 
 

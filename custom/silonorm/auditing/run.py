@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch import Tensor
 
 from silonorm.auditing import round as rounds
@@ -28,7 +29,7 @@ from silonorm.core.tensors import Tensors, derive_seed
 from silonorm.data.check.preview import as_image
 from silonorm.data.site_file import SiteFile, read_site_file
 from silonorm.federation.server.checkpoint import has_checkpoint, load_checkpoint
-from silonorm.federation.site.policy import Hospital, gather_resources, require_permission
+from silonorm.federation.site.policy import Hospital, gather_resources, profile_data, require_permission
 from silonorm.federation.site.train import SharedResources, SiteResources, round_charge
 from silonorm.methods import METHODS, Method
 from silonorm.methods.plan import ALL_BUT_BATCH_NORM, ALL_BUT_STATISTICS, Kind
@@ -40,6 +41,8 @@ from silonorm.reports.pages import write_page
 from silonorm.results.folders import check_folder, claim
 from silonorm.results.model import WEIGHTS_FILE
 from silonorm.study import ResolvedStudy, load_study, preflight
+from silonorm.study.recipe import Report
+from silonorm.study.resolve import settle
 from silonorm.study.networks import initial_network
 from silonorm.version import VERSION
 
@@ -173,7 +176,7 @@ def audit(
     examiner = _Examiner(iterations, restarts, trials, tuple(classes), grant_labels, say)
     own, start = load_study(study, overrides := list(overrides)), Path(weights) if weights else None
     name, described = _choose_site(own, site, Path(site_file) if site_file else None)
-    settings = _settings(study, overrides, compare, described)
+    settings = _settings(study, overrides, compare, Hospital(name, described, simulated=True))
     folder = Path(out or Path("results") / f"{own.name}-audit").resolve()
     check_folder(folder, "audit")
     prepared = []
@@ -199,7 +202,8 @@ def audit(
     deadline = time.monotonic() + 60 * minutes
     # The small rounds go first, and leave the large ones the time that they do not need.
     prepared.sort(key=lambda setting: _images_in_a_round(setting[1]))
-    with claim(folder, False, say, "audit"), torch.random.fork_rng(devices=[]):
+    # The attack differentiates a gradient, which torch's fused attention cannot do.
+    with claim(folder, False, say, "audit"), torch.random.fork_rng(devices=[]), sdpa_kernel(SDPBackend.MATH):
         for done, (finding, resources, tensors) in enumerate(prepared):
             seconds = (deadline - time.monotonic()) / (len(prepared) - done)
             say(f"Setting {done + 1} of {len(prepared)}: {finding.title}")
@@ -236,13 +240,17 @@ def _choose_site(study: ResolvedStudy, name: str | None, file: Path | None) -> t
 
 
 def _settings(
-    path: Path | str | None, overrides: list[str], compare: Changes | None, site: SiteFile | None
+    path: Path | str | None, overrides: list[str], compare: Changes | None, site: Hospital
 ) -> list[tuple[ResolvedStudy, Finding]]:
     """The study's own, then those to compare with or else the usual ones, each with a finding to fill in."""
 
     def setting(title: str, changes: Sequence[str]) -> tuple[ResolvedStudy, Finding]:
         study = load_study(path, [*overrides, *changes])
-        if site:
+        if study.awaits_reports:
+            # As if every site held such data. Without costs nothing is compressed, which reveals the most.
+            report = Report(profile_data(study, site, SharedResources(study)))
+            study = settle(study, [report] * len(study.training_sites))
+        if site.file:
             require_permission(study, site.policy, simulated=True)
         problems = preflight.settings_problems(study)
         if sent := study.loaded_method.plan().first_of(Kind.PER_IMAGE, Kind.IMAGES):

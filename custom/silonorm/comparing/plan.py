@@ -276,6 +276,8 @@ def alone(study: ResolvedStudy) -> ResolvedStudy:
         content["rounds"] //= steps
         content["local"] |= {"steps": steps, "warmup_rounds": study.local.warmup_rounds // steps}
         content["evaluation"]["every"] //= steps
+        if "rounds" not in study.open:
+            content["open"] = [key for key in study.open if key != "local.steps"]
     return stored_study(content, "the sites' own study").stating(study.stated)
 
 

@@ -171,8 +171,7 @@ class SiteDifference(BaseModel):
 class FoldResults(BaseModel):
     rounds_completed: int
     selected_round: int | None
-    # Of the metric that chose its round.
-    validation: float | None
+    stopped: str | None
 
 
 class Results(Figures, Scored, Stored):

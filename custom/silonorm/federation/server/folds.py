@@ -80,14 +80,20 @@ class CrossValidation(Run):
         description = _join_models([run.folder for run in runs], self.folder)
         point = description.point if description else OperatingPoint()
         found = summary.pooled_figures(study, record, scores, point)
-        rounds = (each.model_dump(include={"rounds_completed", "selected_round"}) for each in summaries)
-        values = (study.evaluation.selection_value(each.validation) for each in summaries)
-        found["folds"] = [each | {"validation": value} for each, value in zip(rounds, values, strict=True)]
-        found |= {"kept": summaries[0].kept, "probe": summaries[0].probe, "selected_round": None}
+        found["folds"] = [each.model_dump(include={*schema.FoldResults.model_fields}) for each in summaries]
+        found |= {"kept": summaries[0].kept, "validation": _mean([each.validation for each in summaries])}
+        found["probe"] = _mean([each.probe or {} for each in summaries]) or None
         results = summary.results_of(study, record, status="finished", **found)
         summary.add_site_figures(results, task.at(point), scores, self.folder, is_personal=not description)
         results.warning = learnt_nothing(results, runs[0].folder)
         return results
+
+
+def _mean(folds: Sequence[schema.Metrics]) -> schema.Metrics:
+    """The folds' validation patients may overlap, so their counts do not add up."""
+    values = {name: [fold.get(name, {}).get("value") for fold in folds] for name in folds[0]}
+    known = {name: [value for value in own if value is not None] for name, own in values.items()}
+    return {name: {"value": fmean(own) if own else None, "ci95": None} for name, own in known.items()}
 
 
 def _joined_record(own: RunRecord, folds: Sequence[RunRecord]) -> RunRecord:

@@ -20,6 +20,7 @@ from silonorm.federation.server.checkpoint import Checkpoint, RunRecord
 from silonorm.federation.server.phases import PHASES, Federation, Model
 from silonorm.federation.server.sites import RoundFailed, Sites
 from silonorm.methods.plan import Setup
+from silonorm.nn.models import backbone
 from silonorm.nn.roles import copy_tensors
 from silonorm.results import folders, schema
 from silonorm.results.diagnosis import learnt_nothing
@@ -120,6 +121,9 @@ class Run:
         for key, reason in self.study.reasons.items():
             if key in self.study.choices:
                 self._say(f"Chose {key}: {preflight.in_words(self.study, key)}, because {reason}")
+        # A server that is offline should find out before the sites have spent hours on their images.
+        if hub_name := self.study.model.hub_name:
+            backbone.from_hub(hub_name, backbone.WEIGHTS_FILE)
 
     def _start(self) -> tuple[Setup, Model]:
         study, record = self.study, self.record

@@ -96,6 +96,7 @@ class Site:
         match header:
             case messages.Survey():
                 data = policy.profile_data(self._study, self._hospital, self._shared)
+                self._store.join(header)
                 costs = survey.measure_costs(self._study, data, self._hospital.machine(self._study))
                 return Message(messages.Surveyed(**request.echo, data=data, costs=costs))
             case Prepare():
