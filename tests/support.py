@@ -23,6 +23,8 @@ def make_study(**keys):
 
     quick = {
         "rounds": 3,
+        # As in a stored study, so that the plain defaults hold at real sites too.
+        "open": [],
         "local": {"steps": 3, "batch_size": 8, "warmup_rounds": 0, "schedule": "constant"},
         "simulate": {"sites": 3, "data": {"limit": 200}, "checkpoint_seconds": 0},
         "evaluation": {"every": 0, "replicates": 0},
@@ -32,6 +34,13 @@ def make_study(**keys):
     content = quick | keys
     # Most tests hold the steps to a paper's equations, which have no clip.
     return resolve(Study.model_validate(content | {"local": {"clip": None} | content["local"]}))
+
+
+def stepping_methods():
+    """Those that train for any number of rounds. The probe has tests of its own."""
+    from silonorm.methods import METHODS
+
+    return [name for name, method in METHODS.items() if not method().plan().one_round]
 
 
 def final_model(folder):

@@ -33,12 +33,12 @@ def faults(source: str) -> list[tuple[int, str]]:
     constants = {
         ast.unparse(node.targets[0]): node.value for node in module.body if isinstance(node, ast.Assign)
     }
-    found = set()
+    found, methods = set(), _subclasses(Method)
     for node in ast.walk(module):
         for text in _compared_texts(node, constants):
             if text in TASKS or text in METHODS:
                 found.add((node.lineno, f"compares with the name {text!r}"))
-        for name in _tested_classes(node) & _subclasses(Method):
+        for name in _tested_classes(node) & methods:
             found.add((node.lineno, f"tests for the method class {name}"))
         for condition in _conditions(node):
             if key := _key_of_the_study(condition):

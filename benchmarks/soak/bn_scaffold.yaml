@@ -1,5 +1,6 @@
 # The small network on the digits, at three provisioned sites.
 method: bn_scaffold
+model: small_cnn
 sites: [hospital-a, hospital-b, hospital-c]
 rounds: 1500
 local: {clip: null}

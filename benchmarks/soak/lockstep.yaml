@@ -1,5 +1,6 @@
 # The small network on the digits, at three provisioned sites.
 method: lockstep
+model: small_cnn
 sites: [hospital-a, hospital-b, hospital-c]
 rounds: 3000
 local: {clip: null}

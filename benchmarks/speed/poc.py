@@ -86,6 +86,7 @@ def slow_link(bench: Bench) -> Rows:
     sites, classes = write_cifar_sites(bench.data / "cifar10/train.zip", bench.out / "sites")
     keys = {
         "sites": sites,
+        "model": "small_cnn",
         "classes": classes,
         "images": {"size": 32, "channels": 3},
         "evaluation.split": "by_id",

@@ -50,7 +50,9 @@ def folds(bench: Bench) -> Rows:
 def _row(summary: Summary) -> Keys:
     """The costs are a site's in one fold. Pooled training and a site alone have none."""
     auc, slope = summary["metrics"]["within_site_auc"], summary["calibration"]["slope"]["value"]
-    row = {"within_site_auc": {"value": round(auc["value"], 3), "interval": [round(x, 3) for x in auc["ci95"]]}}
+    row = {
+        "within_site_auc": {"value": round(auc["value"], 3), "interval": [round(x, 3) for x in auc["ci95"]]}
+    }
     row |= {"slope": round(slope, 2), "round_trips": None, "megabytes": None}
     if summary["secure"]:
         # A site logs each reply: the survey's in the study's folder, and the others in their fold's.

@@ -133,7 +133,10 @@ def test_the_api_checks_a_site_and_scores_its_images(tmp_path):
     checked = silonorm.check(tmp_path / "north.yaml")
     assert (checked["ok"], checked["patients"], checked["classes"]) == (True, 20, {"a": 20, "b": 20})
     silonorm.run(
-        overrides=["sites=[north]", "rounds=1"], engine="local", site_configs=tmp_path, out=tmp_path / "run"
+        overrides=["sites=[north]", "model=small_cnn", "rounds=1"],
+        engine="local",
+        site_configs=tmp_path,
+        out=tmp_path / "run",
     )
     (scored,) = silonorm.predict(tmp_path / "run", [tmp_path / "images" / "0.png"])
     assert scored.probabilities["a"] + scored.probabilities["b"] == pytest.approx(1)

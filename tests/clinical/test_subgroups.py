@@ -19,6 +19,7 @@ from silonorm.federation.site.evaluate import cells
 STUDY = """
 sites: [north, south, west]
 classes: [benign, malignant]
+model: small_cnn
 rounds: 2
 local: {steps: 2, batch_size: 8}
 evaluation: {replicates: 40, subgroups: [age, Density, Reader, Surname, PatientName, StudyDate]}

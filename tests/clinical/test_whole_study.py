@@ -33,6 +33,7 @@ test_sites: [{EXTERNAL}]
 classes: [benign, malignant]
 images: {{kind: mammogram, size: [48, 32]}}
 method: lockstep
+model: small_cnn
 rounds: 60
 local: {{batch_size: 8, balance: sampling, warmup_rounds: 10}}
 evaluation: {{level: breast, subgroups: [density, Manufacturer], select_by: auc, every: 20, replicates: 100}}

@@ -26,6 +26,7 @@ STUDY = """
 sites: [north, south]
 classes: [benign, malignant]
 images: {size: [32, 24]}
+model: small_cnn
 rounds: 4
 local: {steps: 5, batch_size: 8, warmup_rounds: 0, augment: medical, balance: sampling}
 evaluation: {every: 0, replicates: 0}

@@ -21,6 +21,7 @@ from silonorm.tasks.metrics import ALL_METRICS, WITHIN_SITE, summarise
 STUDY = """
 sites: [screening, referral]
 classes: [benign, malignant]
+model: small_cnn
 rounds: 6
 local: {steps: 5, warmup_rounds: 0, clip: null}
 evaluation: {select_by: auc, every: 3, replicates: 50}

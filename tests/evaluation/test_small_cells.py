@@ -153,6 +153,7 @@ def study(tmp_path_factory):
         content = {"images": f"{site}/images", "labels": f"{site}/labels.csv", "columns": {"split": "part"}}
         (folder / f"{site}.yaml").write_text(json.dumps(content))
     keys = {"sites": ["north", "south"], "classes": CLASSES, "rounds": 1, "local": {"steps": 1}}
+    keys["model"] = "small_cnn"
     keys["evaluation"] = {"replicates": 40, "subgroups": ["age"], "every": 1}
     (folder / "study.yaml").write_text(json.dumps(keys))
     return folder

@@ -19,7 +19,7 @@ from silonorm.study import load_study
 from silonorm.study.networks import new_network
 from silonorm.study.preflight import check_study
 from silonorm.training.loop import round_batches
-from support import ROOT, final_model, largest_gap, make_study
+from support import ROOT, final_model, largest_gap, make_study, stepping_methods
 from wiretap import all_models
 
 OUTSIDE = "extending.outside_code"
@@ -70,7 +70,7 @@ def test_an_outside_method_composes_with_bn_scaffold(trained):
     assert largest_gap(trained(method=both | {"mu": 1}), plain) > 1e-4
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", stepping_methods())
 def test_every_method_trains_through_the_train_hook(name, monkeypatch, tmp_path):
     rounds, inherited = [], METHODS[name].train
 
@@ -229,6 +229,7 @@ def test_all_four_kinds_give_one_model_in_both_engines(tmp_path):
     overrides = [
         "simulate=null",
         "sites=[north, south]",
+        "model=small_cnn",
         f"classes={list(range(10))}",
         "rounds=2",
         f"dataset={names['datasets']}",

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from silonorm.core.errors import RunError
 from silonorm.federation.local import run_locally
-from silonorm.methods import METHODS, workbench
+from silonorm.methods import workbench
 from silonorm.training.loop import read_ahead
-from support import final_model, largest_gap, make_study
+from support import final_model, largest_gap, make_study, stepping_methods
 from toys import committed_states, variate_gap
 from wiretap import all_models
 
@@ -114,7 +114,7 @@ def test_only_rounding_sets_fedgkts_models_apart(tmp_path, float64, other):
 
 
 @gpu
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"fedgkt"}))
+@pytest.mark.parametrize("method", sorted({*stepping_methods()} - {"fedgkt"}))
 def test_every_method_on_a_gpu_lands_near_the_cpus_model(tmp_path, monkeypatch, method):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     for device in ("cpu", "cuda"):
@@ -123,7 +123,7 @@ def test_every_method_on_a_gpu_lands_near_the_cpus_model(tmp_path, monkeypatch, 
 
 
 @gpu
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", stepping_methods())
 def test_every_method_on_a_gpu_gives_the_cpus_model_in_float64(tmp_path, method):
     for device in ("cpu", "cuda"):
         run_locally(make_study(method=method, model="toys:Smooth", device=device), tmp_path / device)

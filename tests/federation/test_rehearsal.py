@@ -78,7 +78,7 @@ def test_the_time_left_counts_validations_and_ignores_an_outage(tmp_path):
 def test_the_command_names_a_sites_problem_but_not_its_file_and_trains_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_digit_sites(tmp_path / "sites", ["north", "south"], every=6)
-    (tmp_path / "study.yaml").write_text("name: trial\nsites: [north, south]\nrounds: 1000")
+    (tmp_path / "study.yaml").write_text("name: trial\nmodel: small_cnn\nsites: [north, south]\nrounds: 1000")
     words = ["rehearse", "study.yaml", "--site-configs", "sites"]
     assert main(words) == 0
     printed = capsys.readouterr().out

@@ -15,7 +15,7 @@ from silonorm.flare.wire import to_shareable
 from silonorm.methods import METHODS
 from silonorm.results.model import load_model
 from silonorm.study import load_study
-from support import ROOT, largest_gap, make_study
+from support import ROOT, largest_gap, make_study, stepping_methods
 from wiretap import Wiretap, all_models
 
 STATISTICS = r".*\.(running_mean|running_var|num_batches_tracked)"
@@ -34,6 +34,7 @@ class Row:
 
 ROWS = {
     "lockstep": Row(uploads_weights=False),
+    "probe": Row(uploads_weights=False),
     "bn_scaffold": Row(),
     "scaffold": Row(),
     "fedavg": Row(),
@@ -52,6 +53,7 @@ ROWS = {
     "centralized": Row(),
     "local_only": Row(".*"),
 }
+STEPPING = stepping_methods()
 # Each of these runs the network, or its BN layers, in a way of its own. The others follow one of them.
 OWN_PASSES = ["lockstep", "bn_scaffold", "fedtan", "hybrid_bn", "fedbps", "fedadp", "fedgkt"]
 
@@ -77,12 +79,12 @@ def short_study(method):
     )
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=STEPPING)
 def short_run(request, tmp_path_factory):
     return Wiretap(short_study(request.param), tmp_path_factory.mktemp(request.param)).run()
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=STEPPING)
 def full_run(request, tmp_path_factory):
     study = study_of(
         request.param,

@@ -144,7 +144,7 @@ def test_a_real_image_is_rebuilt_unless_there_is_noise(data, shared_data, tmp_pa
     (tmp_path / "here.yaml").write_text(
         "images: .\nlabels: labels.csv\npolicy: {privacy: {max_epsilon: 1}}\n"
     )
-    (tmp_path / "study.yaml").write_text("method: fedavg\nsites: [elsewhere, here]\n")
+    (tmp_path / "study.yaml").write_text("method: fedavg\nmodel: small_cnn\nsites: [elsewhere, here]\n")
     found = audit(
         tmp_path / "study.yaml",
         overrides=ONE_IMAGE,

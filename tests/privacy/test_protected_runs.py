@@ -18,7 +18,7 @@ from silonorm.federation.messages import Failed, Message, Prepare, Train, Traine
 from silonorm.federation.site.policy import Hospital, gather_resources
 from silonorm.federation.site.site import Site
 from silonorm.federation.site.train import SharedResources
-from silonorm.methods import METHODS, workbench
+from silonorm.methods import workbench
 from silonorm.methods.base import Broadcast
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.roles import copy_tensors
@@ -26,7 +26,7 @@ from silonorm.reports.console import closing_table
 from silonorm.study.networks import initial_network
 from silonorm.study.preflight import check_study, coverage_problems
 from silonorm.version import VERSION
-from support import final_model, largest_gap, make_study
+from support import final_model, largest_gap, make_study, stepping_methods
 from toys import last_checkpoint
 
 NOISE = {"unit": "site", "noise_multiplier": 5}
@@ -34,7 +34,7 @@ DP_SGD = {"unit": "image", "noise_multiplier": 1.5}
 GROUP_NORM = {"norm": "group"}
 PROTECTABLE = [
     name
-    for name in METHODS
+    for name in stepping_methods()
     if name != "local_only" and not coverage_problems(make_study(method=name, privacy=NOISE))
 ]
 

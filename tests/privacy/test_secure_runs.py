@@ -12,11 +12,10 @@ from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.tensors import as_group, in_group
 from silonorm.federation.local import run_locally
 from silonorm.federation.messages import Message, Question
-from silonorm.methods import METHODS
 from silonorm.privacy import fixed_point, masks
 from silonorm.reports.console import closing_table
 from silonorm.study.preflight import check_study
-from support import final_model, largest_gap, make_study
+from support import final_model, largest_gap, make_study, stepping_methods
 from toys import run_meddled, variate_gap
 from wiretap import Wiretap, all_models
 
@@ -25,7 +24,7 @@ HIDDEN = {"secure": True, "hide_counts": True}
 UNEQUAL = {"sites": 4, "data": {"limit": 160}, "partition": {"kind": "dirichlet", "sizes": [1, 2, 3, 4]}}
 SMOOTH = {"name": "toys:Unbiased"}
 ONE_MAY_MISS = {"simulate": UNEQUAL, "federation": {"min_sites": 3}, "model": SMOOTH}
-FORMS = {name: {"method": name} for name in METHODS if name not in ("fedgkt", "centralized")} | {
+FORMS = {name: {"method": name} for name in stepping_methods() if name not in ("fedgkt", "centralized")} | {
     "fedbps": {"method": {"name": "fedbps", "share": "auto", "samples": 8}},
     "fedadp": {
         "method": {"name": "fedadp", "memory_mb": [0.05, 9]},

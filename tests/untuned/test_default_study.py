@@ -141,6 +141,29 @@ def test_plan_shows_the_choices_costs_and_the_servers_view_and_trains_nothing(
     assert '"trained"' not in (tmp_path / "sites/a/sent.jsonl").read_text()
 
 
+def test_a_site_can_audit_it(finished, sites, tmp_path):
+    found = silonorm.audit(
+        finished[0].parent / "study.yaml",
+        site_file=sites / "a.yaml",
+        out=tmp_path,
+        compare=[],
+        iterations=2,
+        restarts=1,
+    )
+    assert found["model"] == "timm/test_vit" and found["settings"][0]["trials"]
+
+
+def test_compare_sets_it_beside_each_site_alone_over_folds(finished, sites, tmp_path):
+    keys = ["sites=[a, b]", "rounds=2", "evaluation.folds=2"]
+    options = {"seeds": 1, "workers": 1, "site_configs": sites, "overrides": keys, "out": tmp_path}
+    found = silonorm.compare(finished[0].parent / "study.yaml", [], **options)
+    assert [arm["method"] for arm in found["arms"]] == ["lockstep", "local_only"] and len(
+        found["joining"]
+    ) == 2
+    alone = load_study(tmp_path / "runs/local_only/seed-0/study.yaml")
+    assert alone.rounds * alone.local.steps == 2 and alone.model.head == "probe"
+
+
 def test_a_site_whose_sheet_is_wrong_stops_the_survey_with_the_cause(tmp_path, sites, transformer):
     shutil.copytree(sites, tmp_path / "sites")
     shutil.rmtree(tmp_path / "sites/b")

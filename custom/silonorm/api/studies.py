@@ -3,12 +3,9 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
-
-import torch
 
 from silonorm.api import AnyPath, MaybePath, report
 from silonorm.core.errors import ConfigError, DataError
@@ -16,7 +13,7 @@ from silonorm.core.process import Say, silent, throttled
 from silonorm.data.case import AGE, DENSITY, MAX_SUBGROUPS, VENDOR, kind_of
 from silonorm.data.check.inspection import load_site_data
 from silonorm.data.site_file import Shares, SiteFile, read_site_file
-from silonorm.federation.local import LocalTransport, run_locally
+from silonorm.federation.local import run_locally, sites_in_this_process
 from silonorm.federation.server.checkpoint import readmission_problems
 from silonorm.federation.server.inquiries import INQUIRIES
 from silonorm.federation.site.evaluate import SCORES_FILE, seen_images, trained_on
@@ -174,7 +171,7 @@ def _inquire(
         found = inquire(checked_kit(kit, study, configs), study, inquiry, folder, say)
     else:
         require_site_files(study, configs, "Or reach the real sites with --kit.")
-        with closing(LocalTransport(study, folder, configs)) as sites, torch.random.fork_rng(devices=[]):
+        with sites_in_this_process(study, folder, configs) as sites:
             found = INQUIRIES[inquiry](study, folder, sites, say)
     return found | {"folder": str(folder)}
 

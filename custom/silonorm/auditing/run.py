@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from silonorm.auditing import round as rounds
 from silonorm.auditing.attack import Attack, Matcher, Pairing, attack, pair
@@ -41,9 +41,9 @@ from silonorm.reports.pages import write_page
 from silonorm.results.folders import check_folder, claim
 from silonorm.results.model import WEIGHTS_FILE
 from silonorm.study import ResolvedStudy, load_study, preflight
+from silonorm.study.networks import initial_network
 from silonorm.study.recipe import Report
 from silonorm.study.resolve import settle
-from silonorm.study.networks import initial_network
 from silonorm.version import VERSION
 
 # The attack holds several copies of all of a round's images: about 1 GB each at this size.

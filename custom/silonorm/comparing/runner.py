@@ -19,7 +19,7 @@ from silonorm.core import files, process, wording
 from silonorm.core.errors import ConfigError, RunError, SilonormError
 from silonorm.core.process import silent
 from silonorm.federation.local import run_locally
-from silonorm.federation.server.checkpoint import has_checkpoint
+from silonorm.federation.server.checkpoint import fold_folder, has_checkpoint
 from silonorm.reports.comparison import write_tables
 from silonorm.reports.figures import with_unit
 from silonorm.reports.pages import write_report
@@ -226,7 +226,7 @@ def _run_here(workers: int, configs: Path | None, jobs: Sequence[Job], tick: Cal
 def _attempt(job: Job, configs: Path | None, say: process.Say | None = None) -> str | None:
     study, folder = job
     try:
-        resume = has_checkpoint(folder)
+        resume = has_checkpoint(fold_folder(folder, 1) if study.runs_folds else folder)
         run_locally(study, folder, resume=resume, site_configs=configs, progress=say, report=write_report)
     # A user's own model can raise anything, and the other runs should still go ahead.
     except Exception as error:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 Key = Callable[[str], str]
@@ -64,6 +65,7 @@ def fold(text: str) -> str:
     return without_decimals(" ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split()))
 
 
+@lru_cache(maxsize=4096)
 def heading_key(text: str) -> str:
     """`Patient ID`, `patient_id` and `PatientID` name one column. `ER+` and `ER-` name two."""
     plain = unicodedata.normalize("NFKC", text).casefold().translate(_SIGNS).strip()

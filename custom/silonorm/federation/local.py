@@ -1,7 +1,7 @@
 """The local engine: every site in this process, one after another."""
 
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +43,18 @@ class LocalTransport:
             site.abandon_round()
 
 
+@contextmanager
+def sites_in_this_process(
+    study: ResolvedStudy, folder: Path, configs: SiteConfigs
+) -> Iterator[LocalTransport]:
+    """The caller's random stream stays as it was."""
+    with closing(LocalTransport(study, folder, configs)) as transport, torch.random.fork_rng(devices=[]):
+        yield transport
+
+
 def run_locally(
     study: ResolvedStudy, folder: Path, *, site_configs: SiteConfigs = None, **options: Any
 ) -> dict[str, Any]:
     """`options` are those of `Run`."""
-    with closing(LocalTransport(study, folder, site_configs)) as transport, torch.random.fork_rng(devices=[]):
+    with sites_in_this_process(study, folder, site_configs) as transport:
         return new_run(study, folder, transport, **options).run()

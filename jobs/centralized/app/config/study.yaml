@@ -13,8 +13,10 @@ model:
   pretrained: null
   standardisation: auto
   rescale: true
+  head: given
   freeze: []
   arguments: {}
+  members: 1
 rounds: 60
 local:
   steps: 10
@@ -82,12 +84,17 @@ evaluation:
   - 70
   split: by_class
   special_views: []
+  folds: null
+  fold: null
   every: 5
   select_by: auc
   keep: auto
+  patience: null
   specificity: 0.9
   positive_class: null
   replicates: 500
+budget:
+  hours: null
 privacy: null
 device: auto
 compute:
@@ -101,3 +108,4 @@ reasons:
   model.norm: an image's loss then depends on no other image
   local.optimizer: the optimiser's state lasts from round to round
   local.lr: AdamW starts from random weights
+open: []

@@ -4,36 +4,37 @@ task: classification
 method:
   name: lockstep
 model:
-  name: resnet18
-  norm: reference
+  name: timm/vit_small_patch14_dinov2.lvd142m
+  norm: frozen
   reference_images: null
   groups: 2
   alpha: auto
   stem: standard
-  pretrained: timm/resnet18.a1_in1k
+  pretrained: timm/vit_small_patch14_dinov2.lvd142m
   standardisation: auto
   rescale: true
+  head: probe
   freeze: []
   arguments: {}
-rounds: 5000
+  members: 1
+rounds: 64
 local:
   steps: 1
   epochs: null
-  batch_size: 16
+  batch_size: 11
   optimizer: adamw
-  lr: 0.001
+  lr: 3e-05
   momentum: 0.0
   beta1: 0.9
   weight_decay: 0.0
-  warmup_rounds: 250
+  warmup_rounds: 5
   schedule: cosine
-  clip: 5.0
+  clip: 1.0
   loss: cross_entropy
-  augment: medical
-  balance: sampling
+  augment: mirror
+  balance: none
 server: null
-compression:
-  rank: 48
+compression: null
 seed: 0
 simulate: null
 sites:
@@ -47,9 +48,7 @@ classes:
 - malignant
 images:
   kind: mammogram
-  size:
-  - 1024
-  - 640
+  size: null
   channels: null
   spacing: null
   window: null
@@ -58,7 +57,7 @@ federation:
   participation: 1.0
   weights: samples
   min_sites: null
-  round_timeout: 7200.0
+  round_timeout: 3600.0
   allow_changed_data: false
 evaluation:
   level: image
@@ -70,12 +69,17 @@ evaluation:
   - 70
   split: by_class
   special_views: []
-  every: 250
+  folds: null
+  fold: null
+  every: 16
   select_by: auc
-  keep: auto
+  keep: best
+  patience: 4
   specificity: 0.9
-  positive_class: malignant
+  positive_class: null
   replicates: 500
+budget:
+  hours: null
 privacy:
   secure: true
   hide_counts: false
@@ -93,11 +97,29 @@ compute:
   channels_last: null
   workers: null
 reasons:
-  local.clip: unclipped steps blow up on real images
-  local.steps: a round is one step
-  local.warmup_rounds: it is a twentieth of the rounds, and at least 5
-  evaluation.every: it is a twentieth of the rounds, and at least 5
-  model.norm: an image's loss then depends on no other image
-  local.optimizer: the optimiser's state lasts from round to round
-  local.lr: it is AdamW's usual rate
+  method: it gives the model that pooling would, however the sites differ
   privacy.secure: a round has 3 or more real sites
+open:
+- images.size
+- images.channels
+- images.spacing
+- model.name
+- model.pretrained
+- model.norm
+- model.head
+- model.freeze
+- rounds
+- local.steps
+- local.batch_size
+- local.warmup_rounds
+- local.optimizer
+- local.lr
+- local.momentum
+- local.clip
+- local.augment
+- local.balance
+- compression
+- evaluation.every
+- evaluation.patience
+- evaluation.keep
+- federation.round_timeout

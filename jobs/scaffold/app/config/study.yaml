@@ -16,8 +16,10 @@ model:
   pretrained: null
   standardisation: auto
   rescale: true
+  head: given
   freeze: []
   arguments: {}
+  members: 1
 rounds: 60
 local:
   steps: 10
@@ -85,12 +87,17 @@ evaluation:
   - 70
   split: by_class
   special_views: []
+  folds: null
+  fold: null
   every: 5
   select_by: auc
   keep: auto
+  patience: null
   specificity: 0.9
   positive_class: null
   replicates: 500
+budget:
+  hours: null
 privacy: null
 device: auto
 compute:
@@ -101,3 +108,4 @@ compute:
 reasons:
   name: it is the method's
   local.clip: unclipped steps blow up on real images
+open: []

@@ -13,9 +13,11 @@ model:
   pretrained: null
   standardisation: auto
   rescale: true
+  head: given
   freeze: []
   arguments:
     width: 8
+  members: 1
 rounds: 150
 local:
   steps: 1
@@ -83,12 +85,17 @@ evaluation:
   - 70
   split: by_class
   special_views: []
+  folds: null
+  fold: null
   every: 7
   select_by: dice
   keep: auto
+  patience: null
   specificity: 0.9
   positive_class: null
   replicates: 500
+budget:
+  hours: null
 privacy: null
 device: auto
 compute:
@@ -105,3 +112,4 @@ reasons:
   local.warmup_rounds: it is a twentieth of the rounds, and at least 5
   evaluation.every: it is a twentieth of the rounds, and at least 5
   model.norm: an image's loss then depends on no other image
+open: []

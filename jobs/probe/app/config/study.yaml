@@ -1,0 +1,112 @@
+format: 2
+name: probe
+task: classification
+method:
+  name: probe
+model:
+  name: small_cnn
+  norm: batch
+  reference_images: null
+  groups: 2
+  alpha: auto
+  stem: standard
+  pretrained: null
+  standardisation: auto
+  rescale: true
+  head: given
+  freeze: []
+  arguments: {}
+  members: 1
+rounds: 1
+local:
+  steps: 10
+  epochs: null
+  batch_size: 32
+  optimizer: sgd
+  lr: 0.05
+  momentum: 0.0
+  beta1: 0.9
+  weight_decay: 0.0
+  warmup_rounds: 0
+  schedule: cosine
+  clip: 5.0
+  loss: cross_entropy
+  augment: none
+  balance: none
+server: null
+compression: null
+seed: 0
+simulate:
+  data:
+    kind: digits
+    path: null
+    name: null
+    validation: 0.1
+    test: 0.2
+    limit: null
+  sites: 3
+  partition:
+    kind: labels
+    classes_per_site: null
+    alpha: 0.5
+    column: null
+    groups: null
+    sizes: equal
+  appearance:
+    contrast: 0.0
+    noise: 0.0
+  cross_site: true
+  checkpoint_seconds: null
+sites: null
+test_sites: []
+dataset: null
+classes: null
+images:
+  kind: auto
+  size: null
+  channels: null
+  spacing: null
+  window: null
+  version: 2
+federation:
+  participation: 1.0
+  weights: samples
+  min_sites: null
+  round_timeout: 3600.0
+  allow_changed_data: false
+evaluation:
+  level: image
+  subgroups: []
+  age_bands:
+  - 40
+  - 50
+  - 60
+  - 70
+  split: by_class
+  special_views: []
+  folds: null
+  fold: null
+  every: 1
+  select_by: auc
+  keep: auto
+  patience: null
+  specificity: 0.9
+  positive_class: null
+  replicates: 500
+budget:
+  hours: null
+privacy: null
+device: auto
+compute:
+  threads: null
+  precision: float32
+  channels_last: null
+  workers: null
+reasons:
+  name: it is the method's
+  local.clip: unclipped steps blow up on real images
+  rounds: a second round would give the same model
+  local.steps: the method takes no steps
+  evaluation.every: there is one round
+  local.warmup_rounds: no step is taken
+open: []
