@@ -16,7 +16,7 @@ def published(folder, architecture, mean=0.5):
     folder.mkdir(parents=True)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        save_file(timm.create_model(architecture).state_dict(), folder / "model.safetensors")
+        save_file(timm.create_model(architecture, num_classes=2).state_dict(), folder / "model.safetensors")
     config = {"architecture": architecture, "pretrained_cfg": {"mean": [mean] * 3, "std": [0.25] * 3}}
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -94,7 +94,9 @@ def summary_of(folder):
 
 
 def test_a_run_leads_with_its_answer_and_draws_its_sites_to_scale(run, tmp_path):
-    summary, page = summary_of(run), in_chromium(run / "report.html", tmp_path)
+    # The run is too short to learn, and its warning would come first.
+    (run / "summary.json").write_text(json.dumps(summary_of(run) | {"warning": None}))
+    summary, page = summary_of(run), in_chromium(silonorm.report(run), tmp_path)
     accuracies = [each["metrics"]["accuracy"]["value"] for each in (*summary["sites"].values(), summary)]
     assert page["answer"] == f"bn_scaffold reaches a test accuracy of {accuracies[-1]:.1%}."
     assert page["headings"][:8] == [

@@ -66,6 +66,7 @@ def test_only_the_pooled_auc_is_above_chance(run):
 def test_the_within_site_auc_leads_the_report(run, tmp_path, select_by):
     folder = shutil.copytree(run.path, tmp_path / "run")
     summary = read_summary(folder)
+    assert summary.pop("warning").startswith("The model has learnt nothing but to tell the sites apart")
     summary["setup"]["evaluation"]["select_by"] = select_by
     write_json(folder / "summary.json", summary)
     page, metrics = silonorm.report(folder).read_text(), run.results.metrics
@@ -74,7 +75,7 @@ def test_the_within_site_auc_leads_the_report(run, tmp_path, select_by):
 
 
 def test_the_console_leads_with_it_and_shows_the_cautions(run):
-    summary = read_summary(run.path)
+    summary = read_summary(run.path) | {"warning": None}
     text = closing_table(summary, run.path)
     first, second = text.splitlines()[3:5]
     assert first.startswith("within sites") and second.startswith("all sites")

@@ -221,7 +221,10 @@ def test_a_released_job_folder_runs_and_names_only_what_is_there(files_0_3, job,
     if not summary["rounds_completed"]:
         assert summary["metrics"]["auc"]["value"] == pytest.approx(expected["metrics"]["auc"]["value"])
     [executor] = json.loads((config / "config_fed_client.json").read_text())["executors"]
-    assert {kind.model_fields["kind"].default for kind in get_args(Request)} <= set(executor["tasks"])
+    # A released study leaves no key open, so its sites are never surveyed.
+    assert {kind.model_fields["kind"].default for kind in get_args(Request)} - {"survey"} <= set(
+        executor["tasks"]
+    )
     [server] = (files_0_3 / job).glob("app*/config/config_fed_server.json")
     [workflow] = json.loads(server.read_text())["workflows"]
     for component in (executor["executor"], workflow):

@@ -352,7 +352,7 @@ def test_a_round_is_repeated_only_so_often_unless_the_request_is_the_same(consor
 def test_every_field_of_a_request_is_bound_but_for_four(consortium):
     """A field that is added later is bound too, and fails here until it has another value to try."""
     others = {"round": 1, "variates_since": 1, "store": False, "numbers": {"x": 1.0}, "run_id": "1" * 16}
-    others |= {"version": "0", "fingerprint": "0", "group": {"changes": 1}}
+    others |= {"version": "0", "fingerprint": "0", "group": {"changes": 1}, "choices": {"rounds": 9}}
     assert Train.model_fields.keys() - others.keys() == secure.UNBOUND | {"kind"}
     assert len(secure.UNBOUND) == 4
 

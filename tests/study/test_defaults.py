@@ -149,7 +149,7 @@ def test_a_baseline_inherits_what_it_leaves_open(leader, own, expected):
     "keys",
     [
         {},
-        {"method": "lockstep", "sites": ["a", "b", "c"]},
+        {"method": "lockstep", "sites": ["a", "b", "c"], "model": "small_cnn"},
         {"method": "fixbn", "local": {"optimizer": "adamw"}, "server": {"optimizer": "adamw"}},
         {"method": "fedmix"},
         {"method": "bn_scaffold", "privacy": {"noise_multiplier": 1}},

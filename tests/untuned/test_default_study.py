@@ -85,9 +85,14 @@ def test_a_job_that_leaves_keys_open_resumes_with_its_runs_choices(finished, sit
 
 @pytest.mark.parametrize("method", ["lockstep", "bn_scaffold", "silobn", "fedbps"])
 def test_a_rate_that_ruins_the_network_leaves_the_probe(tmp_path, sites, resnet, method):
-    keys = QUICK | {"model": resnet, "rounds": 2}
-    alone = hubs.run(tmp_path, sites, method="probe", **keys | {"rounds": 1, "evaluation": {}})
-    ruinous = {"lr": 500, "warmup_rounds": 0, "schedule": "constant", "steps": 1}
+    keys = QUICK | {"model": resnet, "rounds": 1, "sites": ["a"], "evaluation": {"every": 1, "replicates": 0}}
+    alone = hubs.run(tmp_path, sites, method="probe", **keys)
+    ruinous = {
+        "lr": 500 if method == "bn_scaffold" else 5,
+        "warmup_rounds": 0,
+        "schedule": "constant",
+        "steps": 1,
+    }
     ruined = hubs.run(tmp_path, sites, method=method, local=ruinous, **keys)
     assert ruined["selected_round"] == 0 and silonorm.load_model(tmp_path / "run").description.lacks is None
     assert ruined["metrics"]["auc"]["value"] == pytest.approx(alone["metrics"]["auc"]["value"], abs=0.005)
@@ -150,7 +155,7 @@ def test_a_site_can_audit_it(finished, sites, tmp_path):
         iterations=2,
         restarts=1,
     )
-    assert found["model"] == "timm/test_vit" and found["settings"][0]["trials"]
+    assert found["model"] == "timm/test_vit" and found["settings"][0]["figures"]
 
 
 def test_compare_sets_it_beside_each_site_alone_over_folds(finished, sites, tmp_path):

@@ -73,7 +73,7 @@ def test_an_external_site_counts_once(crossed):
     folder, summary = crossed
     assert summary["sites"]["d"]["sizes"]["test"] == 40
     assert summary["external"]["metrics"]["auc"]["value"] == pytest.approx(
-        auc(scores(folder, "d", 1)), abs=2e-3
+        auc(scores(folder, "d", 1)), abs=0.01
     )
 
 

@@ -82,11 +82,14 @@ class Split:
 
     def sample_digests(self) -> list[bytes]:
         """Of each labelled image, in stored order."""
-        digests = []
-        for position, label in enumerate(self.labels):
-            image, target = (each.numpy().tobytes() for each in self.batch(np.array([position])))
-            target = b"%d" % label if self.targets is None else target
-            digests.append(hashlib.sha256(image + target).digest())
+        # Volumes differ in size, and a computed image may be rounded otherwise in a batch.
+        digests, at_once = [], 1 if self.patches or isinstance(self.images, ComputedImages) else 16
+        for start in range(0, len(self), at_once):
+            positions = np.arange(start, min(start + at_once, len(self)))
+            images, targets = (each.numpy() for each in self.batch(positions))
+            for image, target in zip(images, targets, strict=True):
+                told = b"%d" % target if self.targets is None else target.tobytes()
+                digests.append(hashlib.sha256(image.tobytes() + told).digest())
         return digests
 
     def class_counts(self, classes: int) -> list[int]:

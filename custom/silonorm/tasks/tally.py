@@ -223,7 +223,9 @@ class Roc(NamedTuple):
 
 def roc(tally: Tally, classes: int, positive: int) -> Roc:
     _, *counts = histogram(tally, classes, positive)
-    return Roc(*np.pad(counts, [(0, 0), (0, 0), (1, 0)]).cumsum(axis=2))
+    from_zero = np.zeros((2, len(counts[0]), 1 + counts[0].shape[1]))
+    np.cumsum(counts, axis=2, out=from_zero[:, :, 1:])
+    return Roc(*from_zero)
 
 
 def images_by_class(tally: Tally, classes: int) -> tuple[np.ndarray, np.ndarray]:

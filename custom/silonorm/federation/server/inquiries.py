@@ -172,7 +172,7 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     evaluation = validations * max(scoring(each, "validation") for each in trainers.values())
     evaluation += max(scoring(each, "test") for each in timings.values())
     evaluation += sum(max(rounds(each).values()) for each in probes)
-    evaluation += max(each.link.seconds(frozen_bytes, 0) for each in timings.values())
+    evaluation += max(frozen_bytes / each.link.down_bytes_a_second for each in timings.values())
     a_round = update_bytes(method) + (model_bytes if method.plan().one_round else update_bytes(method))
     moved = frozen_bytes + (validations + len(probes) + 2) * model_bytes + sum(map(update_bytes, probes))
     surveys = SURVEY_TRIPS if study.choices.keys() - {FOLD} else 0

@@ -37,8 +37,9 @@ SPARE_REPEATS = 8
 # All else in a request goes into the masks. These differ from site to site. The group's `states` stand for
 # `state_id`, and its offers for `data`; `best_state_id` only says which file to keep.
 UNBOUND = {"request_id", "state_id", "best_state_id", "data"}
-# These go into the masks, and differ between a round and its repetition after a crash.
-_PASSING = {"run_id", "version", "store"}
+# These go into the masks, and differ between a round and its repetition after a crash. The fingerprint
+# covers the `choices`, which a job that states them all does not send.
+_PASSING = {"run_id", "version", "store", "choices"}
 # Weights stay as in round 1 when a site's data change, so a share may be somewhat below its due.
 _LEAST_OF_ITS_DUE = 0.5
 _AGREED = "cohorts.json"

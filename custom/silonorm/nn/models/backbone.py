@@ -9,6 +9,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +85,7 @@ def _body(architecture: str, sides: Sequence[int]) -> tuple[Any, tuple[int, ...]
     working = tuple(max(side, SHORTEST_SIDE) for side in sides)
     if published_config(architecture)["fixed_input_size"]:
         # A transformer takes whole patches, and has a position for each.
-        with torch.device("meta"):
-            patch = getattr(getattr(timm.create_model(base), "patch_embed", None), "patch_size", (1,))[0]
+        patch = _patch_side(base)
         working = tuple(patch * round(side / patch) for side in working)
         body = timm.create_model(base, num_classes=0, img_size=working)
     else:
@@ -95,6 +95,15 @@ def _body(architecture: str, sides: Sequence[int]) -> tuple[Any, tuple[int, ...]
     return body, working
 
 
+@cache
+def _patch_side(base: str) -> int:
+    import timm
+
+    with torch.device("meta"):
+        return getattr(getattr(timm.create_model(base), "patch_embed", None), "patch_size", (1,))[0]
+
+
+@cache
 def published_config(architecture: str) -> dict[str, Any]:
     """What the installed timm knows of these weights, or else of their architecture's usual ones."""
     from timm.models import get_pretrained_cfg, list_pretrained
@@ -111,7 +120,8 @@ def _depths(body: Any) -> list[int]:
     return list(range(count))[-3:]
 
 
-def early_parts(architecture: str, thirds: int) -> list[str]:
+@cache
+def early_parts(architecture: str, thirds: int) -> tuple[str, ...]:
     """The modules and loose weights in so many thirds of the body's stages, as `model.freeze` names them."""
     with torch.device("meta"):
         body = _body(architecture, (224, 224))[0]
@@ -120,7 +130,7 @@ def early_parts(architecture: str, thirds: int) -> list[str]:
     cut = next((place for place, name in enumerate(names) if name.startswith(later_stages)), 0)
     later = {part for name in names[cut:] for part in _containers(name)}
     largest = (next(part for part in _containers(name) if part not in later) for name in names[:cut])
-    return [f"body.{part}" for part in dict.fromkeys(largest)]
+    return tuple(f"body.{part}" for part in dict.fromkeys(largest))
 
 
 def _containers(name: str) -> Iterator[str]:
