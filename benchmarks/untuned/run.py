@@ -88,4 +88,5 @@ def left_out(bench: Bench) -> Rows:
 
 
 if __name__ == "__main__":
-    runner.main(__file__, __doc__, dict.fromkeys(DATA_SETS, folds) | {"left_out": left_out})
+    quick_keys = {"rounds": 1, "images.size": 28, "evaluation.folds": 2}
+    runner.main(__file__, __doc__, dict.fromkeys(DATA_SETS, folds) | {"left_out": left_out}, quick_keys)

@@ -146,6 +146,65 @@ def test_plan_shows_the_choices_costs_and_the_servers_view_and_trains_nothing(
     assert '"trained"' not in (tmp_path / "sites/a/sent.jsonl").read_text()
 
 
+@pytest.mark.flare
+def test_flares_simulator_makes_the_same_choices_in_every_fold(finished, sites, tmp_path):
+    keys = ["sites=[a]", "rounds=1", "evaluation.folds=2"]
+    options = {"site_configs": sites, "overrides": keys}
+    for engine in ("flare", "local"):
+        silonorm.run(finished[0].parent / "study.yaml", engine=engine, out=tmp_path / engine, **options)
+    assert largest_gap(final_model(tmp_path / "flare"), final_model(tmp_path / "local")) == 0
+
+
+@pytest.mark.parametrize(("task", "model"), [("segmentation", "unet"), ("classification", "small_cnn")])
+def test_volumes_get_the_sites_common_spacing_and_patch(tmp_path, task, model):
+    import nibabel
+
+    for site, spacing in (("a", (1, 2, 1)), ("b", (4, 2, 1))):
+        (tmp_path / site).mkdir()
+        for number in range(8):
+            voxels = np.random.default_rng(number).random((40 // spacing[0], 8, 16), np.float32)
+            for name, values in ((f"{number}.nii", voxels), (f"mask{number}.nii", np.uint8(voxels > 0.5))):
+                nibabel.Nifti1Image(values, np.diag([*spacing, 1])).to_filename(tmp_path / site / name)
+        rows = (f"{n}.nii,mask{n}.nii,{n},{('benign', 'malignant')[n % 2]}" for n in range(8))
+        (tmp_path / f"{site}.csv").write_text("\n".join(["image,mask,patient_id,label", *rows]))
+        columns = {"mask": "mask"} if task == "segmentation" else {}
+        (tmp_path / f"{site}.yaml").write_text(
+            json.dumps({"images": site, "labels": f"{site}.csv", "columns": columns})
+        )
+    summary = hubs.run(
+        tmp_path, tmp_path, task=task, sites=["a", "b"], rounds=1, evaluation={"replicates": 0}
+    )
+    setup = summary["setup"]
+    assert (setup["model"], setup["spacing"], setup["image_shape"]) == (model, [2, 2, 1], [1, 24, 16, 16])
+
+
+def test_under_noise_only_the_head_is_trained(tmp_path, sites, transformer):
+    keys = QUICK | {"sites": ["a"], "rounds": 1, "privacy": {"noise_multiplier": 1}}
+    summary = hubs.run(tmp_path, sites, model=transformer, **keys)
+    sent = [json.loads(line) for line in (tmp_path / "run/sites/a/sent.jsonl").read_text().splitlines()]
+    [update] = [line for line in sent if line["header"]["kind"] == "trained"]
+    assert (
+        update["tensors"] == ["gradient/head.weight", "gradient/head.bias"] and summary["privacy"]["epsilon"]
+    )
+
+
+def test_several_labels_are_probed_and_calibrated(tmp_path, transformer):
+    hubs.hospitals(
+        tmp_path,
+        patients=(40,),
+        columns={"labels": {"cancer": "label"}},
+        answers={"yes": ["malignant"], "no": ["benign"]},
+    )
+    keys = {
+        "task": "multilabel",
+        "classes": ["cancer"],
+        "images": {"size": 32},
+        "evaluation": {"replicates": 0},
+    }
+    summary = hubs.run(tmp_path, tmp_path, sites=["a"], model=transformer, method="probe", **keys)
+    assert summary["metrics"]["auc"]["value"] > 0.9 and "cancer" in summary["thresholds"]
+
+
 def test_a_site_can_audit_it(finished, sites, tmp_path):
     found = silonorm.audit(
         finished[0].parent / "study.yaml",

@@ -1,6 +1,7 @@
 """A name on Hugging Face, or a folder, is enough."""
 
 import json
+import runpy
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from silonorm.privacy.policy import SitePolicy
 from silonorm.study import load_study
 from silonorm.study.file import load_job_study
 from silonorm.study.networks import initial_network
-from support import need
+from support import ROOT, need
 
 
 def study_with(folder, model, **keys):
@@ -47,6 +48,16 @@ def test_dinov2_in_either_format_gives_timms_own_maps_at_another_size(tmp_path):
     expected = torch.cat([pooled for tokens in maps for pooled in (tokens.mean(1), tokens.amax(1))], 1)
     torch.testing.assert_close(features[0], expected, atol=1e-3, rtol=1e-3)
     assert start.pretrained.name == "facebook/dinov2-small"
+
+    # The experiment's cache changes nothing, whether it is being filled or read, with or without training.
+    inputs = start.setup.architecture.inputs(start.network, grey)
+    start.network.body.blocks[:8].requires_grad_(False)
+    with runpy.run_path(str(ROOT / "benchmarks/untuned/frozen_cache.py"))["kept_in"](tmp_path / "cache"):
+        for learns in (False, False, True):
+            with torch.set_grad_enabled(learns):
+                start.network(inputs)
+            torch.testing.assert_close(features[-1], features[0], atol=1e-4, rtol=1e-4)
+    assert len([*(tmp_path / "cache").iterdir()]) == 4
 
 
 @pytest.mark.parametrize("architecture", ["test_vit", "test_resnet", "test_convnext"])

@@ -10,6 +10,7 @@ from torch import nn
 
 import hubs
 import silonorm
+from silonorm.core.tensors import in_group
 from silonorm.data.dataset import ArrayImages, Split
 from silonorm.data.simulation import simulate_sites
 from silonorm.federation.local import LocalTransport, run_locally
@@ -20,6 +21,7 @@ from silonorm.study import load_study
 from silonorm.study.preflight import check_study
 from support import final_model, largest_gap, make_study
 from toys import split_of, workbench
+from wiretap import Wiretap
 
 
 class Linear(nn.Module):
@@ -72,6 +74,25 @@ def test_any_split_gives_scikit_learns_head_on_the_pooled_features(tmp_path, par
         _, logits = (network(each.batch(np.arange(len(each)))[0]) for each in (pooled.train, pooled.test))
     assert_rising_lines(logits.numpy(), ridge_scores(seen[0], np.eye(10)[pooled.train.labels], seen[1]))
     assert summary["exchanges"] == 1 and summary["metrics"]["accuracy"]["value"] > 0.5
+
+
+def test_before_training_on_batch_statistics_they_give_the_features_that_the_head_knows(tmp_path):
+    simulate = {"sites": 3, "data": {"limit": 150}}
+    run_locally(probe_study(simulate=simulate), tmp_path / "alone")
+    model = {"arguments": {"width": 2}, "head": "probe", "freeze": "features.1"}
+    study = make_study(method="fedavg", rounds=1, model=model, simulate=simulate)
+    sent = in_group(Wiretap(study, tmp_path / "start").run().requests("train", "site-1")[1].tensors, "model")
+    network, pooled = (
+        silonorm.load_model(tmp_path / "alone").network,
+        simulate_sites(study.simulate, study.data_spec(), 0).pooled,
+    )
+    images = pooled.train.batch(np.arange(len(pooled.train)))[0]
+    with torch.no_grad():
+        expected = network(images)
+        assert (network.train()(images) - expected).abs().max() > 1
+        network.load_state_dict(sent)
+        for training in (False, True):
+            torch.testing.assert_close(network.train(training)(images), expected, atol=0.02, rtol=0)
 
 
 def fitted(signals, split, study, classes):

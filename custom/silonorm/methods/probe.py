@@ -11,11 +11,19 @@ That is ridge regression, and ŷ = π + w·x is no logit. If ŷ is normal within
 
 where e is the squared error on new images, estimated by generalised cross-validation (Golub et al. 1979).
 An unknown label counts as π, and w is scaled up by the share that is known.
+
+Training on batch statistics would give the head other features than it was fitted to. Before such training,
+each BN layer therefore moves to the data's statistics and keeps its function. With u = (x − m)/√(s² + ε):
+
+    m ← m + ū·√(s² + ε)        s² ← var(u)·(s² + ε)        β ← β + γ·ū        γ ← γ·√((new s² + ε)/(s² + ε))
 """
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -36,6 +44,7 @@ from silonorm.methods.base import (
 )
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing
 from silonorm.methods.workbench import ServerRound, Workbench
+from silonorm.nn.roles import batch_norm_layers, copy_tensors
 from silonorm.training.loop import Training
 
 # Their products then take 270 MB.
@@ -52,6 +61,8 @@ class Down(Broadcast):
 
 class Up(Update):
     moments: Tensors = tensors()
+    # By BN layer, the means of u and of u².
+    normalised: Tensors = tensors()
 
 
 class Probe(Method):
@@ -67,11 +78,15 @@ class Probe(Method):
     def plan(self) -> Plan:
         what = "the means of its images' features, and of their products with each other and with the labels"
         sends = {"moments": Sent(what, Kind.UNCOVERED, _layout)}
+        what = "before training on batch statistics, the mean and mean square of each BN channel"
+        sends["normalised"] = Sent(what, Kind.MEAN, _normalised_layout)
         return Plan(Sharing(None), sends, needs=(needs_linear_head,), one_round=True)
 
     def site_step(self, site: Workbench, state: Any, down: Any) -> SiteState:
         site.load(down.model)
-        site.send(Up(moments=measure(site, down.unit)))
+        with _watching_batch_norm(site) as normalised:
+            moments = measure(site, down.unit)
+        site.send(Up(moments=moments, normalised=normalised))
         site.training = Training(steps=0, mean_loss=0, rate_sum=0)
         return state
 
@@ -80,7 +95,8 @@ class Probe(Method):
 
     def server_step(self, current: ServerRound, state: Any, total: Total[Up]) -> ServerState:
         head = fitted_head(current.setup, total.mean.moments, current.samples, _unit(current, state.model))
-        return replace(state, model=state.model | head)
+        moved = _moved_statistics(current.trainer.network, total.mean.normalised)
+        return replace(state, model=state.model | current.setup.roles.with_aliases(head | moved))
 
 
 def needs_linear_head(setup: Setup, network: nn.Module) -> str | None:
@@ -104,6 +120,53 @@ def _layout(setup: Setup) -> Tensors:
     by_output, upper = [outputs, 1 + width], [width * (width + 1) // 2]
     shapes = {"features": [width], "products": upper, "known": by_output, "targets": by_output}
     return {name: torch.empty(shape, dtype=torch.float64, device="meta") for name, shape in shapes.items()}
+
+
+def _normalised_layout(setup: Setup) -> Tensors:
+    is_due = setup.model.head == "probe" and setup.model.has_batch_statistics
+    return {
+        layer: torch.empty(2, channels, dtype=torch.float64, device="meta")
+        for layer, channels in setup.roles.batch_norms.items()
+        if is_due and {f"{layer}.weight", f"{layer}.bias"} <= setup.roles.by_name.keys()
+    }
+
+
+@contextmanager
+def _watching_batch_norm(site: Workbench) -> Iterator[Tensors]:
+    """Afterwards, what it yields holds the means of u and u². A layer that never ran has 0 and 1."""
+    layout, counts = _normalised_layout(site.setup), Counter[str]()
+    means = {
+        name: torch.tensor([[0.0], [1.0]]).double().repeat(1, like.shape[1]) for name, like in layout.items()
+    }
+
+    def record(name: str, layer: Any, arguments: tuple[Tensor, ...]) -> None:
+        by_channel = arguments[0].transpose(0, 1).flatten(1).T
+        u = (by_channel - layer.running_mean) / (layer.running_var + layer.eps).sqrt()
+        counts[name] += len(u)
+        own = torch.stack([u.mean(0), u.square().mean(0)]).cpu().double()
+        means[name].lerp_(own, len(u) / counts[name])
+
+    with ExitStack() as hooks:
+        for name in layout:
+            hooks.enter_context(
+                site.network.get_submodule(name).register_forward_pre_hook(partial(record, name))
+            )
+        yield means
+
+
+@torch.no_grad()
+def _moved_statistics(network: nn.Module, normalised: Tensors) -> Tensors:
+    """`network` holds the model that the sites measured."""
+    moved, layers = {}, batch_norm_layers(network)
+    for name, (mean, square) in normalised.items():
+        old, eps = copy_tensors(layers[name]), layers[name].eps
+        spread = old["running_var"] + eps
+        new = {"running_mean": old["running_mean"] + mean * spread.sqrt()}
+        new["running_var"] = (square - mean**2).clamp_min(0) * spread
+        new["weight"] = old["weight"] * ((new["running_var"] + eps) / spread).sqrt()
+        new["bias"] = old["bias"] + old["weight"] * mean
+        moved |= {f"{name}.{part}": each.to(old[part].dtype) for part, each in new.items()}
+    return moved
 
 
 @torch.no_grad()

@@ -58,7 +58,7 @@ class Rates(NamedTuple):
 
 
 _TRANSFORMERS = re.compile(r"vit|deit|beit|eva|swin|dino|xcit|hiera")
-_RATES = {"a transformer": Rates(3e-5, 0.001), "a convolutional network": Rates(3e-4, 0.01)}
+_RATES = {"a transformer": Rates(3e-5, 0.001), "a convolutional network": Rates(1e-4, 0.003)}
 
 
 class Costs(BaseModel, allow_inf_nan=False):

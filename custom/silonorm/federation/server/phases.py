@@ -154,6 +154,8 @@ def probe(federation: Federation, model: Model) -> Model:
     study, record, checkpoint = federation.study, federation.record, model.checkpoint
     federation.say("Fitting the head to the sites' features")
     fitted = federation.advance(checkpoint, 0, list(record.weights), saves=False)[0]
+    if any(fitted.model[name] is not checkpoint.state.model[name] for name in federation.setup.roles.frozen):
+        federation.have_frozen.clear()
     checkpoint.state = federation.method.init(federation.setup, fitted.model)
     checkpoint.validation = federation.validate(checkpoint) if study.evaluation.every else {}
     federation.compete(checkpoint)
