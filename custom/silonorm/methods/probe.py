@@ -157,7 +157,7 @@ def _watching_batch_norm(site: Workbench) -> Iterator[Tensors]:
 @torch.no_grad()
 def _moved_statistics(network: nn.Module, normalised: Tensors) -> Tensors:
     """`network` holds the model that the sites measured."""
-    moved, layers = {}, batch_norm_layers(network)
+    moved, layers = Tensors(), batch_norm_layers(network)
     for name, (mean, square) in normalised.items():
         old, eps = copy_tensors(layers[name]), layers[name].eps
         spread = old["running_var"] + eps
