@@ -50,6 +50,8 @@ _UNCOMPRESSED_BYTES = 500e6
 # Compressed messages are about this share of whole ones.
 _COMPRESSED = 0.06
 _MEMORY_SHARE = 0.5
+# A frozen network keeps nothing for a backward pass, but scores four batches at once.
+_SCORING_BYTES_A_PIXEL = 512
 
 
 class Rates(NamedTuple):
@@ -189,7 +191,7 @@ class Recipe:
         longer = min(max(*sides, low), high)
         # A breast is cut out of its image, so the image's own shape says little.
         shape = (1, _MAMMOGRAM_WIDTH) if self._kind == "mammogram" else [each / max(sides) for each in sides]
-        cell = 8 if self._is_dense else 14 if model == TRANSFORMER else 16
+        cell = 8 if self._is_dense else 14 if "patch14" in model else 16
         while True:
             yield tuple(cell * max(round(longer * share / cell), 2) for share in shape)
             if round(longer) <= least:
@@ -301,8 +303,8 @@ class Recipe:
     def _room(self, design: Design) -> int:
         """The images that the smallest site has memory for."""
         pixels, costs = math.prod(design.sides), [report.costs for report in self.reports if report.costs]
-        fitting = (_MEMORY_SHARE * each.memory * each.pixels / (each.bytes * pixels) for each in costs)
-        return int(min(fitting, default=1 << 20))
+        rooms = (each.memory / max(each.bytes / each.pixels, _SCORING_BYTES_A_PIXEL) for each in costs)
+        return int(_MEMORY_SHARE * min(rooms, default=1 << 60) / pixels)
 
     def _batches(self, design: Design) -> Iterator[Choice]:
         yield Choice("local.batch_size", *self._batch_size(design))
