@@ -123,7 +123,7 @@ def _layout(setup: Setup) -> Tensors:
 
 
 def _normalised_layout(setup: Setup) -> Tensors:
-    is_due = setup.model.head == "probe" and setup.model.has_batch_statistics
+    is_due = setup.model.fits_head and setup.model.has_batch_statistics
     return {
         layer: torch.empty(2, channels, dtype=torch.float64, device="meta")
         for layer, channels in setup.roles.batch_norms.items()

@@ -122,7 +122,7 @@ class LocalOnly(_PlainLoop):
         return Plan(plans.NOTHING, one_optimizer=self.one_optimizer)
 
     def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
-        if site.setup.model.head == "probe" and not state.personal:
+        if site.setup.model.fits_head and not state.personal:
             site.load(down.model)
             head = probe.fitted_head(site.setup, probe.measure(site), len(site.training_split))
             state = SiteState(personal=down.model | head)

@@ -115,6 +115,10 @@ class ModelSettings(Settings):
         return found[1] if (found := _BACKBONE.fullmatch(self.name)) else None
 
     @property
+    def fits_head(self) -> bool:
+        return self.head != "given"
+
+    @property
     def library(self) -> str:
         """The top package of a `package.module:Name`."""
         return re.split("[.:/]", self.name)[0]

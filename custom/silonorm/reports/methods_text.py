@@ -176,7 +176,7 @@ def _training(results: Published, setup: RunSettings) -> Iterator[str]:
         yield f"Views that screening does not take, such as those after a recall, were excluded{but}."
     yield _preprocessing(setup)
     rounds = f"{counted(results.rounds_completed, 'round')} of {_round(local)} at a site"
-    if setup.head == "probe" and method.takes_steps:
+    if setup.fits_head and method.takes_steps:
         yield f"The head was first fitted by {_METHODS['probe'].name}, as in Kumar et al. (2022)."
     if method.takes_steps:
         over = " over all folds" if results.folds else ""
@@ -226,7 +226,7 @@ def _server_view(results: Published) -> str:
     if not (len(results.sites) > 1 if results.evaluated else method.has_server):
         return ""
     sent = [] if results.evaluated or not method.sends else [method.sends]
-    if sent and method.takes_steps and results.setup and results.setup.head == "probe":
+    if sent and method.takes_steps and results.setup and results.setup.fits_head:
         sent.insert(0, _METHODS["probe"].sends)
     hides_counts = any(site.counts_hidden for site in results.members.values())
     if not (results.secure and (sent or hides_counts)):

@@ -127,7 +127,7 @@ class RunSettings(Conditions):
     model: str
     alpha: str | tuple[float, float] = "auto"
     freeze: list[str]
-    head: str = "given"
+    fits_head: bool = False
     pretrained: dict[str, Any] | None
     images: str
     spacing: list[float] | None

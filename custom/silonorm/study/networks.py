@@ -74,7 +74,7 @@ def initial_network(
     method, model = study.loaded_method, study.model
     lacks = (need(setup, network) for need in method.plan().needs)
     problems = [f"method {method.name} {lack}" for lack in lacks if lack]
-    if model.head == "probe" and (lack := needs_linear_head(setup, network)):
+    if model.fits_head and (lack := needs_linear_head(setup, network)):
         problems.append(f"model.head: probe {lack}")
     if method.norm not in (None, model.norm):
         problems.append(f"method {method.name} needs model.norm: {method.norm}.")

@@ -266,7 +266,7 @@ def _derived(study: Study, facts: Facts, choices: dict[str, Any]) -> ResolvedStu
     total = sum(sizes.values()) or 1
     values: dict[str, Any] = vars(study) | {"reasons": study.reasons | reasons}
     # A site that trains alone fits its own head.
-    probes = study.model.head == "probe" and plan.leaving and not plan.one_round
+    probes = study.model.fits_head and plan.leaving and not plan.one_round
     making: tuple[Phase, ...] = ("train", "calibrate", "export")
     making = ("probe", *making) if probes else making
     return ResolvedStudy.model_construct(
@@ -496,7 +496,7 @@ def _contradictions(study: Study) -> Iterator[str]:
         yield f"{converts}, but model.norm is {model.norm}. Leave model.norm out."
     elif model.alpha != "auto" and model.norm != "mix":
         yield f"model: alpha goes with norm: mix, not {model.norm}."
-    if model.head == "probe" and _noise(study):
+    if model.fits_head and _noise(study):
         yield "model.head: probe sends sums over all images, which no noise covers. Leave it out."
     if privacy and privacy.hide_counts and not privacy.secure:
         yield "privacy: hide_counts needs `secure: true`."
