@@ -12,15 +12,19 @@ TORCH_INDEX ?= $(if $(shell command -v nvidia-smi),,https://download.pytorch.org
 # where that has 8 GiB free and may hold programs.
 IN_MEMORY = $(shell findmnt -nbo AVAIL,OPTIONS /dev/shm 2>/dev/null | awk '$$1 > 2^33 && !/noexec/ {print "/dev/shm"; exit}')
 
-.PHONY: demo install test lint jobs docs
+.PHONY: demo install test pytest lint jobs docs
 
 demo: $(INSTALLED)
 	$(BIN)/nvflare simulator jobs/bn_scaffold
 
 install: $(INSTALLED)
 
-# FLARE's processes often wait, so three workers keep two cores busy.
-test: lint
+# The linters run while the first tests wait for FLARE's processes.
+test: $(DEV_INSTALLED)
+	$(MAKE) --jobs 2 lint pytest
+
+# Those often wait, so three workers keep two cores busy.
+pytest: $(DEV_INSTALLED)
 	scratch=$$(mktemp -d $(addprefix -p ,$(IN_MEMORY))) && trap 'rm -rf "$$scratch"' EXIT INT TERM && \
 		TMPDIR=$$scratch $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 

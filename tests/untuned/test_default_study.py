@@ -87,12 +87,10 @@ def test_a_job_that_leaves_keys_open_resumes_with_its_runs_choices(finished, sit
 def test_a_rate_that_ruins_the_network_leaves_the_probe(tmp_path, sites, resnet, method):
     keys = QUICK | {"model": resnet, "rounds": 1, "sites": ["a"], "evaluation": {"every": 1, "replicates": 0}}
     alone = hubs.run(tmp_path, sites, method="probe", **keys)
-    ruinous = {
-        "lr": 500 if method == "bn_scaffold" else 5,
-        "warmup_rounds": 0,
-        "schedule": "constant",
-        "steps": 1,
-    }
+    ruinous = {"lr": 5, "warmup_rounds": 0, "schedule": "constant", "steps": 1}
+    if method == "bn_scaffold":
+        # SGD's steps are clipped, where AdamW's move every weight by the rate.
+        ruinous |= {"lr": 500, "steps": 6}
     ruined = hubs.run(tmp_path, sites, method=method, local=ruinous, **keys)
     assert ruined["selected_round"] == 0 and silonorm.load_model(tmp_path / "run").description.lacks is None
     assert ruined["metrics"]["auc"]["value"] == pytest.approx(alone["metrics"]["auc"]["value"], abs=0.005)

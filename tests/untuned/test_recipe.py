@@ -51,7 +51,7 @@ def test_more_images_get_more_layers_rounds_and_augmentation(chosen):
 
 def test_a_smaller_budget_takes_smaller_images_then_a_cheaper_network_then_fewer_rounds(chosen):
     studies = [
-        chosen(MAMMOGRAMS, (GPU, GPU, CPU), budget={"hours": hours}) for hours in (24, 0.3, 0.02, 0.002)
+        chosen(MAMMOGRAMS, (GPU, GPU, CPU), budget={"hours": hours}) for hours in (24, 0.3, 0.02, 0.001)
     ]
     assert [study.model.name for study in studies] == [TRANSFORMER] * 2 + [CONVOLUTIONAL] * 2
     assert [study.images.size[0] for study in studies] == [1022, 518, 256, 112]
