@@ -32,8 +32,8 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
     results = published(Results.read(summary, folder))
     form = ", ".join(f"{key} {results.settings[key]}" for key in _FORM_SETTINGS if key in results.settings)
     method = f"{results.method} ({form})" if form else results.method
-    rounds = results.rounds_completed
-    work = "no training" if results.evaluated else f"{rounds} rounds in {results.seconds:.0f} s"
+    rounds = "1 round" if results.rounds_completed == 1 else f"{results.rounds_completed} rounds"
+    work = "no training" if results.evaluated else f"{rounds} in {results.seconds:.0f} s"
     # In place of the first table stands one with a row for each site.
     others = [table.text() for table in tables.result_tables(results, MAX_SITE_ROWS)[1:]]
     remarks = [*map(printable, tables.remarks(results))]
