@@ -22,11 +22,11 @@ SITE_OF_DENSITY = {1: "fatty", 2: "scattered", 3: "dense", 4: "dense"}
 COLUMNS = ("image", "patient_id", "label", "site")
 
 
-def ultrasound(data: Path) -> tuple[list[Row], Path]:
+def ultrasound(data: Path, negative: str = "other") -> tuple[list[Row], Path]:
     """Malignant against benign and normal. Look-alikes whose labels conflict are left out."""
     rows = runner.read_sheet(data / "breast_ultrasound/labels.csv")
     rows = [row for row in rows if row["label_conflict"] != "1"]
-    labelled = [row | {"label": "malignant" if row["label"] == "malignant" else "other"} for row in rows]
+    labelled = [row | {"label": "malignant" if row["label"] == "malignant" else negative} for row in rows]
     return labelled, data / "breast_ultrasound/images.zip"
 
 

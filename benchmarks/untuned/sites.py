@@ -1,21 +1,14 @@
 """The public data sets as hospitals: a site file for each source, and one for all sources pooled."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks import runner
+from benchmarks.real_sites import patient_splits
+from benchmarks.real_sites.patient_splits import COLUMNS, Row
 
-Row = dict[str, str]
-# No other column reaches a site's sheet. CBIS-DDSM's `assessment` would give the label away.
-COLUMNS = ("image", "patient_id", "label", "site")
-
-
-def ultrasound(data: Path) -> tuple[list[Row], Path]:
-    """Malignant against benign and normal. Look-alikes whose labels conflict are left out."""
-    rows = runner.read_sheet(data / "breast_ultrasound/labels.csv")
-    rows = [row for row in rows if row["label_conflict"] != "1"]
-    labelled = [row | {"label": "malignant" if row["label"] == "malignant" else "benign"} for row in rows]
-    return labelled, data / "breast_ultrasound/images.zip"
+ultrasound = partial(patient_splits.ultrasound, negative="benign")
 
 
 def mammograms(data: Path) -> tuple[list[Row], Path]:

@@ -43,3 +43,7 @@ class SiteFileError(DataError):
 
 class RunError(SilonormError):
     """A study that started and could not finish."""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

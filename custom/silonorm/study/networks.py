@@ -13,14 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from silonorm.core.errors import ConfigError
+from silonorm.core.errors import ConfigError, first_line
 from silonorm.core.tensors import derive_seed
 from silonorm.methods.plan import Setup
 from silonorm.methods.probe import needs_linear_head
 from silonorm.nn import roles
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.pretrained import WeightsFile, load_weights
-from silonorm.nn.models.zoo import Architecture, first_line
+from silonorm.nn.models.zoo import Architecture
 from silonorm.nn.norm.normaliser import keep_function
 from silonorm.nn.settings import ModelSettings
 from silonorm.results.model import ModelDescription, load_tensors, read_model, require_weights

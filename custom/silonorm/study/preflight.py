@@ -20,7 +20,7 @@ from silonorm.nn.inputs import InputSpec
 from silonorm.privacy.noise import dp_sgd_problem
 from silonorm.privacy.policy import SMALLEST_GROUP
 from silonorm.study.networks import initial_network, problems_without_images
-from silonorm.study.resolve import FOLD, Facts, ResolvedStudy, obstacle_to_masks
+from silonorm.study.resolve import Facts, ResolvedStudy, obstacle_to_masks
 from silonorm.study.schema import OPEN_KEYS
 from silonorm.training.settings import ServerSettings
 
@@ -261,7 +261,7 @@ def decisive_keys(study: ResolvedStudy) -> list[str]:
 def server_sees(study: ResolvedStudy) -> Iterator[str]:
     """All that it learns of the sites, in the order in which it does."""
     yield "of each site: its numbers of images and patients by split and class, and its device"
-    if study.choices.keys() - {FOLD}:
+    if study.has_reports:
         yield "of each site: the kind and typical size of its images, its speed and its memory"
     is_masked = study.sums == "masked"
     how = f"only as a sum over {study.fewest_in_a_sum} or more sites" if is_masked else "of each site"

@@ -99,6 +99,11 @@ class ResolvedStudy(Study):
         return bool(set(self.open) - {FOLD})
 
     @property
+    def has_reports(self) -> bool:
+        """Whether some of its `choices` follow from a survey of the sites."""
+        return bool(self.choices.keys() - {FOLD})
+
+    @property
     def runs_folds(self) -> bool:
         return FOLD in self.open
 

@@ -20,7 +20,6 @@ from silonorm.methods.plan import Setup
 from silonorm.privacy.small_cells import guessed
 from silonorm.results import folders, schema
 from silonorm.study import ResolvedStudy, networks, preflight, resolve
-from silonorm.study.resolve import FOLD
 from silonorm.training.settings import DEFAULT_STEPS
 from silonorm.version import VERSION
 
@@ -175,7 +174,7 @@ def forecast(study: ResolvedStudy, setup: Setup, timings: Mapping[str, SiteTimin
     evaluation += max(frozen_bytes / each.link.down_bytes_a_second for each in timings.values())
     a_round = update_bytes(method) + (model_bytes if method.plan().one_round else update_bytes(method))
     moved = frozen_bytes + (validations + len(probes) + 2) * model_bytes + sum(map(update_bytes, probes))
-    surveys = SURVEY_TRIPS if study.choices.keys() - {FOLD} else 0
+    surveys = SURVEY_TRIPS if study.has_reports else 0
     own = rounds(method)
     slowest = max(own, key=own.__getitem__)
     # The alternatives take as many steps as the study does.

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from silonorm.core.errors import ConfigError
+from silonorm.core.errors import ConfigError, first_line
 from silonorm.core.settings import nearest_name
 from silonorm.core.tensors import Tensors
 
@@ -176,7 +176,7 @@ def from_hub(name: str, file: str) -> Path:
         return Path(hf_hub_download(repository, file, revision=revision or None))
     # Its errors come from several libraries, and have no common base.
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = first_line(error)
         raise ConfigError(
             f"model: {name} is no file, and Hugging Face gave no {file} for it ({cause}). Offline, bring "
             f"{WEIGHTS_FILE} and {CONFIG_FILE} from https://huggingface.co/{repository}/tree/"

@@ -12,7 +12,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor, nn
 
-from silonorm.core.errors import ConfigError
+from silonorm.core.errors import ConfigError, first_line
 from silonorm.core.settings import import_named, nearest_name
 from silonorm.core.tensors import Tensors, plain_copy
 from silonorm.nn.inputs import InputSpec
@@ -220,10 +220,6 @@ def module_problem(network: nn.Module, name: str) -> str | None:
         return None
     as_deep = [path for path in known if path.count(".") <= name.count(".")]
     return f"has no module {name!r}. {nearest_name(name, as_deep)}"
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 @cache
