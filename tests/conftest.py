@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from silonorm.core.process import keep_freed_memory
 from support import ROOT, need
 
 # Engines agree exactly only at equal thread counts, and tests run side by side.
@@ -15,6 +16,7 @@ os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = _CACHE.name
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 # With all our libraries loaded, searching for garbage at Python's usual rate adds a twentieth to a small run.
 gc.set_threshold(50_000)
+keep_freed_memory()
 
 
 def pytest_collection_modifyitems(items):

@@ -21,7 +21,7 @@ from silonorm.study.recipe import TRANSFORMER
 
 _AFRESH = VisionTransformer.forward_intermediates
 # The blocks that the head reads, and how many the default study leaves frozen with few images.
-_DEPTHS, _FROZEN = [5, 8, 11], 8
+_DEPTHS, _FROZEN = [5, 8, 11], 6
 
 
 @contextmanager
@@ -35,8 +35,8 @@ def kept_in(folder: Path) -> Iterator[None]:
         return not is_learning and torch.equal(weight, published[f"blocks.{block}.mlp.fc2.weight"])
 
     def maps(body: VisionTransformer, images: Tensor) -> Tensor:
-        first, frozen = _remembered(folder, "early", partial(_early_tokens, body), images).unbind(1)
-        second = body.blocks[_FROZEN : _DEPTHS[1] + 1](frozen)
+        first = _remembered(folder, "early", partial(_early_tokens, body), images)
+        second = body.blocks[_FROZEN : _DEPTHS[1] + 1](first)
         tokens = torch.stack([first, second, body.blocks[_DEPTHS[1] + 1 :](second)], 1)
         return body.norm(tokens)[:, :, 1:].mT.unflatten(3, body.patch_embed.grid_size)
 
@@ -53,8 +53,8 @@ def kept_in(folder: Path) -> Iterator[None]:
 
 def _early_tokens(body: VisionTransformer, images: Tensor) -> Tensor:
     options = {"stop_early": True, "output_fmt": "NLC", "return_prefix_tokens": True}
-    found = _AFRESH(body, images, [_DEPTHS[0], _FROZEN - 1], intermediates_only=True, **options)
-    return torch.stack([torch.cat([leading, patches], 1) for patches, leading in found], 1)
+    [(patches, leading)] = _AFRESH(body, images, [_FROZEN - 1], intermediates_only=True, **options)
+    return torch.cat([leading, patches], 1)
 
 
 @torch.no_grad()

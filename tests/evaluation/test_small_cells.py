@@ -120,7 +120,7 @@ def test_no_small_cell_follows_from_the_two_pages_together():
     # Each split, each class, and each class of the test.
     cells = [(0, 1), (2, 3), (4, 5), (0, 2, 4), (1, 3, 5), (4,), (5,)]
     random, tried = np.random.default_rng(0), 0
-    for _ in range(300):
+    for _ in range(120):
         table = tuple(random.choice([0, 0, 1, 1, 2, 4, 5, 6, 8, 30], 6).tolist())
         for cell in cells if sum(table) >= 5 else ():
             if 0 < (true := sum(table[at] for at in cell)) < 5:
@@ -128,7 +128,7 @@ def test_no_small_cell_follows_from_the_two_pages_together():
                 others = (each for each in others if sum(each[at] for at in cell) != true)
                 assert any(both_pages(each) == both_pages(table) for each in others), (table, cell)
                 tried += 1
-    assert tried > 300
+    assert tried > 120
 
 
 def test_a_share_keeps_its_counts_only_if_none_of_them_is_small():

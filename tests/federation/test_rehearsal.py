@@ -10,7 +10,7 @@ from silonorm.federation.server.inquiries import Link, SiteTimings, forecast
 from silonorm.federation.server.progress import Progress
 from silonorm.flare.poc import write_digit_sites
 from silonorm.nn.inputs import InputSpec
-from silonorm.study.networks import initial_network
+from silonorm.study.networks import new_network
 from support import make_study
 
 # torchvision's ResNet-18 with one channel and two classes, in float32.
@@ -32,7 +32,7 @@ def timed(step_seconds, round_trip, bytes_a_second, steps=1):
 
 def forecast_of(timings, **keys):
     study = make_study(model="resnet18", **keys)
-    return forecast(study, initial_network(study, 2, InputSpec(1, (64, 64)), ["no", "yes"]).setup, timings)
+    return forecast(study, new_network(study, 2, InputSpec(1, (64, 64)))[1], timings)
 
 
 def test_the_slowest_site_sets_the_time():

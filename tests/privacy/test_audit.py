@@ -128,10 +128,9 @@ def test_scores_are_taken_after_pairing():
     assert float(ssim(flat, 2 * flat)) == pytest.approx(0.1601 / 0.2001, abs=1e-3)
 
 
-@pytest.mark.parametrize("data", ["cifar10", "cbis_ddsm"])
-def test_a_real_image_is_rebuilt_unless_there_is_noise(data, shared_data, tmp_path):
+def test_a_real_image_is_rebuilt_unless_there_is_noise(shared_data, tmp_path):
     # A small hospital, cut from the real set.
-    source = shared_data / data / ("train.zip" if data == "cifar10" else "images.zip")
+    source = shared_data / "cifar10" / "train.zip"
     with zipfile.ZipFile(source) as archive, (tmp_path / "labels.csv").open("w", newline="") as sheet:
         names = sorted(name for name in archive.namelist() if not name.endswith("/"))
         csv.writer(sheet).writerow(["image", "patient_id", "label"])

@@ -83,26 +83,37 @@ def test_a_job_that_leaves_keys_open_resumes_with_its_runs_choices(finished, sit
     assert largest_gap(final_model(tmp_path), final_model(finished[0])) < 1e-6
 
 
+ONE_ROUND = QUICK | {"rounds": 1, "sites": ["a"], "evaluation": {"every": 1, "replicates": 0}}
+
+
+@pytest.fixture(scope="module")
+def probed(tmp_path_factory, sites, resnet):
+    folder = tmp_path_factory.mktemp("probed")
+    hubs.run(folder, sites, method="probe", model=resnet, **ONE_ROUND)
+    return folder / "run"
+
+
 @pytest.mark.parametrize("method", ["lockstep", "bn_scaffold", "silobn", "fedbps"])
-def test_a_rate_that_ruins_the_network_leaves_the_probe(tmp_path, sites, resnet, method):
-    keys = QUICK | {"model": resnet, "rounds": 1, "sites": ["a"], "evaluation": {"every": 1, "replicates": 0}}
-    alone = hubs.run(tmp_path, sites, method="probe", **keys)
+def test_a_rate_that_ruins_the_network_leaves_the_probe(tmp_path, sites, resnet, probed, method):
     ruinous = {"lr": 5, "warmup_rounds": 0, "schedule": "constant", "steps": 1}
     if method == "bn_scaffold":
         # SGD's steps are clipped, where AdamW's move every weight by the rate.
         ruinous |= {"lr": 500, "steps": 6}
-    ruined = hubs.run(tmp_path, sites, method=method, local=ruinous, **keys)
+    ruined = hubs.run(tmp_path, sites, method=method, local=ruinous, model=resnet, **ONE_ROUND)
     assert ruined["selected_round"] == 0 and silonorm.load_model(tmp_path / "run").description.lacks is None
+    alone = json.loads((probed / "summary.json").read_text())
     assert ruined["metrics"]["auc"]["value"] == pytest.approx(alone["metrics"]["auc"]["value"], abs=0.005)
+    kept, fitted = (final_model(run)["head.weight"] for run in (tmp_path / "run", probed))
+    torch.testing.assert_close(kept, fitted, atol=1e-3, rtol=1e-3)
     assert "so the model is the probe" in closing_table(ruined, tmp_path)
 
 
-def test_a_site_alone_fits_its_own_head(tmp_path, sites, transformer):
+def test_a_site_alone_fits_and_softens_its_own_head(tmp_path, sites, transformer):
     keys = QUICK | {"rounds": 1, "local": {"steps": 1, "lr": 1e-9}, "evaluation": {"replicates": 0}}
     hubs.run(tmp_path, sites, model=transformer, method="local_only", **keys | {"sites": ["a", "b"]})
     own = final_model(tmp_path / "run/sites/b")["head.weight"]
     hubs.run(tmp_path, sites, model=transformer, method="probe", **keys | {"sites": ["b"]})
-    torch.testing.assert_close(own, final_model(tmp_path / "run")["head.weight"], atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(own, final_model(tmp_path / "run")["head.weight"] / 4, atol=1e-4, rtol=1e-3)
 
 
 SMALL = {"model": {"name": "small_cnn", "arguments": {"width": 2}}, "method": "lockstep", "sites": ["a"]}

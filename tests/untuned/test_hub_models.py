@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from functools import partial
 
 import pytest
 import torch
@@ -45,13 +46,14 @@ def test_dinov2_in_either_format_gives_timms_own_maps_at_another_size(tmp_path):
     with torch.no_grad():
         start.network.eval()(start.setup.architecture.inputs(start.network, grey))
         maps = theirs.eval().get_intermediate_layers((grey - mean) / std, [5, 8, 11], norm=True)
-    expected = torch.cat([pooled for tokens in maps for pooled in (tokens.mean(1), tokens.amax(1))], 1)
+    pools = torch.mean, torch.amax, partial(torch.std, correction=0), torch.amin
+    expected = torch.cat([pool(tokens, 1) for tokens in maps for pool in pools], 1)
     torch.testing.assert_close(features[0], expected, atol=1e-3, rtol=1e-3)
     assert start.pretrained.name == "facebook/dinov2-small"
 
     # The experiment's cache changes nothing, whether it is being filled or read, with or without training.
     inputs = start.setup.architecture.inputs(start.network, grey)
-    start.network.body.blocks[:8].requires_grad_(False)
+    start.network.body.blocks[:6].requires_grad_(False)
     with runpy.run_path(str(ROOT / "benchmarks/untuned/frozen_cache.py"))["kept_in"](tmp_path / "cache"):
         for learns in (False, False, True):
             with torch.set_grad_enabled(learns):
@@ -141,12 +143,27 @@ def test_an_offline_server_is_told_which_files_to_bring(tmp_path, sites, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("architecture", "thirds", "last"),
+    ("architecture", "share", "last"),
     [
-        ("vit_small_patch14_dinov2", 2, "body.blocks.7"),
-        ("resnet18", 2, "body.layer2"),
-        ("resnet18", 1, "body.bn1"),
+        ("vit_small_patch14_dinov2", 1 / 2, "body.blocks.5"),
+        ("vit_small_patch14_dinov2", 1 / 3, "body.blocks.3"),
+        ("resnet18", 1 / 2, "body.layer1"),
+        ("resnet18", 1 / 3, "body.bn1"),
     ],
 )
-def test_the_early_parts_are_whole_stages(architecture, thirds, last):
-    assert backbone.early_parts(architecture, thirds)[-1] == last
+def test_the_early_parts_are_whole_stages(architecture, share, last):
+    assert backbone.early_parts(architecture, share)[-1] == last
+
+
+@pytest.mark.parametrize(
+    ("architecture", "features"), [("resnet18", 4 * (128 + 256 + 512)), ("resnet50", 2 * (512 + 1024 + 2048))]
+)
+def test_a_wide_body_is_pooled_in_fewer_ways_so_that_the_probe_still_fits(architecture, features):
+    with torch.device("meta"):
+        assert backbone.Backbone(architecture, 2, (64, 64)).head.in_features == features
+
+
+def test_a_map_of_one_cell_has_a_finite_gradient():
+    network = backbone.Backbone("test_resnet", 2, (32, 32))
+    network(torch.rand(2, 1, 32, 32)).sum().backward()
+    assert all(each.grad.isfinite().all() for each in network.parameters() if each.grad is not None)

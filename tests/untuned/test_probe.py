@@ -76,7 +76,7 @@ def test_any_split_gives_scikit_learns_head_on_the_pooled_features(tmp_path, par
     assert summary["exchanges"] == 1 and summary["metrics"]["accuracy"]["value"] > 0.5
 
 
-def test_before_training_on_batch_statistics_they_give_the_features_that_the_head_knows(tmp_path):
+def test_training_starts_from_a_softer_head_and_from_statistics_that_give_the_features_it_knows(tmp_path):
     simulate = {"sites": 3, "data": {"limit": 150}}
     run_locally(probe_study(simulate=simulate), tmp_path / "alone")
     model = {"arguments": {"width": 2}, "head": "probe", "freeze": "features.1"}
@@ -88,11 +88,14 @@ def test_before_training_on_batch_statistics_they_give_the_features_that_the_hea
     )
     images = pooled.train.batch(np.arange(len(pooled.train)))[0]
     with torch.no_grad():
-        expected = network(images)
-        assert (network.train()(images) - expected).abs().max() > 1
+        sure = network(images)
+        assert (network.train()(images) - sure).abs().max() > 1
+        # Of ten classes, each one's log odds count nine tenths.
+        prior = 0.9 * (torch.tensor(pooled.train.class_counts(10)) / len(images)).logit()
+        expected = prior + (sure - prior) / 4
         network.load_state_dict(sent)
         for training in (False, True):
-            torch.testing.assert_close(network.train(training)(images), expected, atol=0.02, rtol=0)
+            torch.testing.assert_close(network.train(training)(images), expected, atol=0.005, rtol=0)
 
 
 def fitted(signals, split, study, classes):

@@ -12,6 +12,11 @@ That is ridge regression, and ŷ = π + w·x is no logit. If ŷ is normal within
 where e is the squared error on new images, estimated by generalised cross-validation (Golub et al. 1979).
 An unknown label counts as π, and w is scaled up by the share that is known.
 
+That head is already sure of its training images, so their gradients would teach the body little. Fine-tuning
+therefore starts from a softer one, which ranks the images in the same way:
+
+    logits ← logit π + τ·(logits − logit π)        τ = ¼
+
 Training on batch statistics would give the head other features than it was fitted to. Before such training,
 each BN layer therefore moves to the data's statistics and keeps its function. With u = (x − m)/√(s² + ε):
 
@@ -20,7 +25,7 @@ each BN layer therefore moves to the data's statistics and keeps its function. W
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -44,14 +49,14 @@ from silonorm.methods.base import (
 )
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing
 from silonorm.methods.workbench import ServerRound, Workbench
+from silonorm.nn.models.backbone import MAX_FEATURES
 from silonorm.nn.roles import batch_norm_layers, copy_tensors
 from silonorm.training.loop import Training
 
-# Their products then take 270 MB.
-MAX_FEATURES = 8192
 DEVIATION_FLOOR = 0.1
 # Of π·(1 − π). It bounds the logits where the classes lie apart.
 _LEAST_ERROR = 0.1
+_SOFTENING = 0.25  # τ
 
 
 class Down(Broadcast):
@@ -233,10 +238,25 @@ def fitted_head(setup: Setup, moments: Tensors, images: int, unit: float = 1) ->
     error = ((variance - explained) / (1 - freedom / images) ** 2).clamp(_LEAST_ERROR * variance, variance)
     weight = weights / scale / (share_known * error)[:, None]
     bias = -weight @ mean - (1 - error / variance) * (0.5 - prevalence) / error
-    # Balanced training has no prior in its logits, and the calibration puts it back.
-    if setup.local.balance == "none":
-        bias += prevalence.logit()
+    return _as_head(setup, weight / unit, bias + _prior(setup, prevalence))
+
+
+def softened(setup: Setup, model: Tensors, class_counts: Sequence[int], images: int) -> Tensors:
+    """`model`, which has a fitted head, as fine-tuning takes it up."""
+    prevalence = torch.tensor(class_counts).clamp(0.5, images - 0.5) / images
+    blank = _as_head(setup, torch.zeros(()), _prior(setup, prevalence))
+    head = {name: _SOFTENING * model[name] + (1 - _SOFTENING) * each for name, each in blank.items()}
+    return model | setup.roles.with_aliases(head)
+
+
+def _prior(setup: Setup, prevalence: Tensor) -> Tensor:
+    """Balanced training has none in its logits, and the calibration puts it back."""
+    return prevalence.logit() * (setup.local.balance == "none")
+
+
+def _as_head(setup: Setup, weight: Tensor, bias: Tensor) -> Tensors:
+    """From each output's log odds."""
     # A softmax takes differences, and of two classes each one's log odds are the other's negative.
     factor = 1 - 1 / setup.classes if setup.task.has_one_class else 1
-    head = {f"{_head_name(setup)}.{part}": each for part, each in (("weight", weight / unit), ("bias", bias))}
+    head = {f"{_head_name(setup)}.{part}": each for part, each in (("weight", weight), ("bias", bias))}
     return {name: (factor * each).to(setup.roles.layout[name].dtype) for name, each in head.items()}

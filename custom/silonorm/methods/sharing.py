@@ -124,6 +124,8 @@ class LocalOnly(_PlainLoop):
     def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
         if site.setup.model.fits_head and not state.personal:
             site.load(down.model)
-            head = probe.fitted_head(site.setup, probe.measure(site), len(site.training_split))
-            state = SiteState(personal=down.model | head)
+            setup, split = site.setup, site.training_split
+            fitted = down.model | probe.fitted_head(setup, probe.measure(site), len(split))
+            counts = setup.task.class_counts(split, setup.classes)
+            state = SiteState(personal=probe.softened(setup, fitted, counts, len(split)))
         return super().site_step(site, state, down)

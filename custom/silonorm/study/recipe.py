@@ -45,7 +45,9 @@ _LEAST_STEPS, _STEPS_FROM_RANDOM, _MOST_STEPS = 64, 600, 20_000
 # From so many training images, more layers are trained.
 _MANY_IMAGES = 5000
 _RARE_SHARE = 0.1
-_VALIDATIONS, _LEAST_STEPS_BETWEEN, _PATIENCE = 20, 16, 4
+_VALIDATIONS, _LEAST_STEPS_BETWEEN, _PATIENCE = 20, 32, 4
+# A guess, where the study counts in epochs.
+_STEPS_OF_AN_EPOCH = 16
 _UNCOMPRESSED_BYTES = 500e6
 # Compressed messages are about this share of whole ones.
 _COMPRESSED = 0.06
@@ -251,9 +253,9 @@ class Recipe:
             return
         yield Choice("model.head", "probe", "fine-tuning from a fitted head keeps the features")
         images = self._training_images
-        thirds, part = (1, "two thirds") if images >= _MANY_IMAGES else (2, "third")
+        share, part = (1 / 3, "two thirds") if images >= _MANY_IMAGES else (1 / 2, "half")
         # Finding the layers loads timm, which only the final choice needs.
-        frozen = () if self.reports[0] is STAND_IN else early_parts(name.removeprefix("timm/"), thirds)
+        frozen = () if self.reports[0] is STAND_IN else early_parts(name.removeprefix("timm/"), share)
         yield Choice("model.freeze", frozen, f"about {_rounded(images)} images train the last {part}")
 
     @property
@@ -375,7 +377,7 @@ class Recipe:
 
     def _steps_a_round(self, steps: int) -> int:
         if not self.is_open("local.steps"):
-            return self.study.local.steps or _LEAST_STEPS_BETWEEN
+            return self.study.local.steps or _STEPS_OF_AN_EPOCH
         return 1 if self.plan.one_step or self.plan.one_round else min(max(steps // 64, 4), 50)
 
     def _length(self, design: Design) -> Iterator[Choice]:

@@ -19,6 +19,7 @@ from silonorm.federation.server.checkpoint import Checkpoint, Tallies, load_chec
 from silonorm.federation.server.progress import Progress, Replies
 from silonorm.federation.server.sites import RoundFailed, Sites
 from silonorm.methods import base, plan
+from silonorm.methods.probe import softened
 from silonorm.methods.workbench import ServerRound, ServerTrainer
 from silonorm.nn.roles import BN_STATISTICS, copy_tensors
 from silonorm.results.model import ModelDescription, write_model
@@ -99,12 +100,28 @@ class Federation:
     def step(self, checkpoint: Checkpoint, asked: list[str], saves: bool) -> tuple[Replies, float | None]:
         """The next round. Returns the sites' replies, and their mean loss if they tell one."""
         record, number = self.record, self.record.round + 1
-        state, replies, loss = self.advance(checkpoint, number, asked, saves)
+        start = self._softened(checkpoint) if number == 1 and not self.study.first_round else checkpoint
+        state, replies, loss = self.advance(start, number, asked, saves)
         checkpoint.state, record.round, record.last_sites = state, number, list(replies)
         record.state_ids |= {site: reply.state_id for site, reply in replies.items()}
         record.note_privacy_spent(replies)
         has_loss = not self.study.noise and any(reply.steps for reply in replies.values())
         return replies, loss if has_loss else None
+
+    def _softened(self, fitted: Checkpoint) -> Checkpoint:
+        """Round 0 itself stays as it was fitted, since it may yet be kept."""
+        sets = self.training_sets()
+        counts = np.sum([each.class_counts for each in sets], axis=0).tolist()
+        model = softened(self.setup, fitted.state.model, counts, sum(each.images for each in sets))
+        return replace(fitted, state=replace(fitted.state, model=model))
+
+    def training_sets(self) -> list[TrainingSet]:
+        found = []
+        for trainer, weight in self.record.weights.items():
+            sites = [self.record.sites[name] for name in self.study.trainers[trainer]]
+            counts = np.sum([site.class_counts["train"] for site in sites], axis=0).tolist()
+            found.append(TrainingSet(weight, counts, sum(site.sizes["train"] for site in sites)))
+        return found
 
     def compete(self, checkpoint: Checkpoint) -> None:
         """Make this round the best, if its validation is."""
@@ -217,11 +234,7 @@ def calibrate(federation: Federation, model: Model) -> Model:
     def recount(point: OperatingPoint) -> Tensors | None:
         return total(federation.validate(model.checkpoint, point))
 
-    trained_on = []
-    for trainer, weight in record.weights.items():
-        sites = [record.sites[name] for name in study.trainers[trainer]]
-        counts = np.sum([site.class_counts["train"] for site in sites], axis=0).tolist()
-        trained_on.append(TrainingSet(weight, counts, sum(site.sizes["train"] for site in sites)))
+    trained_on = federation.training_sets()
     validation, balance = total(model.checkpoint.validation), study.local.balance
     return replace(model, point=task.fix_point(validation, record.classes, balance, trained_on, recount))
 

@@ -1,14 +1,14 @@
 """A network that is known by its name on Hugging Face: one of timm's bodies, under a linear head.
 
-The head reads the mean and the maximum of the maps at three depths. Middle layers keep the textures that
-medical images differ in, and a maximum keeps a small lesion. No code comes from a hub: a name or a folder
-only says which of the installed timm's architectures to build.
+The head reads each channel's mean, maximum, deviation and minimum at three depths. Middle layers keep the
+textures that medical images differ in, and the extremes keep a small lesion. No code comes from a hub: a
+name or a folder only says which of the installed timm's architectures to build.
 """
 
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,16 @@ CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 SHORTEST_SIDE = 32
 # A body with more maps than this has one for each block, and not for each resolution.
 _MOST_STAGES = 6
+# That a head can be fitted to in closed form. Their products then take 270 MB.
+MAX_FEATURES = 8192
+# From channels × cells, the most useful first. A wide body has room for fewer of them.
+_POOLS: tuple[Callable[[Tensor], Tensor], ...] = (
+    lambda cells: cells.mean(2),
+    lambda cells: cells.amax(2),
+    # The root of zero has no gradient.
+    lambda cells: ((cells - cells.mean(2, keepdim=True)).square().mean(2) + 1e-6).sqrt(),
+    lambda cells: cells.amin(2),
+)
 
 # By the width that a DINOv2 in the format of `transformers` states.
 _DINOV2_SIZES = {384: "small", 768: "base", 1024: "large"}
@@ -49,13 +59,14 @@ class Backbone(nn.Module):
         # A saliency map is drawn from the last layer that gives a map, and a transformer's give tokens.
         self.last_map = nn.Identity()
         channels = sum(self.body.feature_info[depth]["num_chs"] for depth in self.depths)
-        self.head = nn.Linear(2 * channels, num_classes)
+        self.pools = _POOLS[: max(MAX_FEATURES // channels, 1)]
+        self.head = nn.Linear(len(self.pools) * channels, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
         colour = self.resize(images).expand(-1, 3, -1, -1)
         *maps, last = self.body.forward_intermediates(colour, self.depths, norm=True, intermediates_only=True)
         cells = [each.flatten(2) for each in (*maps, self.last_map(last))]
-        return self.head(torch.cat([pooled for each in cells for pooled in (each.mean(2), each.amax(2))], 1))
+        return self.head(torch.cat([pool(each) for each in cells for pool in self.pools], 1))
 
     def load_body(self, source: Tensors, origin: str) -> None:
         """From a file as timm or `transformers` publishes it, for any size. Its classifier is unused."""
@@ -121,12 +132,12 @@ def _depths(body: Any) -> list[int]:
 
 
 @cache
-def early_parts(architecture: str, thirds: int) -> tuple[str, ...]:
-    """The modules and loose weights in so many thirds of the body's stages, as `model.freeze` names them."""
+def early_parts(architecture: str, share: float) -> tuple[str, ...]:
+    """The modules and loose weights in that share of the body's stages, as `model.freeze` names them."""
     with torch.device("meta"):
         body = _body(architecture, (224, 224))[0]
     stages, names = [each["module"] for each in body.feature_info], [*dict(body.named_parameters())]
-    later_stages = tuple(f"{stage}." for stage in stages[len(stages) * thirds // 3 :])
+    later_stages = tuple(f"{stage}." for stage in stages[int(share * len(stages)) :])
     cut = next((place for place, name in enumerate(names) if name.startswith(later_stages)), 0)
     later = {part for name in names[cut:] for part in _containers(name)}
     largest = (next(part for part in _containers(name) if part not in later) for name in names[:cut])

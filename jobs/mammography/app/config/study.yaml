@@ -71,7 +71,7 @@ evaluation:
   special_views: []
   folds: null
   fold: null
-  every: 16
+  every: 32
   select_by: auc
   keep: best
   patience: 4
