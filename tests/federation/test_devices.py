@@ -6,12 +6,17 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from flare.real_system import wait_until
 from silonorm.core.errors import RunError
+from silonorm.data.dataset import Split
 from silonorm.federation.local import run_locally
+from silonorm.federation.messages import Message, Ping, Pinged
+from silonorm.federation.site.site import Site
 from silonorm.methods import workbench
 from silonorm.training.loop import read_ahead
+from silonorm.version import VERSION
 from support import final_model, largest_gap, make_study, stepping_methods
-from toys import committed_states, variate_gap
+from toys import committed_states, run_meddled, variate_gap
 from wiretap import all_models
 
 FORMS = ["renormalised", "pooled", "additive"]
@@ -79,6 +84,34 @@ def test_reading_ahead_keeps_the_order_and_stays_few_items_ahead():
     assert (len(started), threading.get_ident() in threads) == (50, False)
 
 
+def test_a_site_reads_its_next_batch_while_it_waits(tmp_path, monkeypatch):
+    read, real = [], Split.batch
+
+    def noting(split, positions, stream=()):
+        read.append(stream[1:])
+        return real(split, positions, stream)
+
+    def waiting(site, request, handle):
+        if request.header.kind == "train" and request.header.round > 1:
+            wait_until(lambda: (site, request.header.round) in read, "the batch has been read ahead")
+        return [handle(request)]
+
+    monkeypatch.setattr(Split, "batch", noting)
+    run_meddled(make_study(method="lockstep", compute={"workers": 1}), tmp_path, waiting)
+    assert read.count(("site-1", 2)) == 1 and ("site-1", 4) not in read
+
+
+@pytest.mark.parametrize(("simulated", "expected"), [(True, 2), (False, 6)])
+def test_only_simulated_sites_share_the_cores(tmp_path, monkeypatch, simulated, expected):
+    asked, study = [], make_study()
+    monkeypatch.setenv("OMP_NUM_THREADS", "6")
+    monkeypatch.setattr(torch, "set_num_threads", asked.append)
+    common = {"request_id": "1", "round": 0, "run_id": "1", "version": VERSION, "state_id": None}
+    request = Message(Ping(**common, fingerprint=study.fingerprint(), reply_bytes=0))
+    assert isinstance(Site(study, "site-1", tmp_path, simulated=simulated).handle(request).header, Pinged)
+    assert asked[0] == expected
+
+
 @pytest.mark.parametrize("compute", [{"workers": 2}, {"channels_last": True}], ids=str)
 def test_workers_and_memory_layout_change_nothing_beyond_rounding(tmp_path, compute):
     keys = {"model": "toys:Smooth", "rounds": 2, "local": BUSY_STEP, "device": "cpu"}
@@ -137,6 +170,7 @@ FEATURES = {
     "prior": SMOOTH_LOCKSTEP | {"local": {"batch_size": 8, "balance": "prior"}, "simulate": IID},
     "joined statistics": SMOOTH_LOCKSTEP | {"model": {"name": "toys:Smooth", "norm": "batch"}},
     "compression": SMOOTH_LOCKSTEP | {"compression": {"rank": 2}},
+    "soap": {"method": "fedavg", "model": "toys:Unbiased", "server": {"optimizer": "soap"}},
     "secure sum": SMOOTH_LOCKSTEP | {"privacy": {"secure": True}},
     "segmentation": {"method": "lockstep", "task": "segmentation", "simulate": IID},
 }
@@ -148,7 +182,8 @@ def test_each_feature_on_a_gpu_gives_the_cpus_model(tmp_path, monkeypatch, featu
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     for device in ("cpu", "cuda"):
         run_locally(
-            make_study(**FEATURES[feature], server={"optimizer": "sgd"}, device=device), tmp_path / device
+            make_study(**{"server": {"optimizer": "sgd"}} | FEATURES[feature], device=device),
+            tmp_path / device,
         )
     assert largest_gap(all_models(tmp_path / "cpu"), all_models(tmp_path / "cuda")) < 1e-3
 

@@ -12,7 +12,7 @@ from silonorm.methods.scaffold import Down, Server, Site, Up
 from silonorm.methods.workbench import ServerRound
 from silonorm.nn.roles import copy_tensors
 from silonorm.study.preflight import check_study
-from silonorm.training.optimizers import ServerOptimizer
+from silonorm.training.optimizers import ServerOptimizer, server_spec
 from support import make_study
 from toys import split_of, take_step, workbench
 
@@ -113,7 +113,11 @@ def test_the_global_variate_is_divided_by_all_sites(option):
 
     before = Server(model={"w": torch.tensor(0.0)}, gradient_variate={"w": torch.tensor(1.0)})
     current = ServerRound(
-        setup, 2, dict.fromkeys("abc", 1 / 3), ServerOptimizer(study.server, setup.roles, {}), None
+        setup,
+        2,
+        dict.fromkeys("abc", 1 / 3),
+        ServerOptimizer(server_spec(study.server), setup.roles, {}),
+        None,
     )
     mean = Up.from_whole(weighted_sum([reply(3.0), reply(6.0)]))
     after = study.method.server_step(current, before, Total(mean, 2 / 3, False))

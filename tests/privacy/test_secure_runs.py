@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from opacus.accountants import PRVAccountant
 
 import silonorm
@@ -474,3 +475,16 @@ def test_secure_dp_sgd_on_every_image_without_noise_is_pooled_training(tmp_path)
     privacy = {"unit": "patient", "noise_multiplier": 0, "clip": 1e6}
     run_locally(noise_study(privacy=privacy, local=local, **keys), tmp_path / "secure")
     assert largest_gap(final_model(tmp_path / "pooled"), final_model(tmp_path / "secure")) < 1e-8
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_other_frozen_weights_at_one_site_spoil_the_sum(tmp_path, number):
+    def meddle(site, request, handle):
+        if (site, request.header.kind, request.header.round) == ("site-2", "train", number):
+            other = {"model/layers.0.weight": torch.ones(4, 1, 3, 3, dtype=torch.float64)}
+            request = Message(request.header, request.tensors | other)
+        return [handle(request)]
+
+    study = make_study(method="lockstep", model=SMOOTH | {"freeze": ["layers.0"]}, privacy=SECURE)
+    with pytest.raises(RunError, match="do not cancel"):
+        run_meddled(study, tmp_path, meddle)

@@ -23,7 +23,7 @@ from silonorm.nn.inputs import InputSpec
 from silonorm.nn.norm.normaliser import Normaliser
 from silonorm.nn.roles import Role, batch_norm_layers, copy_tensors
 from silonorm.study import ResolvedStudy
-from silonorm.training.optimizers import ServerOptimizer
+from silonorm.training.optimizers import ServerOptimizer, server_spec
 from silonorm.training.settings import LocalSettings
 
 
@@ -177,7 +177,7 @@ def play_round(resources: SiteResources, split: Split, weights: Tensors) -> Play
 def _play_alone(resources: SiteResources, split: Split, weights: Tensors) -> tuple[SiteStep, nn.Module, list]:
     """The site's first round from `weights`, by the code that a real one runs. Nothing is sent or charged."""
     study, method, name, setup = resources.study, resources.method, resources.name, resources.setup
-    optimizer = ServerOptimizer(study.server, setup.roles, {})
+    optimizer = ServerOptimizer(server_spec(study.server), setup.roles, {})
     trainer = ServerTrainer(setup, lambda: resources.machine)
     current = ServerRound(setup, audited_round(study), {name: 1.0}, optimizer, trainer)
     server = method.init(setup, weights)

@@ -177,9 +177,11 @@ def write_tensors(
 
     What is written in every round takes CRC-32: on some processors SHA-256 costs more than the write.
     """
+    # The command's help starts sooner without NumPy.
+    from silonorm.core.tensors import on_host
+
     stored, seen, text = {}, set(), json.dumps(header, allow_nan=False)
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
+    for name, tensor in on_host({name: each.detach() for name, each in tensors.items()}).items():
         # safetensors refuses tensors that share memory, as tied weights do.
         address = tensor.untyped_storage().data_ptr()
         stored[name] = tensor.clone() if address in seen else tensor

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import numpy as np
 
 # `silonorm check` needs the random streams, and starts seconds sooner without torch.
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, device
 
 Tensors = dict[str, "Tensor"]
 
@@ -22,6 +23,42 @@ def pick(tensors: Tensors, names: Iterable[str]) -> Tensors:
 def plain_copy(tensor: "Tensor") -> "Tensor":
     """On the CPU, in the standard memory layout."""
     return tensor.new_empty(tensor.shape, device="cpu").copy_(tensor)
+
+
+def on_host(tensors: Tensors, copy: bool = False) -> Tensors:
+    """On the CPU, in the standard memory layout. A device's come over together, since each trip is a wait."""
+    import torch
+
+    found, away = dict(tensors), defaultdict(list)
+    for name, each in tensors.items():
+        if each.is_cpu:
+            found[name] = plain_copy(each) if copy else each.contiguous()
+        else:
+            away[each.device, each.dtype].append(name)
+    for names in away.values():
+        joined = torch.cat([tensors[name].reshape(-1) for name in names]).cpu()
+        for name, values in zip(names, joined.split([tensors[name].numel() for name in names]), strict=True):
+            found[name] = values.view(tensors[name].shape).clone()
+    return found
+
+
+def on_device(tensors: Tensors, target: "device", copy: bool = False) -> Tensors:
+    """In the standard memory layout, and with no wait for the device."""
+    if target.type == "cpu":
+        return on_host(tensors, copy)
+    # Apple's GPUs may read a source after it has been freed.
+    at_once = target.type != "mps"
+    return {
+        name: each.to(target, non_blocking=at_once, copy=copy).contiguous() for name, each in tensors.items()
+    }
+
+
+def narrowed(values: "Tensor") -> "Tensor":
+    """float32 in 16 bits, for the wire."""
+    import torch
+
+    largest = torch.finfo(torch.float16).max
+    return values.clamp(-largest, largest).half() if values.dtype == torch.float32 else values
 
 
 def add(left: Tensors, right: Tensors, scale: float = 1.0) -> Tensors:

@@ -17,7 +17,7 @@ from ruamel.yaml import YAML
 
 from silonorm.core.errors import ConfigError, RunError
 from silonorm.core.files import move_aside, write_csv, write_text
-from silonorm.core.process import Say
+from silonorm.core.process import Say, available_cores
 from silonorm.core.settings import dump_yaml
 from silonorm.flare import layout
 from silonorm.flare.admin import Administrator, administer
@@ -96,10 +96,13 @@ class Poc:
         self._say(f"Prepared a server on port {port} and {', '.join(sites)} in {self.kits}")
 
     def start(self) -> None:
-        self._require_free(self._project()["participants"][0]["fed_learn_port"])
+        participants = self._project()["participants"]
+        self._require_free(participants[0]["fed_learn_port"])
         self._say("Starting the server and the sites")
+        # A real site takes all the cores that it is given, and these share one machine.
+        cores = max(available_cores() // sum(each["type"] == "client" for each in participants), 1)
         try:
-            self._nvflare_poc("start", "--timeout", str(_START_SECONDS))
+            self._nvflare_poc("start", "--timeout", str(_START_SECONDS), OMP_NUM_THREADS=str(cores))
         except BaseException:
             self._end_processes()
             raise

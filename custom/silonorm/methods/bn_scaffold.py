@@ -24,7 +24,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from silonorm.core.tensors import Tensors, add, difference, pick, weighted_sum
+from silonorm.core.tensors import Tensors, add, difference, on_device, on_host, pick, weighted_sum
 from silonorm.methods import scaffold
 from silonorm.methods.base import Records, Total, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, needs_replaceable_statistics
@@ -97,14 +97,16 @@ class BNScaffold(scaffold.Scaffold):
             return {}
         corrections: dict[str, forms.Correction] = {}
         device, share = next(network.parameters()).device, self.pooled_share
+        sides = [on_device(side.statistic_variate, device) for side in (state, down)]
+        gradients = on_device(down.affine_gradients, device)
         for name, layer in batch_norm_layers(network).items():
-            own, pooled = (_statistics(side.statistic_variate, name, device) for side in (state, down))
-            of_gamma, of_beta = (down.affine_gradients.get(f"{name}.{part}") for part in ("weight", "bias"))
+            own, pooled = (_statistics(side, name) for side in sides)
+            of_gamma, of_beta = (gradients.get(f"{name}.{part}") for part in ("weight", "bias"))
             corrections[name] = forward = forms.Renormalised(own, pooled, layer.eps)
             if self.correction == "additive":
                 corrections[name] = forms.Additive(own, pooled, self.variance_floor)
             elif of_gamma is not None and of_beta is not None:
-                corrections[name] = forms.Pooled(forward, of_gamma.to(device), of_beta.to(device), share)
+                corrections[name] = forms.Pooled(forward, of_gamma, of_beta, share)
         return corrections
 
     def broadcast(self, current: ServerRound, state: Any, visit: Visit) -> Down:
@@ -166,8 +168,8 @@ class Corrected(Normaliser):
         """A layer that is frozen or never called keeps zeros, and its correction is never applied."""
         variate = zero_variate(roles)
         for layer, (mean, var) in self.seen.items():
-            variate |= {f"{layer}.mean": mean.cpu(), f"{layer}.var": var.cpu()}
-        return variate
+            variate |= {f"{layer}.mean": mean, f"{layer}.var": var}
+        return on_host(variate)
 
 
 def zero_variate(roles: Roles) -> Tensors:
@@ -175,6 +177,6 @@ def zero_variate(roles: Roles) -> Tensors:
     return {f"{name}.{part}": torch.zeros(n, dtype=dtype) for name, n in layers for part in ("mean", "var")}
 
 
-def _statistics(variate: Tensors, layer: str, device: torch.device) -> Statistics:
+def _statistics(variate: Tensors, layer: str) -> Statistics:
     # The variate is a sum of changes, so rounding or noise can leave a variance below zero.
-    return Statistics(variate[f"{layer}.mean"].to(device), variate[f"{layer}.var"].to(device).clamp_min(0))
+    return Statistics(variate[f"{layer}.mean"], variate[f"{layer}.var"].clamp_min(0))

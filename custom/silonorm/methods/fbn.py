@@ -16,7 +16,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from silonorm.core.tensors import Tensors, add, plain_copy
+from silonorm.core.tensors import Tensors, add, on_device, on_host
 from silonorm.methods.base import Broadcast, Method, Records, ServerState, SiteState, Total, Update, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_replaceable_statistics, with_role
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
@@ -109,7 +109,7 @@ class HybridBN(FBN):
         self.train(site, Steps(normaliser=hybrid, network=trained, clip=POOLED_MOMENTS_CLIP))
         moments = measuring.moments(site.setup, down.model)
         site.send(Up(model_change=site.change_from(down.model), moments=moments))
-        return Site(factors={name: plain_copy(factor) for name, factor in hybrid.factors.items()})
+        return Site(factors=on_host({name: each.detach() for name, each in hybrid.factors.items()}))
 
 
 class Measuring(Frozen):
@@ -134,7 +134,7 @@ class Measuring(Frozen):
         for layer in setup.roles.batch_norms:
             var = model[f"{layer}.running_var"]
             idle |= {f"{layer}.first": torch.zeros_like(var), f"{layer}.second": var.clone()}
-        return idle | {name: total.cpu() / self._images[name] for name, total in self._sums.items()}
+        return idle | {name: total / self._images[name] for name, total in on_host(self._sums).items()}
 
 
 class _InEvaluation(Measuring):
@@ -145,8 +145,9 @@ class _InEvaluation(Measuring):
 class Hybrid(Normaliser):
     def __init__(self, network: nn.Module, factors: Tensors) -> None:
         like = next(network.parameters())
+        placed = on_device(factors, like.device, copy=True)
         self.factors = {
-            name: nn.Parameter(factors.get(name, torch.zeros(layer.num_features)).to(like, copy=True))
+            name: nn.Parameter(placed.get(name, like.new_zeros(layer.num_features)).to(like))
             for name, layer in batch_norm_layers(network).items()
         }
 

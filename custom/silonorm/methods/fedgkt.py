@@ -21,7 +21,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from silonorm.core.tensors import Tensors, derive_seed, layout_problem, pick
+from silonorm.core.tensors import Tensors, derive_seed, layout_problem, on_device, pick
 from silonorm.methods import base
 from silonorm.methods.base import Broadcast, BySite, Method, Records, ServerState, Update, Visit, tensors
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_ordinary_layers, requires
@@ -90,13 +90,13 @@ class FedGKT(Method):
 
     def site_step(self, site: Workbench, state: Site, down: Down) -> Site:
         setup, device, samples = site.setup, site.machine.device, len(site.training_split)
-        site.network.load_state_dict(down.model | state.personal, strict=False)
+        site.network.load_state_dict(on_device(down.model | state.personal, device), strict=False)
         with seeded(derive_seed(setup.seed, "site model")):
             top = ResNet8Top(_block(setup).feature_shape, setup.classes).to(_block(setup).dtype)
         convert_normalisation(top, setup.model)
         block, top = _block(setup).of(site.network), top.to(device)
         if state.top:
-            top.load_state_dict(state.top)
+            top.load_state_dict(on_device(state.top, device))
         own, taught = nn.Sequential(block, top), state.teacher.get(LOGITS, torch.empty(0))
         # There is none in a site's first round, and none that fits if its data have changed since.
         teacher = taught if len(taught) == samples else None
@@ -139,7 +139,7 @@ class FedGKT(Method):
         trainer, chunks = current.trainer, questions.values()
         network, device = trainer.network, trainer.machine.device
         features, teacher, labels = (torch.cat([chunk[part] for chunk in chunks]) for part in _CHUNK)
-        network.load_state_dict(state.model)
+        network.load_state_dict(on_device(state.model, device))
         loss = partial(self.loss, network, current.setup.task.loss(), teacher)
         with _block(current.setup).skipped(network):
             after = trainer.train(current.number, features, labels, loss, self.server_epochs, state.optimizer)

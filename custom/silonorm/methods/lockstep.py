@@ -11,7 +11,9 @@ pool their statistics as FedTAN's do, at two more exchanges each.
 from dataclasses import replace
 from typing import Any, Literal
 
-from silonorm.core.tensors import Tensors, pick
+import torch
+
+from silonorm.core.tensors import Tensors, on_host, pick
 from silonorm.methods.base import Method, Records, ServerWithOptimizer, SiteState, Total, Update, tensors
 from silonorm.methods.fedtan import JoinedStatistics
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing
@@ -48,19 +50,30 @@ class Lockstep(Method):
 
     def server_step(self, current: ServerRound, state: Any, total: Total[Any]) -> ServerWithOptimizer:
         model = added(current.setup.roles, state.model, total.mean.model_change)
-        return take_step(current.setup, current.number, replace(state, model=model), total.mean.gradient)
+        state, gradient = replace(state, model=model), total.mean.gradient
+        return at_the_server(
+            take_step(current.setup, current.number, state, gradient, current.optimizer.device)
+        )
 
 
 class JoinedLockstep(Lockstep, JoinedStatistics):
     """Its form for BN layers that follow their batch."""
 
 
-def take_step(setup: Setup, round_number: int, holder: Any, gradient: Tensors) -> Any:
-    """`holder` is a record with the `model` and the `optimizer`'s state."""
-    rate = learning_rate(setup.local, setup.rounds, round_number)
+def take_step(setup: Setup, round_number: int, holder: Any, gradient: Tensors, device: torch.device) -> Any:
+    """`holder` is a record with the `model` and the `optimizer`'s state. What changes is left on `device`."""
+    spec, rate = (
+        local_spec(setup.local, lambda: setup.head),
+        learning_rate(setup.local, setup.rounds, round_number),
+    )
     in_order = pick(gradient, setup.roles.trainable)
-    weights, state = stepped(local_spec(setup.local), holder.model, in_order, holder.optimizer, rate)
+    weights, state = stepped(spec, holder.model, in_order, holder.optimizer, rate, device)
     return replace(holder, model=holder.model | setup.roles.with_aliases(weights), optimizer=state)
+
+
+def at_the_server(state: Any) -> Any:
+    """Its state is sent and saved in every round, so it is kept on the CPU."""
+    return replace(state, model=on_host(state.model), optimizer=on_host(state.optimizer))
 
 
 def _stepped_or_unchanged(setup: Setup) -> frozenset[str]:

@@ -12,8 +12,9 @@ otherwise grow without limit, and land in the sum as soon as a site is missing.
 
 F_i and B travel in 16 bits, which pays for twice the rank. What F_i loses by that stays in e_i.
 
-Only factors travel, in both directions. Each site holds a replica of the model and the optimiser, and takes
-the server's step itself. A site that missed a round gets both whole, as all do once replicas have drifted.
+Only factors travel, in both directions. Each site holds a replica of the model and the optimiser on its
+device, and takes the server's step itself. A site that missed a round gets both whole, as all do once
+replicas have drifted.
 """
 
 from dataclasses import replace
@@ -26,7 +27,7 @@ from torch import Tensor, nn
 
 from silonorm.core.errors import RunError
 from silonorm.core.settings import Settings
-from silonorm.core.tensors import Tensors, pick, random_stream
+from silonorm.core.tensors import Tensors, in_group, narrowed, on_device, pick, random_stream
 from silonorm.methods import lockstep
 from silonorm.methods.base import Broadcast, Records, ServerWithOptimizer, SiteState, Total, Visit, tensors
 from silonorm.methods.fedtan import JoinedStatistics
@@ -39,7 +40,6 @@ RESIDUAL_DECAY = 0.9  # ρ
 # ‖replica − model‖/‖model‖ on a sample. Rounding on other hardware adds about 1e-7 a step.
 MAX_DRIFT = 1e-4
 _SAMPLED_OF_EACH_TENSOR = 4
-_SENT_AS = {torch.float32: torch.float16}
 
 
 class CompressionSettings(Settings):
@@ -109,7 +109,7 @@ class LowRankLockstep(lockstep.Lockstep):
         for name, weight in setup.trainable_layout.items():
             # The others, such as biases, are sent whole.
             if weight.dim() > 1 and min(_matrix(weight).shape) > self.rank:
-                dtype = _SENT_AS.get(weight.dtype, weight.dtype)
+                dtype = narrowed(torch.empty(0, dtype=weight.dtype)).dtype
                 layout[name] = weight.new_empty(len(_matrix(weight, left)), self.rank, dtype=dtype)
         return layout
 
@@ -119,8 +119,8 @@ class LowRankLockstep(lockstep.Lockstep):
 
     def site_step(self, site: Workbench, state: Site, down: Down) -> Site:
         if down.check:
-            replica = _follow(site.setup, site.round - 1, state, down)
-            expected, found = down.check["sample"], _sample(site.setup, replica.model)
+            replica = _follow(site.setup, site.round - 1, state, down, site.machine.device)
+            expected, found = down.check["sample"], _sample(site.setup, replica.model).cpu()
             drift = float((found - expected).norm() / expected.norm().clamp_min(1e-30))
         else:
             replica, drift = Site(optimizer=down.optimizer), 0.0
@@ -149,7 +149,8 @@ class LowRankLockstep(lockstep.Lockstep):
         mean = total.mean
         basis, triangles = _orthonormalised(mean.left_factor | mean.right_factor)
         summed = {"basis": basis, "triangles": triangles, "gradient": mean.gradient}
-        followed = _follow(current.setup, current.number, state, Down(**summed))
+        followed = _follow(current.setup, current.number, state, Down(**summed), current.optimizer.device)
+        followed = lockstep.at_the_server(followed)
         model = added(current.setup.roles, followed.model, mean.model_change)
         resends = state.resends + (state.drift > MAX_DRIFT)
         return replace(followed, model=model, drift=mean.drift, resends=resends, **summed)
@@ -170,28 +171,34 @@ def _replayable_rules(setup: Setup, network: nn.Module) -> str | None:
     return None
 
 
-def _follow(setup: Setup, round_number: int, holder: Any, summed: Down) -> Any:
+def _follow(setup: Setup, round_number: int, holder: Any, summed: Down, device: torch.device) -> Any:
     """That round's step on ĝ = Q·T·Bᵀ, by the same operations on the server and at a site."""
-    gradient = dict(summed.gradient)
-    for name, directions in holder.basis.items():
-        triangle = summed.triangles[name]
-        factor, directions = summed.basis[name].to(triangle.dtype) @ triangle, directions.to(triangle.dtype)
+    gradient, bases, triangles = (
+        dict(summed.gradient),
+        on_device(summed.basis, device),
+        on_device(summed.triangles, device),
+    )
+    for name, directions in on_device(holder.basis, device).items():
+        triangle = triangles[name]
+        factor, directions = bases[name].to(triangle.dtype) @ triangle, directions.to(triangle.dtype)
         matrix = factor @ directions.T if _is_left(round_number) else directions @ factor.T
         gradient[name] = matrix.view(setup.roles.layout[name].shape)
-    return lockstep.take_step(setup, round_number, holder, gradient)
+    return lockstep.take_step(setup, round_number, holder, gradient, device)
 
 
 def compress(basis: Tensors, left: bool, remembers: bool, update: Outgoing) -> Outgoing:
     """The F_i take the place of their g_i. The update's memory is the e_i."""
-    wire, residual, rest = dict(update.wire), update.memory if remembers else {}, {}
+    wire, rest = dict(update.wire), {}
+    device = next(iter(in_group(wire, "gradient").values())).device
+    placed, residual = on_device(basis, device), on_device(update.memory if remembers else {}, device)
     for name, directions in basis.items():
         own = wire.pop(f"gradient/{name}")
-        rest[name] = own.add(residual[name], alpha=RESIDUAL_DECAY) if residual else own.clone()
-        matrix, directions = _matrix(rest[name], left), directions.to(own.dtype)
         # A shorter one would shrink the noise of DP-SGD until rounding removes it.
-        if ((directions.norm(dim=0) - 1).abs() > 0.01).any():
+        if ((directions.to(own.dtype).norm(dim=0) - 1).abs() > 0.01).any():
             raise RunError(f"it was sent a basis for {name} whose directions are not of length 1.")
-        wire[f"{'left' if left else 'right'}_factor/{name}"] = factor = _narrowed(matrix @ directions)
+        rest[name] = own.add(residual[name], alpha=RESIDUAL_DECAY) if residual else own.clone()
+        matrix, directions = _matrix(rest[name], left), placed[name].to(own.dtype)
+        wire[f"{'left' if left else 'right'}_factor/{name}"] = factor = narrowed(matrix @ directions)
         matrix.addmm_(factor.to(own.dtype), directions.T, alpha=-1)
     return Outgoing(wire, wire, rest)
 
@@ -201,18 +208,13 @@ def _orthonormalised(factors: Tensors) -> tuple[Tensors, Tensors]:
     basis, triangles = {}, {}
     for name, factor in factors.items():
         q, t = torch.linalg.qr(factor)
-        basis[name], triangles[name] = _narrowed(q).contiguous(), t.contiguous()
+        basis[name], triangles[name] = narrowed(q).contiguous(), t.contiguous()
     return basis, triangles
 
 
 def _is_left(round_number: int) -> bool:
     """Whether the round's factors have a row for each output of their layer, and not for each input."""
     return round_number % 2 == 1
-
-
-def _narrowed(values: Tensor) -> Tensor:
-    dtype = _SENT_AS.get(values.dtype, values.dtype)
-    return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
 
 
 def _matrix(weight: Tensor, left: bool = True) -> Tensor:

@@ -10,6 +10,7 @@ from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from silonorm.core.tensors import Tensors, as_group, derive_seed, layout_problem, pick
@@ -62,7 +63,14 @@ class Setup:
             write_statistics(network, self.reference_inputs(network))
 
     def reference_inputs(self, network: nn.Module) -> Tensor:
-        return self.architecture.inputs(network, self._reference_images)
+        device = next(network.parameters()).device
+        if device not in self._placed_references:
+            self._placed_references[device] = self._reference_images.to(device)
+        return self.architecture.inputs(network, self._placed_references[device])
+
+    @cached_property
+    def _placed_references(self) -> dict[torch.device, Tensor]:
+        return {}
 
     @cached_property
     def _reference_images(self) -> Tensor:

@@ -13,7 +13,8 @@ The paper has A = E·lr. We use `Training.rate_sum`, which stays exact under mom
 
 Option II sends no variates up, since they follow from Δ_i, A and c. When all sites replied with the same A,
 and the server only added η·Δ, then c = (w_old − w_new)/(η·A). The sites work that out from the two global
-models, so none go down either.
+models, so none go down either. Beside SOAP or Muon, c goes down in 16 bits. The server then reads the sites'
+c_i⁺ − c_i off that rounded c, so c = Σ p_i·c_i still holds.
 """
 
 import math
@@ -22,7 +23,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from silonorm.core.tensors import Tensors, add, difference, pick, scaled
+from silonorm.core.tensors import Tensors, add, difference, narrowed, pick, scaled
 from silonorm.methods import base
 from silonorm.methods import plan as plans
 from silonorm.methods.plan import Kind, Plan, Sent, Setup
@@ -144,7 +145,7 @@ class Scaffold(base.Method):
             return down
         if state.rate_sum and visit.last_round == current.number - 1:
             return replace(down, rate_sum=state.rate_sum)
-        return replace(down, gradient_variate=state.gradient_variate)
+        return replace(down, gradient_variate=_as_sent(current, state.gradient_variate))
 
     def server_step(self, current: ServerRound, state: Any, total: base.Total[Any]) -> Any:
         setup, mean, corrected = current.setup, total.mean, self.corrected(current.setup)
@@ -162,9 +163,16 @@ class Scaffold(base.Method):
             return replace(state, model=model, gradient_variate=variate, rate_sum=rate_sum)
         # The sites' mean of c_i⁺ − c_i.
         moved = mean.gradient_variate_change
-        moved = moved or add(mean.descent or mean.own_descent(setup), state.gradient_variate, -1)
+        moved = moved or add(
+            mean.descent or mean.own_descent(setup), _as_sent(current, state.gradient_variate), -1
+        )
         variate = add(state.gradient_variate, moved, total.weight)
         return replace(state, model=model, gradient_variate=variate, rate_sum=None)
+
+
+def _as_sent(current: ServerRound, variate: Tensors) -> Tensors:
+    is_narrowed = current.optimizer.spec.rule.of_matrices
+    return {name: narrowed(each) for name, each in variate.items()} if is_narrowed else variate
 
 
 def mean_descent(old: Tensors, new: Tensors, rate_sum: float) -> Tensors:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 from torch import nn
 
 from silonorm.core.settings import one_or_many
+from silonorm.core.tensors import on_host
 from silonorm.methods import plan as plans
 from silonorm.methods import probe
 from silonorm.methods.base import Broadcast, Method, ServerState, SiteState, Total, Update
@@ -91,10 +92,10 @@ class _PlainLoop(Method):
 
     def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
         site.load(self.site_model(site.setup, state, down))
-        optimizer = local_optimizer(site.setup.local, site.network, state.optimizer)
+        optimizer = local_optimizer(site.setup.local, site.network, state.optimizer, lambda: site.setup.head)
         self.train(site, Steps(optimizer=optimizer.step))
         site.send(Update(model_change=site.change_from(down.model)))
-        lasting = optimizer.state() if site.plan.one_optimizer else {}
+        lasting = on_host(optimizer.state()) if site.plan.one_optimizer else {}
         return SiteState(personal=site.personal(), optimizer=lasting)
 
     def server_step(self, current: ServerRound, state: ServerState, total: Total[Update]) -> ServerState:

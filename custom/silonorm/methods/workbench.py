@@ -1,7 +1,8 @@
 """What a method is lent for one round: a `Workbench` at a site, and a `ServerRound` on the server."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -11,7 +12,16 @@ import torch
 from torch import Generator, Tensor, nn
 
 from silonorm.core.process import available_cores
-from silonorm.core.tensors import Tensors, add, derive_seed, difference, plain_copy, random_stream, scaled
+from silonorm.core.tensors import (
+    Tensors,
+    add,
+    derive_seed,
+    difference,
+    on_device,
+    on_host,
+    random_stream,
+    scaled,
+)
 from silonorm.data.dataset import Split
 from silonorm.methods.plan import Plan, Setup
 from silonorm.nn.norm.normaliser import Normaliser
@@ -79,6 +89,8 @@ class Workbench:
     training: Training | None = None
     # In a secure round at a real site: what it draws by, in place of the study's seed.
     secret: str | None = None
+    # It lasts from one round's workbench to the next.
+    prefetch: loop.Prefetch[Batch] = field(default_factory=loop.Prefetch)
 
     @property
     def seed(self) -> int | str:
@@ -89,7 +101,7 @@ class Workbench:
         self.machine.seed(derive_seed(self.seed, "network", self.name, self.round))
 
     def load(self, tensors: Tensors) -> None:
-        self.network.load_state_dict(tensors)
+        self.network.load_state_dict(on_device(tensors, self.machine.device))
 
     def change_from(self, model: Tensors) -> Tensors:
         """Δ of the tensors that the plan shares."""
@@ -104,7 +116,9 @@ class Workbench:
 
     def exchange(self, tensors: Tensors) -> Tensors:
         """Send tensors in mid-round, and wait for the method's `answer`."""
-        return self.outbox.exchange({name: plain_copy(each.detach()) for name, each in tensors.items()})
+        return self.outbox.exchange(
+            on_host({name: each.detach() for name, each in tensors.items()}, copy=True)
+        )
 
     @cached_property
     def loss(self) -> Loss:
@@ -151,6 +165,14 @@ class Workbench:
         local, stream = self.setup.local, (self.seed, "epoch", self.name)
         return loop.round_batches(local, labels, size, self.round, *stream, secret=bool(self.secret))
 
+    def read_next_round(self) -> None:
+        """Begin on its first batch, which is of use unless the site is told to draw anew."""
+        if self.machine.workers and self.round < self.setup.rounds:
+            later, split = copy(self), self.training_split
+            later.round += 1
+            positions = later.planned_batches()[0]
+            self.prefetch.begin(later._name_of(split, positions), partial(later._load, split, positions))
+
     def rates(self, steps: int) -> list[float]:
         local, rounds = self.setup.local, self.setup.rounds
         return [learning_rate(local, rounds, self.round - 1 + (step + 1) / steps) for step in range(steps)]
@@ -168,12 +190,12 @@ class Workbench:
                     mean = loss(self.network(batch.inputs), batch.labels)
                 (mean * (len(batch.labels) / len(split))).backward()
         decay = scaled(copy_tensors(self.network, self.setup.roles.trainable), local.weight_decay)
-        return add(self.take_gradient(), decay)
+        return add(on_host(self.take_gradient()), decay)
 
     def take_gradient(self) -> Tensors:
-        """What the backward passes have left on the weights, which is then cleared."""
+        """What the backward passes have left on the weights, still on the device. They are then cleared."""
         weights = trainable_weights(self.network).items()
-        gradient = {name: loop.gradient_of(weight).cpu().contiguous() for name, weight in weights}
+        gradient = {name: loop.gradient_of(weight).contiguous() for name, weight in weights}
         self.network.zero_grad()
         return gradient
 
@@ -243,6 +265,12 @@ class Workbench:
             yield self._for_network(stored, generator)
 
     def _read(self, split: Split, positions: np.ndarray) -> Batch:
+        return self.prefetch.take(self._name_of(split, positions), partial(self._load, split, positions))
+
+    def _name_of(self, split: Split, positions: np.ndarray) -> Hashable:
+        return id(split), self.seed, self.round, positions.tobytes()
+
+    def _load(self, split: Split, positions: np.ndarray) -> Batch:
         images, labels = split.batch(positions, (self.seed, self.name, self.round))
         if self.machine.device.type == "cuda":
             images, labels = images.pin_memory(), labels.pin_memory()
@@ -299,7 +327,7 @@ class ServerTrainer:
         # The sites wait meanwhile, so the server need not share the cores.
         with threads(machine.compute.threads or available_cores()):
             train_locally(network, local, map(torch.from_numpy, steps), rates, loss_of, {}, optimizer.step)
-        return optimizer.state()
+        return on_host(optimizer.state())
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from silonorm.core.tensors import Tensors
+from silonorm.core.tensors import Tensors, on_host
 from silonorm.nn.roles import trainable_weights
 
 # The mean over a batch, from the network's outputs and the targets.
@@ -117,4 +117,4 @@ def diagonal_fisher(
             # A model of which so few samples fit is large, and this makes no copy of its gradients.
             for gradient in per_sample:
                 totals[name].addcmul_(gradient, gradient)
-    return {name: total.div_(max(seen, 1)).cpu() for name, total in totals.items()}
+    return on_host({name: total.div_(max(seen, 1)) for name, total in totals.items()})

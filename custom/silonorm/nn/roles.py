@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from silonorm.core.tensors import Tensors, plain_copy
+from silonorm.core.tensors import Tensors, on_host, pick
 
 Forward = Callable[[Tensor], Tensor]
 Named = Iterable[tuple[str, nn.Module]]
@@ -120,7 +120,7 @@ def find_roles(network: nn.Module) -> Roles:
 def copy_tensors(network: nn.Module, names: Iterable[str] | None = None) -> Tensors:
     """The network's state, on the CPU, in the standard memory layout, sharing nothing with it."""
     state = network.state_dict()
-    return {name: plain_copy(state[name]) for name in (state if names is None else names)}
+    return on_host(pick(state, state if names is None else names), copy=True)
 
 
 def find_head(network: nn.Module, inputs: Tensor) -> frozenset[str]:

@@ -32,7 +32,11 @@ CASE_SCORES = {
     "breast": "Each breast was scored by the mean over its images.",
     "exam": "Each breast was scored by the mean over its images, and an exam by its more suspicious breast.",
 }
-_OPTIMISERS = {"sgd": "SGD", "adamw": "AdamW"}
+_OPTIMISERS = {"sgd": "SGD", "adamw": "AdamW", "soap": "SOAP", "muon": "Muon"}
+_OPTIMISERS_SOURCES = {
+    "soap": "after Vyas et al. 2024, with exact eigenbases that include the present gradient; ",
+    "muon": "Jordan et al. 2024; ",
+}
 _BALANCE = {
     "prior": "In training, each site added the logarithms of its own class shares to the logits.",
     "sampling": "Classes were drawn equally often.",
@@ -127,10 +131,11 @@ def privacy_lines(results: Published) -> list[str]:
 
 def optimisers(setup: Conditions) -> str:
     def one(optimizer: dict[str, Any]) -> str:
-        extras = {"momentum": optimizer["momentum"]} if optimizer["kind"] == "sgd" else {}
+        extras = {"momentum": optimizer["momentum"]} if optimizer["kind"] != "adamw" else {}
         extras |= {"weight decay": optimizer["weight_decay"], "gradient norm at most": optimizer["clip"]}
         given = "".join(f", {name} {value:g}" for name, value in extras.items() if value)
-        return f"{_OPTIMISERS[optimizer['kind']]} (learning rate {optimizer['lr']:g}{given})"
+        source = _OPTIMISERS_SOURCES.get(optimizer["kind"], "")
+        return f"{_OPTIMISERS[optimizer['kind']]} ({source}learning rate {optimizer['lr']:g}{given})"
 
     server = setup.server_optimizer
     return one(setup.optimizer) + (f", {one(server)} at the server" if server else "")

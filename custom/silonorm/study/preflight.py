@@ -22,6 +22,7 @@ from silonorm.privacy.policy import SMALLEST_GROUP
 from silonorm.study.networks import initial_network, problems_without_images
 from silonorm.study.resolve import Facts, ResolvedStudy, obstacle_to_masks
 from silonorm.study.schema import OPEN_KEYS
+from silonorm.training.rules import RULES
 from silonorm.training.settings import ServerSettings
 
 # BN needs two samples to have a variance.
@@ -113,6 +114,9 @@ def _conflicts(study: ResolvedStudy) -> Iterator[str]:
         yield f"method {name} pools the sites' images, so it needs `simulate:` and not `sites:`."
     if study.server != ServerSettings() and not (plan.sharing.leaves or plan.one_optimizer):
         yield f"`server:` would have no effect, because method {name} sends no weights. Leave it out."
+    if RULES[kind := study.local.optimizer].of_matrices and not plan.one_optimizer:
+        problem = f"{kind} needs a state that lasts, and the sites of method {name} start anew in each round"
+        yield f"{problem}. Use server.optimizer: {kind}."
     if plan.one_step and study.local.steps != 1:
         steps = study.rounds * study.local.steps if study.local.steps else "the number of steps"
         remedy = f"Set local.steps to 1 and rounds to {steps}, and scale local.warmup_rounds"

@@ -6,7 +6,6 @@ No rule knows any data set. docs/explain/untuned.md gives the grounds for each.
 """
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -19,8 +18,10 @@ from silonorm.core.settings import Choice
 from silonorm.data.case import DataProfile
 from silonorm.methods.plan import Plan
 from silonorm.nn.models.backbone import early_parts
+from silonorm.study.rates import is_transformer, pretrained_rate
 from silonorm.study.schema import Study
 from silonorm.tasks import TASKS
+from silonorm.training.rules import RULES
 
 TRANSFORMER = "timm/vit_small_patch14_dinov2.lvd142m"
 CONVOLUTIONAL = "timm/resnet18.a1_in1k"
@@ -56,15 +57,6 @@ _MEMORY_SHARE = 0.5
 _SCORING_BYTES_A_PIXEL = 512
 
 
-class Rates(NamedTuple):
-    adamw: float
-    sgd: float
-
-
-_TRANSFORMERS = re.compile(r"vit|deit|beit|eva|swin|dino|xcit|hiera")
-_RATES = {"a transformer": Rates(3e-5, 0.001), "a convolutional network": Rates(1e-4, 0.003)}
-
-
 class Costs(BaseModel, allow_inf_nan=False):
     """Of a training step on made-up images, at one site."""
 
@@ -87,16 +79,6 @@ class Report(NamedTuple):
 
 # Until the sites have reported, a study holds the values for these, so that it can be checked.
 STAND_IN = Report(DataProfile(kind="plain", sides=(224, 224), images=1000))
-
-
-def rate(name: str, optimizer: str) -> Choice:
-    """For pretrained weights. A transformer's are erased by a rate that suits a convolutional network."""
-    family = "a transformer" if is_transformer(name) else "a convolutional network"
-    return Choice("local.lr", getattr(_RATES[family], optimizer), f"it suits {family} that is pretrained")
-
-
-def is_transformer(name: str) -> bool:
-    return bool(_TRANSFORMERS.search(name))
 
 
 @dataclass(frozen=True)
@@ -277,7 +259,7 @@ class Recipe:
                 "local.lr", 0.03 if is_sgd else 0.003, "the weights that are trained start at random"
             )
         else:
-            yield rate(design.model, optimizer)
+            yield pretrained_rate(design.model, optimizer)
         if not (self.study.privacy and self._has_noise and self.study.privacy.is_dp_sgd):
             yield Choice("local.clip", 1, "one batch then cannot undo what has been learnt")
 
@@ -373,7 +355,12 @@ class Recipe:
 
     @property
     def _may_compress(self) -> bool:
-        return self.plan.one_step and self.study.federation.participation == 1
+        study = self.study
+        return (
+            self.plan.one_step
+            and study.federation.participation == 1
+            and RULES[study.local.optimizer].replayable
+        )
 
     def _steps_a_round(self, steps: int) -> int:
         if not self.is_open("local.steps"):

@@ -28,16 +28,15 @@ from silonorm.methods.plan import NEEDS_BATCH_STATISTICS, Kind
 from silonorm.methods.probe import Probe
 from silonorm.nn.inputs import InputSpec
 from silonorm.privacy.policy import SMALLEST_GROUP, NoiseSettings
-from silonorm.study import recipe
+from silonorm.study import rates, recipe
 from silonorm.study.schema import OPEN_KEYS, Study
 from silonorm.tasks import TASKS
 from silonorm.tasks.task import Task
 from silonorm.training.device import Machine
-from silonorm.training.settings import ADAMW_BETA1, ADAMW_RATE, DEFAULT_STEPS, LocalSettings
+from silonorm.training.settings import DEFAULT_STEPS, LocalSettings
 
 # These were chosen on training loss and validation data.
 DEFAULT_CLIP = 5.0
-ADAMW_RATE_FROM_RANDOM_WEIGHTS = 0.003
 ONE_STEP_ROUNDS = 600
 
 _OPTIMIZER_KEYS = ("optimizer", "lr", "momentum", "beta1", "weight_decay")
@@ -179,7 +178,7 @@ class ResolvedStudy(Study):
 
     @property
     def threads(self) -> int:
-        """Of each site. The same in every engine, because the thread count changes how sums are rounded."""
+        """Of each simulated site. The same in every engine, because it changes how sums are rounded."""
         return self.compute.threads or max(1, available_cores() // self.trainers_a_round)
 
     def machine(self, device: torch.device) -> Machine:
@@ -389,11 +388,17 @@ def _inherited(like: ResolvedStudy | None, study: Study) -> list[Choice]:
     if not stated & {"local.optimizer", "local.momentum"} or study.local.optimizer == like.local.optimizer:
         keys += optimizer
     values = {key: like.value_of(key) for key in keys}
-    # The server's AdamW is the optimiser whose state lasts, unless the baseline's was set apart.
+    # The server's optimiser is the one whose state lasts, unless the baseline's was set apart.
     is_set_apart = any(study.value_of(key) != like.value_of(key) for key in stated.intersection(optimizer))
-    if like.server.optimizer == "adamw" and _known_method(study).plan().one_optimizer and not is_set_apart:
+    if like.server.optimizer != "sgd" and _known_method(study).plan().one_optimizer and not is_set_apart:
         server = like.server
-        lasting = ("adamw", server.lr, 0.0, server.momentum, server.weight_decay or like.local.weight_decay)
+        lasting = (
+            server.optimizer,
+            server.lr,
+            0.0,
+            server.momentum,
+            server.weight_decay or like.local.weight_decay,
+        )
         values |= dict(zip(optimizer, lasting, strict=True))
     reason = f"it is compared with {like.method.name}"
     return [Choice(key, value, reason) for key, value in values.items() if key not in like.open]
@@ -456,18 +461,7 @@ def _for_the_method(study: Study) -> Iterator[Choice]:
 
 
 def _rates(study: Study) -> Iterator[Choice]:
-    model = study.model
-    described = f"{model.name} {model.arguments.get('model_name')}"
-    if model.is_pretrained and model.library in ("timm", "torchvision") and recipe.is_transformer(described):
-        yield recipe.rate(described, study.local.optimizer)
-    elif study.local.optimizer == "adamw":
-        if _known_method(study).plan().one_optimizer and not study.model.is_pretrained:
-            yield Choice("local.lr", ADAMW_RATE_FROM_RANDOM_WEIGHTS, "AdamW starts from random weights")
-        else:
-            yield Choice("local.lr", ADAMW_RATE, "it is AdamW's usual rate")
-    if study.server.optimizer == "adamw":
-        yield Choice("server.lr", ADAMW_RATE, "it is AdamW's usual rate")
-        yield Choice("server.momentum", ADAMW_BETA1, "it is AdamW's usual β₁")
+    return rates.choices(study, _known_method(study).plan())
 
 
 def _secure_sums(imports: bool, study: Study) -> Iterator[Choice]:

@@ -2,10 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, count, islice
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from silonorm.core.errors import RunError
-from silonorm.core.tensors import Tensors, pick, random_stream
+from silonorm.core.tensors import Tensors, on_device, pick, random_stream
 from silonorm.training.optimizers import local_optimizer
 from silonorm.training.settings import LocalSettings
 
@@ -71,7 +71,8 @@ def without_tiny_gradients(outputs: Tensor) -> Tensor:
 def gradient_shift(network: nn.Module, offset: Tensors) -> Callable[[], None]:
     weights = pick(dict(network.named_parameters()), offset)
     # In each weight's own memory layout, which the multi-tensor kernels need.
-    offsets = [torch.empty_like(weight).copy_(offset[name]) for name, weight in weights.items()]
+    placed = on_device(offset, next(network.parameters()).device) if offset else {}
+    offsets = [torch.empty_like(weight).copy_(placed[name]) for name, weight in weights.items()]
 
     def shift() -> None:
         # A weight that this batch did not use still takes the offset, or option II would be wrong.
@@ -145,6 +146,22 @@ def cut_into_batches(positions: ndarray, batch_size: int) -> list[ndarray]:
     if ends and batch_size > 1 and len(positions) - ends[-1] == 1:
         ends.pop()
     return np.split(positions, ends) if len(positions) else []
+
+
+class Prefetch(Generic[Loaded]):
+    """One result that is loaded before it is asked for, such as while a site waits for the server."""
+
+    def __init__(self) -> None:
+        self._begun: dict[Hashable, Future[Loaded]] = {}
+
+    def begin(self, key: Hashable, load: Callable[[], Loaded]) -> None:
+        pool = ThreadPoolExecutor(1)
+        self._begun = {key: pool.submit(load)}
+        pool.shutdown(wait=False)
+
+    def take(self, key: Hashable, load: Callable[[], Loaded]) -> Loaded:
+        begun = self._begun.pop(key, None)
+        return begun.result() if begun else load()
 
 
 def read_ahead(load: Callable[[Item], Loaded], items: Iterable[Item], workers: int) -> Iterator[Loaded]:

@@ -1,73 +1,23 @@
-"""Optimisers that are stated whole, with their state as named tensors, so that it can outlast a round.
+"""Optimisers that are stated whole: groups of weights with a rule each, and a clip.
 
-    g is first scaled down to norm `clip`, if it is longer
-    sgd      v ← momentum·v + g + weight_decay·w        w ← w − rate·v
-    adamw    Loshchilov and Hutter 2019, with β₁ = momentum
-
-The rules call torch's functions and not its classes, which import its compiler: three seconds a process.
+The gradient is first scaled down to norm `clip`, if it is longer.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
-from torch.optim.sgd import sgd
 
-from silonorm.core.tensors import Tensors, as_group, pick, plain_copy
+from silonorm.core.tensors import Tensors, as_group, on_device, on_host, pick
 from silonorm.nn.roles import Role, Roles, trainable_weights
+from silonorm.training.rules import RULES, AdamW, Rule
 from silonorm.training.settings import LocalSettings, ServerSettings
 
-
-@dataclass(frozen=True)
-class Rule(ABC):
-    momentum: float
-    weight_decay: float
-
-    name: ClassVar[str]
-    # Whether other machines that take the same steps stay within rounding of each other. A rule that rests
-    # on an eigendecomposition, say, does not.
-    replayable: ClassVar[bool] = False
-
-    @abstractmethod
-    def step(self, weights: Tensors, gradient: Tensors, state: dict[str, Tensors], rate: float) -> None:
-        """Change the weights in place, and each one's state: named tensors of any shape, at first none."""
-
-
-class SGD(Rule):
-    name, replayable = "sgd", True
-
-    def step(self, weights: Tensors, gradient: Tensors, state: dict[str, Tensors], rate: float) -> None:
-        velocities = [state[name].get("momentum_buffer") for name in weights]
-        keys: dict[str, Any] = {"lr": rate, "momentum": self.momentum, "weight_decay": self.weight_decay}
-        keys |= {"dampening": 0, "nesterov": False, "maximize": False}
-        sgd(list(weights.values()), list(gradient.values()), velocities, **keys)
-        for name, velocity in zip(weights, velocities, strict=True):
-            if velocity is not None:
-                state[name]["momentum_buffer"] = velocity
-
-
-class AdamW(Rule):
-    name, replayable = "adamw", True
-
-    def step(self, weights: Tensors, gradient: Tensors, state: dict[str, Tensors], rate: float) -> None:
-        own = [state[name] for name in weights]
-        for entries, weight in zip(own, weights.values(), strict=True):
-            if not entries:
-                entries["step"] = torch.zeros((), dtype=torch.float32)
-                entries |= {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
-        means, squares, steps = ([each[key] for each in own] for key in ("exp_avg", "exp_avg_sq", "step"))
-        keys: dict[str, Any] = {"lr": rate, "beta1": self.momentum, "beta2": 0.999, "eps": 1e-8}
-        keys |= {"weight_decay": self.weight_decay, "amsgrad": False, "maximize": False}
-        # The fused kernel is several times faster on a CPU.
-        fused = all(weight.is_cpu for weight in weights.values()) or None
-        adamw(list(weights.values()), list(gradient.values()), means, squares, [], steps, fused=fused, **keys)
-
-
-RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (SGD, AdamW)}
+CPU = torch.device("cpu")
+# Gives the names of the head's tensors. Finding them runs a network, so only a rule that needs them asks.
+Head = Callable[[], Collection[str]]
 
 
 class Group(NamedTuple):
@@ -86,32 +36,53 @@ class OptimizerSpec(NamedTuple):
     lr: float
     clip: float | None = None
 
+    @property
+    def rule(self) -> Rule:
+        """The one that it is named after."""
+        return self.groups[0].rule
+
     def summary(self) -> dict[str, Any]:
-        """As results state it, by the last group, which holds all that the others leave."""
-        rule = self.groups[-1].rule
-        return {"kind": rule.name, "lr": self.lr, **vars(rule), "clip": self.clip}
+        """As results state it."""
+        return {"kind": self.rule.name, "lr": self.lr, **vars(self.rule), "clip": self.clip}
 
 
-def local_spec(local: LocalSettings) -> OptimizerSpec:
+def local_spec(local: LocalSettings, head: Head = frozenset) -> OptimizerSpec:
     momentum = local.momentum if local.optimizer == "sgd" else local.beta1
-    return OptimizerSpec((Group(RULES[local.optimizer](momentum, local.weight_decay)),), local.lr, local.clip)
+    rule = RULES[local.optimizer](momentum, local.weight_decay)
+    return OptimizerSpec(_groups(rule, head), local.lr, local.clip)
 
 
-def server_spec(server: ServerSettings) -> OptimizerSpec:
-    return OptimizerSpec((Group(RULES[server.optimizer](server.momentum, server.weight_decay)),), server.lr)
+def server_spec(server: ServerSettings, head: Head = frozenset) -> OptimizerSpec:
+    return OptimizerSpec(
+        _groups(RULES[server.optimizer](server.momentum, server.weight_decay), head), server.lr
+    )
+
+
+def _groups(rule: Rule, head: Head) -> tuple[Group, ...]:
+    """AdamW steps whatever a rule of matrices does not."""
+
+    def holds(name: str, weight: Tensor) -> bool:
+        is_matrix = weight.dim() > 1 and min(weight.flatten(1).shape) > 1
+        return is_matrix and (rule.steps_the_head or name not in head())
+
+    if not rule.of_matrices:
+        return (Group(rule),)
+    return Group(rule, holds), Group(AdamW(rule.momentum, rule.weight_decay))
 
 
 class Optimizer:
     def __init__(self, spec: OptimizerSpec, weights: Tensors, state: Tensors) -> None:
-        """It changes `weights` in place, and copies `state`."""
+        """It changes `weights` in place, and copies `state` to their device."""
         self._spec, self._weights = spec, weights
         self._state: dict[str, Tensors] = {name: {} for name in weights}
         for key, value in state.items():
             name, _, entry = key.rpartition("/")
             # Fused kernels need a moment to lie in memory as its weight does, and `step` on the CPU.
-            like = weights[name] if value.shape == weights[name].shape else value
-            device = "cpu" if entry == "step" else weights[name].device
-            self._state[name][entry] = torch.empty_like(like, dtype=value.dtype, device=device).copy_(value)
+            placed = on_device({key: value}, CPU if entry == "step" else weights[name].device)[key]
+            like = weights[name] if value.shape == weights[name].shape else placed
+            self._state[name][entry] = torch.empty_like(like, dtype=value.dtype, device=placed.device).copy_(
+                placed
+            )
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
@@ -125,27 +96,33 @@ class Optimizer:
             weight.grad = None
 
     def state(self) -> Tensors:
-        """As `weight's name/entry`. Take no step after this."""
+        """As `weight's name/entry`, on the weights' device. Take no step after this."""
         entries = (entry for name, state in self._state.items() for entry in as_group(state, name).items())
-        return {key: value.cpu().contiguous() for key, value in entries}
+        return {key: value.contiguous() for key, value in entries}
 
 
-def local_optimizer(local: LocalSettings, network: nn.Module, state: Tensors) -> Optimizer:
-    return Optimizer(local_spec(local), trainable_weights(network), state)
+def local_optimizer(
+    local: LocalSettings, network: nn.Module, state: Tensors, head: Head = frozenset
+) -> Optimizer:
+    return Optimizer(local_spec(local, head), trainable_weights(network), state)
 
 
 def stepped(
-    spec: OptimizerSpec, model: Tensors, gradient: Tensors, state: Tensors, rate: float
+    spec: OptimizerSpec, model: Tensors, gradient: Tensors, state: Tensors, rate: float, device: torch.device
 ) -> tuple[Tensors, Tensors]:
-    """The weights that have a gradient, and the optimiser's state, after one step. No argument changes."""
-    weights = {name: plain_copy(model[name]) for name in gradient}
-    for name, weight in weights.items():
-        weight.grad = plain_copy(gradient[name]) if spec.clip else gradient[name].contiguous()
+    """The weights that have a gradient, and the optimiser's state, after one step on `device`.
+
+    They stay there, and no argument changes.
+    """
+    weights = on_device(pick(model, gradient), device, copy=True)
+    for name, each in on_device(gradient, device, copy=bool(spec.clip)).items():
+        weights[name].grad = each
     optimizer = Optimizer(spec, weights, state)
     optimizer.step(rate)
     return weights, optimizer.state()
 
 
+@dataclass
 class ServerOptimizer:
     """From the sites' mean change Δ to the next global model.
 
@@ -153,21 +130,29 @@ class ServerOptimizer:
     statistics, is an estimate and no step, so its Δ is added as it is.
     """
 
-    def __init__(self, settings: ServerSettings, roles: Roles, state: Tensors) -> None:
-        self._spec, self._roles = server_spec(settings), roles
-        self.only_adds = self._spec == server_spec(ServerSettings())
-        # It is part of the checkpoint.
-        self.state = state
+    spec: OptimizerSpec
+    roles: Roles
+    # It is part of the checkpoint.
+    state: Tensors
+    # The round's learning rate at the sites, over their highest.
+    schedule: float = 1.0
+    device: torch.device = CPU
+
+    @property
+    def only_adds(self) -> bool:
+        return self.spec == server_spec(ServerSettings())
 
     def apply(self, model: Tensors, change: Tensors) -> Tensors:
-        result = added(self._roles, model, change)
-        trained = [name for name in self._roles.trainable if name in change]
+        result = added(self.roles, model, change)
+        trained = [name for name in self.roles.trainable if name in change]
         if self.only_adds or not trained:
             return result
+        # Such a rule's step does not shrink with Δ, so it would undo the sites' schedule.
+        rate = self.spec.lr * (self.schedule if self.spec.rule.of_matrices else 1)
         descent = {name: -change[name] for name in trained}
-        weights, state = stepped(self._spec, model, descent, self.state, self._spec.lr)
+        weights, state = map(on_host, stepped(self.spec, model, descent, self.state, rate, self.device))
         self.state |= state
-        return result | self._roles.with_aliases(weights)
+        return result | self.roles.with_aliases(weights)
 
 
 def added(roles: Roles, model: Tensors, change: Tensors) -> Tensors:

@@ -20,7 +20,7 @@ else:
 
 
 OptimizerName = Annotated[
-    Literal["sgd", "adamw"], BeforeValidator(lambda name: "adamw" if name == "adam" else name)
+    Literal["sgd", "adamw", "soap", "muon"], BeforeValidator(lambda name: "adamw" if name == "adam" else name)
 ]
 
 
@@ -47,8 +47,8 @@ class LocalSettings(Settings):
     def _consistent(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both.")
-        if self.optimizer == "adamw" and self.momentum:
-            raise ValueError("momentum is for the sgd optimizer; adamw has beta1.")
+        if self.optimizer != "sgd" and self.momentum:
+            raise ValueError(f"momentum is for the sgd optimizer; {self.optimizer} has beta1.")
         return self
 
 
@@ -57,7 +57,7 @@ class ServerSettings(Settings):
 
     optimizer: OptimizerName = "sgd"
     lr: float = Field(1.0, gt=0)
-    # For adamw, β₁.
+    # But for sgd, β₁.
     momentum: float = Field(0.0, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
 

@@ -8,9 +8,11 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from silonorm.core.tensors import Tensors, first_non_finite
 from silonorm.federation.messages import MEAN_LOSS, SplitName
@@ -28,6 +30,7 @@ from silonorm.study import ResolvedStudy
 from silonorm.tasks.metrics import FEW_PATIENTS
 from silonorm.tasks.operating_point import OperatingPoint, TrainingSet
 from silonorm.training import device, optimizers
+from silonorm.training.loop import learning_rate
 
 # Between checkpoints, where not every round has one.
 CHECKPOINT_SECONDS = 10
@@ -60,11 +63,24 @@ class Federation:
         self.have_frozen: set[str] = set()
         self._trainer = ServerTrainer(setup, lambda: study.machine(device.choose_device(study.device)))
 
+    @cached_property
+    def _device(self) -> torch.device:
+        """For the optimiser's step. `device` speaks of the sites, so a server needs no GPU."""
+        study = self.study
+        rules = optimizers.local_spec(study.local).rule, optimizers.server_spec(study.server).rule
+        is_worth_it = study.device != "cpu" and any(rule.of_matrices for rule in rules)
+        return device.choose_device("auto" if is_worth_it else "cpu")
+
     def downlink(self, checkpoint: Checkpoint, number: int, trainers: Sequence[str] = ()) -> queries.Downlink:
         """Without `trainers`, the sites only score."""
         holders = (site for trainer in trainers for site in self.study.trainers[trainer])
         samples = sum(self.record.sites[site].sizes["train"] for site in holders)
-        optimizer = optimizers.ServerOptimizer(self.study.server, self.setup.roles, checkpoint.optimizer)
+        local, spec = self.setup.local, optimizers.server_spec(self.study.server, lambda: self.setup.head)
+        # The sites' rate in the middle of the round.
+        schedule = learning_rate(local, self.setup.rounds, number - 0.5) / local.lr if number else 1
+        optimizer = optimizers.ServerOptimizer(
+            spec, self.setup.roles, checkpoint.optimizer, schedule, self._device
+        )
         current = ServerRound(self.setup, number, self.record.weights, optimizer, self._trainer, samples)
         method = self.study.method_in(number)
         return queries.Downlink(method, current, checkpoint.state, bool(trainers), self.have_frozen)

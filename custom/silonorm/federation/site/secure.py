@@ -316,7 +316,7 @@ class MaskedRound(PlainRound):
             kept = Kept(kept.state, {})
         if not (kept.lineage[1:] == tuple(sites) if group.in_step else down.stands_alone):
             raise RunError("it was asked to build on a round that it did not take with this group.")
-        received = masks.digest(kept.lineage, down.flat())
+        received = sums.store.digest_of_received(kept.lineage, down.flat())
         inputs = {site: (offer.inputs, offer.part) for site, offer in sums.offers(group).items()}
         made_from = masks.digest([_told(request, UNBOUND | _PASSING), received, inputs])
         sums.count_attempt(request.round, made_from)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from silonorm.core.errors import ConfigError, RunError, SilonormError
+from silonorm.core.process import available_cores
 from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation import messages
 from silonorm.federation.messages import Answer, Evaluate, Message, Prepare, Request, Train
@@ -62,7 +63,11 @@ class Site:
 
     def _adopt(self, study: ResolvedStudy) -> None:
         """Nothing of another study is kept, so the policy is applied to this one as to any."""
-        self._study, self._fingerprint, self._threads = study, study.fingerprint(), study.threads
+        self._study, self._fingerprint = study, study.fingerprint()
+        # Only simulated sites share their machine's cores.
+        self._threads = (
+            study.threads if self._hospital.simulated else study.compute.threads or available_cores()
+        )
         self._store = store.SiteStore(self._folder_of_fold(self._folder), self._name, self._is_alone)
         self._shared = self._shared.of_study(study)
         for cached in ("_resources", "_sums"):
@@ -204,6 +209,7 @@ class Site:
                 budget.spend(train.round_charge(budget.settings, bench), rounds_left)
             step = train.SiteStep(method, bench, noise, term.kept, down, term.ask_server)
             kept = step.take()
+            bench.read_next_round()
         assert bench.training
         if step.diverged:
             what = f"round {header.round}'s result, which was kept from the server,"

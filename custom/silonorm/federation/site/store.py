@@ -9,6 +9,7 @@ import traceback
 from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from silonorm.core.tensors import Tensors, as_group, in_group
 from silonorm.federation.messages import Message, Prepare, Request, Train, round_of
 from silonorm.federation.site.train import Kept
 from silonorm.methods.base import Method, from_format_1
+from silonorm.privacy.masks import digest
 
 SITE_STATE_FORMAT = 2
 MARKER_FORMAT = 2
@@ -113,8 +115,19 @@ class SiteStore:
         arrived = {name: each for name, each in in_group(request.tensors, "model").items() if name in frozen}
         if arrived and isinstance(request.header, Train):
             self._frozen |= arrived
+            vars(self).pop("_frozen_digest", None)
             files.write_tensors(path, self._frozen, {"format": SITE_STATE_FORMAT})
         return as_group(self._frozen, "model") | request.tensors
+
+    def digest_of_received(self, facts: object, tensors: Tensors) -> str:
+        """Of a training request that has been through `with_frozen_weights`. Those are hashed only once."""
+        frozen = as_group(self._frozen, "model")
+        others = {name: each for name, each in tensors.items() if each is not frozen.get(name)}
+        return digest([facts, self._frozen_digest if frozen else None], others)
+
+    @cached_property
+    def _frozen_digest(self) -> str:
+        return digest([], self._frozen)
 
     def prune(self, request: Train) -> None:
         """Earlier rounds are closed, so the server can name no other state of theirs again."""

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError
-from silonorm.core.tensors import Tensors, first_non_finite, pick
+from silonorm.core.tensors import Tensors, first_non_finite, on_host, pick
 from silonorm.data.case import subgroups_of
 from silonorm.data.dataset import SiteData, Split, digest_of
 from silonorm.data.simulation import SimulatedSites, simulate_sites
@@ -35,7 +35,7 @@ from silonorm.privacy.noise import Outgoing, Stage, Yardstick
 from silonorm.privacy.policy import NoiseSettings
 from silonorm.study import ResolvedStudy, networks, preflight
 from silonorm.training.device import Machine
-from silonorm.training.loop import Diverged, Training, train_locally
+from silonorm.training.loop import Diverged, Prefetch, Training, train_locally
 
 AskServer = Callable[[Tensors], Tensors]
 
@@ -90,6 +90,9 @@ class SiteStep:
         outgoing = Outgoing(tensors, tensors, self.kept.uplink_memory)
         for stage in stages:
             outgoing = stage(outgoing)
+        wire = on_host(outgoing.wire)
+        decoded = wire if outgoing.as_decoded is outgoing.wire else on_host(outgoing.as_decoded)
+        outgoing = Outgoing(wire, decoded, outgoing.memory)
         problem = bench.plan.update_problem(bench.setup, bench.round, outgoing.wire, self.numbers)
         if problem := "it is the round's second" if self.outgoing else problem:
             raise ConfigError(f"method {method} sends an update that is not in its plan: {problem}.")
@@ -192,6 +195,9 @@ class DPSGDWorkbench(Workbench):
 
     disguised_batches = batches
 
+    def read_next_round(self) -> None:
+        """Its sample is drawn only when the round has been charged."""
+
     def _pieces(self, positions: np.ndarray, units: np.ndarray) -> Iterator[noise.Piece]:
         size = noise.images_at_once(self.network, self.setup.input_spec)
         for start in range(0, len(positions), size):
@@ -268,6 +274,7 @@ class SiteResources:
     shared: SharedResources
     memory_mb: float | None
     min_cell: int
+    prefetch: Prefetch[Batch] = field(default_factory=Prefetch)
 
     def in_round(self, number: int) -> "SiteResources":
         """With that round's method."""
@@ -315,6 +322,7 @@ class SiteResources:
         network = idle.pop() if idle else machine.place(setup.new_network())
         data = training, self.data.validation, batch_size
         bench = kind(setup, self.method.plan(), self.name, number, machine, network, *data, self.memory_mb)
+        bench.prefetch = self.prefetch
         bench.draw_by(secret)
         try:
             yield bench
