@@ -23,10 +23,10 @@ install: $(INSTALLED)
 test: $(DEV_INSTALLED)
 	$(MAKE) --jobs 2 lint pytest
 
-# Those often wait, so it takes four workers to keep two cores busy.
+# Two workers take the tests that mostly wait, and two keep the cores busy.
 pytest: $(DEV_INSTALLED)
 	scratch=$$(mktemp -d $(addprefix -p ,$(IN_MEMORY))) && trap 'rm -rf "$$scratch"' EXIT INT TERM && \
-		TMPDIR=$$scratch $(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
+		TMPDIR=$$scratch $(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .

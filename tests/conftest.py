@@ -19,10 +19,23 @@ gc.set_threshold(50_000)
 keep_freed_memory()
 
 
+# These files wait for FLARE's processes for minutes. In two lanes, they leave two workers that never wait.
+LANES = {
+    "test_unattended.py": "first lane",
+    "test_real_sites.py": "first lane",
+    "test_whole_study.py": "second lane",
+    "test_simulator.py": "second lane",
+    "test_own_loop.py": "second lane",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The slow files go first, so that the workers end together."""
-    slow = ("clinical", "extending", "flare", "formats", "privacy", "tasks")
-    items.sort(key=lambda item: item.path.parent.name not in slow)
+    """A file's tests share a worker, and so their fixtures. Slow ones go first, so that all end together."""
+    slow = ("clinical", "federation", "flare", "formats", "privacy", "tasks", "untuned")
+    items.sort(key=lambda item: (item.path.name not in LANES, item.path.parent.name not in slow))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(LANES.get(item.path.name, item.path.stem)))
 
 
 def pytest_collection_finish():
