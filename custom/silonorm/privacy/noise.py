@@ -47,7 +47,7 @@ Stage = Callable[[Outgoing], Outgoing]
 def uniform(count: int, device: torch.device | str = "cpu") -> Tensor:
     """float64 in the open interval (0, 1), on a grid of 2⁻⁵².
 
-    The bits are AES-256-CTR's stream under a new key, which is ten times as fast as the system's own.
+    The bits are AES-256-CTR's stream under a new key, which is several times as fast as the system's own.
     """
     stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
     # The cipher wants room for one more block.
