@@ -4,6 +4,7 @@ It carries bytes and nothing more, so mutual TLS passes through it untouched.
 """
 
 import asyncio
+import secrets
 import socket
 import struct
 import threading
@@ -15,9 +16,13 @@ QUEUED_PIECES, PIECE_BYTES = 64, 1 << 16
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the system hands out, which another test could get before this one's server starts."""
+    while True:
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as probe,
+        ):
+            return probe.getsockname()[1]
 
 
 class Link:

@@ -1,11 +1,14 @@
 """`silonorm poc`, which `make poc` calls."""
 
+import json
 import socket
 
 import pytest
 
 from flare.link import free_port
 from silonorm.cli.main import main
+from silonorm.core.errors import RunError
+from silonorm.flare.poc import Poc, loopback_project
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +45,16 @@ def test_a_step_that_cannot_run_says_what_to_do(words, remedy, capsys, tmp_path)
 
 
 def test_a_flare_command_that_does_not_return_in_time_fails_the_step(monkeypatch, capsys):
-    monkeypatch.setattr("silonorm.flare.poc._START_SECONDS", 0)
-    monkeypatch.setattr("silonorm.flare.poc._GRACE_SECONDS", 0.01)
+    monkeypatch.setattr("silonorm.flare.poc._PATIENCE_SECONDS", 0.01)
     assert main(["poc", "prepare", "--port", str(free_port())]) == 1
     assert "`nvflare poc prepare` failed" in capsys.readouterr().err
+
+
+def test_a_server_that_never_listens_is_named(monkeypatch, tmp_path):
+    poc = Poc(tmp_path, print)
+    poc.kits.mkdir(parents=True)
+    (tmp_path / "project.yml").write_text(json.dumps(loopback_project(["north"], free_port())))
+    monkeypatch.setattr(poc, "_nvflare_poc", lambda *words, **variables: None)
+    monkeypatch.setattr("silonorm.flare.poc._PATIENCE_SECONDS", 0)
+    with pytest.raises(RunError, match="the server had not started"):
+        poc.start()

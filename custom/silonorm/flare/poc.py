@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -20,7 +21,7 @@ from silonorm.core.files import move_aside, write_csv, write_text
 from silonorm.core.process import Say, available_cores
 from silonorm.core.settings import dump_yaml
 from silonorm.flare import layout
-from silonorm.flare.admin import Administrator, administer
+from silonorm.flare.admin import Administrator, ServerAway, administer
 from silonorm.study import ResolvedStudy
 from silonorm.study.preflight import find_site_file
 
@@ -31,7 +32,7 @@ DEMO_KEYS += ["method.name=bn_scaffold", "model.name=small_cnn", "rounds=40"]
 SERVER = "localhost"
 ADMIN = "admin@example.org"
 _PROJECT = "poc"
-_START_SECONDS, _GRACE_SECONDS = 300, 60
+_PATIENCE_SECONDS, _POLL_SECONDS = 300, 0.5
 _DIGITS_SITE_FILE = """\
 images: {site}/images
 labels: {site}/labels.csv
@@ -97,15 +98,45 @@ class Poc:
 
     def start(self) -> None:
         participants = self._project()["participants"]
-        self._require_free(participants[0]["fed_learn_port"])
+        port = participants[0]["fed_learn_port"]
+        sites = {each["name"] for each in participants if each["type"] == "client"}
+        self._require_free(port)
         self._say("Starting the server and the sites")
         # A real site takes all the cores that it is given, and these share one machine.
-        cores = max(available_cores() // sum(each["type"] == "client" for each in participants), 1)
+        cores = max(available_cores() // len(sites), 1)
         try:
-            self._nvflare_poc("start", "--timeout", str(_START_SECONDS), OMP_NUM_THREADS=str(cores))
+            self._nvflare_poc("start", "--no-wait", OMP_NUM_THREADS=str(cores))
+            self._wait_for(sites, port)
         except BaseException:
             self._end_processes()
             raise
+
+    def _wait_for(self, sites: set[str], port: int) -> None:
+        """FLARE's own wait gives up a login every second, and hangs if the server accepts one just then."""
+        deadline, missing = time.monotonic() + _PATIENCE_SECONDS, {"the server"}
+
+        def pause() -> None:
+            if time.monotonic() > deadline:
+                late = f"After {_PATIENCE_SECONDS} seconds, {', '.join(sorted(missing))} had not started."
+                raise RunError(f"{late} See poc_console.log in each kit of {self.kits}.")
+            time.sleep(_POLL_SECONDS)
+
+        while not self._listens_on(port):
+            pause()
+        while missing:
+            # The server listens a moment before it takes logins.
+            with suppress(ServerAway), administer(self.kits / ADMIN) as admin:
+                while missing := sites - {each.name for each in admin.session.get_system_info().client_info}:
+                    pause()
+            if missing:
+                pause()
+
+    def _listens_on(self, port: int) -> bool:
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                if any(each.laddr.port == port and not each.raddr for each in process.net_connections("tcp")):
+                    return True
+        return False
 
     def submit(self, study: ResolvedStudy, **options: Any) -> None:
         with self._administer() as admin:
@@ -211,8 +242,7 @@ class Poc:
                 stderr=subprocess.STDOUT,
                 # The services outlive this command, and Ctrl-C must leave them to an orderly stop.
                 start_new_session=True,
-                # FLARE's wait for a starting server can hang past its own timeout.
-                timeout=_START_SECONDS + _GRACE_SECONDS,
+                timeout=_PATIENCE_SECONDS,
             )
         if status:
             raise RunError(f"`nvflare poc {arguments[0]}` failed; see {log} and each kit's poc_console.log.")
