@@ -46,11 +46,16 @@ def on_device(tensors: Tensors, target: "device", copy: bool = False) -> Tensors
     """In the standard memory layout, and with no wait for the device."""
     if target.type == "cpu":
         return on_host(tensors, copy)
-    # Apple's GPUs may read a source after it has been freed.
-    at_once = target.type != "mps"
-    return {
-        name: each.to(target, non_blocking=at_once, copy=copy).contiguous() for name, each in tensors.items()
-    }
+    return {name: without_waiting(each, target, copy).contiguous() for name, each in tensors.items()}
+
+
+def without_waiting(values: "Tensor", target: "device", copy: bool = False) -> "Tensor":
+    return values.to(target, non_blocking=copies_at_once(target), copy=copy)
+
+
+def copies_at_once(target: "device") -> bool:
+    """Whether a copy to it need not be waited for. Apple's GPUs may read a source after it has been freed."""
+    return target.type not in ("cpu", "mps")
 
 
 def narrowed(values: "Tensor") -> "Tensor":

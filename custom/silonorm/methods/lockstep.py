@@ -20,7 +20,7 @@ from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.roles import BN_STATISTICS, Role
 from silonorm.training.loop import learning_rate
-from silonorm.training.optimizers import added, local_spec, stepped
+from silonorm.training.optimizers import added, stepped
 
 
 class Up(Update):
@@ -62,12 +62,9 @@ class JoinedLockstep(Lockstep, JoinedStatistics):
 
 def take_step(setup: Setup, round_number: int, holder: Any, gradient: Tensors, device: torch.device) -> Any:
     """`holder` is a record with the `model` and the `optimizer`'s state. What changes is left on `device`."""
-    spec, rate = (
-        local_spec(setup.local, lambda: setup.head),
-        learning_rate(setup.local, setup.rounds, round_number),
-    )
+    rate = learning_rate(setup.local, setup.rounds, round_number)
     in_order = pick(gradient, setup.roles.trainable)
-    weights, state = stepped(spec, holder.model, in_order, holder.optimizer, rate, device)
+    weights, state = stepped(setup.optimizer, holder.model, in_order, holder.optimizer, rate, device)
     return replace(holder, model=holder.model | setup.roles.with_aliases(weights), optimizer=state)
 
 

@@ -34,7 +34,7 @@ from silonorm.methods.fedtan import JoinedStatistics
 from silonorm.methods.plan import Kind, Plan, Sent, Setup
 from silonorm.methods.workbench import ServerRound, Workbench
 from silonorm.privacy.noise import Outgoing
-from silonorm.training.optimizers import added, local_spec
+from silonorm.training.optimizers import added
 
 RESIDUAL_DECAY = 0.9  # ρ
 # ‖replica − model‖/‖model‖ on a sample. Rounding on other hardware adds about 1e-7 a step.
@@ -164,7 +164,7 @@ class JoinedLowRankLockstep(LowRankLockstep, JoinedStatistics):
 
 
 def _replayable_rules(setup: Setup, network: nn.Module) -> str | None:
-    for rule, *_ in local_spec(setup.local).groups:
+    for rule, *_ in setup.optimizer.groups:
         if not rule.replayable:
             problem = f"has each site repeat the server's step, which {rule.name} does not allow"
             return f"under `compression:` {problem}. Choose another optimizer, or leave `compression:` out."
@@ -173,11 +173,8 @@ def _replayable_rules(setup: Setup, network: nn.Module) -> str | None:
 
 def _follow(setup: Setup, round_number: int, holder: Any, summed: Down, device: torch.device) -> Any:
     """That round's step on ĝ = Q·T·Bᵀ, by the same operations on the server and at a site."""
-    gradient, bases, triangles = (
-        dict(summed.gradient),
-        on_device(summed.basis, device),
-        on_device(summed.triangles, device),
-    )
+    gradient = dict(summed.gradient)
+    bases, triangles = on_device(summed.basis, device), on_device(summed.triangles, device)
     for name, directions in on_device(holder.basis, device).items():
         triangle = triangles[name]
         factor, directions = bases[name].to(triangle.dtype) @ triangle, directions.to(triangle.dtype)

@@ -20,6 +20,7 @@ from silonorm.nn.norm.normaliser import Frozen, Reference, images_needed, overri
 from silonorm.nn.roles import BN_STATISTICS, FirstBlock, Role, Roles, find_first_block, find_head
 from silonorm.nn.settings import ModelSettings
 from silonorm.tasks.task import Task
+from silonorm.training.optimizers import OptimizerSpec, local_spec
 from silonorm.training.settings import LocalSettings
 
 
@@ -81,6 +82,11 @@ class Setup:
     @cached_property
     def head(self) -> frozenset[str]:
         return find_head(network := self.new_network(), self.example_inputs(network))
+
+    @cached_property
+    def optimizer(self) -> OptimizerSpec:
+        """The one of `local:`, for a method whose state of it lasts."""
+        return local_spec(self.local, lambda: self.head)
 
     @cached_property
     def first_block(self) -> FirstBlock | None:

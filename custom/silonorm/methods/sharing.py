@@ -13,7 +13,8 @@ from silonorm.methods.base import Broadcast, Method, ServerState, SiteState, Tot
 from silonorm.methods.plan import Kind, Plan, Sent, Setup, Sharing, needs_batch_norm
 from silonorm.methods.workbench import ServerRound, Steps, Workbench
 from silonorm.nn.models.zoo import module_problem
-from silonorm.training.optimizers import added, local_optimizer
+from silonorm.nn.roles import trainable_weights
+from silonorm.training.optimizers import Optimizer, added
 
 
 class FedAvg(Method):
@@ -92,7 +93,7 @@ class _PlainLoop(Method):
 
     def site_step(self, site: Workbench, state: SiteState, down: Broadcast) -> SiteState:
         site.load(self.site_model(site.setup, state, down))
-        optimizer = local_optimizer(site.setup.local, site.network, state.optimizer, lambda: site.setup.head)
+        optimizer = Optimizer(site.setup.optimizer, trainable_weights(site.network), state.optimizer)
         self.train(site, Steps(optimizer=optimizer.step))
         site.send(Update(model_change=site.change_from(down.model)))
         lasting = on_host(optimizer.state()) if site.plan.one_optimizer else {}

@@ -21,6 +21,7 @@ from silonorm.core.tensors import (
     on_host,
     random_stream,
     scaled,
+    without_waiting,
 )
 from silonorm.data.dataset import Split
 from silonorm.methods.plan import Plan, Setup
@@ -277,7 +278,7 @@ class Workbench:
         return Batch(images, labels, torch.from_numpy(positions))
 
     def _for_network(self, stored: Batch, generator: Generator | None) -> Batch:
-        images, labels = (tensor.to(self.machine.device, non_blocking=True) for tensor in stored[:2])
+        images, labels = (without_waiting(tensor, self.machine.device) for tensor in stored[:2])
         if generator is not None and self.setup.local.augment != "none":
             change = partial(augment_with_masks, kind=self.setup.local.augment, generator=generator)
             images, labels = self.setup.task.augmented(images, labels, change)

@@ -15,7 +15,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor, nn
 
-from silonorm.core.tensors import Tensors
+from silonorm.core.tensors import Tensors, without_waiting
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.norm.normaliser import Frozen
 from silonorm.nn.per_sample import Loss, per_sample_gradients
@@ -31,6 +31,8 @@ _VALUES_AT_ONCE = 1 << 26
 # Activations count too: networks make about so many values of each input value.
 _ACTIVATIONS_PER_VALUE = 32
 
+_CPU = torch.device("cpu")
+
 
 class Outgoing(NamedTuple):
     wire: Tensors
@@ -44,7 +46,7 @@ class Outgoing(NamedTuple):
 Stage = Callable[[Outgoing], Outgoing]
 
 
-def uniform(count: int, device: torch.device | str = "cpu") -> Tensor:
+def uniform(count: int, device: torch.device = _CPU) -> Tensor:
     """float64 in the open interval (0, 1), on a grid of 2⁻⁵².
 
     The bits are AES-256-CTR's stream under a new key, which is several times as fast as the system's own.
@@ -53,7 +55,7 @@ def uniform(count: int, device: torch.device | str = "cpu") -> Tensor:
     # The cipher wants room for one more block.
     bits = np.empty(count + 2, np.int64)
     stream.update_into(bytes(8 * count), bits.view(np.uint8).data)
-    placed = torch.from_numpy(bits[:count]).to(device, non_blocking=True)
+    placed = without_waiting(torch.from_numpy(bits[:count]), device)
     return (placed & (1 << 52) - 1).double().add_(0.5).mul_(2.0**-52)
 
 
@@ -193,7 +195,7 @@ def _by_unit(network: nn.Module, pieces: Iterable[Piece], loss: Loss) -> Iterato
         gradients = per_sample_gradients(network, inputs, labels, loss)
         distinct, rows = units.unique_consecutive(return_inverse=True)
         if len(distinct) < len(units):
-            rows = rows.to(labels.device, non_blocking=True)
+            rows = without_waiting(rows, labels.device)
             for name, each in gradients.items():
                 gradients[name] = each.new_zeros(len(distinct), *each.shape[1:]).index_add_(0, rows, each)
         if waiting_unit == int(distinct[0]):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from silonorm.core.files import natural_order
-from silonorm.core.wording import MISSING, duration, size
+from silonorm.core.wording import MISSING, counted, duration, size
 from silonorm.data.spelling import printable
 from silonorm.reports import figures, methods_text, tables
 from silonorm.reports.comparison import comparison_answer, comparison_tables
@@ -32,7 +32,7 @@ def closing_table(summary: dict[str, Any], folder: Path) -> str:
     results = published(Results.read(summary, folder))
     form = ", ".join(f"{key} {results.settings[key]}" for key in _FORM_SETTINGS if key in results.settings)
     method = f"{results.method} ({form})" if form else results.method
-    rounds = "1 round" if results.rounds_completed == 1 else f"{results.rounds_completed} rounds"
+    rounds = counted(results.rounds_completed, "round")
     work = "no training" if results.evaluated else f"{rounds} in {results.seconds:.0f} s"
     # In place of the first table stands one with a row for each site.
     others = [table.text() for table in tables.result_tables(results, MAX_SITE_ROWS)[1:]]

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from silonorm.core.errors import ConfigError
 from silonorm.core.settings import Plugin
+from silonorm.core.tensors import without_waiting
 from silonorm.training.settings import Augmentation
 
 Pair = tuple[Tensor, Tensor]
@@ -105,7 +106,9 @@ def _seed(generator: Generator) -> int:
 
 def _uniform(images: Tensor, count: int, generator: Generator) -> Tensor:
     """`count` numbers in [-1, 1) for each sample, count × N."""
-    return (torch.rand(count, len(images), generator=generator) * 2 - 1).to(images, non_blocking=True)
+    return without_waiting(torch.rand(count, len(images), generator=generator) * 2 - 1, images.device).to(
+        images.dtype
+    )
 
 
 def _shift(images: Tensor, generator: Generator, mirror: bool) -> Tensor:
@@ -118,7 +121,7 @@ def _shift(images: Tensor, generator: Generator, mirror: bool) -> Tensor:
         columns = torch.where(torch.rand(count, 1, generator=generator) < 0.5, columns.flip(1), columns)
     places = (rows[:, :, None] * padded.shape[3] + columns[:, None, :]).view(count, 1, -1)
     # A blocking copy would make the host wait for a GPU.
-    places = places.to(images.device, non_blocking=True)
+    places = without_waiting(places, images.device)
     return padded.flatten(2).gather(2, places.expand(-1, channels, -1)).view(images.shape)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from silonorm.core.tensors import Tensors, as_group, on_device, on_host, pick
+from silonorm.core.tensors import Tensors, as_group, copies_at_once, on_device, on_host, pick
 from silonorm.nn.roles import Role, Roles, trainable_weights
 from silonorm.training.rules import RULES, AdamW, Rule
 from silonorm.training.settings import LocalSettings, ServerSettings
@@ -78,11 +78,10 @@ class Optimizer:
         for key, value in state.items():
             name, _, entry = key.rpartition("/")
             # Fused kernels need a moment to lie in memory as its weight does, and `step` on the CPU.
-            placed = on_device({key: value}, CPU if entry == "step" else weights[name].device)[key]
-            like = weights[name] if value.shape == weights[name].shape else placed
-            self._state[name][entry] = torch.empty_like(like, dtype=value.dtype, device=placed.device).copy_(
-                placed
-            )
+            weight = weights[name]
+            like, device = weight if value.shape == weight.shape else value, weight.device
+            own = torch.empty_like(like, dtype=value.dtype, device=CPU if entry == "step" else device)
+            self._state[name][entry] = own.copy_(value, non_blocking=copies_at_once(own.device))
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
@@ -101,10 +100,8 @@ class Optimizer:
         return {key: value.contiguous() for key, value in entries}
 
 
-def local_optimizer(
-    local: LocalSettings, network: nn.Module, state: Tensors, head: Head = frozenset
-) -> Optimizer:
-    return Optimizer(local_spec(local, head), trainable_weights(network), state)
+def local_optimizer(local: LocalSettings, network: nn.Module, state: Tensors) -> Optimizer:
+    return Optimizer(local_spec(local), trainable_weights(network), state)
 
 
 def stepped(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from silonorm.core.errors import ConfigError, first_line
 from silonorm.core.settings import import_named, nearest_name
-from silonorm.core.tensors import Tensors, plain_copy
+from silonorm.core.tensors import Tensors, on_host
 from silonorm.nn.inputs import InputSpec
 from silonorm.nn.models.backbone import Backbone, published_config
 from silonorm.nn.norm.layers import convert_normalisation
@@ -92,7 +92,7 @@ class Architecture:
         with seeded(0):
             fresh = self._construct().state_dict()
         changed = [name for name in asked if name not in fresh or not torch.equal(asked[name], fresh[name])]
-        return {name: plain_copy(asked[name]) for name in changed}, fresh
+        return on_host({name: asked[name] for name in changed}, copy=True), fresh
 
     def with_own_standardisation(self) -> ModelSettings:
         """A pretrained timm model's mean and deviation are in timm's code, so a site needs no download."""

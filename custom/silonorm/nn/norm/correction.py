@@ -29,6 +29,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from silonorm.core.tensors import without_waiting
 from silonorm.nn.norm.normaliser import Statistics
 from silonorm.nn.roles import BatchNorm, restoring
 
@@ -212,7 +213,7 @@ def update_running_statistics(layer: BatchNorm, means: Tensor, unbiased_vars: Te
 
 def _beside(tensor: Tensor, values: list[float]) -> Tensor:
     """`new_tensor` would make the host wait for a GPU."""
-    return torch.tensor(values, dtype=tensor.dtype).to(tensor.device, non_blocking=True)
+    return without_waiting(torch.tensor(values, dtype=tensor.dtype), tensor.device)
 
 
 @contextmanager
