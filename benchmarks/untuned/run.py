@@ -14,10 +14,10 @@ from silonorm.study.recipe import TRANSFORMER
 DATA_SETS: dict[str, tuple[Callable, Keys]] = {
     "ultrasound": (sites.ultrasound, {"images.size": 168}),
     "patches": (sites.patches, {"images.size": 126}),
-    "mammograms": (sites.mammograms, {"images.size": [336, 210], "images.kind": "mammogram"}),
+    "mammograms": (sites.mammograms, {"images.size": [448, 280], "images.kind": "mammogram"}),
 }
 # The default study's step, which its sites share.
-IMAGES_A_STEP = 32
+IMAGES_A_STEP = {"ultrasound": 32, "patches": 32, "mammograms": 16}
 
 
 def arms_of(bench: Bench, data_set: str) -> dict[str, Keys]:
@@ -28,7 +28,7 @@ def arms_of(bench: Bench, data_set: str) -> dict[str, Keys]:
     pooled = {"simulate.data": {"kind": "sheet", "path": str(bench.out / "pooled.yaml")}, "simulate.sites": 3}
     pooled |= {"simulate.partition": {"kind": "column", "column": "site"}, "model": TRANSFORMER}
     # A site alone takes the steps and batches that it takes in the federation.
-    alone = {"method": "local_only", "local.batch_size": math.ceil(IMAGES_A_STEP / len(names))}
+    alone = {"method": "local_only", "local.batch_size": math.ceil(IMAGES_A_STEP[data_set] / len(names))}
     return {
         "The default study": hospitals,
         "The probe alone": hospitals | {"method": "probe"},

@@ -46,17 +46,22 @@ def test_more_images_get_more_layers_rounds_and_augmentation(chosen):
     few, many = chosen(MAMMOGRAMS), chosen(MAMMOGRAMS | {"images": 30_000})
     assert few.images.size == many.images.size == (1022, 644)
     assert set(many.model.freeze) < set(few.model.freeze) and many.rounds > 20 * few.rounds
-    assert (few.local.augment, many.local.augment) == ("mirror", "medical")
+    assert (few.local.augment, many.local.augment) == ("none", "medical")
+    assert (few.local.batch_size, few.model.freeze[-1], chosen().local.augment) == (
+        6,
+        "body.blocks.8",
+        "mirror",
+    )
 
 
 def test_a_smaller_budget_takes_smaller_images_then_a_cheaper_network_then_fewer_rounds(chosen):
     studies = [
-        chosen(MAMMOGRAMS, (GPU, GPU, CPU), budget={"hours": hours}) for hours in (24, 0.3, 0.02, 0.001)
+        chosen(MAMMOGRAMS, (GPU, GPU, CPU), budget={"hours": hours}) for hours in (24, 0.2, 0.011, 0.001)
     ]
     assert [study.model.name for study in studies] == [TRANSFORMER] * 2 + [CONVOLUTIONAL] * 2
     assert [study.images.size[0] for study in studies] == [1022, 518, 256, 112]
     assert [study.rounds == 64 for study in studies] == [True, True, True, False]
-    assert "0.3 hours" in studies[1].reasons["images.size"]
+    assert "0.2 hours" in studies[1].reasons["images.size"]
 
 
 def test_a_slow_link_shortens_the_study(chosen):

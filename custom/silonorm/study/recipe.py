@@ -45,6 +45,7 @@ _TRAINING_SHARE, _VALIDATION_SHARE = 0.7, 0.1
 _LEAST_STEPS, _STEPS_FROM_RANDOM, _MOST_STEPS = 64, 600, 20_000
 # From so many training images, more layers are trained.
 _MANY_IMAGES = 5000
+_FEW_MAMMOGRAMS = 2000
 _RARE_SHARE = 0.1
 _VALIDATIONS, _LEAST_STEPS_BETWEEN, _PATIENCE = 20, 32, 4
 # A guess, where the study counts in epochs.
@@ -132,6 +133,11 @@ class Recipe:
         """That one model learns from."""
         sizes = [_TRAINING_SHARE * report.data.images for report in self.reports]
         return math.ceil(sum(sizes) if self.plan.leaving else fmean(sizes))
+
+    @property
+    def _has_few_mammograms(self) -> bool:
+        """A lesion is a speck of each, so they teach the body little, and one gentle pass is enough."""
+        return self._kind == "mammogram" and not self._is_dense and self._training_images < _FEW_MAMMOGRAMS
 
     def _typical(self, field: str) -> list[float]:
         """Over the sites whose images are of the study's kind, each counting by its images."""
@@ -236,6 +242,7 @@ class Recipe:
         yield Choice("model.head", "probe", "fine-tuning from a fitted head keeps the features")
         images = self._training_images
         share, part = (1 / 3, "two thirds") if images >= _MANY_IMAGES else (1 / 2, "half")
+        share, part = (3 / 4, "quarter") if self._has_few_mammograms else (share, part)
         # Finding the layers loads timm, which only the final choice needs.
         frozen = () if self.reports[0] is STAND_IN else early_parts(name.removeprefix("timm/"), share)
         yield Choice("model.freeze", frozen, f"about {_rounded(images)} images train the last {part}")
@@ -268,7 +275,7 @@ class Recipe:
     def _batch_size(self, design: Design) -> tuple[int, str]:
         if not self.is_open("local.batch_size"):
             return self.study.local.batch_size, ""
-        if self._kind == "volume" or self._is_dense:
+        if self._kind == "volume" or self._is_dense or self._has_few_mammograms:
             together = 8 if self._kind == "volume" else 16
         else:
             together = min(max(32, round(math.sqrt(self._training_images) / 1.25)), 256)
@@ -306,6 +313,8 @@ class Recipe:
     def _augmentation(self, design: Design) -> Choice:
         if self._kind == "volume" or self._is_dense:
             return Choice("local.augment", "medical", "such images come turned, zoomed and in other shades")
+        if self._has_few_mammograms:
+            return Choice("local.augment", "none", "the head knows only breasts that face one way")
         if self._wanted_steps(design)[0] <= _LEAST_STEPS:
             return Choice("local.augment", "mirror", "stronger changes pay only in longer training")
         kind = "medical" if self._kind == "mammogram" else "natural"
