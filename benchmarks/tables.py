@@ -88,7 +88,6 @@ TABLES = {
             Column("Fashion-MNIST", "fashion_mnist", "accuracy"),
             Column("CIFAR-10", "cifar10", "accuracy"),
         ],
-        hidden="(2|10) sites, untuned",
     ),
     "compression": Table(
         "pooled_gap",
@@ -97,7 +96,6 @@ TABLES = {
             Column("Accuracy, %", "resnet18", "accuracy"),
             Column("MB for a site and step", "resnet18", "megabytes_a_step", ".2f"),
         ],
-        hidden="untuned",
     ),
     "ultrasound": Table("real_sites", "Ultrasound", hospitals("ultrasound")),
     "cbis": Table("real_sites", "CBIS-DDSM", hospitals("cbis")),

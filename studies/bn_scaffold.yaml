@@ -2,7 +2,7 @@
 method: {name: bn_scaffold}
 model: {name: small_cnn}
 rounds: 60
-local: {steps: 10, batch_size: 32, lr: 0.05}
+local: {steps: 10, batch_size: 32}
 simulate:
   data: {kind: digits}
   sites: 3

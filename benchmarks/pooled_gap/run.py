@@ -20,16 +20,15 @@ def small_cnn(bench: Bench, kind: str, path: str, augment: str = "none") -> Rows
     data = {"simulate.data.kind": kind, "simulate.data.path": bench.data / path, "local.augment": augment}
     pooled, optimizer = tuned(bench, SMALL_CNN, data)
     arms = {"Pooled training": pooled}
-    for suffix, chosen in (("", optimizer), (", untuned", {})):
-        for sites in bench.sized((2, 5, 10), (2,)):
-            sizes = {"simulate.sites": sites, "local.batch_size": BATCH // sites}
-            arms[f"Lockstep, {sites} sites{suffix}"] = data | sizes | chosen
+    for sites in bench.sized((2, 5, 10), (2,)):
+        sizes = {"simulate.sites": sites, "local.batch_size": BATCH // sites}
+        arms[f"Lockstep, {sites} sites"] = data | sizes | optimizer
     return accuracies(bench.repeat(SMALL_CNN, arms))
 
 
 def resnet18(bench: Bench) -> Rows:
     pooled, optimizer = tuned(bench, RESNET18, {})
-    arms = {"Pooled training": pooled, "Lockstep": optimizer, "Lockstep, untuned": {}}
+    arms = {"Pooled training": pooled, "Lockstep": optimizer}
     arms |= {f"Lockstep, rank {rank}": optimizer | {"compression.rank": rank} for rank in (48, 53)}
     runs = bench.repeat(RESNET18, arms)
     rows = accuracies(runs)

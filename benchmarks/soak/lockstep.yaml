@@ -3,7 +3,7 @@ method: lockstep
 model: small_cnn
 sites: [hospital-a, hospital-b, hospital-c]
 rounds: 3000
-local: {clip: null}
+local: {optimizer: adamw, clip: null}
 privacy: {secure: true}
 evaluation: {keep: last}
 compute: {threads: 1}

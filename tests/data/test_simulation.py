@@ -236,6 +236,13 @@ def test_sites_hold_disjoint_classes_in_every_split():
         np.testing.assert_array_equal(counts(cut(5), split) > 0, np.eye(5).repeat(2, axis=1))
 
 
+def test_a_site_has_its_own_share_from_its_own_classes():
+    held = counts(cut(2, own_share=0.8))
+    np.testing.assert_allclose(
+        held.reshape(2, 2, 5).sum(2) / held.sum(1)[:, None], [[0.8, 0.2], [0.2, 0.8]], atol=0.01
+    )
+
+
 def test_each_site_holds_k_classes():
     assert (counts(cut(12, classes_per_site=3)) > 0).sum(axis=1).tolist() == [3] * 12
 

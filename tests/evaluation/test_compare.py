@@ -332,7 +332,7 @@ def test_a_plan_crosses_methods_settings_and_seeds(study):
 @pytest.mark.parametrize(
     ("content", "methods", "overrides", "expected"),
     [
-        ("method: lockstep", ["fedavg", "lockstep"], [], ("reference", "adamw", 0.003)),
+        ("method: lockstep", ["fedavg", "lockstep"], [], ("reference", "muon", 0.0077)),
         ("method: lockstep", ["fedavg"], [], ("batch", "sgd", 0.05)),
         ("method: fedavg", ["gn=fedavg"], ["gn:model.norm=group", "gn:local.lr=0.2"], ("group", "sgd", 0.2)),
         ("method: lockstep", ["lockstep"], ["lockstep:local.lr=0.01"], ("reference", "adamw", 0.01)),

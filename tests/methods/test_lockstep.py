@@ -168,13 +168,13 @@ def test_few_rounds_are_saved_and_a_resume_is_exact_with_absent_sites_too(compre
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        ([], ("adamw", 0.003, 0.9)),
+        ([], ("muon", 0.0077, 0.87)),
         (["local.lr=0.003"], ("adamw", 0.003, 0.9)),
         (["server.lr=0.01"], ("adamw", 0.01, 0.9)),
         (["server.optimizer=adamw"], ("adamw", 0.003, 0.9)),
         (["local.optimizer=adam"], ("adamw", 0.003, 0.9)),
         (["model.pretrained=imagenet"], ("adamw", 0.001, 0.9)),
-        (["model.pretrained=false"], ("adamw", 0.003, 0.9)),
+        (["model.pretrained=false"], ("muon", 0.0077, 0.87)),
         (["local.optimizer=sgd"], ("sgd", 0.05, 0)),
         (["server.momentum=0.8"], ("sgd", 0.05, 0.8)),
         (["local.lr=0.2", "local.momentum=0.9"], ("sgd", 0.2, 0.9)),
@@ -183,9 +183,7 @@ def test_few_rounds_are_saved_and_a_resume_is_exact_with_absent_sites_too(compre
         (["local.lr=0.1", "local.momentum=0.9", "server.optimizer=adamw"], ("adamw", 0.003, 0.9)),
     ],
 )
-def test_a_rate_never_chooses_the_optimiser_and_the_stored_study_shows_it(
-    method, overrides, expected, tmp_path
-):
+def test_a_rate_alone_is_adamws_and_the_stored_study_shows_it(method, overrides, expected, tmp_path):
     study = load_study(None, [f"method={method}", *overrides])
     kind, lr, momentum, *_ = local_spec(study.local).summary().values()
     assert ((kind, lr, momentum), study.model.norm) == (expected, "reference")

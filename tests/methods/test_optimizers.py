@@ -13,7 +13,7 @@ from silonorm.nn.roles import trainable_weights
 from silonorm.study.preflight import check_study
 from silonorm.training import rules
 from silonorm.training.optimizers import Group, Optimizer, OptimizerSpec, local_spec
-from silonorm.training.rules import SGD, SOAP, AdamW, Muon
+from silonorm.training.rules import RULES, SGD, SOAP, AdamW, Muon
 from support import final_model, largest_gap, make_study
 from toys import absent, last_checkpoint, run_meddled, variate_gap
 from wiretap import Wiretap
@@ -177,6 +177,15 @@ def test_the_servers_rule_follows_the_sites_schedule(tmp_path):
     assert moved[1] / moved[0] == pytest.approx(1 / 4)
 
 
+def test_soap_steps_a_kernel_of_which_only_the_centre_meets_the_image():
+    """As in a ResNet's last stage on small images."""
+    for seed in range(2):
+        weight, gradient = torch.zeros(2, 64, 512, 3, 3)
+        gradient[..., 1, 1] = 1e-3 * torch.randn(64, 512, generator=torch.Generator().manual_seed(seed))
+        RULES["soap"](0.5, 0).step({"w": weight}, {"w": gradient}, {"w": {}}, 0.1)
+        assert torch.cosine_similarity(-weight.flatten(), gradient.flatten(), 0) > 0.5
+
+
 def test_gradients_that_overflow_are_named_as_divergence(tmp_path):
     study = study_of(model={"arguments": {"width": 2}}, server={"optimizer": "soap", "lr": 1e30})
     with pytest.raises(RunError, match="diverged"):
@@ -201,9 +210,9 @@ def test_a_rule_is_refused_where_it_cannot_work(method, keys, cause):
 
 def test_fewer_steps_get_a_higher_rate_and_less_momentum():
     few, many = (study_of(rounds=rounds, server={"optimizer": "soap"}).local for rounds in (40, 640))
-    assert (few.lr, few.beta1, many.lr, many.beta1) == (0.02, 0.49, 0.005, 0.87)
+    assert (few.lr, few.beta1, many.lr, many.beta1) == (0.003, 0.49, 0.00075, 0.87)
     study = study_of("bn_scaffold", rounds=40, server={"optimizer": "soap"})
-    assert (study.server.lr, study.server.momentum, study.local.lr) == (0.0067, 0.49, 0.001)
+    assert (study.server.lr, study.server.momentum, study.local.lr) == (0.003, 0.49, 0.003)
 
 
 def test_results_state_the_whole_optimiser():

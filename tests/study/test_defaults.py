@@ -129,12 +129,43 @@ def test_whatever_is_stated_differently_is_refused(change, key):
 
 
 @pytest.mark.parametrize(
+    ("keys", "local", "server"),
+    [
+        ("method=bn_scaffold", ("sgd", 0.0003), "soap"),
+        ("method=scaffold local.steps=30", ("sgd", 0.0001), "soap"),
+        ("method=lockstep rounds=40", ("soap", 0.03), "sgd"),
+        ("method=lockstep rounds=40 model=resnet18", ("soap", 0.003), "sgd"),
+        ("method=lockstep rounds=160", ("muon", 0.015), "sgd"),
+        ("method=lockstep rounds=40 compression={}", ("muon", 0.03), "sgd"),
+        ("method=centralized rounds=16", ("muon", 0.015), "sgd"),
+        # A rate that was tuned for the plain step keeps that step.
+        ("method=bn_scaffold local.lr=0.01", ("sgd", 0.01), "sgd"),
+        ("method=bn_scaffold method.server_rate=4", ("sgd", 0.05), "sgd"),
+        ("method=lockstep server.lr=0.01", ("adamw", 0.01), "sgd"),
+        ("method=fedavg", ("sgd", 0.05), "sgd"),
+        ("method=bn_scaffold method.personal=head", ("sgd", 0.05), "sgd"),
+        ("method=bn_scaffold rounds=9", ("sgd", 0.05), "sgd"),
+        ("method=bn_scaffold local.steps=51", ("sgd", 0.05), "sgd"),
+        ("method=bn_scaffold local.epochs=1", ("sgd", 0.05), "sgd"),
+        ("method=lockstep privacy.noise_multiplier=1", ("adamw", 0.003), "sgd"),
+        ("method=lockstep task=segmentation", ("adamw", 0.003), "sgd"),
+        ("method=lockstep model.name=resnet18 model.pretrained=imagenet", ("adamw", 0.001), "sgd"),
+    ],
+)
+def test_the_optimiser_follows_from_the_study(keys, local, server):
+    study = load_study(None, keys.split())
+    assert ((study.local.optimizer, study.local.lr), study.server.optimizer) == (local, server)
+
+
+@pytest.mark.parametrize(
     ("leader", "own", "expected"),
     [
-        (["method=bn_scaffold"], [], (("sgd", 0.05, 0), "batch", 60, 10)),
+        (["method=fedavg"], [], (("sgd", 0.05, 0), "batch", 60, 10)),
+        # The leader's rule, at the rate for 600 steps: 0.03·√(40/600), and 1 − 3.2/√600.
+        (["method=bn_scaffold"], [], (("soap", 0.0077, 0.87), "batch", 60, 10)),
         (["method=bn_scaffold"], ["local.lr=0.2"], (("sgd", 0.2, 0), "batch", 60, 10)),
-        (["method=lockstep"], [], (("adamw", 0.003, 0.9), "reference", 600, 1)),
-        (["method=lockstep"], ["local.steps=null"], (("adamw", 0.003, 0.9), "reference", 600, 1)),
+        (["method=lockstep"], [], (("muon", 0.0077, 0.87), "reference", 600, 1)),
+        (["method=lockstep"], ["local.steps=null"], (("muon", 0.0077, 0.87), "reference", 600, 1)),
         (["method=fedavg", "server.optimizer=adamw"], [], (("adamw", 0.001, 0.9), "batch", 60, 10)),
         (["method=fedmix"], ["model.norm=group", "local.epochs=1"], (("sgd", 0.05, 0), "group", 60, None)),
     ],
@@ -160,7 +191,7 @@ def test_a_job_folder_holds_the_reason_for_every_chosen_value(keys, tmp_path):
     (tmp_path / "study.yaml").write_text(json.dumps(keys))
     silonorm.job(tmp_path / "study.yaml", tmp_path / "job")
     stored, typed = load_study(tmp_path / "job/app/config/study.yaml"), Study.model_validate(keys)
-    before = typed.identity() | {"rounds": typed.rounds}
+    before = {"server.weight_decay": 0} | typed.identity() | {"rounds": typed.rounds}
     now = stored.identity() | {"rounds": stored.rounds}
     chosen = [key for key, value in now.items() if value != before.get(key)]
     assert len(chosen) > 2

@@ -30,6 +30,8 @@ class PartitionSettings(Settings):
     kind: Literal["iid", "labels", "dirichlet", "column"] = "labels"
     # labels: without it, the sites' classes are disjoint.
     classes_per_site: int | None = Field(None, ge=1)
+    # labels: the share of a site's images that are of its own classes.
+    own_share: float = Field(1.0, gt=0, le=1)
     # dirichlet: the smaller, the more the sites' class mixes differ.
     alpha: float = Field(0.5, gt=0)
     # column: each value makes a site, or each list in `groups` does.
@@ -48,8 +50,9 @@ class PartitionSettings(Settings):
 
     @model_validator(mode="after")
     def _keys_suit_the_kind(self) -> Self:
-        if self.classes_per_site is not None and self.kind != "labels":
-            raise ValueError(f"classes_per_site goes with kind labels, not {self.kind}.")
+        if (self.classes_per_site or self.own_share < 1) and self.kind != "labels":
+            key = "classes_per_site" if self.classes_per_site else "own_share"
+            raise ValueError(f"{key} goes with kind labels, not {self.kind}.")
         if (self.kind == "column") != (self.column is not None) or (self.groups and self.kind != "column"):
             raise ValueError("kind column, and no other, takes `column` (required) and `groups`.")
         if self.kind == "column" and self.sizes != "equal":
@@ -139,7 +142,9 @@ def _class_shares(settings: SimulateSettings, class_counts: np.ndarray, seed: in
     partition, classes = settings.partition, len(class_counts)
     affinity = np.ones((classes, settings.sites))
     if partition.kind == "labels":
-        affinity = _held_classes(settings, classes, seed)
+        held = _held_classes(settings, classes, seed)
+        own, others = held.sum(axis=0), np.maximum((1 - held).sum(axis=0), 1)
+        affinity = held + (1 - held) * (1 / partition.own_share - 1) * own / others
     elif partition.kind == "dirichlet":
         mixes = random_stream(seed, "dirichlet").dirichlet([partition.alpha] * classes, settings.sites)
         affinity = mixes.T + 1e-9

@@ -24,7 +24,7 @@ from silonorm.data.splits import SPLITS
 from silonorm.methods.base import Method, OutsideMethod
 from silonorm.methods.lockstep import JoinedLockstep, Lockstep
 from silonorm.methods.low_rank import JoinedLowRankLockstep, LowRankLockstep
-from silonorm.methods.plan import NEEDS_BATCH_STATISTICS, Kind
+from silonorm.methods.plan import NEEDS_BATCH_STATISTICS, Kind, Plan
 from silonorm.methods.probe import Probe
 from silonorm.nn.inputs import InputSpec
 from silonorm.privacy.policy import SMALLEST_GROUP, NoiseSettings
@@ -33,6 +33,7 @@ from silonorm.study.schema import OPEN_KEYS, Study
 from silonorm.tasks import TASKS
 from silonorm.tasks.task import Task
 from silonorm.training.device import Machine
+from silonorm.training.rules import RULES
 from silonorm.training.settings import DEFAULT_STEPS, LocalSettings
 
 # These were chosen on training loss and validation data.
@@ -201,7 +202,8 @@ def resolve(
     settled = _given_keys(study) | ({"method"} if is_untuned else set())
     rules: list[Rule] = [_name_and_data, _noise_unit, partial(_stand_ins, settled)] if is_untuned else []
     rules += [_name_and_data, partial(_inherited, like), _noise_unit, _dp_sgd, _length]
-    rules += [_for_the_method, _rates, partial(_secure_sums, imports), _folds]
+    rules += [partial(_by_plan, rates.preconditioning), _for_the_method, partial(_by_plan, rates.choices)]
+    rules += [partial(_secure_sums, imports), _folds]
     # Each rule sees the choices before it, and the first to choose a key settles it.
     for rule in rules:
         if choices := [choice for choice in rule(study) if choice.key not in settled]:
@@ -391,15 +393,13 @@ def _inherited(like: ResolvedStudy | None, study: Study) -> list[Choice]:
     # The server's optimiser is the one whose state lasts, unless the baseline's was set apart.
     is_set_apart = any(study.value_of(key) != like.value_of(key) for key in stated.intersection(optimizer))
     if like.server.optimizer != "sgd" and _known_method(study).plan().one_optimizer and not is_set_apart:
-        server = like.server
-        lasting = (
-            server.optimizer,
-            server.lr,
-            0.0,
-            server.momentum,
-            server.weight_decay or like.local.weight_decay,
+        server, decay = like.server, like.server.weight_decay or like.local.weight_decay
+        values |= dict(
+            zip(optimizer, (server.optimizer, server.lr, 0.0, server.momentum, decay), strict=True)
         )
-        values |= dict(zip(optimizer, lasting, strict=True))
+        # These suit the server's one step a round, and the baseline takes more.
+        if RULES[server.optimizer].of_matrices:
+            del values["local.lr"], values["local.beta1"]
     reason = f"it is compared with {like.method.name}"
     return [Choice(key, value, reason) for key, value in values.items() if key not in like.open]
 
@@ -460,8 +460,8 @@ def _for_the_method(study: Study) -> Iterator[Choice]:
         yield Choice("local.optimizer", "adamw", "the optimiser's state lasts from round to round")
 
 
-def _rates(study: Study) -> Iterator[Choice]:
-    return rates.choices(study, _known_method(study).plan())
+def _by_plan(rule: Callable[[Study, Plan], Iterator[Choice]], study: Study) -> Iterator[Choice]:
+    return rule(study, _known_method(study).plan())
 
 
 def _secure_sums(imports: bool, study: Study) -> Iterator[Choice]:

@@ -150,11 +150,19 @@ def _block_width(side: int) -> int:
 def _renew_bases(own: Tensors) -> None:
     turns = []
     for side in ("left", "right"):
-        # eigh raises on what has overflowed, where the caller is to find that training has diverged.
-        new = torch.linalg.eigh(own[f"{side}_gram"].nan_to_num(0, 0, 0)).eigenvectors.contiguous()
+        new = _eigenbasis(own[f"{side}_gram"])
         turns.append((own.get(f"{side}_basis", new).mT @ new).square())
         own[f"{side}_basis"] = new
     own["square"] = _turned(own["square"], *turns).contiguous()
+
+
+def _eigenbasis(gram: Tensor) -> Tensor:
+    """Scaling and adding a multiple of I change no eigenvector, and rows of zeros would make eigh fail."""
+    # eigh also raises on what has overflowed, where the caller is to find that training has diverged.
+    gram = gram.nan_to_num(0, 0, 0)
+    gram /= gram.amax((1, 2), keepdim=True).clamp_min(torch.finfo(gram.dtype).tiny)
+    gram.diagonal(dim1=1, dim2=2).add_(8 * torch.finfo(gram.dtype).eps)
+    return torch.linalg.eigh(gram).eigenvectors.contiguous()
 
 
 def _turned(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:

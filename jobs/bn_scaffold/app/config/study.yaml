@@ -31,7 +31,7 @@ local:
   epochs: null
   batch_size: 32
   optimizer: sgd
-  lr: 0.05
+  lr: 0.0003
   momentum: 0.0
   beta1: 0.9
   weight_decay: 0.0
@@ -41,7 +41,11 @@ local:
   loss: cross_entropy
   augment: none
   balance: none
-server: null
+server:
+  optimizer: soap
+  lr: 0.024
+  momentum: 0.59
+  weight_decay: 0.0
 compression: null
 seed: 0
 simulate:
@@ -56,6 +60,7 @@ simulate:
   partition:
     kind: labels
     classes_per_site: null
+    own_share: 1.0
     alpha: 0.5
     column: null
     groups: null
@@ -113,4 +118,8 @@ compute:
 reasons:
   name: it is the method's
   local.clip: unclipped steps blow up on real images
+  server.optimizer: it needs far fewer steps from random weights
+  local.lr: the server takes the long step
+  server.lr: it suits 60 steps of small_cnn from random weights
+  server.momentum: it suits 60 steps of small_cnn from random weights
 open: []

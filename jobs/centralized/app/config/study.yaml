@@ -22,10 +22,10 @@ local:
   steps: 10
   epochs: null
   batch_size: 32
-  optimizer: adamw
-  lr: 0.003
+  optimizer: muon
+  lr: 0.0077
   momentum: 0.0
-  beta1: 0.9
+  beta1: 0.87
   weight_decay: 0.0
   warmup_rounds: 5
   schedule: cosine
@@ -48,6 +48,7 @@ simulate:
   partition:
     kind: labels
     classes_per_site: null
+    own_share: 1.0
     alpha: 0.5
     column: null
     groups: null
@@ -105,7 +106,8 @@ compute:
 reasons:
   name: it is the method's
   local.clip: unclipped steps blow up on real images
+  local.optimizer: it needs far fewer steps from random weights
   model.norm: an image's loss then depends on no other image
-  local.optimizer: the optimiser's state lasts from round to round
-  local.lr: AdamW starts from random weights
+  local.lr: it suits 600 steps of small_cnn from random weights
+  local.beta1: it suits 600 steps of small_cnn from random weights
 open: []

@@ -52,6 +52,7 @@ simulate:
   partition:
     kind: labels
     classes_per_site: null
+    own_share: 1.0
     alpha: 0.5
     column: null
     groups: null

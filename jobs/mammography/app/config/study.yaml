@@ -21,7 +21,7 @@ rounds: 64
 local:
   steps: 1
   epochs: null
-  batch_size: 11
+  batch_size: 6
   optimizer: adamw
   lr: 3e-05
   momentum: 0.0
@@ -31,7 +31,7 @@ local:
   schedule: cosine
   clip: 1.0
   loss: cross_entropy
-  augment: mirror
+  augment: none
   balance: none
 server: null
 compression: null
