@@ -3,6 +3,8 @@
 Each site reaches the server by mutual TLS through a proxy of its own. The faults fall in the first two thirds
 of the rounds, so that the last third shows whether one long job grows. The script fails unless the study ends
 with the uninterrupted model, and with memory and disk flat.
+
+The part `network` gives each machine a namespace, and its faults are those of the packets.
 """
 
 import os
@@ -24,6 +26,8 @@ from silonorm.study import load_study
 
 # The provisioned system and its faults are the tests' own.
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
+
+from benchmarks.soak.namespaces import SeparateMachines
 
 from flare.real_system import ADMIN, HOSPITALS, SERVER, RealSystem, rounds_of
 from flare.unattended import Unattended
@@ -102,6 +106,29 @@ def soak(bench: Bench, outage: float) -> Rows:
     return {TITLES[bench.part]: row}
 
 
+def over_a_network(bench: Bench) -> Rows:
+    """Half-way, one hospital is cut off for two minutes."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    rounds, outage = bench.sized((200, 120), (20, 5))
+    study = load_study(bench.folder / "lockstep.yaml", [f"rounds={rounds}"])
+    shutil.rmtree(bench.out)
+    bench.out.mkdir()
+    with closing(SeparateMachines(bench.out)) as system:
+        system.give_digits()
+        system.start(SERVER, *HOSPITALS)
+        with closing(Unattended(system, study)) as run:
+            run.wait_for_round(rounds // 2)
+            system.partition(HOSPITALS[1], outage)
+            run.wait_for_round(rounds)
+            if run.finish():
+                sys.exit(run.printed)
+        if gap := system.gap_from_local(study, run.results):
+            sys.exit(f"The model differs from the uninterrupted one by {gap}.")
+        row = {"rounds": rounds, "packets_lost": system.dropped("lost"), "parted": system.dropped("parted")}
+    row |= {"resumptions": run.printed.count("Submitted job") - 1, "model_difference": gap}
+    return {TITLES["lockstep"]: row}
+
+
 def strike(run: Unattended, faults: int, chance: random.Random) -> None:
     deck = [card for _ in range(-(-faults // len(DECK))) for card in chance.sample(DECK, len(DECK))]
     rounds = sorted(chance.sample(range(1, 2 * run.study.rounds // 3), faults))
@@ -157,6 +184,7 @@ def least_state(system: RealSystem) -> Counter[str]:
 
 
 PARTS = {"lockstep": partial(soak, outage=720), "bn_scaffold": partial(soak, outage=0)}
+PARTS["network"] = over_a_network
 
 if __name__ == "__main__":
     runner.main(

@@ -41,13 +41,12 @@ def wait_until(condition, what):
         time.sleep(0.1)
 
 
-def provision(folder, server, port=8002, links=None):
-    """Returns the folder of kits, and what `nvflare provision` printed."""
+def provision(folder, server, port=8002, keys=None):
+    """`keys` are further ones, by participant. Returns the folder of kits, and what FLARE printed."""
     project = YAML(typ="safe").load(ROOT / "poc" / "project.yml")
     project["participants"][0].update(name=server, fed_learn_port=port)
     for participant in project["participants"]:
-        if link := (links or {}).get(participant["name"]):
-            participant["connect_to"] = {"host": server, "port": link.port}
+        participant.update((keys or {}).get(participant["name"], {}))
     (folder / "project.yml").write_text(json.dumps(project))
     command = [sys.executable, "-m", "nvflare.cli", "provision", "-p", "project.yml", "-w", "provisioned"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
@@ -76,13 +75,23 @@ class RealSystem:
     def __init__(self, folder, **link):
         self.folder = folder
         self.port = free_port()
-        self.links = {name: Link(self.port, **link) for name in HOSPITALS}
         self.variables = {}
-        shutil.move(provision(folder, SERVER, self.port, self.links)[0], folder / "machines")
+        shutil.move(provision(folder, SERVER, self.port, self.connect(**link))[0], folder / "machines")
         (folder / "installed").mkdir()
         shutil.copy(Path(__file__).with_name("site_models.py"), folder / "installed")
         self.restarts = 0
         self._services = {}
+
+    def connect(self, **link):
+        """Returns the keys with which the participants find each other."""
+        self.links = {name: Link(self.port, **link) for name in HOSPITALS}
+        return {
+            name: {"connect_to": {"host": SERVER, "port": each.port}} for name, each in self.links.items()
+        }
+
+    def on(self, name):
+        """What a command begins with, to run on that machine."""
+        return []
 
     def give_digits(self, **options):
         self.data = self.folder / "ward7"
@@ -125,9 +134,10 @@ class RealSystem:
 
     def launch(self, name):
         """By the command in the kit's service file."""
+        command = SERVICE["ExecStart"].replace(SERVICE["WorkingDirectory"], str(self.kit(name)))
         with (self.kit(name) / "console.log").open("a") as console:
             self._services[name] = subprocess.Popen(
-                SERVICE["ExecStart"].replace(SERVICE["WorkingDirectory"], str(self.kit(name))).split(),
+                [*self.on(name), *command.split()],
                 cwd=self.kit(name),
                 env=self.environment(name),
                 stdin=subprocess.DEVNULL,
@@ -150,6 +160,9 @@ class RealSystem:
                 self._wait_for_log(name, "Server started")
         for name in set(names) - {SERVER}:
             self._wait_for_log(name, "Successfully registered client")
+        self.wait_until_online()
+
+    def wait_until_online(self):
         running = set(self._services) - {SERVER}
         with self.admin() as admin:
             wait_until(lambda: running == admin.jobs_by_site(running).keys(), "the sites are online")

@@ -26,7 +26,7 @@ class Unattended:
     def start(self):
         with self._printed.open("a") as log:
             self.command = subprocess.Popen(
-                [sys.executable, "-m", "silonorm", *self.words],
+                [*self.system.on(ADMIN), sys.executable, "-m", "silonorm", *self.words],
                 env=self.system.environment("admin"),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
