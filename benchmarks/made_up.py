@@ -20,7 +20,7 @@ def data_sets(root: Path) -> Path:
     if (root / "complete").exists():
         return root
     random, arrays = np.random.default_rng(0), {}
-    for name in ("mnist", "fashion-mnist", "cifar10"):
+    for name in ("mnist", "fashion-mnist", "cifar10", "chest_xrays"):
         (root / name).mkdir(parents=True, exist_ok=True)
     for split, prefix, count in (("train", "train", 1000), ("test", "t10k", 100)):
         images, labels = _pixels(random, count, 28, 28), (np.arange(count) % CLASSES).astype(np.uint8)
@@ -32,6 +32,8 @@ def data_sets(root: Path) -> Path:
         pictures = {f"{n % CLASSES}/{n}.png": png(_pixels(random, 32, 32, 3)) for n in range(count // 5)}
         write_zip(root / "cifar10" / f"{split}.zip", pictures)
     np.savez(root / "mnist/mnist.npz", **arrays)
+    two_classes = {name: each % 2 if "labels" in name else each for name, each in arrays.items()}
+    np.savez(root / "chest_xrays/pneumoniamnist_balanced.npz", **two_classes)
     _write_lesions(root / "breast_ultrasound", ("cairo", "ciudad_real", "poland"), random)
     _write_lesions(root / "cbis_whole", ("wfu", "mgh", "ismd", "unknown"), random)
     _write_lesions(root / "cbis_ddsm", ("unknown",), random)

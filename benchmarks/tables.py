@@ -70,6 +70,19 @@ TABLES = {
         "AUC at the source that took no part",
         [Column(site.replace("_", " ").title(), "left_out", site, ".3f") for site in (*SOURCES, "mean")],
     ),
+    "few_rounds": Table(
+        "few_rounds",
+        "Method",
+        [
+            Column("Fashion-MNIST, %", "fashion_mnist", "accuracy"),
+            Column("Steps", "fashion_mnist", "steps", "d"),
+            Column("MB", "fashion_mnist", "megabytes"),
+            Column("ResNet-18, %", "resnet18", "accuracy"),
+            Column("Steps", "resnet18", "steps", "d"),
+            Column("X-rays, AUC", "chest_xrays", "auc", ".3f"),
+            Column("Steps", "chest_xrays", "steps", "d"),
+        ],
+    ),
     "ten_steps": Table(
         "label_skew",
         "Method",
@@ -177,6 +190,16 @@ TABLES = {
             Column("Seconds for ten times the files", "names headers", "seconds_for_ten_times", ",g"),
         ],
         hidden="By name.*full",
+    ),
+    "network": Table(
+        "soak",
+        "Study",
+        [
+            Column("Rounds", "network", "rounds", "d"),
+            Column("Packets lost", "network", "packets_lost", ",d"),
+            Column("Dropped by the partition", "network", "parted", ",d"),
+            Column("Resumptions", "network", "resumptions", "d"),
+        ],
     ),
     "soak": Table(
         "soak",

@@ -21,6 +21,7 @@ COMMANDS = sorted(set(re.findall(r"python -m benchmarks\.(\w+)\.run((?: \w+)*)",
 # The parts that run here. They pass through all of their script's code, but for those that start FLARE.
 QUICK_PARTS = {
     "check": ["names", "headers"],
+    "few_rounds": ["chest_xrays"],
     "gradient_clip": ["mammograms"],
     "intervals": ["coverage", "differences", "at_threshold", "binning"],
     "label_skew": ["ten_steps"],

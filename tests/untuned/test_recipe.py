@@ -46,6 +46,7 @@ def test_more_images_get_more_layers_rounds_and_augmentation(chosen):
     few, many = chosen(MAMMOGRAMS), chosen(MAMMOGRAMS | {"images": 30_000})
     assert few.images.size == many.images.size == (1022, 644)
     assert set(many.model.freeze) < set(few.model.freeze) and many.rounds > 20 * few.rounds
+    assert (few.model.softening, many.model.softening) == (1, 0.25)
     assert (few.local.augment, many.local.augment) == ("none", "medical")
     assert (few.local.batch_size, few.model.freeze[-1], chosen().local.augment) == (
         6,

@@ -15,7 +15,9 @@ An unknown label counts as π, and w is scaled up by the share that is known.
 That head is already sure of its training images, so their gradients would teach the body little. Fine-tuning
 therefore starts from a softer one, which ranks the images in the same way:
 
-    logits ← logit π + τ·(logits − logit π)        τ = ¼
+    logits ← logit π + τ·(logits − logit π)        τ is `model.softening`
+
+A weak head is best left as it is, since the noise of the steps would drown what is left of it.
 
 Training on batch statistics would give the head other features than it was fitted to. Before such training,
 each BN layer therefore moves to the data's statistics and keeps its function. With u = (x − m)/√(s² + ε):
@@ -56,7 +58,6 @@ from silonorm.training.loop import Training
 DEVIATION_FLOOR = 0.1
 # Of π·(1 − π). It bounds the logits where the classes lie apart.
 _LEAST_ERROR = 0.1
-_SOFTENING = 0.25  # τ
 
 
 class Down(Broadcast):
@@ -245,7 +246,8 @@ def softened(setup: Setup, model: Tensors, class_counts: Sequence[int], images: 
     """`model`, which has a fitted head, as fine-tuning takes it up."""
     prevalence = torch.tensor(class_counts).clamp(0.5, images - 0.5) / images
     blank = _as_head(setup, torch.zeros(()), _prior(setup, prevalence))
-    head = {name: _SOFTENING * model[name] + (1 - _SOFTENING) * each for name, each in blank.items()}
+    share = setup.model.softening
+    head = {name: share * model[name] + (1 - share) * each for name, each in blank.items()}
     return model | setup.roles.with_aliases(head)
 
 

@@ -97,6 +97,8 @@ class ModelSettings(Settings):
     rescale: bool = True
     # probe: before round 1, the head is fitted in closed form. See `silonorm.methods.probe`.
     head: Literal["given", "probe"] = "given"
+    # τ, the share of that head's log odds with which fine-tuning starts.
+    softening: float = Field(0.25, gt=0, le=1)
     # Modules or single weights that are not trained. Their BN statistics still follow the data.
     freeze: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
     # Keyword arguments for the class.

@@ -183,7 +183,8 @@ def _training(results: Published, setup: RunSettings) -> Iterator[str]:
     rounds = f"{counted(results.rounds_completed, 'round')} of {_round(local)} at a site"
     if setup.fits_head and method.takes_steps:
         yield f"The head was first fitted by {_METHODS['probe'].name}, as in Kumar et al. (2022)."
-        yield "Fine-tuning began with that head's log odds, less the prior's, divided by four."
+        if setup.softening < 1:
+            yield f"Fine-tuning began with that head's log odds, less the prior's, times {setup.softening:g}."
     if method.takes_steps:
         over = " over all folds" if results.folds else ""
         yield f"Training took {rounds}{over}, with {optimisers(setup)} and a {local['schedule']} schedule."

@@ -128,6 +128,7 @@ class RunSettings(Conditions):
     alpha: str | tuple[float, float] = "auto"
     freeze: list[str]
     fits_head: bool = False
+    softening: float = 1
     pretrained: dict[str, Any] | None
     images: str
     spacing: list[float] | None

@@ -214,6 +214,10 @@ class Recipe:
 
     def _network(self, design: Design, short: str) -> Iterator[Choice]:
         name, plan = design.model, self.plan
+        if self._has_few_mammograms:
+            yield Choice("model.softening", 1, "the noise of the steps would drown a softer head")
+        else:
+            yield Choice("model.softening", 0.25, "")
         if not _is_pretrained(design):
             yield Choice("model.name", name, "there is no pretrained network for volumes")
             yield from (Choice("model.pretrained", None, ""), Choice("model.freeze", (), ""))

@@ -36,7 +36,7 @@ FREE_KEYS |= {"budget.hours", "evaluation.patience", "open"}
 # Those that a job may leave to the server, which chooses them from what the sites report.
 OPEN_KEYS = (
     *("images.kind", "images.size", "images.channels", "images.spacing"),
-    *("model.name", "model.pretrained", "model.norm", "model.head", "model.freeze"),
+    *("model.name", "model.pretrained", "model.norm", "model.head", "model.softening", "model.freeze"),
     *("rounds", "local.steps", "local.batch_size", "local.warmup_rounds", "method.switch_round"),
     *("local.optimizer", "local.lr", "local.momentum", "local.clip", "local.augment", "local.balance"),
     *("compression", "evaluation.every", "evaluation.patience", "evaluation.keep", "evaluation.fold"),

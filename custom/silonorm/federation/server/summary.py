@@ -128,7 +128,7 @@ def _settings(study: ResolvedStudy, record: RunRecord) -> RunSettings | None:
     return RunSettings(
         model=study.model.name,
         norm=study.model.norm if record.has_norm_layers else "none",
-        **study.model.model_dump(include={"alpha", "freeze"}),
+        **study.model.model_dump(include={"alpha", "freeze", "softening"}),
         fits_head=study.model.fits_head,
         pretrained=asdict(record.pretrained) if record.pretrained else None,
         images=site.images.kind,

@@ -18,6 +18,7 @@ model:
   standardisation: auto
   rescale: true
   head: given
+  softening: 0.25
   freeze: []
   arguments: {}
   members: 1

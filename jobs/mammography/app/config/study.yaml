@@ -14,6 +14,7 @@ model:
   standardisation: auto
   rescale: true
   head: probe
+  softening: 1.0
   freeze: []
   arguments: {}
   members: 1
@@ -107,6 +108,7 @@ open:
 - model.pretrained
 - model.norm
 - model.head
+- model.softening
 - model.freeze
 - rounds
 - local.steps
