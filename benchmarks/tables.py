@@ -48,7 +48,7 @@ def hospitals(part: str) -> list[Column]:
 
 UNTUNED = {"ultrasound": "Ultrasound", "patches": "CBIS-DDSM patches", "mammograms": "Whole mammograms"}
 SOURCES = ("cairo", "ciudad_real", "poland")
-SPEEDS = "step rounds secure link poc"
+SPEEDS = "step rounds secure link"
 TABLES = {
     "untuned": Table(
         "untuned",

@@ -11,6 +11,8 @@ from benchmarks.runner import Keys
 
 PEERS = Path(__file__).with_name("peers")
 BATCH, RATE = 32, 0.01
+# The optimiser with which lockstep is timed.
+ADAMW: Keys = {"local.optimizer": "adamw"}
 
 
 def interleaved(contenders: Mapping[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:

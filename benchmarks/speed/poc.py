@@ -16,7 +16,7 @@ from statistics import fmean
 import numpy as np
 from benchmarks import runner
 from benchmarks.runner import Bench, Keys, Rows
-from benchmarks.speed.measure import BATCH, PEERS, RATE, interleaved, rounds_of, row
+from benchmarks.speed.measure import ADAMW, BATCH, PEERS, RATE, interleaved, rounds_of, row
 from sklearn.datasets import load_digits
 
 from silonorm.flare.admin import administer
@@ -70,7 +70,8 @@ def round_rate(bench: Bench, polling: bool = False) -> Rows:
         return 1000 * fmean(later - earlier for earlier, later in pairwise(ends[1:]))
 
     def ours(system: Poc) -> float:
-        rounds = train(system, {"method": "lockstep", "rounds": bench.sized(300, 10), "evaluation.every": 0})
+        keys = {"method": "lockstep", "rounds": bench.sized(300, 10), "evaluation.every": 0}
+        rounds = train(system, keys | ADAMW)
         return 1000 * fmean(each["seconds"] for each in rounds[2:])
 
     with running(bench, ["site-1", "site-2"], None, slow=False) as system:
@@ -96,7 +97,9 @@ def slow_link(bench: Bench) -> Rows:
     with running(bench, sites, bench.out / "sites", slow=True) as system:
         for seed in range(bench.options.turns):
             fedavg = train(system, keys | {"method": "fedavg", "seed": seed, "evaluation.every": 2})
-            lockstep = train(system, keys | {"method": "lockstep", "seed": seed, "evaluation.every": 5})
+            lockstep = train(
+                system, keys | ADAMW | {"method": "lockstep", "seed": seed, "evaluation.every": 5}
+            )
             goal = fedavg[-1]["validation"]["accuracy"]
             ours.append(seconds_to(goal, lockstep))
             theirs.append(seconds_to(goal, fedavg))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from benchmarks import runner
 from benchmarks.runner import Bench, Keys, Rows
-from benchmarks.speed.measure import BATCH, PEERS, RATE, interleaved, rounds_of, row, seconds
+from benchmarks.speed.measure import ADAMW, BATCH, PEERS, RATE, interleaved, rounds_of, row, seconds
 from benchmarks.speed.poc import round_rate, slow_link
 from torchvision.models import resnet18
 
@@ -82,7 +82,7 @@ def secure_rounds(bench: Bench) -> Rows:
         ("lockstep", 32, {"method": "lockstep", "rounds": 8}),
         ("lockstep", 128, {"method": "lockstep", "rounds": 4}),
         # Enough rounds for those that are repeated with a wider range to count in proportion.
-        ("lockstep at rank 48", 32, {"method": "lockstep", "compression.rank": 48, "rounds": 40}),
+        ("lockstep at rank 48", 32, {"method": "lockstep", "compression.rank": 48, "rounds": 40} | ADAMW),
     ):
         plain = keys | random_images(bench, 5, side)
         times = side_by_side(bench, {"secure": plain | {"privacy.secure": True}, "plain": plain})
@@ -100,7 +100,7 @@ def site_step(bench: Bench) -> Rows:
     shape, batch, threads = bench.sized((MAMMOGRAM, BATCH, 2), ((32, 32), 2, 1))
     images = np.random.default_rng(0).integers(256, size=(2 * BATCH, *shape), dtype=np.uint8)
     np.savez(path := bench.out / "images.npz", train_images=images, train_labels=np.arange(len(images)) % 2)
-    keys = {"method": "lockstep", "rounds": bench.options.turns + 2, "local.batch_size": batch}
+    keys = {"method": "lockstep", "rounds": bench.options.turns + 2, "local.batch_size": batch} | ADAMW
     keys |= {"simulate.data.path": path, "simulate.sites": 1, "simulate.checkpoint_seconds": 10**9}
     keys |= {"compute.threads": threads, "evaluation.every": 0} | bench.sized({}, {"model": "small_cnn"})
     network = resnet18(num_classes=2).to(memory_format=torch.channels_last)

@@ -5,4 +5,4 @@ from silonorm.nn.models.zoo import SmallCNN
 
 class Small(SmallCNN):
     def __init__(self) -> None:
-        super().__init__(side=8)
+        super().__init__(sides=(8, 8))
