@@ -59,7 +59,7 @@ def test_dinov2_in_either_format_gives_timms_own_maps_at_another_size(tmp_path):
             with torch.set_grad_enabled(learns):
                 start.network(inputs)
             torch.testing.assert_close(features[-1], features[0], atol=1e-4, rtol=1e-4)
-    assert len([*(tmp_path / "cache").iterdir()]) == 4
+    assert len([*(tmp_path / "cache").iterdir()]) == 6
 
 
 @pytest.mark.parametrize("architecture", ["test_vit", "test_resnet", "test_convnext"])
